@@ -1,0 +1,77 @@
+// Foveal: attention for inference.
+//
+// Bad arguments throw std::invalid_argument (or TypeError, which is one) before anything is written. A failure of the
+// driver or of the kernel compiler throws std::runtime_error. Every function may be called from any thread.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+#include "foveal/options.h"
+#include "foveal/tensor.h"
+
+namespace foveal {
+
+// A tensor has a dtype that the call cannot take.
+struct TypeError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+enum class Backend {
+  kAuto,          // the fastest for the tensors' device; never the reference
+  kReference,     // float64 loops, on host memory
+  kCpu,           // SIMD kernels
+  kCudaPortable,  // only instructions of sm_80
+  kCudaHopper,    // also those of sm_90a, wherever they apply
+};
+
+// The size of Context::state.
+inline constexpr std::size_t kStateBytes = 16384;
+
+// A GPU cannot refuse a value that lives in its memory. It fills the affected rows with NaN, and sets one of these bits
+// in the first int32 of Context::state, where it stays until the caller clears it.
+enum Fault : int {
+  kBadLength = 1,    // a length, an offset or a left padding is out of range
+  kBadPage = 2,      // the page table names a page that does not exist
+  kBadPosition = 4,  // a position lies past the end of the RoPE table
+};
+
+// Where a call runs. The CPU needs none of the memory here.
+struct Context {
+  Backend backend = Backend::kAuto;
+  void* stream = nullptr;     // a cudaStream_t
+  void* workspace = nullptr;  // device memory with any contents, aligned to 16 bytes
+  std::size_t workspace_size = 0;
+  void* state = nullptr;  // kStateBytes of device memory, zeroed once. Calls that share it must not overlap.
+};
+
+// out = softmax(scores(q, k)) v.
+void attention(const Tensors& tensors, const Options& options = {}, const Context& context = {});
+
+// Rotates q and k, appends k and v to the cache, and attends to all that the cache then holds.
+void cached_attention(const Tensors& tensors, const KVCache& cache, const Options& options = {},
+                      const Context& context = {});
+
+// The result of attention over some of the keys, shaped like Tensors::out and Tensors::lse.
+struct Partial {
+  Tensor out{}, lse{};
+};
+inline constexpr std::size_t kMaxPartials = 32;
+
+// Combines results over disjoint sets of keys, in float32. Each `out` may have its own dtype, and `result.lse` may be
+// absent. Needs no workspace and no state.
+void merge(std::span<const Partial> parts, const Partial& result, const Context& context = {});
+
+// The workspace that a call needs. These and `explain` read no tensor, so data pointers may be null.
+std::size_t workspace_bytes(const Tensors& tensors, const Options& options = {}, const Context& context = {});
+std::size_t workspace_bytes(const Tensors& tensors, const KVCache& cache, const Options& options = {},
+                            const Context& context = {});
+
+// The kernels that a call would run, and why each other was passed over. The wording may change.
+std::string explain(const Tensors& tensors, const Options& options = {}, const Context& context = {});
+std::string explain(const Tensors& tensors, const KVCache& cache, const Options& options = {},
+                    const Context& context = {});
+
+}  // namespace foveal

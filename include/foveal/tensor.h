@@ -1,0 +1,45 @@
+// Views of memory that the caller owns.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+
+namespace foveal {
+
+enum class DType {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,  // the reference backend only
+  kInt32,
+  kBool,  // one byte; any value but zero is true
+};
+
+struct Device {
+  enum class Kind { kCpu, kCuda };
+  Kind kind = Kind::kCpu;
+  int index = 0;
+
+  static constexpr Device cuda(int index = 0) { return {Kind::kCuda, index}; }
+  bool operator==(const Device&) const = default;
+};
+
+// Strides count elements. An input's may be zero or negative. A tensor of rank 0 stands for "not given".
+struct Tensor {
+  static constexpr int kMaxRank = 4;
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Device device{};
+  int rank = 0;
+  std::array<std::int64_t, kMaxRank> shape{};
+  std::array<std::int64_t, kMaxRank> strides{};
+
+  explicit operator bool() const { return rank != 0; }
+};
+
+// A row-major tensor with no gaps.
+Tensor contiguous(const void* data, DType dtype, std::initializer_list<std::int64_t> shape, Device device = {});
+
+}  // namespace foveal

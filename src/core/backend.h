@@ -1,0 +1,42 @@
+// What the core asks of a backend. Every call that reaches one has been validated, and has output to write.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "foveal/foveal.h"
+#include "rules/problem.h"
+
+namespace foveal::core {
+
+// The arguments of attention or of cached_attention, as the caller gave them.
+struct Call {
+  const Tensors& tensors;
+  const KVCache* cache;
+  const Options& options;
+};
+
+}  // namespace foveal::core
+
+// It takes the caller's arguments and not a Problem, so that it can catch faults in the rules and in their lowering.
+namespace foveal::reference {
+void attend(const core::Call& call);
+void merge(std::span<const Partial> parts, const Partial& result);
+}  // namespace foveal::reference
+
+// Lengths and page ids have been checked too, so no sequence has a fault.
+namespace foveal::cpu {
+void attend(const rules::Problem& problem);
+void merge(const rules::MergeProblem& problem);
+std::string explain(const rules::Problem& problem);
+std::string describe_machine();  // one line: the instruction set in use, and the threads
+}  // namespace foveal::cpu
+
+namespace foveal::cuda {
+void attend(const rules::Problem& problem, Device device, const Context& context);
+void merge(const rules::MergeProblem& problem, Device device, const Context& context);
+std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context);
+std::string explain(const rules::Problem& problem, Device device, const Context& context);
+std::string describe_machine();  // a line each for the driver, NVRTC, the kernel cache and every GPU; never throws
+}  // namespace foveal::cuda

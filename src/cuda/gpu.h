@@ -1,0 +1,67 @@
+// The one way from the CUDA backend to a GPU. The driver implements it, and so does the tests' emulator.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "cuda/kernels/tensor_map.h"
+#include "foveal/tensor.h"
+#include "rules/basics.h"
+
+namespace foveal::cuda {
+
+// All that planning knows of a GPU.
+struct GpuInfo {
+  std::string name;
+  int arch = 0;  // 90 for sm_90
+  int sms = 0;
+  int shared_bytes = 0;  // the most that one CTA can have; an SM has 1 KB more, and reserves 1 KB for each CTA
+  i64 l2_bytes = 0;
+};
+
+// A few lines that define a variant and include a kernel's header, by its path under src/.
+struct KernelSource {
+  std::string name;  // of the entry point
+  std::string text;
+};
+
+// Five axes of 2-byte elements, of which the first is contiguous. Boxes lie in shared memory with the 128-byte swizzle.
+struct TensorMapLayout {
+  const void* data = nullptr;
+  std::array<u64, 5> sizes{};
+  std::array<u64, 4> strides{};  // in bytes, of all axes but the first
+  std::array<u32, 5> box{};
+};
+
+struct Launch {
+  std::array<u32, 3> grid{1, 1, 1};
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;  // CTAs along the grid's first axis
+};
+
+class Gpu {
+ public:
+  using Kernel = void*;
+
+  Gpu() = default;
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  virtual ~Gpu() = default;
+
+  virtual const GpuInfo& info() const = 0;
+  virtual Kernel load(const KernelSource& source) = 0;
+  virtual TensorMap encode(const TensorMapLayout& layout) = 0;
+  // `params` is the kernel's one argument.
+  virtual void launch(Kernel kernel, const Launch& launch, const void* params, void* stream) = 0;
+};
+
+// The GPU, in the context that owns `memory`, which may be null. It lives as long as the process.
+Gpu& open_gpu(Device device, const void* memory);
+
+// For tests: `gpu` runs the calls that name a CUDA backend on host tensors, which are otherwise refused. It must live
+// as long as the process. Null detaches it.
+void attach_host_gpu(Gpu* gpu);
+Gpu* host_gpu();
+
+}  // namespace foveal::cuda

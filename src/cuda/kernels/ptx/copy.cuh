@@ -1,0 +1,31 @@
+// Asynchronous copies by single threads, from global to shared memory.
+#pragma once
+
+#include "rules/basics.h"
+
+namespace foveal::ptx {
+
+// Fills 16 bytes: the first `bytes` from `from`, and the rest with zeros. Both addresses are multiples of 16, and
+// nothing is read if `bytes` is 0.
+inline void copy_async(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// The same, for bytes that will not be read again.
+inline void stream_async(u32 to, const void* from, int bytes) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(bytes),
+               "l"(policy)
+               : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the newest kPending groups of this thread.
+template <int kPending>
+void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace foveal::ptx

@@ -1,0 +1,69 @@
+// Arithmetic and conversions of one thread.
+#pragma once
+
+#include "rules/problem.h"
+
+namespace foveal::ptx {
+
+using rules::Element;
+
+inline float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+inline float multiply_unfused(float a, float b) { return __fmul_rn(a, b); }  // never becomes part of an FMA
+inline float fmax(float a, float b) { return fmaxf(a, b); }                  // ignores a NaN
+inline float abs(float x) { return fabsf(x); }
+
+// Accurate to about 2^-22. Subnormal arguments and results are zero.
+inline float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float rough_tanh(float x) {  // accurate to 2^-11
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float tanh(float x) { return tanhf(x); }
+
+inline float as_float(u32 bits) { return __uint_as_float(bits); }
+inline u32 as_bits(float x) { return __float_as_uint(x); }
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+inline int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
+
+// Two 16-bit floats in one word, rounded to nearest.
+template <Element kType>
+u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (kType == Element::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+template <Element kType>
+float2 unpack(u32 pair) {
+  float2 x{as_float(pair << 16), as_float(pair & 0xffff0000)};
+  if constexpr (kType == Element::kFloat16) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(x.x), "=f"(x.y)
+        : "r"(pair));
+  }
+  return x;
+}
+
+// Keeps the front end from moving arithmetic on a register across a wait or a fence.
+inline void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+inline void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+// Ends the life of a value, which a product that does not add would otherwise seem to read.
+inline void forget(float& x) { asm volatile("" : "=f"(x)); }
+
+}  // namespace foveal::ptx

@@ -1,0 +1,100 @@
+// Who a thread is, and how the threads of a warp, a CTA and a grid meet.
+//
+// This folder is the only place with assembly or a CUDA built-in. tests/emulator/ has a host version of each file.
+#pragma once
+
+#include "rules/basics.h"
+
+// Opens a kernel's body, in which `params` is its one argument.
+#define FOVEAL_KERNEL(name, Params, threads, ctas_per_sm) \
+  extern "C" __global__ void __launch_bounds__(threads, ctas_per_sm) name(const __grid_constant__ Params params)
+
+#define FOVEAL_UNROLL _Pragma("unroll")
+#define FOVEAL_NO_UNROLL _Pragma("unroll 1")
+
+namespace foveal::ptx {
+
+inline int thread() { return threadIdx.x; }
+inline int lane() { return threadIdx.x % 32; }
+inline int cta(int axis = 0) { return axis == 0 ? blockIdx.x : axis == 1 ? blockIdx.y : blockIdx.z; }
+inline int ctas(int axis = 0) { return axis == 0 ? gridDim.x : axis == 1 ? gridDim.y : gridDim.z; }
+
+// The CTA's shared memory, which starts with unknown contents.
+template <class Layout>
+Layout& shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<Layout*>(memory);
+}
+inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// ---- A warp. All 32 lanes must call these together; values are 4 bytes wide. ----
+
+inline void sync_warp() { __syncwarp(); }
+template <class T>
+T shuffle(T x, int from_lane) {
+  return __shfl_sync(~0U, x, from_lane);  // modulo 32
+}
+template <class T>
+T shuffle_xor(T x, int lane_bits) {
+  return __shfl_xor_sync(~0U, x, lane_bits);
+}
+inline u32 ballot(bool x) { return __ballot_sync(~0U, x); }
+inline bool any(bool x) { return __any_sync(~0U, x); }
+
+// Tells the compiler that the lanes agree, so that counters and descriptors stay in uniform registers.
+inline int uniform(int x) { return __shfl_sync(~0U, x, 0); }
+
+// True in one lane, the same every time. Needs sm_90.
+inline bool elect() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// ---- A CTA ----
+
+inline void sync_cta() { __syncthreads(); }
+inline bool sync_cta_any(bool x) { return __syncthreads_or(x); }
+
+// Barriers 1 to 15, for `threads` threads in whole warps.
+inline void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+inline void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Reads a word of shared memory that another warp may write at any time.
+inline int poll_shared(const int& word) { return *static_cast<const volatile int*>(&word); }
+inline void post_shared(int& word, int value) { *static_cast<volatile int*>(&word) = value; }
+
+// Moves registers between warpgroups. Needs sm_90a.
+template <int kCount>
+void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// ---- A grid ----
+
+inline u32 atomic_add(u32* word, u32 x) { return atomicAdd(word, x); }
+inline void atomic_or(u32* word, u32 bits) { atomicOr(word, bits); }
+
+// Counts 0, 1, ..., last, 0, ... and returns the old value. It releases earlier writes and acquires those of others.
+inline u32 count_arrival(u32* counter, u32 last) {
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %0;" : "+r"(last) : "l"(counter) : "memory");
+  return last;
+}
+
+inline void raise_flag(u32* flag) { asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory"); }
+inline bool is_raised(const u32* flag) {
+  u32 raised;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
+  return raised;
+}
+
+// Accesses that bypass L1, for data that passes between CTAs.
+inline float4 load_through_l2(const float4* from) { return __ldcg(from); }
+inline uint4 load_through_l2(const uint4* from) { return __ldcg(from); }
+inline void store_through_l2(float4* to, float4 x) { __stcg(to, x); }
+
+}  // namespace foveal::ptx

@@ -1,0 +1,55 @@
+// What every rule needs. Rules are compiled for the host and for the GPU, so they include no standard header.
+#pragma once
+
+// Always inline: a feature that is a constant then costs nothing, and no copy built for one instruction set can be
+// shared with another.
+#define FOVEAL_INLINE inline __attribute__((always_inline))
+
+namespace foveal {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+// Counts of tokens stay below this, so that the sum of three cannot overflow.
+constexpr int kMaxTokens = 1 << 29;
+constexpr int kMaxHeadSize = 576;
+
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kLog2E = 1.44269504088896341F;
+constexpr float kLn2 = 0.69314718055994531F;
+
+template <class T>
+FOVEAL_INLINE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+FOVEAL_INLINE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+FOVEAL_INLINE constexpr T clamp(T x, T low, T high) {
+  return min(max(x, low), high);
+}
+template <class T>
+FOVEAL_INLINE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+template <class T>
+FOVEAL_INLINE constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+// The integers from `begin` up to, but not including, `end`.
+struct Range {
+  int begin, end;
+
+  FOVEAL_INLINE constexpr int size() const { return max(end - begin, 0); }
+  FOVEAL_INLINE constexpr bool empty() const { return end <= begin; }
+  FOVEAL_INLINE constexpr bool contains(int x) const { return begin <= x && x < end; }
+  FOVEAL_INLINE constexpr bool covers(Range other) const { return begin <= other.begin && other.end <= end; }
+};
+
+}  // namespace foveal

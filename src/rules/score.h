@@ -1,0 +1,41 @@
+// From q . k to the logit that the softmax sees, and from a row's totals to its result.
+//
+// Functions that take a `Math` need its static exp2, log2 and tanh, which each backend supplies for its own types.
+#pragma once
+
+#include "rules/problem.h"
+
+namespace foveal::rules {
+
+// Stands for the maximum of no scores. It is finite so that the difference of two is not NaN, and no logit is lower.
+constexpr float kNoScore = -3.4028234663852886e38F;
+
+// With features.logits, a kernel passes each q . k through this and then adds any float mask. Logits stay in natural
+// units, since a mask may hold the lowest float, which log2(e) would turn into -infinity.
+template <class Math, class Value>
+FOVEAL_INLINE Value logit(Features f, const Problem& p, Value dot) {
+  return f.softcap ? Math::tanh(dot * (p.scale / p.softcap)) * p.softcap : dot * p.scale;
+}
+
+// A kernel's softmax works on *scores*: logits with features.logits, and else q . k as it is.
+FOVEAL_INLINE float logits_per_score(Features f, const Problem& p) { return f.logits ? 1.0F : p.scale; }
+FOVEAL_INLINE float octaves_per_score(Features f, const Problem& p) { return logits_per_score(f, p) * kLog2E; }
+
+struct RowResult {
+  float factor;  // turns the weighted sum of values into the output. If 0, the output is 0 whatever that sum is.
+  float lse;
+};
+
+// Ends a row whose weights, measured from the score `reference`, add up to `sum` over all its keys.
+template <class Math>
+FOVEAL_INLINE RowResult finish_row(Features f, const Problem& p, int head, float reference, float sum) {
+  const float sink = p.sinks.data ? *reinterpret_cast<const float*>(p.sinks.row(0, 0, head)) : -kInfinity;
+  if (sum == 0) return {0, sink};
+  const float base = reference * logits_per_score(f, p);
+  if (!p.sinks.data) return {1 / sum, base + Math::log2(sum) * kLn2};
+  const float top = max(base, sink), share = Math::exp2((base - top) * kLog2E);
+  const float total = sum * share + Math::exp2((sink - top) * kLog2E);
+  return {share / total, top + Math::log2(total) * kLn2};
+}
+
+}  // namespace foveal::rules

@@ -1,0 +1,51 @@
+// Which keys a query sees. Rows and keys count from the start of their sequence.
+#pragma once
+
+#include "rules/sequence.h"
+
+namespace foveal::rules {
+
+// The part of visibility that needs no dense mask: a band along the diagonal, within the keys that exist.
+struct Band {
+  Range keys;
+  int diagonal;  // the key that row 0 lines up with
+
+  FOVEAL_INLINE static Band of(const Problem& p, const Sequence& s) {
+    return {s.keys, p.top_left ? 0 : s.first_new_key()};
+  }
+
+  // Neither end of this range falls as the row grows. It may be empty.
+  FOVEAL_INLINE Range seen_by(Features f, const Problem& p, int row) const {
+    const int position = diagonal + row;
+    return {f.left_bound ? max(keys.begin, position - p.reach_left) : keys.begin,
+            f.right_bound ? min(keys.end, position + p.reach_right + 1) : keys.end};
+  }
+
+  // Tiles outside this range can be skipped.
+  FOVEAL_INLINE Range seen_by_any(Features f, const Problem& p, Range rows) const {
+    return {seen_by(f, p, rows.begin).begin, seen_by(f, p, rows.end - 1).end};
+  }
+
+  // Tiles inside this range need no test per score.
+  FOVEAL_INLINE Range seen_by_all(Features f, const Problem& p, Range rows) const {
+    return {seen_by(f, p, rows.end - 1).begin, seen_by(f, p, rows.begin).end};
+  }
+};
+
+// The keys that a call may use. Every other slot may hold NaN and every other page id may be stale, as when a server
+// has freed the pages behind a window.
+FOVEAL_INLINE Range live_keys(Features f, const Problem& p, const Sequence& s) {
+  return Band::of(p, s).seen_by_any(f, p, {0, s.q_len});
+}
+
+FOVEAL_INLINE const char* mask_entry(const Problem& p, int sequence, int head, int row, int key) {
+  return p.mask.row(sequence, row, head) + key * p.mask.channel;
+}
+
+// What a dense mask does to a tile of scores. The cover of a tile is the bitwise or of its entries' covers.
+enum Cover : u8 { kShown = 1, kHidden = 2, kMixed = 3 };
+
+FOVEAL_INLINE Cover cover_of_flag(u8 keeps) { return keeps ? kShown : kHidden; }
+FOVEAL_INLINE Cover cover_of_bias(float bias) { return bias == 0 ? kShown : bias == -kInfinity ? kHidden : kMixed; }
+
+}  // namespace foveal::rules

@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.22)
+project(foveal VERSION 0.1.0 DESCRIPTION "Attention for inference" LANGUAGES CXX)
+
+option(FOVEAL_PYTHON "Build the Python extension" ${SKBUILD})
+option(FOVEAL_TESTS "Build the C++ tests, the kernel compile check and the GPU emulator" OFF)
+option(FOVEAL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_options(-Wall -Wextra $<$<BOOL:${FOVEAL_WERROR}>:-Werror>)
+if(FOVEAL_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(foveal STATIC src/core/tensor.cpp)
+add_library(foveal::foveal ALIAS foveal)
+target_compile_features(foveal PUBLIC cxx_std_20)
+target_include_directories(foveal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+
+# For the binding and the tests, which also use the headers under src/.
+add_library(foveal_internal INTERFACE)
+target_link_libraries(foveal_internal INTERFACE foveal)
+target_include_directories(foveal_internal INTERFACE src)
+
+macro(add_if_present folder)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endmacro()
+
+add_if_present(src/cpu)
+add_if_present(src/cuda)
+
+if(FOVEAL_PYTHON)
+  add_if_present(python)
+endif()
+
+if(FOVEAL_TESTS)
+  enable_testing()
+  add_if_present(tests/emulator)
+  add_if_present(tests/compile)
+  add_if_present(tests/cpp)
+endif()

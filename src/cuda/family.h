@@ -1,0 +1,81 @@
+// What the host side of every kernel family is built from. A family called x has a header that offers
+//
+//   const char* x_obstacle(problem, target)    why it cannot take the problem, or null; absent if it takes any
+//   XPlan plan_x(problem, target, q_lens)      a pure function, which reads no tensor; XPlan has `workspace_bytes`
+//   void run(plan, problem, runtime)           its launches
+//   std::string describe(plan)                 one line, for explain
+//   KernelSource source_of(variant)
+//
+// A launch takes the sequences whose Sequence::q_len lies in `q_lens`, with all the output rows that they own. The
+// launches of a call share out every q_len from 0 on. The one that takes 0 thus gets the sequences with a fault, and it
+// also clears the packed rows that belong to no sequence.
+#pragma once
+
+#include <initializer_list>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cuda/gpu.h"
+#include "cuda/kernels/state.h"
+#include "rules/problem.h"
+
+namespace foveal::cuda {
+
+struct Target {
+  const GpuInfo& gpu;
+  bool hopper;  // the instructions of sm_90a may be used
+};
+
+constexpr Range kEveryLength{0, kMaxTokens + 1};
+
+struct Runtime {
+  Gpu& gpu;
+  void* stream;
+  char* workspace;  // aligned to 16 bytes
+  State* state;
+
+  Runtime after(std::size_t bytes) const { return {gpu, stream, workspace + round_up<std::size_t>(bytes, 16), state}; }
+};
+
+// Whether `channels` elements of every row can be moved 16 bytes at a time. An absent view can.
+bool has_aligned_rows(const rules::View& view, int channels, rules::Element element);
+
+// A field of a variant, with its value as C++.
+struct Field {
+  Field(std::string_view name, int value);
+  Field(std::string_view name, bool value);
+  Field(std::string_view name, rules::Element value);
+  Field(std::string_view name, const rules::Features& value);
+
+  std::string text;
+};
+
+// Defines `constexpr Type kVariant{fields}` in foveal::cuda, between two headers of cuda/kernels/: <kernel>.h, which
+// declares the type and the kernel's parameters, and <kernel>.cuh, which defines the entry point foveal_<kernel>.
+KernelSource variant_source(std::string_view kernel, std::string_view type, std::initializer_list<Field> fields);
+
+// The loaded kernel of a variant. A process meets few, so a list is the fastest table.
+template <class Variant>
+Gpu::Kernel kernel_of(Gpu& gpu, const Variant& variant) {
+  struct Entry {
+    const Gpu* gpu;
+    Variant variant;
+    Gpu::Kernel kernel;
+  };
+  static std::mutex mutex;
+  static std::vector<Entry> entries;
+
+  std::unique_lock lock(mutex);
+  for (const Entry& entry : entries) {
+    if (entry.gpu == &gpu && entry.variant == variant) return entry.kernel;
+  }
+  lock.unlock();  // other threads go on while this one compiles
+  Gpu::Kernel kernel = gpu.load(source_of(variant));
+  lock.lock();
+  entries.push_back({&gpu, variant, kernel});
+  return kernel;
+}
+
+}  // namespace foveal::cuda

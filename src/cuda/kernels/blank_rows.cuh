@@ -1,0 +1,57 @@
+// Output rows that are not the result of attention. Each function is shared by `threads` threads, of which the caller
+// is number `thread`; they need not be in one CTA.
+#pragma once
+
+#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/ptx/thread.cuh"
+#include "cuda/kernels/state.h"
+#include "rules/sequence.h"
+
+namespace foveal::cuda {
+
+struct Crew {
+  int thread, threads;
+};
+
+// Fills these tokens and heads of a batch entry with zeros and an LSE of -infinity, or else with NaN.
+template <Element kType>
+void blank_rows(const rules::Problem& p, int batch, Range tokens, Range heads, bool faulty, Crew crew) {
+  const float nan = ptx::as_float(0x7fc00000);
+  const int teams = max(crew.threads / 32, 1), team_size = min(crew.threads, 32);  // a team takes a row at a time
+  FOVEAL_NO_UNROLL
+  for (int head = heads.begin; head < heads.end; ++head) {
+    FOVEAL_NO_UNROLL
+    for (int token = tokens.begin + crew.thread / team_size; token < tokens.end; token += teams) {
+      char* row = p.out.row(batch, token, head);
+      FOVEAL_NO_UNROLL
+      for (int channel = crew.thread % team_size; channel < p.v_dim; channel += team_size) {
+        store_element<kType>(row + channel * p.out.channel, faulty ? nan : 0);
+      }
+      if (p.lse.data && crew.thread % team_size == 0) {
+        store_element<Element::kFloat32>(p.lse.row(batch, token, head), faulty ? nan : -kInfinity);
+      }
+    }
+  }
+}
+
+inline void report(State* state, int fault) { ptx::atomic_or(&state->faults, static_cast<u32>(fault)); }
+
+// The rows of a sequence past its last query, which are all of them after a fault. Reports that fault.
+template <Element kType>
+void blank_padding(const rules::Problem& p, const rules::Sequence& s, Range heads, State* state, Crew crew) {
+  if (s.fault && crew.thread == 0) report(state, s.fault);
+  blank_rows<kType>(p, s.index, {s.q_start + s.q_len, s.q_start + s.rows}, heads, s.fault != 0, crew);
+}
+
+// The packed rows before the first sequence and after the last.
+template <Element kType>
+void blank_unowned_rows(const rules::Problem& p, Crew crew) {
+  if (!p.q_offsets) return;
+  const Range owned = rules::owned_packed_rows(p);
+  FOVEAL_NO_UNROLL
+  for (int side = 0; side < 2; ++side) {
+    blank_rows<kType>(p, 0, side ? Range{owned.end, p.q_rows} : Range{0, owned.begin}, {0, p.heads}, false, crew);
+  }
+}
+
+}  // namespace foveal::cuda

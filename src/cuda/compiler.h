@@ -1,0 +1,20 @@
+// Compiles kernels with NVRTC, which is opened on first use. Needs no GPU and no driver.
+#pragma once
+
+#include <string>
+
+#include "cuda/gpu.h"
+#include "cuda/kernel_cache.h"
+
+namespace foveal::cuda {
+
+// Adds a folder in which to look for NVRTC: after $FOVEAL_NVRTC and earlier folders, and before the loader's path.
+void add_nvrtc_directory(std::string folder);
+
+// Machine code for a GPU of that GpuInfo::arch, from the cache if it is there.
+Binary compile(const KernelSource& source, int arch, const KernelCache& cache = KernelCache::from_environment());
+
+// NVRTC's version and path.
+std::string describe_compiler();
+
+}  // namespace foveal::cuda

@@ -1,0 +1,194 @@
+// A real GPU: one context of the driver. Its modules are never unloaded, since a captured graph may still name them.
+#include "cuda/gpu.h"
+
+#include <atomic>
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "core/backend.h"
+#include "cuda/compiler.h"
+#include "cuda/driver.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kOldestArch = 80;
+
+std::atomic<Gpu*> attached_host_gpu = nullptr;
+
+CUdevice device_at(int index) {
+  CUdevice device = 0;
+  driver().check(driver().get_device(&device, index), "find the GPU");
+  return device;
+}
+
+GpuInfo info_of(int index) {
+  const CUdevice device = device_at(index);
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    driver().check(driver().device_attribute(&value, which, device), "describe the GPU");
+    return value;
+  };
+  char name[256] = {};
+  driver().check(driver().device_name(name, sizeof name, device), "name the GPU");
+  return {.name = name,
+          .arch = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                  attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          .sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+          .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
+}
+
+class DriverGpu final : public Gpu {
+ public:
+  DriverGpu(int index, CUcontext context) : info_(info_of(index)), context_(context) {
+    if (info_.arch < kOldestArch) {
+      throw std::invalid_argument("cuda:" + std::to_string(index) + " (" + info_.name + ") is sm_" +
+                                  std::to_string(info_.arch) + ". Use a GPU of sm_80 or later, or the CPU.");
+    }
+  }
+
+  const GpuInfo& info() const override { return info_; }
+
+  Kernel load(const KernelSource& source) override {
+    const Binary binary = compile(source, info_.arch);
+    const ContextScope context(context_);
+    const RelaxedCaptureScope capture;
+
+    CUmodule module = nullptr;
+    if (const CUresult status = api_.load_module(&module, binary.cubin.data()); status != CUDA_SUCCESS) {
+      const std::string what = "load a kernel from " + describe_compiler() + ", whose major version must not exceed " +
+                               "the driver's, " + api_.version + " (FOVEAL_NVRTC chooses another)";
+      api_.check(status, what.c_str());
+    }
+    CUfunction kernel = nullptr;
+    api_.check(api_.get_function(&kernel, module, source.name.c_str()), "find a kernel in its module");
+
+    // These only lift limits. A launch still takes no more than it asks for.
+    int static_bytes = 0;
+    api_.check(api_.function_attribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel), "inspect a kernel");
+    api_.check(api_.set_function_attribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                           info_.shared_bytes - static_bytes),
+               "grant a kernel its shared memory");
+    if (info_.arch == 90) {
+      api_.check(api_.set_function_attribute(kernel, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+                 "grant a kernel large clusters");
+    }
+    return kernel;
+  }
+
+  TensorMap encode(const TensorMapLayout& layout) override {
+    const auto& [data, sizes, strides, box] = layout;
+    const cuuint64_t all_sizes[] = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
+    const cuuint64_t all_strides[] = {strides[0], strides[1], strides[2], strides[3]};
+    const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+    const ContextScope context(context_);
+    CUtensorMap map{};
+    api_.check(api_.encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(data),
+                                      all_sizes, all_strides, box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  // which fills with zeros
+               "encode a tensor map");
+    return std::bit_cast<TensorMap>(map);
+  }
+
+  void launch(Kernel kernel, const Launch& launch, const void* params, void* stream) override {
+    CUlaunchAttribute cluster{};
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {u32(launch.cluster), 1, 1};
+    const CUlaunchConfig config{.gridDimX = launch.grid[0],
+                                .gridDimY = launch.grid[1],
+                                .gridDimZ = launch.grid[2],
+                                .blockDimX = u32(launch.threads),
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = u32(launch.shared_bytes),
+                                .hStream = static_cast<CUstream>(stream),
+                                .attrs = &cluster,
+                                .numAttrs = launch.cluster > 1 ? 1U : 0U};
+    void* arguments[] = {const_cast<void*>(params)};
+    const ContextScope context(context_);
+    api_.check(api_.launch(&config, static_cast<CUfunction>(kernel), arguments, nullptr), "launch a kernel");
+  }
+
+ private:
+  const Driver& api_ = driver();
+  GpuInfo info_;
+  CUcontext context_;
+};
+
+// Null for memory of a pool or a virtual mapping, which belongs to no context, and for what the driver does not know.
+CUcontext context_of(const void* memory, int index) {
+  if (!memory) return nullptr;
+  CUcontext context = nullptr;
+  int owner = -1;
+  CUpointer_attribute which[] = {CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  void* values[] = {&context, &owner};
+  const CUresult status = driver().pointer_attributes(2, which, values, reinterpret_cast<CUdeviceptr>(memory));
+  return status == CUDA_SUCCESS && owner == index ? context : nullptr;
+}
+
+struct OpenGpus {
+  std::mutex mutex;
+  std::map<int, CUcontext> primary_contexts;  // by device
+  std::map<u64, DriverGpu> gpus;              // by the context's id: a new context may get a dead one's address
+
+  CUcontext primary_context(int index) {
+    CUcontext& context = primary_contexts[index];
+    if (!context) {
+      const RelaxedCaptureScope capture;
+      driver().check(driver().retain_primary_context(&context, device_at(index)), "open the GPU");
+    }
+    return context;
+  }
+};
+
+std::string describe_gpus() {
+  std::string lines = "for CUDA " + driver().version;
+  for (int index = 0; index < driver().devices; ++index) {
+    const GpuInfo gpu = info_of(index);
+    lines += "\ncuda:" + std::to_string(index) + ": " + gpu.name + ", sm_" + std::to_string(gpu.arch) + ", " +
+             std::to_string(gpu.sms) + " SMs, " + std::to_string(gpu.shared_bytes >> 10) + " KB of shared memory, " +
+             std::to_string(gpu.l2_bytes >> 20) + " MB of L2" +
+             (gpu.arch < kOldestArch ? " (too old: needs sm_80)" : "");
+  }
+  return lines;
+}
+
+std::string or_its_error(std::string (*describe)()) {
+  try {
+    return describe();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+Gpu& open_gpu(Device device, const void* memory) {
+  const Driver& api = driver();
+  if (device.index < 0 || device.index >= api.devices) {
+    throw std::invalid_argument("the tensors are on cuda:" + std::to_string(device.index) +
+                                ", but the index must be below the number of GPUs, " + std::to_string(api.devices));
+  }
+  CUcontext context = context_of(memory, device.index);
+
+  static OpenGpus& open = *new OpenGpus;  // never destroyed: other threads may call while the process exits
+  const std::lock_guard lock(open.mutex);
+  if (!context) context = open.primary_context(device.index);
+  u64 id = 0;
+  api.check(api.context_id(context, &id), "identify the tensors' context");
+  return open.gpus.try_emplace(id, device.index, context).first->second;
+}
+
+void attach_host_gpu(Gpu* gpu) { attached_host_gpu = gpu; }
+Gpu* host_gpu() { return attached_host_gpu; }
+
+std::string describe_machine() {
+  return "Kernel compiler: " + or_its_error(describe_compiler) +
+         "\nKernel cache: " + KernelCache::from_environment().describe() +
+         "\nCUDA driver: " + or_its_error(describe_gpus);
+}
+
+}  // namespace foveal::cuda

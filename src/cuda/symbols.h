@@ -1,0 +1,23 @@
+// Functions of a library that is opened at run time.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace foveal::cuda {
+
+inline void* find_symbol(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (!symbol) throw std::runtime_error(std::string(dlerror()) + ". Foveal needs CUDA 12 or later.");
+  return symbol;
+}
+
+}  // namespace foveal::cuda
+
+// Declares a member that points to `function` in the member `library`. Macros in the argument are expanded first, since
+// cuda.h maps a name to the version that it declares: cuCtxPushCurrent is cuCtxPushCurrent_v2.
+#define FOVEAL_IMPORT(member, function) \
+  decltype(&(function)) member = reinterpret_cast<decltype(&(function))>(find_symbol(library, FOVEAL_QUOTE(function)))
+#define FOVEAL_QUOTE(text) #text

@@ -1,4 +1,4 @@
-// Asynchronous copies by single threads, from global to shared memory.
+// Copies by single threads: asynchronous ones from global to shared memory, and stores to global memory.
 #pragma once
 
 #include "rules/basics.h"
@@ -26,6 +26,16 @@ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int kPending>
 void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Predicated: a divergent branch among wgmma's warps costs them all their uniform registers.
+inline void store_if(bool wanted, void* to, uint4 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
+               "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+inline void store_if(bool wanted, void* to, float x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to),
+               "f"(x));
 }
 
 }  // namespace foveal::ptx

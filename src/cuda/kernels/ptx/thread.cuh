@@ -85,11 +85,11 @@ inline u32 count_arrival(u32* counter, u32 last) {
   return last;
 }
 
-inline void raise_flag(u32* flag) { asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory"); }
-inline bool is_raised(const u32* flag) {
-  u32 raised;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
-  return raised;
+// Reads such a counter, and acquires the writes of those who have arrived.
+inline u32 arrivals(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
 }
 
 // Accesses that bypass L1, for data that passes between CTAs.

@@ -1,0 +1,45 @@
+// What the host and the GPU both know of the kernel that scans a dense mask.
+#pragma once
+
+#include "rules/visibility.h"
+
+namespace foveal::cuda {
+
+// One rules::Cover for each tile of the mask. Tiles start at multiples of their size, and an axis along which the mask
+// is broadcast has a stride of 0.
+struct MaskSummary {
+  u8* covers;
+  i64 sequence_stride, head_stride, row_stride;
+  bool aligned;  // the mask's rows can be read 16 bytes at a time
+
+  // Indexed by the tile of keys.
+  FOVEAL_INLINE const u8* row_of_tiles(int sequence, int head, int q_tile) const {
+    return covers + sequence * sequence_stride + head * head_stride + q_tile * row_stride;
+  }
+};
+
+// The bytes between two rows of a mask's tile in shared memory. The padding spreads the rows over the banks.
+constexpr int staged_mask_pitch(rules::Element mask, int keys) {
+  return mask == rules::Element::kNone ? 0
+                                       : keys * rules::bytes_of(mask) + (mask == rules::Element::kFloat32 ? 32 : 16);
+}
+
+struct MaskSummaryVariant {
+  static constexpr int kThreads = 128;  // a warp scans a tile
+
+  rules::Element mask;
+
+  bool operator==(const MaskSummaryVariant&) const = default;
+};
+
+struct MaskSummaryParams {
+  rules::View mask;
+  u8* covers;
+  bool aligned;
+  int rows, keys;            // of the mask; a broadcast row counts once
+  int tile_rows, tile_keys;  // tile_keys is a multiple of 16
+  int heads, q_tiles, key_tiles;
+  i64 tiles;
+};
+
+}  // namespace foveal::cuda

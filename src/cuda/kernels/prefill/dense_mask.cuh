@@ -1,0 +1,148 @@
+// A dense mask in a prefill kernel: which tiles to visit, and what to do to the scores of a mixed one.
+#pragma once
+
+#include "cuda/kernels/mask_summary.h"
+#include "cuda/kernels/prefill/tile.cuh"
+#include "cuda/kernels/ptx/copy.cuh"
+#include "cuda/kernels/ptx/mma.cuh"
+
+namespace foveal::cuda {
+
+struct KeyTile {
+  int index;   // negative if there is none
+  bool mixed;  // its scores need the mask
+};
+
+// The tiles of a range that the mask does not hide, in order. A whole warp walks together.
+class TileWalk {
+ public:
+  FOVEAL_INLINE TileWalk(const u8* covers, Range tiles) : covers_(covers), first_(tiles.begin - 32), end_(tiles.end) {}
+
+  FOVEAL_INLINE KeyTile next() {
+    while (ahead_ == 0) {
+      first_ += 32;
+      if (first_ >= end_) return {-1, false};
+      const int tile = first_ + ptx::lane();
+      const u8 cover = covers_[min(tile, end_ - 1)];
+      ahead_ = ptx::ballot(tile < end_ && cover != rules::kHidden);
+      mixed_ = ptx::ballot(cover == rules::kMixed);
+    }
+    const int bit = ptx::lowest_bit(ahead_);
+    ahead_ &= ahead_ - 1;
+    return {first_ + bit, (mixed_ >> bit & 1) != 0};
+  }
+
+ private:
+  const u8* covers_;
+  int first_, end_;            // of the 32 tiles in hand, and of the range
+  u32 ahead_ = 0, mixed_ = 0;  // a bit for each
+};
+
+// The part of a mask that a warp's 16 rows read.
+struct MaskRows {
+  int sequence, head, first_row;
+  int q_len, end_key;  // nothing is read from these on
+};
+
+// A tile of the mask, in shared memory that one warp owns.
+template <Element kMask, int kKeys>
+struct alignas(16) StagedMask {
+  static constexpr int kEntryBytes = rules::bytes_of(kMask), kPitch = staged_mask_pitch(kMask, kKeys);
+
+  char bytes[kWarpRows][kPitch];
+
+  // Starts the copy. Before `apply` the caller commits it, waits for it, and syncs the warp.
+  FOVEAL_INLINE void request(const rules::Problem& p, const MaskRows& rows, int first_key, bool aligned) {
+    ptx::sync_warp();  // every lane has read the last tile
+    if (aligned && first_key % 16 == 0) {
+      copy_chunks(p, rows, first_key);
+    } else {
+      copy_entries(p, rows, first_key);
+    }
+  }
+
+  // Takes the place of to_logits in a mixed tile.
+  template <Element kType>
+  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], rules::Features f, const rules::Problem& p) const {
+    to_logits<kType>(scores, f, p);
+    if constexpr (kEntryBytes == 2) {
+      const u32 from = ptx::shared_address(&bytes[ptx::lane() % 16][ptx::lane() / 16 * 16]);
+      FOVEAL_UNROLL
+      for (int i = 0; i < kKeys / 2; i += 8) {
+        const uint4 pairs = ptx::load_matrices(from + 2 * column_of(i));
+        add(scores + i, ptx::unpack<kMask>(pairs.x));
+        add(scores + i + 2, ptx::unpack<kMask>(pairs.y));
+        add(scores + i + 4, ptx::unpack<kMask>(pairs.z));
+        add(scores + i + 6, ptx::unpack<kMask>(pairs.w));
+      }
+    } else {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kKeys / 2; i += 2) {
+        const char* pair = &bytes[thread_row() + 8 * row_of(i)][(thread_column() + column_of(i)) * kEntryBytes];
+        if constexpr (kMask == Element::kFloat32) {
+          add(scores + i, *reinterpret_cast<const float2*>(pair));
+        } else {
+          const u32 flags = *reinterpret_cast<const u16*>(pair);
+          scores[i] = flags & 0x00ff ? scores[i] : -kInfinity;
+          scores[i + 1] = flags & 0xff00 ? scores[i + 1] : -kInfinity;
+        }
+      }
+    }
+  }
+
+ private:
+  FOVEAL_INLINE static void add(float* scores, float2 bias) {
+    scores[0] += bias.x;
+    scores[1] += bias.y;
+  }
+
+  FOVEAL_INLINE static const char* row_start(const rules::Problem& p, const MaskRows& rows, int row) {
+    return rules::mask_entry(p, rows.sequence, rows.head, min(rows.first_row + row, rows.q_len - 1), 0);
+  }
+
+  // Four lanes share a row, as they do in the accumulators.
+  FOVEAL_INLINE void copy_chunks(const rules::Problem& p, const MaskRows& rows, int first_key) {
+    constexpr int kChunks = kKeys * kEntryBytes / 16;
+    const int skipped = ptx::lane() % 4 * 16, left = (rows.end_key - first_key) * kEntryBytes - skipped;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = thread_row() + 8 * half;
+      const char* from = row_start(p, rows, row) + first_key * kEntryBytes + skipped;
+      const u32 to = ptx::shared_address(&bytes[row][skipped]);
+      FOVEAL_UNROLL
+      for (int chunk = 0; chunk < kChunks; chunk += 4) {
+        if (chunk + 4 <= kChunks || chunk + ptx::lane() % 4 < kChunks) {
+          ptx::copy_async(to + 16 * chunk, from + 16 * chunk, clamp(left - 16 * chunk, 0, 16));
+        }
+      }
+    }
+  }
+
+  template <class Entry>
+  FOVEAL_INLINE void copy_entries_as(const rules::Problem& p, const MaskRows& rows, int first_key) {
+    FOVEAL_NO_UNROLL
+    for (int first = 0; first < kKeys; first += 32) {
+      const int column = min(first + ptx::lane(), kKeys - 1);
+      const i64 offset = min(first_key + column, rows.end_key - 1) * p.mask.channel;
+      FOVEAL_NO_UNROLL
+      for (int half = 0; half < kWarpRows; half += 8) {
+        Entry entries[8];
+        FOVEAL_UNROLL
+        for (int i = 0; i < 8; ++i) entries[i] = *reinterpret_cast<const Entry*>(row_start(p, rows, half + i) + offset);
+        FOVEAL_UNROLL
+        for (int i = 0; i < 8; ++i) reinterpret_cast<Entry*>(bytes[half + i])[column] = entries[i];
+      }
+    }
+  }
+
+  FOVEAL_INLINE void copy_entries(const rules::Problem& p, const MaskRows& rows, int first_key) {
+    if constexpr (kEntryBytes == 1) copy_entries_as<u8>(p, rows, first_key);
+    if constexpr (kEntryBytes == 2) copy_entries_as<u16>(p, rows, first_key);
+    if constexpr (kEntryBytes == 4) copy_entries_as<u32>(p, rows, first_key);
+  }
+};
+
+template <int kKeys>
+struct StagedMask<Element::kNone, kKeys> {};
+
+}  // namespace foveal::cuda

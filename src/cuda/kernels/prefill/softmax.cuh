@@ -1,0 +1,87 @@
+// The online softmax of a warp's 16 rows.
+//
+// A row's weights are measured from a score, its reference. Any reference gives the same softmax as long as nothing
+// overflows, so it need not be the maximum. `octaves` is rules::octaves_per_score.
+#pragma once
+
+#include "cuda/kernels/prefill/tile.cuh"
+
+namespace foveal::cuda {
+
+// What the sums of values must be multiplied by, once references have moved.
+struct Rescale {
+  bool needed = false;  // by any row of the warp
+  float factor[2] = {1, 1};
+
+  template <int kCount>
+  FOVEAL_INLINE void apply_to(float (&values)[kCount]) const {
+    if (needed) scale_rows(values, factor);
+  }
+};
+
+struct Softmax {
+  // A reference moves only when a score passes it by this many octaves. Weights of 2^8 are safe in fp16.
+  static constexpr float kLag = 8;
+  // One FMA both scales a score and subtracts the reference. Past this many octaves its rounding would show.
+  static constexpr float kFar = 1024;
+
+  float reference[2] = {rules::kNoScore, rules::kNoScore};
+  float sum[2] = {};  // this thread's share of the row's weights
+  bool far = true;    // some row of the warp has no reference yet, or one past kFar
+
+  // Lets the references catch up with a tile. It may be left out unless `far`, at the risk of overflow.
+  template <int kCount>
+  FOVEAL_INLINE Rescale follow(float (&scores)[kCount], float octaves) {
+    float best[4] = {scores[0], scores[1], scores[2], scores[3]};
+    FOVEAL_UNROLL
+    for (int i = 4; i < kCount; ++i) best[i % 4] = ptx::fmax(best[i % 4], scores[i]);
+    const float top[2] = {max_over_row(ptx::fmax(best[0], best[1])), max_over_row(ptx::fmax(best[2], best[3]))};
+    const bool passed[2] = {(top[0] - reference[0]) * octaves > kLag, (top[1] - reference[1]) * octaves > kLag};
+
+    Rescale rescale;
+    if (ptx::any(passed[0] || passed[1])) {
+      rescale = move_to({passed[0] ? top[0] : reference[0], passed[1] ? top[1] : reference[1]}, octaves);
+      far = ptx::any(ptx::fmax(ptx::abs(reference[0]), ptx::abs(reference[1])) * octaves > kFar);
+    }
+    if (far) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kCount; ++i) scores[i] -= reference[row_of(i)];
+    }
+    return rescale;
+  }
+
+  FOVEAL_INLINE Rescale move_to(const float (&higher)[2], float octaves) {
+    Rescale rescale{.needed = true};
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      rescale.factor[row] = ptx::exp2((reference[row] - higher[row]) * octaves);
+      sum[row] *= rescale.factor[row];
+      reference[row] = higher[row];
+    }
+    return rescale;
+  }
+
+  // Turns the scores from kBegin up to kEnd into weights. Both are multiples of 4.
+  template <int kBegin, int kEnd, int kCount>
+  FOVEAL_INLINE void weigh(float (&scores)[kCount], float octaves) {
+    if constexpr (kBegin < kEnd) {
+      const float slope = far ? 0 : -octaves, offset[2] = {reference[0] * slope, reference[1] * slope};
+      float total[2] = {};
+      FOVEAL_UNROLL
+      for (int i = kBegin; i < kEnd; ++i) {
+        scores[i] = ptx::exp2(ptx::fma(scores[i], octaves, offset[row_of(i)]));
+        total[row_of(i)] = column_of(i - kBegin) ? total[row_of(i)] + scores[i] : scores[i];
+      }
+      sum[0] += total[0];
+      sum[1] += total[1];
+    }
+  }
+
+  // After the last tile: makes `sum` that of the whole row.
+  FOVEAL_INLINE void total_up() {
+    sum[0] = sum_over_row(sum[0]);
+    sum[1] = sum_over_row(sum[1]);
+  }
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,20 @@
+// The scan of a dense mask that comes before a prefill kernel. See cuda/family.h.
+#pragma once
+
+#include "cuda/family.h"
+#include "cuda/kernels/mask_summary.h"
+
+namespace foveal::cuda {
+
+struct MaskSummaryPlan {
+  MaskSummaryVariant variant{};
+  MaskSummaryParams params{};
+  std::size_t workspace_bytes = 0;  // a multiple of 16
+};
+
+// With no dense mask the plan is empty, and running it does nothing.
+MaskSummaryPlan plan_mask_summary(const rules::Problem& problem, int tile_rows, int tile_keys);
+MaskSummary run(const MaskSummaryPlan& plan, const rules::Problem& problem, const Runtime& runtime);
+KernelSource source_of(const MaskSummaryVariant& variant);
+
+}  // namespace foveal::cuda

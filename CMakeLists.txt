@@ -20,7 +20,16 @@ if(FOVEAL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(foveal STATIC src/core/tensor.cpp)
+add_library(foveal STATIC
+  src/core/errors.cpp
+  src/core/foveal.cpp
+  src/core/lower.cpp
+  src/core/tensor.cpp
+  src/core/tensor_checks.cpp
+  src/core/validate.cpp
+  src/core/values.cpp
+  src/reference/elements.cpp
+  src/reference/reference.cpp)
 add_library(foveal::foveal ALIAS foveal)
 target_compile_features(foveal PUBLIC cxx_std_20)
 target_include_directories(foveal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
@@ -38,6 +47,14 @@ endmacro()
 
 add_if_present(src/cpu)
 add_if_present(src/cuda)
+file(GLOB present CONFIGURE_DEPENDS src/cpu/CMakeLists.txt src/cuda/CMakeLists.txt src/cuda/backend.cpp)
+target_sources(foveal PRIVATE src/core/absent.cpp)
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cpu/CMakeLists.txt)
+  set_property(SOURCE src/core/absent.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_NO_CPU)
+endif()
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cuda/backend.cpp OR NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cuda/CMakeLists.txt)
+  set_property(SOURCE src/core/absent.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_NO_CUDA)
+endif()
 
 if(FOVEAL_PYTHON)
   add_if_present(python)

@@ -1,0 +1,34 @@
+#include "core/errors.h"
+
+#include <array>
+#include <cstddef>
+
+namespace foveal::core {
+namespace {
+
+template <class Enum, std::size_t kCount>
+std::ostream& print_name(std::ostream& out, Enum value, const std::array<const char*, kCount>& names) {
+  return std::size_t(value) < kCount ? out << names[std::size_t(value)] : out << int(value);
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, PerAxis list) {
+  out << '[';
+  for (int axis = 0; axis < list.rank; ++axis) out << (axis ? ", " : "") << list.values[axis];
+  return out << ']';
+}
+
+std::ostream& operator<<(std::ostream& out, DType dtype) {
+  return print_name(out, dtype, std::array{"float16", "bfloat16", "float32", "float64", "int32", "bool"});
+}
+
+std::ostream& operator<<(std::ostream& out, Device device) {
+  return device.kind == Device::Kind::kCpu ? out << "cpu" : out << "cuda:" << device.index;
+}
+
+std::ostream& operator<<(std::ostream& out, Backend backend) {
+  return print_name(out, backend, std::array{"auto", "reference", "cpu", "cuda-portable", "cuda-hopper"});
+}
+
+}  // namespace foveal::core

@@ -1,0 +1,116 @@
+#include "core/tensor_checks.h"
+
+#include <string>
+#include <vector>
+
+#include "core/errors.h"
+
+namespace foveal::core {
+namespace {
+
+struct Expected {
+  std::span<const Axis> shape;
+};
+
+std::ostream& operator<<(std::ostream& out, Expected expected) {
+  const char* separator = "[";
+  for (const Axis& axis : expected.shape) {
+    out << separator << axis.name;
+    if (axis.size != Axis::kAnySize) out << " = " << axis.size;
+    separator = ", ";
+  }
+  return out << ']';
+}
+
+std::string list_of(DTypes dtypes) {
+  std::vector<DType> members;
+  for (const DType dtype :
+       {DType::kBool, DType::kInt32, DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    if (dtypes.contains(dtype)) members.push_back(dtype);
+  }
+  std::string text = join(members.front());
+  for (std::size_t i = 1; i < members.size(); ++i) text += join(i + 1 < members.size() ? ", " : " or ", members[i]);
+  return text;
+}
+
+void check_rank(const char* name, const Tensor& tensor, std::span<const Axis> shape) {
+  if (!tensor) refuse(name, " is missing; it must be a tensor of shape ", Expected{shape});
+  if (tensor.rank < 0 || tensor.rank > Tensor::kMaxRank) {
+    refuse(name, " has rank ", tensor.rank, "; it must have shape ", Expected{shape});
+  }
+}
+
+bool fits(std::int64_t size, Axis axis) { return axis.size == Axis::kAnySize ? size >= 0 : size == axis.size; }
+
+}  // namespace
+
+void TensorChecks::check(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const {
+  check_rank(name, tensor, shape);
+  check_dtype(name, tensor, dtypes);
+  bool matches = tensor.rank == int(shape.size());
+  for (int axis = 0; matches && axis < tensor.rank; ++axis) matches = fits(tensor.shape[axis], shape[axis]);
+  if (!matches) refuse(name, " has shape ", shape_of(tensor), "; it must be ", Expected{shape});
+  check_memory(name, tensor);
+}
+
+void TensorChecks::check_broadcast(const char* name, const Tensor& tensor, DTypes dtypes,
+                                   std::span<const Axis> shape) const {
+  check_rank(name, tensor, shape);
+  check_dtype(name, tensor, dtypes);
+  for (int axis = -int(shape.size()); axis < 0; ++axis) {
+    const std::int64_t size = size_of(tensor, axis);
+    if (size != 1 && !fits(size, shape.end()[axis])) {
+      refuse(name, " has shape ", shape_of(tensor), "; it must broadcast to ", Expected{shape});
+    }
+  }
+  check_memory(name, tensor);
+}
+
+void TensorChecks::check_dtype(const char* name, const Tensor& tensor, DTypes dtypes) const {
+  const bool float64 = tensor.dtype == DType::kFloat64;
+  if (dtypes.contains(tensor.dtype) && (takes_float64_ || !float64)) return;
+  if (dtypes.contains(tensor.dtype)) {
+    refuse<TypeError>(name, " has dtype float64, which only the reference backend takes; convert it to ",
+                      dtypes.contains(DType::kFloat32) ? "float32" : "q's dtype", " or name that backend");
+  }
+  refuse<TypeError>(name, " has dtype ", tensor.dtype, "; it must be ",
+                    list_of(takes_float64_ ? dtypes : dtypes.without(DType::kFloat64)));
+}
+
+void TensorChecks::check_memory(const char* name, const Tensor& tensor) const {
+  if (tensor.device != device_) {
+    refuse(name, " is on ", tensor.device, "; it must be on ", device_, ", like ", leader_);
+  }
+  if (tensor.data == nullptr && purpose_ == Purpose::kRun && !is_empty(tensor)) {
+    refuse(name, " has a null data pointer and shape ", shape_of(tensor), "; only an empty tensor may have no memory");
+  }
+  const int bytes = bytes_of(tensor.dtype);
+  if ((reinterpret_cast<std::uintptr_t>(tensor.data) & (bytes - 1)) != 0) {
+    refuse(name, " starts at address ", tensor.data, "; ", tensor.dtype, " must be aligned to ", bytes, " bytes");
+  }
+}
+
+// Each axis must step over all that the axes of smaller stride span.
+void check_writable(const char* name, const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 1) continue;
+    const std::int64_t stride = tensor.strides[axis];
+    std::int64_t span = 0;
+    for (int inner = 0; inner < tensor.rank; ++inner) {
+      if (inner != axis && tensor.strides[inner] <= stride) span += (tensor.shape[inner] - 1) * tensor.strides[inner];
+    }
+    if ((stride <= 0 || stride <= span) && !is_empty(tensor)) {
+      refuse(name, " has shape ", shape_of(tensor), " and strides ", strides_of(tensor),
+             "; it is written, so its strides must be positive and its elements must not overlap");
+    }
+  }
+}
+
+void check_distinct(const char* output_name, const Tensor& output, const char* input_name, const Tensor& input) {
+  if (output && input && output.data != nullptr && output.data == input.data && !is_empty(output) && !is_empty(input)) {
+    refuse(output_name, " and ", input_name, " both start at address ", output.data, "; ", output_name,
+           " must have memory of its own");
+  }
+}
+
+}  // namespace foveal::core

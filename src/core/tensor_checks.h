@@ -1,0 +1,97 @@
+// What is asked of each tensor on its own: dtype, device, shape, alignment and, if it is written, strides.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+
+#include "foveal/foveal.h"
+
+namespace foveal::core {
+
+constexpr int bytes_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBool:
+      return 1;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+    case DType::kFloat64:
+      return 8;
+    default:
+      return 4;
+  }
+}
+
+// Counting from the last axis suits packed and unpacked tensors alike.
+constexpr int kTokenAxis = -3, kHeadAxis = -2, kChannelAxis = -1;
+
+// The size of a negative axis. One that the tensor lacks has size 1, as in broadcasting.
+inline std::int64_t size_of(const Tensor& tensor, int axis) {
+  return tensor.rank + axis < 0 ? 1 : tensor.shape[tensor.rank + axis];
+}
+
+inline bool is_empty(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return true;
+  }
+  return false;
+}
+
+class DTypes {
+ public:
+  constexpr DTypes(std::initializer_list<DType> members) {
+    for (const DType member : members) bits_ |= 1U << int(member);
+  }
+  constexpr bool contains(DType dtype) const { return unsigned(dtype) < 32 && ((bits_ >> int(dtype)) & 1U) != 0; }
+  constexpr DTypes without(DType dtype) const {
+    DTypes rest = *this;
+    rest.bits_ &= ~(1U << int(dtype));
+    return rest;
+  }
+
+ private:
+  unsigned bits_ = 0;
+};
+
+// One axis of the shape that a tensor must have.
+struct Axis {
+  static constexpr std::int64_t kAnySize = -1;
+
+  const char* name;
+  std::int64_t size = kAnySize;
+};
+
+// `explain` and `workspace_bytes` only plan, so their tensors need no memory.
+enum class Purpose { kRun, kPlan };
+
+class TensorChecks {
+ public:
+  // Every tensor must be on the device of the one named `leader`.
+  TensorChecks(const char* leader, Device device, Backend backend, Purpose purpose)
+      : leader_(leader), device_(device), takes_float64_(backend == Backend::kReference), purpose_(purpose) {}
+
+  void check(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const;
+  void check(const char* name, const Tensor& tensor, DTypes dtypes, std::initializer_list<Axis> shape) const {
+    check(name, tensor, dtypes, std::span(shape.begin(), shape.size()));
+  }
+  // The tensor may lack leading axes, and any axis may have size 1.
+  void check_broadcast(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const;
+
+ private:
+  void check_dtype(const char* name, const Tensor& tensor, DTypes dtypes) const;
+  void check_memory(const char* name, const Tensor& tensor) const;
+
+  const char* leader_;
+  Device device_;
+  bool takes_float64_;
+  Purpose purpose_;
+};
+
+// No two elements of a tensor that is written may share an address.
+void check_writable(const char* name, const Tensor& tensor);
+
+// Catches a call made in place. Views that only interleave are legal, so no cheap test finds every overlap.
+void check_distinct(const char* output_name, const Tensor& output, const char* input_name, const Tensor& input);
+
+}  // namespace foveal::core

@@ -1,0 +1,21 @@
+// Everything that can be refused without reading a tensor's memory.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/backend.h"
+#include "core/tensor_checks.h"
+
+namespace foveal::core {
+
+// The sizes that a call's tensors agree on.
+struct Sizes {
+  std::int64_t batch, heads, kv_heads, dim, v_dim;
+  std::int64_t q_rows, kv_rows;  // as in rules::Problem
+};
+
+Sizes validate(const Call& call, Backend backend, Purpose purpose);
+void validate_merge(std::span<const Partial> parts, const Partial& result, Backend backend);
+
+}  // namespace foveal::core

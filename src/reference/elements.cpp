@@ -1,0 +1,93 @@
+#include "reference/elements.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace foveal::reference {
+namespace {
+
+// A 16-bit IEEE format: a sign, an exponent and a fraction.
+class Format {
+ public:
+  constexpr explicit Format(int fraction_bits)
+      : fraction_bits_(fraction_bits),
+        bias_((1 << (14 - fraction_bits)) - 1),
+        infinity_((2 * bias_ + 1) << fraction_bits) {}
+
+  double decode(std::uint16_t bits) const {
+    const int code = bits & ~kSign;
+    const double sign = (bits & kSign) != 0 ? -1 : 1;
+    if (code > infinity_) return std::numeric_limits<double>::quiet_NaN();
+    if (code == infinity_) return sign * std::numeric_limits<double>::infinity();
+    const int binade = std::max(code >> fraction_bits_, 1);  // subnormals are spaced like the first binade
+    return sign * std::ldexp(code - ((binade - 1) << fraction_bits_), binade - bias_ - fraction_bits_);
+  }
+
+  std::uint16_t encode(double value) const {
+    if (std::isnan(value)) return 0x7FFF;
+    const int sign = std::signbit(value) ? kSign : 0;
+    const double magnitude = std::min(std::abs(value), std::ldexp(1.0, bias_ + 1));  // which encodes as infinity
+    const int binade = magnitude == 0 ? 1 : std::max(std::ilogb(magnitude) + bias_, 1);
+    const double steps = std::nearbyint(std::ldexp(magnitude, bias_ + fraction_bits_ - binade));
+    return std::uint16_t(sign | (((binade - 1) << fraction_bits_) + int(steps)));
+  }
+
+ private:
+  static constexpr int kSign = 0x8000;
+  int fraction_bits_, bias_, infinity_;
+};
+
+constexpr Format kFloat16(10), kBFloat16(7);
+
+template <class T>
+T& element(const Tensor& tensor, const Index& index) {
+  std::int64_t offset = 0;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] != 1) offset += index[Tensor::kMaxRank - tensor.rank + axis] * tensor.strides[axis];
+  }
+  return static_cast<T*>(tensor.data)[offset];
+}
+
+}  // namespace
+
+double load(const Tensor& tensor, const Index& index) {
+  switch (tensor.dtype) {
+    case DType::kFloat16:
+      return kFloat16.decode(element<std::uint16_t>(tensor, index));
+    case DType::kBFloat16:
+      return kBFloat16.decode(element<std::uint16_t>(tensor, index));
+    case DType::kFloat32:
+      return element<float>(tensor, index);
+    case DType::kInt32:
+      return element<std::int32_t>(tensor, index);
+    case DType::kBool:
+      return element<std::uint8_t>(tensor, index) != 0 ? 1 : 0;
+    default:
+      return element<double>(tensor, index);
+  }
+}
+
+void store(const Tensor& tensor, const Index& index, double value) {
+  switch (tensor.dtype) {
+    case DType::kFloat16:
+      element<std::uint16_t>(tensor, index) = kFloat16.encode(value);
+      break;
+    case DType::kBFloat16:
+      element<std::uint16_t>(tensor, index) = kBFloat16.encode(value);
+      break;
+    case DType::kFloat32:
+      element<float>(tensor, index) = float(value);
+      break;
+    case DType::kInt32:
+      element<std::int32_t>(tensor, index) = std::int32_t(value);
+      break;
+    case DType::kBool:
+      element<std::uint8_t>(tensor, index) = value != 0 ? 1 : 0;
+      break;
+    default:
+      element<double>(tensor, index) = value;
+  }
+}
+
+}  // namespace foveal::reference

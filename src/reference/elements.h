@@ -1,0 +1,20 @@
+// Reads and writes single elements of any dtype as float64.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "foveal/tensor.h"
+
+namespace foveal::reference {
+
+// Lines up with a tensor's last axes. An entry is ignored if the tensor lacks its axis, or that axis has size 1. So one
+// index serves packed and unpacked tensors, and masks broadcast.
+using Index = std::array<std::int64_t, Tensor::kMaxRank>;
+
+double load(const Tensor& tensor, const Index& index);
+
+// Rounds once, to nearest even.
+void store(const Tensor& tensor, const Index& index, double value);
+
+}  // namespace foveal::reference

@@ -74,8 +74,9 @@ const Nvrtc& nvrtc() {
 }
 
 std::vector<std::string> options_for(int arch) {
-  std::vector<std::string> options{"-arch=sm_" + std::to_string(arch) + (arch == 90 ? "a" : ""), "-std=c++20",
-                                   "-default-device", "-Xptxas=-v"};
+  std::vector<std::string> options{
+      "-arch=sm_" + std::to_string(arch) + (arch == 90 ? "a" : ""), "-std=c++20", "-default-device", "-Xptxas=-v",
+      "--prec-div=false"};  // precise division is a subroutine call, which serialises wgmma
   // NVRTC's own cache would start the driver, keep a second copy, and leave the assembler's report out of the log.
   if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 9)) options.emplace_back("--no-cache");
   return options;

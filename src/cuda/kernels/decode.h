@@ -1,0 +1,66 @@
+// What the host and the decode kernel agree on.
+//
+// A *row* is a query token and one head of a KV head's group. A *column* is a KV head and a block of its rows, and is
+// what a CTA serves. A *tile* is kDecodeTileKeys keys with their values, and a *step* is a tile for each warp.
+#pragma once
+
+#include "cuda/kernels/state.h"
+#include "rules/problem.h"
+
+namespace foveal::cuda {
+
+constexpr int kDecodeTileKeys = 16;  // also the most new tokens, which must fit one tile
+constexpr int kDecodeTileRows = 8;
+
+struct DecodeVariant {
+  rules::Features features;
+  int dim, v_dim;
+  bool appends;
+  bool plain_lengths;  // there are no offsets, q_lengths or left padding
+  bool scattered;      // a tile may span pages
+  int row_tiles;
+  int warps, stages;
+  int cluster;  // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
+
+  bool operator==(const DecodeVariant&) const = default;
+
+  constexpr int threads() const { return 32 * warps; }
+  constexpr int rows() const { return kDecodeTileRows * row_tiles; }
+  constexpr int step_keys() const { return kDecodeTileKeys * warps; }
+  constexpr int most_balanced_sequences() const { return 2 * threads(); }
+
+  // Of a row in shared memory, and of one row's partial result.
+  constexpr int row_bytes(int channels) const { return round_up(channels * rules::bytes_of(features.element), 128); }
+  constexpr int partial_bytes() const { return 4 * v_dim + 16; }
+  constexpr int tile_bytes() const { return kDecodeTileKeys * (row_bytes(dim) + row_bytes(v_dim)); }
+
+  // The kernel checks that its layout fits.
+  constexpr int shared_bytes() const {
+    const int tiles = (warps * stages + appends) * tile_bytes() + rows() * row_bytes(dim);
+    const int partials = warps * kDecodeTileRows + (cluster > 1 ? round_up(rows(), cluster) : 0);
+    const int plan = cluster > 1 ? 0 : 8 * most_balanced_sequences();
+    return tiles + partials * partial_bytes() + plan + 256;
+  }
+};
+
+// Divides by multiplying. Exact while dividend * divisor < 2^31.
+struct Divisor {
+  u32 reciprocal;
+
+  static constexpr Divisor of(int divisor) { return {static_cast<u32>(ceil_div<u64>(u64{1} << 31, divisor))}; }
+  constexpr int divide(u32 dividend) const { return static_cast<int>(u64{dividend} * reciprocal >> 31); }
+};
+
+// The grid is (cluster, columns, sequences), or without clusters (shares, columns, chunks of the batch).
+struct DecodeParams {
+  Range q_lens;
+  int tokens;      // the most that a sequence in q_lens can have
+  int row_blocks;  // per KV head
+  Divisor by_group, by_row_blocks;
+  int chunk;  // sequences that are balanced together
+  State* state;
+  char* partials;  // [CTA, 2, rows]: a CTA shares at most its first and its last sequence with others
+  rules::Problem problem;
+};
+
+}  // namespace foveal::cuda

@@ -37,7 +37,7 @@ struct DecodeVariant {
   // The kernel checks that its layout fits.
   constexpr int shared_bytes() const {
     const int tiles = (warps * stages + appends) * tile_bytes() + rows() * row_bytes(dim);
-    const int partials = warps * kDecodeTileRows + (cluster > 1 ? round_up(rows(), cluster) : 0);
+    const int partials = warps * kDecodeTileRows + (cluster > 1 ? round_up(rows(), cluster) : 1);
     const int plan = cluster > 1 ? 0 : 8 * most_balanced_sequences();
     return tiles + partials * partial_bytes() + plan + 256;
   }

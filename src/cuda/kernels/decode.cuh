@@ -1,0 +1,89 @@
+// Decode in one launch: RoPE, the append, attention split over the keys, and the merge. decode.h defines the terms.
+//
+// Decode only moves bytes: an SM of an H100 gets a tile of 8 KB every 400 to 600 cycles, and spends under 300
+// instructions on it. So each warp streams tiles through a ring of its own, and a CTA meets only where a sequence ends.
+#pragma once
+
+#include "cuda/kernels/blank_rows.cuh"
+#include "cuda/kernels/decode/new_tokens.cuh"
+#include "cuda/kernels/decode/partials.cuh"
+#include "cuda/kernels/decode/tile_stream.cuh"
+
+namespace foveal::cuda::decoding {
+
+FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedule, TileStream& stream, Shared& shared) {
+  Piece piece = schedule.piece(0);
+  NewTokens tokens(column);
+  tokens.fetch(piece);  // first, so that they are rotated while the tiles are on their way
+  ptx::sync_warp();     // or ptxas sinks those loads below the copies
+  FOVEAL_UNROLL
+  for (int step = 0; step < kStages; ++step) stream.request(step, shared.stage(step));
+  tokens.clear_unused(shared);
+  if constexpr (kCluster > 1) ClusterMerge::open(shared.inbox, column.rows_of(piece.sequence.q_len));
+
+  for (int step = 0;;) {
+    const rules::Sequence& s = piece.sequence;
+    WarpAttention attention(column, s);
+    bool missing_page = ptx::sync_cta_any(tokens.store(piece, shared));
+    if (piece.takes_new && warp() == kWarps - 1) {
+      attention.attend(shared.q, shared.new_tile(), {s.first_new_key(), s.keys.end});
+    }
+    if constexpr (kCluster > 1) ptx::cluster_wait();
+
+    const int stop = step + piece.steps;
+    const Piece next = schedule.goes_on_at(stop) ? schedule.piece(stop) : piece;
+    if (schedule.goes_on_at(stop)) tokens.fetch(next);
+
+    Range keys{piece.first_key + warp() * kTileKeys, column.stored_keys(s).end};
+    FOVEAL_NO_UNROLL
+    for (; step < stop; ++step, keys.begin += Schedule::kKeyStride) {
+      const TileStream::Content content = stream.wait();
+      if (content == TileStream::kKeys) attention.attend(shared.q, shared.stage(step), keys);
+      missing_page |= content == TileStream::kMissingPage;
+      ptx::sync_warp();
+      stream.request(step + kStages, shared.stage(step));
+    }
+
+    if (missing_page) {
+      attention.spoil();
+      if (ptx::lane() == 0) report(column.params.state, rules::kBadPage);
+    }
+    finish(column, piece, attention, shared);
+    if (!schedule.goes_on_at(stop)) return;
+    piece = next;
+  }
+}
+
+// The warps of all CTAs that share these sequences take turns at them.
+FOVEAL_INLINE void blank_sequences(const Column& column, Range sequences) {
+  const Range heads{column.kv_head * column.p.group, (column.kv_head + 1) * column.p.group};
+  FOVEAL_NO_UNROLL
+  for (int i = sequences.begin + ptx::cta(0) * kWarps + warp(); i < sequences.end; i += ptx::ctas(0) * kWarps) {
+    const rules::Sequence s = column.sequence(i);
+    if (column.blanks(s)) blank_padding<kType>(column.p, s, heads, column.params.state, {ptx::lane(), 32});
+  }
+}
+
+FOVEAL_INLINE bool blanks_unowned_rows(const DecodeParams& params) {
+  const rules::Problem& p = params.problem;
+  if (kVariant.plain_lengths || !p.q_offsets || !params.q_lens.contains(0) || ptx::cta(2) > 0) return false;
+  return rules::owned_packed_rows(p).size() < p.q_rows;
+}
+
+FOVEAL_KERNEL(foveal_decode, DecodeParams, kThreads, 1) {
+  Shared& shared = ptx::shared_memory<Shared>();
+  const Column column(params);
+  const Schedule schedule(column, shared);
+  TileStream stream(column, schedule);
+  const bool has_blank_rows = schedule.has_blank_rows() && column.leads();
+  const bool has_unowned_rows = blanks_unowned_rows(params);
+
+  if (!schedule.idle()) attend_to_share(column, schedule, stream, shared);
+  if (has_blank_rows) blank_sequences(column, schedule.sequences());
+  if (has_unowned_rows) {
+    const int cta = ptx::cta(1) * ptx::ctas(0) + ptx::cta(0), ctas = ptx::ctas(1) * ptx::ctas(0);
+    blank_unowned_rows<kType>(params.problem, {cta * kThreads + ptx::thread(), ctas * kThreads});
+  }
+}
+
+}  // namespace foveal::cuda::decoding

@@ -1,0 +1,88 @@
+// The decode kernel's sizes and shared memory.
+#pragma once
+
+#include "cuda/kernels/decode.h"
+#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/ptx/mbarrier.cuh"
+
+namespace foveal::cuda::decoding {
+
+constexpr rules::Features kFeatures = kVariant.features;
+constexpr Element kType = kFeatures.element;
+constexpr int kElementBytes = rules::bytes_of(kType);
+constexpr int kDim = kVariant.dim, kValueDim = kVariant.v_dim;
+constexpr int kWarps = kVariant.warps, kThreads = kVariant.threads(), kStages = kVariant.stages;
+constexpr int kTileKeys = kDecodeTileKeys, kStepKeys = kVariant.step_keys();
+constexpr int kTileRows = kDecodeTileRows, kRowTiles = kVariant.row_tiles, kRows = kVariant.rows();
+constexpr int kCluster = kVariant.cluster;
+constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
+
+inline int warp() { return ptx::thread() / 32; }
+
+// Rows of channels, stored as panels that are 128 bytes wide. An XOR spreads the same 16 bytes of 8 rows over all
+// banks.
+template <int kHeight, int kChannels>
+struct Matrix {
+  static constexpr int kPanels = kVariant.row_bytes(kChannels) / 128, kRowBytes = kChannels * kElementBytes;
+
+  alignas(128) char bytes[kPanels * kHeight * 128];
+
+  static constexpr u32 offset(u32 row, u32 byte) {
+    return byte / 128 * (kHeight * 128) + row * 128 + (byte % 128 ^ row % 8 * 16);
+  }
+  // Moves an offset or an address on, by one XOR and an immediate. The move may share no bit with its row and byte.
+  static constexpr u32 moved(u32 address, u32 rows, u32 bytes) {
+    return (address ^ (offset(rows, bytes) & 0x70)) + (offset(rows, bytes) & ~0x70);
+  }
+  u32 address(int row, int byte) const { return ptx::shared_address(bytes) + offset(row, byte); }
+};
+
+using Queries = Matrix<kRows, kDim>;
+using Keys = Matrix<kTileKeys, kDim>;
+using Values = Matrix<kTileKeys, kValueDim>;
+
+struct Tile {
+  Keys k;
+  Values v;
+};
+
+// One row's attention over some of its keys.
+struct PartialRow {
+  float4 values[kQuads];  // their weighted sum
+  float4 totals;          // x is the score that weights are measured from, and y their sum
+};
+static_assert(sizeof(PartialRow) == kVariant.partial_bytes());
+
+// Where the sequences of a chunk lie when their steps are laid end to end.
+struct BalancedPlan {
+  static constexpr int kSequences = kCluster > 1 ? 1 : kVariant.most_balanced_sequences();
+
+  struct Span {
+    int steps, cost;
+  } before[kSequences + 1], of_warp[kWarps];
+  struct {
+    int sequence, step;
+  } edges[2];  // of this CTA's share
+};
+
+// Row r is merged by the CTA of rank r % kCluster.
+struct Inbox {
+  PartialRow rows[kCluster > 1 ? ceil_div(kRows, kCluster) : 1][kCluster];
+  ptx::Barrier barrier;
+};
+
+struct Shared {
+  Tile tiles[kWarps * kStages + kVariant.appends];
+  Queries q;
+  PartialRow of_warp[kWarps][kTileRows];
+  union {
+    Inbox inbox;
+    BalancedPlan plan;
+  };
+
+  Tile& stage(u32 step) { return tiles[warp() * kStages + step % kStages]; }
+  Tile& new_tile() { return tiles[kWarps * kStages + kVariant.appends - 1]; }
+};
+static_assert(sizeof(Shared) <= kVariant.shared_bytes());
+
+}  // namespace foveal::cuda::decoding

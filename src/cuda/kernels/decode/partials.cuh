@@ -1,0 +1,171 @@
+// From the partial results of warps and CTAs to the output. Parts always meet in the order of their indices, so timing
+// cannot change a bit.
+#pragma once
+
+#include "cuda/kernels/channels.cuh"
+#include "cuda/kernels/decode/schedule.cuh"
+#include "cuda/kernels/decode/warp_attention.cuh"
+#include "cuda/kernels/ptx/cluster.cuh"
+
+namespace foveal::cuda::decoding {
+
+// Four channels of a PartialRow.
+struct Partial {
+  float4 values{};
+  float reference = rules::kNoScore, sum = 0;
+
+  static Partial of(const PartialRow& row, int quad) {
+    const float2 totals = *reinterpret_cast<const float2*>(&row.totals);
+    return {row.values[quad], totals.x, totals.y};
+  }
+  float4 totals() const { return {reference, sum, 0, 0}; }
+
+  // The thread with the last quad writes the totals.
+  void store(PartialRow& row, int quad) const {
+    row.values[quad] = values;
+    if (quad == kQuads - 1) row.totals = totals();
+  }
+};
+
+// All parts are loaded before any is used, so that their latencies overlap.
+template <int kCount, class PartAt>
+FOVEAL_INLINE Partial combine(const rules::Problem& p, PartAt part_at) {
+  Partial parts[kCount], total;
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) parts[i] = part_at(i);
+  FOVEAL_UNROLL
+  for (const Partial& part : parts) total.reference = ptx::fmax(total.reference, part.reference);
+  FOVEAL_UNROLL
+  for (const Partial& part : parts) {
+    const float w = weight_of(p, part.reference, total.reference);
+    const float4 a = part.values, b = total.values;
+    total.values = {ptx::fma(w, a.x, b.x), ptx::fma(w, a.y, b.y), ptx::fma(w, a.z, b.z), ptx::fma(w, a.w, b.w)};
+    total.sum = ptx::fma(w, part.sum, total.sum);
+  }
+  return total;
+}
+
+FOVEAL_INLINE void write_output(const Column& column, const rules::Sequence& s, int row, int quad, Partial total) {
+  const rules::Problem& p = column.p;
+  const auto [token, head] = column.query(row);
+  const auto [factor, lse] = rules::finish_row<Math<kType>>(kFeatures, p, head, total.reference, total.sum);
+  float x[4] = {total.values.x, total.values.y, total.values.z, total.values.w};
+  FOVEAL_UNROLL
+  for (float& value : x) value = factor == 0 ? 0 : value * factor;
+  Channels<kType, 4>::pack(x).store(p.out.row(s.index, s.q_start + token, head) + 4 * kElementBytes * quad);
+  if (p.lse.data && quad == 0) *reinterpret_cast<float*>(p.lse.row(s.index, s.q_start + token, head)) = lse;
+}
+
+// The CTAs of a cluster send each row to the inbox of the one that merges it. This needs no fence.
+struct ClusterMerge {
+  static int own_rows(int rows) { return (rows + kCluster - 1 - ptx::cta(0)) / static_cast<u32>(kCluster); }
+
+  // Every thread must call ptx::cluster_wait between this and `send`.
+  static void open(Inbox& inbox, int rows) {
+    if (ptx::thread() == 0) ptx::open_inbox(inbox.barrier, own_rows(rows) * sizeof(inbox.rows[0]));
+    ptx::sync_warp();
+    ptx::cluster_arrive();
+  }
+
+  static void send(Inbox& inbox, u32 row, int quad, const Partial& part) {
+    const auto send_to = [&](float4& to, float4 x) {
+      const uint4 bits{ptx::as_bits(x.x), ptx::as_bits(x.y), ptx::as_bits(x.z), ptx::as_bits(x.w)};
+      ptx::send(row % kCluster, reinterpret_cast<uint4&>(to), inbox.barrier, bits);
+    };
+    PartialRow& to = inbox.rows[row / kCluster][ptx::cta(0)];
+    send_to(to.values[quad], part.values);
+    if (quad == 0) send_to(to.totals, part.totals());
+  }
+
+  FOVEAL_INLINE static void merge(const Column& column, const Piece& piece, Inbox& inbox, int rows) {
+    FOVEAL_NO_UNROLL
+    for (u32 i = ptx::thread(); i < static_cast<u32>(own_rows(rows) * kQuads); i += kThreads) {
+      const int own_row = i / kQuads, quad = i % kQuads;
+      ptx::wait_for_inbox(inbox.barrier);
+      const auto part_at = [&](int cta) { return Partial::of(inbox.rows[own_row][cta], quad); };
+      write_output(column, piece.sequence, own_row * kCluster + ptx::cta(0), quad,
+                   combine<kCluster>(column.p, part_at));
+    }
+  }
+};
+
+// The CTAs that share a sequence meet in the workspace, as a tree: the last of every kFanIn to arrive merges them, and
+// goes on to the next level. No CTA ever waits for another.
+struct WorkspaceMerge {
+  static constexpr int kFanIn = 16;
+
+  static int cta_in_grid(int share) { return (ptx::cta(2) * ptx::ctas(1) + ptx::cta(1)) * ptx::ctas(0) + share; }
+
+  // The rows of the sequence's piece number `split`. A CTA may end one sequence and begin another, so it has two sets.
+  static PartialRow* rows_of(const Column& column, const Piece& piece, int split) {
+    auto* all = reinterpret_cast<PartialRow*>(column.params.partials);
+    return all + (2 * cta_in_grid(piece.first_cta + split) + (split == 0)) * kRows;
+  }
+
+  // A group counts in the name of its second member, which is second in no other group.
+  static bool arrives_last(const Column& column, const Piece& piece, int second, u32 members) {
+    u32* counter = &column.params.state->counters[cta_in_grid(piece.first_cta + second)];
+    ptx::sync_cta();
+    return ptx::sync_cta_any(ptx::thread() == 0 && ptx::count_arrival(counter, members - 1) == members - 1);
+  }
+
+  FOVEAL_INLINE static void merge(const Column& column, const Piece& piece, int rows) {
+    int first = ptx::cta(0) - piece.first_cta;
+    FOVEAL_NO_UNROLL
+    for (int level = 0; 1 << 4 * level < piece.ctas; ++level) {
+      const int spacing = 1 << 4 * level;
+      first &= -(kFanIn * spacing);
+      const int members = min(((piece.ctas - first - 1) >> 4 * level) + 1, kFanIn);
+      if (members == 1) continue;
+      if (!arrives_last(column, piece, first + spacing, members)) return;
+
+      FOVEAL_NO_UNROLL
+      for (int done = 0; done < rows * kQuads; done += kThreads) {
+        const u32 i = done + ptx::thread();
+        const int row = i / kQuads, quad = i % kQuads;
+        const Partial total = combine<kFanIn>(column.p, [&](int member) {
+          if (row >= rows || member >= members) return Partial{};
+          return Partial::of(rows_of(column, piece, first + member * spacing)[row], quad);
+        });
+        if (kFanIn * spacing >= piece.ctas) {
+          if (row < rows) write_output(column, piece.sequence, row, quad, total);
+        } else {
+          ptx::sync_cta();  // the result replaces the first member, whose totals other threads read
+          if (row < rows) total.store(rows_of(column, piece, first)[row], quad);
+        }
+      }
+    }
+  }
+};
+
+// Merges the warps, a row tile at a time, and then the CTAs. Once it returns, no warp reads q or the new tile.
+FOVEAL_INLINE void finish(const Column& column, const Piece& piece, const WarpAttention& attention, Shared& shared) {
+  const int rows = column.rows_of(piece.sequence.q_len);
+  FOVEAL_UNROLL
+  for (int n = 0; n < kRowTiles; ++n) {
+    if (n > 0) ptx::sync_cta();
+    attention.save(n, shared.of_warp[warp()]);
+    ptx::sync_cta();
+    FOVEAL_NO_UNROLL
+    for (int i = ptx::thread(); i < min(rows - kTileRows * n, kTileRows) * kQuads; i += kThreads) {
+      const int in_tile = static_cast<u32>(i) / kQuads, quad = static_cast<u32>(i) % kQuads;
+      const int row = kTileRows * n + in_tile;
+      const Partial part =
+          combine<kWarps>(column.p, [&](int w) { return Partial::of(shared.of_warp[w][in_tile], quad); });
+      if constexpr (kCluster > 1) {
+        ClusterMerge::send(shared.inbox, row, quad, part);
+      } else if (piece.ctas > 1) {
+        part.store(WorkspaceMerge::rows_of(column, piece, ptx::cta(0) - piece.first_cta)[row], quad);
+      } else {
+        write_output(column, piece.sequence, row, quad, part);
+      }
+    }
+  }
+  if constexpr (kCluster > 1) {
+    ClusterMerge::merge(column, piece, shared.inbox, rows);
+  } else {
+    WorkspaceMerge::merge(column, piece, rows);
+  }
+}
+
+}  // namespace foveal::cuda::decoding

@@ -1,0 +1,137 @@
+// One warp's online softmax over its tiles of one sequence. products.cuh says which keys and rows a lane holds.
+#pragma once
+
+#include "cuda/kernels/decode/dense_mask.cuh"
+#include "cuda/kernels/decode/products.cuh"
+
+namespace foveal::cuda::decoding {
+
+// The weight of a score, measured from a reference.
+inline float weight_of(const rules::Problem& p, float score, float reference) {
+  return ptx::exp2((score - reference) * rules::octaves_per_score(kFeatures, p));
+}
+
+class WarpAttention {
+ public:
+  FOVEAL_INLINE WarpAttention(const Column& column, const rules::Sequence& s) : p_(column.p) {
+    const rules::Band band = rules::Band::of(p_, s);
+    FOVEAL_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      FOVEAL_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const Query query = column.query(kTileRows * n + lane_row(r));
+        Row& row = rows_[n][r];
+        row.seen = band.seen_by(kFeatures, p_, query.token);
+        if (query.token >= s.q_len) row.seen.end = 0;
+        if (kMasked) row.mask = rules::mask_entry(p_, s.index, query.head, query.token, 0);
+      }
+    }
+  }
+
+  // The tile holds `keys`, as far as they go.
+  FOVEAL_INLINE void attend(const Queries& q, const Tile& tile, Range keys) {
+    Scores scores;
+    score(scores, q, tile.k, keys);
+    if (ptx::any(overtakes_reference(scores))) raise_reference(scores);
+    FOVEAL_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        scores[n][i] = weight_of(p_, scores[n][i], rows_[n][i % 2].reference);
+        rows_[n][i % 2].sum += scores[n][i];
+      }
+    }
+    add_values(sums_, scores, tile.v);
+  }
+
+  // Makes every row's result NaN, whatever it is merged with.
+  void spoil() {
+    FOVEAL_UNROLL
+    for (auto& pair : rows_) pair[0].sum = pair[1].sum = ptx::as_float(0x7fc00000);
+  }
+
+  FOVEAL_INLINE void save(int n, PartialRow (&to)[kTileRows]) const {
+    FOVEAL_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      PartialRow& row = to[lane_row(r)];
+      float sum = rows_[n][r].sum;
+      FOVEAL_UNROLL
+      for (int other = 4; other < 32; other *= 2) sum += ptx::shuffle_xor(sum, other);
+      FOVEAL_UNROLL
+      for (int channel = 0; channel < kValueDim; channel += 8) {
+        reinterpret_cast<float*>(row.values)[channel + lane_key(0)] = sums_[n][channel / 16][channel % 16 / 4 + r];
+      }
+      if (lane_key(0) == 0) row.totals = {rows_[n][r].reference, sum, 0, 0};
+    }
+  }
+
+ private:
+  static constexpr float kMostLag = 8;  // in octaves: the reference may trail the top score, so rescaling is rare
+
+  struct Row {
+    Range seen{};
+    const char* mask = nullptr;
+    float reference = rules::kNoScore;
+    float sum = 0;  // of this lane's weights
+  };
+
+  FOVEAL_INLINE void score(Scores& scores, const Queries& q, const Keys& k, Range keys) const {
+    Scores biases;  // their loads overlap the product
+    FOVEAL_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Row& row = rows_[n][i % 2];
+        const int key = keys.begin + lane_key(i);
+        const bool seen = key < keys.end && row.seen.contains(key);
+        biases[n][i] = !seen ? -kInfinity : kMasked ? bias_at(row.mask + key * p_.mask.channel) : 0;
+      }
+    }
+    multiply_keys(scores, k, q);
+    FOVEAL_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        float& x = scores[n][i];
+        if (kFeatures.logits) x = rules::logit<Math<kType>>(kFeatures, p_, x);
+        x = biases[n][i] == -kInfinity ? -kInfinity : kBiased ? x + biases[n][i] : x;
+      }
+    }
+  }
+
+  FOVEAL_INLINE bool overtakes_reference(const Scores& scores) const {
+    float lead = 0;
+    FOVEAL_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      FOVEAL_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        lead = ptx::fmax(lead, ptx::fmax(scores[n][r], scores[n][r + 2]) - rows_[n][r].reference);
+      }
+    }
+    return lead * rules::octaves_per_score(kFeatures, p_) > kMostLag;
+  }
+
+  FOVEAL_INLINE void raise_reference(const Scores& scores) {
+    FOVEAL_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      FOVEAL_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        Row& row = rows_[n][r];
+        float top = ptx::fmax(row.reference, ptx::fmax(scores[n][r], scores[n][r + 2]));
+        FOVEAL_UNROLL
+        for (int other = 4; other < 32; other *= 2) top = ptx::fmax(top, ptx::shuffle_xor(top, other));
+        const float shrink = weight_of(p_, row.reference, top);
+        row.reference = top;
+        row.sum *= shrink;
+        FOVEAL_UNROLL
+        for (auto& block : sums_[n]) block[r] *= shrink, block[r + 2] *= shrink;
+      }
+    }
+  }
+
+  const rules::Problem& p_;
+  Row rows_[kRowTiles][2];
+  Sums sums_ = {};
+};
+
+}  // namespace foveal::cuda::decoding

@@ -1,0 +1,103 @@
+// Runs a plan on OpenMP's threads.
+#include "core/backend.h"
+
+#include <omp.h>
+
+#include <cstring>
+#include <memory>
+
+#include "cpu/machine.h"
+#include "cpu/plan.h"
+
+namespace foveal::cpu {
+namespace {
+
+constexpr i64 kParallelMergeElements = 1 << 15;
+
+Scratch& thread_scratch() {
+  thread_local const auto scratch = std::make_unique<Scratch>();
+  return *scratch;
+}
+
+void clear_tokens(const rules::Problem& p, int sequence, Range tokens) {
+  const int bytes = rules::bytes_of(p.features.element);
+  for (int token = tokens.begin; token < tokens.end; ++token) {
+    for (int head = 0; head < p.heads; ++head) {
+      char* out = p.out.row(sequence, token, head);
+      if (p.out.channel == bytes) {
+        std::memset(out, 0, std::size_t(p.v_dim) * bytes);
+      } else {
+        for (int channel = 0; channel < p.v_dim; ++channel) std::memset(out + channel * p.out.channel, 0, bytes);
+      }
+      constexpr float kNoKeys = -kInfinity;
+      if (p.lse.data) std::memcpy(p.lse.row(sequence, token, head), &kNoKeys, sizeof kNoKeys);
+    }
+  }
+}
+
+// The rows of the output that hold no token.
+void clear_padding(const rules::Problem& p) {
+  if (p.q_offsets) {
+    const Range owned = rules::owned_packed_rows(p);
+    clear_tokens(p, 0, {0, owned.begin});
+    clear_tokens(p, 0, {owned.end, p.q_rows});
+  } else if (p.q_lengths) {
+    for (int index = 0; index < p.batch; ++index) {
+      clear_tokens(p, index, {rules::sequence_of(p.features, p, index).q_len, p.q_rows});
+    }
+  }
+}
+
+// Shares a list among the threads of the enclosing parallel region, and waits for all of it.
+template <class Item, class Run>
+void share(const std::vector<Item>& items, Run run) {
+  if (items.empty()) return;
+#pragma omp for schedule(dynamic)
+  for (const Item& item : items) run(item);
+}
+
+}  // namespace
+
+// A region takes all threads or one, because libgomp ends those that a smaller team leaves out, and torch needs them.
+void attend(const rules::Problem& p) {
+  const InstructionSet& set = instruction_set();
+  const Plan work = plan(p, set, omp_get_max_threads());
+  const auto partials = std::make_unique_for_overwrite<float[]>(work.partial_rows * partial_floats(p));
+  clear_padding(p);
+#pragma omp parallel if (work.parallel)
+  {
+    share(work.appends, [&](const Append& append) { set.append(p, append.sequence, append.tokens); });
+    share(work.tasks, [&](const Task& task) {
+      (task.kernel == Task::Kernel::kDecode ? set.decode : set.prefill)(p, task, partials.get(), thread_scratch());
+    });
+    share(work.joins, [&](const Join& join) { set.join(p, join, partials.get()); });
+  }
+}
+
+void merge(const rules::MergeProblem& p) {
+  const InstructionSet& set = instruction_set();
+  const i64 tokens = i64(p.batch) * p.tokens;
+#pragma omp parallel for if (tokens * p.heads * p.v_dim > kParallelMergeElements)
+  for (i64 i = 0; i < tokens; ++i) set.merge(p, int(i / p.tokens), int(i % p.tokens));
+}
+
+// Reads no lengths, so for a ragged call it names every kernel that some sequence could take.
+std::string explain(const rules::Problem& p) {
+  const int limit = decode_tokens(p, instruction_set());
+  const bool prefills = p.max_q_len > limit, decodes = limit > 0 && (!prefills || p.features.ragged);
+  const std::string queries = std::to_string(limit) + " queries\n";
+  std::string text = describe_machine() + "\n";
+  if (p.new_k.data) text += "append: writes the new keys and values to the cache\n";
+  text += decodes ? "decode: sequences of up to " : "not decode: it takes sequences of up to ";
+  text += queries;
+  text += prefills ? "prefill: sequences of more than " : "not prefill: it takes sequences of more than ";
+  return text + queries;
+}
+
+std::string describe_machine() {
+  const int threads = omp_get_max_threads();
+  return std::string("cpu: ") + instruction_set().name + ", " + std::to_string(threads) +
+         (threads == 1 ? " thread" : " threads");
+}
+
+}  // namespace foveal::cpu

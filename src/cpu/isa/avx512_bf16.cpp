@@ -1,0 +1,3 @@
+#include "cpu/kernels/kernels.h"
+
+constinit const foveal::cpu::InstructionSet foveal::cpu::kAvx512Bf16 = FOVEAL_ISA::kKernels;

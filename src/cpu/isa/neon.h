@@ -1,0 +1,29 @@
+// What GCC's vector extensions cannot say, in NEON.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "rules/basics.h"
+
+#define FOVEAL_ISA neon
+
+namespace foveal::cpu::neon {
+
+constexpr const char* kName = "NEON";
+constexpr int kRegisters = 32;
+
+using Floats = float __attribute__((vector_size(16)));
+using Words = u32 __attribute__((vector_size(16)));
+using Halves = u16 __attribute__((vector_size(8)));
+
+FOVEAL_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+FOVEAL_INLINE Floats higher(Floats a, Floats b) { return vmaxq_f32(a, b); }
+
+FOVEAL_INLINE Words widen(Halves x) { return vmovl_u16(x); }
+FOVEAL_INLINE Words widen_bytes(const char* bytes) {
+  return Words{u8(bytes[0]), u8(bytes[1]), u8(bytes[2]), u8(bytes[3])};
+}
+FOVEAL_INLINE Floats from_float16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+FOVEAL_INLINE Halves to_float16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+}  // namespace foveal::cpu::neon

@@ -1,0 +1,20 @@
+// All the kernels, for the instruction set that this file is being compiled for.
+#pragma once
+
+#include "cpu/instruction_set.h"
+#include "cpu/kernels/decode.h"
+#include "cpu/kernels/merge.h"
+#include "cpu/kernels/prefill.h"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+constexpr InstructionSet kKernels{.name = kName,
+                                  .lanes = kLanes,
+                                  .panel_rows = kPanelRows,
+                                  .append = append,
+                                  .prefill = prefill,
+                                  .decode = Decode::run,
+                                  .join = join,
+                                  .merge = merge};
+
+}  // namespace foveal::cpu::FOVEAL_ISA

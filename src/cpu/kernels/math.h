@@ -1,0 +1,53 @@
+// The functions that the rules and the softmax need, for vectors and for single floats.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+struct Math {
+  static FOVEAL_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+  static FOVEAL_INLINE float exp2(float x) { return __builtin_exp2f(x); }
+  static FOVEAL_INLINE float log2(float x) { return __builtin_log2f(x); }
+
+  // For x up to 0. Results under 2^-100 become 0, since some processors are slow on the subnormals that they would
+  // lead to. A softmax's weights add up to at least 1, so these do not count.
+  static FOVEAL_INLINE Floats exp2(Floats x) {
+    const auto [power, rest] = split(x);
+    const Floats ratio = horner(rest, 1.0F, 0.693147F, 0.24022242F, 0.055507336F, 0.009671513F, 0.0013264727F);
+    return x < -100.0F ? Floats{} : power * ratio;  // the polynomial is within 9e-8
+  }
+
+  // (e^2x - 1) / (e^2x + 1), with a numerator that keeps its relative accuracy near 0.
+  static FOVEAL_INLINE Floats tanh(Floats x) {
+    constexpr float kSaturated = 10;
+    x = x > kSaturated ? splat(kSaturated) : x < -kSaturated ? splat(-kSaturated) : x;
+    const auto [power, rest] = split(x * (2 * kLog2E));
+    const Floats growth =  // 2^rest - 1, within 1e-8 of itself
+        rest * horner(rest, 0.6931472F, 0.24022649F, 0.055503573F, 0.009618238F, 0.0013390735F, 0.00015403512F);
+    const Floats numerator = FOVEAL_ISA::fma(power, growth, power - 1.0F);
+    return numerator / (numerator + 2.0F);
+  }
+
+ private:
+  // 2^x = power * 2^rest, where rest is within a half of 0.
+  struct Split {
+    Floats power, rest;
+  };
+  static FOVEAL_INLINE Split split(Floats x) {
+    constexpr float kRounder = 0x1.8p23F + 127;  // leaves the nearest integer, biased as an exponent, in the low bits
+    const Floats rounded = x + kRounder;
+    return {Floats(Words(rounded) << 23), x - (rounded - kRounder)};
+  }
+
+  template <class... Higher>
+  static FOVEAL_INLINE Floats horner(Floats x, float constant, Higher... others) {
+    if constexpr (sizeof...(others) == 0) {
+      return splat(constant);
+    } else {
+      return FOVEAL_ISA::fma(horner(x, others...), x, splat(constant));
+    }
+  }
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA

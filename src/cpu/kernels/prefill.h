@@ -1,0 +1,270 @@
+// Attention for many rows, which is bound by arithmetic.
+//
+// It computes the transposes: scores' = K Q' and out' = V' weights'. Each query then stays in one lane throughout, so
+// the softmax never combines lanes, and K and V need no transposing. A task's queries and outputs stay in the L2 cache
+// while tiles of keys pass by, and each tile is used by one panel of queries after another.
+#pragma once
+
+#include "cpu/kernels/mask.h"
+#include "cpu/kernels/product.h"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+template <class Format>
+class Prefill {
+ public:
+  static void run(const Problem& p, const Task& task, float* partials, Scratch& scratch) {
+    static_assert(sizeof(Buffers) <= sizeof(Scratch));
+    Prefill(p, task, reinterpret_cast<Buffers&>(scratch)).attend(partials);
+  }
+
+ private:
+  static constexpr int kPerWord = Format::kPerWord;
+  static constexpr int kTileKeys = 128;
+  static_assert(kPanelRows * 2 * kMaxHeadSize <= kPrefillFloats);
+
+  struct Panel {
+    Query first;
+    int first_row, rows, vectors;
+    Range seen_by_any, seen_by_all;
+    Ints seen_begin[kPanelVectors], seen_end[kPanelVectors];
+    Line highest, weights;  // the online softmax
+    Line *queries, *values;
+  };
+
+  struct Buffers {
+    Panel panels[kPrefillRows / kPanelRows];
+    Line lines[kPrefillFloats / kPanelRows];  // the panels' queries and values
+    Line scores[kTileKeys + kLanes];          // which become the weights
+    Channels rows[kLanes];                    // on their way into lanes, or out of them
+    MaskTile<kPanelRows, kTileKeys> mask;
+    float tiles[2 * kTileKeys * (kMaxHeadSize + 16)];
+  };
+
+  Prefill(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
+
+  void attend(float* partials) {
+    const int panels = ceil_div(task_.rows, kPanelRows);
+    for (int i = 0; i < panels; ++i) begin_panel(i);
+
+    // Tiles start at fixed keys, so that a row's sums do not depend on the task that it is in.
+    for (tile_ = task_.keys.begin / kTileKeys * kTileKeys; tile_ < task_.keys.end; tile_ += kTileKeys) {
+      const Range tile = overlap({tile_, tile_ + kTileKeys}, task_.keys);
+      bool copied = false;
+      for (int i = 0; i < panels; ++i) {
+        Panel& panel = buffers_.panels[i];
+        const Range keys = visible_keys(panel, tile);
+        if (keys.empty()) continue;
+        if (!copied) copy_tile(tile), copied = true;
+
+        const Range blocks = whole_blocks(keys);
+        Line correction;
+        score(panel, blocks);
+        for (int v = 0; v < panel.vectors; ++v) {
+          if (p_.features.logits) make_logits(v, keys);
+          if (has_mask() && buffers_.mask.has_effect()) add_mask(panel, v, keys);
+          hide_unseen(panel, v, keys);
+          correction[v] = weigh(panel, v, blocks);
+        }
+        accumulate(panel, blocks, correction);
+      }
+    }
+
+    for (int i = 0; i < panels; ++i) end_panel(buffers_.panels[i], partials);
+  }
+
+  void begin_panel(int index) {
+    Panel& panel = buffers_.panels[index];
+    panel.first_row = index * kPanelRows;
+    panel.first = Query::of(p_, kv_head_, task_.first_row + panel.first_row);
+    panel.rows = min(kPanelRows, task_.rows - panel.first_row);
+    panel.vectors = ceil_div(panel.rows, kLanes);
+    panel.queries = buffers_.lines + index * (query_lines_ + value_lines_);
+    panel.values = panel.queries + query_lines_;
+    __builtin_memset(panel.values, 0, value_lines_ * sizeof(Line));
+
+    const auto band = rules::Band::of(p_, task_.sequence);
+    Range tokens{panel.first.token, 0};
+    Query query = panel.first;
+    for (int v = 0; v < panel.vectors; ++v) {
+      panel.highest[v] = splat(rules::kNoScore);
+      panel.weights[v] = Floats{};
+      panel.seen_begin[v] = panel.seen_end[v] = Ints{};
+      const int rows = min(kLanes, panel.rows - v * kLanes);
+      for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
+        read_rotated(p_, p_.q, task_.sequence, query.token, query.head, buffers_.rows[lane].at);
+        const Range seen = band.seen_by(p_.features, p_, query.token);
+        panel.seen_begin[v][lane] = seen.begin;
+        panel.seen_end[v][lane] = seen.end;
+        tokens.end = query.token + 1;
+      }
+      for (int lane = rows; lane < kLanes; ++lane) fill(buffers_.rows[lane].at, round_up(p_.dim, kLanes), 0);
+
+      for (int channel = 0; channel < p_.dim; channel += kLanes) {
+        Floats x[kLanes];
+        FOVEAL_UNROLL
+        for (int i = 0; i < kLanes; ++i) x[i] = load(buffers_.rows[i].at + channel);
+        transpose(x);
+        FOVEAL_UNROLL
+        for (int i = 0; i < kLanes; i += kPerWord) panel.queries[(channel + i) / kPerWord][v] = Format::pack(x + i);
+      }
+    }
+    panel.seen_by_any = band.seen_by_any(p_.features, p_, tokens);
+    panel.seen_by_all = band.seen_by_all(p_.features, p_, tokens);
+  }
+
+  Range visible_keys(const Panel& panel, Range tile) {
+    const Range keys = overlap(tile, panel.seen_by_any);
+    if (keys.empty() || !has_mask()) return keys;
+    return buffers_.mask.read(p_, task_.sequence.index, kv_head_, panel.first, panel.rows, keys);
+  }
+
+  // The copy takes care of pages, strides and dtypes. Keys that only fill a block become zero, since their slots may
+  // hold NaN.
+  void copy_tile(Range keys) {
+    const char *k[kTileKeys], *v[kTileKeys];
+    const Range blocks = whole_blocks(keys);
+    for (int key = blocks.begin; key < blocks.end; ++key) k[key - tile_] = v[key - tile_] = nullptr;
+    locate(p_, task_.sequence, kv_head_, keys, k + (keys.begin - tile_), v + (keys.begin - tile_));
+    for (int key = blocks.begin; key < blocks.end; ++key)
+      Format::copy_key(p_, row_at(k[key - tile_], p_.k), key_words(key));
+    for (int key = blocks.begin; key < blocks.end; key += kPerWord) {
+      Strided values[kPerWord];
+      for (int i = 0; i < kPerWord; ++i) values[i] = row_at(v[key - tile_ + i], p_.v);
+      Format::copy_values(p_, values, value_words(key));
+    }
+  }
+
+  Strided row_at(const char* row, const rules::View& view) const {
+    if (row) return {row, view.channel};
+    return {reinterpret_cast<const char*>(&kZeros), rules::bytes_of(p_.features.element)};
+  }
+
+  void score(const Panel& panel, Range blocks) {
+    Line* scores = &scores_of(blocks.begin);
+    multiply<Format>({key_words(blocks.begin), key_pitch_, 1}, panel.queries, panel.vectors, blocks.size(),
+                     ceil_div(p_.dim, kPerWord), [=](int key, int v, Floats dot) { scores[key][v] = dot; });
+  }
+
+  void make_logits(int v, Range keys) {
+    const Problem p = p_;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      scores_of(key)[v] = rules::logit<Math>(p.features, p, scores_of(key)[v]);
+    }
+  }
+
+  void add_mask(const Panel& panel, int v, Range keys) {
+    const auto& mask = buffers_.mask;
+    if (mask.rows_agree()) {
+      for (int key = keys.begin; key < keys.end; ++key) scores_of(key)[v] += *mask.biases(0, key);
+      return;
+    }
+    for (int key = keys.begin; key < keys.end; key += kLanes) {
+      Floats x[kLanes];
+      FOVEAL_UNROLL
+      for (int i = 0; i < kLanes; ++i) x[i] = load(mask.biases(min(v * kLanes + i, panel.rows - 1), key));
+      transpose(x);
+      Line* scores = &scores_of(key);
+      FOVEAL_UNROLL
+      for (int i = 0; i < kLanes; ++i) scores[i][v] += x[i];
+    }
+  }
+
+  // Only the keys at the edges of the band, and those that fill a block, need the test.
+  void hide_unseen(const Panel& panel, int v, Range keys) {
+    const Range blocks = whole_blocks(keys), clear = overlap(keys, panel.seen_by_all);
+    const Ints begin = panel.seen_begin[v], end = panel.seen_end[v];
+    const auto test = [&](Range edge) {
+      for (int key = edge.begin; key < edge.end; ++key) {
+        Floats& score = scores_of(key)[v];
+        score = keys.contains(key) ? (begin <= key && key < end ? score : splat(-kInfinity)) : splat(-kInfinity);
+      }
+    };
+    if (clear.empty()) return test(blocks);
+    test({blocks.begin, clear.begin});
+    test({clear.end, blocks.end});
+  }
+
+  // Turns scores into weights, in place. Returns the factor by which the earlier tiles' weights have shrunk.
+  Floats weigh(Panel& panel, int v, Range blocks) {
+    Line* scores = &scores_of(blocks.begin);
+    const int count = blocks.size();
+    Floats highest = panel.highest[v];
+    for (int i = 0; i < count; i += 4) {
+      highest =
+          higher(higher(higher(scores[i][v], scores[i + 1][v]), higher(scores[i + 2][v], scores[i + 3][v])), highest);
+    }
+
+    const float octaves = rules::octaves_per_score(p_.features, p_);
+    Floats sum{};
+    for (int i = 0; i < count; i += 4) {
+      Floats weights[4];
+      FOVEAL_UNROLL
+      for (int j = 0; j < 4; ++j) weights[j] = Math::exp2((scores[i + j][v] - highest) * octaves);
+      sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+      FOVEAL_UNROLL
+      for (int j = 0; j < 4; j += kPerWord) scores[(i + j) / kPerWord][v] = Format::pack(weights + j);
+    }
+
+    const Floats correction = Math::exp2((panel.highest[v] - highest) * octaves);
+    panel.highest[v] = highest;
+    panel.weights[v] = fma(panel.weights[v], correction, sum);
+    return correction;
+  }
+
+  void accumulate(const Panel& panel, Range blocks, const Line& correction) {
+    Line* values = panel.values;
+    multiply<Format>({value_words(blocks.begin), 1, value_pitch_}, &scores_of(blocks.begin), panel.vectors, p_.v_dim,
+                     blocks.size() / kPerWord, [=, &correction](int channel, int v, Floats sum) {
+                       values[channel][v] = fma(values[channel][v], correction[v], sum);
+                     });
+  }
+
+  void end_panel(const Panel& panel, float* partials) {
+    Query query = panel.first;
+    for (int v = 0; v < panel.vectors; ++v) {
+      for (int channel = 0; channel < p_.v_dim; channel += kLanes) {
+        Floats x[kLanes];
+        FOVEAL_UNROLL
+        for (int i = 0; i < kLanes; ++i) x[i] = panel.values[channel + i][v];
+        transpose(x);
+        FOVEAL_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(buffers_.rows[i].at + channel, x[i]);
+      }
+      const int rows = min(kLanes, panel.rows - v * kLanes);
+      for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
+        end_row(p_, task_, partials, panel.first_row + v * kLanes + lane, query,
+                {buffers_.rows[lane].at, panel.highest[v][lane], panel.weights[v][lane]});
+      }
+    }
+  }
+
+  static Range whole_blocks(Range keys) {
+    return {keys.begin / kBlockLines * kBlockLines, round_up(keys.end, kBlockLines)};
+  }
+
+  // An odd number of cache lines, so that a tile's rows spread over all of the cache's sets.
+  static int pitch(int words) { return (ceil_div(words, 16) | 1) * 16; }
+
+  bool has_mask() const { return p_.features.mask != Element::kNone; }
+  Line& scores_of(int key) { return buffers_.scores[key - tile_]; }
+  float* key_words(int key) { return buffers_.tiles + (key - tile_) * key_pitch_; }
+  float* value_words(int key) { return key_words(tile_ + kTileKeys) + (key - tile_) / kPerWord * value_pitch_; }
+
+  const Problem& p_;
+  const Task& task_;
+  Buffers& buffers_;
+  const int kv_head_ = task_.kv_heads.begin;
+  const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_lines_ = round_up(p_.v_dim, kChannelStep);
+  const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_lines_);
+  int tile_ = 0;  // the first key of the current tile
+};
+
+inline void prefill(const Problem& p, const Task& task, float* partials, Scratch& scratch) {
+#ifdef __AVX512BF16__
+  if (p.features.element == Element::kBFloat16) return Prefill<Pairs>::run(p, task, partials, scratch);
+#endif
+  Prefill<Singles>::run(p, task, partials, scratch);
+}
+
+}  // namespace foveal::cpu::FOVEAL_ISA

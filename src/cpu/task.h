@@ -1,0 +1,61 @@
+// The units of work that the planner hands to the kernels.
+#pragma once
+
+#include "rules/sequence.h"
+
+namespace foveal::cpu {
+
+FOVEAL_INLINE Range overlap(Range a, Range b) { return {max(a.begin, b.begin), min(a.end, b.end)}; }
+
+// The queries that share a KV head are the *rows* of one matrix, token by token, and head by head within a token. So
+// whoever reads a key uses it for the whole group.
+struct Query {
+  int token, head;
+
+  FOVEAL_INLINE static Query of(const rules::Problem& p, int kv_head, i64 row) {
+    return {int(row / p.group), kv_head * p.group + int(row % p.group)};
+  }
+
+  // The query of the following row.
+  FOVEAL_INLINE Query next(const rules::Problem& p, int kv_head) const {
+    const int first = kv_head * p.group;
+    return head + 1 < first + p.group ? Query{token, head + 1} : Query{token + 1, first};
+  }
+};
+
+// Attends some rows of one sequence to some of its keys. One thread does all of it.
+struct Task {
+  enum class Kernel { kPrefill, kDecode };
+
+  Kernel kernel;
+  rules::Sequence sequence;
+  Range kv_heads;  // only decode takes more than one
+  i64 first_row;
+  int rows;
+  Range keys;
+  i64 partial;  // the partial result of its first row, in [KV head, row] order; or kUnsplit, to write the output
+};
+constexpr i64 kUnsplit = -1;
+
+// Combines the partial results of a KV head whose keys were split among tasks.
+struct Join {
+  rules::Sequence sequence;
+  int kv_head, rows, splits;
+  i64 partial;  // of the first row in the first split. A split holds `rows` rows for every KV head.
+};
+
+// A partial result is a row's weighted sum of values, then its highest score, then the sum of its weights.
+FOVEAL_INLINE i64 partial_floats(const rules::Problem& p) { return p.v_dim + 2; }
+
+// What the kernels can hold at once.
+constexpr int kDecodeRows = 64;           // over all the KV heads of a task
+constexpr int kPrefillRows = 384;         // at any head size
+constexpr int kPrefillFloats = 64 << 10;  // of queries and outputs, which should stay in a core's L2 cache
+constexpr int kChannelStep = 32;          // buffers round a head size up to this
+
+// A thread's buffers. Kernels assume nothing of what it holds.
+struct alignas(64) Scratch {
+  char bytes[1 << 20];
+};
+
+}  // namespace foveal::cpu

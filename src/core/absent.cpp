@@ -17,7 +17,7 @@ void attend(const rules::Problem&, Device, const Context&) { throw std::runtime_
 void merge(const rules::MergeProblem&, Device, const Context&) { throw std::runtime_error("no CUDA backend"); }
 std::size_t workspace_bytes(const rules::Problem&, Device, const Context&) { return 0; }
 std::string explain(const rules::Problem&, Device, const Context&) { return describe_machine(); }
-std::string describe_machine() { return "no CUDA backend"; }
+[[gnu::weak]] std::string describe_machine() { return "no CUDA backend"; }
 [[gnu::weak]] Gpu& open_gpu(Device, const void*) { throw std::runtime_error("no CUDA backend"); }
 [[gnu::weak]] void attach_host_gpu(Gpu*) {}
 [[gnu::weak]] Gpu* host_gpu() { return nullptr; }

@@ -1,0 +1,130 @@
+#include "arrays.h"
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "foveal/foveal.h"
+
+namespace foveal::python {
+namespace {
+
+namespace nb = nanobind;
+using nb::dlpack::dltensor;
+
+// DLPack's exchange table, through which torch lends a view in tens of nanoseconds. __dlpack__ takes microseconds.
+struct ExchangeTable {
+  std::uint32_t major_version, minor_version;
+  const void* previous_table;
+  void (*allocate)();
+  void (*export_owned)();
+  void (*import_owned)();
+  int (*lend)(void* array, dltensor* view);  // may be null
+};
+
+// Null if the array's type has no table that lends. Tables live as long as the process.
+const ExchangeTable* exchange_table(nb::handle array) {
+  // The last type that had one. The GIL guards these, and the reference to the type keeps its address unique.
+  static nb::handle known_type;
+  static const ExchangeTable* known_table = nullptr;
+  if (array.type().is(known_type)) return known_table;
+
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(array.type(), "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return nullptr;
+  const auto* table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  if (table->major_version != 1 || table->lend == nullptr) return nullptr;
+
+  known_type.dec_ref();
+  known_type = array.type().inc_ref();
+  return known_table = table;
+}
+
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, int bits) { return Code{dtype.code} == code && dtype.bits == bits; };
+  if (is(Code::Bfloat, 16)) return DType::kBFloat16;
+  if (is(Code::Float, 16)) return DType::kFloat16;
+  if (is(Code::Float, 32)) return DType::kFloat32;
+  if (is(Code::Float, 64)) return DType::kFloat64;
+  if (is(Code::Int, 32)) return DType::kInt32;
+  if (is(Code::Bool, 8)) return DType::kBool;
+  return std::nullopt;
+}
+
+std::optional<Device> device_of(nb::dlpack::device device) {
+  switch (device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return Device{};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      return Device::cuda(device.device_id);
+    default:
+      return std::nullopt;
+  }
+}
+
+std::string attribute(nb::handle array, const char* name) {
+  return nb::str(nb::getattr(array, name, nb::none())).c_str();
+}
+
+Tensor to_tensor(const dltensor& view, nb::handle array, const char* name) {
+  const std::optional<DType> dtype = dtype_of(view.dtype);
+  if (!dtype) {
+    throw TypeError(std::string(name) + " has dtype " + attribute(array, "dtype") +
+                    "; use float16, bfloat16 or float32 for values, bool for a mask and int32 or int64 for indices");
+  }
+  const std::optional<Device> device = device_of(view.device);
+  if (!device) {
+    throw std::invalid_argument(std::string(name) + " is on " + attribute(array, "device") +
+                                "; move it to the CPU or to a CUDA device");
+  }
+  if (view.ndim > Tensor::kMaxRank) {
+    throw std::invalid_argument(std::string(name) + " has shape " + attribute(array, "shape") +
+                                "; it may have at most 4 axes");
+  }
+
+  // Rank 0 would mean "not given", so a scalar becomes one element.
+  Tensor tensor{.data = static_cast<char*>(view.data) + view.byte_offset,
+                .dtype = *dtype,
+                .device = *device,
+                .rank = view.ndim == 0 ? 1 : view.ndim,
+                .shape = {1}};
+  for (int axis = 0; axis < view.ndim; ++axis) {
+    tensor.shape[axis] = view.shape[axis];
+    tensor.strides[axis] = view.strides[axis];
+  }
+  return tensor;
+}
+
+}  // namespace
+
+Tensor Arrays::view(nb::handle array, const char* name, bool written) {
+  if (array.is_none()) return {};
+
+  dltensor view;
+  if (const ExchangeTable* table = exchange_table(array)) {
+    if (table->lend(array.ptr(), &view) != 0) throw nb::python_error();
+    return to_tensor(view, array, name);
+  }
+
+  nb::ndarray<nb::ro>& imported = imported_.emplace_back();
+  if (!nb::try_cast(array, imported, /*convert=*/false)) {
+    throw TypeError(std::string(name) + " is a " + nb::inst_name(array).c_str() +
+                    " that cannot be read in place; pass a torch tensor, or a NumPy array of native numbers");
+  }
+  if (written && !nb::isinstance<nb::ndarray<>>(array)) {
+    throw std::invalid_argument(std::string(name) + " is read-only; pass an array that can be written");
+  }
+  view = {.data = const_cast<void*>(imported.data()),
+          .device = {imported.device_type(), imported.device_id()},
+          .ndim = static_cast<std::int32_t>(imported.ndim()),
+          .dtype = imported.dtype(),
+          .shape = const_cast<std::int64_t*>(imported.shape_ptr()),
+          .strides = const_cast<std::int64_t*>(imported.stride_ptr())};
+  return to_tensor(view, array, name);
+}
+
+}  // namespace foveal::python

@@ -1,0 +1,25 @@
+// Turns Python's arrays into tensor views, with no framework's headers.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <vector>
+
+#include "foveal/tensor.h"
+
+namespace foveal::python {
+
+// Keeps alive whatever its views need besides the arrays themselves. None gives an absent tensor. `name` is for errors.
+class Arrays {
+ public:
+  Tensor input(nanobind::handle array, const char* name) { return view(array, name, false); }
+  Tensor output(nanobind::handle array, const char* name) { return view(array, name, true); }
+
+ private:
+  Tensor view(nanobind::handle array, const char* name, bool written);
+
+  std::vector<nanobind::ndarray<nanobind::ro>> imported_;
+};
+
+}  // namespace foveal::python

@@ -1,0 +1,45 @@
+"""The choice of backend."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+# The values of foveal::Backend.
+AUTO, REFERENCE, CPU, CUDA_PORTABLE, CUDA_HOPPER = range(5)
+_BY_NAME = {
+    "auto": AUTO,
+    "reference": REFERENCE,
+    "cpu": CPU,
+    "cuda-portable": CUDA_PORTABLE,
+    "cuda-hopper": CUDA_HOPPER,
+}
+
+chosen = ContextVar("foveal.backend", default=AUTO)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs this thread's calls on one backend: "reference", "cpu", "cuda-portable", "cuda-hopper" or "auto".
+
+    A call that the backend cannot take raises ValueError. Only the reference takes tensors of another device.
+    """
+    if name not in _BY_NAME:
+        raise ValueError(f"backend is {name!r}; use one of {', '.join(map(repr, _BY_NAME))}")
+    token = chosen.set(_BY_NAME[name])
+    try:
+        yield
+    finally:
+        chosen.reset(token)
+
+
+def available() -> list[tuple[str, str]]:
+    """The backends that run on this machine, each with the torch device of its tensors."""
+    import torch
+
+    found = [("reference", "cpu"), ("cpu", "cpu")]
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+    if capability >= (8, 0):
+        found.append(("cuda-portable", "cuda"))
+    if capability == (9, 0):
+        found.append(("cuda-hopper", "cuda"))
+    return found

@@ -1,0 +1,143 @@
+"""Runs a call on real torch tensors: supplies its results, and on a GPU its stream, workspace and state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _backend, _core
+from foveal._arguments import Cache, Options, lse_shape, out_shape
+
+_stream_states: dict[tuple[int, int], Tensor] = {}
+
+
+def new_state(like: Tensor) -> Tensor:
+    return like.new_zeros(_core.STATE_BYTES // 4, dtype=torch.int32)
+
+
+def _is_capturing(device: int) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _stream_state(q: Tensor, device: int, stream: int, keep: bool) -> Tensor:
+    state = _stream_states.get((device, stream))
+    if state is None:
+        state = new_state(q)
+        # Memory taken during a capture belongs to the graph, and is not zero before a replay.
+        if keep and not (q.is_cuda and _is_capturing(device)):
+            _stream_states[device, stream] = state
+    return state
+
+
+def _current_stream(device: int) -> int:
+    # torch.cuda.current_stream() builds an object, which takes microseconds.
+    return torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
+
+
+def _device_index(tensor: Tensor) -> int:
+    return tensor.get_device() if tensor.is_cuda else -1
+
+
+def _to_host(value: Any, device: torch.device) -> Any:
+    """Copies the tensors in `value` for the reference, which reads host memory."""
+    if isinstance(value, Options | Cache):
+        return value._make(_to_host(list(value), device))
+    if isinstance(value, tuple | list):
+        return [_to_host(item, device) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    if value.device != device:
+        raise ValueError(f"a tensor is on {value.device}, but the first is on {device}; move them to one device")
+    return value.cpu()
+
+
+def new_results(
+    q: Tensor, v: Tensor | None, cache: Cache | None, return_lse: bool, out: Tensor | None, lse: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if out is None:
+        out = q.new_empty(out_shape(q, v, cache))
+    if lse is None and return_lse:
+        lse = q.new_empty(lse_shape(q), dtype=torch.float32)
+    return out, lse
+
+
+def attend(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    options: Options,
+    cache: Cache | None,
+    return_lse: bool,
+    out: Tensor | None,
+    lse: Tensor | None,
+    keep_state: bool,
+) -> tuple[Tensor, Tensor | None]:
+    out, lse = new_results(q, v, cache, return_lse, out, lse)
+    backend = _backend.chosen.get()
+    device = _device_index(q)
+    if device < 0 and backend < _backend.CUDA_PORTABLE:
+        _core.attend(q, k, v, out, lse, options, cache, backend, 0, None, None)
+    elif backend == _backend.REFERENCE:
+        _attend_on_host(q, k, v, out, lse, options, cache)
+    else:
+        stream = _current_stream(device)
+        state = _stream_state(q, device, stream, keep_state) if cache is None else cache.state
+        _core.attend(
+            q, k, v, out, lse, options, cache, backend, stream, state, lambda size: q.new_empty(size, dtype=torch.uint8)
+        )
+    return out, lse
+
+
+def _attend_on_host(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    options: Options,
+    cache: Cache | None,
+) -> None:
+    host_q, host_k, host_v, host_out, host_lse, host_options, host_cache = _to_host(
+        (q, k, v, out, lse, options, cache), q.device
+    )
+    _core.attend(
+        host_q, host_k, host_v, host_out, host_lse, host_options, host_cache, _backend.REFERENCE, 0, None, None
+    )
+    out.copy_(host_out)
+    if lse is not None:
+        lse.copy_(host_lse)
+    if cache is not None and k is not None:
+        cache.k.copy_(host_cache.k)
+        cache.v.copy_(host_cache.v)
+
+
+def explain(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    options: Options,
+    cache: Cache | None,
+    return_lse: bool,
+    out: Tensor | None,
+    lse: Tensor | None,
+) -> str:
+    out, lse = new_results(q, v, cache, return_lse, out, lse)
+    backend = _backend.chosen.get()
+    arguments = (q, k, v, out, lse, options, cache)
+    if backend == _backend.REFERENCE:
+        arguments = _to_host(arguments, q.device)
+    return _core.explain(*arguments, backend)
+
+
+def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    first = outs[0]
+    out = first.new_empty(first.shape) if out is None else out
+    lse = first.new_empty(lse_shape(first), dtype=torch.float32) if lse is None else lse
+    backend = _backend.chosen.get()
+    if backend == _backend.REFERENCE and first.is_cuda:
+        host_outs, host_lses, host_out, host_lse = _to_host((outs, lses, out, lse), first.device)
+        _core.merge(host_outs, host_lses, host_out, host_lse, backend, 0)
+        return out.copy_(host_out), lse.copy_(host_lse)
+    _core.merge(outs, lses, out, lse, backend, _current_stream(_device_index(first)))
+    return out, lse

@@ -1,0 +1,77 @@
+"""Calls on NumPy arrays. _torch.py has the same functions for tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from foveal import _backend, _core
+from foveal._arguments import Array, Cache, Options, lse_shape, out_shape
+
+
+def as_int32(indices: Array | None) -> Array | None:
+    if isinstance(indices, np.ndarray) and indices.dtype == np.int64:
+        return indices.clip(-1, 2**31 - 1).astype(np.int32)  # a bad value must not wrap around to a good one
+    return indices
+
+
+def as_float32(values: Array | None) -> Array | None:
+    if isinstance(values, np.ndarray) and values.dtype == np.float16:
+        return values.astype(np.float32)
+    return values
+
+
+def new_state(like: Array) -> Array:
+    return np.zeros(_core.STATE_BYTES // 4, np.int32)
+
+
+def new_accumulator(like: Array) -> Array:
+    return np.empty(like.shape, np.promote_types(like.dtype, np.float32))
+
+
+def table_beside(q: Array, table: Array, copies: dict[Any, Array]) -> Array:
+    return table
+
+
+def _results(
+    q: Array, v: Array | None, cache: Cache | None, return_lse: bool, out: Array | None, lse: Array | None
+) -> tuple[Array, Array | None]:
+    if out is None:
+        out = np.empty(out_shape(q, v, cache), q.dtype)
+    if lse is None and return_lse:
+        lse = np.empty(lse_shape(q), np.float32)
+    return out, lse
+
+
+def attend(
+    q: Array,
+    k: Array | None,
+    v: Array | None,
+    options: Options,
+    cache: Cache | None,
+    return_lse: bool,
+    out: Array | None,
+    lse: Array | None,
+) -> tuple[Array, Array | None]:
+    out, lse = _results(q, v, cache, return_lse, out, lse)
+    _core.attend(q, k, v, out, lse, options, cache, _backend.chosen.get(), 0, None, None)
+    return out, lse
+
+
+def explain(
+    q: Array,
+    k: Array | None,
+    v: Array | None,
+    options: Options,
+    cache: Cache | None,
+    return_lse: bool,
+    out: Array | None,
+    lse: Array | None,
+) -> str:
+    out, lse = _results(q, v, cache, return_lse, out, lse)
+    return _core.explain(q, k, v, out, lse, options, cache, _backend.chosen.get())
+
+
+def merge(outs: list[Array], lses: list[Array], out: Array | None, lse: Array | None) -> tuple[Array, Array]:
+    out, lse = _results(outs[0], outs[0], None, True, out, lse)
+    _core.merge(outs, lses, out, lse, _backend.chosen.get(), 0)
+    return out, lse

@@ -1,0 +1,114 @@
+"""The torch ops. They are defined by hand, as torch.library.custom_op adds tens of microseconds to a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _launch
+from foveal._arguments import Cache, Options, lse_shape
+
+_Results = tuple[Tensor, Tensor]
+
+_OPTIONS = (
+    "Tensor? q_offsets, Tensor? kv_offsets, Tensor? q_lengths, SymInt? max_q_len, SymInt? max_kv_len, int causal, "
+    "SymInt? window_left, SymInt? window_right, Tensor? mask, float? scale, float? softcap, Tensor? sinks"
+)
+# The caches are mutated and never returned, so that Inductor keeps them in place.
+_CACHE = (
+    "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor lengths, Tensor? page_table, Tensor? left_padding, "
+    "bool lengths_include_new, Tensor? rope_table, int rope_style, Tensor(c!) state"
+)
+
+_library = torch.library.Library("foveal", "DEF")
+
+
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"foveal::{name}", fake, lib=_library)
+    return getattr(torch.ops.foveal, name).default
+
+
+def _raise_for_gradient(*_: Any) -> Tensor:
+    raise RuntimeError("Foveal computes no gradients. Train with another attention, or detach its result.")
+
+
+# A backward pass is traced whenever weights require gradients, even if none will run. So the error is an op.
+_gradient = _define(
+    "gradient(Tensor out_gradient, Tensor lse_gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _raise_for_gradient,
+    lambda out_gradient, _, shape, dtype: out_gradient.new_empty(shape, dtype=dtype),
+)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], _Results], *inputs: Tensor) -> _Results:
+        ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(_gradient(*gradients, shape, dtype) for shape, dtype in ctx.inputs)
+
+
+def _define_forward_only(schema: str, real: Callable[..., _Results], fake: Callable[..., _Results]) -> Any:
+    op = _define(schema, real, fake)
+
+    # torch.library.register_autograd would do this, but it refuses an op that mutates.
+    def with_autograd(*arguments: Any) -> _Results:
+        def run() -> _Results:
+            with torch._C._AutoDispatchBelowAutograd():
+                results: _Results = op(*arguments)
+            return results
+
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return run()
+        flat = [item for argument in arguments for item in (argument if isinstance(argument, list) else [argument])]
+        results: _Results = _WithoutGradient.apply(run, *(x for x in flat if isinstance(x, Tensor) and x.requires_grad))
+        return results
+
+    _library.impl(op, with_autograd, "Autograd")
+    return op
+
+
+def _unpack(fields: tuple[Any, ...]) -> tuple[Options, Cache | None]:
+    count = len(Options._fields)
+    return Options(*fields[:count]), Cache(*fields[count:]) if fields[count:] else None
+
+
+def _both(out: Tensor, lse: Tensor | None) -> _Results:
+    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
+    # Inductor warms a CUDA graph up inside the graph's memory pool, where no tensor may outlive the call.
+    return _both(*_launch.attend(q, k, v, *_unpack(fields), return_lse, None, None, keep_state=False))
+
+
+def _fake_attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
+    return _both(*_launch.new_results(q, v, _unpack(fields)[1], return_lse, None, None))
+
+
+def _merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> _Results:
+    return _launch.merge(outs, lses, *_fake_merge(outs, lses, dtype))
+
+
+def _fake_merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> _Results:
+    first = outs[0]
+    return first.new_empty(first.shape, dtype=dtype), first.new_empty(lse_shape(first), dtype=torch.float32)
+
+
+attention = _define_forward_only(
+    f"attention(Tensor q, Tensor k, Tensor v, bool return_lse, {_OPTIONS}) -> (Tensor, Tensor)", _attend, _fake_attend
+)
+cached_attention = _define_forward_only(
+    f"cached_attention(Tensor q, Tensor? k, Tensor? v, bool return_lse, {_OPTIONS}, {_CACHE}) -> (Tensor, Tensor)",
+    _attend,
+    _fake_attend,
+)
+merge = _define_forward_only(
+    "merge(Tensor[] outs, Tensor[] lses, ScalarType dtype) -> (Tensor, Tensor)", _merge, _fake_merge
+)

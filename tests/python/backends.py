@@ -1,0 +1,49 @@
+"""The backends that tests run on, as parameters of the `backend` fixture."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import pytest
+
+import foveal
+from foveal._backend import available
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str
+    emulated: bool = False
+
+    @property
+    def reports_faults(self) -> bool:
+        """Whether a bad length or page id gives NaN rows and a status, rather than an exception."""
+        return self.name.startswith("cuda")
+
+    def use(self) -> AbstractContextManager:
+        if self.emulated:
+            from emulator import emulate
+
+            return emulate(self.name)
+        return foveal.use_backend(self.name)
+
+
+def _on_gpu(name: str):
+    missing = pytest.mark.skipif((name, "cuda") not in available(), reason=f"no GPU here runs {name}")
+    return pytest.param(Backend(name, "cuda"), id=name, marks=[pytest.mark.gpu, missing])
+
+
+def _on_emulator(name: str):
+    return pytest.param(Backend(name, "cpu", emulated=True), id=f"emulated-{name}", marks=pytest.mark.emulated)
+
+
+REFERENCE = [pytest.param(Backend("reference", "cpu"), id="reference")]
+CPU = [pytest.param(Backend("cpu", "cpu"), id="cpu")]
+HOST = REFERENCE + CPU
+GPU = [_on_gpu("cuda-portable"), _on_gpu("cuda-hopper")]
+EMULATED = [_on_emulator("cuda-portable"), _on_emulator("cuda-hopper")]
+
+
+def on(backends: list):
+    """Runs a test on these backends, in place of the fixture's usual ones."""
+    return pytest.mark.parametrize("backend", backends, indirect=True)

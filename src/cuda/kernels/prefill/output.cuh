@@ -13,6 +13,7 @@ struct Destination {
   Range rows;       // those of the 16 that are queries; it may reach beyond them
   Range channels;   // of `out` that the accumulators hold; any past its end are padding
   bool faulty;      // the rows become NaN
+  bool rows_are_heads = false;  // they count on from `head`, and all belong to `first_token`
 };
 
 // Lane t of each four gets word t of them all.
@@ -61,19 +62,21 @@ FOVEAL_INLINE void store_rows(rules::Features f, const rules::Problem& p, const 
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
     const float sum = to.faulty ? ptx::as_float(0x7fc00000) : softmax.sum[row];
-    const rules::RowResult result = rules::finish_row<Math<kType>>(f, p, to.head, softmax.reference[row], sum);
-    const int token = to.first_token + thread_row() + 8 * row;
-    const bool exists = to.rows.contains(thread_row() + 8 * row);
+    const int index = thread_row() + 8 * row;
+    const bool exists = to.rows.contains(index);
+    const int token = to.first_token + (to.rows_are_heads ? 0 : index);
+    const int head = to.head + (to.rows_are_heads && exists ? index : 0);
+    const rules::RowResult result = rules::finish_row<Math<kType>>(f, p, head, softmax.reference[row], sum);
     const int channels = exists ? to.channels.size() : 0;
 
-    char* out = p.out.row(to.sequence, token, to.head) + to.channels.begin * p.out.channel;
+    char* out = p.out.row(to.sequence, token, head) + to.channels.begin * p.out.channel;
     if constexpr (kAligned && kType != Element::kFloat32) {
       store_chunks<kType>(out, channels, values, row, result.factor);
     } else {
       store_elements<kType>(out, p.out.channel, channels, values, row, result.factor);
     }
     if (p.lse.data && to.channels.begin == 0) {
-      ptx::store_if(exists && thread_column() == 0, p.lse.row(to.sequence, token, to.head), result.lse);
+      ptx::store_if(exists && thread_column() == 0, p.lse.row(to.sequence, token, head), result.lse);
     }
   }
 }

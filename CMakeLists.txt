@@ -15,6 +15,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_options(-Wall -Wextra $<$<BOOL:${FOVEAL_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options(-Wno-restrict)  # it fires on a literal plus a std::string
+endif()
 if(FOVEAL_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=address,undefined)
@@ -56,6 +59,8 @@ if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cuda/backend.cpp OR NOT EXISTS ${PROJECT
   set_property(SOURCE src/core/absent.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_NO_CUDA)
 endif()
 
+include(cmake/install.cmake)
+
 if(FOVEAL_PYTHON)
   add_if_present(python)
 endif()
@@ -64,5 +69,5 @@ if(FOVEAL_TESTS)
   enable_testing()
   add_if_present(tests/emulator)
   add_if_present(tests/compile)
-  add_if_present(tests/cpp)
+  add_subdirectory(tests/cpp)
 endif()

@@ -1,0 +1,10 @@
+# The package that find_package(foveal) finds.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/foveal)
+install(TARGETS foveal EXPORT foveal INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/foveal TYPE INCLUDE)
+install(EXPORT foveal NAMESPACE foveal:: FILE foveal-targets.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(foveal-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES cmake/foveal-config.cmake ${PROJECT_BINARY_DIR}/foveal-config-version.cmake DESTINATION ${package_dir})

@@ -1,0 +1,25 @@
+add_executable(prefill_decode ${PROJECT_SOURCE_DIR}/examples/prefill_decode.cpp)
+target_link_libraries(prefill_decode PRIVATE foveal)
+add_test(NAME example COMMAND prefill_decode)
+
+# A sanitized library links only into sanitized programs.
+if(NOT FOVEAL_SANITIZE)
+  add_test(NAME package
+           COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples
+                   -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
+endif()
+
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  set(reason "GoogleTest was not found, so the C++ unit tests are skipped")
+  message(NOTICE ${reason})
+  add_test(NAME unit_tests_need_googletest COMMAND ${CMAKE_COMMAND} -E echo ${reason})
+  set_tests_properties(unit_tests_need_googletest PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(foveal_tests ${sources})
+target_link_libraries(foveal_tests PRIVATE foveal_internal GTest::gtest_main)
+target_compile_options(foveal_tests PRIVATE -O1)  # the tests take longer to optimise than to run
+add_test(NAME unit_tests COMMAND foveal_tests --gtest_brief=1)

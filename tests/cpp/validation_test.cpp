@@ -1,0 +1,224 @@
+// A refusal names the argument, its value and what would work, and comes before any write.
+#include <string>
+#include <string_view>
+#include <typeinfo>
+
+#include "support.h"
+
+namespace foveal::test {
+namespace {
+
+using enum DType;
+
+// Each fixture holds a valid call, which a test spoils.
+class Refusals : public testing::Test, public Arena {
+ protected:
+  virtual void call() const = 0;
+  void SetUp() override { ASSERT_NO_THROW(call()); }
+
+  // Whether the call is refused with `words` while `field` holds `value`.
+  template <class Error = std::invalid_argument, class Field>
+  testing::AssertionResult refused(Field& field, std::type_identity_t<Field> value, std::string_view words) {
+    std::swap(field, value);
+    const testing::AssertionResult result = refused_with(typeid(Error), words);
+    std::swap(field, value);
+    return result;
+  }
+
+  Tensor zeros(Shape shape) { return filled(kFloat32, shape, 0); }
+
+  Tensors tensors;
+  Options options;
+  Context context;
+
+ private:
+  testing::AssertionResult refused_with(const std::type_info& type, std::string_view words) const {
+    const auto before = snapshot();
+    try {
+      call();
+    } catch (const std::exception& error) {
+      if (typeid(error) != type) return testing::AssertionFailure() << "wrong type of error: " << error.what();
+      if (std::string_view(error.what()).find(words) == std::string_view::npos) {
+        return testing::AssertionFailure() << "the message is: " << error.what();
+      }
+      return snapshot() == before ? testing::AssertionSuccess() : testing::AssertionFailure() << "memory was written";
+    }
+    return testing::AssertionFailure() << "the call was accepted";
+  }
+};
+
+class DenseRefusals : public Refusals {
+ protected:
+  DenseRefusals() {
+    tensors = {random(kFloat32, {2, 3, 4, 8}), random(kFloat32, {2, 5, 2, 8}), random(kFloat32, {2, 5, 2, 6}),
+               zeros({2, 3, 4, 6}), zeros({2, 4, 3})};
+  }
+  void call() const override { attention(tensors, options, context); }
+};
+
+TEST_F(DenseRefusals, Shapes) {
+  EXPECT_TRUE(refused(tensors.q, {}, "q is missing; it must be a tensor of shape [B, S, H, D]"));
+  EXPECT_TRUE(refused(tensors.q.rank, 3, "q has shape [2, 3, 4]; it must be [B, S, H, D], or else packed"));
+  EXPECT_TRUE(refused(tensors.q.rank, 9, "q has rank 9"));
+  EXPECT_TRUE(refused(tensors.q.shape[1], -3, "q has shape [2, -3, 4, 8]"));
+  EXPECT_TRUE(refused(tensors.k, {}, "k is missing"));
+  EXPECT_TRUE(refused(tensors.k.shape[3], 7, "k has shape [2, 5, 2, 7]; it must be [B = 2, Sk, Hkv, D = 8]"));
+  EXPECT_TRUE(refused(tensors.v.shape[1], 4, "v has shape [2, 4, 2, 6]; it must be [B = 2, Sk = 5, Hkv = 2, Dv]"));
+  EXPECT_TRUE(refused(tensors.q.shape[2], 3, "q has 3 heads and k has 2; q's heads must be a positive multiple"));
+  EXPECT_TRUE(refused(tensors.out.shape[3], 8, "out has shape [2, 3, 4, 8]; it must be [B = 2, S = 3, H = 4, Dv = 6]"));
+  EXPECT_TRUE(refused(tensors.lse, zeros({2, 3, 4}), "lse has shape [2, 3, 4]; it must be [B = 2, H = 4, S = 3]"));
+  EXPECT_TRUE(refused(options.mask.dense, zeros({3, 4}), "must broadcast to [B = 2, H = 4, Sq = 3, Sk = 5]"));
+  EXPECT_TRUE(refused(options.score.sinks, zeros({2}), "sinks has shape [2]; it must be [H = 4]"));
+}
+
+TEST_F(DenseRefusals, Limits) {
+  EXPECT_TRUE(refused(tensors.q.shape[3], 577, "q has 577 channels per head; it must have from 1 to 576"));
+  EXPECT_TRUE(refused(tensors.v.shape[3], 0, "v has 0 channels per head"));
+  EXPECT_TRUE(refused(tensors.q.shape[1], 1 << 29, "q has 536870912 tokens; it must have from 0 to 536870911"));
+}
+
+TEST_F(DenseRefusals, DTypes) {
+  EXPECT_TRUE(
+      refused<TypeError>(tensors.q.dtype, kInt32, "q has dtype int32; it must be float16, bfloat16 or float32"));
+  EXPECT_TRUE(refused<TypeError>(tensors.q.dtype, kFloat64, "which only the reference backend takes"));
+  EXPECT_TRUE(refused<TypeError>(tensors.v.dtype, kFloat16, "v has dtype float16; it must be float32"));
+  EXPECT_TRUE(refused<TypeError>(tensors.out.dtype, kBFloat16, "out has dtype bfloat16; it must be float32"));
+  EXPECT_TRUE(refused<TypeError>(tensors.lse.dtype, kFloat16, "lse has dtype float16; it must be float32"));
+  EXPECT_TRUE(refused<TypeError>(options.mask.dense, ints({1}), "mask has dtype int32; it must be bool, float16"));
+}
+
+TEST_F(DenseRefusals, Memory) {
+  EXPECT_TRUE(refused(tensors.k.device, Device::cuda(1), "k is on cuda:1; it must be on cpu, like q"));
+  EXPECT_TRUE(refused(tensors.v.data, nullptr, "v has a null data pointer"));
+  EXPECT_TRUE(refused(tensors.k.data, static_cast<char*>(tensors.k.data) + 2, "float32 must be aligned to 4 bytes"));
+  EXPECT_TRUE(refused(tensors.out.data, tensors.q.data, "out must have memory of its own"));
+  for (const std::int64_t stride : {0, -6, 5, 24}) {
+    EXPECT_TRUE(refused(tensors.out.strides[2], stride, "its elements must not overlap")) << stride;
+  }
+  EXPECT_TRUE(refused(tensors.lse.strides[0], 11, "lse has shape [2, 4, 3] and strides [11, 3, 1]"));
+}
+
+TEST_F(DenseRefusals, Scalars) {
+  for (const double scale : {kNaN, kInf, -1e39}) EXPECT_TRUE(refused(options.score.scale, scale, "must be finite"));
+  for (const double cap : {kNaN, kInf, -1.0, 1e-60}) EXPECT_TRUE(refused(options.score.softcap, cap, "softcap is "));
+  EXPECT_TRUE(refused(options.mask.window.left, -1, "window.left is -1; it must be at least 0, or absent"));
+  EXPECT_TRUE(refused(options.mask.window.right, -2, "window.right is -2"));
+  EXPECT_TRUE(refused(options.sequences.max_q_len, 2, "max_q_len is 2; it must be at least 3"));
+  EXPECT_TRUE(refused(options.sequences.max_kv_len, 4, "max_kv_len is 4; it must be at least 5"));
+}
+
+TEST_F(DenseRefusals, Combinations) {
+  EXPECT_TRUE(refused(options.rope.table, zeros({5, 4, 2}), "only cached_attention takes it"));
+  EXPECT_TRUE(refused(options.sequences.kv_offsets, ints({0, 2, 5}), "kv_offsets is given without q_offsets"));
+  EXPECT_TRUE(refused(context.backend, Backend::kCudaHopper, "backend is cuda-hopper, but the tensors are on cpu"));
+}
+
+TEST_F(DenseRefusals, QueryLengths) {
+  EXPECT_TRUE(refused(options.sequences.q_lengths, ints({3, 4}), "q_lengths gives sequence 1 a length of 4"));
+  EXPECT_TRUE(refused(options.sequences.q_lengths, ints({-1, 3}), "the shape of q allows from 0 to 3 queries"));
+}
+
+class PackedRefusals : public Refusals {
+ protected:
+  PackedRefusals() {
+    tensors = {random(kFloat32, {6, 2, 4}), random(kFloat32, {9, 2, 4}), random(kFloat32, {9, 2, 4}), zeros({6, 2, 4})};
+    options.sequences = {ints({0, 2, 6}), ints({0, 5, 9})};
+  }
+  void call() const override { attention(tensors, options, context); }
+};
+
+TEST_F(PackedRefusals, Arguments) {
+  Sequences& sequences = options.sequences;
+  EXPECT_TRUE(refused(tensors.q, zeros({1, 6, 2, 4}), "q has shape [1, 6, 2, 4]; it must be [T, H, D]"));
+  EXPECT_TRUE(refused(sequences.q_offsets, ints({}), "q_offsets has 0 entries"));
+  EXPECT_TRUE(refused(sequences.kv_offsets, ints({0, 9}), "kv_offsets has shape [2]; it must be [B + 1 = 3]"));
+  EXPECT_TRUE(refused(sequences.q_lengths, ints({2, 4}), "q_lengths is given with q_offsets"));
+  EXPECT_TRUE(refused<TypeError>(sequences.q_offsets.dtype, kFloat32, "q_offsets has dtype float32; it must be int32"));
+}
+
+TEST_F(PackedRefusals, Offsets) {
+  Sequences& sequences = options.sequences;
+  EXPECT_TRUE(refused(sequences.q_offsets, ints({0, 4, 3}), "q_offsets[1] is 4 and q_offsets[2] is 3"));
+  EXPECT_TRUE(refused(sequences.q_offsets, ints({-1, 2, 6}), "q_offsets[0] is -1"));
+  EXPECT_TRUE(refused(sequences.kv_offsets, ints({0, 5, 10}), "must lie from 0 to 9, the rows of k"));
+  EXPECT_TRUE(refused(sequences.max_q_len, 3, "sequence 1 a length of 4; max_q_len allows from 0 to 3 queries"));
+  EXPECT_TRUE(refused(sequences.max_kv_len, 4, "sequence 0 a length of 5; max_kv_len allows from 0 to 4 keys"));
+  EXPECT_TRUE(refused(options.mask.dense, zeros({3, 5}), "the shape of mask allows from 0 to 3 queries"));
+  EXPECT_TRUE(refused(options.mask.dense, zeros({4, 4}), "the shape of mask allows from 0 to 4 keys"));
+}
+
+class CachedRefusals : public Refusals {
+ protected:
+  CachedRefusals() {
+    tensors = {random(kFloat32, {2, 2, 4, 8}), random(kFloat32, {2, 2, 2, 8}), random(kFloat32, {2, 2, 2, 8}),
+               zeros({2, 2, 4, 8})};
+    cache = {zeros({4, 4, 2, 8}), zeros({4, 4, 2, 8}), ints({1, 5}), listed(kInt32, {2, 2}, {0, -1, 2, 3})};
+    options.rope.table = random(kFloat32, {7, 2, 2});
+  }
+  void call() const override { cached_attention(tensors, cache, options, context); }
+
+  KVCache cache;
+};
+
+TEST_F(CachedRefusals, Arguments) {
+  EXPECT_TRUE(refused(tensors.v, {}, "v is missing"));
+  EXPECT_TRUE(refused(tensors.k.shape[1], 1, "k has shape [2, 1, 2, 8]; it must be [B = 2, S = 2, Hkv = 2, D = 8]"));
+  EXPECT_TRUE(refused(cache.lengths, {}, "cache.lengths is missing; it must be a tensor of shape [B = 2]"));
+  EXPECT_TRUE(refused(cache.v.shape[0], 3, "cache.v has shape [3, 4, 2, 8]; it must be [pages = 4, page size = 4"));
+  EXPECT_TRUE(refused(cache.k.strides[0], 0, "cache.k has shape [4, 4, 2, 8] and strides [0, 16, 8, 1]"));
+  EXPECT_TRUE(refused(cache.page_table.shape[1], 1 << 27, "cache.page_table has 134217728 pages per sequence"));
+  EXPECT_TRUE(refused(cache, {zeros({1, 9, 2, 8}), zeros({1, 9, 2, 8}), cache.lengths}, "a page for each of the 2"));
+  EXPECT_TRUE(refused(options.sequences.kv_offsets, ints({0, 2, 4}), "kv_offsets is given with a cache"));
+  EXPECT_TRUE(refused<TypeError>(cache.k.dtype, kFloat16, "cache.k has dtype float16; it must be float32"));
+}
+
+TEST_F(CachedRefusals, RopeTable) {
+  Tensor& table = options.rope.table;
+  EXPECT_TRUE(
+      refused(table, zeros({7, 4}), "rope.table has shape [7, 4]; it must be [positions, R / 2, (cos, sin) = 2]"));
+  EXPECT_TRUE(refused(table, zeros({7, 5, 2}), "at most the 8 channels of a head"));
+  EXPECT_TRUE(refused(table.strides[0], 8, "it must be contiguous"));
+  EXPECT_TRUE(refused(table.shape[0], 6, "rope.table has 6 positions; it must have at least 7 for sequence 1"));
+}
+
+TEST_F(CachedRefusals, Lengths) {
+  for (const Backend backend : {Backend::kCpu, Backend::kReference}) {
+    context.backend = backend;
+    EXPECT_TRUE(refused(cache.lengths, ints({1, -1}), "cache.lengths[1] is -1; it must be at least 0"));
+    EXPECT_TRUE(
+        refused(cache.lengths, ints({1, 7}), "is 7, and the call adds 2; the capacity of the cache allows at most 8"));
+    EXPECT_TRUE(refused(cache.lengths, ints({1, 0x7FFFFFFF}), "cache.lengths[1] is 2147483647"));
+    EXPECT_TRUE(refused(options.sequences.max_kv_len, 6, "max_kv_len allows at most 6 keys"));
+    EXPECT_TRUE(refused(cache.lengths_include_new, true, "with lengths_include_new it must be at least 2"));
+    EXPECT_TRUE(refused(cache.left_padding, ints({0, -1}), "cache.left_padding[1] is -1; it must be from 0 to 8"));
+  }
+}
+
+TEST_F(CachedRefusals, PagesThatAreReadOrWritten) {
+  EXPECT_TRUE(refused(cache.page_table, listed(kInt32, {2, 2}, {0, 1, 4, 3}), "cache.page_table[1, 0] is 4"));
+  EXPECT_TRUE(refused(cache.lengths, ints({3, 5}), "[0, 1] is -1; it must be at least 0 and below 4"));
+  cache.left_padding = ints({8, 0});  // the new tokens are padding, which is stored but never read
+  EXPECT_TRUE(refused(cache.lengths, ints({3, 5}), "cache.page_table[0, 1] is -1"));
+}
+
+class MergeRefusals : public Refusals {
+ protected:
+  void call() const override { merge(parts, result, context); }
+  Partial partial() { return {random(kFloat32, {2, 3, 4, 8}), random(kFloat32, {2, 4, 3})}; }
+
+  std::vector<Partial> parts{partial(), partial()};
+  Partial result = partial();
+};
+
+TEST_F(MergeRefusals, Arguments) {
+  EXPECT_TRUE(refused(parts, {}, "parts has 0 entries; it must have from 1 to 32"));
+  EXPECT_TRUE(refused(parts, std::vector(33, parts[0]), "parts has 33 entries"));
+  EXPECT_TRUE(refused(parts[1].lse, {}, "parts[1]: lse is missing"));
+  EXPECT_TRUE(refused(parts[1].out.shape[3], 7, "parts[1]: out has shape [2, 3, 4, 7]; it must be [B = 2, S = 3"));
+  EXPECT_TRUE(refused<TypeError>(parts[0].lse.dtype, kFloat16, "parts[0]: lse has dtype float16"));
+  EXPECT_TRUE(refused(result, parts[0], "result.out must have memory of its own"));
+  EXPECT_TRUE(refused(result.out.strides[1], 0, "its elements must not overlap"));
+}
+
+}  // namespace
+}  // namespace foveal::test

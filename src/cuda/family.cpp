@@ -49,6 +49,8 @@ Field::Field(std::string_view name, const rules::Features& value) {
                                  rope}));
 }
 
+Field::Field(std::string_view name, std::initializer_list<Field> members) : text(designate(name, braces(members))) {}
+
 KernelSource variant_source(std::string_view kernel, std::string_view type, std::initializer_list<Field> fields) {
   const std::string include = "#include \"cuda/kernels/" + std::string(kernel);
   return {.name = "foveal_" + std::string(kernel),

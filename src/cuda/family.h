@@ -48,6 +48,7 @@ struct Field {
   Field(std::string_view name, bool value);
   Field(std::string_view name, rules::Element value);
   Field(std::string_view name, const rules::Features& value);
+  Field(std::string_view name, std::initializer_list<Field> members);
 
   std::string text;
 };

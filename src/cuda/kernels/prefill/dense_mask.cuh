@@ -143,6 +143,10 @@ struct alignas(16) StagedMask {
 };
 
 template <int kKeys>
-struct StagedMask<Element::kNone, kKeys> {};
+struct StagedMask<Element::kNone, kKeys> {  // no tile is mixed
+  FOVEAL_INLINE void request(const rules::Problem&, const MaskRows&, int, bool) {}
+  template <Element kType>
+  FOVEAL_INLINE void apply(float (&)[kKeys / 2], rules::Features, const rules::Problem&) const {}
+};
 
 }  // namespace foveal::cuda

@@ -1,0 +1,115 @@
+// Prefill with the instructions of sm_80: cp.async, ldmatrix and mma.sync. It takes any problem.
+//
+// A CTA keeps a tile of rows, and walks the tiles of keys that they see. Its warps share the copies of K and V and
+// nothing else, so a tile costs one barrier. Each warp reads all of K and V from shared memory, which at 16 rows a warp
+// takes longer than the products on an H100; hence two blocks of 16 rows wherever registers allow. While one warp is
+// in its softmax, the tensor core serves a warp of another CTA.
+#pragma once
+
+#include "cuda/kernels/portable/warp_rows.cuh"
+
+namespace foveal::cuda {
+
+constexpr int kStages = kVariant.tiling.stages;
+
+struct Stage {
+  KTile k;
+  VTile v;
+};
+
+struct Shared {
+  QTile q;
+  Stage stages[kStages];
+  BlockMask masks[kMasked ? kVariant.tiling.rows() / kWarpRows : 1];
+};
+static_assert(sizeof(Shared) == kVariant.shared_bytes());
+
+// The tiles that hold any of these keys, less those that a dense mask hides.
+class KeyTiles {
+ public:
+  FOVEAL_INLINE KeyTiles(const MaskSummary& summary, const Work& work, Range keys)
+      : left_{keys.begin / kKeys, keys.empty() ? 0 : ceil_div(keys.end, kKeys)},
+        walk_(summary.row_of_tiles(work.sequence.index, work.heads.begin, work.tokens.begin / kVariant.tile_tokens()),
+              left_) {}
+
+  FOVEAL_INLINE KeyTile next() {
+    if (kMasked) return walk_.next();
+    return {left_.empty() ? -1 : left_.begin++, false};
+  }
+
+ private:
+  Range left_;
+  TileWalk walk_;
+};
+
+FOVEAL_INLINE void request_queries(QTile& to, const rules::Problem& p, const Work& work) {
+  const char* first = p.q.row(work.sequence.index, work.sequence.q_start + work.tokens.begin, work.heads.begin);
+  const i64 stride = kVariant.rows_are_heads ? p.q.head : p.q.token;
+  to.request({0, work.rows()}, kVariant.dim, p.q.channel, [&](int row) { return first + row * stride; });
+}
+
+// Slots outside `keys` are not read, since they may hold NaN or lie in a page that is gone.
+FOVEAL_INLINE void request_keys(Stage& to, const rules::Problem& p, const Work& work, Range keys, KeyTile tile) {
+  if (tile.index < 0) return;
+  const int first_key = tile.index * kKeys;
+  const Range present{keys.begin - first_key, keys.end - first_key};
+  const auto slot = [&](int row) { return rules::slot_of(kFeatures, p, work.sequence, first_key + row); };
+  const auto k_at = [&](rules::Slot at) { return p.k.row(at.page, at.token, work.kv_head); };
+  const auto v_at = [&](rules::Slot at) {
+    return p.v.row(at.page, at.token, work.kv_head) + work.channels.begin * p.v.channel;
+  };
+
+  if (kVariant.aligned_inputs && present.covers({0, kKeys}) && rules::run_from(kFeatures, p, slot(0)) >= kKeys) {
+    const rules::Slot first = slot(0);
+    to.k.request_run(k_at(first), p.k.token, kVariant.dim);
+    to.v.request_run(v_at(first), p.v.token, work.channels.size());
+  } else {
+    to.k.request(present, kVariant.dim, p.k.channel, [&](int row) { return k_at(slot(row)); });
+    to.v.request(present, work.channels.size(), p.v.channel, [&](int row) { return v_at(slot(row)); });
+  }
+}
+
+FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
+  const rules::Problem& p = params.problem;
+  const Work work = claim_work(params);
+  if (work.tokens.empty()) return;
+  Shared& shared = ptx::shared_memory<Shared>();
+  request_queries(shared.q, p, work);
+
+  const bool faulty = has_bad_page(p, work.sequence);
+  if (faulty && ptx::thread() == 0) report(params.state, rules::kBadPage);
+  const Range keys = faulty ? Range{0, 0} : rules::Band::of(p, work.sequence).seen_by_any(kFeatures, p, work.tokens);
+  KeyTiles tiles(params.summary, work, keys);
+  WarpRows rows(params, work, shared.masks);
+
+  KeyTile tile = tiles.next();
+  request_keys(shared.stages[0], p, work, keys, tile);
+  rows.request_mask(tile);
+  await_copies();
+  const Queries queries(shared.q, rows.first_row());
+
+  for (u32 step = 0; tile.index >= 0; ++step) {
+    const KeyTile next = tiles.next();
+    Stage &stage = shared.stages[step % kStages], &next_stage = shared.stages[(step + 1) % kStages];
+    if (kStages > 1) request_keys(next_stage, p, work, keys, next);
+
+    if (rows.sees(tile)) {
+      Scores scores = {};
+      add_scores(scores, queries, stage.k);
+      rows.apply_rules(scores, tile);
+      rows.request_mask(next);
+      rows.weigh(scores);
+      add_values(rows.output, scores, stage.v);
+    }
+
+    if (kStages == 1) {
+      ptx::sync_cta();
+      request_keys(next_stage, p, work, keys, next);
+    }
+    await_copies();
+    tile = next;
+  }
+  rows.store(faulty);
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,125 @@
+// What a warp keeps for its rows from one tile of keys to the next.
+#pragma once
+
+#include "cuda/kernels/portable/products.cuh"
+#include "cuda/kernels/portable/work.cuh"
+#include "cuda/kernels/prefill/dense_mask.cuh"
+#include "cuda/kernels/prefill/output.cuh"
+
+namespace foveal::cuda {
+
+constexpr bool kMasked = kFeatures.mask != Element::kNone;
+using BlockMask = StagedMask<kFeatures.mask, kKeys>;
+
+class WarpRows {
+ public:
+  // `masks` has one for each block of the CTA.
+  FOVEAL_INLINE WarpRows(const PortableParams& params, const Work& work, BlockMask* masks)
+      : params_(params),
+        p_(params.problem),
+        work_(work),
+        first_row_(ptx::uniform(ptx::thread() / 32) * kBlocks * kWarpRows),
+        masks_(masks + (kMasked ? first_row_ / kWarpRows : 0)),
+        band_(rules::Band::of(p_, work.sequence)) {
+    const Range tokens{first_token(0), min(first_token(kBlocks - 1) + kWarpRows, work.tokens.end)};
+    seen_ = first_row_ < work.rows() ? band_.seen_by_any(kFeatures, p_, tokens) : Range{0, 0};
+    clear_ = band_.seen_by_all(kFeatures, p_, tokens);
+    if (kVariant.rows_are_heads) band_.keys = clear_;
+  }
+
+  FOVEAL_INLINE int first_row() const { return first_row_; }
+
+  // Under a dense mask a warp takes every tile, since it fetches the next one's mask on the way.
+  FOVEAL_INLINE bool sees(KeyTile tile) const {
+    return kMasked || (tile.index * kKeys < seen_.end && (tile.index + 1) * kKeys > seen_.begin);
+  }
+
+  FOVEAL_INLINE void request_mask(KeyTile tile) {
+    if (!tile.mixed) return;
+    FOVEAL_NO_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      const MaskRows rows{work_.sequence.index, work_.heads.begin, first_token(block), work_.tokens.end,
+                          work_.sequence.keys.end};
+      masks_[block].request(p_, rows, tile.index * kKeys, params_.summary.aligned);
+    }
+  }
+
+  // From q . k to what the softmax takes.
+  FOVEAL_INLINE void apply_rules(Scores& scores, KeyTile tile) const {
+    if (tile.mixed) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kBlocks; ++block) masks_[block].apply<kElement>(scores[block], kFeatures, p_);
+    } else {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kBlocks; ++block) to_logits<kElement>(scores[block], kFeatures, p_);
+    }
+
+    const int first_key = tile.index * kKeys;
+    if (clear_.covers({first_key, first_key + kKeys})) return;
+    // Rows that share a token share its range of keys, which then stands for the band.
+    constexpr rules::Features kBandFeatures = kVariant.rows_are_heads ? rules::Features{.ragged = true} : kFeatures;
+    FOVEAL_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      hide_outside_band(scores[block], kBandFeatures, p_, band_, clear_, first_token(block), first_key);
+    }
+  }
+
+  // From scores to weights. Most tiles move no reference, and pay one vote to find that out.
+  FOVEAL_INLINE void weigh(Scores& scores) {
+    const float octaves = rules::octaves_per_score(kFeatures, p_);
+    bool behind = false;
+    FOVEAL_UNROLL
+    for (int block = 0; block < kBlocks; ++block) behind |= is_behind(softmax_[block], scores[block], octaves);
+    if (ptx::any(behind)) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kBlocks; ++block)
+        softmax_[block].follow(scores[block], octaves).apply_to(output[block]);
+    }
+    FOVEAL_UNROLL
+    for (int block = 0; block < kBlocks; ++block) softmax_[block].weigh<0, kKeys / 2>(scores[block], octaves);
+  }
+
+  FOVEAL_INLINE void store(bool faulty) {
+    FOVEAL_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      const int row = first_row_ + kWarpRows * block;
+      if (row >= work_.rows()) break;
+      softmax_[block].total_up();
+      const Destination to{.sequence = work_.sequence.index,
+                           .head = work_.heads.begin + (kVariant.rows_are_heads ? row : 0),
+                           .first_token = work_.sequence.q_start + first_token(block),
+                           .rows = {0, work_.rows() - row},
+                           .channels = work_.channels,
+                           .faulty = faulty,
+                           .rows_are_heads = kVariant.rows_are_heads};
+      store_rows<kElement, kVariant.aligned_output>(kFeatures, p_, to, softmax_[block], output[block]);
+    }
+  }
+
+  Output output = {};
+
+ private:
+  FOVEAL_INLINE int first_token(int block) const {
+    return work_.tokens.begin + (kVariant.rows_are_heads ? 0 : first_row_ + kWarpRows * block);
+  }
+
+  // Whether Softmax::follow would have work to do for this thread's scores.
+  FOVEAL_INLINE static bool is_behind(const Softmax& softmax, const float (&scores)[kKeys / 2], float octaves) {
+    float best[2] = {scores[0], scores[2]};
+    FOVEAL_UNROLL
+    for (int i = 1; i < kKeys / 2; ++i) best[row_of(i)] = i == 2 ? best[1] : ptx::fmax(best[row_of(i)], scores[i]);
+    const float lead = ptx::fmax(best[0] - softmax.reference[0], best[1] - softmax.reference[1]);
+    return softmax.far | (lead * octaves > Softmax::kLag);
+  }
+
+  const PortableParams& params_;
+  const rules::Problem& p_;
+  const Work& work_;
+  int first_row_;  // among the CTA's
+  BlockMask* masks_;
+  rules::Band band_;
+  Range seen_, clear_;  // the keys that some row sees, and that all do
+  Softmax softmax_[kBlocks];
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,136 @@
+#include "cuda/portable.h"
+
+#include <climits>
+
+#include "core/errors.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kReservedSharedBytes = 1024;  // for each CTA
+constexpr int kWarpsPerSm = 8;              // with 255 registers a thread
+
+// In order of preference. The first two read each fragment of K and V once for 32 rows; the last few are for heads so
+// wide that little else fits.
+constexpr PortableTiling kTilings[] = {
+    {.warps = 4, .blocks = 2, .keys = 64, .stages = 2}, {.warps = 4, .blocks = 2, .keys = 32, .stages = 2},
+    {.warps = 8, .blocks = 1, .keys = 64, .stages = 2}, {.warps = 4, .blocks = 1, .keys = 64, .stages = 2},
+    {.warps = 8, .blocks = 1, .keys = 32, .stages = 2}, {.warps = 4, .blocks = 1, .keys = 32, .stages = 2},
+    {.warps = 4, .blocks = 1, .keys = 16, .stages = 2}, {.warps = 2, .blocks = 1, .keys = 16, .stages = 2},
+    {.warps = 1, .blocks = 1, .keys = 16, .stages = 2}, {.warps = 1, .blocks = 1, .keys = 16, .stages = 1}};
+
+// How many CTAs an SM's shared memory holds, up to as many as its registers do.
+int resident_ctas(const PortableVariant& variant, const GpuInfo& gpu) {
+  return min((gpu.shared_bytes + kReservedSharedBytes) / (variant.shared_bytes() + kReservedSharedBytes),
+             kWarpsPerSm / variant.tiling.warps);
+}
+
+// With few tokens, the heads of a group fill a block of rows better. They must then share their row of a dense mask.
+bool stacks_heads(const rules::Problem& p, int tokens) {
+  const bool same_mask = p.features.mask == rules::Element::kNone || p.mask.head == 0;
+  return same_mask && i64{tokens} * ceil_div(p.group, 64) < i64{p.group} * ceil_div(tokens, 64);
+}
+
+PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, int tokens, const GpuInfo& gpu) {
+  const int head_tiles = ceil_div(p.group, variant.tile_heads());
+  const i64 tiles_each = max(ceil_div(tokens, variant.tile_tokens()), 1);
+  const i64 tiles_in_all = p.q_rows / variant.tile_tokens() + i64{p.batch};
+  const bool spans_batch = p.q_offsets && tiles_in_all < tiles_each * p.batch;
+  const i64 tiles = spans_batch ? tiles_in_all : tiles_each;
+  const i64 per_kv_head = i64{head_tiles} * variant.slices();
+  const i64 columns = per_kv_head * p.kv_heads * (spans_batch ? 1 : p.batch);
+  if (columns > INT_MAX / tiles) {
+    core::refuse("q has ", columns, " x ", tiles, " tiles of rows, and a GPU takes fewer than 2^31. Split the batch.");
+  }
+
+  // CTAs that run together should share keys, so a section is one KV head. But where tiles grow along the diagonal it
+  // is a few waves, so that long tiles start early and the short ones even out the end.
+  constexpr int kWaves = 3;
+  const bool uneven = p.features.right_bound && !p.features.left_bound;
+  const i64 wanted = uneven ? ceil_div<i64>(kWaves * gpu.sms * variant.ctas_per_sm, tiles) : 1;
+  return {.tiles = static_cast<int>(tiles),
+          .columns = static_cast<int>(columns),
+          .section_columns = static_cast<int>(min(round_up(wanted, per_kv_head), columns)),
+          .head_tiles = head_tiles,
+          .spans_batch = spans_batch};
+}
+
+PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInfo& gpu) {
+  const rules::Element element = p.features.element;
+  PortableVariant variant{.features = p.features,
+                          .dim = p.dim,
+                          .v_dim = p.v_dim,
+                          .tiling = {},
+                          .ctas_per_sm = 0,
+                          .rows_are_heads = stacks_heads(p, tokens),
+                          .aligned_inputs = has_aligned_rows(p.q, p.dim, element) &&
+                                            has_aligned_rows(p.k, p.dim, element) &&
+                                            has_aligned_rows(p.v, p.v_dim, element),
+                          .aligned_output = has_aligned_rows(p.out, p.v_dim, element)};
+  const int rows = variant.rows_are_heads ? p.group : tokens;
+  PortableVariant best = variant;
+  for (const PortableTiling& tiling : kTilings) {
+    variant.tiling = tiling;
+    variant.ctas_per_sm = resident_ctas(variant, gpu);
+    if (variant.ctas_per_sm == 0 || variant.accumulators() > variant.most_accumulators()) continue;
+    if (element == rules::Element::kFloat32 && (tiling.blocks > 1 || tiling.keys > 32)) continue;
+    if (tiling.rows() > 64 && rows <= 64) continue;
+    if (variant.ctas_per_sm * tiling.warps > best.ctas_per_sm * best.tiling.warps) best = variant;
+  }
+  return best;
+}
+
+}  // namespace
+
+PortablePlan plan_portable(const rules::Problem& problem, const Target& target, Range q_lens) {
+  const int tokens = min(problem.max_q_len, q_lens.end - 1);
+  const PortableVariant variant = choose_variant(problem, tokens, target.gpu);
+  const MaskSummaryPlan summary = plan_mask_summary(problem, variant.tile_tokens(), variant.tiling.keys);
+  return {.variant = variant,
+          .q_lens = q_lens,
+          .grid = grid_of(problem, variant, tokens, target.gpu),
+          .summary = summary,
+          .workspace_bytes = summary.workspace_bytes};
+}
+
+void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime) {
+  const PortableParams params{.problem = problem,
+                              .q_lens = plan.q_lens,
+                              .grid = plan.grid,
+                              .summary = run(plan.summary, problem, runtime),
+                              .state = runtime.state};
+  const Launch launch{.grid = {static_cast<u32>(plan.grid.tiles * plan.grid.columns), 1, 1},
+                      .threads = plan.variant.tiling.threads(),
+                      .shared_bytes = plan.variant.shared_bytes()};
+  runtime.gpu.launch(kernel_of(runtime.gpu, plan.variant), launch, &params, runtime.stream);
+}
+
+std::string describe(const PortablePlan& plan) {
+  using std::to_string;
+  const PortableVariant& variant = plan.variant;
+  std::string line = "portable: " + to_string(plan.grid.tiles * plan.grid.columns) + " CTAs of " +
+                     to_string(variant.tiling.warps) + " warps, tiles of " + to_string(variant.tiling.rows()) +
+                     (variant.rows_are_heads ? " heads by " : " queries by ") + to_string(variant.tiling.keys) +
+                     " keys";
+  if (variant.slices() > 1) line += ", V in " + to_string(variant.slices()) + " slices";
+  if (!variant.aligned_inputs) line += ", slow loads (rows of q, k or v are not aligned to 16 bytes)";
+  return line;
+}
+
+KernelSource source_of(const PortableVariant& variant) {
+  const Field tiling("tiling", {{"warps", variant.tiling.warps},
+                                {"blocks", variant.tiling.blocks},
+                                {"keys", variant.tiling.keys},
+                                {"stages", variant.tiling.stages}});
+  return variant_source("portable", "PortableVariant",
+                        {{"features", variant.features},
+                         {"dim", variant.dim},
+                         {"v_dim", variant.v_dim},
+                         tiling,
+                         {"ctas_per_sm", variant.ctas_per_sm},
+                         {"rows_are_heads", variant.rows_are_heads},
+                         {"aligned_inputs", variant.aligned_inputs},
+                         {"aligned_output", variant.aligned_output}});
+}
+
+}  // namespace foveal::cuda

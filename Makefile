@@ -1,0 +1,66 @@
+# make demo     prefill and decode beside torch, then text from a small model
+# make test     the C++ and Python tests, and the GPU ones where there is a GPU
+# make lint     clang-format, clang-tidy, ruff and mypy
+# make sanitize the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#
+# Each makes .venv when it needs it. Add PYTHON=python3 to use an existing environment and download nothing.
+
+ifneq ($(origin PYTHON),command line)
+PYTHON := $(CURDIR)/.venv/bin/python
+ENVIRONMENT := .venv/installed
+else
+export HF_HUB_OFFLINE ?= 1
+endif
+
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?= $(shell '$(PYTHON)' -c 'import xdist; print("-n $(JOBS)")' 2>/dev/null)
+
+# The environment's own cmake comes first, and the package is imported from the source tree.
+RUN = PATH="$$('$(PYTHON)' -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH" \
+      PYTHONPATH='$(CURDIR)/python'$${PYTHONPATH:+:$$PYTHONPATH}
+CONFIGURE = $(RUN) cmake --log-level=NOTICE -DFOVEAL_TESTS=ON $(CMAKE_FLAGS) \
+            -DPython_EXECUTABLE="$$('$(PYTHON)' -c 'import sys; print(sys.executable)')"
+CTEST = $(RUN) ctest --output-on-failure --no-tests=error
+CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
+
+.PHONY: demo test lint sanitize all configure clean
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+all: configure
+	@$(RUN) cmake --build build --parallel $(JOBS)
+
+demo: configure
+	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_python
+	@$(RUN) '$(PYTHON)' examples/demo.py
+
+# Idle OpenMP threads must sleep, since pytest's workers share the cores.
+test: all
+	@$(CTEST) --test-dir build
+	@$(RUN) OMP_WAIT_POLICY=passive '$(PYTHON)' -m pytest $(PYTEST_FLAGS)
+
+sanitize: $(ENVIRONMENT)
+	@$(CONFIGURE) -B build-sanitize -DFOVEAL_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
+	@$(RUN) cmake --build build-sanitize --parallel $(JOBS)
+	@$(CTEST) --test-dir build-sanitize --label-exclude compile
+
+lint: all
+	@$(RUN) ruff format --check
+	@$(RUN) ruff check
+	@$(RUN) '$(PYTHON)' -m mypy
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	@run-clang-tidy -quiet -j $(JOBS) -p build -extra-arg=-Wno-unknown-warning-option '$(CURDIR)/(src|python|tests|examples)/'
+
+configure: $(ENVIRONMENT)
+	@$(CONFIGURE) -B build -DFOVEAL_PYTHON=ON
+
+# pip brings the dependencies and the `foveal` command. The extension comes from the build above, so it is built once.
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/pip install --progress-bar off --disable-pip-version-check --config-settings wheel.cmake=false \
+	    --editable '.[test,lint]' cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc
+	touch $@
+
+clean:
+	rm -rf build build-sanitize python/foveal/*.so

@@ -45,7 +45,7 @@ class KeyTiles {
 FOVEAL_INLINE void request_queries(QTile& to, const rules::Problem& p, const Work& work) {
   const char* first = p.q.row(work.sequence.index, work.sequence.q_start + work.tokens.begin, work.heads.begin);
   const i64 stride = kVariant.rows_are_heads ? p.q.head : p.q.token;
-  to.request({0, work.rows()}, kVariant.dim, p.q.channel, [&](int row) { return first + row * stride; });
+  to.request(StridedRows(first, stride), {0, work.rows()}, kVariant.dim, p.q.channel);
 }
 
 // Slots outside `keys` are not read, since they may hold NaN or lie in a page that is gone.
@@ -53,20 +53,20 @@ FOVEAL_INLINE void request_keys(Stage& to, const rules::Problem& p, const Work& 
   if (tile.index < 0) return;
   const int first_key = tile.index * kKeys;
   const Range present{keys.begin - first_key, keys.end - first_key};
-  const auto slot = [&](int row) { return rules::slot_of(kFeatures, p, work.sequence, first_key + row); };
-  const auto k_at = [&](rules::Slot at) { return p.k.row(at.page, at.token, work.kv_head); };
-  const auto v_at = [&](rules::Slot at) {
-    return p.v.row(at.page, at.token, work.kv_head) + work.channels.begin * p.v.channel;
+  static_assert(kKeys <= kThreads, "each thread looks up one key");
+  const int key =
+      kFeatures.paged ? clamp(first_key + ScatteredRows::row_to_find(), keys.begin, keys.end - 1) : first_key;
+  const rules::Slot slot = rules::slot_of(kFeatures, p, work.sequence, key);
+  const auto rows_of = [&](const rules::View& view, int first_channel) {
+    const char* row = view.row(slot.page, slot.token, work.kv_head) + first_channel * view.channel;
+    if constexpr (kFeatures.paged) {
+      return ScatteredRows(row);
+    } else {
+      return StridedRows(row, view.token);
+    }
   };
-
-  if (kVariant.aligned_inputs && present.covers({0, kKeys}) && rules::run_from(kFeatures, p, slot(0)) >= kKeys) {
-    const rules::Slot first = slot(0);
-    to.k.request_run(k_at(first), p.k.token, kVariant.dim);
-    to.v.request_run(v_at(first), p.v.token, work.channels.size());
-  } else {
-    to.k.request(present, kVariant.dim, p.k.channel, [&](int row) { return k_at(slot(row)); });
-    to.v.request(present, work.channels.size(), p.v.channel, [&](int row) { return v_at(slot(row)); });
-  }
+  to.k.request(rows_of(p.k, 0), present, kVariant.dim, p.k.channel);
+  to.v.request(rows_of(p.v, work.channels.begin), present, work.channels.size(), p.v.channel);
 }
 
 FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {

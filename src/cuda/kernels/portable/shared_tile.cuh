@@ -24,34 +24,65 @@ FOVEAL_INLINE void await_copies() {
   ptx::sync_cta();
 }
 
+// A team of eight threads copies a row, so the CTA copies a tile in passes of this many rows.
+constexpr int kPassRows = kThreads / 8;
+FOVEAL_INLINE int team() { return u32(ptx::thread()) / 8; }
+FOVEAL_INLINE int place_in_team() { return u32(ptx::thread()) % 8; }
+
+// Where a thread starts in a row. The copy by elements, whose stride is unknown, finds its own places.
+FOVEAL_INLINE int own_offset() { return kVariant.aligned_inputs ? 16 * place_in_team() : 0; }
+
+// Two ways to tell a thread where its first chunk of each pass lies. The first is for rows one stride apart.
+class StridedRows {
+ public:
+  FOVEAL_INLINE StridedRows(const char* first, i64 stride)
+      : next_(first + team() * stride + own_offset()), step_(kPassRows * stride) {}
+
+  FOVEAL_INLINE const char* next() {
+    const char* chunk = next_;
+    next_ += step_;
+    return chunk;
+  }
+
+ private:
+  const char* next_;
+  i64 step_;
+};
+
+// In the second each thread looks up one row, so that a whole tile costs one trip to the page table.
+class ScatteredRows {
+ public:
+  FOVEAL_INLINE static int row_to_find() { return team() + place_in_team() * kPassRows; }
+  FOVEAL_INLINE explicit ScatteredRows(const char* found) : found_(reinterpret_cast<u64>(found)) {}
+
+  FOVEAL_INLINE const char* next() {
+    const u64 high = ptx::shuffle(u32(found_ >> 32), finder_), low = ptx::shuffle(u32(found_), finder_);
+    ++finder_;
+    return reinterpret_cast<const char*>(high << 32 | low) + own_offset();
+  }
+
+ private:
+  u64 found_;
+  int finder_ = ptx::lane() / 8 * 8;
+};
+
 // kRowBytes of each row are filled: the tensor's channels, and then zeros.
 template <int kRows, int kRowBytes>
 class alignas(kPanelBytes) SharedTile {
  public:
-  // The whole CTA calls it. `row_at` gives the address of a row, and is asked only for those that are `present`, of
-  // which there is at least one. The others become zero.
-  template <class RowAt>
-  FOVEAL_INLINE void request(Range present, int channels, i64 channel_stride, RowAt row_at) {
+  // The whole CTA calls it. Rows that are not `present` are not read, and become zero.
+  template <class Rows>
+  FOVEAL_INLINE void request(Rows rows, Range present, int channels, i64 channel_stride) {
+    const u32 first = team() - present.begin, count = present.size();
+    const auto is_present = [&](int pass) { return first + pass * kPassRows < count; };
     if constexpr (kVariant.aligned_inputs) {
-      const char* from[kRows / kRowsAtOnce];  // first, so that reads of a page table overlap
       FOVEAL_UNROLL
-      for (int row = 0; row < kRows; row += kRowsAtOnce) {
-        from[row / kRowsAtOnce] = row_at(clamp(own_row() + row, present.begin, present.end - 1)) + own_byte();
-      }
-      FOVEAL_UNROLL
-      for (int row = 0; row < kRows; row += kRowsAtOnce) {
-        copy_chunks(row, from[row / kRowsAtOnce], present.contains(own_row() + row) ? channels : 0);
-      }
+      for (int pass = 0; pass < kPasses; ++pass) copy_chunks(pass, rows.next(), is_present(pass), channels);
     } else {
-      copy_elements(present, channels, channel_stride, row_at);
+      FOVEAL_NO_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass)
+        copy_elements(pass, rows.next(), is_present(pass) ? channels : 0, channel_stride);
     }
-  }
-
-  // The same in a third of the instructions, for aligned rows that are all present and one stride apart.
-  FOVEAL_INLINE void request_run(const char* first, i64 stride, int channels) {
-    const char* from = first + own_row() * stride + own_byte();
-    FOVEAL_UNROLL
-    for (int row = 0; row < kRows; row += kRowsAtOnce, from += kRowsAtOnce * stride) copy_chunks(row, from, channels);
   }
 
   // 16 rows by 32 bytes, from a multiple of each, as the first operand of a product.
@@ -73,9 +104,8 @@ class alignas(kPanelBytes) SharedTile {
   }
 
  private:
-  static constexpr int kPanels = ceil_div(kRowBytes, kPanelBytes);
-  static constexpr int kRowsAtOnce = kThreads / 8;  // eight threads copy a row
-  static_assert(kRows % kRowsAtOnce == 0);
+  static constexpr int kPanels = ceil_div(kRowBytes, kPanelBytes), kPasses = kRows / kPassRows;
+  static_assert(kRows % kPassRows == 0);
 
   FOVEAL_INLINE static u32 offset(u32 row, u32 byte) {
     return (byte / kPanelBytes * kRows + row) * kPanelBytes + (byte % kPanelBytes ^ row % 8 * 16);
@@ -90,40 +120,33 @@ class alignas(kPanelBytes) SharedTile {
 
   FOVEAL_INLINE u32 start() const { return ptx::shared_address(bytes_); }
 
-  // The first chunk that this thread copies.
-  FOVEAL_INLINE static int own_row() { return u32(ptx::thread()) / 8; }
-  FOVEAL_INLINE static int own_byte() { return u32(ptx::thread()) % 8 * 16; }
-
-  // This thread's chunks of the row that lies `row` past its first.
-  FOVEAL_INLINE void copy_chunks(int row, const char* from, int channels) {
-    const u32 to = start() + offset(own_row() + row % 8, own_byte(), row / 8 * 8, 0);
+  FOVEAL_INLINE void copy_chunks(int pass, const char* from, bool present, int channels) {
+    const int row = pass * kPassRows, own_byte = 16 * place_in_team();
+    const u32 to = start() + offset(team() + row % 8, own_byte, row / 8 * 8, 0);
     FOVEAL_UNROLL
     for (int byte = 0; byte < kRowBytes; byte += kPanelBytes) {
-      if (byte + own_byte() < kRowBytes) {
-        ptx::copy_async(to + byte * kRows, from + byte, byte + own_byte() < channels * kElementBytes ? 16 : 0);
+      if (byte + own_byte < kRowBytes) {
+        ptx::copy_async(to + byte * kRows, from + byte, present && byte + own_byte < channels * kElementBytes ? 16 : 0);
       }
     }
   }
 
-  template <class RowAt>
-  FOVEAL_INLINE void copy_elements(Range present, int channels, i64 stride, RowAt row_at) {
-    FOVEAL_NO_UNROLL
-    for (int row = own_row(); row < kRows; row += kRowsAtOnce) {
-      const char* from = row_at(clamp(row, present.begin, present.end - 1));
-      const int end = present.contains(row) ? channels : 0;
-      const auto word_at = [&](int byte) -> u32 {
-        const int channel = byte / kElementBytes;
-        const char* element = from + channel * stride;
-        if constexpr (kElementBytes == 4) return channel < end ? *reinterpret_cast<const u32*>(element) : 0;
-        const u32 low = channel < end ? *reinterpret_cast<const u16*>(element) : 0;
-        const u32 high = channel + 1 < end ? *reinterpret_cast<const u16*>(element + stride) : 0;
+  FOVEAL_INLINE void copy_elements(int pass, const char* from, int channels, i64 stride) {
+    const auto word_at = [&](int byte) -> u32 {
+      const int channel = byte / kElementBytes;
+      const char* element = from + channel * stride;
+      if constexpr (kElementBytes == 4) {
+        return channel < channels ? *reinterpret_cast<const u32*>(element) : 0;
+      } else {
+        const u32 low = channel < channels ? *reinterpret_cast<const u16*>(element) : 0;
+        const u32 high = channel + 1 < channels ? *reinterpret_cast<const u16*>(element + stride) : 0;
         return low | high << 16;
-      };
-      FOVEAL_NO_UNROLL
-      for (int byte = own_byte(); byte < kRowBytes; byte += kPanelBytes) {
-        *reinterpret_cast<uint4*>(bytes_ + offset(row, byte)) = {word_at(byte), word_at(byte + 4), word_at(byte + 8),
-                                                                 word_at(byte + 12)};
       }
+    };
+    FOVEAL_NO_UNROLL
+    for (int byte = 16 * place_in_team(); byte < kRowBytes; byte += kPanelBytes) {
+      const uint4 chunk{word_at(byte), word_at(byte + 4), word_at(byte + 8), word_at(byte + 12)};
+      *reinterpret_cast<uint4*>(bytes_ + offset(team() + pass * kPassRows, byte)) = chunk;
     }
   }
 

@@ -101,10 +101,11 @@ FOVEAL_INLINE bool has_bad_page(const rules::Problem& p, const rules::Sequence& 
   const Range live = rules::live_keys(kFeatures, p, s);
   const int end = live.empty() ? 0 : rules::page_index(p.page_table, live.end - 1) + 1;
   bool bad = false;
+  FOVEAL_NO_UNROLL
   for (int page = rules::page_index(p.page_table, live.begin) + ptx::thread(); page < end; page += kThreads) {
     bad |= !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, page * p.page_table.page_size));
   }
-  return ptx::sync_cta_any(bad);
+  return ptx::uniform(ptx::sync_cta_any(bad));
 }
 
 }  // namespace foveal::cuda

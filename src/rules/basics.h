@@ -42,6 +42,11 @@ FOVEAL_INLINE constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// For operands that are not negative. A GPU divides these faster.
+FOVEAL_INLINE constexpr int quotient(int a, int b) {
+  return static_cast<int>(static_cast<u32>(a) / static_cast<u32>(b));
+}
+
 // The integers from `begin` up to, but not including, `end`.
 struct Range {
   int begin, end;

@@ -1,0 +1,55 @@
+// Prefill on Hopper: TMA, wgmma, warp-specialised, persistent. Start reading at Consumer::attend.
+//
+// 64 rows by 128 keys cost an SM 8 D cycles of tensor work and 512 of exponentials, and the card runs at its power
+// limit, so every other instruction counts. bf16 weights have fp32's range, so a row keeps the maximum of the first
+// tile that it sees as its reference: no further maximum, and no rescale. A warp that then finds an overflow has the
+// piece posted again, and follows the maximum.
+//
+// One warp, the dispatcher, posts pieces of work and loads their Q. Another, the loader, streams K and V through rings
+// of stages. Warpgroups of consumers own 64 rows each.
+#pragma once
+
+#include "cuda/kernels/hopper/consumer.cuh"
+#include "cuda/kernels/hopper/producers.cuh"
+
+namespace foveal::cuda::hopper {
+
+constexpr int kProducerRegisters = kVariant.groups > 2 ? 32 : kVariant.v_dim > 128 ? 24 : 40;
+constexpr int kLaunchRegisters = 65536 / kVariant.threads() / 8 * 8;
+constexpr int kConsumerRegisters =
+    (kLaunchRegisters * (kVariant.groups + 1) - kProducerRegisters) / kVariant.groups / 8 * 8;
+
+FOVEAL_INLINE void produce(const HopperParams& params, int warp) {
+  if (warp == 0) {
+    if constexpr (kVariant.queued()) {
+      dispatch<QueuedSchedule>(params);
+    } else {
+      dispatch<DealtSchedule>(params);
+    }
+  } else if (warp == 1) {
+    Loader(params).run();
+  } else if (kFeatures.ragged) {
+    blank_rows_without_queries(params, {ptx::thread() - 64, 64});
+  }
+}
+
+FOVEAL_KERNEL(foveal_hopper, HopperParams, kVariant.threads(), 1) {
+  if (ptx::thread() == 0) init_barriers();
+  if (ptx::thread() == 32) {
+    ptx::prefetch(params.q);
+    ptx::prefetch(params.k);
+    ptx::prefetch(params.v);
+  }
+  ptx::sync_cta();
+
+  const int warp = ptx::uniform(ptx::thread() / 32);
+  if (warp < 4) {
+    ptx::shrink_registers<kProducerRegisters>();
+    produce(params, warp);
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    Consumer(params, warp - 4).attend();
+  }
+}
+
+}  // namespace foveal::cuda::hopper

@@ -1,0 +1,95 @@
+// What the host and the GPU both know of the Hopper prefill kernel.
+#pragma once
+
+#include "cuda/kernels/mask_summary.h"
+#include "cuda/kernels/state.h"
+#include "cuda/kernels/tensor_map.h"
+
+namespace foveal::cuda {
+
+// Tiles lie in shared memory as panels of 64 channels. The copy engine fills those past the head size with zeros.
+constexpr int kPanelChannels = 64, kPanelRowBytes = 128;
+constexpr int kGroupRows = 64;  // the queries of one warpgroup
+
+struct HopperVariant {
+  rules::Features features;
+  int dim, v_dim;  // rounded up to what wgmma can multiply
+  int groups;      // warpgroups of consumers
+  int keys;        // in a tile
+  int q_slots;     // tiles of Q in shared memory. With two, a piece starts under the end of the last.
+  int stages;      // tiles of K in shared memory, and as many of V
+  int overlap;     // eighths of a tile's exponentials that run under P V
+
+  bool operator==(const HopperVariant&) const = default;
+
+  constexpr bool masked() const { return features.mask != rules::Element::kNone; }
+  // The host cannot tell how long each item takes, so CTAs draw them from a queue.
+  constexpr bool queued() const { return features.ragged || masked(); }
+  // bf16 weights have the range of fp32, so a row can try to keep its first reference. A bias would often defeat that.
+  constexpr bool hopeful() const { return features.element == rules::Element::kBFloat16 && !features.logits; }
+
+  constexpr int rows() const { return kGroupRows * groups; }
+  constexpr int consumers() const { return 128 * groups; }
+  constexpr int threads() const { return consumers() + 128; }
+  constexpr int k_panels() const { return ceil_div(dim, kPanelChannels); }
+  constexpr int v_panels() const { return ceil_div(v_dim, kPanelChannels); }
+  constexpr int partial_words() const { return v_dim / 8 + 1; }  // float4s that hold a thread's unfinished rows
+
+  constexpr int shared_bytes() const {
+    const int tiles = (q_slots * rows() * k_panels() + stages * keys * (k_panels() + v_panels())) * kPanelRowBytes;
+    return tiles + rows() * staged_mask_pitch(features.mask, keys) + 1024;  // the rest: pieces and barriers
+  }
+
+  // The tiles of a sequence start this many rows before its first, so that under a causal mask the one that is not full
+  // is the cheapest. A mask's summary needs them in their places.
+  constexpr int idle_rows(int q_len) const {
+    return features.right_bound && !masked() ? (round_up(q_len, rows()) - q_len) / kGroupRows * kGroupRows : 0;
+  }
+};
+
+// An item is one tile of one head's queries. These are the tiles of keys that it visits.
+struct KeyTiles {
+  rules::Band band;  // cut to the keys that the item sees
+  int first_key;
+  int count;  // at least 1
+};
+
+// `box_keys` is the number of keys in one copy, which lie in one page.
+FOVEAL_INLINE KeyTiles key_tiles_of(const HopperVariant& variant, const rules::Problem& p, const rules::Sequence& s,
+                                    int first_row, int box_keys) {
+  const rules::Band band = rules::Band::of(p, s);
+  const Range keys = band.seen_by_any(variant.features, p, {max(first_row, 0), min(first_row + variant.rows(), s.q_len)});
+  if (keys.empty()) return {{{0, 0}, band.diagonal}, 0, 1};
+
+  // Tiles line up with the mask's summary, and boxes with pages. But a box can be cut short at only one end, so keys
+  // that all lie in one box start it.
+  const int grain = variant.masked() ? variant.keys : variant.features.paged ? box_keys : 1;
+  const bool in_one_box = grain > 1 && keys.begin / box_keys == (keys.end - 1) / box_keys;
+  const int first_key = in_one_box ? keys.begin : keys.begin / grain * grain;
+  return {{keys, band.diagonal}, first_key, ceil_div(keys.end - first_key, variant.keys)};
+}
+
+// How work is shared out when the host knows its length. A step is one key tile of one item. A job is one item, or the
+// n-th from each end, so that all jobs have about job_steps steps. The steps of the first split_jobs jobs are cut into
+// one run of run_steps per CTA; the other jobs are dealt out whole, and fill whole waves.
+struct Deal {
+  int q_tiles, items;  // per head, and in all
+  int jobs, job_steps, split_jobs, run_steps;
+};
+
+struct HopperParams {
+  // The axes are (channel, row, shift, head, batch or page), and the token is row + shift - the rows of a box. Since
+  // `row` is only as long as a box, a copy can choose where zeros take the place of what lies beyond a sequence.
+  TensorMap q, k, v;
+
+  rules::Problem problem;
+  Range q_lens;
+  int box_keys;
+  Deal deal;
+  int cached_keys;  // how many keys of one head, with their values, should share L2
+  MaskSummary summary;
+  char* partials;  // float4 [CTA, 2, partial_words, consumers], if jobs are split
+  State* state;
+};
+
+}  // namespace foveal::cuda

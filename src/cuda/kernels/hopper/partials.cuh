@@ -1,0 +1,93 @@
+// Joins the parts of an item that several CTAs share. Nobody waits: the last warp to finish its 16 rows merges them,
+// always in the same order.
+#pragma once
+
+#include "cuda/kernels/hopper/shared.cuh"
+#include "cuda/kernels/prefill/softmax.cuh"
+
+namespace foveal::cuda::hopper {
+
+// The numerators and denominators of a warp's rows, so far.
+struct Rows {
+  Softmax softmax;
+  float values[kVariant.v_dim / 2] = {};
+
+  // Whether hoping was good enough: nothing has overflowed, or will in a merge.
+  FOVEAL_INLINE bool in_range() const {
+    float size[4] = {};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kVariant.v_dim / 2; ++i) size[i % 4] += ptx::abs(values[i]);
+    const bool small_values = size[0] + size[1] + size[2] + size[3] < 0x1p120F;
+    const bool small_sums = softmax.sum[0] + softmax.sum[1] < 0x1p90F;
+    return !ptx::any(!small_values || !small_sums);
+  }
+};
+
+class Partials {
+ public:
+  FOVEAL_INLINE Partials(const HopperParams& params, int warp) : params_(params), warp_(warp) {}
+
+  // Returns whether `rows` now hold the whole item.
+  FOVEAL_INLINE bool merge(Rows& rows, int first_cta, int last_cta) const {
+    u32* counter = &params_.state->counters[last_cta * kWarps + warp_];  // every lane counts
+    const u32 others = 32 * (last_cta - first_cta);
+    const bool ends_item = ptx::cta() == last_cta;
+    int cta = last_cta;
+    if (ends_item && !ptx::any(ptx::arrivals(counter) != others)) {
+      *counter = 0;
+      --cta;
+    } else {
+      save(rows, part(ptx::cta(), ends_item));
+      if (!ptx::any(ptx::count_arrival(counter, others + 31) == others + 31)) return false;
+      ptx::sync_warp();
+      rows = {};
+    }
+    FOVEAL_NO_UNROLL
+    for (; cta >= first_cta; --cta) absorb(rows, part(cta, cta == last_cta));
+    return true;
+  }
+
+ private:
+  static constexpr int kStride = kVariant.consumers();
+
+  // A CTA's run holds the end of at most one split item, and at most one other part.
+  FOVEAL_INLINE float4* part(int cta, bool ends_item) const {
+    const int first = (2 * cta + (ends_item ? 1 : 0)) * kVariant.partial_words() * kStride;
+    return reinterpret_cast<float4*>(params_.partials) + first + 32 * warp_ + ptx::lane();
+  }
+
+  FOVEAL_INLINE static void save(const Rows& rows, float4* to) {
+    const Softmax& softmax = rows.softmax;
+    ptx::store_through_l2(to, {softmax.reference[0], softmax.reference[1], softmax.sum[0], softmax.sum[1]});
+    FOVEAL_UNROLL
+    for (int i = 0; i < kVariant.v_dim / 2; i += 4) {
+      const float* four = rows.values + i;
+      ptx::store_through_l2(to + (1 + i / 4) * kStride, {four[0], four[1], four[2], four[3]});
+    }
+  }
+
+  FOVEAL_INLINE void absorb(Rows& rows, const float4* from) const {
+    const float octaves = rules::octaves_per_score(kFeatures, params_.problem);
+    const float4 totals = ptx::load_through_l2(from);
+    Softmax part{.reference = {totals.x, totals.y}, .sum = {totals.z, totals.w}};
+    const float higher[2] = {ptx::fmax(rows.softmax.reference[0], totals.x),
+                             ptx::fmax(rows.softmax.reference[1], totals.y)};
+    rows.softmax.move_to(higher, octaves).apply_to(rows.values);
+    const Rescale rescale = part.move_to(higher, octaves);
+    rows.softmax.sum[0] += part.sum[0];
+    rows.softmax.sum[1] += part.sum[1];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kVariant.v_dim / 2; i += 4) {
+      const float4 four = ptx::load_through_l2(from + (1 + i / 4) * kStride);
+      rows.values[i] += rescale.factor[0] * four.x;
+      rows.values[i + 1] += rescale.factor[0] * four.y;
+      rows.values[i + 2] += rescale.factor[1] * four.z;
+      rows.values[i + 3] += rescale.factor[1] * four.w;
+    }
+  }
+
+  const HopperParams& params_;
+  int warp_;
+};
+
+}  // namespace foveal::cuda::hopper

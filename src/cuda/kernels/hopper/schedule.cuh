@@ -1,0 +1,179 @@
+// Which pieces a CTA works on. A whole warp runs a schedule; `next` returns false once there are no more.
+#pragma once
+
+#include "cuda/kernels/hopper/shared.cuh"
+
+namespace foveal::cuda::hopper {
+
+FOVEAL_INLINE int first_row_of(const rules::Sequence& s, int q_tile) {
+  return q_tile * kRows - kVariant.idle_rows(s.q_len);
+}
+
+FOVEAL_INLINE Piece whole_item(const HopperParams& params, const rules::Sequence& s, int head, int q_tile) {
+  const int first_row = first_row_of(s, q_tile);
+  return {.tiles = key_tiles_of(kVariant, params.problem, s, first_row, kFeatures.paged ? params.box_keys : kKeys),
+          .sequence = s.index,
+          .head = head,
+          .first_row = first_row,
+          .q_start = s.q_start,
+          .q_len = s.q_len,
+          .kv_start = s.kv_start,
+          .first_cta = 0,
+          .last_cta = 0,
+          .fault = 0};
+}
+
+// Follows the host's Deal. A CTA walks its run backwards, so the end of a split item is usually the last part done.
+class DealtSchedule {
+ public:
+  FOVEAL_INLINE explicit DealtSchedule(const HopperParams& params) : params_(params), deal_(params.deal) {
+    const int split_steps = deal_.split_jobs * deal_.job_steps, run_start = ptx::cta() * deal_.run_steps;
+    cursor_ = run_start < split_steps ? min(run_start + deal_.run_steps, split_steps)
+                                      : end_of_job(deal_.split_jobs + ptx::cta());
+  }
+
+  FOVEAL_INLINE bool next(Piece& piece) {
+    while (cursor_ != kFinished) {
+      const int end = cursor_, job = quotient(end - 1, deal_.job_steps), job_start = job * deal_.job_steps;
+      const bool split = job < deal_.split_jobs;
+      const int run_start = split ? ptx::cta() * deal_.run_steps : job_start;
+
+      // A job's items lie at its end, and the steps before them are idle.
+      int item = deal_.jobs < deal_.items ? deal_.items - 1 - job : job, item_end = job_start + deal_.job_steps;
+      if (item != job && end <= item_end - steps_of(item)) {
+        item_end -= steps_of(item);
+        item = job;
+      }
+      const int item_start = item_end - steps_of(item), begin = max(item_start, run_start);
+
+      cursor_ = item == job ? max(job_start, run_start) : begin;
+      if (cursor_ == run_start) cursor_ = end_of_job(split ? deal_.split_jobs + ptx::cta() : job + ptx::ctas());
+      if (begin >= end) continue;
+
+      piece = piece_of(item);
+      piece.tiles.first_key += (begin - item_start) * kKeys;
+      piece.tiles.count = end - begin;
+      if (split) {
+        piece.first_cta = quotient(item_start, deal_.run_steps);
+        piece.last_cta = quotient(item_end - 1, deal_.run_steps);
+      }
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  static constexpr int kFinished = -1;
+
+  FOVEAL_INLINE int end_of_job(int job) const { return job < deal_.jobs ? (job + 1) * deal_.job_steps : kFinished; }
+
+  // Items run over (sequence, KV head, query tile, head of the group): neighbours read the same keys at the same time.
+  FOVEAL_INLINE Piece piece_of(int item) const {
+    const rules::Problem& p = params_.problem;
+    const int tile = quotient(item, p.group), kv_head = quotient(tile, deal_.q_tiles);
+    const int sequence = quotient(kv_head, p.kv_heads);
+    const int head = (kv_head - sequence * p.kv_heads) * p.group + item - tile * p.group;
+    return whole_item(params_, rules::sequence_of(kFeatures, p, sequence), head, tile - kv_head * deal_.q_tiles);
+  }
+  FOVEAL_INLINE int steps_of(int item) const { return piece_of(item).tiles.count; }
+
+  const HopperParams& params_;
+  const Deal& deal_;
+  int cursor_;  // the end of the next piece, in steps since the start of job 0
+};
+
+// Draws whole items by ticket, the longest first among as many heads as L2 can hold.
+class QueuedSchedule {
+ public:
+  FOVEAL_INLINE explicit QueuedSchedule(const HopperParams& params) : params_(params) {}
+
+  FOVEAL_INLINE bool next(Piece& piece) {
+    if (drawn_ == kFinished) return false;
+    const int ticket = draw();
+    if (kFeatures.ragged ? find_among_ragged(ticket, piece) : find_among_equals(ticket, piece)) return true;
+    leave();
+    return false;
+  }
+
+ private:
+  static constexpr int kFinished = -1;
+
+  struct Place {
+    int head, q_tile;
+  };
+
+  FOVEAL_INLINE u32* tickets() const { return &params_.state->counters[0]; }
+  FOVEAL_INLINE u32* departures() const { return &params_.state->counters[1]; }
+
+  // A CTA takes its first two at once, so these are dealt: the longer the first, the shorter the second.
+  FOVEAL_INLINE int draw() {
+    if (++drawn_ <= 2) return drawn_ == 1 ? ptx::cta() : 2 * ptx::ctas() - 1 - ptx::cta();
+    const u32 ticket = ptx::lane() == 0 ? ptx::atomic_add(tickets(), 1) : 0;
+    return 2 * ptx::ctas() + ptx::uniform(static_cast<int>(ticket));
+  }
+
+  FOVEAL_INLINE void leave() {
+    drawn_ = kFinished;
+    const u32 last = ptx::ctas() - 1;
+    if (ptx::lane() == 0 && ptx::count_arrival(departures(), last) == last) *tickets() = 0;
+  }
+
+  // The item that has `after` others behind it. Counting from the end leaves the one narrow section at the start, where
+  // its long items do no harm.
+  FOVEAL_INLINE Place place(int after, int heads, int q_tiles, int keys) const {
+    const int fitting = clamp(quotient(params_.cached_keys, max(keys, 1)), 1, heads);
+    const int section_heads = min(fitting * params_.problem.group, heads);
+    const int first_head = quotient(after, section_heads * q_tiles) * section_heads;
+    const int rest = after - first_head * q_tiles, width = min(section_heads, heads - first_head);
+    const int q_tile = quotient(rest, width);
+    return {first_head + rest - q_tile * width, q_tile};
+  }
+
+  // The sequences of a head are neighbours, since they often share its bias.
+  FOVEAL_INLINE bool find_among_equals(int ticket, Piece& piece) const {
+    const rules::Problem& p = params_.problem;
+    if (ticket >= params_.deal.items) return false;
+    const Place at = place(params_.deal.items - 1 - ticket, p.batch * p.heads, params_.deal.q_tiles, p.max_kv_len);
+    const int pair = quotient(at.head, p.group), kv_head = quotient(pair, p.batch);
+    const rules::Sequence s = rules::sequence_of(kFeatures, p, pair - kv_head * p.batch);
+    piece = whole_item(params_, s, kv_head * p.group + at.head - pair * p.group, at.q_tile);
+    return true;
+  }
+
+  // Counts the tiles of 32 sequences at a time. Tickets only grow, so the count goes on from where it stopped.
+  FOVEAL_INLINE bool find_among_ragged(int ticket, Piece& piece) {
+    const rules::Problem& p = params_.problem;
+    const int tile = quotient(ticket, p.heads);
+    for (; first_sequence_ < p.batch; first_sequence_ += 32) {
+      const int index = first_sequence_ + ptx::lane();
+      const int q_len = rules::sequence_of(kFeatures, p, min(index, p.batch - 1)).q_len;
+      const int own_tiles = index < p.batch && params_.q_lens.contains(q_len) ? ceil_div(q_len, kRows) : 0;
+      const int end = tiles_before_ + sum_up_to_lane(own_tiles);
+      if (const u32 beyond = ptx::ballot(end > tile)) {
+        const int lane = ptx::lowest_bit(beyond);
+        const rules::Sequence s = rules::sequence_of(kFeatures, p, first_sequence_ + lane);
+        const int after = ptx::shuffle(end, lane) * p.heads - 1 - ticket;
+        const Place at = place(after, p.heads, ceil_div(s.q_len, kRows), s.keys.size());
+        piece = whole_item(params_, s, at.head, at.q_tile);
+        return true;
+      }
+      tiles_before_ = ptx::shuffle(end, 31);
+    }
+    return false;
+  }
+
+  FOVEAL_INLINE static int sum_up_to_lane(int x) {
+    FOVEAL_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int below = ptx::shuffle(x, (ptx::lane() - distance) & 31);
+      x += ptx::lane() >= distance ? below : 0;
+    }
+    return x;
+  }
+
+  const HopperParams& params_;
+  int drawn_ = 0;
+  int first_sequence_ = 0, tiles_before_ = 0;
+};
+
+}  // namespace foveal::cuda::hopper

@@ -58,7 +58,8 @@ struct KeyTiles {
 FOVEAL_INLINE KeyTiles key_tiles_of(const HopperVariant& variant, const rules::Problem& p, const rules::Sequence& s,
                                     int first_row, int box_keys) {
   const rules::Band band = rules::Band::of(p, s);
-  const Range keys = band.seen_by_any(variant.features, p, {max(first_row, 0), min(first_row + variant.rows(), s.q_len)});
+  const Range keys =
+      band.seen_by_any(variant.features, p, {max(first_row, 0), min(first_row + variant.rows(), s.q_len)});
   if (keys.empty()) return {{{0, 0}, band.diagonal}, 0, 1};
 
   // Tiles line up with the mask's summary, and boxes with pages. But a box can be cut short at only one end, so keys

@@ -97,7 +97,8 @@ class Consumer {
     pin(scores, kEarly);
     pin(rows.softmax.sum);
 
-    ptx::wait(shared().v_stages[v.index].full, v.parity);  // without a loop here, ptxas lifts the wait above the weights
+    ptx::wait(shared().v_stages[v.index].full,
+              v.parity);  // without a loop here, ptxas lifts the wait above the weights
     ptx::wait_products<0>();
     release_values(v, rows);
     rows.softmax.weigh<kEarly, kKeys / 2>(scores, octaves());

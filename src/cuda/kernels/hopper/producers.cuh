@@ -36,7 +36,7 @@ FOVEAL_INLINE void load_queries(const HopperParams& params, const Piece& piece, 
   FOVEAL_NO_UNROLL
   for (int row = 0; row < kRows; row += kGroupRows) {
     const int first = piece.first_row + row;
-    const rules::Slot from{params.problem.q.batch ? piece.sequence : 0, piece.q_start + first};
+    const rules::Slot from{piece.sequence, piece.q_start + first};
     Box::of(from, piece.head, kGroupRows, {-first, piece.q_len - first}).load(shared().q[slot], row, params.q, ready);
   }
 }
@@ -122,8 +122,8 @@ class Loader {
   template <bool kIsKey>
   FOVEAL_INLINE void load_tile(Piece& piece, int kv_head, Note note) {
     const int rows = kFeatures.paged ? params_.box_keys : kKeys, first_row = kFeatures.paged ? ptx::lane() * rows : 0;
-    const Box box = box_of(piece, kv_head, piece.tiles.first_key + note.tile.index * kKeys + first_row, rows,
-                           first_row < kKeys);
+    const Box box =
+        box_of(piece, kv_head, piece.tiles.first_key + note.tile.index * kKeys + first_row, rows, first_row < kKeys);
     const Stage stage = (kIsKey ? k_stages_ : v_stages_).next();
     Handover& handover = (kIsKey ? shared().k_stages : shared().v_stages)[stage.index];
     ptx::wait(handover.empty, stage.parity ^ 1);
@@ -148,9 +148,10 @@ class Loader {
     const rules::Problem& p = params_.problem;
     const Range wanted{piece.tiles.band.keys.begin - key, piece.tiles.band.keys.end - key};
     const Box zeros{rows, 0, 0, 0};
-    if (kFeatures.paged && (!in_tile || wanted.begin >= rows || wanted.end <= 0)) return zeros;  // its page may be stale
+    if (kFeatures.paged && (!in_tile || wanted.begin >= rows || wanted.end <= 0))
+      return zeros;  // its page may be stale
 
-    const rules::Slot slot = rules::slot_of(kFeatures, p, p.kv_offsets ? 0 : piece.sequence, piece.kv_start, key);
+    const rules::Slot slot = rules::slot_of(kFeatures, p, piece.sequence, piece.kv_start, key);
     if (rules::exists(kFeatures, p, slot)) return Box::of(slot, kv_head, rows, wanted);
     piece.fault = rules::kBadPage;
     report(params_.state, rules::kBadPage);

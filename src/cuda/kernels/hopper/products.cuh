@@ -38,8 +38,8 @@ FOVEAL_INLINE void issue_scores(Scores& scores, int group, int q_slot, int k_sta
   FOVEAL_UNROLL
   for (int step = 0; step < kVariant.dim / 16; ++step) {
     const int panel = step / 4, bytes = step % 4 * 32;
-    ptx::multiply_transposed<kType>(scores, q.at(panel * kQueryPanelBytes + bytes), k.at(panel * kKeyPanelBytes + bytes),
-                                    step > 0);
+    ptx::multiply_transposed<kType>(scores, q.at(panel * kQueryPanelBytes + bytes),
+                                    k.at(panel * kKeyPanelBytes + bytes), step > 0);
   }
   ptx::commit_products();
 }

@@ -1,0 +1,26 @@
+// The Hopper prefill kernel, which takes 16-bit problems that the copy engine can read. See cuda/family.h.
+#pragma once
+
+#include "cuda/family.h"
+#include "cuda/hopper_deal.h"
+#include "cuda/mask_summary.h"
+
+namespace foveal::cuda {
+
+struct HopperPlan {
+  HopperVariant variant;
+  Range q_lens;
+  Deal deal;
+  int ctas;
+  int box_keys, cached_keys;  // as in HopperParams
+  MaskSummaryPlan summary;
+  std::size_t workspace_bytes;
+};
+
+const char* hopper_obstacle(const rules::Problem& problem, const Target& target);
+HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens);
+void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime);
+std::string describe(const HopperPlan& plan);
+KernelSource source_of(const HopperVariant& variant);
+
+}  // namespace foveal::cuda

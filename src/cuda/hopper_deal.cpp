@@ -1,0 +1,61 @@
+#include "cuda/hopper_deal.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kSplitCost = 2;  // steps that a cut must save to pay for its partial result
+constexpr int kMostParts = 8;  // of a job, since one warp merges them all
+
+int steps_of(const HopperVariant& variant, const rules::Problem& problem, int q_tile) {
+  const rules::Sequence longest{.index = 0,
+                                .q_start = 0,
+                                .q_len = problem.max_q_len,
+                                .kv_start = 0,
+                                .keys = {0, problem.max_kv_len},
+                                .fault = 0,
+                                .rows = 0};
+  const int first_row = q_tile * variant.rows() - variant.idle_rows(problem.max_q_len);
+  return key_tiles_of(variant, problem, longest, first_row, variant.keys).count;
+}
+
+DealPlan whole(Deal deal, int most_ctas) {
+  return {deal, min(deal.jobs, most_ctas), i64{ceil_div(deal.jobs, most_ctas)} * deal.job_steps};
+}
+
+// It cuts the last two waves rather than one, so that each job is cut at most once.
+DealPlan split(Deal deal, int most_ctas) {
+  deal.split_jobs = deal.jobs < most_ctas ? deal.jobs : most_ctas + deal.jobs % most_ctas;
+  const i64 steps = i64{deal.split_jobs} * deal.job_steps;
+  deal.run_steps = max(static_cast<int>(ceil_div<i64>(steps, most_ctas)), ceil_div(deal.job_steps, kMostParts));
+  const int ctas = deal.jobs > deal.split_jobs ? most_ctas : static_cast<int>(ceil_div<i64>(steps, deal.run_steps));
+  const i64 waves = (deal.jobs - deal.split_jobs) / most_ctas;
+  return {deal, ctas, waves * deal.job_steps + deal.run_steps + kSplitCost};
+}
+
+DealPlan shorter(const DealPlan& a, const DealPlan& b) { return b.steps < a.steps ? b : a; }
+
+}  // namespace
+
+DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas) {
+  const int q_tiles = max(ceil_div(problem.max_q_len, variant.rows()), 1);
+  const i64 all_tiles = problem.q_offsets
+                            ? min<i64>(i64{problem.batch} * q_tiles, problem.batch + problem.q_rows / variant.rows())
+                            : i64{problem.batch} * q_tiles;
+  const auto items = static_cast<int>(all_tiles * problem.heads);
+
+  int longest = 0, longest_pair = 0;
+  for (int tile = 0; 2 * tile < q_tiles; ++tile) {
+    const int first = steps_of(variant, problem, tile), last = steps_of(variant, problem, q_tiles - 1 - tile);
+    longest = max(longest, max(first, last));
+    longest_pair = max(longest_pair, first + last);
+  }
+
+  const auto best_of = [&](int jobs, int job_steps) {
+    const Deal deal{q_tiles, items, jobs, job_steps, 0, 1};
+    return variant.queued() ? whole(deal, most_ctas) : shorter(whole(deal, most_ctas), split(deal, most_ctas));
+  };
+  const DealPlan alone = best_of(items, longest);
+  return items > 1 ? shorter(alone, best_of(ceil_div(items, 2), longest_pair)) : alone;
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,18 @@
+// Shares out the work of the Hopper kernel among its CTAs, from lengths that the host knows.
+#pragma once
+
+#include "cuda/kernels/hopper.h"
+
+namespace foveal::cuda {
+
+struct DealPlan {
+  Deal deal;
+  int ctas;
+  i64 steps;  // of the busiest CTA, with what its pieces and their merging cost
+};
+
+// The shortest of up to four deals: items alone or in pairs, and jobs whole or split. A ragged problem is taken at its
+// upper bounds.
+DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas);
+
+}  // namespace foveal::cuda

@@ -1,0 +1,29 @@
+// Which kernels a call runs. Planning reads no tensor and needs no GPU.
+#pragma once
+
+#include <optional>
+
+#include "cuda/decode.h"
+#include "cuda/hopper.h"
+#include "cuda/portable.h"
+#include "cuda/prepare.h"
+
+namespace foveal::cuda {
+
+// The launches, in order. Decode takes the sequences with few queries, and one of the prefill kernels the others.
+struct Plan {
+  std::optional<DecodePlan> decode{};
+  std::optional<PreparePlan> prepare{};
+  std::optional<HopperPlan> hopper{};
+  std::optional<PortablePlan> portable{};
+
+  const char* why_not_decode = nullptr;
+  const char* why_not_hopper = nullptr;
+  std::size_t workspace_bytes = 0;
+};
+
+Plan plan_call(const rules::Problem& problem, const Target& target);
+void run(const Plan& plan, const rules::Problem& problem, const Runtime& runtime);
+std::string describe(const Plan& plan);
+
+}  // namespace foveal::cuda

@@ -1,0 +1,35 @@
+"""Strided tensors between guard bands. Every byte around and between their elements is 0xFF, which is NaN."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+GUARD_BYTES = 1024
+
+
+def guarded(values: Tensor, order: Sequence[int], gaps: Sequence[int], offset: int = 0) -> Tensor:
+    """A copy whose axes are nested in `order`, outermost first, and are each longer in memory by their gap."""
+    strides, span = [0] * values.ndim, 1
+    for axis in reversed(order):
+        strides[axis] = span
+        span *= max(values.shape[axis], 1) + gaps[axis]
+    size = values.element_size()
+    memory = torch.full(((offset + span) * size + 2 * GUARD_BYTES,), 0xFF, dtype=torch.uint8)
+    return memory.view(values.dtype).as_strided(values.shape, strides, GUARD_BYTES // size + offset).copy_(values)
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """Every byte of the allocation."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def duplicate(tensor: Tensor, device: str) -> Tensor:
+    """A copy with the same strides, gaps and guard bands."""
+    memory = memory_of(tensor).to(device, copy=True)
+    return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """A view that compares and copies NaN like any other value."""
+    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()])

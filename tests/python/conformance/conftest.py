@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("conformance").addoption
+    add("--variants", type=int, help="how many variants the conformance suite draws on each backend")
+    add("--shapes", type=int, help="how many cases it draws of each variant")
+    add("--draw", type=int, default=0, help="the seed of both draws")
+    add("--shrink", action="store_true", help="shrink a GPU kernel's failing case too, which costs compiles")
+
+
+@pytest.fixture(autouse=True)
+def _share_the_cores():
+    """Workers that each spin a thread per core would mostly wait for one another."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")), 1))
+    yield
+    torch.set_num_threads(threads)

@@ -1,0 +1,106 @@
+"""Drawn cases, on every backend. `verify(case)` repeats one that fails."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+import foveal
+from conformance.strategies import cases, variants
+from foveal._backend import available
+from foveal.check import plain, verify
+from foveal.check.call import lay_out
+from foveal.check.data import generate
+from foveal.check.judge import reference_result
+
+
+@dataclass(frozen=True)
+class Scale:
+    variants: int
+    shapes: int
+    budget: int  # multiplications in a case
+
+
+SCALES = {
+    "test_reference": Scale(variants=32, shapes=3, budget=4_000_000),
+    "test_cpu": Scale(variants=40, shapes=8, budget=30_000_000),
+    "test_emulated": Scale(variants=27, shapes=8, budget=30_000_000),
+    "test_gpu": Scale(variants=32, shapes=10, budget=500_000_000),
+}
+
+
+def pytest_generate_tests(metafunc):
+    option = metafunc.config.getoption
+    drawn = variants(option("variants") or SCALES[metafunc.function.__name__].variants, option("draw"))
+    metafunc.parametrize("variant", drawn, ids=["-".join(variant.values()) for variant in drawn])
+
+
+@pytest.fixture
+def for_each_case(request, variant):
+    scale, option = SCALES[request.function.__name__], request.config.getoption
+
+    def run(test, shrink=True):
+        phases = [Phase.generate, Phase.shrink] if shrink or option("shrink") else [Phase.generate]
+
+        @seed(f"{option('draw')} {variant}")
+        @settings(
+            max_examples=(option("shapes") or scale.shapes) + 1,  # the first is always the smallest
+            phases=phases,
+            database=None,
+            deadline=None,
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(cases(variant, scale.budget))
+        def check(case):
+            test(case)
+
+        check()
+
+    return run
+
+
+def backend_of(variant):
+    return "cuda-" + variant["kernel"].removesuffix("_decode")
+
+
+def test_reference(for_each_case):
+    def test(case):
+        data = generate(case, torch.Generator().manual_seed(case.seed))
+        expected = plain.attend(data, torch.float64)
+        out, lse = reference_result(lay_out(data))
+        torch.testing.assert_close(out, expected.out[data.is_query], rtol=1e-9, atol=1e-9)
+        torch.testing.assert_close(lse, expected.lse[data.is_query], rtol=1e-7, atol=1e-7)  # stored in float32
+        with foveal.use_backend("reference"):
+            verify(case)
+
+    for_each_case(test)
+
+
+def test_cpu(for_each_case):
+    with foveal.use_backend("cpu"):
+        for_each_case(verify)
+
+
+@pytest.mark.emulated
+def test_emulated(for_each_case, variant):
+    from emulator import emulate
+
+    def test(case):
+        with emulate(backend_of(variant), seed=case.seed, sms=SMS[case.seed % len(SMS)]):
+            verify(case)
+
+    for_each_case(test, shrink=False)
+
+
+SMS = 4, 3, 7, 1, 24
+
+
+@pytest.mark.gpu
+def test_gpu(for_each_case, variant):
+    backend = backend_of(variant)
+    if (backend, "cuda") not in available():
+        pytest.skip(f"no GPU here runs {backend}")
+    with foveal.use_backend(backend):
+        for_each_case(lambda case: verify(case, "cuda"), shrink=False)

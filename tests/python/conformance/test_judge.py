@@ -1,0 +1,130 @@
+"""The judge must notice small faults. Each here is planted around a correct backend."""
+
+import argparse
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+import foveal
+from conformance.strategies import AXES, possible, variants
+from conformance.test_drawn import SCALES
+from conformance.variants import pairs_of
+from foveal import check
+from foveal.check import Case, ConformanceError, verify
+from foveal.check.features import FEATURES
+
+PROMPT = Case(q_lens=(40,), kv_lens=(900,), group=2, causal=True, lse=False)
+STEP = Case(q_lens=(1, 1), kv_lens=(37, 3000), cache="paged", causal=True, rope="neox", rope_dim=64)
+
+
+def one_key_too_many(attend, *tensors, **options):
+    attend(*tensors, **options | {"causal": False, "window": (None, 1)})
+
+
+def one_row_too_large(attend, *tensors, out, **options):
+    attend(*tensors, out=out, **options)
+    out[0, 17, 1] *= 1.04
+
+
+def every_row_a_little_wrong(attend, *tensors, out, **options):
+    attend(*tensors, out=out, **options)
+    out *= 1 + 3e-6
+
+
+def one_row_unwritten(attend, *tensors, out, **options):
+    out[:, 1:] = attend(*tensors, **options)[:, 1:]
+
+
+def write_past_the_end(attend, *tensors, out, **options):
+    attend(*tensors, out=out, **options)
+    out.as_strided([out.numel() + 1], [1])[-1] = 0
+
+
+def input_changed(attend, q, *tensors, **options):
+    attend(q, *tensors, **options)
+    q[0, 0, 0, 0] = 0
+
+
+def bits_vary(attend, *tensors, out, **options):
+    attend(*tensors, out=out, **options)
+    out.view(torch.int16)[0, 0, 0] ^= torch.randint(2, out.shape[-1:], dtype=torch.int16)
+
+
+def spare_rows_left_alone(attend, *tensors, out, **options):
+    out[:, :40] = attend(*tensors, **options)[:, :40]
+
+
+def first_key_dropped(attend, *tensors, **options):
+    attend(*tensors, **options | {"window": 2999})
+
+
+def page_tail_read(attend, q, k, v, cache, **options):
+    attend(q, k, v, foveal.KVCache(cache.k, cache.v, cache.lengths + 1, page_table=cache.page_table), **options)
+
+
+def key_appended_unrotated(attend, q, k, v, cache, **options):
+    attend(q, k, v, cache, **options)
+    attend(q, k, v, cache)
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "message"),
+    [
+        (one_key_too_many, PROMPT, "out is wrong"),
+        (one_row_too_large, PROMPT, r"out is wrong in 1 of 80 rows, from .* \(0, 17, 1\)"),
+        (every_row_a_little_wrong, replace(PROMPT, dtype="float32"), "relative L2 error"),
+        (one_row_unwritten, PROMPT, "out is wrong in 2 of"),
+        (write_past_the_end, PROMPT, "2 stray bytes were written in or around out"),
+        (input_changed, PROMPT, "in or around q"),
+        (bits_vary, PROMPT, "other bits"),
+        (spare_rows_left_alone, replace(PROMPT, rows="padded", spare=1), "not zero in the rows"),
+        (first_key_dropped, replace(STEP, rope=None), "lse is wrong in 1 of"),
+        (page_tail_read, replace(STEP, kv_lens=(37, 5), spare=3, rope=None), "out is wrong"),
+        (key_appended_unrotated, STEP, "appended to the K cache"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_is_found(monkeypatch, fault, case, message):
+    verify(case)
+    name = "cached_attention" if case.cache else "attention"
+    attend = getattr(foveal, name)
+
+    def faulty(q, *tensors, **options):
+        is_reference = q.dtype == torch.float64
+        return attend(q, *tensors, **options) if is_reference else fault(attend, q, *tensors, **options)
+
+    monkeypatch.setattr(foveal, name, faulty)
+    with pytest.raises(ConformanceError, match=message) as failure:
+        verify(case)
+    assert eval(str(failure.value).splitlines()[-1]) == case
+
+
+def test_every_backend_gets_every_possible_pair_of_choices():
+    every = (dict(zip(AXES, choices, strict=True)) for choices in itertools.product(*AXES.values()))
+    wanted = set().union(*(pairs_of(variant) for variant in every if possible(variant)))
+    fewest = min(scale.variants for scale in SCALES.values())
+    assert wanted - set().union(*map(pairs_of, variants(fewest))) == set()
+
+
+def run_check(*arguments):
+    parser = argparse.ArgumentParser()
+    check.add_arguments(parser)
+    return check.run(parser.parse_args(arguments))
+
+
+def test_the_command_prints_a_verdict_for_each_feature(capsys):
+    assert run_check("--backends", "cpu") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.removesuffix("ok").strip() for line in lines[1:-2]] == list(FEATURES)
+    assert lines[-1] == f"{len(FEATURES)} of {len(FEATURES)} passed"
+
+
+def test_the_command_reports_a_failure(monkeypatch, capsys):
+    monkeypatch.setattr(check, "FEATURES", {"causal": PROMPT})
+    monkeypatch.setattr(foveal, "attention", lambda *tensors, **options: None)
+    assert run_check("--backends", "cpu") == 1
+    printed = capsys.readouterr().out
+    assert "FAILED" in printed
+    assert repr(PROMPT) in printed

@@ -1,0 +1,103 @@
+"""Races Foveal against every peer that is installed."""
+
+import argparse
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from foveal import _core
+from foveal.bench import workloads
+from foveal.bench.contenders import PEER_NAMES, Contender, foveal_on, installed_peers
+from foveal.bench.measure import compile_ahead, measure
+from foveal.bench.report import CsvFile, Table, name_of
+from foveal.bench.workloads import Workload
+
+__all__ = ["add_arguments", "run"]
+
+DEFAULT_DTYPES = {"cuda": ["bfloat16"], "cpu": ["float32", "bfloat16"]}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("rows", nargs="*", help="suites, or rows by name or pattern (default: all GPU rows, or with no GPU suite cpu)")
+    add("--peers", nargs="*", choices=PEER_NAMES, help="default: all that are installed")
+    add("--backends", nargs="+", choices=["auto", "cpu", "cuda-portable", "cuda-hopper"], default=["auto"])
+    add(
+        "--dtypes",
+        nargs="+",
+        choices=["bfloat16", "float16", "float32"],
+        help="default: bfloat16; on a CPU float32 too",
+    )
+    add("--rounds", type=int, default=7, help="of which the median counts (default: 7)")
+    add("--round-ms", type=float, default=25, help="each contender's time in a round (default: 25)")
+    add("--workloads", type=Path, default=workloads.BUILT_IN, help="a CSV file of rows to use in place of Foveal's")
+    add("--csv", type=Path, default=Path("foveal-bench.csv"), help="where results go (default: foveal-bench.csv)")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if Foveal failed or was wrong on any row."""
+    if args.rounds < 1:
+        raise ValueError(f"--rounds is {args.rounds}; use at least 1")
+    chosen = _choose(workloads.read(args.workloads), args.rows)
+    devices = {workload.device for workload in chosen}
+    ours = {device: _ours(args.backends, device) for device in devices}
+    peers = _peers(args.peers, devices)
+    rows = [(w, getattr(torch, dtype)) for w in chosen for dtype in args.dtypes or DEFAULT_DTYPES[w.device]]
+
+    failures = []
+    with args.csv.open("w", newline="") as file:
+        results_file = CsvFile(file)
+        print(_core.describe_machine().strip(), f"torch {torch.__version__}", sep="\n", flush=True)
+        if "cuda" in devices:
+            print(f"cuDNN {torch.backends.cudnn.version()}\nCompiling kernels", flush=True)
+            compile_ahead([(w, dtype, c) for w, dtype in rows if w.device == "cuda" for c in ours["cuda"].values()])
+        for suite, device in dict.fromkeys((w.suite, w.device) for w in chosen):
+            table = Table(suite, list(ours[device]), list(peers[device]))
+            for number, (workload, dtype) in enumerate(rows, 1):
+                if workload.suite != suite:
+                    continue
+                label = f"{workload.name} {name_of(dtype)}"
+                table.begin_row(f"{number:2}/{len(rows)} {label}")
+                results = measure(workload, dtype, ours[device] | peers[device], args.rounds, args.round_ms)
+                table.end_row(workload, dtype, results)
+                results_file.add(workload, dtype, results)
+                failures += [f"{label}, {name}: {results[name].note}" for name in ours[device] if results[name].note]
+            table.print_means()
+    print("", *failures, f"Wrote {args.csv}, which also says why a peer has no time.", sep="\n")
+    return 1 if failures else 0
+
+
+def _choose(known: list[Workload], patterns: list[str]) -> list[Workload]:
+    has_gpu = torch.cuda.is_available()
+
+    def matches(workload: Workload, pattern: str) -> bool:
+        return workload.suite == pattern or fnmatchcase(workload.name, pattern)
+
+    for pattern in patterns:
+        if not any(matches(workload, pattern) for workload in known):
+            suites = ", ".join(dict.fromkeys(workload.suite for workload in known))
+            raise ValueError(f"no row matches {pattern!r}; use a suite ({suites}) or a row such as {known[0].name}")
+    chosen = [w for w in known if any(matches(w, pattern) for pattern in patterns)]
+    chosen = chosen or [w for w in known if w.device == ("cuda" if has_gpu else "cpu")] or known
+    if not has_gpu and (needy := [w.name for w in chosen if w.device == "cuda"]):
+        raise ValueError(f"row {needy[0]} needs a GPU, and torch finds none; use the suite cpu")
+    return chosen
+
+
+def _ours(backends: list[str], device: str) -> dict[str, Contender]:
+    fitting = [backend for backend in backends if backend == "auto" or backend.startswith(device)]
+    if not fitting:
+        raise ValueError(f"--backends is {' '.join(backends)}, but some rows run on {device}; add auto")
+    return {"foveal" if backend == "auto" else backend: partial(foveal_on, backend) for backend in fitting}
+
+
+def _peers(names: list[str] | None, devices: set[str]) -> dict[str, dict[str, Contender]]:
+    installed = {device: installed_peers(device) for device in devices}
+    if names is None:
+        return installed
+    usable = [name for name in PEER_NAMES if any(name in peers for peers in installed.values())]
+    if missing := [name for name in names if name not in usable]:
+        raise ValueError(f"peer {missing[0]} is not installed for these rows; use some of {', '.join(usable)}")
+    return {device: {name: peers[name] for name in names if name in peers} for device, peers in installed.items()}

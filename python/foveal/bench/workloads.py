@@ -1,0 +1,88 @@
+"""The rows of workloads.csv."""
+
+import csv
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BUILT_IN = Path(__file__).with_name("workloads.csv")
+MASKS = ("none", "causal", "window", "padding", "documents", "bias", "ragged")
+DOCUMENTS = 8
+MOST_DECODE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Workload:
+    suite: str
+    name: str
+    batch: int
+    q_len: int
+    kv_len: int  # with the new tokens
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    v_dim: int
+    mask: str  # one of MASKS; "window" is followed by its size
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.suite == "cpu" else "cuda"
+
+    @property
+    def window(self) -> int | None:
+        return int(self.mask.removeprefix("window")) if self.mask.startswith("window") else None
+
+    @property
+    def causal(self) -> bool:
+        """Whether a causal flag and `window` say all there is to say of the mask."""
+        return self.mask in ("causal", "ragged") or self.window is not None
+
+    @property
+    def decodes(self) -> bool:
+        return self.mask == "ragged" or (self.causal and self.q_len <= MOST_DECODE_TOKENS)
+
+    def length(self, sequence: Tensor) -> Tensor | int:
+        return torch.where(sequence == 0, self.kv_len, 128 * sequence) if self.mask == "ragged" else self.kv_len
+
+    def lengths(self) -> Tensor:
+        return torch.as_tensor(self.length(torch.arange(self.batch))).expand(self.batch)
+
+    def key_range(self, sequence: Tensor, row: Tensor) -> tuple[Tensor | int, Tensor | int]:
+        """A query sees the keys from the first of these up to the second."""
+        own_key = row + self.length(sequence) - self.q_len
+        if self.mask == "padding":
+            return 0, self.kv_len * (4 - sequence % 4) // 4
+        if self.mask == "documents":
+            return own_key - own_key % (self.kv_len // DOCUMENTS), own_key + 1
+        if self.window:
+            return (own_key + 1 - self.window).clamp(min=0), own_key + 1
+        return 0, own_key + 1 if self.causal else self.kv_len
+
+    def sees(self, sequence: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        begin, end = self.key_range(sequence, row)
+        return (key >= begin) & (key < end)
+
+    def rate(self, microseconds: float, dtype: torch.dtype) -> tuple[float, str]:
+        """Bytes of the cache for decode, and else the operations of the visible pairs."""
+        channels = self.head_dim + self.v_dim
+        if self.decodes:
+            return int(self.lengths().sum()) * self.kv_heads * channels * dtype.itemsize / microseconds / 1e3, "GB/s"
+        begin, end = self.key_range(torch.arange(self.batch)[:, None], torch.arange(self.q_len))
+        pairs = int(torch.as_tensor(end - begin).clamp(min=0).expand(self.batch, self.q_len).sum())
+        gigaflops = 2 * pairs * self.q_heads * channels / microseconds / 1e3
+        return (gigaflops, "GFLOP/s") if self.device == "cpu" else (gigaflops / 1e3, "TFLOP/s")
+
+
+def read(path: Path) -> list[Workload]:
+    rows = csv.DictReader(path.read_text().splitlines())
+    types: dict[str, Any] = {field.name: field.type for field in fields(Workload)}
+    if missing := [name for name in types if name not in (rows.fieldnames or [])]:
+        raise ValueError(f"{path} lacks the columns {', '.join(missing)}")
+    workloads = [Workload(**{name: parse(row[name]) for name, parse in types.items()}) for row in rows]
+    for workload in workloads:
+        if ("window" if workload.window else workload.mask) not in MASKS:
+            raise ValueError(f"the mask of {workload.name} is {workload.mask!r}; use one of {', '.join(MASKS)}")
+    return workloads

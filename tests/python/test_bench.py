@@ -1,0 +1,117 @@
+import argparse
+import csv
+import math
+
+import pytest
+import torch
+
+import foveal
+from foveal import bench
+from foveal.bench import workloads
+from foveal.bench.contenders import foveal_on
+from foveal.bench.inputs import Inputs
+from foveal.bench.measure import measure
+
+ROWS = """\
+suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask
+{0},full,2,48,80,4,2,32,32,none
+{0},prompt,1,64,64,4,4,32,32,causal
+{0},chunk,1,32,96,4,2,32,32,causal
+{0},local,1,64,64,2,2,32,32,window16
+{0},padded,4,32,32,2,2,32,32,padding
+{0},documents,1,64,64,2,2,32,32,documents
+{0},bias,2,32,32,2,2,32,32,bias
+{0},step,2,1,50,4,2,32,32,causal
+{0},draft,2,4,50,4,2,32,32,causal
+{0},ragged,3,1,300,4,2,32,32,ragged
+"""
+BUILT_IN = {workload.name: workload for workload in workloads.read(workloads.BUILT_IN)}
+NEEDS_GPU = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.fixture
+def run_bench(tmp_path):
+    """Returns the exit status, and the lines of the CSV file by row and contender."""
+
+    def run(*arguments, suite="cpu"):
+        (tmp_path / "rows.csv").write_text(ROWS.format(suite))
+        parser = argparse.ArgumentParser()
+        bench.add_arguments(parser)
+        files = f"--workloads={tmp_path / 'rows.csv'}", f"--csv={tmp_path / 'results.csv'}"
+        status = bench.run(parser.parse_args([*arguments, *files, "--rounds=1", "--round-ms=0", "--dtypes=bfloat16"]))
+        lines = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
+        return status, {(line["name"], line["contender"]): line for line in lines}
+
+    return run
+
+
+@pytest.mark.parametrize("suite", ["cpu", pytest.param("gpu", marks=NEEDS_GPU)])
+def test_every_kind_of_row_is_checked_and_timed(run_bench, capsys, suite):
+    status, results = run_bench(suite, "--peers", "math", suite=suite)
+    assert status == 0
+    assert results.pop(("ragged", "math"))["note"] == "ValueError: needs sequences of one length"
+    assert len(results) == 19
+    assert all(line["status"] == "ok" and float(line["microseconds"]) > 0 for line in results.values())
+    assert "x best peer (9 of 10 rows)" in capsys.readouterr().out
+
+
+def test_a_wrong_result_is_not_timed(run_bench, monkeypatch, capsys):
+    attention = foveal.attention
+    monkeypatch.setattr(foveal, "attention", lambda *tensors, **options: attention(*tensors))
+    status, results = run_bench("prom*", "--peers", "flash")
+    assert status == 1
+    assert [(line["status"], bool(line["microseconds"])) for line in results.values()] == [
+        ("wrong", False),
+        ("ok", True),
+    ]
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_a_nan_outside_the_sample_is_wrong():
+    inputs = Inputs(workloads.Workload("cpu", "long", 1, 2000, 8, 1, 1, 8, 8, "none"), torch.float32)
+    out = foveal_on("cpu", inputs)(0)
+    error, limit = inputs.error(out)
+    assert error < limit
+    out[0, 1234] = math.nan
+    assert inputs.error(out)[0] == math.inf
+
+
+def test_decode_visits_its_copies_of_the_cache_in_turn():
+    visited = []
+
+    def recording(inputs):
+        run = foveal_on("cpu", inputs)
+        return lambda copy: visited.append(copy) or run(copy)
+
+    workload = workloads.Workload("cpu", "step", 1, 1, 20, 2, 1, 8, 8, "causal")
+    assert measure(workload, torch.float32, {"foveal": recording}, rounds=3, round_ms=0)["foveal"].status == "ok"
+    assert visited == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "work", "unit"),
+    [
+        ("mla-prefill", 2 * 32 * (192 + 128) * 4096 * 4097 // 2, "TFLOP/s"),
+        ("gemma-window", 2 * 16 * 512 * (8192 * 1024 - 1024 * 1023 // 2), "TFLOP/s"),
+        ("key-padding", 2 * 24 * 256 * 4096 * (4096 + 3072 + 2048 + 1024), "TFLOP/s"),
+        ("documents", 2 * 16 * 256 * 8 * 1024 * 1025 // 2, "TFLOP/s"),
+        ("llama8b-ragged", 2 * 8 * 256 * (65536 + 128 * 31 * 32 // 2), "GB/s"),
+    ],
+)
+def test_rates_count_only_visible_work(name, work, unit):
+    per_second = work / (1e12 if unit == "TFLOP/s" else 1e9)
+    assert BUILT_IN[name].rate(1e6, torch.bfloat16) == (pytest.approx(per_second), unit)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "no row matches 'nothing'; use a suite \\(cpu\\)"),
+        (["--peers", "cudnn"], "peer cudnn is not installed for these rows; use some of flash, math, flex"),
+        (["--backends", "cuda-hopper"], "some rows run on cpu"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_file_is_written(run_bench, tmp_path, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        run_bench(*arguments)
+    assert not (tmp_path / "results.csv").exists()

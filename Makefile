@@ -58,8 +58,9 @@ configure: $(ENVIRONMENT)
 # pip brings the dependencies and the `foveal` command. The extension comes from the build above, so it is built once.
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
-	.venv/bin/pip install --progress-bar off --disable-pip-version-check --config-settings wheel.cmake=false \
-	    --editable '.[test,lint]' cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc
+	.venv/bin/pip install --quiet --upgrade pip
+	.venv/bin/pip install --config-settings wheel.cmake=false --editable '.[test,lint]' \
+	    cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc
 	touch $@
 
 clean:

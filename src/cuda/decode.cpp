@@ -36,13 +36,23 @@ std::optional<DecodeVariant> with_ring(DecodeVariant variant, const GpuInfo& gpu
   return std::nullopt;
 }
 
+bool has_cheap_addresses(rules::Problem p) {
+  bool fit = true;
+  for_each_stride(p, [&](i64 stride) { fit &= stride == static_cast<u32>(stride); });
+  return fit && (!p.features.paged || p.page_table.page_shift >= 0);
+}
+
 DecodeVariant variant_without_ring(const rules::Problem& p, int row_tiles) {
   return {.features = p.features,
           .dim = p.dim,
           .v_dim = p.v_dim,
           .appends = p.new_k.data != nullptr,
-          .plain_lengths = !p.q_offsets && !p.kv_offsets && !p.q_lengths && !p.left_padding,
+          .has_q_offsets = static_cast<bool>(p.q_offsets),
+          .has_q_lengths = static_cast<bool>(p.q_lengths),
+          .has_cache_lengths = static_cast<bool>(p.cache_lengths),
+          .has_left_padding = static_cast<bool>(p.left_padding),
           .scattered = p.features.paged && p.page_table.page_size % kDecodeTileKeys != 0,
+          .cheap_addresses = has_cheap_addresses(p),
           .row_tiles = row_tiles,
           .warps = 0,
           .stages = 0,
@@ -88,6 +98,8 @@ const char* decode_obstacle(const rules::Problem& p, const Target& target) {
       !aligned(p.new_v, p.v_dim) || !aligned(p.out, p.v_dim)) {
     return "rows must be contiguous and aligned to 16 bytes";
   }
+  if (p.kv_rows == 0) return "there are no keys";
+  if (p.features.rope != rules::RopeStyle::kNone && p.rope_positions == 0) return "the RoPE table is empty";
   if (p.heads > kMostHeads) return "there are more than 8192 heads";
   const std::optional<DecodeVariant> largest = with_ring(variant_without_ring(p, most_row_tiles(p)), target.gpu);
   if (!largest) return "a tile of these head sizes does not fit in shared memory";
@@ -170,8 +182,12 @@ KernelSource source_of(const DecodeVariant& v) {
                          {"dim", v.dim},
                          {"v_dim", v.v_dim},
                          {"appends", v.appends},
-                         {"plain_lengths", v.plain_lengths},
+                         {"has_q_offsets", v.has_q_offsets},
+                         {"has_q_lengths", v.has_q_lengths},
+                         {"has_cache_lengths", v.has_cache_lengths},
+                         {"has_left_padding", v.has_left_padding},
                          {"scattered", v.scattered},
+                         {"cheap_addresses", v.cheap_addresses},
                          {"row_tiles", v.row_tiles},
                          {"warps", v.warps},
                          {"stages", v.stages},

@@ -15,9 +15,12 @@ FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedul
   Piece piece = schedule.piece(0);
   NewTokens tokens(column);
   tokens.fetch(piece);  // first, so that they are rotated while the tiles are on their way
-  ptx::sync_warp();     // or ptxas sinks those loads below the copies
+  stream.start(schedule);
+  ptx::sync_warp();  // or the compiler sinks those loads below the branch and the copies
+  if (schedule.idle()) return;
+
   FOVEAL_UNROLL
-  for (int step = 0; step < kStages; ++step) stream.request(step, shared.stage(step));
+  for (int step = 0; step < kStages; ++step) stream.request(schedule, step, shared.stage(step));
   tokens.clear_unused(shared);
   if constexpr (kCluster > 1) ClusterMerge::open(shared.inbox, column.rows_of(piece.sequence.q_len));
 
@@ -41,7 +44,7 @@ FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedul
       if (content == TileStream::kKeys) attention.attend(shared.q, shared.stage(step), keys);
       missing_page |= content == TileStream::kMissingPage;
       ptx::sync_warp();
-      stream.request(step + kStages, shared.stage(step));
+      stream.request(schedule, step + kStages, shared.stage(step));
     }
 
     if (missing_page) {
@@ -64,25 +67,21 @@ FOVEAL_INLINE void blank_sequences(const Column& column, Range sequences) {
   }
 }
 
-FOVEAL_INLINE bool blanks_unowned_rows(const DecodeParams& params) {
-  const rules::Problem& p = params.problem;
-  if (kVariant.plain_lengths || !p.q_offsets || !params.q_lens.contains(0) || ptx::cta(2) > 0) return false;
-  return rules::owned_packed_rows(p).size() < p.q_rows;
+FOVEAL_INLINE bool blanks_unowned_rows(const Column& column) {
+  if (!kVariant.has_q_offsets || !column.params.q_lens.contains(0) || ptx::cta(2) > 0) return false;
+  return rules::owned_packed_rows(column.p).size() < column.p.q_rows;
 }
 
 FOVEAL_KERNEL(foveal_decode, DecodeParams, kThreads, 1) {
   Shared& shared = ptx::shared_memory<Shared>();
   const Column column(params);
+  TileStream stream(column);
   const Schedule schedule(column, shared);
-  TileStream stream(column, schedule);
-  const bool has_blank_rows = schedule.has_blank_rows() && column.leads();
-  const bool has_unowned_rows = blanks_unowned_rows(params);
-
-  if (!schedule.idle()) attend_to_share(column, schedule, stream, shared);
-  if (has_blank_rows) blank_sequences(column, schedule.sequences());
-  if (has_unowned_rows) {
+  attend_to_share(column, schedule, stream, shared);
+  if (schedule.has_blank_rows() && column.leads()) blank_sequences(column, schedule.sequences());
+  if (blanks_unowned_rows(column)) {
     const int cta = ptx::cta(1) * ptx::ctas(0) + ptx::cta(0), ctas = ptx::ctas(1) * ptx::ctas(0);
-    blank_unowned_rows<kType>(params.problem, {cta * kThreads + ptx::thread(), ctas * kThreads});
+    blank_unowned_rows<kType>(column.p, {cta * kThreads + ptx::thread(), ctas * kThreads});
   }
 }
 

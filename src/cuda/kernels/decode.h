@@ -16,8 +16,9 @@ struct DecodeVariant {
   rules::Features features;
   int dim, v_dim;
   bool appends;
-  bool plain_lengths;  // there are no offsets, q_lengths or left padding
-  bool scattered;      // a tile may span pages
+  bool has_q_offsets, has_q_lengths, has_cache_lengths, has_left_padding;
+  bool scattered;        // a tile may span pages
+  bool cheap_addresses;  // every stride fits 32 unsigned bits, and pages hold a power of two
   int row_tiles;
   int warps, stages;
   int cluster;  // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
@@ -42,6 +43,16 @@ struct DecodeVariant {
     return tiles + partials * partial_bytes() + plan + 256;
   }
 };
+
+// Visits the strides that DecodeVariant::cheap_addresses speaks of.
+template <class Visit>
+FOVEAL_INLINE void for_each_stride(rules::Problem& p, Visit visit) {
+  const auto each = [&](auto&... strides) { (visit(strides), ...); };
+  const auto views = [&](auto&... view) { (each(view.batch, view.token, view.head, view.channel), ...); };
+  views(p.q, p.k, p.v, p.new_k, p.new_v, p.out, p.lse, p.mask);
+  each(p.q_offsets.stride, p.kv_offsets.stride, p.q_lengths.stride, p.cache_lengths.stride, p.left_padding.stride);
+  each(p.page_table.sequence_stride, p.page_table.entry_stride);
+}
 
 // Divides by multiplying. Exact while dividend * divisor < 2^31.
 struct Divisor {

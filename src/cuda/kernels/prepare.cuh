@@ -49,7 +49,8 @@ inline void move_token(const PrepareParams& params, const rules::Sequence& s, in
   for (int slice = ptx::lane() % team_size; slice < slices; slice += team_size) {
     const RowSlice::Place place = RowSlice::place_of(p, slice, operand != kValues);
     const bool whole = kPairs > 1 || place.second < channels;  // a row of odd size ends in half a slice
-    const RowSlice::Turns turns = place.rotates ? RowSlice::turns_of(p, s, token, slice) : RowSlice::Turns{};
+    const RowSlice::Turns turns =
+        place.rotates ? RowSlice::turns_at(p, rules::rope_position(s, token), slice) : RowSlice::Turns{};
     FOVEAL_NO_UNROLL
     for (int first = team; first < heads; first += teams * kHeadsInFlight) {
       RowSlice held[kHeadsInFlight] = {};

@@ -29,9 +29,8 @@ struct Slice {
     return {channels.first, channels.second, true};
   }
 
-  static Turns turns_of(const rules::Problem& p, const rules::Sequence& s, int token, int slice) {
-    const float* turns = rules::rope_turns(p, rules::rope_position(s, token)) + 2 * kPairs * slice;
-    return Turns::load(reinterpret_cast<const char*>(turns));
+  static Turns turns_at(const rules::Problem& p, int position, int slice) {
+    return Turns::load(reinterpret_cast<const char*>(rules::rope_turns(p, position) + 2 * kPairs * slice));
   }
 
   void rotate(const Turns& turns) {

@@ -6,18 +6,47 @@
 
 namespace foveal::cuda::decoding {
 
+// The problem, with what the variant says about it made plain to the compiler. A short decode is over in 4 us, of which
+// every 40 instructions before the first copy cost 0.1: so the lengths load without a branch, and all at once.
+FOVEAL_INLINE rules::Problem specialised(rules::Problem p) {
+  const auto settle = [](rules::Indices& indices, bool present) {
+    if (!present) indices.data = nullptr;
+    ptx::assume(!present || indices.data != nullptr);
+  };
+  settle(p.q_offsets, kVariant.has_q_offsets);
+  settle(p.kv_offsets, kVariant.has_q_offsets && !kVariant.has_cache_lengths);
+  settle(p.q_lengths, kVariant.has_q_lengths);
+  settle(p.cache_lengths, kVariant.has_cache_lengths);
+  settle(p.left_padding, kVariant.has_left_padding);
+  if constexpr (kVariant.cheap_addresses) {
+    for_each_stride(p, [](i64& stride) { stride = static_cast<u32>(stride); });
+    p.page_table.page_shift &= 31;
+  }
+  return p;
+}
+
+// With unsigned indices and cheap addresses, each product is one instruction.
+FOVEAL_INLINE char* row_of(const rules::View& view, u32 batch, u32 token, u32 head) {
+  return view.row(batch, token, head);
+}
+
+// Field by field, which needs no branch.
+FOVEAL_INLINE rules::View either(bool first, rules::View a, rules::View b) {
+  return {first ? a.data : b.data, first ? a.batch : b.batch, first ? a.token : b.token, first ? a.head : b.head, 0};
+}
+
 struct Query {
   int token, head;
 };
 
 struct Column {
   const DecodeParams& params;
-  const rules::Problem& p;
+  const rules::Problem p;
   int kv_head, first_row;
 
-  explicit Column(const DecodeParams& params)
+  FOVEAL_INLINE explicit Column(const DecodeParams& params)
       : params(params),
-        p(params.problem),
+        p(specialised(params.problem)),
         kv_head(params.by_row_blocks.divide(ptx::cta(1))),
         first_row((ptx::cta(1) - kv_head * params.row_blocks) * kRows) {}
 
@@ -31,14 +60,8 @@ struct Column {
     return {token, (kv_head - token) * p.group + first_row + row};
   }
 
-  // Cheap enough to ask again, since the lengths stay in L1. Nothing can start until the first answer is there, so the
-  // tests for absent tensors are compiled away.
-  FOVEAL_INLINE rules::Sequence sequence(int index) const {
-    if constexpr (kVariant.plain_lengths && kFeatures.ragged) {
-      if (p.q_offsets || p.q_lengths || p.left_padding || !p.cache_lengths) __builtin_unreachable();
-    }
-    return rules::sequence_of(kFeatures, p, index);
-  }
+  // Cheap enough to ask again, since the lengths stay in L1.
+  FOVEAL_INLINE rules::Sequence sequence(int index) const { return rules::sequence_of(kFeatures, p, index); }
 
   bool attends(const rules::Sequence& s) const { return params.q_lens.contains(s.q_len) && rows_of(s.q_len) > 0; }
   bool blanks(const rules::Sequence& s) const {

@@ -17,7 +17,7 @@ constexpr int kTileRows = kDecodeTileRows, kRowTiles = kVariant.row_tiles, kRows
 constexpr int kCluster = kVariant.cluster;
 constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
 
-inline int warp() { return ptx::thread() / 32; }
+inline int warp() { return ptx::thread() >> 5; }
 
 // Rows of channels, stored as panels that are 128 bytes wide. An XOR spreads the same 16 bytes of 8 rows over all
 // banks.

@@ -54,6 +54,7 @@ class NewTokens {
     bool is_q, is_v;
     int row;  // of its matrix in shared memory
     int token, head, slice;
+    bool in_row;  // and not in its padding
     RowSlice::Place place;
   };
 
@@ -66,58 +67,61 @@ class NewTokens {
   FOVEAL_INLINE Task task_of(int round) const {
     const u32 index = round * kThreads + ptx::thread();
     const int row = index / kSlices, slice = index % kSlices, after_q = row - q_rows_;
-    const bool is_q = after_q < 0, is_v = !is_q && after_q % 2;
-    const Query query = is_q ? column_.query(row) : Query{after_q >> 1, column_.kv_head};
+    const bool is_q = after_q < 0, is_v = kVariant.appends && !is_q && (after_q & 1);
+    const Query of_q = column_.query(row), query = is_q ? of_q : Query{after_q >> 1, column_.kv_head};
     return {.is_q = is_q,
             .is_v = is_v,
             .row = is_q ? row : query.token,
             .token = query.token,
             .head = query.head,
             .slice = slice,
+            .in_row = 8 * slice < (is_v ? kValueDim : kDim),
             .place = RowSlice::place_of(column_.p, slice, !is_v)};
   }
 
-  // Otherwise the slice is zero.
-  static bool has_input(const Piece& piece, const Task& task) {
-    return (task.is_q || piece.takes_new) && task.token < piece.sequence.q_len &&
-           8 * task.slice < (task.is_v ? kValueDim : kDim);
-  }
-
+  // Every thread loads something that exists, so that no branch keeps the loads waiting for the length.
   FOVEAL_INLINE Loaded load(const Piece& piece, const Task& task) const {
     const rules::Problem& p = column_.p;
     const rules::Sequence& s = piece.sequence;
-    Loaded x{};
-    if (!has_input(piece, task)) return x;
-    if (task.place.rotates) x.turns = RowSlice::turns_of(p, s, task.token, task.slice);
-    const rules::View& input = task.is_q || !kVariant.appends ? p.q : task.is_v ? p.new_v : p.new_k;
-    const char* row = input.row(s.index, s.q_start + task.token, task.head);
-    x.slice = {RowSlice::Run::load(row + task.place.first * kElementBytes),
-               RowSlice::Run::load(row + task.place.second * kElementBytes)};
-    if (kVariant.appends && !task.is_q) x.slot = rules::slot_of(kFeatures, p, s, s.first_new_key() + task.token);
+    const int token = min(s.q_start + task.token, p.q_rows - 1);
+    const rules::View input = either(task.is_q || !kVariant.appends, p.q, either(task.is_v, p.new_v, p.new_k));
+    const char* row = row_of(input, s.index, token, task.head);
+    const auto run_at = [&](u32 channel) {
+      return RowSlice::Run::load(row + (task.in_row ? channel * kElementBytes : 0));
+    };
+
+    Loaded x{.slice = {run_at(task.place.first), run_at(task.place.second)}, .turns = {}, .slot = {}};
+    if constexpr (kFeatures.rope != rules::RopeStyle::kNone) {
+      const int position = min(rules::rope_position(s, task.token), p.rope_positions - 1);
+      x.turns = RowSlice::turns_at(p, position, task.place.rotates ? task.slice : 0);
+    }
+    if constexpr (kVariant.appends) {
+      x.slot = rules::slot_of(kFeatures, p, s, min(s.first_new_key() + task.token, p.kv_rows - 1));
+    }
     return x;
   }
 
   FOVEAL_INLINE bool store(const Piece& piece, const Task& task, Loaded x, Shared& shared) const {
     const rules::Problem& p = column_.p;
     const rules::Sequence& s = piece.sequence;
+    if (!task.is_q && !(piece.takes_new && task.token < column_.params.tokens)) return false;
     if (task.place.rotates) x.slice.rotate(x.turns);
     if (task.is_q) {
-      if (8 * task.slice < kPaddedDim) put<Queries>(shared.q.bytes, task, x.slice);
+      if (8 * task.slice < kPaddedDim) put<Queries>(shared.q.bytes, task, task.in_row ? x.slice : RowSlice{});
       return false;
     }
-    if (!piece.takes_new || task.token >= column_.params.tokens) return false;
 
     // Like a stored key, a new one that is not live may hold anything.
-    const bool live = rules::live_keys(kFeatures, p, s).contains(s.first_new_key() + task.token);
+    const bool live = task.in_row && rules::live_keys(kFeatures, p, s).contains(s.first_new_key() + task.token);
     Tile& tile = shared.new_tile();
     if (8 * task.slice < (task.is_v ? kValueDim : kPaddedDim)) {
       put<Keys>(task.is_v ? tile.v.bytes : tile.k.bytes, task, live ? x.slice : RowSlice{});
     }
 
-    if (!has_input(piece, task)) return false;
+    if (!task.in_row || task.token >= s.q_len) return false;
     if (!rules::exists(kFeatures, p, x.slot)) return true;
     if (column_.leads()) {
-      char* row = (task.is_v ? p.v : p.k).row(x.slot.page, x.slot.token, task.head);
+      char* row = row_of(either(task.is_v, p.v, p.k), x.slot.page, x.slot.token, task.head);
       x.slice.first.store(row + task.place.first * kElementBytes);
       x.slice.second.store(row + task.place.second * kElementBytes);
     }

@@ -52,8 +52,8 @@ FOVEAL_INLINE void write_output(const Column& column, const rules::Sequence& s, 
   float x[4] = {total.values.x, total.values.y, total.values.z, total.values.w};
   FOVEAL_UNROLL
   for (float& value : x) value = factor == 0 ? 0 : value * factor;
-  Channels<kType, 4>::pack(x).store(p.out.row(s.index, s.q_start + token, head) + 4 * kElementBytes * quad);
-  if (p.lse.data && quad == 0) *reinterpret_cast<float*>(p.lse.row(s.index, s.q_start + token, head)) = lse;
+  Channels<kType, 4>::pack(x).store(row_of(p.out, s.index, s.q_start + token, head) + 4 * kElementBytes * quad);
+  if (p.lse.data && quad == 0) *reinterpret_cast<float*>(row_of(p.lse, s.index, s.q_start + token, head)) = lse;
 }
 
 // The CTAs of a cluster send each row to the inbox of the one that merges it. This needs no fence.
@@ -123,15 +123,16 @@ struct WorkspaceMerge {
       for (int done = 0; done < rows * kQuads; done += kThreads) {
         const u32 i = done + ptx::thread();
         const int row = i / kQuads, quad = i % kQuads;
+        PartialRow& own = rows_of(column, piece, first)[min(row, rows - 1)];
+        const PartialRow* others = &own - (first == 0) * kRows;
         const Partial total = combine<kFanIn>(column.p, [&](int member) {
-          if (row >= rows || member >= members) return Partial{};
-          return Partial::of(rows_of(column, piece, first + member * spacing)[row], quad);
+          return member < members ? Partial::of(member ? others[2 * kRows * spacing * member] : own, quad) : Partial{};
         });
         if (kFanIn * spacing >= piece.ctas) {
           if (row < rows) write_output(column, piece.sequence, row, quad, total);
         } else {
           ptx::sync_cta();  // the result replaces the first member, whose totals other threads read
-          if (row < rows) total.store(rows_of(column, piece, first)[row], quad);
+          if (row < rows) total.store(own, quad);
         }
       }
     }

@@ -15,42 +15,48 @@ struct Piece {
 
 // Where a step begins. The key may lie past the sequence's end.
 struct Position {
-  int sequence, key;
+  rules::Sequence sequence;
+  int key;
 };
 
 // Tiles begin at multiples of their size, so that they lie within a page.
 inline int tile_start(int key) { return key & -kTileKeys; }
 
-// The CTAs of a cluster take turns at the steps of one sequence. Without a window the steps count from key 0, so page
-// ids are loaded at the same time as the length.
-struct Striped {
+// The CTAs of a cluster take turns at the steps of one sequence. Without a window the steps count from key 0, so where
+// they lie does not depend on the length.
+class Striped {
+ public:
   static constexpr int kKeyStride = kCluster * kStepKeys;
 
-  const Column& column;
+  FOVEAL_INLINE Striped(const Column& column, Shared& /*shared*/)
+      : column_(column), sequence_(column.sequence(sequence_index())) {}
 
-  Striped(const Column& column, Shared& /*shared*/) : column(column) {}
+  static int sequence_index() { return ptx::cta(2); }
+  static int keys_before(int step) { return ptx::cta(0) * kStepKeys + step * kKeyStride; }
 
-  Range sequences() const { return {ptx::cta(2), ptx::cta(2) + 1}; }
-  rules::Sequence sequence() const { return column.sequence(ptx::cta(2)); }
-  bool has_blank_rows() const { return column.blanks(sequence()); }
-  bool idle() const { return !column.attends(sequence()); }
+  Range sequences() const { return {sequence_.index, sequence_.index + 1}; }
+  bool has_blank_rows() const { return column_.blanks(sequence_); }
+  bool idle() const { return !column_.attends(sequence_); }
   bool goes_on_at(int /*step*/) const { return false; }
 
   Position position(int step) const {
-    const int origin = kFeatures.left_bound ? tile_start(column.stored_keys(sequence()).begin) : 0;
-    return {ptx::cta(2), origin + ptx::cta(0) * kStepKeys + step * kKeyStride};
+    const int origin = kFeatures.left_bound ? tile_start(column_.stored_keys(sequence_).begin) : 0;
+    return {sequence_, origin + keys_before(step)};
   }
 
   Piece piece(int step) const {
-    const rules::Sequence s = sequence();
-    const Range keys{position(step).key, column.stored_keys(s).end};
-    return {.sequence = s,
+    const Range keys{position(step).key, column_.stored_keys(sequence_).end};
+    return {.sequence = sequence_,
             .first_key = keys.begin,
             .steps = static_cast<int>(ceil_div<u32>(keys.size(), kKeyStride)),
             .first_cta = 0,
             .ctas = kCluster,
             .takes_new = kVariant.appends && ptx::cta(0) == kCluster - 1};
   }
+
+ private:
+  const Column& column_;
+  rules::Sequence sequence_;
 };
 
 // The steps of a chunk of sequences are laid end to end, and cut into one share of equal cost for each CTA. Every CTA
@@ -115,8 +121,10 @@ class Balanced {
   bool goes_on_at(int step) const { return step < steps_; }
 
   FOVEAL_INLINE Position position(int step) const {
-    const int entry = entry_at(step), sequence = sequences().begin + entry;
-    return {sequence, step < steps_ ? key_at(column_.sequence(sequence), entry, step) : kMaxTokens};
+    const int entry = entry_at(step);
+    const rules::Sequence s = column_.sequence(sequences().begin + entry);
+    const int key = key_at(s, entry, step);
+    return {s, step < steps_ ? key : kMaxTokens};
   }
 
   FOVEAL_INLINE Piece piece(int step) const {

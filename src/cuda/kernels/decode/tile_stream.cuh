@@ -12,12 +12,18 @@ class TileStream {
  public:
   enum Content : u32 { kNothing, kKeys, kMissingPage };
 
-  FOVEAL_INLINE TileStream(const Column& column, const Schedule& schedule) : column_(column), schedule_(schedule) {
-    look_up(0);
+  // Comes before the schedule, so that the first page ids, if they can, load beside the length rather than after it.
+  FOVEAL_INLINE explicit TileStream(const Column& column) : column_(column) {
+    if constexpr (kEarlyPages) {
+      run_.slot = slot_at(Striped::sequence_index(), 0, Striped::keys_before(own_step()) + own_key());
+      ptx::sync_warp();
+    }
   }
 
+  FOVEAL_INLINE void start(const Schedule& schedule) { look_up(schedule, 0, kEarlyPages); }
+
   // Starts to copy the tile of a step. Steps come in order, and may lie past the end.
-  FOVEAL_INLINE void request(u32 step, Tile& tile) {
+  FOVEAL_INLINE void request(const Schedule& schedule, u32 step, Tile& tile) {
     const int first_lane = step % kStepsPerLookup * kRunsPerTile;
     const auto any_run = [&](bool x) { return (ptx::ballot(x) >> first_lane & ((1 << kRunsPerTile) - 1)) != 0; };
     Content content = any_run(run_.shown) ? kKeys : kNothing;
@@ -27,7 +33,7 @@ class TileStream {
     if (content == kKeys) copy(first_lane, tile);
     ptx::commit_copies();
     contents_ = contents_ << 2 | content;
-    if ((step + 1) % kStepsPerLookup == 0) look_up(step + 1);
+    if ((step + 1) % kStepsPerLookup == 0) look_up(schedule, step + 1, false);
   }
 
   // Waits for the oldest tile. Exactly kStages must have been requested and not yet waited for.
@@ -41,6 +47,7 @@ class TileStream {
   // A run is keys that are sure to share a page. Each lane looks up one, so the warp knows several steps ahead.
   static constexpr int kRunKeys = kVariant.scattered ? 1 : kTileKeys;
   static constexpr int kRunsPerTile = kTileKeys / kRunKeys, kStepsPerLookup = 32 / kRunsPerTile;
+  static constexpr bool kEarlyPages = kFeatures.paged && kCluster > 1 && !kFeatures.left_bound;
 
   struct Run {
     rules::Slot slot;
@@ -48,15 +55,18 @@ class TileStream {
     bool shown;  // some row may see one of them
   };
 
-  // Nothing here uses the page id, so nothing waits for it.
-  FOVEAL_INLINE void look_up(int first_step) {
-    const rules::Problem& p = column_.p;
-    const Position position = schedule_.position(first_step + ptx::lane() / kRunsPerTile);
-    const int key = position.key + warp() * kTileKeys + ptx::lane() % kRunsPerTile;
-    run_.slot = key < p.kv_rows ? rules::slot_of(kFeatures, p, position.sequence, 0, key) : rules::Slot{};
+  static int own_step() { return ptx::lane() / kRunsPerTile; }
+  static int own_key() { return warp() * kTileKeys + ptx::lane() % kRunsPerTile; }
 
-    const rules::Sequence s = column_.sequence(position.sequence);
-    if (!kFeatures.paged) run_.slot.token += s.kv_start;
+  rules::Slot slot_at(int sequence, int kv_start, int key) const {
+    return rules::slot_of(kFeatures, column_.p, sequence, kv_start, min(key, column_.p.kv_rows - 1));
+  }
+
+  // Nothing here uses the page id, so nothing waits for it.
+  FOVEAL_INLINE void look_up(const Schedule& schedule, int first_step, bool has_slot) {
+    const auto [s, first_key] = schedule.position(first_step + own_step());
+    const int key = first_key + own_key();
+    if (!has_slot) run_.slot = slot_at(s.index, s.kv_start, key);
     const Range stored = column_.stored_keys(s);
     const int begin = clamp(stored.begin - key, 0, kRunKeys), end = clamp(stored.end - key, begin, kRunKeys);
     run_.live = (1 << end) - (1 << begin);
@@ -68,22 +78,23 @@ class TileStream {
   // Eight lanes take 128 bytes of a key. Keys that are not live arrive as zeros: a weight of 0 would not cancel a NaN.
   FOVEAL_INLINE void copy(int first_lane, Tile& tile) const {
     const rules::Problem& p = column_.p;
-    const int own_key = ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
+    const int of_four = ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
     const char *k = nullptr, *v = nullptr;
     u32 live = 0;
     FOVEAL_UNROLL
     for (int key = 0; key < kTileKeys; key += 4) {
       if (key % kRunKeys == 0) {
-        const int lane = first_lane + (key + own_key) / kRunKeys, in_run = own_key % kRunKeys;
+        const int lane = first_lane + (key + of_four) / kRunKeys, in_run = of_four % kRunKeys;
         const int page = ptx::shuffle(run_.slot.page, lane), token = ptx::shuffle(run_.slot.token, lane) + in_run;
         live = ptx::shuffle(run_.live, lane) >> in_run;
-        k = p.k.row(page, token, column_.kv_head) + byte;
-        v = p.v.row(page, token, column_.kv_head) + byte;
+        k = row_of(p.k, page, token, column_.kv_head) + byte;
+        v = row_of(p.v, page, token, column_.kv_head) + byte;
       } else {
         live >>= 4, k += 4 * p.k.token, v += 4 * p.v.token;
       }
-      copy_row<Keys>(Keys::moved(tile.k.address(own_key, byte), key, 0), k, byte, live & 1);
-      copy_row<Values>(Values::moved(tile.v.address(own_key, byte), key, 0), v, byte, live & 1);
+      ptx::pin(k), ptx::pin(v);  // keeps the offsets of the panels as immediates
+      copy_row<Keys>(Keys::moved(tile.k.address(of_four, byte), key, 0), k, byte, live & 1);
+      copy_row<Values>(Values::moved(tile.v.address(of_four, byte), key, 0), v, byte, live & 1);
     }
   }
 
@@ -97,8 +108,7 @@ class TileStream {
   }
 
   const Column& column_;
-  const Schedule& schedule_;
-  Run run_;
+  Run run_{};
   u32 contents_ = 0;  // two bits for each tile, the newest lowest
 };
 

@@ -62,6 +62,7 @@ float2 unpack(u32 pair) {
 // Keeps the front end from moving arithmetic on a register across a wait or a fence.
 inline void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 inline void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+inline void pin(const char*& x) { asm volatile("" : "+l"(x)); }
 
 // Ends the life of a value, which a product that does not add would otherwise seem to read.
 inline void forget(float& x) { asm volatile("" : "=f"(x)); }

@@ -27,6 +27,9 @@ Layout& shared_memory() {
 }
 inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Lets the compiler rely on something that the host has made sure of.
+FOVEAL_INLINE void assume(bool fact) { __builtin_assume(fact); }
+
 // ---- A warp. All 32 lanes must call these together; values are 4 bytes wide. ----
 
 inline void sync_warp() { __syncwarp(); }

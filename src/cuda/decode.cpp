@@ -13,10 +13,12 @@ namespace {
 constexpr int kMostHeads = 8192;  // keeps Divisor exact, and the columns within a grid
 constexpr int kMostGridDepth = 65535;
 
-// A thread holds v_dim / 4 sums for each row tile, and a dense mask needs a tile's worth of addresses and entries.
+bool is_scattered(const rules::Problem& p) { return p.features.paged && p.page_table.page_size % kDecodeTileKeys != 0; }
+
+// A thread holds v_dim / 4 sums for each row tile. A dense mask and scattered keys need registers for their addresses.
 int most_row_tiles(const rules::Problem& p) {
   if (p.features.element == rules::Element::kFloat32) return 1;  // without tensor cores, more rows share no work
-  const int sums = p.features.mask == rules::Element::kNone ? 128 : 96;
+  const int sums = p.features.mask != rules::Element::kNone || is_scattered(p) ? 96 : 128;
   return clamp(sums / (round_up(p.v_dim, 16) / 4), 1, 4);
 }
 
@@ -51,7 +53,7 @@ DecodeVariant variant_without_ring(const rules::Problem& p, int row_tiles) {
           .has_q_lengths = static_cast<bool>(p.q_lengths),
           .has_cache_lengths = static_cast<bool>(p.cache_lengths),
           .has_left_padding = static_cast<bool>(p.left_padding),
-          .scattered = p.features.paged && p.page_table.page_size % kDecodeTileKeys != 0,
+          .scattered = is_scattered(p),
           .cheap_addresses = has_cheap_addresses(p),
           .row_tiles = row_tiles,
           .warps = 0,

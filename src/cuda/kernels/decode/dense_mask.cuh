@@ -23,11 +23,12 @@ FOVEAL_INLINE bool hides(const Column& column, const rules::Sequence& s, Range k
   for (int token = 0; token < tokens; ++token) {
     FOVEAL_NO_UNROLL
     for (int head = 0; head < heads; ++head) {
+      const char* row = rules::mask_entry(p, s.index, column.kv_head * p.group + head, token, 0);
       bool shown = false;
       FOVEAL_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const int key = min(keys.begin + i, keys.end - 1);
-        shown |= bias_at(rules::mask_entry(p, s.index, column.kv_head * p.group + head, token, key)) != -kInfinity;
+        const u32 key = min(keys.begin + i, keys.end - 1);
+        shown |= bias_at(row + key * p.mask.channel) != -kInfinity;
       }
       if (shown) return false;
     }

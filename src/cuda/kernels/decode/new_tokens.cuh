@@ -48,7 +48,9 @@ class NewTokens {
   using RowSlice = Slice<kFeatures, 4>;
   static constexpr int kPaddedDim = round_up(kDim, 16);  // the tensor cores read this many channels of q and k
   static constexpr int kSlices = max(kPaddedDim, kValueDim) / 8;
-  static constexpr int kHeldRounds = min(ceil_div((kRows + 2 * kVariant.appends) * kSlices, kThreads), 2);
+  static constexpr int kUsualRounds = ceil_div((kRows + 2 * kVariant.appends) * kSlices, kThreads);
+  static constexpr bool kHasSpareRegisters = kRowTiles <= 2 && kRowTiles * kValueDim <= 256;
+  static constexpr int kHeldRounds = kHasSpareRegisters ? min(kUsualRounds, 2) : 0;
 
   struct Task {
     bool is_q, is_v;
@@ -137,7 +139,7 @@ class NewTokens {
 
   const Column& column_;
   int q_rows_;
-  Loaded held_[kHeldRounds];
+  Loaded held_[max(kHeldRounds, 1)];
 };
 
 }  // namespace foveal::cuda::decoding

@@ -142,9 +142,12 @@ struct WorkspaceMerge {
 // Merges the warps, a row tile at a time, and then the CTAs. Once it returns, no warp reads q or the new tile.
 FOVEAL_INLINE void finish(const Column& column, const Piece& piece, const WarpAttention& attention, Shared& shared) {
   const int rows = column.rows_of(piece.sequence.q_len);
-  FOVEAL_UNROLL
+  FOVEAL_NO_UNROLL
   for (int n = 0; n < kRowTiles; ++n) {
-    if (n > 0) ptx::sync_cta();
+    if (n > 0) {
+      if (kTileRows * n >= rows) break;
+      ptx::sync_cta();
+    }
     attention.save(n, shared.of_warp[warp()]);
     ptx::sync_cta();
     FOVEAL_NO_UNROLL

@@ -50,18 +50,10 @@ class WarpAttention {
     for (auto& pair : rows_) pair[0].sum = pair[1].sum = ptx::as_float(0x7fc00000);
   }
 
-  FOVEAL_INLINE void save(int n, PartialRow (&to)[kTileRows]) const {
+  FOVEAL_INLINE void save(int row_tile, PartialRow (&to)[kTileRows]) const {
     FOVEAL_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      PartialRow& row = to[lane_row(r)];
-      float sum = rows_[n][r].sum;
-      FOVEAL_UNROLL
-      for (int other = 4; other < 32; other *= 2) sum += ptx::shuffle_xor(sum, other);
-      FOVEAL_UNROLL
-      for (int channel = 0; channel < kValueDim; channel += 8) {
-        reinterpret_cast<float*>(row.values)[channel + lane_key(0)] = sums_[n][channel / 16][channel % 16 / 4 + r];
-      }
-      if (lane_key(0) == 0) row.totals = {rows_[n][r].reference, sum, 0, 0};
+    for (int n = 0; n < kRowTiles; ++n) {  // registers have no index that varies
+      if (n == row_tile) save_row(n, 0, to[lane_row(0)]), save_row(n, 1, to[lane_row(1)]);
     }
   }
 
@@ -84,7 +76,7 @@ class WarpAttention {
         const Row& row = rows_[n][i % 2];
         const int key = keys.begin + lane_key(i);
         const bool seen = key < keys.end && row.seen.contains(key);
-        biases[n][i] = !seen ? -kInfinity : kMasked ? bias_at(row.mask + key * p_.mask.channel) : 0;
+        biases[n][i] = !seen ? -kInfinity : kMasked ? bias_at(row.mask + static_cast<u32>(key) * p_.mask.channel) : 0;
       }
     }
     multiply_keys(scores, k, q);
@@ -127,6 +119,17 @@ class WarpAttention {
         for (auto& block : sums_[n]) block[r] *= shrink, block[r + 2] *= shrink;
       }
     }
+  }
+
+  FOVEAL_INLINE void save_row(int n, int r, PartialRow& to) const {
+    float sum = rows_[n][r].sum;
+    FOVEAL_UNROLL
+    for (int other = 4; other < 32; other *= 2) sum += ptx::shuffle_xor(sum, other);
+    FOVEAL_UNROLL
+    for (int channel = 0; channel < kValueDim; channel += 8) {
+      reinterpret_cast<float*>(to.values)[channel + lane_key(0)] = sums_[n][channel / 16][channel % 16 / 4 + r];
+    }
+    if (lane_key(0) == 0) to.totals = {rows_[n][r].reference, sum, 0, 0};
   }
 
   const rules::Problem& p_;

@@ -1,0 +1,136 @@
+// Asynchronous copies into shared memory: cp.async, TMA and st.async.
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "cuda/kernels/ptx/cluster.cuh"
+#include "cuda/kernels/ptx/copy.cuh"
+#include "cuda/kernels/ptx/tma.cuh"
+#include "machine.h"
+
+namespace foveal::emulator {
+namespace {
+
+constexpr int kAxes = 5, kElementBytes = 2, kRowBytes = 128, kRowElements = kRowBytes / kElementBytes;
+
+struct EncodedMap {
+  static constexpr u64 kSignature = 0x70616d726f736e65;
+
+  u64 signature;
+  cuda::TensorMapLayout layout;
+};
+static_assert(sizeof(EncodedMap) <= sizeof(cuda::TensorMap));
+
+const cuda::TensorMapLayout& decode(const cuda::TensorMap& map) {
+  require_sm90("TMA");
+  check_access(&map, sizeof map, Access::kRead);  // a copy in registers would not do
+  const auto& encoded = reinterpret_cast<const EncodedMap&>(map);
+  if (encoded.signature != EncodedMap::kSignature) fail("uses a tensor map that was never encoded");
+  return encoded.layout;
+}
+
+int rows_of(const cuda::TensorMapLayout& layout) {
+  u64 rows = 1;
+  for (int axis = 1; axis < kAxes; ++axis) rows *= layout.box[axis];
+  return int(std::min<u64>(rows, 1 << 20));
+}
+
+// One row of the box whose corner is `at`, with zeros for what lies outside the map.
+std::array<char, kRowBytes> read_row(const cuda::TensorMapLayout& layout, const int (&at)[kAxes], u32 row) {
+  std::array<char, kRowBytes> bytes{};
+  u64 address = u64(layout.data);
+  for (int axis = 1; axis < kAxes; row /= layout.box[axis++]) {
+    const i64 index = i64(at[axis]) + row % layout.box[axis];
+    if (u64(index) >= layout.sizes[axis]) return bytes;
+    address += index * layout.strides[axis - 1];
+  }
+  const i64 begin = std::max(at[0], 0), end = std::min<i64>(i64(at[0]) + kRowElements, i64(layout.sizes[0]));
+  if (begin < end) {
+    const auto* from = reinterpret_cast<const char*>(address + begin * kElementBytes);
+    check_global(from, (end - begin) * kElementBytes, Access::kRead);
+    std::memcpy(&bytes[(begin - at[0]) * kElementBytes], from, (end - begin) * kElementBytes);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+// The limits are those of cuTensorMapEncodeTiled.
+cuda::TensorMap encode(const cuda::TensorMapLayout& layout) {
+  const auto require = [](bool holds, const char* what, int axis, u64 value, const char* rule) {
+    if (!holds) throw std::runtime_error(format("tensor map: %s of axis %d is %llu; %s", what, axis, value, rule));
+  };
+  const auto address = u64(layout.data);
+  require(address && address % 16 == 0, "the address", 0, address, "it must be a multiple of 16");
+  require(layout.box[0] == kRowElements, "the box", 0, layout.box[0], "it must span the swizzle's 128 bytes");
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const u64 size = layout.sizes[axis], box = layout.box[axis], stride = axis ? layout.strides[axis - 1] : 0;
+    require(size >= 1 && size <= 1ULL << 32, "the size", axis, size, "it must be from 1 to 2^32");
+    require(box >= 1 && box <= 256, "the box", axis, box, "it must be from 1 to 256");
+    require(stride % 16 == 0 && stride < 1ULL << 40, "the stride", axis, stride,
+            "it must be a multiple of 16 below 2^40");
+  }
+  cuda::TensorMap map{};
+  const EncodedMap encoded{EncodedMap::kSignature, layout};
+  std::memcpy(&map, &encoded, sizeof encoded);
+  return map;
+}
+
+void wait_copies(int pending) {
+  std::vector<Thread::Copy>& copies = self->copies;
+  const auto end = std::ranges::lower_bound(copies, self->copy_groups - pending, {}, &Thread::Copy::group);
+  if (end != copies.begin()) idle();
+  for (auto copy = copies.begin(); copy != end; ++copy) {
+    self->cta->granule(copy->to) = {.written_at = ++grid->clock, .by_thread = true};
+  }
+  copies.erase(copies.begin(), end);
+}
+
+}  // namespace foveal::emulator
+
+namespace foveal::ptx {
+
+using namespace emulator;
+
+void copy_async(u32 to, const void* from, int bytes) {
+  count_step();
+  check_alignment(to, 16, "the destination of a cp.async");
+  check_alignment(u64(from), 16, "the source of a cp.async");
+  if (bytes < 0 || bytes > 16) fail(format("asks cp.async for %d of 16 bytes", bytes));
+  char* pointer = access_shared(*self->cta, to, 16, Access::kWrite);
+  std::memset(pointer, 0, 16);
+  if (bytes) {
+    check_global(from, bytes, Access::kRead);
+    std::memcpy(pointer, from, bytes);
+  }
+  self->cta->granule(to).in_flight = true;
+  self->copies.push_back({to, self->copy_groups});
+}
+
+void commit_copies() { ++self->copy_groups; }
+
+void prefetch(const cuda::TensorMap&) { require_sm90("TMA"); }
+
+void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[5], Barrier& barrier) {
+  const cuda::TensorMapLayout& layout = decode(map);
+  check_alignment(to, 1024, "the destination of a box");
+  check_alignment(u64(i64(at[0]) * kElementBytes), 16, "the first byte of a box's rows");
+  const int rows = rows_of(layout);
+  char* box = start_transfer(*self->cta, to, rows * kRowBytes, shared_address(&barrier));
+  for (int row = 0; row < rows; ++row) {
+    const auto bytes = read_row(layout, at, row);
+    for (int byte = 0; byte < kRowBytes; byte += 16)
+      std::memcpy(box + swizzle(row * kRowBytes + byte), &bytes[byte], 16);
+  }
+}
+
+void send(int rank, uint4& to, Barrier& barrier, uint4 x) {
+  require_sm90("st.async");
+  std::vector<Cta>& ctas = self->cta->cluster->ctas;
+  if (u32(rank) >= ctas.size()) fail(format("sends to rank %d of a cluster of %zu", rank, ctas.size()));
+  if (ctas[rank].has_ended) fail(format("sends to rank %d of its cluster, which has exited", rank));
+  check_alignment(shared_address(&to), 16, "the destination of an st.async");
+  std::memcpy(start_transfer(ctas[rank], shared_address(&to), 16, shared_address(&barrier)), &x, 16);
+}
+
+}  // namespace foveal::ptx

@@ -1,0 +1,166 @@
+// Kernels with a fault, which test_faults.py expects the emulator to find. The first word of the input chooses it.
+
+enum class StrayAccess { kPastInput, kBeforeOutput, kWriteInput, kPastShared, kMisaligned, kPastArray, kCopy, kZero };
+
+FOVEAL_KERNEL(stray_access, Params, 32, 1) {
+  if (ptx::lane() != 5) return;
+  u32* shared = &ptx::shared_memory<u32>();
+  u32 array[4] = {};
+  const u32 zero = params.output[0];
+  switch (StrayAccess(params.input[0])) {
+    case StrayAccess::kPastInput:
+      params.output[0] = params.input[8192];
+      break;
+    case StrayAccess::kBeforeOutput:
+      params.output[-1] = 0;
+      break;
+    case StrayAccess::kWriteInput:
+      const_cast<u32*>(params.input)[1] = 0;
+      break;
+    case StrayAccess::kPastShared:
+      shared[8192] = 0;
+      break;
+    case StrayAccess::kMisaligned:
+      params.output[0] = reinterpret_cast<const uint4*>(params.input + 2)->x;
+      break;
+    case StrayAccess::kPastArray:
+      params.output[0] = array[zero + 4];
+      break;
+    case StrayAccess::kCopy:
+      ptx::copy_async(ptx::shared_address(shared), params.input + 8192, 1);
+      break;
+    case StrayAccess::kZero:
+      params.output[0] = 7 / zero;
+      break;
+  }
+}
+
+enum class Hang { kMissingLane, kMixedCalls, kNamedBarrier, kPolling, kSpinning, kRegisters, kLaterCta };
+
+FOVEAL_KERNEL(hang, Params, 256, 2) {
+  switch (Hang(params.input[0])) {
+    case Hang::kMissingLane:
+      if (ptx::thread() != 35) ptx::shuffle(1, 0);
+      break;
+    case Hang::kMixedCalls:
+      ptx::lane() < 16 ? ptx::sync_warp() : void(ptx::any(true));
+      break;
+    case Hang::kNamedBarrier:
+      ptx::sync_named(warp() == 0 ? 1 : 2, 256);
+      break;
+    case Hang::kPolling:
+      while (warp() == 1 && ptx::any(ptx::arrivals(params.output) == 0)) continue;
+      break;
+    case Hang::kSpinning:
+      while (*static_cast<volatile u32*>(params.output) == 0) continue;
+      break;
+    case Hang::kRegisters:
+      warp() < 4 ? ptx::shrink_registers<120>() : ptx::grow_registers<144>();
+      break;
+    case Hang::kLaterCta:
+      if (ptx::thread() != 0) return;
+      ptx::atomic_add(params.output, 1);
+      while (ptx::arrivals(params.output) < ptx::ctas()) continue;
+      break;
+  }
+}
+
+enum class Ring { kNone, kNoWait, kNoBarrierAfterWait, kNoBarrierAfterReads };
+
+// Each thread adds up words that another warp has copied.
+FOVEAL_KERNEL(copy_ring, Params, 64, 1) {
+  const auto fault = Ring(params.input[0]);
+  auto& tile = ptx::shared_memory<uint4[64]>();
+  for (int step = 0; step < 4; ++step) {
+    ptx::copy_async(ptx::shared_address(&tile[ptx::thread()]), params.inputs<uint4>() + 64 * step + ptx::thread(), 16);
+    ptx::commit_copies();
+    if (fault != Ring::kNoWait) ptx::wait_copies<0>();
+    if (fault != Ring::kNoBarrierAfterWait) ptx::sync_cta();
+    params.output[ptx::thread()] += tile[63 - ptx::thread()].y;
+    if (fault != Ring::kNoBarrierAfterReads) ptx::sync_cta();
+  }
+}
+
+enum class Pipeline {
+  kNone,
+  kDroppedRace,
+  kNoWaitForFull,
+  kNoWaitForEmpty,
+  kEarlyRelease,
+  kTooManyBytes,
+  kEarlyRead,
+  kEarlyWrite,
+  kEarlyWriteOfA,
+  kNoProxyFence,
+  kExitInFlight,
+  kIdleWarp,
+};
+
+// Warp 4 streams boxes through two stages, and a warpgroup multiplies them.
+FOVEAL_KERNEL(pipeline, Params, 160, 1) {
+  struct Shared {
+    alignas(1024) char stage[2][16 * 128];
+    ptx::Barrier full[2], empty[2];
+  };
+  const auto fault = Pipeline(params.input[0]);
+  auto& shared = ptx::shared_memory<Shared>();
+  if (ptx::thread() < 2) {
+    ptx::init_barrier(shared.full[ptx::thread()], 1), ptx::init_barrier(shared.empty[ptx::thread()], 4);
+  }
+  ptx::sync_cta();
+
+  const int steps = 6;
+  if (warp() == 4) {
+    for (int step = 0; ptx::lane() == 0 && step < steps + (fault == Pipeline::kExitInFlight); ++step) {
+      const int stage = step % 2;
+      if (fault != Pipeline::kNoWaitForEmpty) ptx::wait(shared.empty[stage], step / 2 % 2 ^ 1);
+      ptx::arrive_expecting(shared.full[stage], 2048 + 16 * (fault == Pipeline::kTooManyBytes));
+      ptx::load_box(ptx::shared_address(shared.stage[stage]), params.map, {0, 16, 0, 0, 0}, shared.full[stage]);
+    }
+    return;
+  }
+
+  float d[32] = {};
+  uint4 ones{0x3c003c00, 0x3c003c00, 0x3c003c00, 0x3c003c00};
+  for (int step = 0; step < steps; ++step) {
+    const int stage = step % 2;
+    const bool releases_early = fault == Pipeline::kEarlyRelease || fault == Pipeline::kDroppedRace;
+    if (fault != Pipeline::kNoWaitForFull || step != steps - 1) ptx::wait(shared.full[stage], step / 2 % 2);
+    if (fault == Pipeline::kNoProxyFence) shared.stage[stage][0] = 0;
+    ptx::begin_products();
+    if (fault != Pipeline::kIdleWarp || warp() != 2) {
+      ptx::multiply<Element::kFloat16>(d, ones, descriptor(shared.stage[stage], 0), fault != Pipeline::kDroppedRace);
+    }
+    ptx::commit_products();
+    if (releases_early) ptx::arrive_once_per_warp(shared.empty[stage]);
+    if (fault == Pipeline::kEarlyRead) params.outputs<float>()[0] = d[3];
+    if (fault == Pipeline::kEarlyWrite) d[3] = 0;
+    if (fault == Pipeline::kEarlyWriteOfA) ones.z = 0;
+    ptx::wait_products<0>();
+    if (!releases_early) ptx::arrive_once_per_warp(shared.empty[stage]);
+  }
+  params.outputs<float>()[ptx::thread()] = d[0];
+}
+
+enum class Inbox { kNone, kNoClusterBarrier, kNoWait };
+
+FOVEAL_KERNEL(inbox, Params, 32, 1) {
+  struct Shared {
+    uint4 inbox;
+    ptx::Barrier full;
+  };
+  const auto fault = Inbox(params.input[0]);
+  auto& shared = ptx::shared_memory<Shared>();
+  if (ptx::lane() == 0) ptx::open_inbox(shared.full, 16);
+  if (fault != Inbox::kNoClusterBarrier) ptx::cluster_arrive(), ptx::cluster_wait();
+  if (ptx::lane() != 0) return;
+  ptx::send(ptx::cta() ^ 1, shared.inbox, shared.full, {});
+  if (fault != Inbox::kNoWait) ptx::wait_for_inbox(shared.full);
+}
+
+FOVEAL_KERNEL(fresh_shared_memory, Params, 32, 1) {
+  params.output[ptx::lane()] = ptx::shared_memory<u32[32]>()[ptx::lane()];
+}
+
+// Writes down in which order the threads of the grid come by.
+FOVEAL_KERNEL(order, Params, 64, 1) { params.output[1 + params.output[0]++] = 64 * ptx::cta() + ptx::thread(); }

@@ -1,0 +1,118 @@
+// Each wrapper that needs sm_90a, in use. test_wrappers.py says what comes out.
+
+// Writes out three boxes of 16 rows as they lie in shared memory. One barrier serves them all, a phase each.
+FOVEAL_KERNEL(boxes, Params, 128, 1) {
+  struct Shared {
+    alignas(1024) uint4 box[3][128];
+    ptx::Barrier full;
+  };
+  auto& shared = ptx::shared_memory<Shared>();
+  if (ptx::thread() == 0) ptx::prefetch(params.map), ptx::init_barrier(shared.full, 1), ptx::publish_barriers();
+  ptx::sync_cta();
+  ptx::wait(shared.full, 1);
+  const int corners[3][5] = {{0, -3, 16, 1, 1}, {64, 9, 20, 0, 1}, {-8, 0, 16, 2, 0}};
+  FOVEAL_UNROLL
+  for (int i = 0; i < 3; ++i) {
+    ptx::sync_cta();
+    if (warp() == 0 && ptx::elect()) {
+      ptx::arrive_expecting(shared.full, sizeof shared.box[i]);
+      ptx::load_box(ptx::shared_address(shared.box[i]), params.map, corners[i], shared.full);
+    }
+    ptx::wait(shared.full, i % 2);
+    params.outputs<uint4>()[128 * i + ptx::thread()] = shared.box[i][ptx::thread()];
+  }
+}
+
+// The input is q, k and v, each [64, 128]. One warpgroup loads them, and another writes q k^T v[:, :72].
+template <Element kType>
+void two_products(const Params& params) {
+  constexpr int kPanelBytes = 64 * 128;
+  struct Shared {
+    alignas(1024) char panel[3][2][kPanelBytes];
+    ptx::Barrier full, empty;
+  };
+  auto& shared = ptx::shared_memory<Shared>();
+  if (ptx::thread() == 0) {
+    ptx::init_barrier(shared.full, 2), ptx::init_barrier(shared.empty, 4);
+    ptx::publish_barriers();
+  }
+  ptx::sync_cta();
+  if (ptx::uniform(warp()) < 4) {
+    if (ptx::thread() != 0) return;
+    ptx::arrive_expecting(shared.full, sizeof shared.panel);
+    for (int i = 0; i < 6; ++i) {
+      const int corner[5] = {i % 2 * 64, 0, i / 2, 0, 0};
+      ptx::load_box(ptx::shared_address(shared.panel[i / 2][i % 2]), params.map, corner, shared.full);
+    }
+    ptx::arrive(shared.full);
+    return ptx::wait(shared.empty, 0);
+  }
+
+  ptx::wait(shared.full, 0);
+  float s[32], o[36] = {};
+  FOVEAL_UNROLL
+  for (float& x : s) ptx::forget(x);
+  ptx::begin_products();
+  FOVEAL_UNROLL
+  for (int step = 0; step < 8; ++step) {
+    const auto operand = [&](int i) { return descriptor(shared.panel[i][step / 4] + step % 4 * 32, kPanelBytes); };
+    ptx::multiply_transposed<kType>(s, operand(0), operand(1), step > 0);
+  }
+  ptx::commit_products();
+  ptx::wait_products<0>();
+  uint4 p[4];
+  FOVEAL_UNROLL
+  for (float& x : s) ptx::pin(x);
+  FOVEAL_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    const auto pair = [&](int i) { return ptx::pack<kType>(s[8 * step + i], s[8 * step + i + 1]); };
+    p[step] = {pair(0), pair(2), pair(4), pair(6)};
+    ptx::pin(p[step].x), ptx::pin(p[step].y), ptx::pin(p[step].z), ptx::pin(p[step].w);
+  }
+  FOVEAL_UNROLL
+  for (float& x : o) ptx::pin(x);
+  ptx::begin_products();
+  FOVEAL_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    ptx::multiply<kType>(o, p[step], descriptor(shared.panel[2][0] + step * 16 * 128, kPanelBytes), true);
+  }
+  ptx::commit_products();
+  ptx::wait_products<0>();
+  ptx::arrive_once_per_warp(shared.empty);
+  FOVEAL_UNROLL
+  for (int i = 0; i < 36; ++i) {
+    const int row = warp() % 4 * 16 + ptx::lane() / 4 + i / 2 % 2 * 8;
+    ptx::pin(o[i]);
+    params.outputs<float>()[row * 72 + i / 4 * 8 + ptx::lane() % 4 * 2 + i % 2] = o[i];
+  }
+}
+FOVEAL_KERNEL(wgmma_float16, Params, 256, 1) { two_products<Element::kFloat16>(params); }
+FOVEAL_KERNEL(wgmma_bfloat16, Params, 256, 1) { two_products<Element::kBFloat16>(params); }
+
+// 384 threads start with 168 registers each.
+FOVEAL_KERNEL(registers, Params, 384, 1) {
+  if (ptx::uniform(warp()) < 4) {
+    ptx::shrink_registers<24>();
+  } else {
+    ptx::grow_registers<240>();
+    params.output[ptx::thread() - 128] = params.input[ptx::thread() - 128];
+  }
+}
+
+// In each cluster of 4, CTA i sends its chunk j to be chunk i of CTA j.
+FOVEAL_KERNEL(inboxes, Params, 32, 1) {
+  struct Shared {
+    uint4 inbox[4];
+    ptx::Barrier full;
+  };
+  auto& shared = ptx::shared_memory<Shared>();
+  const int lane = ptx::lane(), chunk = 4 * ptx::cta() + lane;
+  if (lane == 0) ptx::open_inbox(shared.full, sizeof shared.inbox);
+  ptx::sync_warp();
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
+  if (lane >= 4) return;
+  ptx::send(lane, shared.inbox[ptx::cta() % 4], shared.full, params.inputs<uint4>()[chunk]);
+  ptx::wait_for_inbox(shared.full);
+  params.outputs<uint4>()[chunk] = shared.inbox[lane];
+}

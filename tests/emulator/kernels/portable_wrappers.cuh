@@ -1,0 +1,130 @@
+// Each wrapper that sm_80 has, in use. test_wrappers.py says what comes out.
+
+FOVEAL_KERNEL(identity, Params, 64, 1) {
+  const int cta = (ptx::cta(2) * ptx::ctas(1) + ptx::cta(1)) * ptx::ctas() + ptx::cta();
+  params.outputs<uint4>()[cta * 64 + ptx::thread()] = {u32(ptx::lane()), u32(ptx::cta()), u32(ptx::cta(1)),
+                                                       u32(ptx::ctas(2))};
+}
+
+FOVEAL_KERNEL(exchanges, Params, 32, 1) {
+  const u32 x = params.input[ptx::lane()];
+  u32* out = params.output + ptx::lane();
+  out[0] = ptx::shuffle(x, 7 * ptx::lane() + 40);
+  out[32] = ptx::as_bits(ptx::shuffle_xor(ptx::as_float(x), 5));
+  out[64] = ptx::ballot(x % 2);
+  out[96] = ptx::any(ptx::lane() == 9) + 2 * ptx::any(false);
+  ptx::sync_warp();
+  out[128] = ptx::uniform(int(params.input[3]));
+}
+
+// The input goes round: reversed by all, from warp 0 to warp 1 by a named barrier, and to warp 2 by polling.
+FOVEAL_KERNEL(meetings, Params, 96, 1) {
+  struct Shared {
+    u32 words[96], handed[32];
+    int posted;
+  };
+  auto& shared = ptx::shared_memory<Shared>();
+  shared.words[ptx::thread()] = params.input[ptx::thread()];
+  shared.posted = 0;
+  ptx::sync_cta();
+  u32 x = shared.words[95 - ptx::thread()];
+  x += ptx::sync_cta_any(ptx::thread() == 70);
+  x += 2 * ptx::sync_cta_any(false);
+  if (warp() == 0) {
+    shared.handed[ptx::lane()] = x;
+    ptx::arrive_named(3, 64);
+  } else if (warp() == 1) {
+    ptx::sync_named(3, 64);
+    x = shared.handed[ptx::lane()];
+    if (ptx::lane() == 0) ptx::post_shared(shared.posted, int(x));
+  } else {
+    while ((x = ptx::poll_shared(shared.posted)) == 0) continue;
+  }
+  params.output[ptx::thread()] = x;
+}
+
+// The last of 6 CTAs to arrive adds up what all have stored.
+FOVEAL_KERNEL(atomics, Params, 32, 1) {
+  if (ptx::lane() != 0) return;
+  u32* out = params.output;
+  ptx::store_through_l2(params.outputs<float4>() + 2 + ptx::cta(),
+                        ptx::load_through_l2(params.inputs<float4>() + ptx::cta()));
+  ptx::atomic_add(out + 1, ptx::atomic_add(out, 1));
+  ptx::atomic_or(out + 2, 1U << 2 * ptx::cta());
+  if (ptx::count_arrival(out + 3, 5) != 5) return;
+  out[4] = ptx::arrivals(out);
+  for (int cta = 0; cta < 6; ++cta) out[5] += ptx::load_through_l2(params.outputs<uint4>() + 2 + cta).w;
+}
+
+FOVEAL_KERNEL(exact_arithmetic, Params, 256, 1) {
+  const auto [a, b, c, d] = params.inputs<float4>()[ptx::thread()];
+  float* out = params.outputs<float>() + 4 * ptx::thread();
+  out[0] = ptx::fma(a, b, c);
+  out[1] = ptx::multiply_unfused(a, b) + c;
+  out[2] = ptx::fmax(a, d);
+  out[3] = ptx::abs(a);
+}
+
+FOVEAL_KERNEL(bits, Params, 32, 1) {
+  const uint4 x = params.inputs<uint4>()[ptx::lane()];
+  params.outputs<uint2>()[ptx::lane()] = {ptx::permute_bytes(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w))};
+}
+
+FOVEAL_KERNEL(special_functions, Params, 256, 1) {
+  const float x = params.inputs<float>()[ptx::thread()];
+  params.outputs<float4>()[ptx::thread()] = {ptx::exp2(x), ptx::log2(x), ptx::reciprocal(x), ptx::tanh(x)};
+}
+
+FOVEAL_KERNEL(rough_tanh, Params, 256, 1) {
+  params.outputs<float>()[ptx::thread()] = ptx::rough_tanh(params.inputs<float>()[ptx::thread()]);
+}
+
+template <Element kType>
+void round_trip(const Params& params) {
+  const int i = ptx::cta() * 256 + ptx::thread();
+  const float2 x = params.inputs<float2>()[i];
+  params.outputs<float2>()[i] = ptx::unpack<kType>(ptx::pack<kType>(x.x, x.y));
+}
+FOVEAL_KERNEL(round_float16, Params, 256, 1) { round_trip<Element::kFloat16>(params); }
+FOVEAL_KERNEL(round_bfloat16, Params, 256, 1) { round_trip<Element::kBFloat16>(params); }
+
+// Lane n copies n % 17 of 16 bytes, in each of two groups. Odd lanes store the first, and all one word of the second.
+FOVEAL_KERNEL(copies, Params, 32, 1) {
+  auto& shared = ptx::shared_memory<uint4[64]>();
+  const int lane = ptx::lane();
+  ptx::copy_async(ptx::shared_address(&shared[lane]), params.inputs<uint4>() + lane, lane % 17);
+  ptx::commit_copies();
+  ptx::stream_async(ptx::shared_address(&shared[32 + lane]), params.inputs<uint4>() + 32 + lane, lane % 17);
+  ptx::commit_copies();
+  ptx::wait_copies<1>();
+  ptx::store_if(lane % 2, params.outputs<uint4>() + lane, shared[lane]);
+  ptx::wait_copies<0>();
+  ptx::store_if(true, params.outputs<uint4>() + 32 + lane, ptx::as_float(shared[32 + lane].x));
+}
+
+FOVEAL_KERNEL(fragments, Params, 32, 1) {
+  auto& rows = ptx::shared_memory<uint4[32]>();
+  rows[31 - ptx::lane()] = params.inputs<uint4>()[ptx::lane()];
+  ptx::sync_warp();
+  const u32 row = ptx::shared_address(&rows[31 - ptx::lane()]);
+  const uint4 m = ptx::load_matrices(row);
+  uint4* out = params.outputs<uint4>() + ptx::lane();
+  out[0] = m;
+  out[32] = ptx::load_matrices_transposed(row);
+  out[64] = {ptx::transpose(m.x), ptx::transpose(m.y), ptx::transpose(m.z), ptx::transpose(m.w)};
+}
+
+// The input is 16 rows of a, then 8 of b, each of 32 bytes, and then c, [16, 8]. The output is c + a b^T.
+template <Element kType>
+void warp_product(const Params& params) {
+  const int g = ptx::lane() / 4, t = ptx::lane() % 4;
+  const u32 *a = params.input + 8 * g + t, *b = a + 128;
+  const float* from = params.inputs<float>() + 192 + 8 * g + 2 * t;
+  float c[4] = {from[0], from[1], from[64], from[65]};
+  ptx::mma<kType>(c, {a[0], a[64], a[4], a[68]}, {b[0], b[4]});
+  float* to = params.outputs<float>() + 8 * g + 2 * t;
+  to[0] = c[0], to[1] = c[1], to[64] = c[2], to[65] = c[3];
+}
+FOVEAL_KERNEL(mma_float16, Params, 32, 1) { warp_product<Element::kFloat16>(params); }
+FOVEAL_KERNEL(mma_bfloat16, Params, 32, 1) { warp_product<Element::kBFloat16>(params); }
+FOVEAL_KERNEL(mma_float32, Params, 32, 1) { warp_product<Element::kFloat32>(params); }

@@ -1,0 +1,319 @@
+// The matrix instructions: ldmatrix, movmatrix, mma.sync and wgmma. Each runs once for a whole warp.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "cuda/kernels/ptx/math.cuh"
+#include "cuda/kernels/ptx/mma.cuh"
+#include "cuda/kernels/ptx/wgmma.cuh"
+#include "machine.h"
+
+namespace foveal::emulator {
+namespace {
+
+using rules::Element;
+
+// A warp multiplies 16 rows over a depth of 16, and the host vectorises along those rows.
+constexpr int kRows = 16, kDepth = 16, kMostColumns = 256;
+using Left = float[kDepth][kRows];
+using Right = float[kDepth];  // one column
+
+// Lane 4 g + t holds accumulator i in row g or g + 8, and in column 2 t or 2 t + 1 of a group of 8.
+constexpr int place_of(int lane, int i) {
+  return (i / 4 * 8 + lane % 4 * 2 + i % 2) * kRows + lane / 4 + i / 2 % 2 * 8;
+}
+
+// The value of each 16-bit pattern.
+const float* values_of(Element type) {
+  static const auto tables = [] {
+    std::vector<float> values(2 << 16);
+    for (u32 i = 0; i < values.size(); ++i) values[i] = widen(i >> 16 ? Element::kBFloat16 : Element::kFloat16, u16(i));
+    return values;
+  }();
+  return &tables[type == Element::kBFloat16 ? 1 << 16 : 0];
+}
+
+void spread_fragment(Left& a, int lane, const uint4& fragment, const float* values) {
+  const u32 pairs[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane / 4 + i % 2 * 8, k = lane % 4 * 2 + i / 2 * 8;
+    a[k][row] = values[pairs[i] & 0xffff];
+    a[k + 1][row] = values[pairs[i] >> 16];
+  }
+}
+
+void accumulate(float* sums, const Left& a, const Right* b, int columns) {
+  using Quad = float __attribute__((vector_size(16), aligned(4)));
+  for (int column = 0; column < columns; column += 2) {
+    Quad sum[2][4];
+    std::memcpy(sum, sums + column * kRows, sizeof sum);
+    for (int k = 0; k < kDepth; ++k) {
+      for (int i = 0; i < 8; ++i)
+        sum[i / 4][i % 4] += reinterpret_cast<const Quad*>(a[k])[i % 4] * b[column + i / 4][k];
+    }
+    std::memcpy(sums + column * kRows, sum, sizeof sum);
+  }
+}
+
+// ---- One warp ----
+
+using Matrix = u16[8][8];
+
+u32 pair_of(const Matrix& m, int lane, bool transposed) {
+  const int g = lane / 4, t = lane % 4 * 2;
+  return transposed ? m[t][g] | u32(m[t + 1][g]) << 16 : m[g][t] | u32(m[g][t + 1]) << 16;
+}
+
+template <bool kTransposed>
+uint4 load_matrices(u32 from) {
+  check_alignment(from, 16, "a row of ldmatrix");
+  uint4 own{from, 0, 0, 0};
+  warp_wide(kTransposed ? "ldmatrix.trans" : "ldmatrix", own, [](Lanes<uint4> lanes) {
+    Matrix m[4];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      std::memcpy(m[lane / 8][lane % 8], access_shared(*self->cta, lanes[lane].x, 16, Access::kRead), 16);
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto pair = [&](int i) { return pair_of(m[i], lane, kTransposed); };
+      lanes[lane] = {pair(0), pair(1), pair(2), pair(3)};
+    }
+  });
+  return own;
+}
+
+struct Fragments {
+  float c[4];
+  uint4 a;
+  uint2 b;
+};
+
+void multiply_halves(Lanes<Fragments> lanes, const float* values) {
+  Left a;
+  Right b[8];
+  float sums[8 * kRows];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Fragments& own = lanes[lane];
+    spread_fragment(a, lane, own.a, values);
+    float* column = b[lane / 4] + lane % 4 * 2;
+    column[0] = values[own.b.x & 0xffff], column[1] = values[own.b.x >> 16];
+    column[8] = values[own.b.y & 0xffff], column[9] = values[own.b.y >> 16];
+    for (int i = 0; i < 4; ++i) sums[place_of(lane, i)] = own.c[i];
+  }
+  accumulate(sums, a, b, 8);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) lanes[lane].c[i] = sums[place_of(lane, i)];
+  }
+}
+
+// Tensor cores round their sums towards zero. That bias shows at float32's accuracy, so it is modelled here.
+void multiply_tf32(Lanes<Fragments> lanes) {
+  const auto tf32 = [](u32 bits) { return double(ptx::as_float(bits & 0xffffe000)); };
+  double a[8][kRows], b[8][8], sums[8 * kRows] = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Fragments& own = lanes[lane];
+    const int g = lane / 4, t = lane % 4;
+    a[t][g] = tf32(own.a.x), a[t][g + 8] = tf32(own.a.y), a[t + 4][g] = tf32(own.a.z), a[t + 4][g + 8] = tf32(own.a.w);
+    b[g][t] = tf32(own.b.x), b[g][t + 4] = tf32(own.b.y);
+  }
+  for (int column = 0; column < 8; ++column) {
+    for (int k = 0; k < 8; ++k) {
+      for (int row = 0; row < kRows; ++row) sums[column * kRows + row] += a[k][row] * b[column][k];
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      float& c = lanes[lane].c[i];
+      c = float(__builtin_bit_cast(double, __builtin_bit_cast(u64, c + sums[place_of(lane, i)]) >> 29 << 29));
+    }
+  }
+}
+
+// ---- A warpgroup. Its warps do not wait for each other: each computes its own 16 rows. ----
+
+struct Descriptor {
+  u32 start, leading_bytes, stride_bytes;
+
+  explicit Descriptor(u64 bits)
+      : start((bits & 0x3fff) * 16),
+        leading_bytes((bits >> 16 & 0x3fff) * 16),
+        stride_bytes((bits >> 32 & 0x3fff) * 16) {
+    if ((bits & ~0x3fff3fff3fffULL) != 1ULL << 62) {
+      fail(format("has the descriptor 0x%016llx; only the 128-byte swizzle with no base offset is modelled", bits));
+    }
+  }
+
+  // Where 8 elements lie. Rows come in groups of 8, and channels in panels of 64.
+  u32 address(int row, int channel) const {
+    return swizzle(start + row / 8 * stride_bytes + row % 8 * 128 + channel / 64 * leading_bytes + channel % 64 * 2);
+  }
+};
+
+// A kernel may race in a product whose result it drops, so a race spoils the result and only its use is a fault.
+void spoil(Product& product, const char* pattern, u32 address) {
+  if (product.accumulator->race.empty())
+    product.accumulator->race = format("read shared address 0x%x ", address) + pattern;
+}
+
+// Calls store(row, channel, value) for each element of some rows of an operand.
+template <class Store>
+void read_operand(Product& product, Descriptor matrix, Range rows, int channels, const float* values, Store store) {
+  Cta& cta = *self->cta;
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int channel = 0; channel < channels; channel += 8) {
+      const u32 address = matrix.address(row, channel);
+      const auto* elements = reinterpret_cast<const u16*>(locate_shared(cta, address, 16));
+      for (int i = 0; i < 8; ++i) store(row - rows.begin, channel + i, values[elements[i]]);
+      const Granule& granule = cta.granule(address);
+      if (granule.in_flight) spoil(product, "while a copy to it was in flight", address);
+      if (granule.by_thread && granule.written_at > cta.proxy_fence_at) {
+        spoil(product, "after a thread wrote it, with no proxy fence between", address);
+      }
+      product.reads.push_back(address);
+    }
+  }
+}
+
+// Takes over the registers, unless earlier products have.
+Accumulator& accumulator_of(Lanes<ProductOperands> lanes) {
+  std::list<Accumulator>& accumulators = self->warp->accumulators;
+  const int count = lanes[0].count;
+  for (Accumulator& accumulator : accumulators) {
+    if (accumulator.registers[0] == lanes[0].d && accumulator.count == count) return accumulator;
+    if (accumulator.registers[0] < lanes[0].d + count && lanes[0].d < accumulator.registers[0] + accumulator.count) {
+      fail("starts a wgmma on registers that one of another shape is still writing");
+    }
+  }
+  Accumulator& accumulator = accumulators.emplace_back();
+  accumulator.count = count;
+  accumulator.sums.resize(std::size_t(count) * kLanes);
+  if (ptx::as_bits(*lanes[0].d) == kRacedBits) accumulator.race = self->warp->race;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    float* d = accumulator.registers[lane] = lanes[lane].d;
+    for (int i = 0; i < count; ++i) accumulator.sums[place_of(lane, i)] = d[i];
+    std::fill_n(d, count, ptx::as_float(kInFlightBits));
+  }
+  return accumulator;
+}
+
+void multiply_quarter(Lanes<ProductOperands> lanes) {
+  require_sm90("wgmma");
+  const ProductOperands& first = lanes[0];
+  const int columns = 2 * first.count, first_row = self->index / kLanes % 4 * kRows;
+  if (columns % 8 || columns > kMostColumns) fail(format("starts a wgmma of %d columns", columns));
+  for (int lane = 1; lane < kLanes; ++lane) {
+    const ProductOperands& own = lanes[lane];
+    if (own.a != first.a || own.b != first.b || own.add != first.add || own.count != first.count) {
+      fail("starts a wgmma whose operands the lanes disagree on");
+    }
+  }
+
+  Warp& warp = *self->warp;
+  Product& product = warp.products.emplace_back();
+  Accumulator& accumulator = accumulator_of(lanes);
+  product.accumulator = &accumulator, product.group = warp.product_groups, product.started_at = ++grid->clock;
+  product.reads.reserve(2 * std::size_t(kRows + columns));
+  ++accumulator.products, ++warp.products_started;
+  if (!first.add) std::ranges::fill(accumulator.sums, 0.0F), accumulator.race.clear();
+
+  const float* values = values_of(first.type);
+  Left a;
+  static Right b[kMostColumns];
+  if (first.a_registers) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      product.a_registers[lane] = lanes[lane].a_registers;
+      product.a_values[lane] = *lanes[lane].a_registers;
+      spread_fragment(a, lane, product.a_values[lane], values);
+    }
+  } else {
+    read_operand(product, Descriptor(first.a), {first_row, first_row + kRows}, kDepth, values,
+                 [&](int row, int k, float x) { a[k][row] = x; });
+  }
+  if (first.b_rows_are_depth) {
+    read_operand(product, Descriptor(first.b), {0, kDepth}, columns, values,
+                 [](int k, int n, float x) { b[n][k] = x; });
+  } else {
+    read_operand(product, Descriptor(first.b), {0, columns}, kDepth, values,
+                 [](int n, int k, float x) { b[n][k] = x; });
+  }
+  accumulate(accumulator.sums.data(), a, b, columns);
+}
+
+void deliver(Accumulator& accumulator) {
+  const bool raced = !accumulator.race.empty();
+  if (raced) self->warp->race = accumulator.race;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    float* d = accumulator.registers[lane];
+    for (int i = 0; i < accumulator.count; ++i) {
+      if (ptx::as_bits(d[i]) != kInFlightBits) fail("waits for a wgmma whose accumulator was written meanwhile");
+      d[i] = raced ? ptx::as_float(kRacedBits) : accumulator.sums[place_of(lane, i)];
+    }
+  }
+}
+
+// The hardware may read a product's operands at any time until it is waited for.
+void finish(Product& product) {
+  for (const u32 address : product.reads) {
+    if (self->cta->granule(address).written_at > product.started_at) {
+      spoil(product, "while it was overwritten: it was released before the product was waited for", address);
+    }
+  }
+  for (int lane = 0; lane < kLanes && product.a_registers[lane]; ++lane) {
+    if (std::memcmp(product.a_registers[lane], &product.a_values[lane], sizeof(uint4)) != 0) {
+      fail("waits for a wgmma whose A registers were written meanwhile");
+    }
+  }
+  if (--product.accumulator->products > 0) return;
+  deliver(*product.accumulator);
+  self->warp->accumulators.remove_if([](const Accumulator& each) { return each.products == 0; });
+}
+
+}  // namespace
+
+float4 mma(Element type, float4 c, uint4 a, uint2 b) {
+  Fragments own{{c.x, c.y, c.z, c.w}, a, b};
+  warp_wide("mma.sync", own, [&](Lanes<Fragments> lanes) {
+    type == Element::kFloat32 ? multiply_tf32(lanes) : multiply_halves(lanes, values_of(type));
+  });
+  return {own.c[0], own.c[1], own.c[2], own.c[3]};
+}
+
+void start_product(ProductOperands operands) { warp_wide("wgmma", operands, multiply_quarter); }
+
+void wait_products(int pending) {
+  warp_wide("wgmma.wait_group", [&] {
+    Warp& warp = *self->warp;
+    const auto is_due = [&] {
+      return !warp.products.empty() && warp.products[0].group < warp.product_groups - pending;
+    };
+    if (is_due()) idle();
+    for (; is_due(); warp.products.pop_front()) finish(warp.products[0]);
+  });
+}
+
+}  // namespace foveal::emulator
+
+namespace foveal::ptx {
+
+using namespace emulator;
+
+uint4 load_matrices(u32 from) { return emulator::load_matrices<false>(from); }
+uint4 load_matrices_transposed(u32 from) { return emulator::load_matrices<true>(from); }
+
+u32 transpose(u32 matrix) {
+  warp_wide("movmatrix", matrix, [](Lanes<u32> lanes) {
+    Matrix m;
+    for (int lane = 0; lane < kLanes; ++lane) std::memcpy(&m[lane / 4][lane % 4 * 2], &lanes[lane], 4);
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = pair_of(m, lane, true);
+  });
+  return matrix;
+}
+
+void begin_products() {
+  warp_wide("wgmma.fence", [] { require_sm90("wgmma"); });
+}
+
+void commit_products() {
+  warp_wide("wgmma.commit_group", [] { ++self->warp->product_groups; });
+}
+
+}  // namespace foveal::ptx

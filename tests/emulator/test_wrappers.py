@@ -1,0 +1,221 @@
+"""Checks the emulator itself: each wrapper gives what its definition says, and the same as on a real GPU."""
+
+import math
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch import Tensor
+
+from emulator.library import emulated_gpu, run_kernel
+from foveal import _core
+from foveal._backend import available
+
+PORTABLE, HOPPER = "portable_wrappers.cuh", "hopper_wrappers.cuh"
+SPECIAL = [0.0, -0.0, 1.0, math.inf, -math.inf, math.nan]
+
+
+@dataclass
+class Case:
+    kernel: str
+    input: Tensor
+    expected: Tensor
+    launch: dict = field(default_factory=dict)
+    rtol: float = 0
+    atol: float = 0
+
+    def run(self, gpu: int, file: str, device: str = "cpu") -> Tensor:
+        input = self.input.contiguous().to(device)
+        output = torch.zeros(self.expected.shape, dtype=self.expected.dtype, device=device)
+        run_kernel(gpu, file, self.kernel, input, output, **self.launch)
+        return output.cpu()
+
+    def assert_same(self, actual: Tensor, expected: Tensor) -> None:
+        torch.testing.assert_close(actual, expected, rtol=self.rtol, atol=self.atol, equal_nan=True)
+
+
+def integers(*shape, low=1, high=2**20, dtype=torch.int32):
+    return torch.randint(low, high, shape).to(dtype)
+
+
+def name_of(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def identity():
+    rows = [[t % 32, x, y, 4] for _ in range(4) for y in range(3) for x in range(2) for t in range(64)]
+    return Case("identity", integers(1), torch.tensor(rows).int(), {"grid": (2, 3, 4), "threads": 64})
+
+
+def exchanges():
+    x, lane = integers(32), torch.arange(32)
+    votes = ((x % 2).long() << lane).sum().expand(32)
+    rows = [x[(7 * lane + 40) % 32], x[lane ^ 5], votes, torch.ones(32), x[3].expand(32)]
+    return Case("exchanges", x, torch.stack([row.int() for row in rows]))
+
+
+def meetings():
+    x = integers(96)
+    first = x.flip(0)[:32] + 1
+    return Case("meetings", x, torch.cat([first, first, first[0].expand(32)]), {"threads": 96, "shared_bytes": 516})
+
+
+def atomics():
+    x = integers(6, 4)
+    head = torch.tensor([6, sum(range(6)), 0x555, 0, 6, x[:, 3].sum(), 0, 0]).int()
+    return Case("atomics", x, torch.cat([head, x.flatten()]), {"grid": (6, 1, 1)})
+
+
+def exact_arithmetic():
+    x = torch.randn(256, 4)
+    x[:8, 0] = x[4:12, 3] = math.nan
+    a, b, c, d = x.unbind(1)
+    expected = torch.stack([(a.double() * b + c).float(), a * b + c, torch.fmax(a, d), a.abs()], 1)
+    return Case("exact_arithmetic", x, expected, {"threads": 256})
+
+
+def bits():
+    x = integers(32, 4, high=2**31)
+    x[:, 3] = (x[:, 3] | 1) << torch.arange(32)
+    x[0, 3] = 0
+    selectors = (x[:, 2:3].long() >> torch.tensor([0, 4, 8, 12])) & 7
+    permuted = x.view(torch.uint8).gather(1, selectors).view(torch.int32)[:, 0]
+    return Case("bits", x, torch.stack([permuted, torch.tensor([-1, *range(1, 32)]).int()], 1))
+
+
+def special_functions():
+    x = torch.cat([torch.tensor([*SPECIAL, 1e-40, -130, 130, 2e38]), 8 * torch.randn(246)])
+    x[(x > 0.5) & (x < 2) & (x != 1)] += 2  # near 1, the error of log2 is only absolute
+
+    def flush(values):
+        return torch.where(values.abs() < 2**-126, 0, values)
+
+    expected = torch.stack([flush(x.exp2()), flush(x).log2(), flush(1 / torch.where(x == 0, x, flush(x))), x.tanh()], 1)
+    return Case("special_functions", x, expected, {"threads": 256}, rtol=2**-20)
+
+
+def rough_tanh():
+    x = 3 * torch.randn(256)
+    return Case("rough_tanh", x, x.tanh(), {"threads": 256}, rtol=2**-11)
+
+
+def rounding(dtype):
+    """Every value, every midpoint between two, and the floats on each side of those."""
+    values = torch.arange(-(2**15), 2**15).short().view(dtype).double()
+    middles = ((values + values.roll(1)) / 2).float()
+    middles[:3] = torch.tensor([65520, -65520, torch.finfo(torch.float32).max])
+    x = torch.cat([values.float(), middles, *(middles.nextafter(torch.tensor(end)) for end in (-math.inf, math.inf))])
+    return Case(f"round_{name_of(dtype)}", x, x.to(dtype).float(), {"grid": (512, 1, 1), "threads": 256})
+
+
+def copies():
+    x = integers(2, 32, 16, high=127, dtype=torch.uint8)
+    expected = x * (torch.arange(16) < torch.arange(32)[:, None] % 17)
+    expected[0, ::2] = expected[1, :, 4:] = 0
+    return Case("copies", x, expected, {"shared_bytes": 1024})
+
+
+def fragments():
+    x = integers(4, 8, 8, high=2**15, dtype=torch.int16)
+    by_lane = [m.reshape(4, 32, 2).transpose(0, 1) for m in (x, x.mT, x.mT)]
+    return Case("fragments", x, torch.stack(by_lane), {"shared_bytes": 512})
+
+
+def warp_product(a, b, c, expected, **tolerance):
+    input = torch.cat([each.flatten().view(torch.int32) for each in (a, b, c)])
+    return Case(f"mma_{name_of(a.dtype)}", input, expected.float(), **tolerance)
+
+
+def mma(dtype):
+    a, b, c = (
+        torch.randn(rows, 32 // each.itemsize).to(each) for rows, each in [(16, dtype), (8, dtype), (16, torch.float)]
+    )
+    used_a, used_b = ((x.view(torch.int32) & ~0x1FFF).view(dtype) if dtype == torch.float else x for x in (a, b))
+    return warp_product(a, b, c, c + used_a.double() @ used_b.double().T, atol=1e-5)
+
+
+def mma_rounds_towards_zero():
+    a, b, c = torch.zeros(16, 8), torch.zeros(8, 8), torch.ones(16, 8)
+    a[:, 0], b[:, 0] = 0.75 * 2**-11, 2**-12
+    return warp_product(a, b, c, c)
+
+
+def boxes():
+    """Rows and shifts share a stride, and the map starts 16 rows before the tensor, as in the Hopper kernel."""
+    x = integers(2, 40, 2, 72, high=2**15, dtype=torch.int16)  # batch, token, head, channel
+    sizes = (72, 16, 41, 2, 2)
+    layout = {"offset": -16 * 288, "sizes": sizes, "strides": (288, 288, 144, 40 * 288), "box": (64, 16, 1, 1, 1)}
+    expected = torch.zeros(3, 16, 64, dtype=torch.int16)
+    for box, (first_channel, first_row, shift, head, batch) in enumerate(
+        [(0, -3, 16, 1, 1), (64, 9, 20, 0, 1), (-8, 0, 16, 2, 0)]
+    ):
+        for r in range(16):
+            for c in range(64):
+                at = (first_channel + c, first_row + r, shift, head, batch)
+                if all(0 <= index < size for index, size in zip(at, sizes, strict=True)):
+                    expected[box, r, c ^ (r % 8 * 8)] = x[batch, at[1] + shift - 16, head, at[0]]
+    return Case("boxes", x, expected, {"threads": 128, "shared_bytes": 7 << 10, "layout": layout})
+
+
+def wgmma(dtype):
+    x = integers(3, 64, 128, low=-1, high=2, dtype=dtype)  # so small that every sum is exact
+    q, k, v = x.float()
+    layout = {"offset": 0, "sizes": (128, 64, 3, 1, 1), "strides": (256, 64 * 256, 0, 0), "box": (64, 64, 1, 1, 1)}
+    launch = {"threads": 256, "shared_bytes": 49 << 10, "layout": layout}
+    return Case(f"wgmma_{name_of(dtype)}", x, q @ k.T @ v[:, :72], launch)
+
+
+def registers():
+    x = integers(256)
+    return Case("registers", x, x, {"threads": 384})
+
+
+def inboxes():
+    x = integers(3, 4, 4, 4)
+    return Case("inboxes", x, x.transpose(1, 2), {"grid": (12, 1, 1), "cluster": 4, "shared_bytes": 80})
+
+
+def each(file, make, dtypes=()):
+    arguments = [(dtype,) for dtype in dtypes] or [()]
+    return [pytest.param(file, make, some, id="-".join([make.__name__, *map(name_of, some)])) for some in arguments]
+
+
+HALVES = (torch.float16, torch.bfloat16)
+every_case = pytest.mark.parametrize(
+    ("file", "make", "arguments"),
+    [
+        *(
+            case
+            for make in (identity, exchanges, meetings, atomics, copies, fragments)
+            for case in each(PORTABLE, make)
+        ),
+        *(case for make in (exact_arithmetic, bits, special_functions, rough_tanh) for case in each(PORTABLE, make)),
+        *each(PORTABLE, rounding, HALVES),
+        *each(PORTABLE, mma, (*HALVES, torch.float32)),
+        *each(PORTABLE, mma_rounds_towards_zero),
+        *(case for make in (boxes, registers, inboxes) for case in each(HOPPER, make)),
+        *each(HOPPER, wgmma, HALVES),
+    ],
+)
+
+
+@pytest.fixture
+def case(make, arguments):
+    torch.manual_seed(0)
+    return make(*arguments)
+
+
+@pytest.mark.emulated
+@every_case
+def test_emulator_follows_the_definition(file, case):
+    for seed in range(3):
+        gpu = emulated_gpu(90 if file == HOPPER else 86, 4, seed)
+        case.assert_same(case.run(gpu, file), case.expected)
+
+
+@pytest.mark.gpu
+@every_case
+def test_emulator_agrees_with_the_gpu(file, case):
+    if ("cuda-hopper" if file == HOPPER else "cuda-portable", "cuda") not in available():
+        pytest.skip(f"no GPU here runs {file}")
+    case.assert_same(case.run(emulated_gpu(90, 4, 0), file), case.run(_core.open_gpu(0), file, "cuda"))

@@ -1,0 +1,117 @@
+// Who a thread is, the exchanges within a warp, and atomics.
+#include "cuda/kernels/ptx/thread.cuh"
+
+#include <utility>
+
+#include "machine.h"
+
+namespace foveal::emulator {
+namespace {
+
+// The lanes of a warp that poll together see the same value, as on a GPU.
+template <class Word>
+Word poll(const Word* word, const char* space) {
+  check_alignment(u64(word), 4, "a polled word");
+  self->warp->polling |= self->bit();
+  block([&] { return format("the %s word at %p to change", space, static_cast<const void*>(word)); });
+  check_access(word, 4, Access::kRead);
+  return *word;
+}
+
+template <class Change>
+u32 atomic(u32* word, Change change) {
+  count_step();
+  check_alignment(u64(word), 4, "an atomic word");
+  check_access(word, 4, Access::kWrite);
+  const u32 old = std::exchange(*word, change(*word));
+  change_cta();
+  return old;
+}
+
+void check_register_count(int count, bool is_right_way) {
+  require_sm90("setmaxnreg");
+  if (is_right_way && count % 8 == 0 && count >= 24 && count <= 256) return;
+  fail(format("cannot go from %d to %d registers with this setmaxnreg", self->warp->registers, count));
+}
+
+}  // namespace
+
+char* shared_memory() { return self->cta->shared(); }
+
+u32 shuffle(u32 x, int from_lane) {
+  struct Exchange {
+    u32 given, taken;
+    int from;
+  } own{x, 0, from_lane & (kLanes - 1)};
+  warp_wide("a shuffle", own, [](Lanes<Exchange> lanes) {
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane].taken = lanes[lanes[lane].from].given;
+  });
+  return own.taken;
+}
+
+void shrink_registers(int count) {
+  warp_wide("setmaxnreg.dec", [&] {
+    check_register_count(count, count <= self->warp->registers);
+    self->cta->spare_registers += std::exchange(self->warp->registers, count) - count;
+    wake(self->cta->register_waiters);
+  });
+}
+
+void grow_registers(int count) {
+  warp_wide("setmaxnreg.inc", [&] {
+    Cta& cta = *self->cta;
+    const int more = count - self->warp->registers;
+    check_register_count(count, more >= 0);
+    while (cta.spare_registers < more) {
+      block_on(cta.register_waiters, [&] { return format("%d more registers each", more); });
+    }
+    cta.spare_registers -= more;
+    self->warp->registers = count;
+  });
+}
+
+}  // namespace foveal::emulator
+
+namespace foveal::ptx {
+
+using namespace emulator;
+
+int thread() { return self->index; }
+int cta(int axis) { return int(self->cta->index[axis]); }
+int ctas(int axis) { return int(grid->launch.grid[axis]); }
+
+u32 shared_address(const void* pointer) { return u32(u64(pointer) - u64(self->cta->shared())) + kSharedBase; }
+
+void sync_warp() {
+  warp_wide("sync_warp", [] {});
+}
+
+u32 ballot(bool x) {
+  u32 votes = x ? self->bit() : 0;
+  warp_wide("a vote", votes, [](Lanes<u32> lanes) {
+    u32 all = 0;
+    for (int lane = 0; lane < kLanes; ++lane) all |= lanes[lane];
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = all;
+  });
+  return votes;
+}
+
+bool elect() {
+  warp_wide("elect", [] { require_sm90("elect"); });
+  return self->lane() == 0;
+}
+
+int poll_shared(const int& word) { return poll(&word, "shared"); }
+u32 arrivals(const u32* counter) { return poll(counter, "global"); }
+
+u32 atomic_add(u32* word, u32 x) {
+  return atomic(word, [&](u32 old) { return old + x; });
+}
+void atomic_or(u32* word, u32 bits) {
+  atomic(word, [&](u32 old) { return old | bits; });
+}
+u32 count_arrival(u32* counter, u32 last) {
+  return atomic(counter, [&](u32 old) { return old >= last ? 0 : old + 1; });
+}
+
+}  // namespace foveal::ptx

@@ -1,0 +1,47 @@
+// The host twin of src/cuda/kernels/ptx/math.cuh.
+#pragma once
+
+#include "builtins.h"
+
+namespace foveal::emulator {
+
+[[gnu::const]] u32 round_pair(rules::Element type, float low, float high);
+[[gnu::const]] float widen(rules::Element type, u16 bits);
+
+}  // namespace foveal::emulator
+
+namespace foveal::ptx {
+
+using rules::Element;
+
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float multiply_unfused(float a, float b) { return a * b; }  // kernels are built without contraction
+inline float fmax(float a, float b) { return a < b || __builtin_isnan(a) ? b : a; }
+inline float abs(float x) { return __builtin_fabsf(x); }
+
+[[gnu::const]] float exp2(float x);
+[[gnu::const]] float log2(float x);
+[[gnu::const]] float reciprocal(float x);
+
+inline float tanh(float x) { return __builtin_tanhf(x); }
+inline float rough_tanh(float x) { return tanh(x); }
+
+inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
+[[gnu::const]] u32 permute_bytes(u32 low, u32 high, u32 selector);
+inline int lowest_bit(u32 bits) { return __builtin_ffs(int(bits)) - 1; }
+
+template <Element kType>
+u32 pack(float low, float high) {
+  return emulator::round_pair(kType, low, high);
+}
+template <Element kType>
+float2 unpack(u32 pair) {
+  return {emulator::widen(kType, u16(pair)), emulator::widen(kType, u16(pair >> 16))};
+}
+
+inline void pin(float&) {}
+inline void pin(u32&) {}
+inline void forget(float& x) { x = __builtin_nanf(""); }
+
+}  // namespace foveal::ptx

@@ -82,6 +82,10 @@ int ctas(int axis) { return int(grid->launch.grid[axis]); }
 
 u32 shared_address(const void* pointer) { return u32(u64(pointer) - u64(self->cta->shared())) + kSharedBase; }
 
+void assume(bool fact) {
+  if (!fact) fail("assumes what is not so");
+}
+
 void sync_warp() {
   warp_wide("sync_warp", [] {});
 }

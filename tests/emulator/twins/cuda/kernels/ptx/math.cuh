@@ -42,6 +42,7 @@ float2 unpack(u32 pair) {
 
 inline void pin(float&) {}
 inline void pin(u32&) {}
+inline void pin(const char*&) {}
 inline void forget(float& x) { x = __builtin_nanf(""); }
 
 }  // namespace foveal::ptx

@@ -34,6 +34,8 @@ Layout& shared_memory() {
 }
 [[gnu::const]] u32 shared_address(const void* pointer);
 
+void assume(bool fact);
+
 void sync_warp();
 template <class T>
 T shuffle(T x, int from_lane) {

@@ -73,11 +73,11 @@ int sequences_per_sum(const rules::Problem& p) { return (1 << 30) / (p.max_kv_le
 // A cluster for each sequence and column needs no prefix sum and merges through shared memory, which saves 1.2 us. But
 // clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
 int cluster_size(const Target& target, i64 clusters, int keys) {
-  constexpr int kLargest = 16, kMostKeysPerCta = 2048;
+  constexpr int kSmallest = 4, kLargest = 16, kMostKeysPerCta = 2048;
   if (!target.hopper) return 1;
-  const auto size =
-      static_cast<int>(std::bit_floor(static_cast<u32>(min<i64>(target.gpu.sms / 2 / clusters, kLargest))));
-  return size > 1 && keys <= size * kMostKeysPerCta ? size : 1;
+  const u32 room = min<i64>(target.gpu.sms / 2 / clusters, kLargest);
+  const auto size = static_cast<int>(std::bit_floor(room));
+  return size >= kSmallest && keys <= size * kMostKeysPerCta ? size : 1;
 }
 
 // One CTA per SM, or up to 5% fewer if sequences of equal length are then never cut: a cut costs about 3 us.

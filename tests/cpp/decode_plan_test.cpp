@@ -1,0 +1,201 @@
+// What the planners of decode, prepare and merge choose. None of this needs a GPU.
+#include <gtest/gtest.h>
+
+#include "cuda/decode.h"
+#include "cuda/merge.h"
+#include "cuda/prepare.h"
+
+namespace foveal::cuda {
+namespace {
+
+using rules::Element;
+using rules::Problem;
+
+const GpuInfo kH100{.name = "H100", .arch = 90, .sms = 132, .shared_bytes = 227 * 1024, .l2_bytes = 50 << 20};
+const GpuInfo kSmall{.name = "RTX 4060", .arch = 89, .sms = 24, .shared_bytes = 99 * 1024, .l2_bytes = 24 << 20};
+const Target kHopper{kH100, true}, kPortable{kH100, false}, kConsumer{kSmall, false};
+
+alignas(16) char memory[32];  // planning reads no tensor
+
+struct Shape {
+  int batch = 1, tokens = 1, keys = 4096, kv_heads = 8, group = 4, dim = 128, page_size = 16;
+  Element element = Element::kBFloat16;
+};
+
+rules::View view(int tokens, int heads, int dim, Element element) {
+  const i64 bytes = rules::bytes_of(element);
+  return {memory, bytes * dim * heads * tokens, bytes * dim * heads, bytes * dim, bytes};
+}
+
+// A paged cache, with RoPE and an append.
+Problem problem_of(const Shape& s) {
+  Problem p{};
+  p.features = {.element = s.element, .ragged = true, .paged = true, .rope = rules::RopeStyle::kNeox};
+  p.batch = s.batch, p.heads = s.kv_heads * s.group, p.kv_heads = s.kv_heads, p.group = s.group;
+  p.dim = p.v_dim = p.rope_dim = s.dim;
+  p.q = p.out = view(s.tokens, p.heads, s.dim, s.element);
+  p.new_k = p.new_v = view(s.tokens, s.kv_heads, s.dim, s.element);
+  p.k = p.v = view(s.page_size, s.kv_heads, s.dim, s.element);
+  p.q_rows = p.max_q_len = s.tokens;
+  p.kv_rows = p.max_kv_len = p.rope_positions = s.keys;
+  p.cache_lengths = {reinterpret_cast<const int*>(memory), 1};
+  p.page_table.page_size = s.page_size;
+  p.page_table.page_shift = s.page_size & (s.page_size - 1) ? -1 : __builtin_ctz(s.page_size);
+  return p;
+}
+
+DecodePlan plan_for(const Problem& p, const Target& target = kHopper) {
+  return plan_decode(p, target, {0, decode_tokens(p, target) + 1});
+}
+DecodePlan plan_of(const Shape& s, const Target& target = kHopper) { return plan_for(problem_of(s), target); }
+
+TEST(DecodePlan, ShortSmallBatchesUseClustersOnHalfOfTheSms) {
+  EXPECT_EQ(plan_of({.keys = 1024}).launch.cluster, 8);
+  EXPECT_EQ(plan_of({.keys = 16384}).launch.cluster, 8);
+  EXPECT_EQ(plan_of({.kv_heads = 2}).launch.cluster, 16);
+  EXPECT_EQ(plan_of({.batch = 2}).launch.cluster, 4);
+  EXPECT_EQ(plan_of({.keys = 1024}).workspace_bytes, 0U);
+
+  EXPECT_EQ(plan_of({.keys = 32768}).launch.cluster, 1);
+  EXPECT_EQ(plan_of({.batch = 16}).launch.cluster, 1);
+  EXPECT_EQ(plan_of({.keys = 1024}, kPortable).launch.cluster, 1);
+}
+
+TEST(DecodePlan, AWindowMakesALongSequenceShort) {
+  Problem p = problem_of({.keys = 131072});
+  p.features.left_bound = true;
+  p.reach_left = 4095;
+  EXPECT_EQ(plan_for(p).launch.cluster, 8);
+}
+
+TEST(DecodePlan, GivesUpAFewSmsToLeaveEqualSequencesWhole) {
+  EXPECT_EQ(plan_of({.batch = 32, .kv_heads = 4}).launch.grid[0], 32U);
+  EXPECT_EQ(plan_of({.batch = 32, .kv_heads = 1}).launch.grid[0], 132U);
+  EXPECT_EQ(plan_of({.batch = 30, .kv_heads = 4}).launch.grid[0], 33U);
+}
+
+TEST(DecodePlan, LengthsBatchAndGroupShareAVariant) {
+  const DecodeVariant variant = plan_of({.batch = 16}).variant;
+  EXPECT_EQ(plan_of({.batch = 3000, .keys = 100}).variant, variant);
+  EXPECT_EQ(plan_of({.keys = 1 << 20, .kv_heads = 1, .group = 7, .page_size = 256}).variant, variant);
+  EXPECT_EQ(plan_of({.batch = 16, .tokens = 2}).variant, variant);
+}
+
+TEST(DecodePlan, WideStridesAndOddPagesKeepFullAddresses) {
+  EXPECT_TRUE(plan_of(Shape{}).variant.cheap_addresses);
+  EXPECT_FALSE(plan_of({.page_size = 48}).variant.cheap_addresses);
+  EXPECT_FALSE(plan_of({.page_size = 48}).variant.scattered);
+  EXPECT_TRUE(plan_of({.page_size = 8}).variant.scattered);
+  for (const i64 stride : {i64{1} << 32, i64{-16}}) {
+    Problem p = problem_of({});
+    p.v.batch = stride;
+    EXPECT_FALSE(plan_for(p).variant.cheap_addresses) << stride;
+  }
+}
+
+void expect_a_sound_plan(const Shape& s, const Target& target) {
+  const DecodePlan plan = plan_of(s, target);
+  const auto [width, columns, depth] = plan.launch.grid;
+  EXPECT_LE(plan.launch.shared_bytes, target.gpu.shared_bytes);
+  EXPECT_GE(plan.row_blocks * plan.variant.rows(), s.tokens * s.group);
+  EXPECT_LT((plan.row_blocks - 1) * plan.variant.rows(), s.tokens * s.group);
+  EXPECT_GE(i64{plan.chunk} * depth, s.batch);
+  EXPECT_LT(i64{plan.chunk} * (depth - 1), s.batch);
+  EXPECT_LE(plan.chunk, plan.variant.most_balanced_sequences());
+  EXPECT_LE(max(columns, depth), 65535U);
+  if (width > 1 && plan.launch.cluster == 1) {
+    EXPECT_LE(i64{width} * columns * depth, State::kCounters);
+  }
+}
+
+TEST(DecodePlan, EveryPlanFitsTheDeviceAndCoversTheCall) {
+  for (const Target& target : {kHopper, kConsumer}) {
+    for (const int dim : {8, 72, 128, 256, 512}) {
+      for (const int batch : {1, 5, 513, 66000}) {
+        for (const int group : {1, 7, 71}) {
+          for (const int tokens : {1, 3, 16}) {
+            const Shape s{.batch = batch, .tokens = tokens, .kv_heads = 2, .group = group, .dim = dim};
+            SCOPED_TRACE(testing::Message() << dim << ' ' << batch << ' ' << group << ' ' << tokens);
+            ASSERT_EQ(decode_obstacle(problem_of(s), target), nullptr);
+            expect_a_sound_plan(s, target);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(DecodePlan, NamesWhatItCannotTake) {
+  const auto obstacle = [](const Problem& p) -> std::string {
+    const char* text = decode_obstacle(p, kConsumer);
+    return text ? text : "";
+  };
+  const auto mentions = [&](const Problem& p, const char* words) {
+    return obstacle(p).find(words) != std::string::npos;
+  };
+  EXPECT_EQ(obstacle(problem_of({.element = Element::kFloat32})), "");
+  EXPECT_TRUE(mentions(problem_of({.dim = 36}), "multiples of 8"));
+  EXPECT_TRUE(mentions(problem_of({.dim = 576, .element = Element::kFloat32}), "shared memory"));
+  EXPECT_TRUE(mentions(problem_of({.keys = 0}), "no keys"));
+  Problem shifted = problem_of({});
+  shifted.new_v.data += 2;
+  EXPECT_TRUE(mentions(shifted, "aligned"));
+}
+
+TEST(DecodePlan, TakesFewTokensFromAMixedBatch) {
+  EXPECT_EQ(decode_tokens(problem_of({.tokens = 16}), kHopper), 16);
+  EXPECT_EQ(decode_tokens(problem_of({.tokens = 512}), kHopper), 4);
+  EXPECT_EQ(decode_tokens(problem_of({.tokens = 512, .group = 64}), kHopper), 1);
+}
+
+TEST(DecodePlan, DividesEveryRowExactly) {
+  for (const int divisor : {1, 2, 3, 7, 71, 4097, 8191, 8192}) {
+    for (int row = 0; row < (kDecodeTileKeys + 2) * divisor + 1024; ++row) {
+      ASSERT_EQ(Divisor::of(divisor).divide(row), row / divisor) << row << " / " << divisor;
+    }
+  }
+}
+
+TEST(PreparePlan, HandsOnAContiguousQ) {
+  Problem p = problem_of({.batch = 3, .tokens = 100});
+  p.q.token *= 3;
+  const PreparePlan plan = plan_prepare(p, kHopper, kEveryLength);
+  EXPECT_EQ(plan.workspace_bytes, 3U * 100 * 32 * 128 * 2);
+  const rules::View q = prepared(plan, p, memory + 16).q;
+  EXPECT_EQ(q.data, memory + 16);
+  EXPECT_EQ(q.token, 32 * 128 * 2);
+  EXPECT_EQ(q.batch, 100 * q.token);
+}
+
+TEST(PreparePlan, LeavesQAloneWithoutRope) {
+  Problem p = problem_of({.tokens = 100});
+  p.features.rope = rules::RopeStyle::kNone;
+  const PreparePlan plan = plan_prepare(p, kHopper, kEveryLength);
+  EXPECT_EQ(plan.workspace_bytes, 0U);
+  EXPECT_EQ(prepared(plan, p, nullptr).q.data, p.q.data);
+  p.new_k = p.new_v = {};
+  EXPECT_FALSE(needs_prepare(p));
+}
+
+TEST(PreparePlan, UsesVectorsOnlyWhereTheyAreAligned) {
+  const auto pairs = [](const Problem& p) { return plan_prepare(p, kHopper, kEveryLength).variant.pairs; };
+  const Problem aligned = problem_of({.tokens = 100});
+  Problem partial = aligned, table = aligned, cache = aligned;
+  partial.rope_dim = 20;
+  table.rope_table = reinterpret_cast<const float*>(memory + 4);
+  cache.v.head += 2;
+  EXPECT_EQ(pairs(aligned), kWidePairs);
+  for (const Problem& p : {partial, table, cache}) EXPECT_EQ(pairs(p), 1);
+}
+
+TEST(MergePlan, UsesVectorsOnlyIfEveryPartIsAligned) {
+  rules::MergeProblem p{};
+  p.count = 2, p.v_dim = 64;
+  p.parts[0] = p.parts[1] = p.result = {view(5, 2, 64, Element::kFloat16), {}, Element::kFloat16};
+  EXPECT_EQ(merge_variant(p).width, 8);
+  p.parts[1].out.data += 2;
+  EXPECT_EQ(merge_variant(p).width, 1);
+}
+
+}  // namespace
+}  // namespace foveal::cuda

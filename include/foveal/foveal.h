@@ -64,7 +64,8 @@ inline constexpr std::size_t kMaxPartials = 32;
 // absent. Needs no workspace and no state.
 void merge(std::span<const Partial> parts, const Partial& result, const Context& context = {});
 
-// The workspace that a call needs. These and `explain` read no tensor, so data pointers may be null.
+// The workspace that a call needs. These and `explain` read no tensor, so data pointers may be null. A null
+// pointer stands for one that is aligned to 16 bytes.
 std::size_t workspace_bytes(const Tensors& tensors, const Options& options = {}, const Context& context = {});
 std::size_t workspace_bytes(const Tensors& tensors, const KVCache& cache, const Options& options = {},
                             const Context& context = {});

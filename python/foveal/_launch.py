@@ -84,7 +84,7 @@ def attend(
         stream = _current_stream(device)
         state = _stream_state(q, device, stream, keep_state) if cache is None else cache.state
         _core.attend(
-            q, k, v, out, lse, options, cache, backend, stream, state, lambda size: q.new_empty(size, dtype=torch.uint8)
+            q, k, v, out, lse, options, cache, backend, stream, state, lambda size: q.new_empty(size, dtype=torch.bool)
         )
     return out, lse
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
+import torch
+
 import foveal
 from emulator.library import emulated_gpu, set_buffers
 from foveal import _core
@@ -22,7 +24,8 @@ def _checked_attend(q, k, v, out, lse, options, cache, backend, stream, state, a
     set_buffers(inputs, outputs)
 
     def allocate_nans(size):
-        workspace = allocate(size).fill_(0xFF)
+        workspace = allocate(size)
+        workspace.view(torch.uint8).fill_(0xFF)
         set_buffers(inputs, outputs | {"the workspace": workspace})
         return workspace
 

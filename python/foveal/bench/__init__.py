@@ -38,16 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if Foveal failed or was wrong on any row."""
-    if args.rounds < 1:
-        raise ValueError(f"--rounds is {args.rounds}; use at least 1")
-    chosen = _choose(workloads.read(args.workloads), args.rows)
-    devices = {workload.device for workload in chosen}
-    ours = {device: _ours(args.backends, device) for device in devices}
-    peers = _peers(args.peers, devices)
+    try:
+        if args.rounds < 1:
+            raise ValueError(f"--rounds is {args.rounds}; use at least 1")
+        chosen = _choose(workloads.read(args.workloads), args.rows)
+        devices = {workload.device for workload in chosen}
+        ours = {device: _ours(args.backends, device) for device in devices}
+        peers = _peers(args.peers, devices)
+        file = args.csv.open("w", newline="")
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"foveal bench: {error}") from error
     rows = [(w, getattr(torch, dtype)) for w in chosen for dtype in args.dtypes or DEFAULT_DTYPES[w.device]]
 
     failures = []
-    with args.csv.open("w", newline="") as file:
+    with file:
         results_file = CsvFile(file)
         print(_core.describe_machine().strip(), f"torch {torch.__version__}", sep="\n", flush=True)
         if "cuda" in devices:

@@ -66,7 +66,7 @@ def head_size(d, choice):
     return {"dim": dim, "v_dim": v_dim}
 
 
-PAGE_SIZES = (16, 32, 64), (16, 48, 128, 256), (1, 3, 8, 100)
+PAGE_SIZES = (16, 32, 64), (16, 48, 128, 256), (8, 24, 1, 3, 100)
 
 
 @feature("dense", "ragged", "linear", "paged")
@@ -76,10 +76,13 @@ def storage(d, choice):
     fields = {"spare": d.one_of(0, 1, 19), "bounds": d.one_of(True, False)}
     if choice == "ragged":
         return fields | {"rows": d.one_of("packed", "packed", "padded")}
+    page_sizes = d.fixed(*PAGE_SIZES)
+    if d.variant["kernel"] == "hopper":
+        page_sizes = [size for size in page_sizes if size % 8 == 0]
     return fields | {
         "rows": d.fixed("dense", "packed", "packed", "padded"),
         "cache": choice,
-        "page_size": d.one_of(*d.fixed(*PAGE_SIZES)) if choice == "paged" else Case.page_size,
+        "page_size": d.one_of(*page_sizes) if choice == "paged" else Case.page_size,
         "append": d.fixed(True, True, True, False),
         "lengths_include_new": d.one_of(False, True),
     }
@@ -233,17 +236,10 @@ def has_aligned_rows(variant: Variant, case: Case) -> bool:
     return variant["alignment"] == "aligned" and case.dim % 8 == case.v_dim % 8 == 0
 
 
-def plainest(**choices: str) -> Variant:
-    return {axis: options[0] for axis, options in AXES.items()} | choices
-
-
-# What models run most. Pairs alone would seldom leave so many features off at once.
-COMMON = [
-    plainest(),
-    plainest(band="causal", head_size="d64", dtype="float16"),
-    plainest(kernel="hopper_decode", storage="paged", rope="neox", band="causal"),
-]
-
-
 def variants(count: int, seed: int = 0) -> list[Variant]:
-    return list(islice(pairwise(AXES, possible, COMMON, seed), count))
+    """Some are what models run most, since pairs alone would seldom leave so many features off at once."""
+    plainest = {axis: choices[0] for axis, choices in AXES.items()}
+    step = plainest | {"kernel": "hopper_decode", "storage": "paged", "rope": "neox", "band": "causal"}
+    prompt_axes = {axis: AXES[axis][: None if axis in ("dtype", "head_size", "band") else 1] for axis in AXES}
+    prompts = islice(pairwise(prompt_axes, possible, [plainest], seed), count // 8 + 1)
+    return list(islice(pairwise(AXES, possible, [step, *prompts], seed), count))

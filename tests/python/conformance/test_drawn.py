@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import foveal
-from conformance.strategies import cases, variants
+from conformance.strategies import cases, has_aligned_rows, variants
 from foveal._backend import available
 from foveal.check import plain, verify
 from foveal.check.call import lay_out
@@ -25,7 +25,7 @@ class Scale:
 SCALES = {
     "test_reference": Scale(variants=32, shapes=3, budget=4_000_000),
     "test_cpu": Scale(variants=40, shapes=8, budget=30_000_000),
-    "test_emulated": Scale(variants=27, shapes=8, budget=30_000_000),
+    "test_emulated": Scale(variants=30, shapes=8, budget=30_000_000),
     "test_gpu": Scale(variants=32, shapes=10, budget=500_000_000),
 }
 
@@ -41,6 +41,8 @@ def for_each_case(request, variant):
     scale, option = SCALES[request.function.__name__], request.config.getoption
 
     def run(test, shrink=True):
+        """Returns what `test` does for each case."""
+        results = {}
         phases = [Phase.generate, Phase.shrink] if shrink or option("shrink") else [Phase.generate]
 
         @seed(f"{option('draw')} {variant}")
@@ -54,15 +56,27 @@ def for_each_case(request, variant):
         )
         @given(cases(variant, scale.budget))
         def check(case):
-            test(case)
+            results[case] = test(case)
 
         check()
+        return results
 
     return run
 
 
 def backend_of(variant):
     return "cuda-" + variant["kernel"].removesuffix("_decode")
+
+
+def emulated_sms(case):
+    """Few SMs give each CTA many pieces of work, and many make them share a piece."""
+    return (4, 3, 7, 16, 40)[case.seed % 5]
+
+
+def assert_its_family_ran(variant, plans):
+    family = variant["kernel"].rpartition("_")[2]
+    families = {case: family if has_aligned_rows(variant, case) else "portable" for case in plans}
+    assert any(line.startswith(families[case]) for case, plan in plans.items() for line in plan.splitlines())
 
 
 def test_reference(for_each_case):
@@ -88,13 +102,10 @@ def test_emulated(for_each_case, variant):
     from emulator import emulate
 
     def test(case):
-        with emulate(backend_of(variant), seed=case.seed, sms=SMS[case.seed % len(SMS)]):
-            verify(case)
+        with emulate(backend_of(variant), seed=case.seed, sms=emulated_sms(case)):
+            return verify(case)
 
-    for_each_case(test, shrink=False)
-
-
-SMS = 4, 3, 7, 1, 24
+    assert_its_family_ran(variant, for_each_case(test, shrink=False))
 
 
 @pytest.mark.gpu
@@ -103,4 +114,4 @@ def test_gpu(for_each_case, variant):
     if (backend, "cuda") not in available():
         pytest.skip(f"no GPU here runs {backend}")
     with foveal.use_backend(backend):
-        for_each_case(lambda case: verify(case, "cuda"), shrink=False)
+        assert_its_family_ran(variant, for_each_case(lambda case: verify(case, "cuda"), shrink=False))

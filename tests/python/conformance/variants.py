@@ -22,7 +22,7 @@ def pairwise(
         return sum(bit_of.setdefault(pair, 1 << len(bit_of)) for pair in pairs)
 
     drawn = ({axis: random.choice(choices) for axis, choices in axes.items()} for _ in range(CANDIDATES))
-    candidates = {bits(pairs_of(variant)): variant for variant in drawn if possible(variant)}
+    candidates = {bits(pairs_of(variant)): variant for variant in drawn if possible(variant) and variant not in first}
     yield from first
     unseen = ~bits(set().union(*map(pairs_of, first)))
     while candidates:

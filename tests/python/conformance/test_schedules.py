@@ -1,0 +1,53 @@
+"""Each way in which the GPU kernels share out work, which `explain` confirms, under each kind of score."""
+
+import re
+from dataclasses import replace
+from typing import get_args
+
+import pytest
+
+from backends import GPU, on
+from foveal.check import Case, verify
+from foveal.check.case import Scores
+
+PROMPT = Case(dim=128, v_dim=128, q_lens=(100,), kv_lens=(1700,))
+STEP = Case(dim=128, v_dim=128, group=4, causal=True, cache="paged", rope="neox", rope_dim=128)
+BATCH = replace(STEP, q_lens=(1,) * 5, kv_lens=(1500, 1, 37, 2100, 300))
+MIXED = replace(BATCH, group=1, rows="packed", q_lens=(70, 1, 0, 2, 150))
+
+# The backend, the SMs of the emulated GPU, the case, and what `explain` says of it.
+SCHEDULES = {
+    "hopper-split": ("cuda-hopper", 3, PROMPT, "^hopper.*split"),
+    "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*whole"),
+    "hopper-queue": ("cuda-hopper", 2, MIXED, "^decode.*\nprepare.*\nhopper.*queue"),
+    "portable": ("cuda-portable", 2, MIXED, "^decode.*\nprepare.*\nportable"),
+    "decode-cluster": ("cuda-hopper", 16, replace(STEP, kv_lens=(1900,)), "^decode.*split over clusters"),
+    "decode-balanced": ("cuda-portable", 7, BATCH, "^decode.*split evenly"),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("scores", ["normal", "rising", "spike"])
+@pytest.mark.parametrize(("name", "sms", "case", "plan"), SCHEDULES.values(), ids=SCHEDULES)
+def test_emulated(name, sms, case, plan, scores):
+    from emulator import emulate
+
+    with emulate(name, seed=len(scores), sms=sms):
+        assert re.search(plan, verify(replace(case, scores=scores)))
+
+
+# More work than a real GPU has SMs.
+CROWDED = {
+    "prompts": replace(PROMPT, kv_heads=5, group=2, q_lens=(1000, 1000), kv_lens=(1000, 1000)),
+    "causal-prompts": replace(PROMPT, kv_heads=5, group=2, q_lens=(1000, 1000), kv_lens=(1000, 1000), causal=True),
+    "long-keys": replace(PROMPT, kv_heads=3, q_lens=(300,), kv_lens=(9000,)),
+    "steps": replace(BATCH, kv_heads=2, q_lens=(1,) * 20, kv_lens=BATCH.kv_lens * 4),
+    "mixed": replace(MIXED, kv_heads=2, group=4, q_lens=MIXED.q_lens * 2, kv_lens=(900, 1, 37, 700, 300) * 2),
+}
+
+
+@on(GPU)
+@pytest.mark.parametrize("case", CROWDED.values(), ids=CROWDED)
+def test_crowded(backend, case):
+    for scores in get_args(Scores):
+        verify(replace(case, scores=scores), backend.device)

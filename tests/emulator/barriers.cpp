@@ -51,7 +51,7 @@ MemoryBarrier& barrier_at(Cta& cta, u32 address) {
   return found->second;
 }
 
-// Returns whether that woke a thread.
+// Returns whether it woke a thread.
 bool end_phase_if_complete(MemoryBarrier& barrier) {
   ++grid->clock;
   if (barrier.missing || barrier.missing_bytes) return false;

@@ -1,13 +1,15 @@
 """Checks the emulator itself: each wrapper gives what its definition says, and the same as on a real GPU."""
 
 import math
+import re
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
 from torch import Tensor
 
-from emulator.library import emulated_gpu, run_kernel
+from emulator.library import HERE, emulated_gpu, run_kernel
 from foveal import _core
 from foveal._backend import available
 
@@ -175,34 +177,39 @@ def inboxes():
     return Case("inboxes", x, x.transpose(1, 2), {"grid": (12, 1, 1), "cluster": 4, "shared_bytes": 80})
 
 
-def each(file, make, dtypes=()):
-    arguments = [(dtype,) for dtype in dtypes] or [()]
-    return [pytest.param(file, make, some, id="-".join([make.__name__, *map(name_of, some)])) for some in arguments]
+def each(file, *makers, dtypes=None):
+    if dtypes is None:
+        return [pytest.param(file, make, id=make.__name__) for make in makers]
+    (make,) = makers
+    return [pytest.param(file, partial(make, dtype), id=f"{make.__name__}-{name_of(dtype)}") for dtype in dtypes]
 
 
 HALVES = (torch.float16, torch.bfloat16)
 every_case = pytest.mark.parametrize(
-    ("file", "make", "arguments"),
+    ("file", "make"),
     [
-        *(
-            case
-            for make in (identity, exchanges, meetings, atomics, copies, fragments)
-            for case in each(PORTABLE, make)
-        ),
-        *(case for make in (exact_arithmetic, bits, special_functions, rough_tanh) for case in each(PORTABLE, make)),
-        *each(PORTABLE, rounding, HALVES),
-        *each(PORTABLE, mma, (*HALVES, torch.float32)),
-        *each(PORTABLE, mma_rounds_towards_zero),
-        *(case for make in (boxes, registers, inboxes) for case in each(HOPPER, make)),
-        *each(HOPPER, wgmma, HALVES),
+        *each(PORTABLE, identity, exchanges, meetings, atomics, copies, fragments),
+        *each(PORTABLE, exact_arithmetic, bits, special_functions, rough_tanh, mma_rounds_towards_zero),
+        *each(PORTABLE, rounding, dtypes=HALVES),
+        *each(PORTABLE, mma, dtypes=(*HALVES, torch.float32)),
+        *each(HOPPER, boxes, registers, inboxes),
+        *each(HOPPER, wgmma, dtypes=HALVES),
     ],
 )
 
 
 @pytest.fixture
-def case(make, arguments):
+def case(make):
     torch.manual_seed(0)
-    return make(*arguments)
+    return make()
+
+
+def test_every_wrapper_is_run():
+    headers = "".join(path.read_text() for path in (HERE.parents[1] / "src/cuda/kernels/ptx").iterdir())
+    wrappers = set(re.findall(r"^\w[\w &*]* (\w+)\(.*[{,]", headers, re.MULTILINE))
+    kernels = "".join((HERE / "kernels" / file).read_text() for file in ("common.cuh", PORTABLE, HOPPER))
+    assert {"thread", "mma", "load_box"} <= wrappers
+    assert wrappers - set(re.findall(r"ptx::(\w+)", kernels)) == set()
 
 
 @pytest.mark.emulated

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 # The values of foveal::Backend.
 AUTO, REFERENCE, CPU, CUDA_PORTABLE, CUDA_HOPPER = range(5)
-_BY_NAME = {
+NAMES = {
     "auto": AUTO,
     "reference": REFERENCE,
     "cpu": CPU,
@@ -23,9 +23,9 @@ def use_backend(name: str) -> Iterator[None]:
 
     A call that the backend cannot take raises ValueError. Only the reference takes tensors of another device.
     """
-    if name not in _BY_NAME:
-        raise ValueError(f"backend is {name!r}; use one of {', '.join(map(repr, _BY_NAME))}")
-    token = chosen.set(_BY_NAME[name])
+    if name not in NAMES:
+        raise ValueError(f"backend is {name!r}; use one of {', '.join(map(repr, NAMES))}")
+    token = chosen.set(NAMES[name])
     try:
         yield
     finally:

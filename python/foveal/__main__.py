@@ -1,0 +1,37 @@
+"""The command line."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+# Each module has add_arguments(parser) and run(args). Only the chosen one is imported, as some need torch.
+_COMMANDS = {
+    "info": ("foveal._info", "show the versions, the CPU, the GPUs and the kernel cache"),
+    "generate": ("foveal._generate", "stream text from a transformers model"),
+    "bench": ("foveal.bench", "race the other attention libraries on this machine"),
+    "check": ("foveal.check", "test each feature on each backend of this machine"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(prog="foveal", description="Attention for inference.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    try:
+        for name, (module_name, summary) in _COMMANDS.items():
+            command = commands.add_parser(name, help=summary, description=summary)
+            if name in arguments[:1]:
+                module = importlib.import_module(module_name)
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(arguments)
+        return int(args.run(args))
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers"):
+            raise
+        parser.exit(1, f"foveal {arguments[0]} needs {error.name}: pip install {error.name}\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

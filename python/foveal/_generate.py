@@ -1,0 +1,67 @@
+"""foveal generate: streams text from a transformers model whose attention runs on Foveal."""
+
+import argparse
+import sys
+import time
+from typing import Any
+
+from foveal._backend import NAMES, use_backend
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", default="Explain in three sentences how the human eye focuses.")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--max-new-tokens", type=int, default=96)
+    parser.add_argument("--backend", choices=NAMES, default="auto")
+    parser.add_argument("--device", help="a torch device; a GPU if there is one")
+    parser.add_argument(
+        "--dtype", choices=["float32", "float16", "bfloat16"], help="bfloat16 on a GPU, and float32 on the CPU"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+    import transformers
+
+    import foveal.transformers  # noqa: F401
+
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() and args.backend != "cpu" else "cpu"))
+    dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
+    _quieten()
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.model)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=dtype, attn_implementation="foveal"
+        )
+    except OSError as error:
+        print(f"Could not load {args.model}: {str(error).splitlines()[0]}", file=sys.stderr)
+        return 1
+
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": args.prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    else:
+        inputs = tokenizer(args.prompt, return_tensors="pt")
+    model, inputs = model.to(device), inputs.to(device)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+
+    print(f"> {args.prompt}", flush=True)
+    with use_backend(args.backend):
+        model.generate(**inputs, max_new_tokens=2, do_sample=False)  # compiles the kernels, outside the timing
+        start = time.perf_counter()
+        tokens = model.generate(**inputs, max_new_tokens=args.max_new_tokens, do_sample=False, streamer=streamer)
+        seconds = time.perf_counter() - start
+    count = tokens.shape[1] - inputs["input_ids"].shape[1]
+    print(f"[{args.model}, {dtype} on {device}: {count} tokens, {count / seconds:.1f} per second]", file=sys.stderr)
+    return 0
+
+
+def _quieten() -> None:
+    """Keeps retries and advice out of the streamed text. A download still shows its progress."""
+    import huggingface_hub.utils.logging
+    import transformers.utils.logging
+
+    huggingface_hub.utils.logging.set_verbosity_error()
+    transformers.utils.logging.set_verbosity_error()

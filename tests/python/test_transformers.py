@@ -1,0 +1,208 @@
+"""Models give the same results with attn_implementation="foveal" as with "eager", in float32."""
+
+import copy
+
+import pytest
+import torch
+
+from backends import CPU, GPU, on
+from oracle import indices
+
+transformers = pytest.importorskip("transformers")
+adapter = pytest.importorskip("foveal.transformers")
+
+pytestmark = on(CPU + GPU[:1])  # float32 runs on the same kernels under both CUDA backends
+
+TINY = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,  # so that attention is far from uniform
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1},  # it has sinks
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def twins(backend, kind, auto=transformers.AutoModelForCausalLM, **settings):
+    """One random model, on Foveal and on eager attention."""
+    config = transformers.AutoConfig.for_model(kind, **TINY | settings)
+    ours, eager = (auto.from_config(copy.deepcopy(config), attn_implementation=name) for name in ("foveal", "eager"))
+    ours.load_state_dict(eager.state_dict())
+    return ours.to(backend.device).eval(), eager.to(backend.device).eval()
+
+
+def prompts(backend, lengths):
+    longest = max(lengths)
+    real = torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]
+    tokens = torch.randint(1, TINY["vocab_size"], real.shape)
+    return {"input_ids": tokens.to(backend.device), "attention_mask": real.long().to(backend.device)}
+
+
+def assert_close(ours, eager):
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+
+
+def generate(model, inputs, **options):
+    return model.generate(
+        **inputs, do_sample=False, output_logits=True, return_dict_in_generate=True, disable_compile=True, **options
+    )
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("lengths", [[3], [6], [6, 2]], ids=["short", "long", "padded"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_tiny_models_generate_alike(backend, kind, lengths, cache):
+    inputs = prompts(backend, lengths)
+    ours, eager = (
+        generate(model, inputs, max_new_tokens=5, cache_implementation=cache)
+        for model in twins(backend, kind, **DECODERS[kind])
+    )
+    assert_close(ours.logits, eager.logits)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("lengths", [[12], [12, 9]], ids=["plain", "padded"])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_prompt_in_chunks_builds_no_dense_mask(backend, kind, lengths, static, monkeypatch):
+    ours, eager = twins(backend, kind, **DECODERS[kind])
+    tokens, real = prompts(backend, lengths).values()
+    expected = eager(tokens, attention_mask=real).logits
+
+    monkeypatch.delattr(transformers.masking_utils, "sdpa_mask")
+    cache = transformers.StaticCache(ours.config, 20) if static else transformers.DynamicCache(config=ours.config)
+    chunks = [
+        ours(tokens[:, start:end], real[:, :end], None, cache, use_cache=True).logits
+        for start, end in ((0, 2), (2, 7), (7, 12))
+    ]
+    assert_close(torch.cat(chunks, 1)[real == 1], expected[real == 1])
+
+
+def test_padding_is_finite_and_changes_nothing(backend):
+    ours, _ = twins(backend, "gemma2", **DECODERS["gemma2"])
+    tokens, real = prompts(backend, [6, 2]).values()
+    logits = ours(tokens, attention_mask=real).logits
+    assert logits.isfinite().all()
+    assert_close(logits[1, 4:], ours(tokens[1:, 4:]).logits[0])
+    assert torch.equal(ours(tokens * real, attention_mask=real).logits[real == 1], logits[real == 1])
+
+
+def test_padding_may_have_gaps(backend):
+    tokens, real = prompts(backend, [6])["input_ids"], indices(backend, [[1, 0, 0, 1, 1, 1]])
+    assert_close(*(model(tokens, attention_mask=real).logits for model in twins(backend, "llama")))
+
+
+@pytest.mark.parametrize(("positions", "starts"), [([0, 1, 2, 0, 1], [0, 3]), ([7, 8, 9], [0])])
+@pytest.mark.parametrize("told_by", ["positions", "offsets", "both"])
+def test_packed_sequences_stay_apart(backend, positions, starts, told_by):
+    ours, eager = twins(backend, "llama")
+    tokens = prompts(backend, [len(positions)])["input_ids"]
+    expected = torch.cat([eager(part).logits for part in tokens.tensor_split(starts[1:], 1)], 1)
+
+    offsets = indices(backend, [*starts, len(positions)])
+    keywords = {} if told_by == "positions" else {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    # With a cache, transformers does not look for packing in the positions.
+    logits = ours(tokens, position_ids=indices(backend, [positions]), use_cache=told_by == "offsets", **keywords).logits
+    assert_close(logits, expected)
+
+
+def test_positions_with_three_axes_are_one_sequence(backend):
+    q, k, v = torch.randn(3, 1, 2, 16, 16, device=backend.device)
+    positions = (torch.arange(16, device=backend.device) % 4).expand(3, 1, 16)
+    out, _ = adapter._attend(torch.nn.Module(), q, k, v, None, position_ids=positions)
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True))
+
+
+def test_a_users_own_mask_is_all_that_counts(backend):
+    tokens = prompts(backend, [6])["input_ids"]
+    mask = torch.randn(1, 1, 6, 6, device=backend.device)
+    assert_close(*(model(tokens, attention_mask=mask).logits for model in twins(backend, "llama")))
+
+
+def test_an_encoder_with_padding(backend):
+    inputs = prompts(backend, [6, 2])
+    assert_close(*(model(**inputs).last_hidden_state for model in twins(backend, "bert", transformers.AutoModel)))
+
+
+def test_an_encoder_and_decoder_with_a_position_bias(backend):
+    models = twins(backend, "t5", transformers.AutoModelForSeq2SeqLM, d_ff=64, num_decoder_layers=2)
+    inputs = prompts(backend, [6, 2]) | {f"decoder_{name}": x for name, x in prompts(backend, [3, 5]).items()}
+    assert_close(*(model(**inputs).logits[inputs["decoder_attention_mask"] == 1] for model in models))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_model_compiles_into_one_graph(backend, kind):
+    torch.compiler.reset()
+    ours, eager = twins(backend, kind, **DECODERS[kind])
+    inputs = prompts(backend, [6, 2])
+    logits = torch.compile(ours, fullgraph=True, backend="aot_eager")(**inputs, use_cache=False).logits
+    real = inputs["attention_mask"] == 1
+    assert_close(logits[real], eager(**inputs).logits[real])
+
+
+def test_generate_compiles_the_steps_of_a_static_cache(backend):
+    torch.compiler.reset()
+    ours, eager = twins(backend, "llama")
+    inputs = prompts(backend, [6, 2])
+    compiler = {} if backend.device == "cuda" else {"backend": "aot_eager", "mode": None}
+    config = transformers.CompileConfig(fullgraph=True, **compiler)
+    config._compile_all_devices = True
+    options = {"max_new_tokens": 6, "cache_implementation": "static"}
+    tokens = ours.generate(**inputs, **options, do_sample=False, compile_config=config)
+    assert torch.equal(tokens, generate(eager, inputs, **options).sequences)
+
+
+@pytest.mark.parametrize(
+    "keyword", [{"dropout": 0.1}, {"indices": [0]}, {"block_indices": [0]}, {"output_attentions": True}], ids=str
+)
+def test_what_cannot_be_honoured_is_refused(backend, keyword):
+    x = torch.zeros(1, 2, 4, 16, device=backend.device)
+    with pytest.raises(ValueError, match=next(iter(keyword))):
+        adapter._attend(torch.nn.Module(), x, x, x, None, **keyword)
+
+
+def test_a_model_that_calls_no_backend_is_refused(backend):
+    config = transformers.BloomConfig(vocab_size=97, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal").to(backend.device)
+    with pytest.raises(ValueError, match="bloom models call no attention backend"):
+        model(**prompts(backend, [4]))
+
+
+@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def pretrained(request):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(request.param, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"{request.param} is not on this machine, and could not be downloaded")
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer, model
+
+
+@pytest.mark.parametrize(("sentences", "cache"), [(1, "dynamic"), (2, "dynamic"), (2, "static")])
+def test_a_pretrained_model_gives_the_same_greedy_tokens(backend, pretrained, sentences, cache):
+    tokenizer, model = pretrained
+    texts = ["The part of the retina that sees most sharply is called the", "Once upon a"][:sentences]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(backend.device)
+    tokens = {}
+    for name in "foveal", "eager":
+        model.to(backend.device).set_attn_implementation(name)
+        assert model.config._attn_implementation == name
+        tokens[name] = generate(model, inputs, max_new_tokens=12, cache_implementation=cache).sequences.tolist()
+    assert tokens["foveal"] == tokens["eager"]

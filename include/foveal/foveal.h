@@ -35,7 +35,8 @@ inline constexpr std::size_t kStateBytes = 16384;
 enum Fault : int {
   kBadLength = 1,    // a length, an offset or a left padding is out of range
   kBadPage = 2,      // the page table names a page that does not exist
-  kBadPosition = 4,  // a position lies past the end of the RoPE table
+  kBadPosition = 4,  // a position lies outside a table
+  kBadBeam = 8,      // the indirection names a beam that does not exist
 };
 
 // Where a call runs. The CPU needs none of the memory here.

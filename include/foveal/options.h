@@ -25,6 +25,32 @@ struct Sequences {
   Tensor kv_offsets{};  // the same for k and v; q_offsets if absent
   Tensor q_lengths{};   // int32 [B], without packing: only the first q_lengths[b] rows of q are tokens
   std::optional<std::int64_t> max_q_len{}, max_kv_len{};  // upper bounds; tight ones give a better plan
+  Tensor kv_lengths{};                                    // as q_lengths, for k and v
+};
+
+// What happens to q, k and v before the scores, in this order, with RoPE between the norm and logn.
+struct Inputs {
+  Tensor q_bias{}, k_bias{}, v_bias{};  // [heads, channels], in q's dtype
+  Tensor q_norm{}, k_norm{};            // float32 [D]: each head becomes weight * x / sqrt(mean(x^2) + norm_epsilon)
+  double norm_epsilon = 1e-6;
+  Tensor logn{};  // float32 [positions]: multiplies the query at each position
+};
+
+// Rotates R channels of q and of k. foveal/tables.h makes the table, with any scaling.
+struct Rope {
+  enum class Style {
+    kNeox,  // pair i is channels i and i + R / 2
+    kGptj,  // pair i is channels 2 i and 2 i + 1
+  };
+  // float32 [positions, R / 2, 2], contiguous: the cosine and the sine of each pair's angle. With a leading axis B,
+  // each sequence has its own.
+  Tensor table{};
+  Style style = Style::kNeox;
+  std::int64_t first_channel = 0;  // of the R
+
+  Tensor positions{};  // int32 [B, S] or [T]: each token's row of the table. With `axes`, [A, B, S] or [A, T].
+  Tensor axes{};       // int32 [R / 2]: which of a token's A positions turns each pair (M-RoPE, 2-D RoPE)
+  Tensor offsets{};    // int32 [B]: added to every position of a sequence
 };
 
 enum class Causal {
@@ -38,26 +64,69 @@ struct Window {
   std::optional<std::int64_t> left{}, right{};
 };
 
+// A query in block P sees block J if P - J < local_blocks or (J + head * head_step + 1) % vertical_stride == 0, and no
+// key after its own.
+struct BlockSparse {
+  std::int64_t block_size = 64, local_blocks = 1, vertical_stride = 1, head_step = 0;
+};
+
+struct BlockMap {
+  Tensor keep{};  // bool; broadcasts to [B, H, ceil(Sq / rows), ceil(Sk / keys)]
+  std::int64_t rows = 128, keys = 128;
+};
+
+// A mask of one bit per score, which is set to keep it.
+struct BitMask {
+  enum class Layout {
+    kRows,        // broadcasts to [B, H, Sq, ceil(Sk / 32)]; key j is bit j % 32 of word j / 32
+    kTensorRtLlm  // [padded rows, 8 ceil(Sk / 256)], contiguous, in the order of TensorRT-LLM's packed mask
+  };
+  Tensor words{};  // int32
+  Layout layout = Layout::kRows;
+  Tensor first_rows{};  // kTensorRtLlm, int32 [B]: each sequence's first padded row. By default b * round_up(S, 128).
+};
+
+// Speculative decoding. Every query sees the keys before the first query's, and of the others those whose bit is set.
+struct Tree {
+  Tensor words{};   // int32 [B, S, ceil(S / 32)], or [T, ceil(max_q_len / 32)]
+  Tensor depths{};  // optional, int32 [B, S] or [T]: a token's position, counted from the first query's
+};
+
+// A query sees a key only if every given rule shows it.
 struct Mask {
   std::optional<Causal> causal{};  // by default kNone in attention, and kBottomRight in cached_attention
   Window window{};
   Tensor dense{};  // broadcasts to [B, H, Sq, Sk]. Bool: true keeps. Float: added to the scores.
+
+  std::optional<std::int64_t> chunk{};  // a query sees the keys of its own chunk, up to its own
+  Tensor prefix_lengths{};              // int32 [B]: these first keys are exempt from every bound on the right
+  std::int64_t sink_tokens = 0;         // these first keys are exempt from those on the left, and count toward a window
+  std::optional<BlockSparse> block_sparse{};
+  BlockMap block_map{};
+  BitMask bits{};
+  Tree tree{};
+};
+
+// Adds slope * (j - p) for the key at position j and the query at position p.
+struct Alibi {
+  Tensor slopes{};         // float32 [H] or [B, H]; foveal/tables.h makes the usual ones
+  bool scaled = false;     // multiplied by Score::scale too
+  bool symmetric = false;  // slope * -|j - p|
+};
+
+// T5's bias.
+struct RelativeBias {
+  Tensor table{};  // [H, query positions, key positions] or, with max_distance, [H, buckets]; any float dtype
+  std::int64_t max_distance = 0;
+  bool bidirectional = false;  // keys after the query have half of the buckets
 };
 
 struct Score {
   std::optional<double> scale{};  // 1 / sqrt(D) by default
   double softcap = 0;             // if positive, a scaled score x becomes softcap * tanh(x / softcap)
   Tensor sinks{};                 // float32 [H]: a logit that joins the softmax and has no value
-};
-
-// Rotates the first R channels of q and of the new k. Only cached_attention takes it.
-struct Rope {
-  enum class Style {
-    kNeox,  // pair i is channels i and i + R / 2
-    kGptj,  // pair i is channels 2 i and 2 i + 1
-  };
-  Tensor table{};  // float32 [positions, R / 2, 2], contiguous: the cosine and the sine of each pair's angle
-  Style style = Style::kNeox;
+  Alibi alibi{};
+  RelativeBias relative_bias{};
 };
 
 struct Options {
@@ -65,15 +134,37 @@ struct Options {
   Mask mask{};
   Score score{};
   Rope rope{};
+  Inputs inputs{};
+  bool batch_invariant = false;  // a sequence's bits depend on neither the other sequences nor the cache's layout
+};
+
+// The token at position j, past the s sink tokens, lies in slot start + (j - s) % size.
+struct Ring {
+  std::optional<std::int64_t> size{};   // by default every slot from `start` on
+  std::optional<std::int64_t> start{};  // s by default
+};
+
+// Sequence b * width + w is beam w of request b.
+struct Beams {
+  Tensor indirection{};     // int32 [B / width, width, slots]: the beam that holds each stored token of a beam
+  Tensor prompt_lengths{};  // optional, int32 [B]: this many first tokens are held by beam 0
 };
 
 // Strided pages, a page table and lengths. With no page table the cache is linear: sequence b owns page b.
 struct KVCache {
-  Tensor k{}, v{};                   // [pages, page size, Hkv, D or Dv], with any strides
+  // [pages, page size, Hkv, D or Dv], with any strides. In a latent cache v is a view of k's first channels, and calls
+  // pass no v of their own.
+  Tensor k{}, v{};
   Tensor lengths{};                  // int32 [B]: the tokens already stored. A call does not advance them.
   Tensor page_table{};               // optional, int32 [B, pages per sequence]
   Tensor left_padding{};             // optional, int32 [B]: the slots before a sequence's first token
   bool lengths_include_new = false;  // `lengths` already count this call's tokens
+
+  Tensor v_page_table{};          // optional: V's own, shaped like page_table
+  Tensor second_k{}, second_v{};  // optional: the pages whose id has bit 31 set. Laid out like k and v.
+  std::optional<Ring> ring{};     // the cache is cyclic
+  bool position_shift = false;    // keys are stored unrotated, and a key's position is its rank among those seen
+  Beams beams{};
 };
 
 }  // namespace foveal

@@ -16,6 +16,43 @@ std::string braces(std::initializer_list<Field> fields) {
   return "{" + list + "}";
 }
 
+template <class Visit>
+void for_each_feature(const rules::Features& f, Visit visit) {
+  static_assert(sizeof f == 32, "list the new feature here");
+  visit("element", f.element);
+  visit("mask", f.mask);
+  visit("left_bound", f.left_bound);
+  visit("right_bound", f.right_bound);
+  visit("softcap", f.softcap);
+  visit("logits", f.logits);
+  visit("ragged", f.ragged);
+  visit("paged", f.paged);
+  visit("rope", f.rope);
+  visit("own_positions", f.own_positions);
+  visit("input_bias", f.input_bias);
+  visit("norm", f.norm);
+  visit("logn", f.logn);
+  visit("chunked", f.chunked);
+  visit("prefix", f.prefix);
+  visit("sink_tokens", f.sink_tokens);
+  visit("block_sparse", f.block_sparse);
+  visit("block_map", f.block_map);
+  visit("bits", f.bits);
+  visit("tree", f.tree);
+  visit("alibi", f.alibi);
+  visit("relative", f.relative);
+  visit("buckets", f.buckets);
+  visit("own_new_len", f.own_new_len);
+  visit("latent", f.latent);
+  visit("two_tables", f.two_tables);
+  visit("two_pools", f.two_pools);
+  visit("cyclic", f.cyclic);
+  visit("shift", f.shift);
+  visit("beams", f.beams);
+  visit("staged", f.staged);
+  visit("invariant", f.invariant);
+}
+
 }  // namespace
 
 bool has_aligned_rows(const rules::View& view, int channels, rules::Element element) {
@@ -34,19 +71,23 @@ Field::Field(std::string_view name, rules::Element value) {
   text = designate(name, std::string("rules::Element::") + kNames.at(static_cast<std::size_t>(value)));
 }
 
+Field::Field(std::string_view name, rules::RopeStyle value) {
+  static constexpr std::array kNames{"kNone", "kNeox", "kGptj"};
+  text = designate(name, std::string("rules::RopeStyle::") + kNames.at(static_cast<std::size_t>(value)));
+}
+
+Field::Field(std::string_view name, rules::BitLayout value) {
+  static constexpr std::array kNames{"kNone", "kRows", "kFragments"};
+  text = designate(name, std::string("rules::BitLayout::") + kNames.at(static_cast<std::size_t>(value)));
+}
+
+// Leaves out the features that are off.
 Field::Field(std::string_view name, const rules::Features& value) {
-  static constexpr std::array kStyles{"kNone", "kNeox", "kGptj"};
-  Field rope("rope", 0);
-  rope.text = designate("rope", std::string("rules::RopeStyle::") + kStyles.at(static_cast<std::size_t>(value.rope)));
-  text = designate(name, braces({{"element", value.element},
-                                 {"mask", value.mask},
-                                 {"left_bound", value.left_bound},
-                                 {"right_bound", value.right_bound},
-                                 {"softcap", value.softcap},
-                                 {"logits", value.logits},
-                                 {"ragged", value.ragged},
-                                 {"paged", value.paged},
-                                 rope}));
+  std::string list;
+  for_each_feature(value, [&](std::string_view feature, auto setting) {
+    if (setting != decltype(setting){}) list += (list.empty() ? "" : ", ") + Field(feature, setting).text;
+  });
+  text = designate(name, "{" + list + "}");
 }
 
 Field::Field(std::string_view name, std::initializer_list<Field> members) : text(designate(name, braces(members))) {}

@@ -47,6 +47,8 @@ struct Field {
   Field(std::string_view name, int value);
   Field(std::string_view name, bool value);
   Field(std::string_view name, rules::Element value);
+  Field(std::string_view name, rules::RopeStyle value);
+  Field(std::string_view name, rules::BitLayout value);
   Field(std::string_view name, const rules::Features& value);
   Field(std::string_view name, std::initializer_list<Field> members);
 

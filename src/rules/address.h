@@ -1,37 +1,102 @@
-// Where a key and its value are stored. Dense, packed, linear and paged storage differ only here.
+// Where a key and its value are stored. Dense, packed, linear, paged and cyclic storage differ only here.
 #pragma once
 
 #include "rules/sequence.h"
 
 namespace foveal::rules {
 
-// The first two indices of Problem::k and Problem::v.
+enum class Half { kKey, kValue };
+
+// The first two indices of Problem::k or Problem::v. Ask `exists` before touching it.
 struct Slot {
+  static constexpr int kNoBeam = -1;  // as the token
+
   int page, token;
 };
 
-FOVEAL_INLINE int page_index(const PageTable& table, int key) {
-  return table.page_shift >= 0 ? key >> table.page_shift : int(u32(key) / u32(table.page_size));
+FOVEAL_INLINE int page_index(const PageTable& table, int place) {
+  return table.page_shift >= 0 ? place >> table.page_shift : quotient(place, table.page_size);
 }
 
-// The key must be below kv_rows. The page may not exist: ask `exists` before touching it.
-FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, int sequence, int kv_start, int key) {
-  if (!f.paged) return {sequence, kv_start + key};
+// A sequence's slots are its *places*, which are below kv_rows.
+FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, int sequence, int kv_start, int place,
+                           Half half = Half::kKey) {
+  if (!f.paged) return {sequence, kv_start + place};
   const PageTable& table = p.page_table;
-  const int index = page_index(table, key);
-  return {table.data[sequence * table.sequence_stride + index * table.entry_stride], key - index * table.page_size};
+  const int index = page_index(table, place);
+  const int page = f.two_tables && half == Half::kValue
+                       ? p.cache.v_table[sequence * p.cache.v_sequence_stride + index * p.cache.v_entry_stride]
+                       : table.data[sequence * table.sequence_stride + index * table.entry_stride];
+  return {page, place - index * table.page_size};
 }
-FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, const Sequence& s, int key) {
-  return slot_of(f, p, s.index, s.kv_start, key);
+
+// Left padding has no place in a ring: it counts as the first token.
+FOVEAL_INLINE int place_of(Features f, const Problem& p, const Sequence& s, int index) {
+  if (!f.cyclic) return index;
+  const int position = max(index - s.keys.begin, 0), past_sinks = position - p.pattern.sink_tokens;
+  return past_sinks < 0 ? position : p.cache.ring_start + int(u32(past_sinks) % u32(p.cache.ring_size));
 }
+
+// Where a key below s.keys.end is read. In a ring that the call wraps around, new tokens must be read from new_k.
+FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, const Sequence& s, int key, Half half = Half::kKey) {
+  if (f.staged) return {s.index, s.kv_start + key};
+  const int index = s.index_of(f, key), place = place_of(f, p, s, index);
+  int holder = s.index;
+  if (f.beams && !(p.new_k.data && index >= s.first_new_index())) {
+    const int request = quotient(s.index, p.cache.beam_width), first = request * p.cache.beam_width;
+    const bool in_prompt = p.cache.prompt_lengths && index - s.keys.begin < p.cache.prompt_lengths[s.index];
+    const int beam =
+        in_prompt ? 0 : *reinterpret_cast<const int*>(p.cache.indirection.row(request, place, s.index - first));
+    if (u32(beam) >= u32(p.cache.beam_width)) return {0, Slot::kNoBeam};
+    holder = first + beam;
+  }
+  return slot_of(f, p, holder, s.kv_start, place, half);
+}
+
+// A ring stores no padding, and no token that a later one of the same call overwrites.
+FOVEAL_INLINE bool is_stored(Features f, const Problem& p, const Sequence& s, int token) {
+  if (!f.cyclic) return true;
+  const int position = s.first_new_index() + token - s.keys.begin;
+  return position >= 0 && (position < p.pattern.sink_tokens || s.new_len - token <= p.cache.ring_size);
+}
+
+// Where a new token is written, if it is_stored.
+FOVEAL_INLINE Slot new_slot_of(Features f, const Problem& p, const Sequence& s, int token, Half half = Half::kKey) {
+  return slot_of(f, p, s.index, 0, place_of(f, p, s, s.first_new_index() + token), half);
+}
+
+FOVEAL_INLINE bool in_second_pool(Features f, Slot slot) { return f.two_pools && slot.page < 0; }
+FOVEAL_INLINE int page_in_pool(Features f, Slot slot) { return f.two_pools ? slot.page & 0x7fffffff : slot.page; }
 
 FOVEAL_INLINE bool exists(Features f, const Problem& p, Slot slot) {
-  return !f.paged || u32(slot.page) < u32(p.page_table.pages);
+  if (f.beams && slot.token == Slot::kNoBeam) return false;
+  const int pages = in_second_pool(f, slot) ? p.cache.second_pages : p.page_table.pages;
+  return !f.paged || u32(page_in_pool(f, slot)) < u32(pages);
 }
 
-// How many keys, from this slot on, lie one token stride apart.
+// Why a slot does not exist.
+FOVEAL_INLINE int fault_of(Features f, Slot slot) {
+  return f.beams && slot.token == Slot::kNoBeam ? kBadBeam : kBadPage;
+}
+
+FOVEAL_INLINE char* stored_row(Features f, const Problem& p, Slot slot, int kv_head, Half half) {
+  View view = half == Half::kKey ? p.k : p.v;
+  if (in_second_pool(f, slot)) view.data = half == Half::kKey ? p.cache.second_k : p.cache.second_v;
+  return view.row(page_in_pool(f, slot), slot.token, kv_head);
+}
+
+// How many places, from this slot on, lie one token stride apart.
 FOVEAL_INLINE int run_from(Features f, const Problem& p, Slot slot) {
   return f.paged ? p.page_table.page_size - slot.token : kMaxTokens;
+}
+
+// The same for the keys from `key`, which lies in that slot.
+FOVEAL_INLINE int run_from(Features f, const Problem& p, const Sequence& s, int key, Slot slot) {
+  if (f.staged) return kMaxTokens;
+  if (f.beams) return 1;
+  const int run = run_from(f, p, slot);
+  if (f.sink_tokens && key < s.sink_end) return min(run, s.sink_end - key);
+  return f.cyclic ? min(run, p.cache.ring_start + p.cache.ring_size - place_of(f, p, s, s.index_of(f, key))) : run;
 }
 
 }  // namespace foveal::rules

@@ -12,20 +12,62 @@ FOVEAL_INLINE constexpr int bytes_of(Element element) {
 }
 
 enum class RopeStyle : u8 { kNone, kNeox, kGptj };
+enum class BitLayout : u8 { kNone, kRows, kFragments };
 
 // Which rules apply. On the GPU these are constants that select a variant; on the CPU they are tested once per tile.
 struct Features {
   Element element = Element::kNone;  // of q, k, v and out
   Element mask = Element::kNone;     // of the dense mask
-  bool left_bound = false;           // Problem::reach_left limits the keys
+  bool left_bound = false;           // Problem::reach_left or a chunk limits the keys
   bool right_bound = false;          // Problem::reach_right does; causal attention is a reach of 0
   bool softcap = false;
   bool logits = false;  // scores become logits before the softmax, which otherwise applies a positive scale itself
-  bool ragged = false;  // lengths live in memory: offsets, q_lengths or a cache
+  bool ragged = false;  // lengths live in memory: offsets, lengths, prefixes or a cache
   bool paged = false;   // there is a page table
   RopeStyle rope = RopeStyle::kNone;
 
+  // Before the scores.
+  bool own_positions = false;  // RoPE has positions, offsets or a table per sequence
+  bool input_bias = false;     // q, k or v has a bias
+  bool norm = false;           // q or k has a norm
+  bool logn = false;
+
+  // Visibility.
+  bool chunked = false;
+  bool prefix = false;
+  bool sink_tokens = false;  // keys are renumbered, as Sequence says. There may be 0 sink tokens. Implies left_bound.
+  bool block_sparse = false;
+  bool block_map = false;
+  BitLayout bits = BitLayout::kNone;
+  bool tree = false;
+
+  // Biases of the score. Each implies `logits`.
+  bool alibi = false;
+  Element relative = Element::kNone;  // of the relative bias's table
+  bool buckets = false;               // which is indexed by bucket
+
+  // The cache.
+  bool own_new_len = false;  // a sequence's new keys need not be as many as its queries
+  bool latent = false;       // V is the first channels of K
+  bool two_tables = false;
+  bool two_pools = false;
+  bool cyclic = false;
+  bool shift = false;
+  bool beams = false;
+  bool staged = false;  // k and v are a copy of the live keys, in order and ready for the scores; see Sequence
+
+  bool invariant = false;
+
   bool operator==(const Features&) const = default;
+
+  // Whether rules/pattern.h hides keys inside the band.
+  FOVEAL_INLINE constexpr bool patterned() const {
+    return sink_tokens || block_sparse || block_map || bits != BitLayout::kNone || tree;
+  }
+  // Whether rules/bias.h adds anything.
+  FOVEAL_INLINE constexpr bool biased() const { return alibi || relative != Element::kNone; }
+  // Whether rules/inputs.h changes anything.
+  FOVEAL_INLINE constexpr bool transforms() const { return rope != RopeStyle::kNone || input_bias || norm || logn; }
 };
 
 // [batch, token, head, channel], with strides in bytes. A packed tensor has a batch stride of 0. In a cache the batch
@@ -55,6 +97,77 @@ struct PageTable {
   int pages;       // in the pool
 };
 
+// One int32 for each token of q. A packed tensor has a batch stride of 0. Strides count elements.
+struct TokenIndices {
+  const int* data;
+  i64 batch, token, axis;
+
+  FOVEAL_INLINE int at(i64 b, i64 t, i64 a = 0) const { return data[b * batch + t * token + a * axis]; }
+};
+
+struct RopeRules {
+  int first_channel;
+  i64 table_stride;  // floats between the tables of two sequences
+  TokenIndices positions;
+  Indices axes, offsets;
+  int axis_count;
+};
+
+struct InputRules {
+  View q_bias, k_bias, v_bias;  // each optional; only heads and channels
+  View q_norm, k_norm;          // each optional, float32; only channels
+  float norm_epsilon;
+  View logn;  // float32; only tokens
+  int logn_positions;
+};
+
+struct PatternRules {
+  int chunk, sink_tokens;  // Problem::reach_left does not count the sink tokens
+  Indices prefix_lengths;
+
+  int block_size, local_blocks, vertical_stride, head_step;  // head_step < vertical_stride
+
+  View block_map;  // a token is a block of rows, and a channel one of keys
+  int map_rows, map_keys;
+
+  View bits;                // a channel is a word. kFragments uses only `data`.
+  int bit_words, bit_rows;  // per row; and, with kFragments, the padded rows
+  Indices first_bit_rows;
+
+  View tree;  // a channel is a word
+  int tree_words;
+  TokenIndices depths;
+};
+
+struct BiasRules {
+  View slopes;  // float32; only sequences and heads
+  float slope_factor;
+  bool symmetric;
+
+  View table;                  // a token is a query's position, and a channel a key's or a bucket
+  int table_rows, table_keys;  // without buckets
+  int buckets, max_distance;   // buckets: on one side of the query
+  float buckets_per_octave;    // (buckets - buckets / 2) / log2(max_distance / (buckets / 2))
+  bool bidirectional;
+};
+
+struct CacheRules {
+  int new_rows;  // the extent of new_k's token axis
+
+  const int* v_table;
+  i64 v_sequence_stride, v_entry_stride;
+  char *second_k, *second_v;
+  int second_pages;
+
+  int ring_start, ring_size;
+
+  View indirection;  // a batch is a request, a head a beam, and a token a slot
+  int beam_width;
+  Indices prompt_lengths;
+
+  int staged_history;  // with packed queries, the rows of the staged copy that a sequence has beyond its q_len
+};
+
 struct Problem {
   Features features;
   int batch, heads, kv_heads, group;  // group = heads / kv_heads
@@ -63,9 +176,10 @@ struct Problem {
   View q, out;
   View lse;           // optional, float32; it has no channels
   View k, v;          // the keys and values to attend to: the cache, if there is one
-  View new_k, new_v;  // optional: tokens to append to the cache, laid out like q
+  View new_k, new_v;  // optional: tokens to append to the cache. A latent cache has no new_v.
 
-  int q_rows, kv_rows;        // the extent of the token axis: S, T or the capacity of a sequence's cache
+  int q_rows,
+      kv_rows;  // the extent of the token axis: S, T or a sequence's slots in the cache, which a ring can outgrow
   int max_q_len, max_kv_len;  // upper bounds, which are the lengths themselves unless features.ragged
   Indices q_offsets, kv_offsets, q_lengths;
   Indices cache_lengths, left_padding;
@@ -81,6 +195,13 @@ struct Problem {
 
   const float* rope_table;  // [rope_positions, rope_dim / 2, (cos, sin)]
   int rope_positions, rope_dim;
+
+  Indices kv_lengths;  // like kv_offsets, it describes new_k and new_v if there is a cache
+  RopeRules rope;
+  InputRules inputs;
+  PatternRules pattern;
+  BiasRules bias;
+  CacheRules cache;
 };
 
 // One operand of a merge, or its result.

@@ -5,21 +5,38 @@
 
 namespace foveal::rules {
 
-// Positions count from the end of the left padding, so that a padded sequence is rotated like an unpadded one.
+// The default position of a new token that is also a query, for a problem with no tree, sink tokens or positions.
 FOVEAL_INLINE int rope_position(const Sequence& s, int token) {
   return max(s.first_new_key() + token - s.keys.begin, 0);
+}
+
+// The row of the table that turns a pair of the token at `position` (see rules/inputs.h), which is that token of the
+// call. Negative if there is no such row: the pair then becomes NaN, and kBadPosition is reported.
+FOVEAL_INLINE int rope_row(Features f, const Problem& p, const Sequence& s, int position, int token, int pair) {
+  if (!f.own_positions || position < 0) return position;
+  i64 row = position;
+  if (p.rope.positions.data) {
+    const int axis = p.rope.axes ? p.rope.axes[pair] : 0;
+    if (u32(axis) >= u32(p.rope.axis_count)) return -1;
+    row = p.rope.positions.at(s.index, s.q_start + token, axis);
+  }
+  if (p.rope.offsets) row += p.rope.offsets[s.index];
+  return u64(row) < u64(p.rope_positions) ? int(row) : -1;
 }
 
 // The cosine and the sine of every pair, at one position.
 FOVEAL_INLINE const float* rope_turns(const Problem& p, int position) {
   return p.rope_table + i64(position) * p.rope_dim;
 }
+FOVEAL_INLINE const float* rope_turns(Features f, const Problem& p, const Sequence& s, int row) {
+  return rope_turns(p, row) + (f.own_positions ? s.index * p.rope.table_stride : 0);
+}
 
 struct ChannelPair {
   int first, second;
 };
 
-// Channels from rope_dim on are in no pair, and pass unchanged.
+// Counted from rope.first_channel. Channels outside the rope_dim from there on are in no pair, and pass unchanged.
 FOVEAL_INLINE ChannelPair rope_channels(Features f, const Problem& p, int pair) {
   return f.rope == RopeStyle::kGptj ? ChannelPair{2 * pair, 2 * pair + 1} : ChannelPair{pair, pair + p.rope_dim / 2};
 }

@@ -5,20 +5,23 @@
 
 namespace foveal::rules {
 
-// The part of visibility that needs no dense mask: a band along the diagonal, within the keys that exist.
+// A band along the diagonal, within the keys that exist. A pattern or a dense mask may hide more.
 struct Band {
   Range keys;
   int diagonal;  // the key that row 0 lines up with
+  int padding = 0, prefix_end = 0;
 
   FOVEAL_INLINE static Band of(const Problem& p, const Sequence& s) {
-    return {s.keys, p.top_left ? 0 : s.first_new_key()};
+    return {s.keys, p.top_left ? 0 : s.first_new_key(), s.keys.begin, s.prefix_end};
   }
 
   // Neither end of this range falls as the row grows. It may be empty.
   FOVEAL_INLINE Range seen_by(Features f, const Problem& p, int row) const {
-    const int position = diagonal + row;
-    return {f.left_bound ? max(keys.begin, position - p.reach_left) : keys.begin,
-            f.right_bound ? min(keys.end, position + p.reach_right + 1) : keys.end};
+    const int own = diagonal + row, reach = own + p.reach_right + 1;
+    // Sink tokens and trees leave the rows' own left edges to the pattern.
+    const int edge = left_edge(f, p, padding, f.tree ? diagonal : own);
+    return {f.left_bound && !f.sink_tokens ? max(keys.begin, edge) : keys.begin,
+            f.right_bound ? min(keys.end, f.prefix ? max(reach, prefix_end) : reach) : keys.end};
   }
 
   // Tiles outside this range can be skipped.
@@ -38,12 +41,16 @@ FOVEAL_INLINE Range live_keys(Features f, const Problem& p, const Sequence& s) {
   return Band::of(p, s).seen_by_any(f, p, {0, s.q_len});
 }
 
-FOVEAL_INLINE const char* mask_entry(const Problem& p, int sequence, int head, int row, int key) {
-  return p.mask.row(sequence, row, head) + key * p.mask.channel;
+// `index` is Sequence::index_of the key.
+FOVEAL_INLINE const char* mask_entry(const Problem& p, int sequence, int head, int row, int index) {
+  return p.mask.row(sequence, row, head) + index * p.mask.channel;
 }
 
-// What a dense mask does to a tile of scores. The cover of a tile is the bitwise or of its entries' covers.
+// What a mask does to a tile of scores. The cover of a tile is the bitwise or of its entries' covers.
 enum Cover : u8 { kShown = 1, kHidden = 2, kMixed = 3 };
+
+// Of two masks that both apply.
+FOVEAL_INLINE Cover both(Cover a, Cover b) { return a == kHidden || b == kHidden ? kHidden : Cover(a | b); }
 
 FOVEAL_INLINE Cover cover_of_flag(u8 keeps) { return keeps ? kShown : kHidden; }
 FOVEAL_INLINE Cover cover_of_bias(float bias) { return bias == 0 ? kShown : bias == -kInfinity ? kHidden : kMixed; }

@@ -45,6 +45,7 @@ using emulator::flush;
 float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 float log2(float x) { return std::log2(flush(x)); }
 float reciprocal(float x) { return flush(1 / flush(x)); }
+float rsqrt(float x) { return 1 / std::sqrt(flush(x)); }
 
 u32 permute_bytes(u32 low, u32 high, u32 selector) {
   const u64 bytes = u64(high) << 32 | low;

@@ -96,6 +96,11 @@ def special_functions():
     return Case("special_functions", x, expected, {"threads": 256}, rtol=2**-20)
 
 
+def inverse_root():
+    x = torch.exp2(20 * torch.randn(256).clamp(-4, 4))
+    return Case("inverse_root", x, x.rsqrt(), {"threads": 256}, rtol=2**-20)
+
+
 def rough_tanh():
     x = 3 * torch.randn(256)
     return Case("rough_tanh", x, x.tanh(), {"threads": 256}, rtol=2**-11)
@@ -189,7 +194,7 @@ every_case = pytest.mark.parametrize(
     ("file", "make"),
     [
         *each(PORTABLE, identity, exchanges, meetings, atomics, copies, fragments),
-        *each(PORTABLE, exact_arithmetic, bits, special_functions, rough_tanh, mma_rounds_towards_zero),
+        *each(PORTABLE, exact_arithmetic, bits, special_functions, inverse_root, rough_tanh, mma_rounds_towards_zero),
         *each(PORTABLE, rounding, dtypes=HALVES),
         *each(PORTABLE, mma, dtypes=(*HALVES, torch.float32)),
         *each(HOPPER, boxes, registers, inboxes),

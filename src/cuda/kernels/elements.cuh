@@ -32,6 +32,13 @@ struct Math {
   static float fma(float a, float b, float c) { return ptx::fma(a, b, c); }
   static float exp2(float x) { return ptx::exp2(x); }
   static float log2(float x) { return ptx::log2(x); }
+  static float rsqrt(float x) { return ptx::rsqrt(x); }
+
+  static float load(Element element, const char* from) {
+    return element == Element::kFloat32   ? load_element<Element::kFloat32>(from)
+           : element == Element::kFloat16 ? load_element<Element::kFloat16>(from)
+                                          : load_element<Element::kBFloat16>(from);
+  }
 
   // A cap of 50 would magnify the hardware's error of 2^-11 to 2% of a weight. The quotient is good to 2^-22.
   static float tanh(float x) {

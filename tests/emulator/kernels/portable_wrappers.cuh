@@ -73,6 +73,10 @@ FOVEAL_KERNEL(bits, Params, 32, 1) {
   params.outputs<uint2>()[ptx::lane()] = {ptx::permute_bytes(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w))};
 }
 
+FOVEAL_KERNEL(inverse_root, Params, 256, 1) {
+  params.outputs<float>()[ptx::thread()] = ptx::rsqrt(params.inputs<float>()[ptx::thread()]);
+}
+
 FOVEAL_KERNEL(special_functions, Params, 256, 1) {
   const float x = params.inputs<float>()[ptx::thread()];
   params.outputs<float4>()[ptx::thread()] = {ptx::exp2(x), ptx::log2(x), ptx::reciprocal(x), ptx::tanh(x)};

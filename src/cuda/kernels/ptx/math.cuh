@@ -25,6 +25,10 @@ inline float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+inline float rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 inline float rough_tanh(float x) {  // accurate to 2^-11
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

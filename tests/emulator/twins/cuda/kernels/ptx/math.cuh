@@ -22,6 +22,7 @@ inline float abs(float x) { return __builtin_fabsf(x); }
 [[gnu::const]] float exp2(float x);
 [[gnu::const]] float log2(float x);
 [[gnu::const]] float reciprocal(float x);
+[[gnu::const]] float rsqrt(float x);
 
 inline float tanh(float x) { return __builtin_tanhf(x); }
 inline float rough_tanh(float x) { return tanh(x); }

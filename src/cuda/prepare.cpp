@@ -35,8 +35,13 @@ bool needs_prepare(const rules::Problem& problem) { return rotates(problem) || p
 
 bool has_wide_slices(const rules::Problem& p) {
   constexpr int kChannels = 2 * kWidePairs;
-  if (p.dim % kChannels != 0 || p.v_dim % kChannels != 0) return false;
-  return !rotates(p) || (p.rope_dim % kChannels == 0 && reinterpret_cast<std::uintptr_t>(p.rope_table) % 16 == 0);
+  const rules::InputRules& inputs = p.inputs;
+  const auto bias_fits = [&](const rules::View& bias) { return has_aligned_rows(bias, 0, p.features.element); };
+  const auto norm_fits = [](const rules::View& norm) { return has_aligned_rows(norm, 0, rules::Element::kFloat32); };
+  return (p.dim | p.v_dim | p.rope_dim | p.rope.first_channel) % kChannels == 0 &&
+         (reinterpret_cast<std::uintptr_t>(p.rope_table) | p.rope.table_stride * sizeof(float)) % 16 == 0 &&
+         bias_fits(inputs.q_bias) && bias_fits(inputs.k_bias) && bias_fits(inputs.v_bias) && norm_fits(inputs.q_norm) &&
+         norm_fits(inputs.k_norm);
 }
 
 PreparePlan plan_prepare(const rules::Problem& p, const Target& /*target*/, Range q_lens) {

@@ -16,7 +16,7 @@ struct PreparePlan {
 
 bool needs_prepare(const rules::Problem& problem);
 
-// Whether a row can be rotated in slices of kWidePairs pairs, as far as the head sizes and the RoPE table decide.
+// Whether rows can be transformed in slices of kWidePairs pairs, as far as head sizes, tables and weights decide.
 bool has_wide_slices(const rules::Problem& problem);
 
 // It writes no output row, and leaves faulty sequences to the launch that takes them.

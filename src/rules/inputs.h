@@ -31,10 +31,12 @@ FOVEAL_INLINE int new_key_position(Features f, const Problem& p, const Sequence&
   return max(s.first_new_index() + token - s.keys.begin, 0);
 }
 
-// What a head is multiplied by, before its weights. Math::rsqrt is 1 / sqrt.
+// What a head is multiplied by, before its weights. Math::rsqrt is 1 / sqrt. There is no division, which a GPU rounds
+// differently in a kernel that knows the head size.
 template <class Math>
 FOVEAL_INLINE float norm_factor(const Problem& p, float sum_of_squares) {
-  return Math::rsqrt(sum_of_squares / float(p.dim) + p.inputs.norm_epsilon);
+  const auto dim = float(p.dim);
+  return Math::rsqrt(Math::fma(dim, p.inputs.norm_epsilon, sum_of_squares) * dim) * dim;
 }
 
 FOVEAL_INLINE float logn_factor(const Problem& p, int position) {

@@ -1,13 +1,13 @@
 // What the host and the prepare kernel agree on.
 #pragma once
 
+#include "cuda/kernels/slice.h"
 #include "cuda/kernels/state.h"
 #include "rules/problem.h"
 
 namespace foveal::cuda {
 
 constexpr int kPrepareWarps = 4;
-constexpr int kWidePairs = 4;  // the RoPE pairs in a thread's slice of an aligned row
 
 struct PrepareVariant {
   rules::Features features;  // only those that lengths, addresses and RoPE depend on
@@ -15,8 +15,6 @@ struct PrepareVariant {
 
   bool operator==(const PrepareVariant&) const = default;
 };
-
-enum Operand : int { kQueries, kKeys, kValues };
 
 // The grid is (token rows of q over kPrepareWarps, operands).
 struct PrepareParams {

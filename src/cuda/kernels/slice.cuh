@@ -1,51 +1,87 @@
-// A thread's share of a row of q, k or v on its way through RoPE. Prepare and decode both rotate with these, so they
-// write the same bits to the cache.
+// A thread's share of a row of q, k or v.
 #pragma once
 
 #include "cuda/kernels/channels.cuh"
+#include "cuda/kernels/slice.h"
 #include "rules/rope.h"
 
 namespace foveal::cuda {
 
-// A slice is two runs of kPairs channels, which between them hold whole pairs. kPairs divides rope_dim / 2.
-template <rules::Features kFeatures, int kPairs>
-struct Slice {
-  using Run = Channels<kFeatures.element, kPairs>;
-  using Turns = Channels<Element::kFloat32, 2 * kPairs>;  // the cosine and the sine of each pair
+// Where the two runs of a slice begin. A run that begins past the row's last channel does not exist.
+struct SlicePlace {
+  int first, second;
+  bool rotates;
+};
 
-  // Where the two runs of a slice begin.
-  struct Place {
-    int first, second;
-    bool rotates;
-  };
+// A slice is two runs of kPairs channels, which between them hold whole RoPE pairs. The slices that rotate come first.
+// kPairs divides rope_dim / 2 and rope.first_channel.
+template <rules::Features kFeatures, int kPairs, Element kType = kFeatures.element>
+struct Slice {
+  using Run = Channels<kType, kPairs>;
+  using Turns = Channels<Element::kFloat32, 2 * kPairs>;  // the cosine and the sine of each pair
+  using Place = SlicePlace;
+  using Floats = float[2 * kPairs];
 
   Run first, second;
 
-  static Place place_of(const rules::Problem& p, int slice, bool row_rotates) {
-    const int pair = slice * kPairs;
-    const bool rotates = kFeatures.rope != rules::RopeStyle::kNone && row_rotates && 2 * pair < p.rope_dim;
-    if (!rotates || kFeatures.rope == rules::RopeStyle::kGptj) return {2 * pair, 2 * pair + kPairs, rotates};
+  FOVEAL_INLINE static Place place_of(const rules::Problem& p, int slice, bool row_rotates) {
+    const int pair = slice * kPairs, start = p.rope.first_channel;
+    if (kFeatures.rope == rules::RopeStyle::kNone || !row_rotates) return {2 * pair, 2 * pair + kPairs, false};
+    if (2 * pair >= p.rope_dim) {
+      const auto around_rope = [&](int channel) {
+        return channel - p.rope_dim < start ? channel - p.rope_dim : channel;
+      };
+      return {around_rope(2 * pair), around_rope(2 * pair + kPairs), false};
+    }
     const rules::ChannelPair channels = rules::rope_channels(kFeatures, p, pair);
-    return {channels.first, channels.second, true};
+    const int second = kFeatures.rope == rules::RopeStyle::kGptj ? channels.first + kPairs : channels.second;
+    return {start + channels.first, start + second, true};
   }
 
-  static Turns turns_at(const rules::Problem& p, int position, int slice) {
+  // A run that does not exist reads the row's first instead, so that no load waits behind a branch.
+  FOVEAL_INLINE static Slice load(const char* row, i64 stride, Place place, int channels) {
+    const auto run = [&](int channel) { return Run::load(row + offset(channel < channels ? channel : 0, stride)); };
+    return {run(place.first), run(place.second)};
+  }
+
+  FOVEAL_INLINE void store(char* row, i64 stride, Place place, int channels) const {
+    if (place.first < channels) first.store(row + offset(place.first, stride));
+    if (place.second < channels) second.store(row + offset(place.second, stride));
+  }
+
+  FOVEAL_INLINE static Slice pack(const Floats& x) { return {Run::pack(x), Run::pack(x + kPairs)}; }
+  FOVEAL_INLINE void unpack(Floats& x) const {
+    first.unpack(x);
+    second.unpack(x + kPairs);
+  }
+
+  // For a problem without features.own_positions.
+  FOVEAL_INLINE static Turns turns_at(const rules::Problem& p, int position, int slice) {
     return Turns::load(reinterpret_cast<const char*>(rules::rope_turns(p, position) + 2 * kPairs * slice));
   }
 
-  void rotate(const Turns& turns) {
-    float x[2 * kPairs], cos_sin[2 * kPairs];
-    first.unpack(x);
-    second.unpack(x + kPairs);
+  FOVEAL_INLINE static void rotate(Floats& x, const Turns& turns) {
+    Floats cos_sin;
     turns.unpack(cos_sin);
     FOVEAL_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
       const bool adjacent = kFeatures.rope == rules::RopeStyle::kGptj;
       const int a = adjacent ? 2 * pair : pair, b = adjacent ? a + 1 : a + kPairs;
-      rules::rotate<Math<kFeatures.element>>(x[a], x[b], cos_sin[2 * pair], cos_sin[2 * pair + 1]);
+      rules::rotate<Math<kType>>(x[a], x[b], cos_sin[2 * pair], cos_sin[2 * pair + 1]);
     }
-    first = Run::pack(x);
-    second = Run::pack(x + kPairs);
+  }
+
+  FOVEAL_INLINE void rotate(const Turns& turns) {
+    Floats x;
+    unpack(x);
+    rotate(x, turns);
+    *this = pack(x);
+  }
+
+ private:
+  // Runs of several channels are contiguous.
+  FOVEAL_INLINE static i64 offset(int channel, i64 stride) {
+    return kPairs > 1 ? u32(channel) * rules::bytes_of(kType) : channel * stride;
   }
 };
 

@@ -27,6 +27,7 @@ add_library(foveal STATIC
   src/core/errors.cpp
   src/core/foveal.cpp
   src/core/lower.cpp
+  src/core/tables.cpp
   src/core/tensor.cpp
   src/core/tensor_checks.cpp
   src/core/validate.cpp

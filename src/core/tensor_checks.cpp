@@ -90,6 +90,16 @@ void TensorChecks::check_memory(const char* name, const Tensor& tensor) const {
   }
 }
 
+void check_range(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value < least || value > most) refuse(name, " is ", value, "; it must be from ", least, " to ", most);
+}
+
+void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most) {
+  if (count < least || count > most) {
+    refuse(name, " has ", count, " ", unit, "; it must have from ", least, " to ", most);
+  }
+}
+
 // Each axis must step over all that the axes of smaller stride span.
 void check_writable(const char* name, const Tensor& tensor) {
   for (int axis = 0; axis < tensor.rank; ++axis) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "foveal/foveal.h"
+#include "rules/basics.h"
 
 namespace foveal::core {
 
@@ -87,6 +88,12 @@ class TensorChecks {
   bool takes_float64_;
   Purpose purpose_;
 };
+
+constexpr std::int64_t kMaxCount = kMaxTokens - 1;
+
+// Of an option, and of a tensor's extent.
+void check_range(const char* name, std::int64_t value, std::int64_t least, std::int64_t most);
+void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most);
 
 // No two elements of a tensor that is written may share an address.
 void check_writable(const char* name, const Tensor& tensor);

@@ -16,14 +16,6 @@ constexpr DTypes kWideFloats{DType::kFloat32, DType::kFloat64};
 constexpr DTypes kMaskTypes{DType::kBool, DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
 constexpr DTypes kIndexTypes{DType::kInt32};
 
-constexpr std::int64_t kMaxCount = kMaxTokens - 1;
-
-void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most) {
-  if (count < least || count > most) {
-    refuse(name, " has ", count, " ", unit, "; it must have from ", least, " to ", most);
-  }
-}
-
 void check_not_negative(const char* name, std::optional<std::int64_t> value) {
   if (value && *value < 0) refuse(name, " is ", *value, "; it must be at least 0, or absent for no bound");
 }

@@ -70,11 +70,12 @@ std::string attribute(nb::handle array, const char* name) {
   return nb::str(nb::getattr(array, name, nb::none())).c_str();
 }
 
-Tensor to_tensor(const dltensor& view, nb::handle array, const char* name) {
+Tensor to_tensor(const dltensor& view, nb::handle array, std::string_view name) {
   const std::optional<DType> dtype = dtype_of(view.dtype);
   if (!dtype) {
     throw TypeError(std::string(name) + " has dtype " + attribute(array, "dtype") +
-                    "; use float16, bfloat16 or float32 for values, bool for a mask and int32 or int64 for indices");
+                    "; use float16, bfloat16 or float32 for values, bool for a mask, int32 for packed bits, "
+                    "and int32 or int64 for indices");
   }
   const std::optional<Device> device = device_of(view.device);
   if (!device) {
@@ -101,7 +102,7 @@ Tensor to_tensor(const dltensor& view, nb::handle array, const char* name) {
 
 }  // namespace
 
-Tensor Arrays::view(nb::handle array, const char* name, bool written) {
+Tensor Arrays::view(nb::handle array, std::string_view name, bool written) {
   if (array.is_none()) return {};
 
   dltensor view;

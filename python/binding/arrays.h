@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <string_view>
 #include <vector>
 
 #include "foveal/tensor.h"
@@ -13,11 +14,11 @@ namespace foveal::python {
 // Keeps alive whatever its views need besides the arrays themselves. None gives an absent tensor. `name` is for errors.
 class Arrays {
  public:
-  Tensor input(nanobind::handle array, const char* name) { return view(array, name, false); }
-  Tensor output(nanobind::handle array, const char* name) { return view(array, name, true); }
+  Tensor input(nanobind::handle array, std::string_view name) { return view(array, name, false); }
+  Tensor output(nanobind::handle array, std::string_view name) { return view(array, name, true); }
 
  private:
-  Tensor view(nanobind::handle array, const char* name, bool written);
+  Tensor view(nanobind::handle array, std::string_view name, bool written);
 
   std::vector<nanobind::ndarray<nanobind::ro>> imported_;
 };

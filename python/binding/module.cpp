@@ -4,12 +4,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <type_traits>
 #include <vector>
 
 #include "arrays.h"
+#include "call.h"
 #include "core/backend.h"
 #include "cuda/compiler.h"
 #include "cuda/gpu.h"
@@ -20,99 +19,24 @@ namespace {
 
 namespace nb = nanobind;
 
-// Reads a tuple from first to last.
-class Fields {
- public:
-  Fields(nb::handle tuple, Arrays& arrays) : tuple_(nb::cast<nb::tuple>(tuple)), arrays_(arrays) {}
-
-  Tensor input(const char* name) { return arrays_.input(next(), name); }
-  Tensor output(const char* name) { return arrays_.output(next(), name); }
-
-  template <typename T>
-  T plain() {
-    return nb::cast<T>(next());
-  }
-
-  template <typename T>
-  std::optional<T> number(const char* name) {
-    const nb::handle field = next();
-    if (field.is_none()) return std::nullopt;
-    if (T value{}; nb::try_cast(field, value)) return value;
-    throw TypeError(std::string(name) + " is " + nb::repr(field).c_str() + "; pass " +
-                    (std::is_integral_v<T> ? "a 64-bit integer" : "a number") + " or None");
-  }
-
- private:
-  nb::handle next() { return tuple_[index_++]; }
-
-  nb::tuple tuple_;
-  Arrays& arrays_;
-  std::size_t index_ = 0;
-};
-
-// The arguments of attention or of cached_attention. The two tuples are those of python/foveal/_arguments.py.
-struct Call {
-  Arrays arrays;
-  Tensors tensors;
-  Options options;
-  std::optional<KVCache> cache;
-
-  Call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, nb::handle option_fields,
-       nb::handle cache_fields)
-      : tensors{.q = arrays.input(q, "q"),
-                .k = arrays.input(k, "k"),
-                .v = arrays.input(v, "v"),
-                .out = arrays.output(out, "out"),
-                .lse = arrays.output(lse, "lse")} {
-    read_options({option_fields, arrays});
-    if (!cache_fields.is_none()) read_cache({cache_fields, arrays});
-  }
-
-  void read_options(Fields fields) {
-    options.sequences = {.q_offsets = fields.input("q_offsets"),
-                         .kv_offsets = fields.input("kv_offsets"),
-                         .q_lengths = fields.input("q_lengths"),
-                         .max_q_len = fields.number<std::int64_t>("max_q_len"),
-                         .max_kv_len = fields.number<std::int64_t>("max_kv_len")};
-    options.mask = {.causal = Causal{fields.plain<int>()},
-                    .window = {fields.number<std::int64_t>("the left side of window"),
-                               fields.number<std::int64_t>("the right side of window")},
-                    .dense = fields.input("mask")};
-    options.score = {.scale = fields.number<double>("scale"),
-                     .softcap = fields.number<double>("softcap").value_or(0),
-                     .sinks = fields.input("sinks")};
-  }
-
-  void read_cache(Fields fields) {
-    const bool appends = static_cast<bool>(tensors.k);
-    cache = {.k = appends ? fields.output("cache.k") : fields.input("cache.k"),
-             .v = appends ? fields.output("cache.v") : fields.input("cache.v"),
-             .lengths = fields.input("cache.lengths"),
-             .page_table = fields.input("cache.page_table"),
-             .left_padding = fields.input("cache.left_padding"),
-             .lengths_include_new = fields.plain<bool>()};
-    options.rope = {.table = fields.input("rope.table"), .style = Rope::Style{fields.plain<int>()}};
-  }
-};
-
 template <typename T>
 T* pointer(std::uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): Python holds pointers as integers
 }
 
-void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, nb::handle options,
-            nb::handle cache, int backend, std::uintptr_t stream, nb::handle state, nb::handle allocate) {
-  Call call(q, k, v, out, lse, options, cache);
-  Context context{.backend = Backend{backend}, .stream = pointer<void>(stream)};
+void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, const nb::dict& options,
+            int backend, std::uintptr_t stream, nb::handle allocate) {
+  Arrays arrays;
+  const Call call = read_call(q, k, v, out, lse, options, arrays);
+  Context context{.backend = Backend{backend}, .stream = pointer<void>(stream), .state = call.state};
 
   nb::object workspace;
   if (!allocate.is_none()) {
-    context.state = call.arrays.output(state, "the state").data;
     context.workspace_size = call.cache ? workspace_bytes(call.tensors, *call.cache, call.options, context)
                                         : workspace_bytes(call.tensors, call.options, context);
     if (context.workspace_size > 0) {
       workspace = allocate(context.workspace_size);
-      context.workspace = call.arrays.output(workspace, "the workspace").data;
+      context.workspace = arrays.output(workspace, "the workspace").data;
     }
   }
 
@@ -124,9 +48,10 @@ void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle
   }
 }
 
-std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, nb::handle options,
-                         nb::handle cache, int backend) {
-  const Call call(q, k, v, out, lse, options, cache);
+std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
+                         const nb::dict& options, int backend) {
+  Arrays arrays;
+  const Call call = read_call(q, k, v, out, lse, options, arrays);
   const Context context{.backend = Backend{backend}};
   return call.cache ? explain(call.tensors, *call.cache, call.options, context)
                     : explain(call.tensors, call.options, context);
@@ -163,9 +88,9 @@ void define(nb::module_& module) {
   module.attr("MAX_PARTIALS") = kMaxPartials;
 
   module.def("attend", attend, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(), "options"_a,
-             "cache"_a.none(), "backend"_a, "stream"_a, "state"_a.none(), "allocate"_a.none());
+             "backend"_a, "stream"_a, "allocate"_a.none());
   module.def("explain", explain_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(),
-             "options"_a, "cache"_a.none(), "backend"_a);
+             "options"_a, "backend"_a);
   module.def("merge", merge_parts, "outs"_a, "lses"_a, "out"_a, "lse"_a.none(), "backend"_a, "stream"_a);
 
   module.def("describe_machine", [] { return cpu::describe_machine() + "\n" + cuda::describe_machine(); });

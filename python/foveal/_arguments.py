@@ -1,50 +1,25 @@
-"""The arguments of a call as flat tuples. The binding and the torch ops take their fields in this order."""
+"""The arguments of a call, as the binding and the torch ops take them."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 Array: TypeAlias = Any
 """A torch tensor or a NumPy array."""
 
-# The values of foveal::Causal and of foveal::Rope::Style.
-ALIGNMENTS = {"bottom_right": 1, "top_left": 2}
-ROPE_STYLES = {"neox": 0, "gptj": 1}
+Options: TypeAlias = dict[str, Any]
+"""The options that a call gives, and its cache: arrays and numbers, by flat names such as "rope.table"."""
 
+CACHE_POOLS = ("cache.k", "cache.v", "cache.second_k", "cache.second_v")
+"""What an append writes."""
 
-class Options(NamedTuple):
-    q_offsets: Array | None
-    kv_offsets: Array | None
-    q_lengths: Array | None
-    max_q_len: int | None
-    max_kv_len: int | None
-    causal: int
-    window_left: int | None
-    window_right: int | None
-    mask: Array | None
-    scale: float | None
-    softcap: float | None
-    sinks: Array | None
-
-
-class Cache(NamedTuple):
-    """What only cached attention takes."""
-
-    k: Array
-    v: Array
-    lengths: Array
-    page_table: Array | None
-    left_padding: Array | None
-    lengths_include_new: bool
-    rope_table: Array | None
-    rope_style: int
-    state: Array
+INDEX_BOUNDS = (-(2**31) - 1, 2**31 + 2**30)
+"""Clamps an int64 on its way to int32. A page id keeps its bit 31, and no bad value wraps around to a good one."""
 
 
 # The core checks the operands after their results are allocated, so these two accept operands of any shape.
 
 
-def out_shape(q: Array, v: Array | None, cache: Cache | None) -> tuple[int, ...]:
-    values = v if cache is None else cache.v
-    return (*q.shape[:-1], *getattr(values, "shape", ())[-1:])
+def out_shape(q: Array, v: Array | None, options: Options) -> tuple[int, ...]:
+    return (*q.shape[:-1], *getattr(options.get("cache.v", v), "shape", ())[-1:])
 
 
 def lse_shape(q: Array) -> tuple[int, ...]:

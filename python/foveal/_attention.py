@@ -1,19 +1,51 @@
 """The public calls. They translate Python's conventions, and leave every check that they can to the core."""
 
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, Literal, TypeAlias
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from foveal import _core
-from foveal._arguments import ALIGNMENTS, ROPE_STYLES, Array, Cache, Options
+from foveal._arguments import Array
 from foveal._cache import KVCache
+from foveal._flatten import flatten
 from foveal._frameworks import framework_of
+from foveal._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
 from foveal._rope import Rope
 
 Causal: TypeAlias = bool | Literal["bottom_right", "top_left"]
 Window: TypeAlias = int | tuple[int | None, int | None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def _runs(body: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Gives a declaration its body, which takes the keywords as a dict. So a call pays only for those that it gives."""
+    return lambda declaration: cast(_Function, functools.wraps(declaration)(body))
+
+
+def _attention(q: Array, k: Array, v: Array, **given: Any) -> Any:
+    results = _call("attend", q, k, v, None, given)
+    return results[0] if results[1] is None else results
+
+
+def _cached_attention(q: Array, k: Array | None, v: Array | None, cache: KVCache, **given: Any) -> Any:
+    if cache is None:
+        raise TypeError("cache is None; pass a foveal.KVCache, or call foveal.attention")
+    results = _call("attend", q, k, v, cache, given)
+    return results[0] if results[1] is None else results
+
+
+def _call(verb: str, q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
+    for name in given:
+        if name not in _KEYWORDS:
+            raise TypeError(f"{name} is not an option; the keywords are {', '.join(_KEYWORDS)}")
+    framework = framework_of(q, "q")
+    return_lse = given.pop("return_lse", False)
+    out, lse = _targets(given.pop("out", None), return_lse)
+    return getattr(framework, verb)(q, k, v, flatten(given, cache, q, framework), return_lse, out, lse)
+
+
+@_runs(_attention)
 def attention(
     q: Array,
     k: Array,
@@ -28,8 +60,25 @@ def attention(
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
     q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
+    qkv_bias: tuple[Array | None, Array | None, Array | None] | None = None,
+    qk_norm: QKNorm | None = None,
+    rope: Rope | None = None,
+    positions: Array | None = None,
+    position_offsets: Array | None = None,
+    logn: Array | None = None,
+    alibi: Alibi | None = None,
+    relative_bias: RelativeBias | None = None,
+    chunk: int | None = None,
+    prefix_lengths: Array | None = None,
+    sink_tokens: int = 0,
+    block_sparse: BlockSparse | None = None,
+    block_map: BlockMap | None = None,
+    bit_mask: BitMask | None = None,
+    tree: Tree | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -46,29 +95,38 @@ def attention(
         softcap: a scaled score x becomes softcap * tanh(x / softcap).
         sinks: [H], a logit that joins each head's softmax and has no value.
         q_offsets, kv_offsets: int32 [B + 1], where each packed sequence starts. `kv_offsets` defaults to `q_offsets`.
-        q_lengths: int32 [B], without packing: how many rows of q are tokens.
+        q_lengths, kv_lengths: int32 [B], without packing: how many rows of q, and of k and v, are tokens.
         max_q_len, max_kv_len: upper bounds on a sequence's lengths. Tight ones give a better plan.
+        qkv_bias: added to q, k and v. Each is [heads, channels] or None.
+        qk_norm: normalises each head of q and k, after the bias.
+        rope: rotates q and k, after the norm.
+        positions: int32 [B, S] or [T], each token's row of the RoPE table; with `rope.axes`, [A, B, S] or [A, T].
+        position_offsets: int32 [B], added to every RoPE position of a sequence.
+        logn: float32 [positions], multiplies the query at each position.
+        alibi, relative_bias: added to the scores.
+        chunk: a query sees only the keys of its own chunk of this many, up to its own.
+        prefix_lengths: int32 [B]: every query sees this many first keys, even those after its own.
+        sink_tokens: this many first keys stay in sight of a window, and count toward it.
+        block_sparse, block_map, bit_mask, tree: more masks. A query sees a key only if every given mask shows it.
+        batch_invariant: a sequence's bits depend on neither the other sequences nor the layout of the cache.
         return_lse: also returns the natural log-sum-exp, as float32 [B, H, Sq], or [H, T] if packed.
         out: where to write the result; with `return_lse`, a pair (out, lse).
 
     Returns:
         `out`, shaped like q but with v's head size, or (out, lse). A row that sees no key is zero.
     """
-    framework = framework_of(q, "q")
-    options = _options(
-        framework, scale, causal, window, mask, softcap, sinks, q_offsets, kv_offsets, q_lengths, max_q_len, max_kv_len
-    )
-    results = framework.attend(q, k, v, options, None, return_lse, *_targets(out, return_lse))
-    return results if return_lse else results[0]
 
 
+_KEYWORDS = dict.fromkeys(inspect.getfullargspec(inspect.unwrap(attention)).kwonlyargs)
+
+
+@_runs(_cached_attention)
 def cached_attention(
     q: Array,
     k: Array | None,
     v: Array | None,
     cache: KVCache,
     *,
-    rope: Rope | None = None,
     scale: float | None = None,
     causal: Causal = True,
     window: Window | None = None,
@@ -76,25 +134,36 @@ def cached_attention(
     softcap: float | None = None,
     sinks: Array | None = None,
     q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
     q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
+    qkv_bias: tuple[Array | None, Array | None, Array | None] | None = None,
+    qk_norm: QKNorm | None = None,
+    rope: Rope | None = None,
+    positions: Array | None = None,
+    position_offsets: Array | None = None,
+    logn: Array | None = None,
+    alibi: Alibi | None = None,
+    relative_bias: RelativeBias | None = None,
+    chunk: int | None = None,
+    prefix_lengths: Array | None = None,
+    sink_tokens: int = 0,
+    block_sparse: BlockSparse | None = None,
+    block_map: BlockMap | None = None,
+    bit_mask: BitMask | None = None,
+    tree: Tree | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
-    """Rotates q and k by `rope`, appends k and v to the cache, and attends to all that the cache then holds.
+    """Appends k and v to the cache, after their bias, norm and RoPE, and attends to all that the cache then holds.
 
-    k and v are the new tokens, one for each query; None for both only reads the cache. One call may mix prompts and
-    single tokens. It does not advance `cache.lengths`. The other arguments and the result are those of `attention`,
-    and the last axis of a mask counts cache slots.
+    k and v are the new tokens, usually one for each query; None for both only reads the cache. One call may mix prompts
+    and single tokens. It does not advance `cache.lengths`. The other arguments and the result are those of `attention`,
+    and the last axis of a mask counts the cache's tokens, left padding included.
     """
-    framework = framework_of(q, "q")
-    options = _options(
-        framework, scale, causal, window, mask, softcap, sinks, q_offsets, None, q_lengths, max_q_len, max_kv_len
-    )
-    cached = _cache(framework, q, cache, rope)
-    results = framework.attend(q, k, v, options, cached, return_lse, *_targets(out, return_lse))
-    return results if return_lse else results[0]
 
 
 def merge(
@@ -124,79 +193,7 @@ def explain(q: Array, k: Array | None, v: Array | None, cache: KVCache | None = 
 
     It takes the arguments of `attention` or, with a cache, those of `cached_attention`.
     """
-    framework = framework_of(q, "q")
-    return_lse = options.pop("return_lse", False)
-    targets = _targets(options.pop("out", None), return_lse)
-    cached = None if cache is None else _cache(framework, q, cache, options.pop("rope", None))
-    options.setdefault("causal", cache is not None)
-    return str(framework.explain(q, k, v, _options(framework, **options), cached, return_lse, *targets))
-
-
-def _options(
-    framework: ModuleType,
-    scale: float | None = None,
-    causal: Causal = False,
-    window: Window | None = None,
-    mask: Array | None = None,
-    softcap: float | None = None,
-    sinks: Array | None = None,
-    q_offsets: Array | None = None,
-    kv_offsets: Array | None = None,
-    q_lengths: Array | None = None,
-    max_q_len: int | None = None,
-    max_kv_len: int | None = None,
-) -> Options:
-    left, right = (None, None) if window is None else _reach(window)
-    return Options(
-        None if q_offsets is None else framework.as_int32(q_offsets),
-        None if kv_offsets is None else framework.as_int32(kv_offsets),
-        None if q_lengths is None else framework.as_int32(q_lengths),
-        max_q_len,
-        max_kv_len,
-        _alignment(causal),
-        left,
-        right,
-        mask,
-        scale,
-        softcap,
-        None if sinks is None else framework.as_float32(sinks),
-    )
-
-
-def _alignment(causal: Causal) -> int:
-    if not isinstance(causal, str):
-        return ALIGNMENTS["bottom_right"] if causal else 0
-    if causal not in ALIGNMENTS:
-        raise ValueError(f"causal is {causal!r}; use True, False, 'bottom_right' or 'top_left'")
-    return ALIGNMENTS[causal]
-
-
-def _reach(window: Window) -> tuple[int | None, int | None]:
-    if isinstance(window, (tuple, list)) and len(window) == 2:
-        return window[0], window[1]
-    if isinstance(window, bool) or not hasattr(window, "__index__"):
-        raise TypeError(f"window is {window!r}; pass a number of keys, or a pair (left, right)")
-    if window < 1:
-        raise ValueError(f"window is {window}; it counts a query's own key, so pass at least 1, or None for no window")
-    return window - 1, 0
-
-
-def _cache(framework: ModuleType, q: Array, cache: KVCache, rope: Rope | None) -> Cache:
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"cache is a {type(cache).__name__}; pass a foveal.KVCache")
-    if rope is not None and not isinstance(rope, Rope):
-        raise TypeError(f"rope is a {type(rope).__name__}; pass a foveal.Rope or None")
-    return Cache(
-        cache.k,
-        cache.v,
-        framework.as_int32(cache.lengths),
-        framework.as_int32(cache.page_table),
-        framework.as_int32(cache.left_padding),
-        bool(cache.lengths_include_new),
-        None if rope is None else framework.table_beside(q, rope.table, rope._copies),
-        0 if rope is None else ROPE_STYLES[rope.style],
-        cache._state,
-    )
+    return str(_call("explain", q, k, v, cache, options))
 
 
 def _targets(out: Array | tuple[Array, Array] | None, with_lse: bool) -> tuple[Array | None, Array | None]:

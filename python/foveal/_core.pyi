@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from foveal._arguments import Array, Cache, Options
+from foveal._arguments import Array, Options
 
 VERSION: str
 STATE_BYTES: int
@@ -13,13 +13,11 @@ def attend(
     out: Array,
     lse: Array | None,
     options: Options,
-    cache: Cache | None,
     backend: int,
     stream: int,
-    state: Array | None,
     allocate: Callable[[int], Array] | None,
 ) -> None:
-    """Runs attention, or cached attention. Only the CUDA backends need `state`, and `allocate` for their workspace."""
+    """Runs attention, or cached attention. Only the CUDA backends need the option "state", and `allocate`."""
 
 def explain(
     q: Array,
@@ -28,7 +26,6 @@ def explain(
     out: Array,
     lse: Array | None,
     options: Options,
-    cache: Cache | None,
     backend: int,
 ) -> str: ...
 def merge(outs: list[Array], lses: list[Array], out: Array, lse: Array | None, backend: int, stream: int) -> None: ...

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal import _backend, _core
-from foveal._arguments import Cache, Options, lse_shape, out_shape
+from foveal._arguments import CACHE_POOLS, Options, lse_shape, out_shape
 
 _stream_states: dict[tuple[int, int], Tensor] = {}
 
@@ -39,24 +39,33 @@ def _device_index(tensor: Tensor) -> int:
     return tensor.get_device() if tensor.is_cuda else -1
 
 
-def _to_host(value: Any, device: torch.device) -> Any:
-    """Copies the tensors in `value` for the reference, which reads host memory."""
-    if isinstance(value, Options | Cache):
-        return value._make(_to_host(list(value), device))
-    if isinstance(value, tuple | list):
-        return [_to_host(item, device) for item in value]
-    if not isinstance(value, Tensor):
-        return value
-    if value.device != device:
-        raise ValueError(f"a tensor is on {value.device}, but the first is on {device}; move them to one device")
-    return value.cpu()
+def _to_host(arguments: Any, device: torch.device) -> Any:
+    """Copies the tensors in `arguments` for the reference, which reads host memory. Views of one storage stay so."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: copy(item) for name, item in value.items()}
+        if isinstance(value, tuple | list):
+            return [copy(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if value.device != device:
+            raise ValueError(f"a tensor is on {value.device}, but the first is on {device}; move them to one device")
+        storage = value.untyped_storage()
+        if storage.data_ptr() not in storages:
+            storages[storage.data_ptr()] = storage.cpu()
+        view = torch.empty(0, dtype=value.dtype, device="cpu")
+        return view.set_(storages[storage.data_ptr()], value.storage_offset(), value.shape, value.stride())
+
+    return copy(arguments)
 
 
 def new_results(
-    q: Tensor, v: Tensor | None, cache: Cache | None, return_lse: bool, out: Tensor | None, lse: Tensor | None
+    q: Tensor, v: Tensor | None, options: Options, return_lse: bool, out: Tensor | None, lse: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     if out is None:
-        out = q.new_empty(out_shape(q, v, cache))
+        out = q.new_empty(out_shape(q, v, options))
     if lse is None and return_lse:
         lse = q.new_empty(lse_shape(q), dtype=torch.float32)
     return out, lse
@@ -67,49 +76,37 @@ def attend(
     k: Tensor | None,
     v: Tensor | None,
     options: Options,
-    cache: Cache | None,
     return_lse: bool,
     out: Tensor | None,
     lse: Tensor | None,
     keep_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    out, lse = new_results(q, v, cache, return_lse, out, lse)
+    out, lse = new_results(q, v, options, return_lse, out, lse)
     backend = _backend.chosen.get()
     device = _device_index(q)
     if device < 0 and backend < _backend.CUDA_PORTABLE:
-        _core.attend(q, k, v, out, lse, options, cache, backend, 0, None, None)
+        _core.attend(q, k, v, out, lse, options, backend, 0, None)
     elif backend == _backend.REFERENCE:
-        _attend_on_host(q, k, v, out, lse, options, cache)
+        _attend_on_host(q, k, v, out, lse, options)
     else:
         stream = _current_stream(device)
-        state = _stream_state(q, device, stream, keep_state) if cache is None else cache.state
-        _core.attend(
-            q, k, v, out, lse, options, cache, backend, stream, state, lambda size: q.new_empty(size, dtype=torch.bool)
-        )
+        if "state" not in options:
+            options["state"] = _stream_state(q, device, stream, keep_state)
+        _core.attend(q, k, v, out, lse, options, backend, stream, lambda size: q.new_empty(size, dtype=torch.bool))
     return out, lse
 
 
 def _attend_on_host(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    out: Tensor,
-    lse: Tensor | None,
-    options: Options,
-    cache: Cache | None,
+    q: Tensor, k: Tensor | None, v: Tensor | None, out: Tensor, lse: Tensor | None, options: Options
 ) -> None:
-    host_q, host_k, host_v, host_out, host_lse, host_options, host_cache = _to_host(
-        (q, k, v, out, lse, options, cache), q.device
-    )
-    _core.attend(
-        host_q, host_k, host_v, host_out, host_lse, host_options, host_cache, _backend.REFERENCE, 0, None, None
-    )
+    host_q, host_k, host_v, host_out, host_lse, host_options = _to_host((q, k, v, out, lse, options), q.device)
+    _core.attend(host_q, host_k, host_v, host_out, host_lse, host_options, _backend.REFERENCE, 0, None)
     out.copy_(host_out)
     if lse is not None:
         lse.copy_(host_lse)
-    if cache is not None and k is not None:
-        cache.k.copy_(host_cache.k)
-        cache.v.copy_(host_cache.v)
+    if k is not None:
+        for name in options.keys() & CACHE_POOLS:
+            options[name].copy_(host_options[name])
 
 
 def explain(
@@ -117,15 +114,14 @@ def explain(
     k: Tensor | None,
     v: Tensor | None,
     options: Options,
-    cache: Cache | None,
     return_lse: bool,
     out: Tensor | None,
     lse: Tensor | None,
 ) -> str:
-    out, lse = new_results(q, v, cache, return_lse, out, lse)
+    out, lse = new_results(q, v, options, return_lse, out, lse)
     backend = _backend.chosen.get()
-    arguments = (q, k, v, out, lse, options, cache)
-    if backend == _backend.REFERENCE:
+    arguments = (q, k, v, out, lse, options)
+    if backend == _backend.REFERENCE and q.is_cuda:
         arguments = _to_host(arguments, q.device)
     return _core.explain(*arguments, backend)
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from foveal import _backend, _core
-from foveal._arguments import Array, Cache, Options, lse_shape, out_shape
+from foveal._arguments import INDEX_BOUNDS, Array, Options, lse_shape, out_shape
 
 
 def as_int32(indices: Array | None) -> Array | None:
     if isinstance(indices, np.ndarray) and indices.dtype == np.int64:
-        return indices.clip(-1, 2**31 - 1).astype(np.int32)  # a bad value must not wrap around to a good one
+        return indices.clip(*INDEX_BOUNDS).astype(np.int32)
     return indices
 
 
@@ -28,15 +28,15 @@ def new_accumulator(like: Array) -> Array:
     return np.empty(like.shape, np.promote_types(like.dtype, np.float32))
 
 
-def table_beside(q: Array, table: Array, copies: dict[Any, Array]) -> Array:
-    return table
+def move_beside(q: Array, options: Options, names: tuple[str, ...], copies: dict[Any, Array]) -> None:
+    """Arrays are all on the host."""
 
 
 def _results(
-    q: Array, v: Array | None, cache: Cache | None, return_lse: bool, out: Array | None, lse: Array | None
+    q: Array, v: Array | None, options: Options, return_lse: bool, out: Array | None, lse: Array | None
 ) -> tuple[Array, Array | None]:
     if out is None:
-        out = np.empty(out_shape(q, v, cache), q.dtype)
+        out = np.empty(out_shape(q, v, options), q.dtype)
     if lse is None and return_lse:
         lse = np.empty(lse_shape(q), np.float32)
     return out, lse
@@ -47,13 +47,12 @@ def attend(
     k: Array | None,
     v: Array | None,
     options: Options,
-    cache: Cache | None,
     return_lse: bool,
     out: Array | None,
     lse: Array | None,
 ) -> tuple[Array, Array | None]:
-    out, lse = _results(q, v, cache, return_lse, out, lse)
-    _core.attend(q, k, v, out, lse, options, cache, _backend.chosen.get(), 0, None, None)
+    out, lse = _results(q, v, options, return_lse, out, lse)
+    _core.attend(q, k, v, out, lse, options, _backend.chosen.get(), 0, None)
     return out, lse
 
 
@@ -62,16 +61,15 @@ def explain(
     k: Array | None,
     v: Array | None,
     options: Options,
-    cache: Cache | None,
     return_lse: bool,
     out: Array | None,
     lse: Array | None,
 ) -> str:
-    out, lse = _results(q, v, cache, return_lse, out, lse)
-    return _core.explain(q, k, v, out, lse, options, cache, _backend.chosen.get())
+    out, lse = _results(q, v, options, return_lse, out, lse)
+    return _core.explain(q, k, v, out, lse, options, _backend.chosen.get())
 
 
 def merge(outs: list[Array], lses: list[Array], out: Array | None, lse: Array | None) -> tuple[Array, Array]:
-    out, lse = _results(outs[0], outs[0], None, True, out, lse)
+    out, lse = _results(outs[0], outs[0], {}, True, out, lse)
     _core.merge(outs, lses, out, lse, _backend.chosen.get(), 0)
     return out, lse

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from foveal import _launch
-from foveal._arguments import Cache, Options, lse_shape
+from foveal._arguments import CACHE_POOLS, Options, lse_shape
 
 _Results = tuple[Tensor, Tensor]
 
-_OPTIONS = (
-    "Tensor? q_offsets, Tensor? kv_offsets, Tensor? q_lengths, SymInt? max_q_len, SymInt? max_kv_len, int causal, "
-    "SymInt? window_left, SymInt? window_right, Tensor? mask, float? scale, float? softcap, Tensor? sinks"
-)
-# The caches are mutated and never returned, so that Inductor keeps them in place.
-_CACHE = (
-    "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor lengths, Tensor? page_table, Tensor? left_padding, "
-    "bool lengths_include_new, Tensor? rope_table, int rope_style, Tensor(c!) state"
-)
+# Only the options that a call gives travel, so a new one changes no schema, and exported programs stay valid. `names`
+# lists those of the tensors, of the integers and of the reals, in this order.
+_OPTIONS = "str names, Tensor[] tensors, SymInt[] integers, float[] reals"
+
+# These are mutated and never returned, so that Inductor keeps them in place.
+_MUTATED = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? second_k, Tensor(d!)? second_v, Tensor(e!) state"
+_MUTATED_NAMES = (*CACHE_POOLS, "state")
 
 _library = torch.library.Library("foveal", "DEF")
 
@@ -74,9 +72,25 @@ def _define_forward_only(schema: str, real: Callable[..., _Results], fake: Calla
     return op
 
 
-def _unpack(fields: tuple[Any, ...]) -> tuple[Options, Cache | None]:
-    count = len(Options._fields)
-    return Options(*fields[:count]), Cache(*fields[count:]) if fields[count:] else None
+def _pack(options: Options) -> tuple[str, list[Tensor], list[int], list[float]]:
+    tensors: Options = {}
+    integers: Options = {}
+    reals: Options = {}
+    for name, value in options.items():
+        if isinstance(value, Tensor):
+            if name not in _MUTATED_NAMES:
+                tensors[name] = value
+        elif isinstance(value, (float, torch.SymFloat)):
+            reals[name] = value
+        else:
+            integers[name] = int(value) if isinstance(value, bool) else value
+    names = " ".join([*tensors, *integers, *reals])
+    return names, list(tensors.values()), list(integers.values()), list(reals.values())
+
+
+def _unpack(names: str, tensors: list[Tensor], integers: list[int], reals: list[float], *mutated: Any) -> Options:
+    options = dict(zip(names.split(), (*tensors, *integers, *reals), strict=True))
+    return options | {name: x for name, x in zip(_MUTATED_NAMES, mutated, strict=False) if x is not None}
 
 
 def _both(out: Tensor, lse: Tensor | None) -> _Results:
@@ -85,11 +99,11 @@ def _both(out: Tensor, lse: Tensor | None) -> _Results:
 
 def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
     # Inductor warms a CUDA graph up inside the graph's memory pool, where no tensor may outlive the call.
-    return _both(*_launch.attend(q, k, v, *_unpack(fields), return_lse, None, None, keep_state=False))
+    return _both(*_launch.attend(q, k, v, _unpack(*fields), return_lse, None, None, keep_state=False))
 
 
 def _fake_attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
-    return _both(*_launch.new_results(q, v, _unpack(fields)[1], return_lse, None, None))
+    return _both(*_launch.new_results(q, v, _unpack(*fields), return_lse, None, None))
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> _Results:
@@ -105,10 +119,19 @@ attention = _define_forward_only(
     f"attention(Tensor q, Tensor k, Tensor v, bool return_lse, {_OPTIONS}) -> (Tensor, Tensor)", _attend, _fake_attend
 )
 cached_attention = _define_forward_only(
-    f"cached_attention(Tensor q, Tensor? k, Tensor? v, bool return_lse, {_OPTIONS}, {_CACHE}) -> (Tensor, Tensor)",
+    f"cached_attention(Tensor q, Tensor? k, Tensor? v, bool return_lse, {_OPTIONS}, {_MUTATED}) -> (Tensor, Tensor)",
     _attend,
     _fake_attend,
 )
 merge = _define_forward_only(
     "merge(Tensor[] outs, Tensor[] lses, ScalarType dtype) -> (Tensor, Tensor)", _merge, _fake_merge
 )
+
+
+def attend(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options, return_lse: bool) -> _Results:
+    results: _Results
+    if "cache.k" in options:
+        results = cached_attention(q, k, v, return_lse, *_pack(options), *[options.get(x) for x in _MUTATED_NAMES])
+    else:
+        results = attention(q, k, v, return_lse, *_pack(options))
+    return results

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal._arguments import ROPE_STYLES, Array
+from foveal._arguments import Array
 from foveal._frameworks import HAS_TORCH, framework_of
 
 Style: TypeAlias = Literal["neox", "gptj"]
@@ -15,30 +16,29 @@ _Frequencies: TypeAlias = NDArray[np.float64]
 _Settings: TypeAlias = Mapping[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
 class Rope:
-    """Rotates the first R channels of each query and new key, by its position in its sequence.
+    """Rotates R channels of each query and key, by the token's position.
 
     Args:
-        table: float32 [positions, R / 2, 2], the cosine and the sine of each pair's angle. A table on the host is
-            copied to a GPU when it is first used there; that call synchronises, so it cannot be captured in a graph.
+        table: float32 [positions, R / 2, 2], the cosine and the sine of each pair's angle; with a leading axis B, each
+            sequence has its own. A table on the host is copied to a GPU when it is first used there; that call
+            synchronises, so it cannot be captured in a graph.
         style: pair i is channels i and i + R / 2 in "neox", and channels 2 i and 2 i + 1 in "gptj".
+        first_channel: the first of the R.
+        axes: int32 [R / 2], for M-RoPE and vision: which of a token's several `positions` turns each pair.
     """
 
-    def __init__(self, table: Array, style: Style = "neox") -> None:
-        framework_of(table, "table")
-        if style not in ROPE_STYLES:
-            raise ValueError(f"style is {style!r}; use 'neox' or 'gptj'")
-        self._table = table
-        self._style = style
-        self._copies: dict[Any, Array] = {}
+    table: Array
+    style: Style = "neox"
+    first_channel: int = 0
+    axes: Array | None = None
+    _copies: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
 
-    @property
-    def table(self) -> Array:
-        return self._table
-
-    @property
-    def style(self) -> Style:
-        return self._style
+    def __post_init__(self) -> None:
+        framework_of(self.table, "table")
+        if self.style not in ("neox", "gptj"):
+            raise ValueError(f"style is {self.style!r}; use 'neox' or 'gptj'")
 
     @classmethod
     def from_config(

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from foveal import _launch, _ops
-from foveal._arguments import Array, Cache, Options, lse_shape, out_shape
+from foveal._arguments import INDEX_BOUNDS, Array, Options, lse_shape, out_shape
 from foveal._launch import explain, new_state
 
-__all__ = ["as_float32", "as_int32", "attend", "explain", "merge", "new_accumulator", "new_state", "table_beside"]
+__all__ = ["as_float32", "as_int32", "attend", "explain", "merge", "move_beside", "new_accumulator", "new_state"]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float}
 
 
 def as_int32(indices: Array | None) -> Array | None:
     if isinstance(indices, Tensor) and indices.dtype == torch.int64:
-        return indices.clamp(-1, 2**31 - 1).int()  # a bad value must not wrap around to a good one
+        return indices.clamp(*INDEX_BOUNDS).int()
     return indices
 
 
@@ -35,15 +35,18 @@ def new_accumulator(like: Tensor) -> Tensor:
     return like.new_empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-def table_beside(q: Tensor, table: Array, copies: dict[Any, Array]) -> Array:
-    """A RoPE table on the host is copied to q's GPU when first used there, and the copy is kept in `copies`."""
-    if isinstance(table, Tensor) and (table.is_cuda or not q.is_cuda):
-        return table
-    if torch.compiler.is_compiling():
-        return torch.as_tensor(table, device=q.device)
-    if q.device not in copies:
-        copies[q.device] = torch.as_tensor(table, device=q.device)
-    return copies[q.device]
+def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dict[Any, Array]) -> None:
+    """A table on the host is copied to q's GPU when first used there, and the copy is kept in `copies`."""
+    for name in names:
+        table = options.get(name)
+        if table is None or (isinstance(table, Tensor) and (table.is_cuda or not q.is_cuda)):
+            continue
+        if torch.compiler.is_compiling():
+            options[name] = torch.as_tensor(table, device=q.device)
+            continue
+        if (name, q.device) not in copies:
+            copies[name, q.device] = torch.as_tensor(table, device=q.device)
+        options[name] = copies[name, q.device]
 
 
 def _is_observed(operands: Sequence[Array | None]) -> bool:
@@ -55,14 +58,10 @@ def _is_observed(operands: Sequence[Array | None]) -> bool:
         or torch._C._is_tracing()
     ):
         return True
-    records_gradients = torch.is_grad_enabled()
-    for operand in operands:
-        if type(operand) in _PLAIN_TYPES:
-            if records_gradients and operand.requires_grad:  # type: ignore[union-attr]
-                return True
-        elif operand is not None and isinstance(operand, Tensor):
-            return True
-    return False
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
+        return True
+    kinds = set(map(type, operands))
+    return not kinds <= _PLAIN_TYPES and any(issubclass(kind, Tensor) for kind in kinds - _PLAIN_TYPES)
 
 
 def _check_target(target: Tensor | None, name: str, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> None:
@@ -87,19 +86,15 @@ def attend(
     k: Tensor | None,
     v: Tensor | None,
     options: Options,
-    cache: Cache | None,
     return_lse: bool,
     out: Tensor | None,
     lse: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    if not (_is_observed((q, k, v, options.mask, options.sinks)) or q.is_meta):
-        return _launch.attend(q, k, v, options, cache, return_lse, out, lse, keep_state=True)
-    _check_target(out, "out", out_shape(q, v, cache), q.dtype, q)
+    if not (_is_observed((q, k, v, *options.values())) or q.is_meta):
+        return _launch.attend(q, k, v, options, return_lse, out, lse, keep_state=True)
+    _check_target(out, "out", out_shape(q, v, options), q.dtype, q)
     _check_target(lse, "lse", lse_shape(q), torch.float32, q)
-    if cache is None:
-        results = _ops.attention(q, k, v, return_lse, *options)
-    else:
-        results = _ops.cached_attention(q, k, v, return_lse, *options, *cache)
+    results = _ops.attend(q, k, v, options, return_lse)
     return _deliver(results[0], out), _deliver(results[1], lse) if return_lse else None
 
 

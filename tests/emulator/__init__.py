@@ -9,18 +9,16 @@ import torch
 import foveal
 from emulator.library import emulated_gpu, set_buffers
 from foveal import _core
+from foveal._arguments import CACHE_POOLS
 
 ARCHS = {"cuda-hopper": 90, "cuda-portable": 86}
 _attend, _merge = _core.attend, _core.merge
 
 
-def _checked_attend(q, k, v, out, lse, options, cache, backend, stream, state, allocate):
-    inputs = {"q": q, "k": k, "v": v, **options._asdict()}
-    outputs = {"out": out, "lse": lse, "the state": state}
-    if cache is not None:
-        inputs |= {f"cache.{name}": value for name, value in cache._asdict().items() if name != "state"}
-        if k is not None:
-            outputs |= {name: inputs.pop(name) for name in ("cache.k", "cache.v")}
+def _checked_attend(q, k, v, out, lse, options, backend, stream, allocate):
+    written = ("state",) if k is None else ("state", *CACHE_POOLS)
+    inputs = {"q": q, "k": k, "v": v, **options}
+    outputs = {"out": out, "lse": lse} | {name: inputs.pop(name, None) for name in written}
     set_buffers(inputs, outputs)
 
     def allocate_nans(size):
@@ -30,10 +28,10 @@ def _checked_attend(q, k, v, out, lse, options, cache, backend, stream, state, a
         return workspace
 
     try:
-        _attend(q, k, v, out, lse, options, cache, backend, stream, state, allocate and allocate_nans)
+        _attend(q, k, v, out, lse, options, backend, stream, allocate and allocate_nans)
     except RuntimeError:
-        if state is not None:
-            state.zero_()  # a launch that was cut short leaves counters behind, which would fail later tests too
+        if "state" in options:
+            options["state"].zero_()  # a launch that was cut short leaves counters behind, which would fail later tests
         raise
 
 

@@ -173,7 +173,7 @@ def test_the_workspace_may_hold_any_bits(backend, monkeypatch):
 
     def run(filler):
         def attend_on_filled_workspace(*arguments):
-            attend(*arguments[:-1], lambda size: arguments[-1](size).fill_(filler))
+            attend(*arguments[:-1], lambda size: arguments[-1](size).view(torch.uint8).fill_(filler))
 
         monkeypatch.setattr(foveal._core, "attend", attend_on_filled_workspace)
         return [foveal.attention(*call) for call in calls]

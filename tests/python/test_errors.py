@@ -28,7 +28,7 @@ BAD_ARGUMENTS = [
     (lambda q: {"window": 2.5}, TypeError, "window is 2.5; pass a number of keys"),
     (lambda q: {"window": True}, TypeError, "window is True"),
     (lambda q: {"window": (1, 2, 3)}, TypeError, r"window is \(1, 2, 3\)"),
-    (lambda q: {"window": (1, "far")}, TypeError, "right side of window is 'far'"),
+    (lambda q: {"window": (1, "far")}, TypeError, "window.right is 'far'"),
     (lambda q: {"scale": "big"}, TypeError, "scale is 'big'; pass a number"),
     (lambda q: {"scale": float("nan")}, ValueError, "scale is nan"),
     (lambda q: {"softcap": -1}, ValueError, "softcap is -1"),

@@ -8,7 +8,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import foveal
 from backends import CPU, GPU, on
-from foveal._arguments import Cache
 from oracle import assert_accurate, assert_same_bits, indices, normal, operands, paged
 
 pytestmark = on(CPU + GPU[:1])
@@ -106,8 +105,8 @@ def test_inductor_keeps_the_cache_in_place(backend, interleaved, monkeypatch):
     assert_same_bits(torch.compile(step, fullgraph=True)(q, k, v, cache), expected)
     assert_same_bits(cache.k, twin.k)
     assert_same_bits(cache.v, twin.v)
-    (received,) = (argument for argument in native.call_args.args if isinstance(argument, Cache))
-    assert (received.k.data_ptr(), received.v.data_ptr()) == (cache.k.data_ptr(), cache.v.data_ptr())
+    (received,) = (argument for argument in native.call_args.args if isinstance(argument, dict))
+    assert (received["cache.k"].data_ptr(), received["cache.v"].data_ptr()) == (cache.k.data_ptr(), cache.v.data_ptr())
 
 
 def test_the_backend_is_chosen_when_a_compiled_function_runs(backend):

@@ -1,0 +1,145 @@
+"""Turns a call's keyword arguments into flat options: `rope=Rope(table)` becomes {"rope.table": table, ...}.
+
+An option that the binding can take as it is needs no mention here.
+"""
+
+from collections.abc import Callable
+from dataclasses import MISSING, fields
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from foveal._arguments import Array, Options
+from foveal._cache import Beams, KVCache, Ring
+from foveal._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
+from foveal._rope import Rope
+
+# Adds a value, which is not None, to the options under a name.
+_Adder: TypeAlias = Callable[[Options, str, Any, ModuleType], None]
+
+
+def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: ModuleType) -> Options:
+    options: Options = {}
+    for name, value in given.items():
+        if value is not None:
+            _ADDERS.get(name, _as_is)(options, name, value, framework)
+    if cache is not None:
+        _ADDERS["cache"](options, "cache", cache, framework)
+        options["state"] = cache._state
+    if "rope.table" in options:
+        framework.move_beside(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
+    if "alibi.slopes" in options:
+        framework.move_beside(q, options, ("alibi.slopes",), given["alibi"]._copies)
+    return options
+
+
+def _as_is(options: Options, name: str, value: Any, framework: ModuleType) -> None:
+    options[name] = value
+
+
+def _indices(options: Options, name: str, value: Array, framework: ModuleType) -> None:
+    options[name] = framework.as_int32(value)
+
+
+def _weights(options: Options, name: str, value: Array, framework: ModuleType) -> None:
+    options[name] = framework.as_float32(value)
+
+
+def _choice(*names: str) -> _Adder:
+    """`names` are in the order of the C++ enum."""
+
+    def add(options: Options, name: str, value: str, framework: ModuleType) -> None:
+        if value not in names:
+            raise ValueError(f"{name} is {value!r}; use {' or '.join(map(repr, names))}")
+        options[name] = names.index(value)
+
+    return add
+
+
+def _causal(options: Options, name: str, value: bool | str, framework: ModuleType) -> None:
+    if not isinstance(value, str):
+        options[name] = 1 if value else 0
+    elif value in ("bottom_right", "top_left"):
+        options[name] = 1 if value == "bottom_right" else 2
+    else:
+        raise ValueError(f"causal is {value!r}; use True, False, 'bottom_right' or 'top_left'")
+
+
+def _window(options: Options, name: str, value: Any, framework: ModuleType) -> None:
+    if isinstance(value, (tuple, list)) and len(value) == 2:
+        _add_parts(options, ("window.left", "window.right"), value)
+    elif isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"window is {value!r}; pass a number of keys, or a pair (left, right)")
+    elif value < 1:
+        raise ValueError(f"window is {value}; it counts a query's own key, so pass at least 1, or None for no window")
+    else:
+        options["window.left"], options["window.right"] = value - 1, 0
+
+
+def _qkv_bias(options: Options, name: str, value: Any, framework: ModuleType) -> None:
+    if not isinstance(value, (tuple, list)) or len(value) != 3:
+        raise TypeError(f"qkv_bias is a {type(value).__name__}; pass three biases (q, k, v), of which any may be None")
+    _add_parts(options, ("qkv_bias.q", "qkv_bias.k", "qkv_bias.v"), value)
+
+
+def _add_parts(options: Options, names: tuple[str, ...], parts: Any) -> None:
+    for name, part in zip(names, parts, strict=True):
+        if part is not None:
+            options[name] = part
+
+
+def _group(kind: type, **adders: _Adder) -> _Adder:
+    """Adds each field of a dataclass, by its own adder if it has one."""
+    parts = tuple((f.name, adders.get(f.name, _as_is), f.default is MISSING) for f in fields(kind) if f.init)
+
+    def add(options: Options, name: str, group: Any, framework: ModuleType) -> None:
+        if not isinstance(group, kind):
+            raise TypeError(f"{name} is a {type(group).__name__}; pass a foveal.{kind.__name__}")
+        for part, add_part, is_required in parts:
+            value = getattr(group, part)
+            if value is None and is_required:
+                raise TypeError(f"{name}.{part} is None; a {kind.__name__} needs it")
+            if value is not None and value is not False:
+                add_part(options, f"{name}.{part}", value, framework)
+
+    return add
+
+
+_ring_parts = _group(Ring)
+
+
+def _ring(options: Options, name: str, ring: Ring, framework: ModuleType) -> None:
+    _ring_parts(options, name, ring, framework)
+    options[name] = True
+
+
+_ADDERS: dict[str, _Adder] = {
+    "q_offsets": _indices,
+    "kv_offsets": _indices,
+    "q_lengths": _indices,
+    "kv_lengths": _indices,
+    "qkv_bias": _qkv_bias,
+    "qk_norm": _group(QKNorm, q=_weights, k=_weights),
+    "rope": _group(Rope, style=_choice("neox", "gptj"), axes=_indices),
+    "positions": _indices,
+    "position_offsets": _indices,
+    "logn": _weights,
+    "sinks": _weights,
+    "alibi": _group(Alibi, slopes=_weights),
+    "relative_bias": _group(RelativeBias),
+    "causal": _causal,
+    "window": _window,
+    "prefix_lengths": _indices,
+    "block_sparse": _group(BlockSparse),
+    "block_map": _group(BlockMap),
+    "bit_mask": _group(BitMask, layout=_choice("rows", "tensorrt_llm"), first_rows=_indices),
+    "tree": _group(Tree, depths=_indices),
+    "cache": _group(
+        KVCache,
+        lengths=_indices,
+        page_table=_indices,
+        left_padding=_indices,
+        v_page_table=_indices,
+        ring=_ring,
+        beams=_group(Beams, indirection=_indices, prompt_lengths=_indices),
+    ),
+}

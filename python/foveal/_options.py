@@ -1,0 +1,104 @@
+"""The options that have several parts. docs/contract.md gives each one's formula."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from foveal._arguments import Array
+
+
+@dataclass(frozen=True, eq=False)
+class QKNorm:
+    """RMS norm of each head of q and of k, before RoPE: weight * x / sqrt(mean(x^2) + epsilon).
+
+    Args:
+        q, k: the weights, [D]. None leaves that operand as it is. For Gemma, pass 1 + weight.
+    """
+
+    q: Array | None = None
+    k: Array | None = None
+    epsilon: float = 1e-6
+
+
+@dataclass(frozen=True)
+class BlockSparse:
+    """A causal pattern of square blocks, as in Phi-3-small.
+
+    A query in block P sees block J if P - J < local_blocks or (J + head * head_step + 1) % vertical_stride == 0.
+    """
+
+    block_size: int
+    local_blocks: int
+    vertical_stride: int
+    head_step: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMap:
+    """Keeps or hides whole blocks of `rows` queries by `keys` keys.
+
+    Args:
+        keep: bool; broadcasts to [B, H, ceil(Sq / rows), ceil(Sk / keys)].
+    """
+
+    keep: Array
+    rows: int = 128
+    keys: int = 128
+
+
+@dataclass(frozen=True, eq=False)
+class BitMask:
+    """A mask of one bit per score, which is set to keep it.
+
+    Args:
+        words: int32. In "rows" they broadcast to [B, H, Sq, ceil(Sk / 32)], and key j is bit j % 32 of word j // 32.
+        layout: "tensorrt_llm" is that library's packed mask, [padded rows, 8 ceil(Sk / 256)].
+        first_rows: for "tensorrt_llm", int32 [B]: each sequence's first padded row.
+    """
+
+    words: Array
+    layout: Literal["rows", "tensorrt_llm"] = "rows"
+    first_rows: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Draft tokens of speculative decoding. Each sees all that came before the draft, and the drafts whose bit is set.
+
+    Args:
+        words: int32 [B, S, ceil(S / 32)], or [T, ceil(max_q_len / 32)] if packed.
+        depths: int32 [B, S] or [T]: each draft's position, counted from the first one's.
+    """
+
+    words: Array
+    depths: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Alibi:
+    """Adds slope * (j - p) to the score of the key at position j, for the query at position p.
+
+    Args:
+        slopes: float32 [H] or [B, H]. Slopes on the host are copied to a GPU when they are first used there.
+        scaled: whether the bias is multiplied by `scale` too, as in Falcon.
+        symmetric: adds slope * -|j - p| instead, for encoders.
+    """
+
+    slopes: Array
+    scaled: bool = False
+    symmetric: bool = False
+    _copies: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class RelativeBias:
+    """T5's bias.
+
+    Args:
+        table: [H, query positions, key positions] or, with `max_distance`, [H, buckets].
+        max_distance: distances from here on share the last bucket.
+        bidirectional: whether the keys after a query have half of the buckets.
+    """
+
+    table: Array
+    max_distance: int = 0
+    bidirectional: bool = False

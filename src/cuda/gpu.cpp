@@ -57,11 +57,13 @@ class DriverGpu final : public Gpu {
     const RelaxedCaptureScope capture;
 
     CUmodule module = nullptr;
-    if (const CUresult status = api_.load_module(&module, binary.cubin.data()); status != CUDA_SUCCESS) {
+    const CUresult status = api_.load_module(&module, binary.cubin.data());
+    if (status == CUDA_ERROR_INVALID_IMAGE || status == CUDA_ERROR_NO_BINARY_FOR_GPU) {
       const std::string what = "load a kernel from " + describe_compiler() + ", whose major version must not exceed " +
                                "the driver's, " + api_.version + " (FOVEAL_NVRTC chooses another)";
       api_.check(status, what.c_str());
     }
+    api_.check(status, "load a kernel");
     CUfunction kernel = nullptr;
     api_.check(api_.get_function(&kernel, module, source.name.c_str()), "find a kernel in its module");
 
@@ -80,9 +82,9 @@ class DriverGpu final : public Gpu {
 
   TensorMap encode(const TensorMapLayout& layout) override {
     const auto& [data, sizes, strides, box] = layout;
-    const cuuint64_t all_sizes[] = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
-    const cuuint64_t all_strides[] = {strides[0], strides[1], strides[2], strides[3]};
-    const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+    const cuuint64_t all_sizes[] = {sizes[0], sizes[1], sizes[2], sizes[3]};
+    const cuuint64_t all_strides[] = {strides[0], strides[1], strides[2]};
+    const cuuint32_t steps[] = {1, 1, 1, 1};
     const ContextScope context(context_);
     CUtensorMap map{};
     api_.check(api_.encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(data),

@@ -25,12 +25,12 @@ struct KernelSource {
   std::string text;
 };
 
-// Five axes of 2-byte elements, of which the first is contiguous. Boxes lie in shared memory with the 128-byte swizzle.
+// Four axes of 2-byte elements, of which the first is contiguous. Boxes lie in shared memory with the 128-byte swizzle.
 struct TensorMapLayout {
-  const void* data = nullptr;
-  std::array<u64, 5> sizes{};
-  std::array<u64, 4> strides{};  // in bytes, of all axes but the first
-  std::array<u32, 5> box{};
+  const void* data = nullptr;  // must be mapped, even if no box reads it
+  std::array<u64, 4> sizes{};
+  std::array<u64, 3> strides{};  // in bytes, of all axes but the first
+  std::array<u32, 4> box{};
 };
 
 struct Launch {

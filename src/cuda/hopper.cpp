@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <limits>
 #include <numeric>
 
@@ -14,25 +13,32 @@ namespace {
 // What ptx::multiply can produce.
 constexpr std::array kValueWidths{16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 224, 256};
 
+// What a kernel carries beside the products and the softmax.
+enum class Load { kPlain, kMask, kRules };
+
+Load load_of(const rules::Features& f) {
+  return f.patterned() || f.biased() ? Load::kRules : f.mask != rules::Element::kNone ? Load::kMask : Load::kPlain;
+}
+
 // A thread needs 3/4 keys + v_dim / 2 registers and about 30 more, and has 112, 160 or 232 of them with 4, 3 or 2
 // warpgroups. More warpgroups hide more of the exponentials, which bound the small heads.
 struct TileShape {
   Range v_dims;
   int groups, keys, overlap;
   double rate;  // scores per unit of time on long inputs, relative to the others for its head sizes, on an H100
-  bool takes_masks;
+  Load load;    // the most that its spare registers and shared memory can bear
 };
 
 constexpr std::array kTileShapes{
-    TileShape{.v_dims = {0, 41}, .groups = 4, .keys = 80, .overlap = 5, .rate = 1.05, .takes_masks = false},
-    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 128, .overlap = 5, .rate = 1, .takes_masks = false},
-    TileShape{.v_dims = {41, 73}, .groups = 4, .keys = 64, .overlap = 2, .rate = 0.95, .takes_masks = false},
-    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 96, .overlap = 5, .rate = 0.9, .takes_masks = true},
-    TileShape{.v_dims = {73, 97}, .groups = 3, .keys = 96, .overlap = 5, .rate = 1, .takes_masks = false},
-    TileShape{.v_dims = {0, 129}, .groups = 2, .keys = 128, .overlap = 5, .rate = 0.85, .takes_masks = true},
-    TileShape{.v_dims = {65, 193}, .groups = 2, .keys = 96, .overlap = 5, .rate = 0.8, .takes_masks = true},
-    TileShape{.v_dims = {0, 257}, .groups = 2, .keys = 80, .overlap = 5, .rate = 0.75, .takes_masks = false},
-    TileShape{.v_dims = {0, 257}, .groups = 2, .keys = 48, .overlap = 5, .rate = 0.5, .takes_masks = true},
+    TileShape{.v_dims = {0, 41}, .groups = 4, .keys = 80, .overlap = 5, .rate = 1.05, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 128, .overlap = 3, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {41, 73}, .groups = 4, .keys = 64, .overlap = 2, .rate = 0.98, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 96, .overlap = 4, .rate = 0.92, .load = Load::kMask},
+    TileShape{.v_dims = {73, 97}, .groups = 3, .keys = 96, .overlap = 4, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 129}, .groups = 2, .keys = 128, .overlap = 4, .rate = 0.86, .load = Load::kRules},
+    TileShape{.v_dims = {65, 193}, .groups = 2, .keys = 96, .overlap = 4, .rate = 0.78, .load = Load::kRules},
+    TileShape{.v_dims = {193, 257}, .groups = 2, .keys = 64, .overlap = 4, .rate = 0.75, .load = Load::kRules},
+    TileShape{.v_dims = {0, 257}, .groups = 2, .keys = 48, .overlap = 4, .rate = 0.6, .load = Load::kRules},
 };
 
 constexpr int kKeysInFlight = 384;  // more stages than this needs gain nothing
@@ -52,26 +58,26 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
   return variant;
 }
 
-bool copy_engine_reads(const rules::View& view, int channels, rules::Element element) {
-  const auto in_range = [](i64 stride) { return stride >= 0 && stride < i64{1} << 40; };
-  return has_aligned_rows(view, channels, element) && in_range(view.batch) && in_range(view.token) &&
-         in_range(view.head);
+constexpr int kFewestBoxKeys = 8;  // one period of the swizzle
+
+// Where keys may start inside a box, its size moves the tiles (see key_tiles_of), and so the last bits.
+int box_keys_of(const rules::Problem& problem, int tile_keys) {
+  const rules::Features& f = problem.features;
+  if (f.invariant && (f.left_bound || problem.left_padding)) return kFewestBoxKeys;
+  return f.paged ? std::gcd(problem.page_table.page_size, tile_keys) : tile_keys;
 }
 
-struct Extents {
-  int pages, tokens, heads, channels;
-};
+bool copy_engine_reads(const rules::View& view, int channels, rules::Element element) {
+  return has_aligned_rows(view, channels, element) && view.token >= 0 && view.token < i64{1} << 40;
+}
 
-// See HopperParams.
-TensorMap map_of(Gpu& gpu, const rules::View& view, Extents extents, int box_rows) {
-  const auto size = [](i64 x) { return static_cast<u64>(x); };
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it lies before the tensor, where pointer arithmetic is undefined
-  const auto* base = reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(view.data) - box_rows * view.token);
-  return gpu.encode({.data = base,
-                     .sizes = {size(extents.channels), size(box_rows), size(extents.tokens + box_rows),
-                               size(extents.heads), size(extents.pages)},
-                     .strides = {size(view.token), size(view.token), size(view.head), size(view.batch)},
-                     .box = {kPanelChannels, static_cast<u32>(box_rows), 1, 1, 1}});
+// See kNearStrideBits.
+TensorMap map_of(Gpu& gpu, const rules::View& view, int channels, int box_rows) {
+  constexpr u64 kOne = 1;
+  return gpu.encode({.data = view.data,
+                     .sizes = {u64(channels), u64(box_rows), kOne << kDigitBits, kOne << kDigitBits},
+                     .strides = {u64(view.token), kOne << kNearStrideBits, kOne << kFarStrideBits},
+                     .box = {kPanelChannels, u32(box_rows), 1, 1}});
 }
 
 }  // namespace
@@ -84,9 +90,13 @@ const char* hopper_obstacle(const rules::Problem& problem, const Target& target)
   if (problem.max_q_len == 0 || problem.max_kv_len == 0) return "there are no queries or no keys";
   if (!copy_engine_reads(problem.q, problem.dim, element) || !copy_engine_reads(problem.k, problem.dim, element) ||
       !copy_engine_reads(problem.v, problem.v_dim, element) || !has_aligned_rows(problem.out, problem.v_dim, element)) {
-    return "rows must be contiguous and aligned to 16 bytes, and strides not negative";
+    return "rows must be contiguous and aligned to 16 bytes, and tokens in rising order";
   }
-  if (problem.features.paged && problem.page_table.page_size % 8 != 0) return "the page size must be a multiple of 8";
+  if (problem.features.two_pools && (u64(problem.cache.second_k) | u64(problem.cache.second_v)) % 16 != 0) {
+    return "the second pool must be aligned to 16 bytes";
+  }
+  if (problem.features.paged && problem.page_table.page_size % kFewestBoxKeys != 0)
+    return "the page size must be a multiple of 8";
 
   const double tiles =
       problem.q_offsets ? problem.batch + problem.q_rows / 128.0 : problem.batch * (problem.q_rows / 128.0 + 1);
@@ -99,13 +109,13 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
   double lowest_cost = std::numeric_limits<double>::infinity();
   for (const TileShape& shape : kTileShapes) {
     const HopperVariant variant = variant_for(shape, problem, target.gpu);
-    if (!shape.v_dims.contains(variant.v_dim) || (variant.masked() && !shape.takes_masks)) continue;
+    if (!shape.v_dims.contains(variant.v_dim) || shape.load < load_of(problem.features)) continue;
     if (variant.shared_bytes() > target.gpu.shared_bytes) continue;
 
     const DealPlan dealt = plan_deal(variant, problem, min(target.gpu.sms, State::kCounters / (4 * variant.groups)));
     // A piece's start and end cost about as much as 128 more keys.
     const double keys = static_cast<double>(dealt.steps) * (variant.keys + 128.0 / dealt.deal.job_steps);
-    const double cost = keys * variant.rows() / shape.rate;
+    const double cost = (problem.features.invariant ? 1 : keys * variant.rows()) / shape.rate;
     if (cost < lowest_cost) {
       lowest_cost = cost;
       plan.variant = variant;
@@ -116,7 +126,7 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
 
   const HopperVariant& variant = plan.variant;
   plan.q_lens = q_lens;
-  plan.box_keys = problem.features.paged ? std::gcd(problem.page_table.page_size, variant.keys) : variant.keys;
+  plan.box_keys = box_keys_of(problem, variant.keys);
   // Each half of L2 keeps its own copy of what the SMs beside it read.
   plan.cached_keys = static_cast<int>(target.gpu.l2_bytes / 2 / (i64{2} * (problem.dim + problem.v_dim)));
   plan.summary = plan_mask_summary(problem, variant.rows(), variant.keys);
@@ -128,21 +138,17 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
 void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime) {
   Gpu& gpu = runtime.gpu;
   const Gpu::Kernel kernel = kernel_of(gpu, plan.variant);
-  const bool paged = problem.features.paged;
-  const int pages = paged ? problem.page_table.pages : problem.batch;
-  const int tokens = paged ? problem.page_table.page_size : problem.kv_rows;
-  const HopperParams params{
-      .q = map_of(gpu, problem.q, {problem.batch, problem.q_rows, problem.heads, problem.dim}, kGroupRows),
-      .k = map_of(gpu, problem.k, {pages, tokens, problem.kv_heads, problem.dim}, plan.box_keys),
-      .v = map_of(gpu, problem.v, {pages, tokens, problem.kv_heads, problem.v_dim}, plan.box_keys),
-      .problem = problem,
-      .q_lens = plan.q_lens,
-      .box_keys = plan.box_keys,
-      .deal = plan.deal,
-      .cached_keys = plan.cached_keys,
-      .summary = run(plan.summary, problem, runtime),
-      .partials = runtime.after(plan.summary.workspace_bytes).workspace,
-      .state = runtime.state};
+  const HopperParams params{.q = map_of(gpu, problem.q, problem.dim, kGroupRows),
+                            .k = map_of(gpu, problem.k, problem.dim, plan.box_keys),
+                            .v = map_of(gpu, problem.v, problem.v_dim, plan.box_keys),
+                            .problem = problem,
+                            .q_lens = plan.q_lens,
+                            .box_keys = plan.box_keys,
+                            .deal = plan.deal,
+                            .cached_keys = plan.cached_keys,
+                            .summary = run(plan.summary, problem, runtime),
+                            .partials = runtime.after(plan.summary.workspace_bytes).workspace,
+                            .state = runtime.state};
   const Launch launch{.grid = {static_cast<u32>(plan.ctas), 1, 1},
                       .threads = plan.variant.threads(),
                       .shared_bytes = plan.variant.shared_bytes()};
@@ -156,7 +162,7 @@ std::string describe(const HopperPlan& plan) {
                                                 : "dealt out whole";
   return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", schedule,
                     ", on ", plan.ctas, " CTAs; ", variant.hopeful() ? "fixed reference" : "running maximum",
-                    variant.masked() ? "; after a scan of the mask" : "");
+                    has_summary(variant.features) ? "; after a scan of the mask" : "");
 }
 
 KernelSource source_of(const HopperVariant& variant) {

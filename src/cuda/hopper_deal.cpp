@@ -52,7 +52,8 @@ DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, 
 
   const auto best_of = [&](int jobs, int job_steps) {
     const Deal deal{q_tiles, items, jobs, job_steps, 0, 1};
-    return variant.queued() ? whole(deal, most_ctas) : shorter(whole(deal, most_ctas), split(deal, most_ctas));
+    const bool splits = !variant.queued() && !variant.features.invariant;
+    return splits ? shorter(whole(deal, most_ctas), split(deal, most_ctas)) : whole(deal, most_ctas);
   };
   const DealPlan alone = best_of(items, longest);
   return items > 1 ? shorter(alone, best_of(ceil_div(items, 2), longest_pair)) : alone;

@@ -10,6 +10,8 @@ namespace foveal::rules {
 // The bias of the i-th key of a range is first + slope * i.
 struct Line {
   float first, slope;
+
+  FOVEAL_INLINE float at(int i) const { return first + slope * float(i); }
 };
 
 // The bias of one query of a sequence that has some. Any row or key may be asked about.

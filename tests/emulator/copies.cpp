@@ -11,7 +11,7 @@
 namespace foveal::emulator {
 namespace {
 
-constexpr int kAxes = 5, kElementBytes = 2, kRowBytes = 128, kRowElements = kRowBytes / kElementBytes;
+constexpr int kAxes = 4, kElementBytes = 2, kRowBytes = 128, kRowElements = kRowBytes / kElementBytes;
 
 struct EncodedMap {
   static constexpr u64 kSignature = 0x70616d726f736e65;
@@ -111,10 +111,11 @@ void commit_copies() { ++self->copy_groups; }
 
 void prefetch(const cuda::TensorMap&) { require_sm90("TMA"); }
 
-void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[5], Barrier& barrier) {
+void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[kAxes], Barrier& barrier) {
   const cuda::TensorMapLayout& layout = decode(map);
   check_alignment(to, 1024, "the destination of a box");
   check_alignment(u64(i64(at[0]) * kElementBytes), 16, "the first byte of a box's rows");
+  check_global(layout.data, 1, Access::kRead);  // an H100 faults on a map that starts in unmapped memory
   const int rows = rows_of(layout);
   char* box = start_transfer(*self->cta, to, rows * kRowBytes, shared_address(&barrier));
   for (int row = 0; row < rows; ++row) {

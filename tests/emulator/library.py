@@ -22,7 +22,7 @@ class Launch(ctypes.Structure):
 
 
 class TensorMapLayout(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("sizes", c_uint64 * 5), ("strides", c_uint64 * 4), ("box", c_uint32 * 5))
+    _fields_ = (("data", c_void_p), ("sizes", c_uint64 * 4), ("strides", c_uint64 * 3), ("box", c_uint32 * 4))
 
 
 class Params(ctypes.Structure):

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.emulated
 
 SOURCE = (HERE / "kernels" / "faults.cuh").read_text()
 SEEDS = range(10)
-LAYOUT = {"offset": 0, "sizes": (64, 32, 1, 1, 1), "strides": (128, 0, 0, 0), "box": (64, 16, 1, 1, 1)}
+LAYOUT = {"offset": 0, "sizes": (64, 32, 1, 1), "strides": (128, 0, 0), "box": (64, 16, 1, 1)}
 KERNELS = {
     "StrayAccess": ("stray_access", {}),
     "Hang": ("hang", {"threads": 256}),
@@ -132,11 +132,11 @@ def test_older_gpu_refuses_hopper_instructions():
         ({"grid": (2, 1, 1), "cluster": 2, "arch": 86}, "size of a cluster is 2"),
         ({"layout": LAYOUT, "arch": 86}, "sm_86 has no tensor maps"),
         ({"layout": LAYOUT | {"offset": 8}}, "address of axis 0"),
-        ({"layout": LAYOUT | {"sizes": (64, 0, 1, 1, 1)}}, "size of axis 1 is 0"),
+        ({"layout": LAYOUT | {"sizes": (64, 0, 1, 1)}}, "size of axis 1 is 0"),
         ({"layout": LAYOUT | {"strides": (136, 0, 0, 0)}}, "stride of axis 1 is 136"),
         ({"layout": LAYOUT | {"strides": (128, -16, 0, 0)}}, "stride of axis 2"),
-        ({"layout": LAYOUT | {"box": (128, 16, 1, 1, 1)}}, "box of axis 0 is 128"),
-        ({"layout": LAYOUT | {"box": (64, 257, 1, 1, 1)}}, "box of axis 1 is 257"),
+        ({"layout": LAYOUT | {"box": (128, 16, 1, 1)}}, "box of axis 0 is 128"),
+        ({"layout": LAYOUT | {"box": (64, 257, 1, 1)}}, "box of axis 1 is 257"),
     ],
 )
 def test_limits_of_the_hardware_hold(launch, message):

@@ -148,26 +148,23 @@ def mma_rounds_towards_zero():
 
 
 def boxes():
-    """Rows and shifts share a stride, and the map starts 16 rows before the tensor, as in the Hopper kernel."""
-    x = integers(2, 40, 2, 72, high=2**15, dtype=torch.int16)  # batch, token, head, channel
-    sizes = (72, 16, 41, 2, 2)
-    layout = {"offset": -16 * 288, "sizes": sizes, "strides": (288, 288, 144, 40 * 288), "box": (64, 16, 1, 1, 1)}
+    """As in the Hopper kernel, the last two axes reach any address, and the second box's lies before the map's."""
+    x = integers(80 * 144, high=2**15, dtype=torch.int16)
+    sizes, strides = (72, 16, 2**30, 2**30), (288, 16, 2**34)
     expected = torch.zeros(3, 16, 64, dtype=torch.int16)
-    for box, (first_channel, first_row, shift, head, batch) in enumerate(
-        [(0, -3, 16, 1, 1), (64, 9, 20, 0, 1), (-8, 0, 16, 2, 0)]
-    ):
+    for box, (first_channel, first_row, shift) in enumerate([(0, -3, 729), (64, 9, -153), (-8, 0, 18)]):
         for r in range(16):
             for c in range(64):
-                at = (first_channel + c, first_row + r, shift, head, batch)
-                if all(0 <= index < size for index, size in zip(at, sizes, strict=True)):
-                    expected[box, r, c ^ (r % 8 * 8)] = x[batch, at[1] + shift - 16, head, at[0]]
+                if 0 <= first_channel + c < 72 and 0 <= first_row + r < 16:
+                    expected[box, r, c ^ (r % 8 * 8)] = x[first_channel + c + 144 * (first_row + r) + 8 * shift]
+    layout = {"offset": 0, "sizes": sizes, "strides": strides, "box": (64, 16, 1, 1)}
     return Case("boxes", x, expected, {"threads": 128, "shared_bytes": 7 << 10, "layout": layout})
 
 
 def wgmma(dtype):
     x = integers(3, 64, 128, low=-1, high=2, dtype=dtype)  # so small that every sum is exact
     q, k, v = x.float()
-    layout = {"offset": 0, "sizes": (128, 64, 3, 1, 1), "strides": (256, 64 * 256, 0, 0), "box": (64, 64, 1, 1, 1)}
+    layout = {"offset": 0, "sizes": (128, 64, 3, 1), "strides": (256, 64 * 256, 0), "box": (64, 64, 1, 1)}
     launch = {"threads": 256, "shared_bytes": 49 << 10, "layout": layout}
     return Case(f"wgmma_{name_of(dtype)}", x, q @ k.T @ v[:, :72], launch)
 

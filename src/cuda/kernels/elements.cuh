@@ -40,11 +40,8 @@ struct Math {
                                           : load_element<Element::kBFloat16>(from);
   }
 
-  // A cap of 50 would magnify the hardware's error of 2^-11 to 2% of a weight. The quotient is good to 2^-22.
-  static float tanh(float x) {
-    if constexpr (kType == Element::kFloat32) return ptx::tanh(x);
-    return ptx::fma(ptx::reciprocal(ptx::exp2(x * (2 * kLog2E)) + 1), -2, 1);
-  }
+  // The hardware's is as good as a logit that is rounded to 16 bits, and takes half the time of an exact one.
+  static float tanh(float x) { return kType == Element::kFloat32 ? ptx::tanh(x) : ptx::rough_tanh(x); }
 };
 
 }  // namespace foveal::cuda

@@ -14,7 +14,10 @@
 
 namespace foveal::cuda::hopper {
 
-constexpr int kProducerRegisters = kVariant.groups > 2 ? 32 : kVariant.v_dim > 128 ? 24 : 40;
+constexpr int kProducerRegisters = kFeatures.patterned()  ? 56
+                                   : kVariant.groups > 2  ? 32
+                                   : kVariant.v_dim > 128 ? 24
+                                                          : 40;
 constexpr int kLaunchRegisters = 65536 / kVariant.threads() / 8 * 8;
 constexpr int kConsumerRegisters =
     (kLaunchRegisters * (kVariant.groups + 1) - kProducerRegisters) / kVariant.groups / 8 * 8;

@@ -22,11 +22,19 @@ struct HopperVariant {
 
   bool operator==(const HopperVariant&) const = default;
 
-  constexpr bool masked() const { return features.mask != rules::Element::kNone; }
-  // The host cannot tell how long each item takes, so CTAs draw them from a queue.
-  constexpr bool queued() const { return features.ragged || masked(); }
+  constexpr bool masked() const { return has_masks(features); }
+  // The host cannot tell how long each item takes, or they do not pair up, so CTAs draw them from a queue.
+  constexpr bool queued() const { return features.ragged || features.chunked || masked(); }
+  // A tile of keys is copied in several boxes, one for each lane.
+  constexpr bool boxed() const { return features.paged || features.invariant; }
+  // Causal ALiBi favours the last keys, so a row that starts with those keeps its reference.
+  constexpr bool backwards() const { return features.alibi && features.right_bound && !masked(); }
   // bf16 weights have the range of fp32, so a row can try to keep its first reference. A bias would often defeat that.
-  constexpr bool hopeful() const { return features.element == rules::Element::kBFloat16 && !features.logits; }
+  constexpr bool hopeful() const {
+    const bool any_bias = (features.mask != rules::Element::kNone && features.mask != rules::Element::kBool) ||
+                          (features.relative != rules::Element::kNone && !features.buckets);
+    return features.element == rules::Element::kBFloat16 && !any_bias && (!features.alibi || backwards());
+  }
 
   constexpr int rows() const { return kGroupRows * groups; }
   constexpr int consumers() const { return 128 * groups; }
@@ -62,12 +70,13 @@ FOVEAL_INLINE KeyTiles key_tiles_of(const HopperVariant& variant, const rules::P
       band.seen_by_any(variant.features, p, {max(first_row, 0), min(first_row + variant.rows(), s.q_len)});
   if (keys.empty()) return {{{0, 0}, band.diagonal}, 0, 1};
 
-  // Tiles line up with the mask's summary, and boxes with pages. But a box can be cut short at only one end, so keys
-  // that all lie in one box start it.
-  const int grain = variant.masked() ? variant.keys : variant.features.paged ? box_keys : 1;
+  // Tiles line up with those of masks, and boxes with pages. But a box can be cut short at only one end, so keys that
+  // all lie in one box start it.
+  const int grain = variant.masked() || variant.features.invariant ? variant.keys : variant.boxed() ? box_keys : 1;
   const bool in_one_box = grain > 1 && keys.begin / box_keys == (keys.end - 1) / box_keys;
   const int first_key = in_one_box ? keys.begin : keys.begin / grain * grain;
-  return {{keys, band.diagonal}, first_key, ceil_div(keys.end - first_key, variant.keys)};
+  return {
+      {keys, band.diagonal, band.padding, band.prefix_end}, first_key, ceil_div(keys.end - first_key, variant.keys)};
 }
 
 // How work is shared out when the host knows its length. A step is one key tile of one item. A job is one item, or the
@@ -78,9 +87,12 @@ struct Deal {
   int jobs, job_steps, split_jobs, run_steps;
 };
 
+// A tensor map's axes are (channel, row, near, far). The last two are the digits of a 64-bit distance from the tensor's
+// start, so a box may begin anywhere. `row` is only as long as a box, so a copy can choose where zeros take the place
+// of what lies beyond a sequence.
+constexpr int kNearStrideBits = 4, kFarStrideBits = 34, kDigitBits = 30;
+
 struct HopperParams {
-  // The axes are (channel, row, shift, head, batch or page), and the token is row + shift - the rows of a box. Since
-  // `row` is only as long as a box, a copy can choose where zeros take the place of what lies beyond a sequence.
   TensorMap q, k, v;
 
   rules::Problem problem;

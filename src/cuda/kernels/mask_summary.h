@@ -5,6 +5,14 @@
 
 namespace foveal::cuda {
 
+// Whether a prefill kernel must find out what masks do to each tile inside the band.
+constexpr bool has_masks(rules::Features f) { return f.mask != rules::Element::kNone || f.patterned(); }
+
+// Whether a summary tells it. Sink tokens move the keys off the summary's tiles.
+constexpr bool has_summary(rules::Features f) {
+  return (f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone) && !f.sink_tokens;
+}
+
 // One rules::Cover for each tile of the mask. Tiles start at multiples of their size, and an axis along which the mask
 // is broadcast has a stride of 0.
 struct MaskSummary {

@@ -29,16 +29,18 @@ class KeyTiles {
  public:
   FOVEAL_INLINE KeyTiles(const MaskSummary& summary, const Work& work, Range keys)
       : left_{keys.begin / kKeys, keys.empty() ? 0 : ceil_div(keys.end, kKeys)},
-        walk_(summary.row_of_tiles(work.sequence.index, work.heads.begin, work.tokens.begin / kVariant.tile_tokens()),
-              left_) {}
+        covers_(
+            summary.row_of_tiles(work.sequence.index, work.heads.begin, work.tokens.begin / kVariant.tile_tokens())),
+        walk_(left_) {}
 
   FOVEAL_INLINE KeyTile next() {
-    if (kMasked) return walk_.next();
+    if (kMasked) return walk_.next([&](int tile) { return rules::Cover(covers_[tile]); });
     return {left_.empty() ? -1 : left_.begin++, false};
   }
 
  private:
   Range left_;
+  const u8* covers_;
   TileWalk walk_;
 };
 

@@ -115,7 +115,7 @@ FOVEAL_KERNEL(pipeline, Params, 160, 1) {
       const int stage = step % 2;
       if (fault != Pipeline::kNoWaitForEmpty) ptx::wait(shared.empty[stage], step / 2 % 2 ^ 1);
       ptx::arrive_expecting(shared.full[stage], 2048 + 16 * (fault == Pipeline::kTooManyBytes));
-      ptx::load_box(ptx::shared_address(shared.stage[stage]), params.map, {0, 16, 0, 0, 0}, shared.full[stage]);
+      ptx::load_box(ptx::shared_address(shared.stage[stage]), params.map, {0, 16, 0, 0}, shared.full[stage]);
     }
     return;
   }

@@ -10,7 +10,7 @@ FOVEAL_KERNEL(boxes, Params, 128, 1) {
   if (ptx::thread() == 0) ptx::prefetch(params.map), ptx::init_barrier(shared.full, 1), ptx::publish_barriers();
   ptx::sync_cta();
   ptx::wait(shared.full, 1);
-  const int corners[3][5] = {{0, -3, 16, 1, 1}, {64, 9, 20, 0, 1}, {-8, 0, 16, 2, 0}};
+  const int corners[3][4] = {{0, -3, 729, 0}, {64, 9, (1 << 30) - 153, (1 << 30) - 1}, {-8, 0, 18, 0}};
   FOVEAL_UNROLL
   for (int i = 0; i < 3; ++i) {
     ptx::sync_cta();
@@ -41,7 +41,7 @@ void two_products(const Params& params) {
     if (ptx::thread() != 0) return;
     ptx::arrive_expecting(shared.full, sizeof shared.panel);
     for (int i = 0; i < 6; ++i) {
-      const int corner[5] = {i % 2 * 64, 0, i / 2, 0, 0};
+      const int corner[4] = {i % 2 * 64, 0, i / 2, 0};
       ptx::load_box(ptx::shared_address(shared.panel[i / 2][i % 2]), params.map, corner, shared.full);
     }
     ptx::arrive(shared.full);

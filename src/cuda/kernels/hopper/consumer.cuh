@@ -7,6 +7,7 @@
 #include "cuda/kernels/hopper/partials.cuh"
 #include "cuda/kernels/hopper/products.cuh"
 #include "cuda/kernels/prefill/output.cuh"
+#include "cuda/kernels/prefill/score_rules.cuh"
 
 namespace foveal::cuda::hopper {
 
@@ -54,6 +55,8 @@ class Consumer {
   }
 
  private:
+  static constexpr bool kHasDenseMask = kFeatures.mask != Element::kNone;
+
   // The piece in hand, and its current tile.
   struct Task {
     int slot, q_slot;
@@ -81,7 +84,7 @@ class Consumer {
   FOVEAL_INLINE void step(Task& task, Weights& weights, Rows& rows) {
     constexpr int kEarly = kVariant.overlap * kKeys / 64 * 4;
     Scores scores;
-    task.first_key += kKeys;
+    task.first_key += kVariant.backwards() ? -kKeys : kKeys;
     task.k = wait_for_keys();
     take_turn();
     issue_scores(scores, group(), task.q_slot, task.k.index);
@@ -120,8 +123,9 @@ class Consumer {
     const Range clear = piece.tiles.band.seen_by_all(kFeatures, p_, {first_row, first_row + kWarpRows});
     task.slot = slot.index;
     task.q_slot = q_slots_.next().index;
-    task.first_key = ptx::uniform(piece.tiles.first_key);
-    task.last_key = task.first_key + (tiles - 1) * kKeys;
+    const int lowest_key = ptx::uniform(piece.tiles.first_key), highest_key = lowest_key + (tiles - 1) * kKeys;
+    task.first_key = kVariant.backwards() ? highest_key : lowest_key;
+    task.last_key = kVariant.backwards() ? lowest_key : highest_key;
     task.clear = {ptx::uniform(clear.begin), ptx::uniform(clear.end)};
     task.careful = kVariant.hopeful() && ptx::uniform(shared().duties[slot.index][warp_]) == kCare;
     task.k = wait_for_keys();
@@ -141,13 +145,25 @@ class Consumer {
     ptx::arrive_once_per_warp(shared().k_stages[task.k.index].empty);
     if (task.at_last_tile()) ptx::arrive_once_per_warp(shared().q_empty[task.q_slot]);
 
-    if (note.tile.mixed) {
+    if (kHasDenseMask && note.tile.mixed) {
       apply_mask(scores, shared().mask[warp_]);
     } else {
       to_logits<kType>(scores, kFeatures, p_);
     }
     request_mask(task, note.next);
-    hide_outside_band(scores, kFeatures, p_, piece.tiles.band, task.clear, first_row_in(piece), task.first_key);
+
+    const int first_row = first_row_in(piece);
+    if constexpr (kFeatures.biased()) {
+      add_bias(scores, task.first_key, [&](int row) {
+        return rules::RowBias<Math<kType>>(kFeatures, p_, piece.sequence, piece.head, first_row + row);
+      });
+    }
+    if (kFeatures.patterned() && note.tile.mixed) {
+      const rules::Pattern pattern(kFeatures, p_, piece.sequence, piece.head);
+      hide_by_pattern(scores, task.first_key,
+                      [&](int row, int key) { return pattern.shown_from(first_row + row, key); });
+    }
+    hide_outside_band(scores, kFeatures, p_, piece.tiles.band, task.clear, first_row, task.first_key);
   }
 
   // Writes the warp's rows, unless they must be done again or another CTA will merge them.
@@ -161,10 +177,10 @@ class Consumer {
     }
     if (writes) {
       const int first_row = first_row_in(piece);
-      const Destination to{.sequence = piece.sequence,
+      const Destination to{.sequence = piece.sequence.index,
                            .head = piece.head,
-                           .first_token = piece.q_start + first_row,
-                           .rows = {-first_row, piece.q_len - first_row},
+                           .first_token = piece.sequence.q_start + first_row,
+                           .rows = {-first_row, piece.sequence.q_len - first_row},
                            .channels = {0, p_.v_dim},
                            .faulty = kFeatures.paged && piece.fault != 0};
       rows.softmax.total_up();
@@ -182,7 +198,7 @@ class Consumer {
     return asked != kNothing && !overflowed;
   }
 
-  // ---- A dense mask ----
+  // ---- Masks ----
 
   FOVEAL_INLINE static Note read_note(Stage k) {
     const Note& note = shared().notes[k.index];
@@ -195,9 +211,10 @@ class Consumer {
   }
 
   FOVEAL_INLINE void request_mask(const Task& task, KeyTile tile) const {
-    if (!tile.mixed) return;
+    if (!kHasDenseMask || !tile.mixed) return;
     const Piece& piece = shared().pieces[task.slot];
-    const MaskRows rows{piece.sequence, piece.head, first_row_in(piece), piece.q_len, piece.tiles.band.keys.end};
+    const MaskRows rows =
+        MaskRows::of(kFeatures, piece.sequence, piece.head, first_row_in(piece), piece.tiles.band.keys.end);
     shared().mask[warp_].request(p_, rows, first_key_of(task, tile), params_.summary.aligned);
     ptx::commit_copies();
   }

@@ -8,14 +8,15 @@
 
 namespace foveal::cuda::hopper {
 
-// The corner of a box of `rows` tokens from `first` on, of which only those in `wanted`, counted from `first`, are
-// read. The others arrive as zeros. `wanted` may not both begin and end inside the box.
+// The corner of a box of `rows` rows from `first` on, of which only those in `wanted`, counted from `first`, are read.
+// The others arrive as zeros. `wanted` may not both begin and end inside the box.
 struct Box {
-  int row, shift, head, page;
+  int row, near, far;
 
-  FOVEAL_INLINE static Box of(rules::Slot first, int head, int rows, Range wanted) {
+  FOVEAL_INLINE static Box of(const rules::View& tensor, const char* first, int rows, Range wanted) {
     const int row = wanted.begin > 0 ? -wanted.begin : max(rows - wanted.end, 0);
-    return {row, first.token + rows - row, head, first.page};
+    const u64 distance = u64(first) - u64(tensor.data) - row * tensor.token;
+    return {row, int(distance >> kNearStrideBits & ((1 << kDigitBits) - 1)), int(distance >> kFarStrideBits)};
   }
 
   template <int kPanels, int kPanelBytes>
@@ -24,7 +25,7 @@ struct Box {
     FOVEAL_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       ptx::load_box(ptx::shared_address(tile[panel]) + first_row * kPanelRowBytes, map,
-                    {panel * kPanelChannels, row, shift, head, page}, barrier);
+                    {panel * kPanelChannels, row, near, far}, barrier);
     }
   }
 };
@@ -32,12 +33,13 @@ struct Box {
 // ---- Dispatcher ----
 
 FOVEAL_INLINE void load_queries(const HopperParams& params, const Piece& piece, int slot, ptx::Barrier& ready) {
+  const rules::View& q = params.problem.q;
   ptx::arrive_expecting(ready, sizeof(shared().q[slot]));
   FOVEAL_NO_UNROLL
   for (int row = 0; row < kRows; row += kGroupRows) {
     const int first = piece.first_row + row;
-    const rules::Slot from{piece.sequence, piece.q_start + first};
-    Box::of(from, piece.head, kGroupRows, {-first, piece.q_len - first}).load(shared().q[slot], row, params.q, ready);
+    const char* from = q.row(piece.sequence.index, piece.sequence.q_start + first, piece.head);
+    Box::of(q, from, kGroupRows, {-first, piece.sequence.q_len - first}).load(shared().q[slot], row, params.q, ready);
   }
 }
 
@@ -79,7 +81,7 @@ FOVEAL_INLINE void dispatch(const HopperParams& params) {
 
 class Loader {
  public:
-  FOVEAL_INLINE explicit Loader(const HopperParams& params) : params_(params) {}
+  FOVEAL_INLINE explicit Loader(const HopperParams& params) : params_(params), p_(params.problem) {}
 
   FOVEAL_INLINE void run() {
     PieceSlot slots;
@@ -95,35 +97,47 @@ class Loader {
   }
 
  private:
+  using Half = rules::Half;
+
   // In the order of use, in which V runs one tile behind K.
   FOVEAL_INLINE void load(Piece& piece) {
-    const int count = piece.tiles.count, kv_head = quotient(piece.head, params_.problem.group);
-    const u8* covers = params_.summary.row_of_tiles(piece.sequence, piece.head, quotient(piece.first_row, kRows));
+    const int count = piece.tiles.count, kv_head = quotient(piece.head, p_.group);
     const bool has_keys = !piece.tiles.band.keys.empty();
-    TileWalk walk(covers + quotient(piece.tiles.first_key, kKeys), {0, has_keys ? count : 0});
+    TileWalk walk({0, has_keys ? count : 0});
+    const auto after = [&](int index) {
+      if (kVariant.masked()) return walk.next([&](int tile) { return cover_of(piece, tile); });
+      return KeyTile{kVariant.backwards() ? index - 1 : index + 1 < count ? index + 1 : -1, false};
+    };
 
-    // A piece has at least one tile, though the mask may hide it whole.
-    KeyTile tile = kVariant.masked() ? walk.next() : KeyTile{0, false};
-    if (tile.index < 0) tile = {0, has_keys};
+    KeyTile tile = after(kVariant.backwards() ? count : -1);
+    if (kVariant.masked() && tile.index < 0) tile = {0, has_keys};  // a piece has a tile, though masks hide it whole
     FOVEAL_NO_UNROLL
     for (int before = -1; tile.index >= 0 || before >= 0;) {
       KeyTile next{-1, false};
       if (tile.index >= 0) {
-        next = kVariant.masked() ? walk.next() : KeyTile{tile.index + 1 < count ? tile.index + 1 : -1, false};
-        load_tile<true>(piece, kv_head, {tile, next});
+        next = after(tile.index);
+        load_tile<Half::kKey>(piece, kv_head, {tile, next});
       }
-      if (before >= 0) load_tile<false>(piece, kv_head, {{before, false}, {}});
+      if (before >= 0) load_tile<Half::kValue>(piece, kv_head, {{before, false}, {}});
       before = tile.index;
       tile = next;
     }
   }
 
-  // With pages, each of the first lanes copies one box.
-  template <bool kIsKey>
+  FOVEAL_INLINE rules::Cover cover_of(const Piece& piece, int tile) const {
+    const int first_key = piece.tiles.first_key + tile * kKeys;
+    const u8* scanned =
+        params_.summary.row_of_tiles(piece.sequence.index, piece.head, quotient(piece.first_row, kRows));
+    return cover_of_tile(kFeatures, {kFeatures, p_, piece.sequence, piece.head}, scanned + quotient(first_key, kKeys),
+                         {piece.first_row, piece.first_row + kRows}, {first_key, first_key + kKeys});
+  }
+
+  template <Half kHalf>
   FOVEAL_INLINE void load_tile(Piece& piece, int kv_head, Note note) {
-    const int rows = kFeatures.paged ? params_.box_keys : kKeys, first_row = kFeatures.paged ? ptx::lane() * rows : 0;
-    const Box box =
-        box_of(piece, kv_head, piece.tiles.first_key + note.tile.index * kKeys + first_row, rows, first_row < kKeys);
+    constexpr bool kIsKey = kHalf == Half::kKey, kBoxed = kVariant.boxed();
+    const int rows = kBoxed ? params_.box_keys : kKeys, first_row = kBoxed ? ptx::lane() * rows : 0;
+    const int key = piece.tiles.first_key + note.tile.index * kKeys + first_row;
+    const Box box = box_of(piece, kv_head, kHalf, key, rows, first_row < kKeys);
     const Stage stage = (kIsKey ? k_stages_ : v_stages_).next();
     Handover& handover = (kIsKey ? shared().k_stages : shared().v_stages)[stage.index];
     ptx::wait(handover.empty, stage.parity ^ 1);
@@ -134,8 +148,8 @@ class Loader {
       if (kIsKey && kVariant.masked()) shared().notes[stage.index] = note;
       ptx::arrive_expecting(handover.full, kIsKey ? sizeof(shared().k[0]) : sizeof(shared().v[0]));
     }
-    if (kFeatures.paged) ptx::sync_warp();
-    if (kFeatures.paged ? first_row < kKeys : leads) {
+    if (kBoxed) ptx::sync_warp();
+    if (kBoxed ? first_row < kKeys : leads) {
       if constexpr (kIsKey) {
         box.load(shared().k[stage.index], first_row, params_.k, handover.full);
       } else {
@@ -144,21 +158,24 @@ class Loader {
     }
   }
 
-  FOVEAL_INLINE Box box_of(Piece& piece, int kv_head, int key, int rows, bool in_tile) const {
-    const rules::Problem& p = params_.problem;
+  FOVEAL_INLINE Box box_of(Piece& piece, int kv_head, Half half, int key, int rows, bool in_tile) const {
     const Range wanted{piece.tiles.band.keys.begin - key, piece.tiles.band.keys.end - key};
-    const Box zeros{rows, 0, 0, 0};
-    if (kFeatures.paged && (!in_tile || wanted.begin >= rows || wanted.end <= 0))
-      return zeros;  // its page may be stale
+    const Box zeros{rows, 0, 0};
+    if (kVariant.boxed() && (!in_tile || wanted.begin >= rows || wanted.end <= 0))
+      return zeros;  // its page may be gone
 
-    const rules::Slot slot = rules::slot_of(kFeatures, p, piece.sequence, piece.kv_start, key);
-    if (rules::exists(kFeatures, p, slot)) return Box::of(slot, kv_head, rows, wanted);
+    const rules::Slot slot = rules::slot_of(kFeatures, p_, piece.sequence.index, piece.sequence.kv_start, key, half);
+    if (rules::exists(kFeatures, p_, slot)) {
+      return Box::of(half == Half::kKey ? p_.k : p_.v, rules::stored_row(kFeatures, p_, slot, kv_head, half), rows,
+                     wanted);
+    }
     piece.fault = rules::kBadPage;
     report(params_.state, rules::kBadPage);
     return zeros;
   }
 
   const HopperParams& params_;
+  const rules::Problem& p_;
   Stage k_stages_, v_stages_;
 };
 

@@ -11,13 +11,10 @@ FOVEAL_INLINE int first_row_of(const rules::Sequence& s, int q_tile) {
 
 FOVEAL_INLINE Piece whole_item(const HopperParams& params, const rules::Sequence& s, int head, int q_tile) {
   const int first_row = first_row_of(s, q_tile);
-  return {.tiles = key_tiles_of(kVariant, params.problem, s, first_row, kFeatures.paged ? params.box_keys : kKeys),
-          .sequence = s.index,
+  return {.tiles = key_tiles_of(kVariant, params.problem, s, first_row, kVariant.boxed() ? params.box_keys : kKeys),
+          .sequence = s,
           .head = head,
           .first_row = first_row,
-          .q_start = s.q_start,
-          .q_len = s.q_len,
-          .kv_start = s.kv_start,
           .first_cta = 0,
           .last_cta = 0,
           .fault = 0};

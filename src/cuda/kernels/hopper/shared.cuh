@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/hopper.h"
 #include "cuda/kernels/prefill/dense_mask.cuh"
+#include "cuda/kernels/prefill/tile_walk.cuh"
 #include "cuda/kernels/ptx/mbarrier.cuh"
 
 namespace foveal::cuda::hopper {
@@ -30,13 +31,13 @@ struct Piece {
   static constexpr int kPause = 0, kExit = -1;  // as tiles.count, they stand for no work now, and none ever
 
   KeyTiles tiles;
-  int sequence, head, first_row;
-  int q_start, q_len, kv_start;
+  rules::Sequence sequence;
+  int head, first_row;
   int first_cta, last_cta;  // that hold a part of the item
   int fault;                // found by the loader
 };
 
-// With a dense mask, the loader says which tile of keys is in a stage, and which will follow.
+// With masks, the loader says which tile of keys is in a stage, and which will follow.
 struct Note {
   KeyTile tile, next;  // counted from the piece's first
 };

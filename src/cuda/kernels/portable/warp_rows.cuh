@@ -5,6 +5,7 @@
 #include "cuda/kernels/portable/work.cuh"
 #include "cuda/kernels/prefill/dense_mask.cuh"
 #include "cuda/kernels/prefill/output.cuh"
+#include "cuda/kernels/prefill/tile_walk.cuh"
 
 namespace foveal::cuda {
 

@@ -1,4 +1,4 @@
-// A dense mask in a prefill kernel: which tiles to visit, and what to do to the scores of a mixed one.
+// A dense mask in a prefill kernel: how a mixed tile of it reaches the scores.
 #pragma once
 
 #include "cuda/kernels/mask_summary.h"
@@ -8,40 +8,15 @@
 
 namespace foveal::cuda {
 
-struct KeyTile {
-  int index;   // negative if there is none
-  bool mixed;  // its scores need the mask
-};
-
-// The tiles of a range that the mask does not hide, in order. A whole warp walks together.
-class TileWalk {
- public:
-  FOVEAL_INLINE TileWalk(const u8* covers, Range tiles) : covers_(covers), first_(tiles.begin - 32), end_(tiles.end) {}
-
-  FOVEAL_INLINE KeyTile next() {
-    while (ahead_ == 0) {
-      first_ += 32;
-      if (first_ >= end_) return {-1, false};
-      const int tile = first_ + ptx::lane();
-      const u8 cover = covers_[min(tile, end_ - 1)];
-      ahead_ = ptx::ballot(tile < end_ && cover != rules::kHidden);
-      mixed_ = ptx::ballot(cover == rules::kMixed);
-    }
-    const int bit = ptx::lowest_bit(ahead_);
-    ahead_ &= ahead_ - 1;
-    return {first_ + bit, (mixed_ >> bit & 1) != 0};
-  }
-
- private:
-  const u8* covers_;
-  int first_, end_;            // of the 32 tiles in hand, and of the range
-  u32 ahead_ = 0, mixed_ = 0;  // a bit for each
-};
-
 // The part of a mask that a warp's 16 rows read.
 struct MaskRows {
   int sequence, head, first_row;
-  int q_len, end_key;  // nothing is read from these on
+  int q_len, end_key;             // nothing is read from these on
+  int sink_end = 0, skipped = 0;  // as in rules::Sequence
+
+  FOVEAL_INLINE static MaskRows of(rules::Features f, const rules::Sequence& s, int head, int first_row, int end_key) {
+    return {s.index, head, first_row, s.q_len, end_key, s.sink_end, f.sink_tokens ? s.skipped : 0};
+  }
 };
 
 // A tile of the mask, in shared memory that one warp owns.
@@ -54,7 +29,7 @@ struct alignas(16) StagedMask {
   // Starts the copy. Before `apply` the caller commits it, waits for it, and syncs the warp.
   FOVEAL_INLINE void request(const rules::Problem& p, const MaskRows& rows, int first_key, bool aligned) {
     ptx::sync_warp();  // every lane has read the last tile
-    if (aligned && first_key % 16 == 0) {
+    if (aligned && first_key % 16 == 0 && rows.skipped == 0) {
       copy_chunks(p, rows, first_key);
     } else {
       copy_entries(p, rows, first_key);
@@ -122,8 +97,8 @@ struct alignas(16) StagedMask {
   FOVEAL_INLINE void copy_entries_as(const rules::Problem& p, const MaskRows& rows, int first_key) {
     FOVEAL_NO_UNROLL
     for (int first = 0; first < kKeys; first += 32) {
-      const int column = min(first + ptx::lane(), kKeys - 1);
-      const i64 offset = min(first_key + column, rows.end_key - 1) * p.mask.channel;
+      const int column = min(first + ptx::lane(), kKeys - 1), key = min(first_key + column, rows.end_key - 1);
+      const i64 offset = (key < rows.sink_end ? key : key + rows.skipped) * p.mask.channel;
       FOVEAL_NO_UNROLL
       for (int half = 0; half < kWarpRows; half += 8) {
         Entry entries[8];
@@ -143,10 +118,12 @@ struct alignas(16) StagedMask {
 };
 
 template <int kKeys>
-struct StagedMask<Element::kNone, kKeys> {  // no tile is mixed
+struct StagedMask<Element::kNone, kKeys> {
   FOVEAL_INLINE void request(const rules::Problem&, const MaskRows&, int, bool) {}
   template <Element kType>
-  FOVEAL_INLINE void apply(float (&)[kKeys / 2], rules::Features, const rules::Problem&) const {}
+  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], rules::Features f, const rules::Problem& p) const {
+    to_logits<kType>(scores, f, p);
+  }
 };
 
 }  // namespace foveal::cuda

@@ -9,10 +9,10 @@ namespace foveal::cuda {
 // Where a warp's 16 rows belong.
 struct Destination {
   int sequence, head;
-  int first_token;  // of the warp's row 0, in `out`
-  Range rows;       // those of the 16 that are queries; it may reach beyond them
-  Range channels;   // of `out` that the accumulators hold; any past its end are padding
-  bool faulty;      // the rows become NaN
+  int first_token;              // of the warp's row 0, in `out`
+  Range rows;                   // those of the 16 that are queries; it may reach beyond them
+  Range channels;               // of `out` that the accumulators hold; any past its end are padding
+  bool faulty;                  // the rows become NaN
   bool rows_are_heads = false;  // they count on from `head`, and all belong to `first_token`
 };
 

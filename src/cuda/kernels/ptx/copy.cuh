@@ -11,10 +11,12 @@ inline void copy_async(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-// The same, for bytes that will not be read again.
+// The same, for bytes that will not be read again. The `and` keeps ptxas 13.0 from splitting a uniform register off the
+// address, which it encodes as an illegal instruction when there is a cache hint.
 inline void stream_async(u32 to, const void* from, int bytes) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm("and.b32 %0, %0, 0x7fffffff;" : "+r"(to));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(bytes),
                "l"(policy)
                : "memory");

@@ -7,6 +7,6 @@
 namespace foveal::ptx {
 
 void prefetch(const cuda::TensorMap& map);
-void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[5], Barrier& barrier);
+void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[4], Barrier& barrier);
 
 }  // namespace foveal::ptx

@@ -1,0 +1,43 @@
+// Biases and patterns on a warp's tile of logits. Both ask the caller about a row, by its number among the warp's 16.
+#pragma once
+
+#include "cuda/kernels/prefill/tile.cuh"
+#include "rules/bias.h"
+
+namespace foveal::cuda {
+
+// `bias_of(row)` is a rules::RowBias.
+template <int kCount, class BiasOf>
+FOVEAL_INLINE void add_bias(float (&scores)[kCount], int first_key, BiasOf bias_of) {
+  const decltype(bias_of(0)) bias[2] = {bias_of(thread_row()), bias_of(thread_row() + 8)};
+  const Range keys{first_key, first_key + 2 * kCount};
+  const int key = first_key + thread_column();
+  if (!ptx::any(!bias[0].is_line(keys) || !bias[1].is_line(keys))) {
+    const rules::Line line[2] = {bias[0].line_from(key), bias[1].line_from(key)};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) scores[i] += line[row_of(i)].at(column_of(i));
+  } else {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) scores[i] += bias[row_of(i)].at(key + column_of(i));
+  }
+}
+
+// `shown_from(row, key)` is a word of rules::Pattern. Each of a row's four lanes works out one word for them all.
+template <int kCount, class ShownFrom>
+FOVEAL_INLINE void hide_by_pattern(float (&scores)[kCount], int first_key, ShownFrom shown_from) {
+  static_assert(2 * kCount <= 4 * 32);
+  FOVEAL_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    const u32 own_word = shown_from(thread_row() + 8 * row, first_key + ptx::lane() % 4 * 32);
+    FOVEAL_UNROLL
+    for (int first = 0; first < kCount; first += 16) {
+      const u32 word = ptx::shuffle(own_word, ptx::lane() / 4 * 4 + first / 16) >> thread_column();
+      FOVEAL_UNROLL
+      for (int i = first; i < min(first + 16, kCount); ++i) {
+        if (row_of(i) == row) scores[i] = word >> column_of(i - first) & 1 ? scores[i] : -kInfinity;
+      }
+    }
+  }
+}
+
+}  // namespace foveal::cuda

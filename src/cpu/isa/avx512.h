@@ -25,9 +25,11 @@ constexpr __mmask16 kAll = 0xFFFF;
 FOVEAL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 FOVEAL_INLINE Floats higher(Floats a, Floats b) { return _mm512_maskz_max_ps(kAll, a, b); }
 
-FOVEAL_INLINE Words widen(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))); }
 FOVEAL_INLINE Words widen_bytes(const char* bytes) {
   return Words(_mm512_maskz_cvtepu8_epi32(kAll, _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(bytes))));
+}
+FOVEAL_INLINE Floats from_bfloat16(Halves x) {
+  return Floats(Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))) << 16);
 }
 FOVEAL_INLINE Floats from_float16(Halves x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
 FOVEAL_INLINE Halves to_float16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT)); }

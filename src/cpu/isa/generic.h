@@ -21,6 +21,7 @@ FOVEAL_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); 
 FOVEAL_INLINE Words widen_bytes(const char* bytes) {
   return Words{u8(bytes[0]), u8(bytes[1]), u8(bytes[2]), u8(bytes[3])};
 }
+FOVEAL_INLINE Floats from_bfloat16(Halves x) { return Floats(widen(x) << 16); }
 
 // float16 has 13 fewer bits of fraction than float, and an exponent bias that is lower by 112. Its subnormals are
 // multiples of 2^-24, as are the floats from 0.5 to 1, so adding 0.5 converts and rounds them.

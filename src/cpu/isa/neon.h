@@ -19,10 +19,10 @@ using Halves = u16 __attribute__((vector_size(8)));
 FOVEAL_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 FOVEAL_INLINE Floats higher(Floats a, Floats b) { return vmaxq_f32(a, b); }
 
-FOVEAL_INLINE Words widen(Halves x) { return vmovl_u16(x); }
 FOVEAL_INLINE Words widen_bytes(const char* bytes) {
   return Words{u8(bytes[0]), u8(bytes[1]), u8(bytes[2]), u8(bytes[3])};
 }
+FOVEAL_INLINE Floats from_bfloat16(Halves x) { return Floats(vshll_n_u16(x, 16)); }
 FOVEAL_INLINE Floats from_float16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 FOVEAL_INLINE Halves to_float16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 

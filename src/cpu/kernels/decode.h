@@ -1,206 +1,172 @@
-// Attention for few rows, which is bound by memory.
-//
-// Channels lie along the lanes, so keys and values go straight from the caller's memory to registers, and each is used
-// there by up to four rows. Further rows find the tile in the L1 cache.
+// Attention for few rows, which is bound by memory. Each key and value is read from it once, for all the rows.
 #pragma once
 
+#include "cpu/kernels/decode_product.h"
 #include "cpu/kernels/mask.h"
 
-namespace foveal::cpu::FOVEAL_ISA {
+namespace foveal::cpu::FOVEAL_ISA::decode {
 
-class Decode {
+class Kernel {
  public:
   static void run(const Problem& p, const Task& task, float* partials, Scratch& scratch) {
     static_assert(sizeof(Buffers) <= sizeof(Scratch));
-    Decode(p, task, reinterpret_cast<Buffers&>(scratch)).attend(partials);
+    Kernel(p, task, reinterpret_cast<Buffers&>(scratch)).attend(partials);
   }
 
  private:
-  static constexpr int kTileKeys = 32, kBlockRows = 4;
+  static constexpr int kMaxVectors = kMaxHeadSize / kLanes;
 
   struct Row {
     Floats highest;  // in every lane
     Floats weights;  // to be added up across the lanes
     Query query;
     Range seen;
-    Floats *channels, *values;
   };
 
-  // Where a tile's keys or values are. The last pointer is repeated to fill a vector.
-  struct Tile {
-    const char* rows[kTileKeys + kLanes];
+  // Where a tile's keys and values are in KV head 0. The last is repeated to the end, for loops that overshoot.
+  struct Addresses {
+    const char *k[2 * kTileKeys], *v[2 * kTileKeys];
   };
 
   struct Buffers {
     Row rows[kDecodeRows];
-    Floats channels[kDecodeRows * 2 * kMaxHeadSize / kLanes];
-    Floats products[kBlockRows][kTileKeys];  // whose lanes add up to the scores
-    alignas(64) float weights[kBlockRows][kTileKeys];
-    Floats corrections[kBlockRows];
+    Block block;
+    Addresses tiles[2], copied;
     MaskTile<kDecodeRows, kTileKeys> mask;
-    Floats copies[kTileKeys * 2 * kMaxHeadSize / kLanes];
+    Floats queries[kDecodeRows * kMaxVectors], values[kDecodeRows * kMaxVectors];
+    Floats copies[2][kTileKeys * kMaxVectors];
   };
 
-  Decode(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
+  Kernel(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
 
   void attend(float* partials) {
     const int rows = task_.kv_heads.size() * task_.rows;
     for (int row = 0; row < rows; ++row) begin_row(row);
 
+    const Range heads = task_.kv_heads;
+    const Addresses* tile = task_.keys.empty() ? nullptr : locate_tile(task_.keys.begin);
     for (int key = task_.keys.begin; key < task_.keys.end; key += kTileKeys) {
-      for (int head = task_.kv_heads.begin; head < task_.kv_heads.end; ++head) {
-        attend_tile(head, {key, min(key + kTileKeys, task_.keys.end)});
-      }
+      const Addresses* next = key + kTileKeys < task_.keys.end ? locate_tile(key + kTileKeys) : tile;
+      for (int head = heads.begin; head + 1 < heads.end; ++head) attend_tile(key, *tile, head, *tile, head + 1);
+      attend_tile(key, *tile, heads.end - 1, *next, heads.begin);
+      tile = next;
     }
 
-    for (int i = 0; i < rows; ++i) {
-      const Row& row = buffers_.rows[i];
-      end_row(p_, task_, partials, i, row.query,
-              {reinterpret_cast<const float*>(row.values), row.highest[0], sum_of_lanes(row.weights)});
-    }
+    for (int row = 0; row < rows; ++row) finish_row(row, partials);
   }
 
   void begin_row(int index) {
     const Query query = Query::of(p_, task_.kv_heads.begin + index / task_.rows, index % task_.rows);
-    Floats* channels = buffers_.channels + index * (key_vectors_ + value_vectors_);
-    buffers_.rows[index] = Row{.highest = splat(rules::kNoScore),
-                               .weights = Floats{},
-                               .query = query,
-                               .seen = rules::Band::of(p_, task_.sequence).seen_by(p_.features, p_, query.token),
-                               .channels = channels,
-                               .values = channels + key_vectors_};
-    read_rotated(p_, p_.q, task_.sequence, query.token, query.head, reinterpret_cast<float*>(channels));
-    for (int i = 0; i < value_vectors_; ++i) channels[key_vectors_ + i] = Floats{};
-  }
+    const Range seen = rules::Band::of(p_, task_.sequence).seen_by(p_.features, p_, query.token);
+    buffers_.rows[index] = Row{splat(rules::kNoScore), Floats{}, query, seen};
+    for (int i = 0; i < value_vectors_; ++i) buffers_.values[index * value_vectors_ + i] = Floats{};
 
-  void attend_tile(int head, Range keys) {
-    Row* rows = buffers_.rows + (head - task_.kv_heads.begin) * task_.rows;
-    if (has_mask()) keys = buffers_.mask.read(p_, task_.sequence.index, head, rows->query, task_.rows, keys);
-    if (keys.empty()) return;
-
-    const int count = keys.size();
-    Tile k, v;
-    locate(p_, task_.sequence, head, keys, k.rows, v.rows);
-    const Element k_element = make_loadable(k, count, p_.k.channel, p_.dim, buffers_.copies);
-    const Element v_element =
-        make_loadable(v, count, p_.v.channel, p_.v_dim, buffers_.copies + kTileKeys * key_vectors_);
-    for (int i = count; i % kLanes; ++i) k.rows[i] = k.rows[count - 1];
-
-    for (int first = 0; first < task_.rows; first += kBlockRows) {
-      const int block = min(kBlockRows, task_.rows - first);
-      specialise(k_element, block,
-                 [&]<Element kElement, int kRows> { multiply<kElement, kRows>(rows + first, k, count); });
-      for (int i = 0; i < block; ++i) weigh(rows[first + i], first + i, i, keys);
-      specialise(v_element, block, [&]<Element kElement, int kRows> {
-        accumulate<kElement, kRows, block_width(kRows)>(rows + first, v, count, 0);
-      });
+    Channels channels;
+    read_rotated(p_, p_.q, task_.sequence, query.token, query.head, channels.at);
+    for (int i = 0; i < key_vectors_; ++i) {
+      const int first = first_channel(i, max(p_.dim, kLanes));
+      const Ints repeated = first + lane_numbers() < i * kLanes;
+      buffers_.queries[index * key_vectors_ + i] = repeated ? Floats{} : load(channels.at + first);
     }
   }
 
-  // Rows that are not whole vectors of adjacent elements are copied first. Returns what the tile then holds.
-  Element make_loadable(Tile& tile, int count, i64 stride, int channels, Floats* copies) const {
+  Range tile_from(int key) const { return {key, min(key + kTileKeys, task_.keys.end)}; }
+
+  const Addresses* locate_tile(int key) {
+    Addresses& tile = buffers_.tiles[key / kTileKeys % 2];
+    const int count = tile_from(key).size();
+    locate(p_, task_.sequence, 0, tile_from(key), tile.k, tile.v);
+    for (int i = count; i < kTileKeys + kLanes; ++i) tile.k[i] = tile.k[count - 1], tile.v[i] = tile.v[count - 1];
+    return &tile;
+  }
+
+  void attend_tile(int first_key, const Addresses& tile, int head, const Addresses& next, int next_head) {
+    const int first_row = (head - task_.kv_heads.begin) * task_.rows;
+    Range keys = tile_from(first_key);
+    if (has_mask()) {
+      keys = buffers_.mask.read(p_, task_.sequence.index, head, buffers_.rows[first_row].query, task_.rows, keys);
+      if (keys.empty()) return;
+    }
+
     const Element element = p_.features.element;
-    if (stride == rules::bytes_of(element) && channels % kLanes == 0) return element;
-    for (int i = 0; i < count; ++i, copies += ceil_div(channels, kLanes)) {
-      read_row(element, tile.rows[i], stride, channels, reinterpret_cast<float*>(copies));
-      tile.rows[i] = reinterpret_cast<const char*>(copies);
-    }
-    return Element::kFloat32;
-  }
+    const int skipped = keys.begin - first_key, count = keys.size(), padded = round_up(count, kLanes);
+    Tile k{tile.k + skipped, head * p_.k.head, element, p_.dim},
+        v{tile.v + skipped, head * p_.v.head, element, p_.v_dim};
+    make_loadable(k, p_.k.channel, padded, buffers_.copies[0], buffers_.copied.k);
+    make_loadable(v, p_.v.channel, count, buffers_.copies[1], buffers_.copied.v);
+    const Tile next_k{next.k, next_head * p_.k.head, element, p_.dim};
+    const Tile next_v{next.v, next_head * p_.v.head, element, p_.v_dim};
 
-  // How many sums each row of a block can keep in registers.
-  static constexpr int block_width(int rows) {
-    const int fit = kRegisters * 3 / 4 / rows;
-    return fit >= 8 ? 8 : fit >= 4 ? 4 : 2;
-  }
-
-  template <int kRows = kBlockRows, class Function>
-  static FOVEAL_INLINE void specialise(Element element, int rows, Function function) {
-    if constexpr (kRows > 1) {
-      if (rows < kRows) return specialise<kRows - 1>(element, rows, function);
-    }
-    if (element == Element::kBFloat16) return function.template operator()<Element::kBFloat16, kRows>();
-    if (element == Element::kFloat16) return function.template operator()<Element::kFloat16, kRows>();
-    function.template operator()<Element::kFloat32, kRows>();
-  }
-
-  template <Element kElement, int kRows>
-  [[gnu::noinline]] void multiply(const Row* rows, const Tile& k, int count) {
-    constexpr int kKeys = min(block_width(kRows), kLanes), kBytes = kLanes * rules::bytes_of(kElement);
-    for (int first = 0; first < round_up(count, kLanes); first += kKeys) {
-      Floats sums[kRows][kKeys] = {};
-      for (i64 i = 0; i < key_vectors_; ++i) {
-        FOVEAL_UNROLL
-        for (int key = 0; key < kKeys; ++key) {
-          const Floats channels = load_elements<kElement>(k.rows[first + key] + i * kBytes);
-          FOVEAL_UNROLL
-          for (int row = 0; row < kRows; ++row) sums[row][key] = fma(rows[row].channels[i], channels, sums[row][key]);
-        }
-      }
-      FOVEAL_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        FOVEAL_UNROLL
-        for (int key = 0; key < kKeys; ++key) buffers_.products[row][first + key] = sums[row][key];
-      }
+    Block& block = buffers_.block;
+    for (int row = 0; row < task_.rows; row += kBlockRows) {
+      block.rows = min(kBlockRows, task_.rows - row);
+      block.queries = buffers_.queries + (first_row + row) * key_vectors_;
+      block.values = buffers_.values + (first_row + row) * value_vectors_;
+      specialise(k.element, block.rows,
+                 [&]<Element kElement, int kRows> { multiply<kElement, kRows>(block, k, next_k, padded); });
+      for (int i = 0; i < block.rows; ++i) score(first_row + row + i, i, keys);
+      for (int i = 0; i < block.rows; ++i) weigh(buffers_.rows[first_row + row + i], i, count);
+      specialise(v.element, block.rows,
+                 [&]<Element kElement, int kRows> { accumulate<kElement, kRows>(block, v, next_v, count); });
     }
   }
 
-  // One step of a row's online softmax. It is row `in_head` of its KV head, and row `in_block` of the products.
-  void weigh(Row& row, int in_head, int in_block, Range keys) {
+  // Rows that are strided, or shorter than a vector, are replaced by copies.
+  static void make_loadable(Tile& tile, i64 stride, int count, Floats* copies, const char** rows) {
+    if (stride == rules::bytes_of(tile.element) && tile.channels >= kLanes) return;
+    for (int i = 0; i < count; ++i, copies += ceil_div(tile.channels, kLanes)) {
+      read_row(tile.element, tile.rows[i] + tile.offset, stride, tile.channels, reinterpret_cast<float*>(copies));
+      rows[i] = reinterpret_cast<const char*>(copies);
+    }
+    tile = {rows, 0, Element::kFloat32, max(tile.channels, kLanes)};
+  }
+
+  // Leaves a row's scores in its weights, and the highest so far in its correction.
+  void score(int index, int in_block, Range keys) {
+    const Row& row = buffers_.rows[index];
     const Range seen = overlap(row.seen, keys);
     const bool biased = has_mask() && buffers_.mask.has_effect();
-    float* weights = buffers_.weights[in_block];
+    Block& block = buffers_.block;
     Floats highest = row.highest;
     for (int i = 0; i < keys.size(); i += kLanes) {
-      Floats scores = sum_each(buffers_.products[in_block] + i);
+      Floats scores = sum_each(block.products[in_block] + i);
       if (p_.features.logits) scores = rules::logit<Math>(p_.features, p_, scores);
-      if (biased) scores += load(buffers_.mask.biases(in_head, keys.begin + i));
+      if (biased) scores += load(buffers_.mask.biases(index % task_.rows, keys.begin + i));
       if (!seen.covers({keys.begin + i, keys.begin + i + kLanes})) {
         const Ints key = keys.begin + i + lane_numbers();
         scores = seen.begin <= key && key < seen.end ? scores : splat(-kInfinity);
       }
       highest = higher(scores, highest);
-      store(weights + i, scores);
+      store(block.weights[in_block] + i, scores);
     }
-    highest = highest_lane(highest);
+    block.corrections[in_block] = highest_lane(highest);
+  }
 
+  // One step of a row's online softmax.
+  void weigh(Row& row, int in_block, int count) {
+    Block& block = buffers_.block;
+    const Floats highest = block.corrections[in_block];
     const float octaves = rules::octaves_per_score(p_.features, p_);
+    float* weights = block.weights[in_block];
     Floats sum{};
-    for (int i = 0; i < keys.size(); i += kLanes) {
+    for (int i = 0; i < count; i += kLanes) {
       const Floats weight = Math::exp2((load(weights + i) - highest) * octaves);
       store(weights + i, weight);
       sum += weight;
     }
-    const Floats correction = buffers_.corrections[in_block] = Math::exp2((row.highest - highest) * octaves);
+    const Floats correction = block.corrections[in_block] = Math::exp2((row.highest - highest) * octaves);
     row.highest = highest;
     row.weights = fma(row.weights, correction, sum);
   }
 
-  // Takes the channels from vector `first` on, kVectors at a time, and leaves the rest to narrower blocks.
-  template <Element kElement, int kRows, int kVectors>
-  [[gnu::noinline]] void accumulate(const Row* rows, const Tile& v, int count, i64 first) {
-    constexpr int kBytes = kLanes * rules::bytes_of(kElement);
-    for (; first + kVectors <= value_vectors_; first += kVectors) {
-      Floats sums[kRows][kVectors] = {};
-      for (int key = 0; key < count; ++key) {
-        FOVEAL_UNROLL
-        for (int i = 0; i < kVectors; ++i) {
-          const Floats channels = load_elements<kElement>(v.rows[key] + (first + i) * kBytes);
-          FOVEAL_UNROLL
-          for (int row = 0; row < kRows; ++row)
-            sums[row][i] = fma(splat(buffers_.weights[row][key]), channels, sums[row][i]);
-        }
-      }
-      FOVEAL_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        Floats* values = rows[row].values + first;
-        FOVEAL_UNROLL
-        for (int i = 0; i < kVectors; ++i) values[i] = fma(values[i], buffers_.corrections[row], sums[row][i]);
-      }
+  void finish_row(int index, float* partials) {
+    const Row& row = buffers_.rows[index];
+    Channels values;
+    store(values.at + (value_vectors_ - 1) * kLanes, Floats{});
+    for (int i = 0; i < value_vectors_; ++i) {
+      store(values.at + first_channel(i, max(p_.v_dim, kLanes)), buffers_.values[index * value_vectors_ + i]);
     }
-    if constexpr (kVectors > 1) {
-      if (first < value_vectors_) accumulate<kElement, kRows, kVectors / 2>(rows, v, count, first);
-    }
+    end_row(p_, task_, partials, index, row.query, {values.at, row.highest[0], sum_of_lanes(row.weights)});
   }
 
   bool has_mask() const { return p_.features.mask != Element::kNone; }
@@ -211,4 +177,4 @@ class Decode {
   const int key_vectors_ = ceil_div(p_.dim, kLanes), value_vectors_ = ceil_div(p_.v_dim, kLanes);
 };
 
-}  // namespace foveal::cpu::FOVEAL_ISA
+}  // namespace foveal::cpu::FOVEAL_ISA::decode

@@ -13,7 +13,7 @@ template <Element kElement>
 FOVEAL_INLINE Floats load_elements(const char* from) {
   if constexpr (kElement == Element::kBool) return widen_bytes(from) == 0 ? splat(-kInfinity) : Floats{};
   if constexpr (kElement == Element::kFloat16) return from_float16(load<Halves>(from));
-  if constexpr (kElement == Element::kBFloat16) return Floats(widen(load<Halves>(from)) << 16);
+  if constexpr (kElement == Element::kBFloat16) return from_bfloat16(load<Halves>(from));
   if constexpr (kElement == Element::kFloat32) return load(from);
 }
 

@@ -13,7 +13,7 @@ constexpr InstructionSet kKernels{.name = kName,
                                   .panel_rows = kPanelRows,
                                   .append = append,
                                   .prefill = prefill,
-                                  .decode = Decode::run,
+                                  .decode = decode::Kernel::run,
                                   .join = join,
                                   .merge = merge};
 

@@ -10,12 +10,33 @@ struct Math {
   static FOVEAL_INLINE float exp2(float x) { return __builtin_exp2f(x); }
   static FOVEAL_INLINE float log2(float x) { return __builtin_log2f(x); }
 
-  // For x up to 0. Results under 2^-100 become 0, since some processors are slow on the subnormals that they would
-  // lead to. A softmax's weights add up to at least 1, so these do not count.
+  // For x up to 0. Results are short by 2^-100, which counts for nothing beside a softmax's highest weight of 1. So
+  // they reach exactly 0 at x = -100, well before the subnormals on which some processors are slow.
+  //
+  // Several vectors go in step, because one alone is a chain too long for a processor to overlap with the next.
+  template <int kCount>
+  static FOVEAL_INLINE void exp2(Floats (&x)[kCount]) {
+    constexpr float kTerms[] = {0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1};  // within 9e-8
+    Floats power[kCount], rest[kCount];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Split parts = split(higher(splat(-100), x[i]));
+      power[i] = parts.power;
+      rest[i] = parts.rest;
+      x[i] = splat(0.0013264727F);
+    }
+    FOVEAL_UNROLL
+    for (const float term : kTerms) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kCount; ++i) x[i] = FOVEAL_ISA::fma(x[i], rest[i], splat(term));
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] = FOVEAL_ISA::fma(x[i], power[i], splat(-0x1p-100F));
+  }
   static FOVEAL_INLINE Floats exp2(Floats x) {
-    const auto [power, rest] = split(x);
-    const Floats ratio = horner(rest, 1.0F, 0.693147F, 0.24022242F, 0.055507336F, 0.009671513F, 0.0013264727F);
-    return x < -100.0F ? Floats{} : power * ratio;  // the polynomial is within 9e-8
+    Floats one[] = {x};
+    exp2(one);
+    return one[0];
   }
 
   // (e^2x - 1) / (e^2x + 1), with a numerator that keeps its relative accuracy near 0.

@@ -200,7 +200,8 @@ class Prefill {
     for (int i = 0; i < count; i += 4) {
       Floats weights[4];
       FOVEAL_UNROLL
-      for (int j = 0; j < 4; ++j) weights[j] = Math::exp2((scores[i + j][v] - highest) * octaves);
+      for (int j = 0; j < 4; ++j) weights[j] = (scores[i + j][v] - highest) * octaves;
+      Math::exp2(weights);
       sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
       FOVEAL_UNROLL
       for (int j = 0; j < 4; j += kPerWord) scores[(i + j) / kPerWord][v] = Format::pack(weights + j);

@@ -57,8 +57,11 @@ inline void locate(const Problem& p, const Sequence& s, int kv_head, Range keys,
   for (int key = keys.begin; key < keys.end;) {
     const rules::Slot slot = rules::slot_of(p.features, p, s, key);
     const int run = min(rules::run_from(p.features, p, slot), keys.end - key);
-    const char *first_k = p.k.row(slot.page, slot.token, kv_head), *first_v = p.v.row(slot.page, slot.token, kv_head);
-    for (i64 i = 0; i < run; ++i) *k++ = first_k + i * p.k.token, *v++ = first_v + i * p.v.token;
+    const rules::View all_k = p.k, all_v = p.v;
+    for (int token = slot.token; token < slot.token + run; ++token) {
+      *k++ = all_k.row(slot.page, token, kv_head);
+      *v++ = all_v.row(slot.page, token, kv_head);
+    }
     key += run;
   }
 }

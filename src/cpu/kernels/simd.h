@@ -1,4 +1,5 @@
 // Vectors, in whichever instruction set this file is being compiled for.
+// The headers in isa/ supply the types and a few operations. `higher(a, b)` is the maximum, and is NaN if b is.
 //
 // The linker keeps one copy of an inline function, and that copy may use instructions that the processor lacks. So all
 // of kernels/ lives in a namespace named after the instruction set, and calls nothing inline from the standard library.

@@ -1,0 +1,118 @@
+// The two matrix products of decode. Channels lie along the lanes, so keys and values go straight from the caller's
+// memory to registers, where each is used by a block of up to four rows.
+//
+// Keys are too far apart for the processor to foresee, so every load also asks for its counterpart in the next tile.
+#pragma once
+
+#include "cpu/kernels/elements.h"
+
+namespace foveal::cpu::FOVEAL_ISA::decode {
+
+constexpr int kTileKeys = 32, kBlockRows = 4, kCacheLine = 64;
+
+// Keys or values. Key i is `channels` adjacent elements, at least a vector of them, from rows[i] + offset on.
+struct Tile {
+  const char* const* rows;
+  i64 offset;
+  Element element;
+  int channels;
+};
+
+// So that no load runs past a row, its last vector ends with it, and may repeat channels of the one before.
+FOVEAL_INLINE int first_channel(int vector, int channels) { return min(vector * kLanes, channels - kLanes); }
+
+// How many sums each row of a block can keep in registers.
+constexpr int block_width(int rows) {
+  const int fit = kRegisters * 3 / 4 / rows;
+  return fit >= 8 ? 8 : fit >= 4 ? 4 : 2;
+}
+
+FOVEAL_INLINE void prefetch(const Tile& tile, int key, i64 byte) {
+  __builtin_prefetch(reinterpret_cast<const void*>(u64(tile.rows[key]) + tile.offset + byte), 0, 2);
+}
+
+// The rows of a block: one after another, each a whole number of vectors.
+struct Block {
+  int rows;
+  const Floats* queries;
+  Floats* values;
+  Floats products[kBlockRows][kTileKeys];  // the lanes of each add up to a score
+  alignas(64) float weights[kBlockRows][kTileKeys];
+  Floats corrections[kBlockRows];  // by which the earlier tiles' weights have shrunk
+};
+
+// products = queries x keys. `count` is a multiple of the lanes.
+template <Element kElement, int kRows>
+[[gnu::noinline]] void multiply(Block& block, const Tile k, const Tile next, int count) {
+  constexpr int kKeys = min(block_width(kRows), kLanes), kBytes = rules::bytes_of(kElement);
+  const int vectors = ceil_div(k.channels, kLanes);
+  for (int first = 0; first < count; first += kKeys) {
+    Floats sums[kRows][kKeys] = {};
+    for (int i = 0; i < vectors; ++i) {
+      const i64 byte = i64(first_channel(i, k.channels)) * kBytes;
+      if (i * kLanes * kBytes % kCacheLine == 0) {
+        FOVEAL_UNROLL
+        for (int key = 0; key < kKeys; ++key) prefetch(next, first + key, byte);
+      }
+      FOVEAL_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        const Floats channels = load_elements<kElement>(k.rows[first + key] + k.offset + byte);
+        FOVEAL_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          sums[row][key] = fma(block.queries[row * vectors + i], channels, sums[row][key]);
+        }
+      }
+    }
+    FOVEAL_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      FOVEAL_UNROLL
+      for (int key = 0; key < kKeys; ++key) block.products[row][first + key] = sums[row][key];
+    }
+  }
+}
+
+// values = values x corrections + weights x v, from vector `first` on. What is too narrow for a step of kVectors goes
+// to a narrower one.
+template <Element kElement, int kRows, int kVectors = block_width(kRows)>
+[[gnu::noinline]] void accumulate(const Block& block, const Tile v, const Tile next, int count, int first = 0) {
+  constexpr int kBytes = rules::bytes_of(kElement);
+  const int vectors = ceil_div(v.channels, kLanes), end = kVectors == 1 ? vectors : v.channels / kLanes;
+  for (; first + kVectors <= end; first += kVectors) {
+    const i64 byte = i64(first_channel(first, v.channels)) * kBytes;
+    Floats sums[kRows][kVectors] = {};
+    for (int key = 0; key < count; ++key) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kVectors * kLanes * kBytes; i += kCacheLine) prefetch(next, key, byte + i);
+      const char* from = v.rows[key] + v.offset + byte;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const Floats channels = load_elements<kElement>(from + i * kLanes * kBytes);
+        FOVEAL_UNROLL
+        for (int row = 0; row < kRows; ++row)
+          sums[row][i] = fma(splat(block.weights[row][key]), channels, sums[row][i]);
+      }
+    }
+    FOVEAL_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      Floats* values = block.values + row * vectors + first;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kVectors; ++i) values[i] = fma(values[i], block.corrections[row], sums[row][i]);
+    }
+  }
+  if constexpr (kVectors > 1) {
+    if (first < vectors) accumulate<kElement, kRows, kVectors / 2>(block, v, next, count, first);
+  }
+}
+
+// Calls the function with an element type and a number of rows as its template arguments.
+template <int kRows = kBlockRows, class Function>
+FOVEAL_INLINE void specialise(Element element, int rows, Function function) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return specialise<kRows - 1>(element, rows, function);
+  }
+  if (element == Element::kBFloat16) return function.template operator()<Element::kBFloat16, kRows>();
+  if (element == Element::kFloat16) return function.template operator()<Element::kFloat16, kRows>();
+  function.template operator()<Element::kFloat32, kRows>();
+}
+
+}  // namespace foveal::cpu::FOVEAL_ISA::decode

@@ -134,7 +134,7 @@ def test_older_gpu_refuses_hopper_instructions():
         ({"layout": LAYOUT | {"offset": 8}}, "address of axis 0"),
         ({"layout": LAYOUT | {"sizes": (64, 0, 1, 1)}}, "size of axis 1 is 0"),
         ({"layout": LAYOUT | {"strides": (136, 0, 0)}}, "stride of axis 1 is 136"),
-        ({"layout": LAYOUT | {"strides": (128, -16, 0, 0)}}, "stride of axis 2"),
+        ({"layout": LAYOUT | {"strides": (128, -16, 0)}}, "stride of axis 2"),
         ({"layout": LAYOUT | {"box": (128, 16, 1, 1)}}, "box of axis 0 is 128"),
         ({"layout": LAYOUT | {"box": (64, 257, 1, 1)}}, "box of axis 1 is 257"),
     ],

@@ -43,7 +43,7 @@ test: all
 sanitize: $(ENVIRONMENT)
 	@$(CONFIGURE) -B build-sanitize -DFOVEAL_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	@$(RUN) cmake --build build-sanitize --parallel $(JOBS)
-	@$(CTEST) --test-dir build-sanitize --label-exclude compile
+	@$(CTEST) --test-dir build-sanitize
 
 lint: all
 	@$(RUN) ruff format --check

@@ -1,4 +1,5 @@
-# The CUDA backend links no CUDA library. It needs two headers, from a toolkit or else from NVIDIA's wheels.
+# The CUDA backend links no CUDA library. It needs two headers, from NVIDIA's wheels or else from a toolkit.
+# The wheels go first, since Python compiles with their NVRTC and a distribution's toolkit may be too old.
 if(Python_EXECUTABLE)
   execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
                   OUTPUT_VARIABLE python_path)
@@ -6,8 +7,7 @@ endif()
 foreach(header cuda nvrtc)
   string(TOUPPER FOVEAL_${header}_INCLUDE_DIR folder)
   find_path(${folder} ${header}.h
-            HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
-            PATHS ${python_path}
+            HINTS ${CUDAToolkit_ROOT} ${python_path} ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
             PATH_SUFFIXES include nvidia/cu13/include nvidia/cuda_runtime/include nvidia/cuda_nvrtc/include)
   if(NOT ${folder})
     message(FATAL_ERROR "${header}.h was not found. Set CUDA_HOME to a toolkit of version 12 or 13, or run "

@@ -20,7 +20,7 @@ endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(foveal_tests ${sources})
+add_executable(foveal_tests ${sources} ../compile/sass.cpp)
 target_link_libraries(foveal_tests PRIVATE foveal_internal GTest::gtest_main OpenMP::OpenMP_CXX)
 target_compile_options(foveal_tests PRIVATE -O1)  # the tests take longer to optimise than to run
 add_test(NAME unit_tests COMMAND foveal_tests --gtest_brief=1)

@@ -1,0 +1,121 @@
+#include "problems.h"
+
+#include <array>
+
+namespace foveal::compile_check {
+
+using enum Storage;
+using enum DType;
+
+struct Call {
+  static constexpr std::uintptr_t kSpacing = std::uintptr_t{1} << 36;
+
+  const Problem& p;
+  Tensors tensors{};
+  Options options{};
+  KVCache cache{};
+  std::uintptr_t last_address = 0;
+
+  // Each tensor lies at an address of its own, which nothing reads.
+  void* address() { return reinterpret_cast<void*>(last_address += kSpacing); }
+  Tensor tensor(DType dtype, std::initializer_list<std::int64_t> shape) { return contiguous(address(), dtype, shape); }
+  Tensor per_sequence() { return tensor(kInt32, {p.batch}); }
+  Tensor per_token() { return tensor(kInt32, {p.batch, p.q_len}); }
+  Tensor like(Tensor other) {
+    other.data = address();
+    return other;
+  }
+};
+
+namespace {
+
+// ---- Features ----
+
+void causal(Call& c) { c.options.mask.causal = Causal::kBottomRight; }
+void window(Call& c) { c.options.mask.window = {1023, 0}; }
+void bool_mask(Call& c) { c.options.mask.dense = c.tensor(kBool, {c.p.batch, 1, c.p.q_len, c.p.kv_len}); }
+void float_mask(Call& c) { c.options.mask.dense = c.tensor(c.p.dtype, {c.p.batch, 1, c.p.q_len, c.p.kv_len}); }
+
+void softcap(Call& c) { c.options.score.softcap = 50; }
+void sinks(Call& c) { c.options.score.sinks = c.tensor(kFloat32, {c.p.heads}); }
+
+void neox(Call& c) { c.options.rope.table = c.tensor(kFloat32, {c.p.kv_len, c.p.dim / 2, 2}); }
+void gptj(Call& c) { c.options.rope = {c.tensor(kFloat32, {c.p.kv_len, c.p.dim / 2, 2}), Rope::Style::kGptj}; }
+
+void mixed(Call& c) { c.options.sequences.q_lengths = c.per_sequence(); }
+
+// ---- Problems ----
+
+// clang-format off
+const Problem kProblems[] = {
+    {.name = "causal prefill", .everywhere = true, .features = {causal}},
+    {.name = "paged decode", .everywhere = true, .storage = kPagedCache, .q_len = 1, .features = {neox}},
+    {.name = "float32 prefill", .everywhere = true, .dtype = kFloat32, .dim = 64, .features = {causal}},
+
+    {.name = "full attention", .kv_heads = 32},
+    {.name = "head size 40", .dtype = kFloat16, .kv_heads = 32, .dim = 40},
+    {.name = "head size 64", .dim = 64, .features = {causal}},
+    {.name = "head size 72", .kv_heads = 32, .dim = 72},
+    {.name = "head sizes 192 and 128", .kv_heads = 32, .dim = 192, .v_dim = 128, .features = {causal}},
+    {.name = "head size 256, window, softcap", .dim = 256, .features = {window, softcap}},
+    {.name = "head sizes 576 and 512", .dim = 576, .v_dim = 512, .features = {causal}},
+    {.name = "unaligned rows", .dtype = kFloat16, .dim = 59, .v_dim = 21},
+    {.name = "bool mask", .features = {bool_mask}},
+    {.name = "float mask", .dtype = kFloat16, .dim = 64, .features = {float_mask}},
+    {.name = "packed, sinks", .storage = kPacked, .dtype = kFloat16, .features = {causal, sinks}},
+    {.name = "paged mixed batch", .storage = kPagedCache, .q_len = 512, .features = {mixed, neox}},
+    {.name = "linear chunk, window", .storage = kLinearCache, .dtype = kFloat16, .q_len = 512, .dim = 64,
+     .features = {mixed, window, sinks, gptj}},
+
+    {.name = "decode, batch 1", .storage = kLinearCache, .batch = 1, .q_len = 1, .heads = 14, .kv_heads = 2, .dim = 64,
+     .features = {neox}},
+    {.name = "decode, 4 drafts, odd pages", .storage = kPagedCache, .dtype = kFloat16, .batch = 16, .q_len = 4,
+     .page_size = 24, .features = {mixed, gptj}},
+    {.name = "decode, head size 256, softcap", .storage = kPagedCache, .q_len = 1, .dim = 256,
+     .features = {window, softcap}},
+    {.name = "decode, bool mask", .q_len = 1, .features = {bool_mask}},
+    {.name = "decode, float32", .storage = kLinearCache, .dtype = kFloat32, .q_len = 1, .features = {neox}},
+    {.name = "decode, head sizes 576 and 512", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1,
+     .dim = 576, .v_dim = 512, .page_size = 64},
+    {.name = "merge", .storage = kPartials},
+};
+// clang-format on
+
+}  // namespace
+
+std::span<const Problem> problems() { return kProblems; }
+
+void call(const Problem& p, Backend backend) {
+  Call c{p};
+  const Context context{
+      .backend = backend, .workspace = c.address(), .workspace_size = Call::kSpacing, .state = c.address()};
+  const auto tokens = [&](std::int64_t count, std::int64_t heads, std::int64_t dim) {
+    return p.storage == kPacked ? c.tensor(p.dtype, {p.batch * count, heads, dim})
+                                : c.tensor(p.dtype, {p.batch, count, heads, dim});
+  };
+  if (p.storage == kPartials) {
+    const auto part = [&] {
+      return Partial{tokens(p.q_len, p.heads, p.v_dim), c.tensor(kFloat32, {p.batch, p.heads, p.q_len})};
+    };
+    return merge(std::array{part(), part()}, part(), context);
+  }
+
+  const bool cached = p.storage == kLinearCache || p.storage == kPagedCache;
+  const std::int64_t given_keys = cached ? p.q_len : p.kv_len;
+  c.tensors = {.q = tokens(p.q_len, p.heads, p.dim),
+               .k = tokens(given_keys, p.kv_heads, p.dim),
+               .v = tokens(given_keys, p.kv_heads, p.v_dim),
+               .out = tokens(p.q_len, p.heads, p.v_dim)};
+  if (p.storage == kPacked) c.options.sequences.q_offsets = c.tensor(kInt32, {p.batch + 1});
+  if (cached) {
+    const std::int64_t page_size = p.storage == kPagedCache ? p.page_size : p.kv_len, width = p.kv_len / page_size;
+    c.cache = {.k = c.tensor(p.dtype, {p.batch * width, page_size, p.kv_heads, p.dim}),
+               .v = c.tensor(p.dtype, {p.batch * width, page_size, p.kv_heads, p.v_dim}),
+               .lengths = c.per_sequence()};
+    if (p.storage == kPagedCache) c.cache.page_table = c.tensor(kInt32, {p.batch, width});
+  }
+  for (const Feature add_to : p.features) add_to(c);
+  cached ? cached_attention(c.tensors, c.cache, c.options, context) : attention(c.tensors, c.options, context);
+}
+
+}  // namespace foveal::compile_check

@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/arrays.cpp binding/call.cpp binding/module.cpp)
+nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
+                    binding/arrays.cpp binding/call.cpp binding/module.cpp binding/tables.cpp)
 target_link_libraries(foveal_python PRIVATE foveal_internal)
 target_compile_definitions(foveal_python PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")
 set_target_properties(foveal_python PROPERTIES OUTPUT_NAME _core)

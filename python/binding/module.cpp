@@ -13,6 +13,7 @@
 #include "cuda/compiler.h"
 #include "cuda/gpu.h"
 #include "foveal/foveal.h"
+#include "tables.h"
 
 namespace foveal::python {
 namespace {
@@ -92,6 +93,7 @@ void define(nb::module_& module) {
   module.def("explain", explain_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(),
              "options"_a, "backend"_a);
   module.def("merge", merge_parts, "outs"_a, "lses"_a, "out"_a, "lse"_a.none(), "backend"_a, "stream"_a);
+  define_tables(module);
 
   module.def("describe_machine", [] { return cpu::describe_machine() + "\n" + cuda::describe_machine(); });
   module.def("add_nvrtc_directory", cuda::add_nvrtc_directory);

@@ -15,6 +15,11 @@ INDEX_BOUNDS = (-(2**31) - 1, 2**31 + 2**30)
 """Clamps an int64 on its way to int32. A page id keeps its bit 31, and no bad value wraps around to a good one."""
 
 
+def check_positive(name: str, count: int) -> None:
+    if count < 1:
+        raise ValueError(f"{name} is {count}; pass at least 1")
+
+
 # The core checks the operands after their results are allocated, so these two accept operands of any shape.
 
 

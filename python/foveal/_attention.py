@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from foveal import _core
-from foveal._arguments import Array
+from foveal._arguments import Array, check_positive
 from foveal._cache import KVCache
 from foveal._flatten import flatten
 from foveal._frameworks import framework_of
@@ -194,6 +194,20 @@ def explain(q: Array, k: Array | None, v: Array | None, cache: KVCache | None = 
     It takes the arguments of `attention` or, with a cache, those of `cached_attention`.
     """
     return str(_call("explain", q, k, v, cache, options))
+
+
+def split_qkv(qkv: Array, heads: int, kv_heads: int) -> tuple[Array, Array, Array]:
+    """Views a fused projection or its bias, [..., (H + 2 Hkv) D], as q [..., H, D] and as k and v [..., Hkv, D]."""
+    framework_of(qkv, "qkv")
+    check_positive("heads", heads)
+    check_positive("kv_heads", kv_heads)
+    all_heads = heads + 2 * kv_heads
+    if qkv.ndim == 0 or qkv.shape[-1] % all_heads != 0:
+        raise ValueError(
+            f"qkv has shape {list(qkv.shape)}; its last axis must be a multiple of heads + 2 kv_heads = {all_heads}"
+        )
+    qkv = qkv.reshape(*qkv.shape[:-1], all_heads, qkv.shape[-1] // all_heads)
+    return qkv[..., :heads, :], qkv[..., heads:-kv_heads, :], qkv[..., -kv_heads:, :]
 
 
 def _targets(out: Array | tuple[Array, Array] | None, with_lse: bool) -> tuple[Array | None, Array | None]:

@@ -1,4 +1,6 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from foveal._arguments import Array, Options
 
@@ -29,6 +31,50 @@ def explain(
     backend: int,
 ) -> str: ...
 def merge(outs: list[Array], lses: list[Array], out: Array, lse: Array | None, backend: int, stream: int) -> None: ...
+
+# These mirror foveal/tables.h.
+
+@dataclass
+class LinearScaling:
+    factor: float
+
+@dataclass
+class DynamicNtkScaling:
+    factor: float
+    trained_length: int
+
+@dataclass
+class Llama3Scaling:
+    factor: float
+    trained_length: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+@dataclass
+class YarnScaling:
+    factor: float
+    trained_length: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    mscale: float
+    mscale_all_dim: float
+    magnitude: float | None
+
+@dataclass
+class LongRopeScaling:
+    factor: float
+    trained_length: int
+    short_factors: Sequence[float]
+    long_factors: Sequence[float]
+    short_magnitude: float | None
+    long_magnitude: float | None
+
+Scaling: TypeAlias = LinearScaling | DynamicNtkScaling | Llama3Scaling | YarnScaling | LongRopeScaling
+
+def fill_rope_table(table: Array, theta: float, scaling: Scaling, length: int | None) -> None: ...
+def fill_alibi_slopes(slopes: Array, rank: int, ranks: int) -> None: ...
+def fill_logn_table(table: Array, trained_length: int) -> None: ...
 def describe_machine() -> str: ...
 def add_nvrtc_directory(directory: str, /) -> None: ...
 def attach_host_gpu(gpu: int, /) -> None:

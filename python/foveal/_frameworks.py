@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,15 @@ def framework_of(array: Array, name: str) -> ModuleType:
     if isinstance(array, np.ndarray):
         return _numpy
     raise TypeError(f"{name} is a {type(array).__name__}; pass a torch tensor or a NumPy array")
+
+
+def on_device(table: Array, device: Any) -> Array:
+    """A NumPy array as a tensor, unless torch is not installed."""
+    if HAS_TORCH:
+        return torch.as_tensor(table, device=device)
+    if device is not None:
+        raise ValueError(f"device is {device!r}, but torch is not installed; pass None for a NumPy array")
+    return table
 
 
 def _offer_nvrtc_of_pip() -> None:

@@ -30,6 +30,20 @@ def _stream_state(q: Tensor, device: int, stream: int, keep: bool) -> Tensor:
     return state
 
 
+def status(device: torch.device | str = "cuda") -> Tensor:
+    """What `KVCache.status` is, for the calls with no cache that run on the device's current stream.
+
+    Fetch it before those calls if they are compiled, or captured in a graph on this stream.
+    """
+    like = torch.empty(0, device=device)
+    index = _device_index(like)
+    stream = _current_stream(index)
+    _stream_state(like, index, stream, keep=True)
+    if (index, stream) not in _stream_states:
+        raise RuntimeError("the stream is being captured; fetch its status before the capture begins")
+    return _stream_states[index, stream][0]
+
+
 def _current_stream(device: int) -> int:
     # torch.cuda.current_stream() builds an object, which takes microseconds.
     return torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0

@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from foveal._arguments import Array
+import numpy as np
+
+from foveal import _core
+from foveal._arguments import Array, check_positive
+from foveal._frameworks import on_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +91,23 @@ class Alibi:
     scaled: bool = False
     symmetric: bool = False
     _copies: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def for_heads(
+        cls,
+        heads: int,
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+        scaled: bool = False,
+        symmetric: bool = False,
+        device: Any = None,
+    ) -> "Alibi":
+        """The usual slopes, as in BLOOM. With tensor parallelism, `heads` counts those of one `rank` among `ranks`."""
+        check_positive("heads", heads)
+        slopes = np.empty(heads, np.float32)
+        _core.fill_alibi_slopes(slopes, rank, ranks)
+        return cls(on_device(slopes, device), scaled, symmetric)
 
 
 @dataclass(frozen=True, eq=False)

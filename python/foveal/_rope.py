@@ -1,19 +1,16 @@
-"""Rotary embeddings. Every scaling is only a table, so the kernels know none of them."""
+"""Rotary embeddings and logn. Every scaling is only a table, so the kernels know none of them."""
 
-import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from foveal._arguments import Array
-from foveal._frameworks import HAS_TORCH, framework_of
+from foveal import _core
+from foveal._arguments import Array, check_positive
+from foveal._frameworks import framework_of, on_device
+from foveal._rope_config import RopeConfig
 
 Style: TypeAlias = Literal["neox", "gptj"]
-_Frequencies: TypeAlias = NDArray[np.float64]
-_Settings: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,127 +43,40 @@ class Rope:
         config: Any,
         *,
         positions: int | None = None,
+        length: int | None = None,
         layer_type: str | None = None,
-        style: Style = "neox",
+        style: Style | None = None,
         device: Any = None,
     ) -> "Rope":
-        """Builds the table of a transformers model, with default, linear, llama3 or yarn scaling.
+        """Builds the RoPE of a transformers model, with default, linear, dynamic, llama3, yarn or longrope scaling.
+
+        It also takes `first_channel` from a model with latent attention, and `axes` from one with M-RoPE.
 
         Args:
             config: a transformers config, or the contents of a config.json.
-            positions: the length of the table; `max_position_embeddings` by default.
+            positions: the rows of the table; `max_position_embeddings` by default.
+            length: of the sequence, on which dynamic and longrope scaling depend; `positions` by default.
             layer_type: which layers' table, if the model has one for each type, such as "sliding_attention".
-            style: configs do not record it. Llama, Qwen, Mistral and Gemma use "neox"; GPT-J and Cohere use "gptj".
+            style: few configs record it, and it is "neox" for the others. Cohere and GLM need "gptj".
             device: a torch device for the table.
         """
-        settings = _settings(config, layer_type)
-        kind = settings.get("rope_type") or settings.get("type") or "default"
-        if kind not in _SCALINGS:
-            raise ValueError(f"rope_type is {kind!r}; use one of {', '.join(_SCALINGS)}, or build the table yourself")
-        if positions is None:
-            positions = _require(settings, "max_position_embeddings")
-        if positions < 1:
-            raise ValueError(f"positions is {positions}; pass at least 1")
-
-        channels = _rotated_channels(settings)
-        frequencies = _theta(settings) ** (-np.arange(0, channels, 2) / channels)
-        frequencies, magnitude = _SCALINGS[kind](frequencies, settings)
-        angles = np.outer(np.arange(positions), frequencies)  # float32 would be off by 0.01 at position 131,072
-        table = np.empty((*angles.shape, 2), np.float32)
-        table[..., 0] = magnitude * np.cos(angles)
-        table[..., 1] = magnitude * np.sin(angles)
-        if device is None and not HAS_TORCH:
-            return cls(table, style)
-        import torch
-
-        return cls(torch.as_tensor(table, device=device), style)
+        settings = RopeConfig(config, layer_type)
+        scaling, axes = settings.scaling(), settings.axes()
+        positions = settings.max_length() if positions is None else positions
+        check_positive("positions", positions)
+        table = np.empty((positions, settings.pairs(), 2), np.float32)
+        _core.fill_rope_table(table, settings.theta(), scaling, length)
+        return cls(
+            on_device(table, device),
+            style or ("gptj" if settings.interleaves_pairs() else "neox"),
+            first_channel=settings.get("qk_nope_head_dim", 0),
+            axes=None if axes is None else on_device(np.array(axes, np.int32), device),
+        )
 
 
-def _settings(config: Any, layer_type: str | None) -> _Settings:
-    """The model's settings and its RoPE parameters in one flat mapping, whichever spelling the config has."""
-    model = dict(config) if isinstance(config, Mapping) else config.to_dict()
-    model = model.get("text_config") or model
-    parameters = model.get("rope_parameters") or model.get("rope_scaling") or {}
-    if "rope_local_base_freq" in model and "rope_parameters" not in model:
-        parameters = {"full_attention": parameters, "sliding_attention": {"rope_theta": model["rope_local_base_freq"]}}
-
-    by_layer_type = {name: value for name, value in parameters.items() if isinstance(value, Mapping)}
-    if by_layer_type:
-        if layer_type not in by_layer_type:
-            raise ValueError(f"layer_type is {layer_type!r}; this model needs one of {', '.join(by_layer_type)}")
-        parameters = by_layer_type[layer_type]
-
-    settings = {name: value for source in (model, parameters) for name, value in source.items() if value is not None}
-    for name in ("mrope_section", "qk_rope_head_dim"):
-        if name in settings:
-            raise ValueError(f"the config has {name}; Rope only rotates a head's first channels, by one position")
-    return settings
-
-
-def _require(settings: _Settings, *spellings: str) -> Any:
-    for name in spellings:
-        if name in settings:
-            return settings[name]
-    raise ValueError(f"the config has no {spellings[0]}; add it, or build the table yourself")
-
-
-def _theta(settings: _Settings) -> float:
-    return float(_require(settings, "rope_theta", "rotary_emb_base"))
-
-
-def _rotated_channels(settings: _Settings) -> int:
-    head_dim = settings.get("head_dim")
-    if head_dim is None:
-        head_dim = _require(settings, "hidden_size") // _require(settings, "num_attention_heads")
-    fraction = settings.get("partial_rotary_factor", settings.get("rotary_pct", 1))
-    return int(settings.get("rotary_dim", head_dim * fraction))
-
-
-def _trained_length(settings: _Settings) -> float:
-    return float(_require(settings, "original_max_position_embeddings", "max_position_embeddings"))
-
-
-def _slow_down(frequencies: _Frequencies, factor: float, share: _Frequencies | float) -> _Frequencies:
-    """Blends each frequency, by its share from 0 to 1, with the same divided by `factor`."""
-    slowed: _Frequencies = frequencies * (1 - np.clip(share, 0, 1) * (1 - 1 / factor))
-    return slowed
-
-
-def _linear(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
-    return _slow_down(frequencies, _require(settings, "factor"), 1.0), 1.0
-
-
-def _llama3(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
-    low, high = _require(settings, "low_freq_factor"), _require(settings, "high_freq_factor")
-    turns = _trained_length(settings) * frequencies / math.tau
-    return _slow_down(frequencies, _require(settings, "factor"), (high - turns) / (high - low)), 1.0
-
-
-def _yarn(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
-    pairs, trained = len(frequencies), _trained_length(settings)
-    factor = settings.get("factor") or _require(settings, "max_position_embeddings") / trained
-
-    def pair_that_makes(turns: float) -> float:
-        return pairs * math.log(trained / (math.tau * turns), _theta(settings))
-
-    first, last = pair_that_makes(settings.get("beta_fast") or 32), pair_that_makes(settings.get("beta_slow") or 1)
-    if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    share = (np.arange(pairs, dtype=np.float64) - first) / (last - first or 0.001)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    weights = settings.get("mscale"), settings.get("mscale_all_dim")
-    magnitude = gain(weights[0]) / gain(weights[1]) if weights[0] and weights[1] else gain(1)
-    return _slow_down(frequencies, factor, share), settings.get("attention_factor", magnitude)
-
-
-# Each gives the scaled frequencies, and the magnitude of the cosines and sines.
-_SCALINGS: dict[str, Callable[[_Frequencies, _Settings], tuple[_Frequencies, float]]] = {
-    "default": lambda frequencies, _: (frequencies, 1.0),
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
-}
+def logn_table(positions: int, trained_length: int, *, device: Any = None) -> Array:
+    """The usual value of `logn`: max(1, ln(p + 1) / ln(trained_length)) for each position p, on a torch device."""
+    check_positive("positions", positions)
+    table = np.empty(positions, np.float32)
+    _core.fill_logn_table(table, trained_length)
+    return on_device(table, device)

@@ -1,3 +1,5 @@
+"""The tables of RoPE, ALiBi and logn, against transformers' own and against their formulas."""
+
 import math
 
 import pytest
@@ -8,34 +10,51 @@ from oracle import assert_accurate, indices, operands
 
 MODEL = {"hidden_size": 256, "num_attention_heads": 4, "max_position_embeddings": 512}
 TRAINED = {"original_max_position_embeddings": 128}
+FACTORS = {"short_factor": [1 + i / 32 for i in range(32)], "long_factor": [1.0 + i for i in range(32)]}
 SCALINGS = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 4.0},
     {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5},
+    {"rope_type": "dynamic", "factor": 2.0},
+    {"rope_type": "dynamic", "factor": 3.0, "partial_rotary_factor": 0.25},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED},
     {"rope_type": "yarn", "factor": 4.0, **TRAINED},
+    {"rope_type": "yarn", "factor": None, **TRAINED},
     {"rope_type": "yarn", "factor": 4.0, "truncate": False, "beta_fast": 8.0, "beta_slow": 2.0, **TRAINED},
     {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 1.3, **TRAINED},
+    {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, **TRAINED},
     {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5, **TRAINED},
+    {"rope_type": "longrope", **FACTORS, **TRAINED},
+    {"rope_type": "longrope", "factor": 2.0, **FACTORS, **TRAINED},
+    {"rope_type": "longrope", "attention_factor": 1.5, **FACTORS, **TRAINED},
 ]
 
 
-@pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: "-".join(map(str, scaling.values())))
-def test_the_table_equals_that_of_transformers_in_both_spellings(scaling):
+@pytest.mark.parametrize("length", [128, 129, 700])  # within the trained length, just past it, and past the longest
+@pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
+def test_the_table_equals_that_of_transformers_in_both_spellings(scaling, length):
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     config = llama.LlamaConfig(**MODEL, rope_parameters={**scaling, "rope_theta": 5e4})
-    table = foveal.Rope.from_config(config).table
-    for column, expected in enumerate(llama.LlamaRotaryEmbedding(config)(table, torch.arange(512)[None])):
-        # transformers computes angles of up to 512 in float32.
-        torch.testing.assert_close(table[..., column], expected[0].chunk(2, -1)[0], rtol=0, atol=512 * 2**-22)
+    table = foveal.Rope.from_config(config, positions=length).table
+    for column, expected in enumerate(llama.LlamaRotaryEmbedding(config)(table, torch.arange(length)[None])):
+        # transformers computes the angles in float32.
+        torch.testing.assert_close(table[..., column], expected[0].chunk(2, -1)[0], rtol=0, atol=length * 2**-22)
 
     old = {"type" if name == "rope_type" else name: value for name, value in scaling.items()}
-    assert torch.equal(foveal.Rope.from_config({**MODEL, "rope_theta": 5e4, "rope_scaling": old}).table, table)
+    longer = foveal.Rope.from_config({**MODEL, "rope_theta": 5e4, "rope_scaling": old}, positions=800, length=length)
+    assert torch.equal(longer.table[:length], table)
+
+
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_early_phi3_configs_mean_longrope(name):
+    old = MODEL | TRAINED | {"rope_theta": 1e4, "rope_scaling": {"type": name, **FACTORS}}
+    new = MODEL | {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **FACTORS, **TRAINED}}
+    assert torch.equal(foveal.Rope.from_config(old).table, foveal.Rope.from_config(new).table)
 
 
 def test_late_positions_are_exact():
-    table = foveal.Rope.from_config({"head_dim": 6, "rope_theta": 10.0}, positions=1_000_000).table
-    angle = 999_999 * 10 ** (-1 / 3)
+    table = foveal.Rope.from_config({"head_dim": 6, "rope_theta": 10.0}, positions=1_000_001).table
+    angle = 1_000_000 * 10 ** (-1 / 3)
     assert table[-1, 1].tolist() == pytest.approx([math.cos(angle), math.sin(angle)], abs=1e-7)
 
 
@@ -58,9 +77,13 @@ def test_layer_types_have_their_own_tables(config):
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"rope_scaling": {"type": "dynamic"}}, {}, "rope_type is 'dynamic'; use one of default, linear, llama3, yarn"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, {}, "rope_type is 'longrope'"),
-        ({"rope_scaling": {"mrope_section": [8, 12, 12]}}, {}, "mrope_section"),
+        ({"rope_scaling": {"type": "spiral"}}, {}, "rope_type is 'spiral'; use one of default, .*longrope"),
+        ({"rope_scaling": {"type": "longrope"}}, {}, "no short_factor"),
+        ({"rope_scaling": {"type": "longrope", **FACTORS}, "head_dim": 32}, {}, "short_factors has 32 entries"),
+        ({"rope_scaling": {"type": "linear", "factor": -1}}, {}, "factor is -1"),
+        ({"rope_scaling": {"type": "mrope"}}, {}, "no mrope_section"),
+        ({"rope_scaling": {"mrope_section": [8, 8, 8]}}, {}, r"mrope_section is \[8, 8, 8\].* 32 pairs"),
+        ({"rope_scaling": {"mrope_section": [8, 12, 12]}, "model_type": "ernie4_5_vl"}, {}, "mrope_interleaved"),
         ({"rope_scaling": {"type": "linear"}}, {}, "no factor"),
         ({"rope_theta": None}, {}, "no rope_theta"),
         ({}, {"positions": 0}, "positions is 0"),
@@ -88,3 +111,14 @@ def test_a_host_table_rotates_q_and_the_new_k_on_any_device(backend, style):
     out = foveal.cached_attention(q, k, v, cache, rope=rope)
     torch.testing.assert_close(cache.k, rotated(k))
     assert_accurate(out, rotated(q), rotated(k), v, causal=True)
+
+
+def test_the_logn_table():
+    assert foveal.logn_table(16, trained_length=4)[[0, 3, 7, 15]].tolist() == [1, 1, 1.5, 2]
+
+
+def test_ranks_share_the_slopes_of_the_whole_model():
+    shards = [foveal.Alibi.for_heads(3, rank=rank, ranks=4).slopes for rank in range(4)]
+    assert torch.equal(torch.cat(shards), foveal.Alibi.for_heads(12).slopes)
+    with pytest.raises(ValueError, match="rank is 4"):
+        foveal.Alibi.for_heads(3, rank=4, ranks=4)

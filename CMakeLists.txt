@@ -26,14 +26,20 @@ endif()
 add_library(foveal STATIC
   src/core/errors.cpp
   src/core/foveal.cpp
+  src/core/limits.cpp
   src/core/lower.cpp
   src/core/tables.cpp
   src/core/tensor.cpp
   src/core/tensor_checks.cpp
   src/core/validate.cpp
+  src/core/validate_cache.cpp
+  src/core/validate_options.cpp
   src/core/values.cpp
   src/reference/elements.cpp
-  src/reference/reference.cpp)
+  src/reference/reference.cpp
+  src/reference/scores.cpp
+  src/reference/sequence.cpp
+  src/reference/tokens.cpp)
 add_library(foveal::foveal ALIAS foveal)
 target_compile_features(foveal PUBLIC cxx_std_20)
 target_include_directories(foveal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)

@@ -38,19 +38,25 @@ void check_alignment(const char* name, const void* memory, std::uintptr_t bytes)
   }
 }
 
+rules::Problem problem_of(const Call& call, const Sizes& sizes) {
+  const rules::Problem problem = lower(call, sizes);
+  check_fixed_lengths(problem);
+  return problem;
+}
+
 void attend(const Call& call, const Context& context) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kRun);
   const Family family = choose_family(context.backend, device);
   if (is_empty(call.tensors.out)) return;
 
-  const rules::Problem problem = lower(call, sizes);
+  const rules::Problem problem = problem_of(call, sizes);
   if (family == Family::kCuda) {
     check_alignment("workspace", context.workspace, 16);
     check_alignment("state", context.state, alignof(int));
     return cuda::attend(problem, device, context);
   }
-  check_values(call, problem);
+  check_values(call, sizes, problem);
   return family == Family::kCpu ? cpu::attend(problem) : reference::attend(call);
 }
 
@@ -58,7 +64,7 @@ std::size_t workspace_bytes(const Call& call, const Context& context) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kPlan);
   if (choose_family(context.backend, device) != Family::kCuda || is_empty(call.tensors.out)) return 0;
-  return cuda::workspace_bytes(lower(call, sizes), device, context);
+  return cuda::workspace_bytes(problem_of(call, sizes), device, context);
 }
 
 std::string explain(const Call& call, const Context& context) {
@@ -67,7 +73,7 @@ std::string explain(const Call& call, const Context& context) {
   const Family family = choose_family(context.backend, device);
   if (is_empty(call.tensors.out)) return join("nothing to run: out has shape ", shape_of(call.tensors.out));
 
-  const rules::Problem problem = lower(call, sizes);
+  const rules::Problem problem = problem_of(call, sizes);
   std::string text = family == Family::kCuda  ? cuda::explain(problem, device, context)
                      : family == Family::kCpu ? cpu::explain(problem)
                                               : "reference: float64 loops";

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 
+#include "core/limits.h"
 #include "rules/sequence.h"
 
 namespace foveal::core {
@@ -13,7 +14,8 @@ using rules::Element;
 using rules::Problem;
 using rules::View;
 
-static_assert(kBadLength == rules::kBadLength && kBadPage == rules::kBadPage && kBadPosition == rules::kBadPosition);
+static_assert(kBadLength == rules::kBadLength && kBadPage == rules::kBadPage && kBadPosition == rules::kBadPosition &&
+              kBadBeam == rules::kBadBeam);
 static_assert(kMaxPartials == rules::MergeProblem::kMaxParts);
 
 Element element_of(DType dtype) {
@@ -69,16 +71,27 @@ rules::Indices indices_of(const Tensor& tensor) {
   return {reinterpret_cast<const int*>(address_if_given(tensor)), stride_of(tensor, -1)};
 }
 
-Limit tightest(Limit limit, std::optional<std::int64_t> bound, const char* bound_name, std::int64_t mask_size) {
-  if (bound && *bound < limit.tokens) limit = {*bound, bound_name};
-  if (mask_size != 1 && mask_size < limit.tokens) limit = {mask_size, "the shape of mask"};
-  return limit;
+// The last axes are [B, S], or [T] if packed. One more may stand before them.
+rules::TokenIndices token_indices_of(const Tensor& tensor, bool packed) {
+  return {indices_of(tensor).data, packed ? 0 : stride_of(tensor, -2), stride_of(tensor, -1),
+          stride_of(tensor, packed ? -2 : -3)};
+}
+
+View scores_view(const Tensor& mask) { return view_of(mask, -4, -2, -3, -1); }
+View heads_view(const Tensor& tensor) { return view_of(tensor, kNoAxis, kNoAxis, kHeadAxis, kChannelAxis); }
+
+// An empty mask limits every sequence to no scores, and kernels must not read it.
+bool has_entries(const Tensor& mask) { return mask && !is_empty(mask); }
+
+int at_most_max_tokens(std::optional<std::int64_t> count) {
+  return int(min<i64>(count.value_or(kMaxTokens), kMaxTokens));
 }
 
 void lower_queries(const Call& call, const Sizes& sizes, Problem& p) {
   const Sequences& sequences = call.options.sequences;
   p.features.element = element_of(call.tensors.q.dtype);
-  p.features.ragged = sequences.q_offsets || sequences.q_lengths || call.cache != nullptr;
+  p.features.ragged = sequences.q_offsets || sequences.q_lengths || sequences.kv_lengths || call.cache != nullptr;
+  p.features.invariant = call.options.batch_invariant;
   p.batch = int(sizes.batch);
   p.heads = int(sizes.heads);
   p.kv_heads = int(sizes.kv_heads);
@@ -89,21 +102,27 @@ void lower_queries(const Call& call, const Sizes& sizes, Problem& p) {
   p.out = tokens_view(call.tensors.out);
   p.lse = lse_view(call.tensors.lse);
   p.q_rows = int(sizes.q_rows);
-  p.max_q_len = int(query_limit(call, sizes.q_rows).tokens);
+  p.max_q_len = int(query_limit(call, sizes).tokens);
   p.q_offsets = indices_of(sequences.q_offsets);
   p.q_lengths = indices_of(sequences.q_lengths);
 }
 
-void lower_keys(const Call& call, Problem& p) {
-  const Tensor& offsets = call.options.sequences.kv_offsets;
+void lower_keys(const Call& call, const Sizes& sizes, Problem& p) {
+  p.kv_rows = int(sizes.kv_rows);
+  p.max_kv_len = int(key_limit(call, sizes).tokens);
+  p.kv_offsets = indices_of(call.options.sequences.kv_offsets);
+  p.kv_lengths = indices_of(call.options.sequences.kv_lengths);
+  if (call.cache != nullptr) return;
   p.k = tokens_view(call.tensors.k);
   p.v = tokens_view(call.tensors.v);
-  p.kv_offsets = offsets ? indices_of(offsets) : p.q_offsets;
   p.lengths_include_new = true;
-  if (p.q_offsets && !offsets) p.max_kv_len = min(p.max_kv_len, p.max_q_len);
+  if (p.q_offsets && !p.kv_offsets) {
+    p.kv_offsets = p.q_offsets;
+    p.max_kv_len = min(p.max_kv_len, p.max_q_len);
+  }
 }
 
-void lower_cache(const KVCache& cache, const Tensors& tensors, Problem& p) {
+void lower_cache(const KVCache& cache, const Tensors& tensors, const Sizes& sizes, Problem& p) {
   p.k = tokens_view(cache.k);
   p.v = tokens_view(cache.v);
   p.new_k = optional_tokens_view(tensors.k);
@@ -111,7 +130,15 @@ void lower_cache(const KVCache& cache, const Tensors& tensors, Problem& p) {
   p.cache_lengths = indices_of(cache.lengths);
   p.left_padding = indices_of(cache.left_padding);
   p.lengths_include_new = cache.lengths_include_new || !tensors.k;
+  p.features.own_new_len = sizes.own_new_len;
+  p.features.latent = sizes.latent;
+  p.features.cyclic = cache.ring.has_value();
+  p.cache.new_rows = int(sizes.new_rows);
+  p.cache.ring_start = int(sizes.ring_start);
+  p.cache.ring_size = int(sizes.ring_size);
+}
 
+void lower_pages(const KVCache& cache, Problem& p) {
   const Tensor& table = cache.page_table;
   const auto page_size = u32(cache.k.shape[1]);
   p.features.paged = bool(table);
@@ -122,24 +149,88 @@ void lower_cache(const KVCache& cache, const Tensors& tensors, Problem& p) {
                   .page_size = int(page_size),
                   .page_shift = std::has_single_bit(page_size) ? std::countr_zero(page_size) : -1,
                   .pages = int(cache.k.shape[0])};
+
+  p.features.two_tables = bool(cache.v_page_table);
+  p.cache.v_table = indices_of(cache.v_page_table).data;
+  p.cache.v_sequence_stride = stride_of(cache.v_page_table, -2);
+  p.cache.v_entry_stride = stride_of(cache.v_page_table, -1);
+
+  if (!has_entries(cache.second_k)) return;
+  p.features.two_pools = true;
+  p.cache.second_k = static_cast<char*>(cache.second_k.data);
+  p.cache.second_v = static_cast<char*>(cache.second_v.data);
+  p.cache.second_pages = int(cache.second_k.shape[0]);
+  if (p.page_table.pages > 1) return;
+  // The pools share their strides, which the first is too small to show.
+  const auto laid_out_like = [](View first, const Tensor& second) {
+    View view = tokens_view(second);
+    view.data = first.data;
+    return view;
+  };
+  p.k = laid_out_like(p.k, cache.second_k);
+  p.v = laid_out_like(p.v, cache.second_v);
 }
 
-// A window stays a bound even while the sequences are shorter, so that outgrowing it needs no new kernel.
-void lower_mask(const Call& call, Problem& p) {
-  const Mask& mask = call.options.mask;
-  const Causal causal = mask.causal.value_or(call.cache != nullptr ? Causal::kBottomRight : Causal::kNone);
-  const auto reach = [](std::optional<std::int64_t> side) {
-    return int(min<i64>(side.value_or(kMaxTokens), kMaxTokens));
-  };
-  p.top_left = causal == Causal::kTopLeft;
-  p.reach_left = reach(mask.window.left);
-  p.reach_right = causal == Causal::kNone ? reach(mask.window.right) : 0;
-  if (p.max_q_len <= 1 && !p.top_left) p.reach_right = kMaxTokens;  // no key comes after a lone query
-  p.features.left_bound = p.reach_left < kMaxTokens;
-  p.features.right_bound = p.reach_right < kMaxTokens;
+void lower_beams(const Beams& beams, Problem& p) {
+  p.cache.beam_width = int(size_of(beams.indirection, -2));
+  p.features.beams = p.cache.beam_width > 1;
+  if (!p.features.beams) return;
+  p.cache.indirection = view_of(beams.indirection, -3, -1, -2, kNoAxis);
+  p.cache.prompt_lengths = indices_of(beams.prompt_lengths);
+}
 
-  p.features.mask = mask.dense ? element_of(mask.dense.dtype) : Element::kNone;
-  p.mask = view_of(mask.dense, -4, -2, -3, -1);
+void lower_rope(const Rope& rope, Problem& p) {
+  if (!rope.table) return;
+  p.features.rope = rope.style == Rope::Style::kGptj ? rules::RopeStyle::kGptj : rules::RopeStyle::kNeox;
+  p.features.own_positions = rope.positions || rope.offsets || rope.table.rank == 4;
+  p.rope_table = reinterpret_cast<const float*>(address_if_given(rope.table));
+  p.rope_positions = int(size_of(rope.table, -3));
+  p.rope_dim = 2 * int(size_of(rope.table, -2));
+  p.rope = {.first_channel = int(rope.first_channel),
+            .table_stride = stride_of(rope.table, -4),
+            .positions = token_indices_of(rope.positions, bool(p.q_offsets)),
+            .axes = indices_of(rope.axes),
+            .offsets = indices_of(rope.offsets),
+            .axis_count = rope.axes ? int(rope.positions.shape[0]) : 1};
+}
+
+void lower_inputs(const Call& call, Problem& p) {
+  const Inputs& given = call.options.inputs;
+  rules::InputRules& inputs = p.inputs;
+  inputs.q_bias = heads_view(given.q_bias);
+  inputs.q_norm = heads_view(given.q_norm);
+  if (call.tensors.k) {  // what a cache holds has had its turn
+    inputs.k_bias = heads_view(given.k_bias);
+    inputs.v_bias = heads_view(given.v_bias);
+    inputs.k_norm = heads_view(given.k_norm);
+  }
+  inputs.norm_epsilon = float(given.norm_epsilon);
+  inputs.logn = view_of(given.logn, kNoAxis, -1, kNoAxis, kNoAxis);
+  inputs.logn_positions = int(size_of(given.logn, -1));
+  p.features.input_bias =
+      inputs.q_bias.data != nullptr || inputs.k_bias.data != nullptr || inputs.v_bias.data != nullptr;
+  p.features.norm = inputs.q_norm.data != nullptr || inputs.k_norm.data != nullptr;
+  p.features.logn = bool(given.logn);
+}
+
+void lower_relative_bias(const RelativeBias& relative, Problem& p) {
+  const Tensor& table = relative.table;
+  if (!table) return;
+  rules::BiasRules& bias = p.bias;
+  p.features.relative = table.dtype == DType::kFloat64 ? Element::kFloat32 : element_of(table.dtype);  // see lower.h
+  p.features.buckets = relative.max_distance > 0;
+  if (!p.features.buckets) {
+    bias.table = scores_view(table);
+    bias.table_rows = int(table.shape[1]);
+    bias.table_keys = int(table.shape[2]);
+    return;
+  }
+  bias.table = heads_view(table);
+  bias.bidirectional = relative.bidirectional;
+  bias.buckets = int(table.shape[1]) / (relative.bidirectional ? 2 : 1);
+  bias.max_distance = int(relative.max_distance);
+  const int exact = bias.buckets / 2;
+  bias.buckets_per_octave = float((bias.buckets - exact) / std::log2(double(bias.max_distance) / exact));
 }
 
 void lower_score(const Options& options, Problem& p) {
@@ -147,17 +238,96 @@ void lower_score(const Options& options, Problem& p) {
   p.scale = float(score.scale ? *score.scale : 1 / std::sqrt(p.dim));
   p.softcap = float(score.softcap);
   p.sinks = view_of(score.sinks, kNoAxis, kNoAxis, -1, kNoAxis);
-  const bool float_mask = options.mask.dense && options.mask.dense.dtype != DType::kBool;
   p.features.softcap = p.softcap > 0;
-  p.features.logits = p.features.softcap || float_mask || p.scale <= 0;
+  if (score.alibi.slopes) {
+    p.features.alibi = true;
+    p.bias.slopes = view_of(score.alibi.slopes, -2, kNoAxis, -1, kNoAxis);
+    p.bias.slope_factor = score.alibi.scaled ? p.scale : 1;
+    p.bias.symmetric = score.alibi.symmetric;
+  }
+  lower_relative_bias(score.relative_bias, p);
+  const bool float_mask = options.mask.dense && options.mask.dense.dtype != DType::kBool;
+  p.features.logits = p.features.softcap || float_mask || p.features.biased() || p.scale <= 0;
 }
 
-void lower_rope(const Rope& rope, Problem& p) {
-  if (!rope.table) return;
-  p.features.rope = rope.style == Rope::Style::kGptj ? rules::RopeStyle::kGptj : rules::RopeStyle::kNeox;
-  p.rope_table = reinterpret_cast<const float*>(address_if_given(rope.table));
-  p.rope_positions = int(rope.table.shape[0]);
-  p.rope_dim = 2 * int(rope.table.shape[1]);
+// A window or a chunk stays a bound even while the sequences are shorter, so that outgrowing it needs no new kernel.
+void lower_left_bound(const Call& call, Problem& p) {
+  const Mask& mask = call.options.mask;
+  rules::Features& f = p.features;
+  p.reach_left = mask.window.left ? at_most_max_tokens(*mask.window.left - mask.sink_tokens) : kMaxTokens;
+  p.pattern.chunk = at_most_max_tokens(mask.chunk);
+  f.chunked = p.pattern.chunk < kMaxTokens;
+  const bool bounded = p.reach_left < kMaxTokens || f.chunked;
+
+  const bool uses_positions = f.rope != rules::RopeStyle::kNone || f.logn || f.biased();
+  f.shift = call.cache != nullptr && call.cache->position_shift && uses_positions;
+  // A ring keeps sink tokens apart even with no bound, and a shift needs the keys renumbered even with no sink tokens.
+  f.sink_tokens = (mask.sink_tokens > 0 && (bounded || f.cyclic)) || (f.shift && bounded);
+  p.pattern.sink_tokens = f.sink_tokens ? int(mask.sink_tokens) : 0;
+  f.left_bound = bounded || f.sink_tokens;
+}
+
+void lower_right_bound(const Call& call, Problem& p) {
+  const Mask& mask = call.options.mask;
+  const Causal causal = mask.causal.value_or(call.cache != nullptr ? Causal::kBottomRight : Causal::kNone);
+  p.top_left = causal == Causal::kTopLeft;
+  const bool ends_at_query = causal != Causal::kNone || mask.chunk || mask.block_sparse;
+  p.reach_right = ends_at_query ? 0 : at_most_max_tokens(mask.window.right);
+  // No key comes after a lone query, but that it is alone depends on its batch mates.
+  const bool lone_query = p.max_q_len <= 1 && !p.top_left && !p.features.invariant;
+  if (lone_query || mask.tree.words) p.reach_right = kMaxTokens;
+  p.features.right_bound = p.reach_right < kMaxTokens;
+
+  if (!mask.prefix_lengths || !p.features.right_bound) return;
+  p.features.prefix = p.features.ragged = true;
+  p.pattern.prefix_lengths = indices_of(mask.prefix_lengths);
+}
+
+void lower_blocks(const Mask& mask, Problem& p) {
+  rules::PatternRules& pattern = p.pattern;
+  if (mask.block_sparse && mask.block_sparse->vertical_stride > 1) {
+    const BlockSparse& sparse = *mask.block_sparse;
+    p.features.block_sparse = true;
+    pattern.block_size = int(sparse.block_size);
+    pattern.local_blocks = int(sparse.local_blocks);
+    pattern.vertical_stride = int(sparse.vertical_stride);
+    pattern.head_step = int(sparse.head_step % sparse.vertical_stride);
+  }
+  if (has_entries(mask.block_map.keep)) {
+    p.features.block_map = true;
+    pattern.block_map = scores_view(mask.block_map.keep);
+    pattern.map_rows = int(mask.block_map.rows);
+    pattern.map_keys = int(mask.block_map.keys);
+  }
+}
+
+void lower_bits(const Mask& mask, Problem& p) {
+  rules::PatternRules& pattern = p.pattern;
+  if (const BitMask& bits = mask.bits; has_entries(bits.words)) {
+    const bool fragments = bits.layout == BitMask::Layout::kTensorRtLlm;
+    p.features.bits = fragments ? rules::BitLayout::kFragments : rules::BitLayout::kRows;
+    if (bits.first_rows) p.features.ragged = true;
+    pattern.bits = scores_view(bits.words);
+    pattern.bit_words = at_most_max_tokens(size_of(bits.words, -1));
+    pattern.bit_rows = fragments ? int(bits.words.shape[0]) : 0;
+    pattern.first_bit_rows = indices_of(bits.first_rows);
+  }
+  if (const Tree& tree = mask.tree; has_entries(tree.words)) {
+    p.features.tree = true;
+    pattern.tree = view_of(tree.words, -3, -2, kNoAxis, -1);
+    pattern.tree_words = at_most_max_tokens(size_of(tree.words, -1));
+    pattern.depths = token_indices_of(tree.depths, bool(p.q_offsets));
+  }
+}
+
+void lower_mask(const Call& call, Problem& p) {
+  const Mask& mask = call.options.mask;
+  lower_left_bound(call, p);
+  lower_right_bound(call, p);
+  lower_blocks(mask, p);
+  lower_bits(mask, p);
+  p.features.mask = mask.dense ? element_of(mask.dense.dtype) : Element::kNone;
+  p.mask = scores_view(mask.dense);
 }
 
 // Packed rows and no sequence: every row becomes zero. Kernels see one empty sequence, since the only offset has a
@@ -177,18 +347,6 @@ rules::MergePart merge_part(const Partial& part) {
 
 }  // namespace
 
-Limit query_limit(const Call& call, std::int64_t q_rows) {
-  const Options& options = call.options;
-  return tightest({q_rows, "the shape of q"}, options.sequences.max_q_len, "max_q_len",
-                  size_of(options.mask.dense, -2));
-}
-
-Limit key_limit(const Call& call, std::int64_t kv_rows) {
-  const Options& options = call.options;
-  return tightest({kv_rows, call.cache != nullptr ? "the capacity of the cache" : "the shape of k"},
-                  options.sequences.max_kv_len, "max_kv_len", size_of(options.mask.dense, -1));
-}
-
 Problem lower(const Call& call, const Sizes& sizes) {
   Problem p{};
   lower_queries(call, sizes, p);
@@ -196,16 +354,16 @@ Problem lower(const Call& call, const Sizes& sizes) {
     lower_no_sequences(p);
     return p;
   }
-  p.kv_rows = int(sizes.kv_rows);
-  p.max_kv_len = int(key_limit(call, sizes.kv_rows).tokens);
+  lower_keys(call, sizes, p);
   if (call.cache != nullptr) {
-    lower_cache(*call.cache, call.tensors, p);
-  } else {
-    lower_keys(call, p);
+    lower_cache(*call.cache, call.tensors, sizes, p);
+    lower_pages(*call.cache, p);
+    lower_beams(call.cache->beams, p);
   }
-  lower_mask(call, p);
-  lower_score(call.options, p);
   lower_rope(call.options.rope, p);
+  lower_inputs(call, p);
+  lower_score(call.options, p);
+  lower_mask(call, p);  // last, since what it keeps depends on the rest
   return p;
 }
 

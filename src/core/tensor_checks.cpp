@@ -17,6 +17,7 @@ std::ostream& operator<<(std::ostream& out, Expected expected) {
   for (const Axis& axis : expected.shape) {
     out << separator << axis.name;
     if (axis.size != Axis::kAnySize) out << " = " << axis.size;
+    if (axis.or_one && axis.size != 1) out << " or 1";
     separator = ", ";
   }
   return out << ']';
@@ -40,7 +41,9 @@ void check_rank(const char* name, const Tensor& tensor, std::span<const Axis> sh
   }
 }
 
-bool fits(std::int64_t size, Axis axis) { return axis.size == Axis::kAnySize ? size >= 0 : size == axis.size; }
+bool fits(std::int64_t size, Axis axis) {
+  return axis.size == Axis::kAnySize ? size >= 0 : size == axis.size || (axis.or_one && size == 1);
+}
 
 }  // namespace
 
@@ -97,6 +100,26 @@ void check_range(const char* name, std::int64_t value, std::int64_t least, std::
 void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most) {
   if (count < least || count > most) {
     refuse(name, " has ", count, " ", unit, "; it must have from ", least, " to ", most);
+  }
+}
+
+void check_optional_bound(const char* name, std::optional<std::int64_t> bound, std::int64_t least) {
+  if (bound && *bound < least)
+    refuse(name, " is ", *bound, "; it must be at least ", least, ", or absent for no bound");
+}
+
+void check_companion(const char* name, const Tensor& tensor, const char* needed_name, const Tensor& needed) {
+  if (tensor && !needed) refuse(name, " is given without ", needed_name, "; pass both, or leave it out");
+}
+
+void check_contiguous(const char* name, const Tensor& tensor, int last_axes) {
+  if (is_empty(tensor)) return;
+  std::int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= max(tensor.rank - last_axes, 0); --axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != stride) {
+      refuse(name, " has shape ", shape_of(tensor), " and strides ", strides_of(tensor), "; it must be contiguous");
+    }
+    stride *= tensor.shape[axis];
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 
 #include "foveal/foveal.h"
@@ -55,12 +56,18 @@ class DTypes {
   unsigned bits_ = 0;
 };
 
+// TensorChecks lets float64 pass only for the reference backend.
+constexpr DTypes kFloats{DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
+constexpr DTypes kWideFloats{DType::kFloat32, DType::kFloat64};
+constexpr DTypes kIndexTypes{DType::kInt32};
+
 // One axis of the shape that a tensor must have.
 struct Axis {
   static constexpr std::int64_t kAnySize = -1;
 
   const char* name;
   std::int64_t size = kAnySize;
+  bool or_one = false;  // it may broadcast
 };
 
 // `explain` and `workspace_bytes` only plan, so their tensors need no memory.
@@ -75,6 +82,11 @@ class TensorChecks {
   void check(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const;
   void check(const char* name, const Tensor& tensor, DTypes dtypes, std::initializer_list<Axis> shape) const {
     check(name, tensor, dtypes, std::span(shape.begin(), shape.size()));
+  }
+  // The first axis is the batch, which a packed tensor lacks.
+  void check_batched(bool packed, const char* name, const Tensor& tensor, DTypes dtypes,
+                     std::initializer_list<Axis> shape) const {
+    check(name, tensor, dtypes, std::span(shape.begin() + (packed ? 1 : 0), shape.end()));
   }
   // The tensor may lack leading axes, and any axis may have size 1.
   void check_broadcast(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const;
@@ -94,6 +106,12 @@ constexpr std::int64_t kMaxCount = kMaxTokens - 1;
 // Of an option, and of a tensor's extent.
 void check_range(const char* name, std::int64_t value, std::int64_t least, std::int64_t most);
 void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most);
+void check_optional_bound(const char* name, std::optional<std::int64_t> bound, std::int64_t least = 0);
+
+// `tensor` means nothing without `needed`.
+void check_companion(const char* name, const Tensor& tensor, const char* needed_name, const Tensor& needed);
+
+void check_contiguous(const char* name, const Tensor& tensor, int last_axes = Tensor::kMaxRank);
 
 // No two elements of a tensor that is written may share an address.
 void check_writable(const char* name, const Tensor& tensor);

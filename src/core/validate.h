@@ -9,10 +9,12 @@
 
 namespace foveal::core {
 
-// The sizes that a call's tensors agree on.
+// What a call's tensors agree on. Each is as in rules::Problem.
 struct Sizes {
   std::int64_t batch, heads, kv_heads, dim, v_dim;
-  std::int64_t q_rows, kv_rows;  // as in rules::Problem
+  std::int64_t q_rows, kv_rows, new_rows;
+  std::int64_t ring_start, ring_size;
+  bool own_new_len, latent;
 };
 
 Sizes validate(const Call& call, Backend backend, Purpose purpose);

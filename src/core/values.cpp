@@ -1,14 +1,18 @@
 #include "core/values.h"
 
 #include "core/errors.h"
-#include "core/lower.h"
+#include "core/limits.h"
 #include "rules/address.h"
+#include "rules/inputs.h"
+#include "rules/rope.h"
 #include "rules/visibility.h"
 
 namespace foveal::core {
 namespace {
 
+using rules::Half;
 using rules::Problem;
+using rules::Sequence;
 
 i64 packed_length(const char* name, rules::Indices offsets, int index, const char* tensor, int rows) {
   int fault = 0;
@@ -27,66 +31,200 @@ void check_length(const char* name, int index, i64 length, const char* unit, Lim
   }
 }
 
-void check_cached_length(const Call& call, const Problem& p, int index, i64 q_len) {
-  const i64 stored = p.cache_lengths[index], added = p.lengths_include_new ? 0 : q_len;
-  const Limit limit = key_limit(call, p.kv_rows);
+i64 checked_q_len(const Problem& p, int index, Limit limit) {
+  const i64 length = p.q_offsets   ? packed_length("q_offsets", p.q_offsets, index, "q", p.q_rows)
+                     : p.q_lengths ? p.q_lengths[index]
+                                   : p.q_rows;
+  check_length(p.q_offsets ? "q_offsets" : p.q_lengths ? "q_lengths" : "q", index, length, "queries", limit);
+  return length;
+}
+
+// Of the call's own k, which has `rows`.
+i64 checked_k_len(const Call& call, const Problem& p, int index, int rows, Limit limit) {
+  const char* name = p.kv_lengths ? "kv_lengths" : call.options.sequences.kv_offsets ? "kv_offsets" : "q_offsets";
+  const i64 length = p.kv_offsets   ? packed_length(name, p.kv_offsets, index, "k", rows)
+                     : p.kv_lengths ? p.kv_lengths[index]
+                                    : rows;
+  check_length(name, index, length, "keys", limit);
+  return length;
+}
+
+void check_cached_length(const Problem& p, int index, i64 new_len, Limit limit) {
+  const i64 stored = p.cache_lengths[index], added = p.lengths_include_new ? 0 : new_len;
   if (stored < 0) refuse("cache.lengths[", index, "] is ", stored, "; it must be at least 0");
   if (stored + added > limit.tokens) {
     refuse("cache.lengths[", index, "] is ", stored, ", and the call adds ", added, "; ", limit.source,
            " allows at most ", limit.tokens, " keys");
   }
-  if (p.new_k.data != nullptr && stored + added < q_len) {
-    refuse("cache.lengths[", index, "] is ", stored, "; with lengths_include_new it must be at least ", q_len,
+  if (p.new_k.data != nullptr && stored + added < new_len) {
+    refuse("cache.lengths[", index, "] is ", stored, "; with lengths_include_new it must be at least ", new_len,
            ", the count of new tokens");
   }
+  const int padding = p.left_padding ? p.left_padding[index] : 0, most = p.features.cyclic ? kMaxTokens : p.kv_rows;
+  if (padding < 0 || padding > most) {
+    refuse("cache.left_padding[", index, "] is ", padding, "; it must be from 0 to ", most,
+           p.features.cyclic ? "" : ", the capacity of the cache");
+  }
+}
+
+void check_lengths(const Call& call, const Sizes& sizes, const Problem& p, int index) {
+  const i64 q_len = checked_q_len(p, index, query_limit(call, sizes));
+  if (call.cache == nullptr) {
+    checked_k_len(call, p, index, p.kv_rows, key_limit(call, sizes));
+  } else {
+    const int rows = p.cache.new_rows;
+    const i64 new_len = p.features.own_new_len ? checked_k_len(call, p, index, rows, {rows, "the shape of k"}) : q_len;
+    check_cached_length(p, index, new_len, key_limit(call, sizes));
+  }
+  if (p.features.prefix && p.pattern.prefix_lengths[index] < 0) {
+    refuse("prefix_lengths[", index, "] is ", p.pattern.prefix_lengths[index], "; it must be at least 0");
+  }
+  if (const rules::Indices& first = p.pattern.first_bit_rows;
+      first && (first[index] < 0 || first[index] + q_len > p.pattern.bit_rows)) {
+    refuse("bits.first_rows[", index, "] is ", first[index], "; it must be from 0 to ", p.pattern.bit_rows - q_len,
+           ", for the sequence's ", q_len, " queries to lie within bits.words");
+  }
+}
+
+// A sequence with good lengths, as it would be if the ring and every table were long enough.
+Sequence unbounded_sequence(Problem p, int index) {
+  p.cache.ring_size = p.rope_positions = p.inputs.logn_positions = p.bias.table_rows = p.bias.table_keys = kMaxTokens;
+  return rules::sequence_of(p.features, p, index);
+}
+
+[[noreturn, gnu::cold]] void refuse_short_table(const Problem& p, const Sequence& s) {
+  const rules::Features f = p.features;
+  const int keys = s.keys.size() + (f.shift ? 0 : s.skipped);
+  const int aligned_queries = p.top_left ? s.q_len - s.keys.begin : keys;
+  const int queries = p.cache_lengths ? keys : aligned_queries;
+  const auto check = [&](const char* name, int held, const char* unit, int needed) {
+    if (held >= needed) return;
+    refuse(name, " has ", held, " ", unit, "; it must have at least ", needed, " for sequence ", s.index);
+  };
+  if (f.rope != rules::RopeStyle::kNone && !f.own_positions) {
+    check("rope.table", p.rope_positions, "positions", max(keys, queries));
+  }
+  if (f.logn) check("logn", p.inputs.logn_positions, "positions", queries);
+  refuse("relative_bias.table has ", p.bias.table_rows, " query and ", p.bias.table_keys,
+         " key positions; it must have at least ", aligned_queries, " and ", keys, " for sequence ", s.index);
 }
 
 // The rules have found a fault in this sequence. Finds the value to blame.
-[[noreturn, gnu::cold]] void refuse_sequence(const Call& call, const Problem& p, int index) {
-  const i64 q_len = p.q_offsets   ? packed_length("q_offsets", p.q_offsets, index, "q", p.q_rows)
-                    : p.q_lengths ? p.q_lengths[index]
-                                  : p.q_rows;
-  check_length(p.q_offsets ? "q_offsets" : "q_lengths", index, q_len, "queries", query_limit(call, p.q_rows));
-
-  if (call.cache == nullptr) {
-    const char* name = call.options.sequences.kv_offsets ? "kv_offsets" : "q_offsets";
-    const i64 kv_len = packed_length(name, p.kv_offsets, index, "k", p.kv_rows);
-    const Limit limit = key_limit(call, p.kv_rows);
-    refuse(name, " gives sequence ", index, " a length of ", kv_len, "; ", limit.source, " allows from 0 to ",
-           limit.tokens, " keys");
+[[noreturn, gnu::cold]] void refuse_sequence(const Call& call, const Sizes& sizes, const Problem& p, int index) {
+  check_lengths(call, sizes, p, index);
+  const Sequence s = unbounded_sequence(p, index);
+  if (p.features.cyclic && rules::has_lost_tokens(p.features, p, s)) {
+    refuse("cache.lengths[", index, "] is ", p.cache_lengths[index], ", and a ring of ", p.cache.ring_size,
+           " slots has overwritten tokens that the first query sees; use a larger ring, or a window or chunk that fits "
+           "it");
   }
-
-  check_cached_length(call, p, index, q_len);
-  const int padding = p.left_padding ? p.left_padding[index] : 0;
-  if (padding < 0 || padding > p.kv_rows) {
-    refuse("cache.left_padding[", index, "] is ", padding, "; it must be from 0 to ", p.kv_rows,
-           ", the capacity of the cache");
-  }
-  const i64 positions = p.cache_lengths[index] + (p.lengths_include_new ? 0 : q_len) - padding;
-  refuse("rope.table has ", p.rope_positions, " positions; it must have at least ", positions, " for sequence ", index);
+  refuse_short_table(p, s);
 }
 
-void check_pages(const Problem& p, const rules::Sequence& s, Range keys) {
-  for (int key = keys.begin; key < keys.end;) {
-    const rules::Slot slot = rules::slot_of(p.features, p, s, key);
-    if (!rules::exists(p.features, p, slot)) {
-      refuse("cache.page_table[", s.index, ", ", rules::page_index(p.page_table, key), "] is ", slot.page,
-             "; it must be at least 0 and below ", p.page_table.pages, ", the pages of cache.k");
+[[noreturn, gnu::cold]] void refuse_slot(const Problem& p, const Sequence& s, int index, rules::Slot slot, Half half) {
+  const rules::Features f = p.features;
+  const int place = rules::place_of(f, p, s, index);
+  if (rules::fault_of(f, slot) == rules::kBadBeam) {
+    const int width = p.cache.beam_width, request = s.index / width, beam = s.index % width;
+    refuse("cache.beams.indirection[", request, ", ", beam, ", ", place, "] is ",
+           *reinterpret_cast<const int*>(p.cache.indirection.row(request, place, beam)), "; it must be from 0 to ",
+           width - 1);
+  }
+  const char* table = f.two_tables && half == Half::kValue ? "cache.v_page_table[" : "cache.page_table[";
+  const std::string row = f.beams ? join("a beam of request ", s.index / p.cache.beam_width) : join(s.index);
+  refuse(table, row, ", ", rules::page_index(p.page_table, place), "] is ", slot.page,
+         "; it must be at least 0 and below ", p.page_table.pages, ", the pages of cache.k",
+         f.two_pools
+             ? join(", or have bit 31 set and the rest below ", p.cache.second_pages, ", those of cache.second_k")
+             : "");
+}
+
+Range used_keys(const Problem& p, const Sequence& s) {
+  return s.q_len > 0 ? rules::live_keys(p.features, p, s) : Range{0, 0};
+}
+
+// The slots that the call reads, and those that it writes.
+void check_slots(const Problem& p, const Sequence& s, Half half) {
+  const rules::Features f = p.features;
+  const Range live = used_keys(p, s);
+  for (int key = live.begin; key < live.end;) {
+    const rules::Slot slot = rules::slot_of(f, p, s, key, half);
+    if (!rules::exists(f, p, slot)) refuse_slot(p, s, s.index_of(f, key), slot, half);
+    key += rules::run_from(f, p, s, key, slot);
+  }
+  if (p.new_k.data == nullptr) return;
+  for (int token = 0; token < s.new_len; ++token) {
+    if (!rules::is_stored(f, p, s, token)) continue;
+    const rules::Slot slot = rules::new_slot_of(f, p, s, token, half);
+    if (!rules::exists(f, p, slot)) refuse_slot(p, s, s.first_new_index() + token, slot, half);
+  }
+}
+
+void check_depths(const Problem& p, const Sequence& s) {
+  for (int row = 0; row < s.q_len; ++row) {
+    if (rules::depth_of(p.features, p, s, row) >= 0) continue;
+    refuse("tree.depths gives query ", row, " of sequence ", s.index, " a depth of ",
+           p.pattern.depths.at(s.index, s.q_start + row), "; it must be from 0 to ", s.q_len - 1);
+  }
+}
+
+void check_axes(const Problem& p) {
+  for (int pair = 0; pair < p.rope_dim / 2; ++pair) {
+    const int axis = p.rope.axes[pair];
+    if (axis >= 0 && axis < p.rope.axis_count) continue;
+    refuse("rope.axes[", pair, "] is ", axis, "; it must be at least 0 and below ", p.rope.axis_count,
+           ", the axes of rope.positions");
+  }
+}
+
+void check_rope_rows(const Problem& p, const Sequence& s, int position, int token) {
+  const rules::RopeRules& rope = p.rope;
+  for (int pair = 0; pair < (rope.axes ? p.rope_dim / 2 : 1); ++pair) {
+    if (rules::rope_row(p.features, p, s, position, token, pair) >= 0) continue;
+    const bool listed = rope.positions.data != nullptr;
+    const int given =
+        listed ? rope.positions.at(s.index, s.q_start + token, rope.axes ? rope.axes[pair] : 0) : position;
+    refuse(listed ? "rope.positions gives token " : "its place gives token ", token, " of sequence ", s.index,
+           " the position ", given, rope.offsets ? join(", to which rope.offsets adds ", rope.offsets[s.index]) : "",
+           "; rope.table has the positions from 0 to ", p.rope_positions - 1);
+  }
+}
+
+// Of every token that the call rotates.
+void check_positions(const Problem& p, const Sequence& s) {
+  const rules::Features f = p.features;
+  for (int row = 0; row < s.q_len; ++row) check_rope_rows(p, s, rules::query_position(f, p, s, row), row);
+  if (!p.cache_lengths || f.shift) {
+    const Range live = used_keys(p, s);
+    for (int key = live.begin; key < live.end; ++key) {
+      check_rope_rows(p, s, rules::key_position(f, p, s, key), s.index_of(f, key));
     }
-    key += rules::run_from(p.features, p, slot);
+  } else if (f.own_new_len) {
+    for (int token = 0; token < s.new_len; ++token) {
+      check_rope_rows(p, s, rules::new_key_position(f, p, s, token), token);
+    }
   }
 }
 
 }  // namespace
 
-void check_values(const Call& call, const Problem& p) {
-  if (!p.features.ragged) return;
+void check_fixed_lengths(const Problem& p) {
+  if (p.features.ragged) return;
+  const Sequence s = rules::sequence_of(p.features, p, 0);
+  if (!rules::fits_tables(p.features, p, s)) refuse_short_table(p, s);
+}
+
+void check_values(const Call& call, const Sizes& sizes, const Problem& p) {
+  const rules::Features f = p.features;
+  if (!f.ragged && !f.own_positions && !f.tree) return;
+  if (p.rope.axes) check_axes(p);
   for (int index = 0; index < p.batch; ++index) {
-    const rules::Sequence s = rules::sequence_of(p.features, p, index);
-    if (s.fault != 0) refuse_sequence(call, p, index);
-    if (!p.features.paged || s.q_len == 0) continue;
-    check_pages(p, s, rules::live_keys(p.features, p, s));
-    if (p.new_k.data != nullptr) check_pages(p, s, {s.first_new_key(), s.keys.end});
+    const Sequence s = rules::sequence_of(f, p, index);
+    if (s.fault != 0) refuse_sequence(call, sizes, p, index);
+    if (f.tree) check_depths(p, s);
+    if (f.own_positions) check_positions(p, s);
+    if (f.paged || f.beams) check_slots(p, s, Half::kKey);
+    if (f.two_tables) check_slots(p, s, Half::kValue);
   }
 }
 

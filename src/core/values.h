@@ -1,10 +1,15 @@
-// Lengths, offsets and page ids in host memory, which can be refused up front where a GPU can only report a fault.
+// What the rules would flag as a fault, refused up front where a GPU can only report it.
 #pragma once
 
-#include "core/backend.h"
+#include "core/validate.h"
 
 namespace foveal::core {
 
-void check_values(const Call& call, const rules::Problem& problem);
+// Without features.ragged the shapes alone tell whether the tables are long enough, and no kernel asks. Reads no
+// tensor.
+void check_fixed_lengths(const rules::Problem& problem);
+
+// Lengths, offsets, page ids, beams, depths and positions in host memory.
+void check_values(const Call& call, const Sizes& sizes, const rules::Problem& problem);
 
 }  // namespace foveal::core

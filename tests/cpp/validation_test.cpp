@@ -108,7 +108,6 @@ TEST_F(DenseRefusals, Scalars) {
 }
 
 TEST_F(DenseRefusals, Combinations) {
-  EXPECT_TRUE(refused(options.rope.table, zeros({5, 4, 2}), "only cached_attention takes it"));
   EXPECT_TRUE(refused(options.sequences.kv_offsets, ints({0, 2, 5}), "kv_offsets is given without q_offsets"));
   EXPECT_TRUE(refused(context.backend, Backend::kCudaHopper, "backend is cuda-hopper, but the tensors are on cpu"));
 }
@@ -162,13 +161,13 @@ class CachedRefusals : public Refusals {
 
 TEST_F(CachedRefusals, Arguments) {
   EXPECT_TRUE(refused(tensors.v, {}, "v is missing"));
-  EXPECT_TRUE(refused(tensors.k.shape[1], 1, "k has shape [2, 1, 2, 8]; it must be [B = 2, S = 2, Hkv = 2, D = 8]"));
+  EXPECT_TRUE(refused(tensors.k.shape[1], 1, "v has shape [2, 2, 2, 8]; it must be [B = 2, Sk = 1, Hkv = 2, Dv = 8]"));
   EXPECT_TRUE(refused(cache.lengths, {}, "cache.lengths is missing; it must be a tensor of shape [B = 2]"));
   EXPECT_TRUE(refused(cache.v.shape[0], 3, "cache.v has shape [3, 4, 2, 8]; it must be [pages = 4, page size = 4"));
   EXPECT_TRUE(refused(cache.k.strides[0], 0, "cache.k has shape [4, 4, 2, 8] and strides [0, 16, 8, 1]"));
   EXPECT_TRUE(refused(cache.page_table.shape[1], 1 << 27, "cache.page_table has 134217728 pages per sequence"));
   EXPECT_TRUE(refused(cache, {zeros({1, 9, 2, 8}), zeros({1, 9, 2, 8}), cache.lengths}, "a page for each of the 2"));
-  EXPECT_TRUE(refused(options.sequences.kv_offsets, ints({0, 2, 4}), "kv_offsets is given with a cache"));
+  EXPECT_TRUE(refused(options.sequences.kv_offsets, ints({0, 2, 4}), "kv_offsets is given without q_offsets"));
   EXPECT_TRUE(refused<TypeError>(cache.k.dtype, kFloat16, "cache.k has dtype float16; it must be float32"));
 }
 

@@ -1,0 +1,153 @@
+// The cache, and the tokens that a call appends to it.
+#include <limits>
+
+#include "core/errors.h"
+#include "core/validator.h"
+
+namespace foveal::core {
+namespace {
+
+constexpr std::int64_t kMaxPages = std::numeric_limits<int>::max();
+
+bool step_alike(const Tensor& a, const Tensor& b) {
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] > 1 && b.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
+bool is_view_of_first_channels(const Tensor& v, const Tensor& k) {
+  return v.data == k.data && step_alike(v, k) && size_of(v, kChannelAxis) <= size_of(k, kChannelAxis);
+}
+
+bool is_latent(const KVCache& cache, const Tensors& tensors) {
+  // With a table of its own, V is in other pages of the same pool.
+  if (cache.v_page_table || !is_view_of_first_channels(cache.v, cache.k)) return false;
+  if (cache.k.data != nullptr && !is_empty(cache.k)) return true;
+  // There are no addresses to go by.
+  return tensors.k ? !tensors.v : size_of(cache.v, kChannelAxis) < size_of(cache.k, kChannelAxis);
+}
+
+void check_laid_out_like(const char* name, const Tensor& second, const char* first_name, const Tensor& first) {
+  if (step_alike(second, first) || is_empty(second) || is_empty(first)) return;
+  refuse(name, " has strides ", strides_of(second), "; it must have those of ", first_name, ", ", strides_of(first));
+}
+
+}  // namespace
+
+void Validator::check_cache() {
+  const KVCache& cache = *cache_;
+  checks_.check("cache.k", cache.k, like_q(), {{"pages"}, {"page size"}, {"Hkv"}, dim()});
+  checks_.check("cache.v", cache.v, like_q(),
+                {{"pages", cache.k.shape[0]}, {"page size", cache.k.shape[1]}, {"Hkv", cache.k.shape[2]}, {"Dv"}});
+  take_kv_sizes("cache.k", cache.k, "cache.v", cache.v);
+  sizes_.latent = is_latent(cache, tensors_);
+  checks_.check("cache.lengths", cache.lengths, kIndexTypes, {batch()});
+  check_if_given("cache.left_padding", cache.left_padding, kIndexTypes, {batch()});
+  check_pages();
+  check_second_pool();
+  check_new_tokens();
+  check_ring();
+  check_beams();
+}
+
+void Validator::check_pages() {
+  const KVCache& cache = *cache_;
+  const std::int64_t pages = cache.k.shape[0], page_size = cache.k.shape[1];
+  check_count("cache.k", pages, "pages", 0, kMaxPages);
+  check_companion("cache.v_page_table", cache.v_page_table, "cache.page_table", cache.page_table);
+  if (!cache.page_table) {
+    if (pages < sizes_.batch) {
+      refuse("cache.k has shape ", shape_of(cache.k), "; with no page table it must have a page for each of the ",
+             sizes_.batch, " sequences");
+    }
+    sizes_.kv_rows = page_size;
+    return;
+  }
+  checks_.check("cache.page_table", cache.page_table, kIndexTypes, {batch(), {"pages per sequence"}});
+  const std::int64_t width = cache.page_table.shape[1];
+  check_count("cache.k", page_size, "tokens per page", 1, kMaxCount);
+  check_count("cache.page_table", width, "pages per sequence", 0, kMaxCount / page_size);
+  check_if_given("cache.v_page_table", cache.v_page_table, kIndexTypes, {batch(), {"pages per sequence", width}});
+  sizes_.kv_rows = width * page_size;
+}
+
+void Validator::check_second_pool() const {
+  const KVCache& cache = *cache_;
+  if (!cache.second_k && !cache.second_v) return;
+  const Axis page_size{"page size", cache.k.shape[1]};
+  checks_.check("cache.second_k", cache.second_k, like_q(), {{"pages"}, page_size, kv_heads(), dim()});
+  const Axis pages{"pages", cache.second_k.shape[0]};
+  checks_.check("cache.second_v", cache.second_v, like_q(), {pages, page_size, kv_heads(), v_dim()});
+  check_count("cache.second_k", pages.size, "pages", 0, kMaxPages);
+  check_companion("cache.second_k", cache.second_k, "cache.page_table", cache.page_table);
+  check_laid_out_like("cache.second_k", cache.second_k, "cache.k", cache.k);
+  check_laid_out_like("cache.second_v", cache.second_v, "cache.v", cache.v);
+  if (sizes_.latent && !is_empty(cache.second_k) && !is_view_of_first_channels(cache.second_v, cache.second_k)) {
+    refuse("cache.second_v has memory of its own; as cache.v is a view of cache.k, it must be one of cache.second_k");
+  }
+}
+
+void Validator::check_new_tokens() {
+  const KVCache& cache = *cache_;
+  const Tensor &k = tensors_.k, &v = tensors_.v;
+  const Sequences& sequences = options_.sequences;
+  check_companion("kv_offsets", sequences.kv_offsets, "k", k);
+  check_companion("kv_lengths", sequences.kv_lengths, "k", k);
+  if (!k && !v) return;
+
+  const bool shares_offsets = packed_ && !sequences.kv_offsets;
+  const char* tokens = packed_ ? "Tk" : "Sk";
+  check_batched("k", k, like_q(), {batch(), shares_offsets ? rows() : Axis{tokens}, kv_heads(), dim()});
+  sizes_.new_rows = size_of(k, kTokenAxis);
+  sizes_.own_new_len = sequences.kv_offsets || sequences.kv_lengths || sizes_.new_rows != sizes_.q_rows;
+  check_count("k", sizes_.new_rows, "tokens", 0, kMaxCount);
+  if (is_empty(tensors_.q) && !is_empty(k) && sizes_.batch > 0) {
+    refuse("q has shape ", shape_of(tensors_.q), "; a call that appends must give q a row, which need not be a token");
+  }
+
+  if (!sizes_.latent) {
+    check_batched("v", v, like_q(), {batch(), {tokens, sizes_.new_rows}, kv_heads(), v_dim()});
+  } else if (v) {
+    refuse("v is given, but cache.v is a view of cache.k; leave v out, since a latent cache takes it from k");
+  }
+  check_writable("cache.k", cache.k);
+  check_writable("cache.v", cache.v);
+  check_writable("cache.second_k", cache.second_k);
+  check_writable("cache.second_v", cache.second_v);
+  if (sizes_.latent || cache.v_page_table) return;
+  check_distinct("cache.v", cache.v, "cache.k", cache.k);
+  check_distinct("cache.second_v", cache.second_v, "cache.second_k", cache.second_k);
+}
+
+void Validator::check_ring() {
+  if (!cache_->ring) return;
+  const std::int64_t sinks = options_.mask.sink_tokens, capacity = sizes_.kv_rows;
+  const std::int64_t start = cache_->ring->start.value_or(sinks);
+  if (start < sinks || start >= capacity) {
+    refuse("cache.ring starts at slot ", start, "; it must start after the ", sinks, " sink tokens, and below ",
+           capacity, ", the capacity of the cache");
+  }
+  sizes_.ring_start = start;
+  sizes_.ring_size = cache_->ring->size.value_or(capacity - start);
+  check_range("cache.ring.size", sizes_.ring_size, 1, capacity - start);
+}
+
+void Validator::check_beams() const {
+  const auto& [indirection, prompt_lengths] = cache_->beams;
+  check_companion("cache.beams.prompt_lengths", prompt_lengths, "cache.beams.indirection", indirection);
+  if (!indirection) return;
+  checks_.check("cache.beams.indirection", indirection, kIndexTypes, {{"B / width"}, {"width"}, {"slots"}});
+  const std::int64_t requests = indirection.shape[0], width = indirection.shape[1];
+  if (width < 1 || sizes_.batch % width != 0 || requests != sizes_.batch / width) {
+    refuse("cache.beams.indirection has shape ", shape_of(indirection), "; its first two sizes must multiply to ",
+           sizes_.batch, ", the sequences");
+  }
+  if (indirection.shape[2] < sizes_.ring_start + sizes_.ring_size) {
+    refuse("cache.beams.indirection has ", indirection.shape[2], " slots; it must have at least ",
+           sizes_.ring_start + sizes_.ring_size, ", to the end of the ring");
+  }
+  check_if_given("cache.beams.prompt_lengths", prompt_lengths, kIndexTypes, {batch()});
+}
+
+}  // namespace foveal::core

@@ -1,0 +1,143 @@
+// Queries, keys and values: where they are stored, and what happens to them before the scores.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "reference/sequence.h"
+
+namespace foveal::reference {
+namespace {
+
+Vector biased(Vector x, const Tensor& bias, Int head) {
+  if (!bias) return x;
+  for (Int c = 0; c < std::ssize(x); ++c) x[c] += load(bias, {0, 0, head, c});
+  return x;
+}
+
+Vector normalised(Vector x, const Tensor& weights, double epsilon) {
+  if (!weights) return x;
+  const double root = std::sqrt(std::transform_reduce(x.begin(), x.end(), x.begin(), 0.0) / double(x.size()) + epsilon);
+  for (Int c = 0; c < std::ssize(x); ++c) x[c] *= load(weights, {0, 0, 0, c}) / root;
+  return x;
+}
+
+Vector rounded(Vector x, DType dtype) {
+  double memory = 0;
+  const Tensor element = contiguous(&memory, dtype, {1});
+  for (double& value : x) {
+    store(element, {}, value);
+    value = load(element, {});
+  }
+  return x;
+}
+
+}  // namespace
+
+// A cached query stands where its token is stored, however the mask is aligned.
+Vector Sequence::query(Int head, Int i) const {
+  const Inputs& inputs = options_.inputs;
+  const Int at = std::max<Int>(position(cache_ != nullptr ? kv_len_ - q_len_ + depth(i) : aligned(i)), 0);
+  Vector x = biased(load_head(tensors_.q, query_token(i), head), inputs.q_bias, head);
+  x = rotated(normalised(x, inputs.q_norm, inputs.norm_epsilon), at, i);
+  if (inputs.logn) {
+    for (double& value : x) value *= load(inputs.logn, {0, 0, 0, at});
+  }
+  return x;
+}
+
+Vector Sequence::key(Int kv_head, Int j) const {
+  if (cache_ == nullptr) return given_key(kv_head, j);
+  const Vector x = j < first_given_ ? stored(Half::kKey, kv_head, j) : rounded(given_key(kv_head, j), cache_->k.dtype);
+  return shifts() ? rotated(x, key_position(j), 0) : x;
+}
+
+Vector Sequence::value(Int kv_head, Int j) const {
+  if (cache_ == nullptr) return given_value(kv_head, j);
+  return j < first_given_ ? stored(Half::kValue, kv_head, j) : rounded(given_value(kv_head, j), cache_->v.dtype);
+}
+
+// In order, so that in a ring the newest token stays.
+void Sequence::append() const {
+  for (Int j = cache_->ring ? std::max(first_given_, padding_) : first_given_; j < kv_len_; ++j) {
+    const Slot key = slot(Half::kKey, index_, j), value = slot(Half::kValue, index_, j);
+    for (Int head = 0; head < heads_of(cache_->k); ++head) {
+      store_head(key.pool, key.token, head, given_key(head, j));
+      if (tensors_.v) store_head(value.pool, value.token, head, given_value(head, j));
+    }
+  }
+}
+
+Vector Sequence::given_key(Int kv_head, Int j) const {
+  const Inputs& inputs = options_.inputs;
+  const Int token = j - first_given_;
+  Vector x = biased(load_head(tensors_.k, {index_, k_start_ + token}, kv_head), inputs.k_bias, kv_head);
+  x = normalised(x, inputs.k_norm, inputs.norm_epsilon);
+  return shifts() ? x : rotated(x, key_position(j), token);
+}
+
+Vector Sequence::given_value(Int kv_head, Int j) const {
+  if (tensors_.v) {
+    return biased(load_head(tensors_.v, {index_, k_start_ + j - first_given_}, kv_head), options_.inputs.v_bias,
+                  kv_head);
+  }
+  Vector latent = given_key(kv_head, j);
+  latent.resize(channels_of(cache_->v));
+  return latent;
+}
+
+// `token` counts the call's rows of this sequence.
+Vector Sequence::rotated(Vector x, Int position, Int token) const {
+  const Rope& rope = options_.rope;
+  if (!rope.table) return x;
+  const Int pairs = rope.table.shape[rope.table.rank - 2];
+  const bool adjacent = rope.style == Rope::Style::kGptj;
+  for (Int pair = 0; pair < pairs; ++pair) {
+    Int row = position;
+    if (rope.positions) {
+      const Int axis = rope.axes ? entry(rope.axes, pair) : 0, at = q_start_ + token;
+      row =
+          Int(load(rope.positions, options_.sequences.q_offsets ? Index{0, 0, axis, at} : Index{0, axis, index_, at}));
+    }
+    if (rope.offsets) row += entry(rope.offsets, index_);
+    const double cos = load(rope.table, {index_, row, pair, 0}), sin = load(rope.table, {index_, row, pair, 1});
+    const Int first = rope.first_channel + (adjacent ? 2 * pair : pair), second = first + (adjacent ? 1 : pairs);
+    const double a = x[first], b = x[second];
+    x[first] = a * cos - b * sin;
+    x[second] = b * cos + a * sin;
+  }
+  return x;
+}
+
+Vector Sequence::stored(Half half, Int kv_head, Int j) const {
+  const auto [pool, token] = slot(half, holder(j), j);
+  return load_head(pool, token, kv_head);
+}
+
+// Among a sequence's slots.
+Int Sequence::place(Int j) const {
+  const std::optional<Ring>& ring = cache_->ring;
+  if (!ring) return j;
+  const Int sinks = options_.mask.sink_tokens, start = ring->start.value_or(sinks);
+  const Int capacity = tokens_of(cache_->k) * (cache_->page_table ? cache_->page_table.shape[1] : 1);
+  return j - padding_ < sinks ? j - padding_ : start + (j - padding_ - sinks) % ring->size.value_or(capacity - start);
+}
+
+// The sequence in whose slots a stored token lies.
+Int Sequence::holder(Int j) const {
+  const auto& [indirection, prompt_lengths] = cache_->beams;
+  const Int width = indirection ? indirection.shape[1] : 1, request = index_ / width;
+  if (width == 1 || (prompt_lengths && j - padding_ < entry(prompt_lengths, index_))) return request * width;
+  return request * width + Int(load(indirection, {0, request, index_ % width, place(j)}));
+}
+
+Sequence::Slot Sequence::slot(Half half, Int sequence, Int j) const {
+  const KVCache& cache = *cache_;
+  const bool is_key = half == Half::kKey;
+  const Tensor &pool = is_key ? cache.k : cache.v, &second_pool = is_key ? cache.second_k : cache.second_v;
+  const Tensor& table = is_key || !cache.v_page_table ? cache.page_table : cache.v_page_table;
+  if (!table) return {pool, {sequence, place(j)}};
+  const Int page = Int(load(table, {0, 0, sequence, place(j) / tokens_of(pool)}));
+  return {page < 0 ? second_pool : pool, {page & 0x7FFFFFFF, place(j) % tokens_of(pool)}};
+}
+
+}  // namespace foveal::reference

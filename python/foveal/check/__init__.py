@@ -22,13 +22,14 @@ def run(args: argparse.Namespace) -> int:
     width = max(map(len, FEATURES))
     print("feature".ljust(width), *(f"{name:>14}" for name, _ in backends))
     failures = []
-    for feature, case in FEATURES.items():
+    for feature, cases in FEATURES.items():
         print(feature.ljust(width), end="", flush=True)
         for name, device in backends:
             verdict = "ok"
             try:
                 with foveal.use_backend(name):
-                    verify(case, device)
+                    for case in cases:
+                        verify(case, device)
             except ConformanceError as error:
                 verdict = "FAILED"
                 failures.append(f"{feature}, on {name}:\n{textwrap.indent(str(error), '  ')}")

@@ -1,7 +1,7 @@
 """One call, described so fully that its repr reproduces it."""
 
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 FloatName = Literal["float16", "bfloat16", "float32"]
 Layout = Literal["contiguous", "heads_first", "sliced", "mixed"]
@@ -18,8 +18,9 @@ class Case:
     group: int = 1
 
     q_lens: tuple[int, ...] = (1,)  # all equal if `rows` is "dense"
-    kv_lens: tuple[int, ...] = (1,)  # with new tokens and left padding; all equal unless packed or cached
+    kv_lens: tuple[int, ...] = (1,)  # with new tokens and left padding; all equal unless `keys_are_ragged`
     rows: Literal["dense", "padded", "packed"] = "dense"  # "padded" passes q_lengths, and "packed" offsets
+    padded_keys: bool = False  # pass kv_lengths
     spare: int = 0  # rows of q and slots of the cache that no sequence needs
     bounds: bool = False  # pass max_q_len and max_kv_len
 
@@ -27,21 +28,52 @@ class Case:
     page_size: int = 16
     left_padding: tuple[int, ...] | None = None
     append: bool = True
+    new_lens: tuple[int, ...] | None = None  # the tokens to append, if not one for each query
     lengths_include_new: bool = False
+    latent: bool = False
+    v_table: bool = False
+    second_pool: bool = False
+    ring: tuple[int, int] | None = None  # its size and its start
+    position_shift: bool = False
+    beam_width: int | None = None  # the beams of a request have the same lengths
+    prompt_lens: tuple[int, ...] | None = None
+
+    fused: bool = False  # q, k and v are parts of one tensor
+    qkv_bias: str = ""  # those of "qkv" that have one
+    qk_norm: str = ""
+    logn: bool = False
     rope: Literal["neox", "gptj"] | None = None
     rope_dim: int = 0
+    rope_first: int = 0
+    rope_tables: bool = False  # one for each sequence
+    positions: Literal["ids", "axes"] | None = None
+    position_offsets: bool = False
 
     causal: bool | Literal["top_left"] = False
     window: tuple[int | None, int | None] | None = None
+    chunk: int | None = None
+    prefix_lens: tuple[int, ...] | None = None
+    sink_tokens: int = 0
+    block_sparse: tuple[int, int, int, int] | None = None  # the fields of foveal.BlockSparse
+    block_map: tuple[int, int] | None = None  # the rows and the keys of a block
+    bit_mask: Literal["rows", "tensorrt_llm"] | None = None
+    tree: Literal["words", "depths"] | None = None  # "depths" passes both
     mask: FloatName | Literal["bool"] | None = None
-    mask_axes: str = "bhqk"  # the others broadcast
+    mask_axes: str = "bhqk"  # the others broadcast, in a block map and a bit mask too
     mask_pattern: MaskPattern = "random"
     mask_lowest: bool = False  # a float mask hides with its lowest finite value, and not with -inf
 
     scale: float | None = None
     softcap: float | None = None
     sinks: bool = False
+    alibi: Literal["h", "bh"] | None = None  # the axes of the slopes
+    alibi_scaled: bool = False
+    alibi_symmetric: bool = False
+    relative_bias: FloatName | None = None
+    buckets: tuple[int, int] | None = None  # how many, and max_distance
+    bidirectional: bool = False
     lse: bool = True
+    batch_invariant: bool = False
 
     layout: Layout = "contiguous"  # none of these costs a row its alignment
     misaligned: tuple[str, ...] = ()  # of "q", "k", "v", "out" and "mask": those whose rows start at odd addresses
@@ -52,6 +84,11 @@ class Case:
     def __repr__(self) -> str:
         changed = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
         return f"Case({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    def part(self, sequences: slice) -> "Case":
+        names = "q_lens", "kv_lens", "left_padding", "new_lens", "prompt_lens", "prefix_lens"
+        parts: dict[str, Any] = {name: each[sequences] for name in names if (each := getattr(self, name))}
+        return replace(self, **parts)
 
     @property
     def batch(self) -> int:
@@ -67,7 +104,19 @@ class Case:
 
     @property
     def keys_are_ragged(self) -> bool:
-        return self.cache is not None or self.rows == "packed"
+        return self.cache is not None or self.rows == "packed" or self.padded_keys
+
+    @property
+    def appended_lens(self) -> tuple[int, ...]:
+        return (self.new_lens or self.q_lens) if self.appends else (0,) * self.batch
+
+    @property
+    def transforms(self) -> bool:
+        return bool(self.qkv_bias or self.qk_norm or self.rope or self.logn)
+
+    @property
+    def has_huge_scores(self) -> bool:
+        return self.scores not in ("normal", "peaked")
 
     @property
     def q_extent(self) -> int:

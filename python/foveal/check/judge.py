@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 import foveal
-from foveal.check import plain
-from foveal.check.call import Call, lay_out
+from foveal.check import limits, plain
+from foveal.check.call import Call
 from foveal.check.case import Case
 from foveal.check.data import Data, generate
+from foveal.check.layout import lay_out
 from foveal.check.memory import bits, memory_of
 
-# The reference backend's loops take about 0.1 s for this many multiplications. Larger cases are compared with plain
-# PyTorch in float64, which the tests hold equal to it.
+# The reference backend's loops take about 0.1 s for this many multiplications. Larger cases have only plain PyTorch.
 REFERENCE_BUDGET = 50_000_000
 
 # The contract's accuracy rule compares two errors, and over fewer rows than this their ratio is mostly luck.
@@ -28,14 +27,16 @@ class ConformanceError(AssertionError):
 
 def verify(case: Case, device: str = "cpu") -> str:
     """Returns what `explain` says of the call, or raises ConformanceError."""
-    data = generate(case, torch.Generator().manual_seed(case.seed))
+    data = generate(case)
     before = lay_out(data)
     try:
         call = before.copy_to(device)
         plan = call.explain()
         call.run()
         after = call.copy_to("cpu")
-        faults = [*_repeat_faults(call, after), *_value_faults(data.to(device), before, after, device)]
+        faults = [*_repeat_faults(before, call, after), *_value_faults(data.to(device), before, after, device)]
+        if case.batch_invariant:
+            faults += _invariance_faults(data, after, device)
         faults += _memory_faults(before, after)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ConformanceError(f"{type(error).__name__}: {error}\n{case!r}") from error
@@ -44,27 +45,48 @@ def verify(case: Case, device: str = "cpu") -> str:
     return plan
 
 
-def reference_result(call: Call) -> tuple[Tensor, Tensor]:
-    """The output in float64 and the LSE, of each query in order: [queries, H, Dv] and [queries, H]."""
+def _reference_faults(call: Call, out: Tensor, lse: Tensor) -> Iterator[str]:
+    """The two definitions, which share no code, must agree."""
     wide = call.in_float64()
-    if not call.case.lse:
-        lse = torch.empty(wide.tensors["out"].shape[:-1]).transpose(-1, -2)
-        wide = replace(wide, case=replace(call.case, lse=True), tensors=wide.tensors | {"lse": lse})
     with foveal.use_backend("reference"):
         wide.run()
-    return wide.tensors["out"][call.query_rows], wide.tensors["lse"].transpose(-1, -2)[call.query_rows].double()
+    for name, found in wide.results().items():
+        expected, tolerance = (out, 1e-9) if name == "out" else (lse, 1e-7)  # the LSE is stored in float32
+        if wrong := int((~torch.isclose(found.double(), expected, tolerance, tolerance)).sum()):
+            yield f"the reference backend and plain PyTorch, in float64, differ in {wrong} elements of {name}"
 
 
-def _repeat_faults(call: Call, first: Call) -> Iterator[str]:
-    """The second run meets the counters that the first one left."""
-    for name in {"out", "lse"} & call.tensors.keys():
-        call.tensors[name].fill_(math.nan)
-    call.run()
+def _repeat_faults(before: Call, call: Call, first: Call) -> Iterator[str]:
+    """The second run meets the counters that the first one left. An invariant call makes it from a CUDA graph."""
+    for name in {"out", "lse", *call.writes} & call.tensors.keys():
+        memory_of(call.tensors[name]).copy_(memory_of(before.tensors[name]))
+    if call.case.batch_invariant and call.tensors["out"].is_cuda:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            call.run()
+        graph.replay()
+    else:
+        call.run()
     for name, tensor in call.tensors.items():
         if not torch.equal(memory_of(tensor).cpu(), memory_of(first.tensors[name])):
             yield f"{name} has other bits after a second run"
     if call.case.cache and (status := int(call.cache.status)):
         yield f"the cache's status is {status}"
+
+
+def _invariance_faults(data: Data, together: Call, device: str) -> Iterator[str]:
+    """Runs the requests with the most and the fewest queries alone, on pages of other sizes and with other bounds."""
+    case, width = data.case, data.case.beam_width or 1
+    by_length = sorted((n, case.kv_lens[b], b) for b, n in enumerate(case.q_lens) if n and b % width == 0)
+    for (*_, first), page_size in zip(by_length[-1:] + by_length[:1], (64, 3), strict=False):
+        part = data.part(slice(first, first + width), page_size=page_size, bounds=not case.bounds, seed=case.seed + 1)
+        alone = lay_out(part).copy_to(device)
+        alone.run()
+        start = sum(case.q_lens[:first])
+        for name, x in alone.results().items():
+            if not torch.equal(bits(x.cpu()), bits(together.results()[name][start : start + len(x)])):
+                pages = f", on pages of {page_size}" if case.cache == "paged" else ""
+                yield f"{name} of sequence {first} has other bits when it runs alone{pages}, by\n{alone.explain()}"
 
 
 def _memory_faults(before: Call, after: Call) -> Iterator[str]:
@@ -73,8 +95,8 @@ def _memory_faults(before: Call, after: Call) -> Iterator[str]:
         original = before.tensors[name]
         if name in ("out", "lse"):
             bits(tensor).copy_(bits(original))
-        if name.endswith("_cache"):
-            bits(tensor)[after.new_slots] = bits(original)[after.new_slots]
+        if writes := after.writes.get(name):
+            bits(tensor)[writes.slots] = bits(original)[writes.slots]
         if not torch.equal(memory_of(tensor), memory_of(original)):
             changed = (memory_of(tensor) != memory_of(original)).nonzero()
             element = int(changed[0]) // tensor.element_size() - tensor.storage_offset()
@@ -82,46 +104,40 @@ def _memory_faults(before: Call, after: Call) -> Iterator[str]:
 
 
 def _value_faults(data: Data, before: Call, after: Call, device: str) -> Iterator[str]:
-    case, dtype = data.case, data.q.dtype
+    case, dtype, is_query = data.case, data.q.dtype, data.geometry.is_query
     exact = plain.attend(data, torch.float64)
-    out_limit, lse_limit = (limit[data.is_query] for limit in plain.row_limits(data, exact))
-    if case.heads * int(data.band.sum()) * (case.dim + case.v_dim) <= REFERENCE_BUDGET:
-        expected, expected_lse = (x.to(device) for x in reference_result(before))
-    else:
-        expected, expected_lse = exact.out[data.is_query], exact.lse[data.is_query]
+    out_limit, lse_limit = (limit[is_query] for limit in limits.row_limits(data, exact))
+    expected, expected_lse = exact.out[is_query], exact.lse[is_query]
+    if case.heads * int(data.geometry.band.sum()) * (case.dim + case.v_dim) <= REFERENCE_BUDGET:
+        yield from _reference_faults(before, expected.cpu(), expected_lse.cpu())
 
-    out = after.tensors["out"][after.query_rows].to(device)
+    results = after.results()
+    out = results["out"].to(device)
     sees_keys = (expected != 0).any(-1)
-    underflow = sees_keys.double() * math.sqrt(case.v_dim) * _smallest_step(dtype)
+    underflow = sees_keys.double() * math.sqrt(case.v_dim) * limits.smallest_step(dtype)
     errors = (out - expected).norm(dim=-1)
     yield from _row_faults("out", data, errors, out_limit + underflow)
 
     if int(sees_keys.sum()) >= FEWEST_ROWS:
         size = float(expected.norm())
-        yardstick = float((plain.attend(data, dtype).out[data.is_query] - expected).norm())
+        yardstick = float((plain.attend(data, dtype).out[is_query] - expected).norm())
         error, limit = float(errors.norm()), 2 * yardstick + torch.finfo(dtype).eps * size + float(underflow.norm())
         if error > limit:
             yield f"the relative L2 error is {error / size:.2e}, and that of plain PyTorch {yardstick / size:.2e}"
 
     if case.lse:
-        lse = after.tensors["lse"].transpose(-1, -2)[after.query_rows].to(device)
+        lse = results["lse"].to(device)
         errors = torch.where(lse == expected_lse, 0, (lse - expected_lse).abs())
         yield from _row_faults("lse", data, errors, lse_limit.nan_to_num(posinf=0))
     yield from _blank_row_faults(after)
     if case.appends:
-        yield from _append_faults(data, exact, after)
-
-
-def _smallest_step(dtype: torch.dtype) -> float:
-    """Kernels may flush what is subnormal in float32."""
-    info = torch.finfo(dtype)
-    return max(info.tiny * info.eps, 1e-36)
+        yield from _append_faults(data, exact.inputs, after)
 
 
 def _row_faults(name: str, data: Data, errors: Tensor, limits: Tensor) -> Iterator[str]:
     wrong = (~(errors <= limits)).nonzero().tolist()  # NaN is wrong too
     if wrong:
-        queries = data.is_query.nonzero().tolist()
+        queries = data.geometry.is_query.nonzero().tolist()
         first, last = ((*queries[query], head) for query, head in (wrong[0], wrong[-1]))
         query, head = wrong[0]
         yield (
@@ -140,15 +156,10 @@ def _blank_row_faults(after: Call) -> Iterator[str]:
         yield "lse is not -inf in the rows that hold no query"
 
 
-def _append_faults(data: Data, exact: plain.Plain, after: Call) -> Iterator[str]:
-    """A rotated key is computed in float32 and rounded once. Everything else is copied."""
-    k, v = (after.tensors[name][after.new_slots].to(data.k.device) for name in ("k_cache", "v_cache"))
-    expected = exact.k[data.is_new]
-    limit = torch.zeros_like(expected)
-    if data.case.rope:
-        limit += torch.finfo(k.dtype).eps / 2 * expected.abs() + _smallest_step(k.dtype)
-        limit += 2 * plain.EPS32 * expected.abs().amax(-1, keepdim=True)
-    if wrong := int((~((k - expected).abs() <= limit)).sum()):
-        yield f"{wrong} of {k.numel()} elements appended to the K cache are wrong"
-    if wrong := int((v != data.v[data.is_new]).sum()):
-        yield f"{wrong} of {v.numel()} elements appended to the V cache are wrong"
+def _append_faults(data: Data, exact: plain.Inputs, after: Call) -> Iterator[str]:
+    for name, writes in after.writes.items():
+        half = name[0]
+        stored = after.tensors[name][writes.slots].to(data.k.device)
+        expected = (exact.stored_k if half == "k" else exact.v)[writes.tokens]
+        if wrong := int((~((stored - expected).abs() <= limits.stored_limits(data, half, expected))).sum()):
+            yield f"{wrong} of {stored.numel()} elements appended to the {half.upper()} cache are wrong"

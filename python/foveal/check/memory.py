@@ -1,5 +1,6 @@
 """Strided tensors between guard bands. Every byte around and between their elements is 0xFF, which is NaN."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -33,3 +34,9 @@ def duplicate(tensor: Tensor, device: str) -> Tensor:
 def bits(tensor: Tensor) -> Tensor:
     """A view that compares and copies NaN like any other value."""
     return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def scattered(values: Tensor, where: tuple[Tensor, ...], axes: tuple[int, ...]) -> Tensor:
+    """A tensor that starts with `axes` and holds `values` at `where`. Elsewhere it is NaN, or far out of range."""
+    unused = math.nan if values.is_floating_point() else 2**30
+    return values.new_full((*axes, *values.shape[1:]), unused).index_put_(where, values)

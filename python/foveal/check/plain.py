@@ -1,21 +1,31 @@
-"""Attention in plain PyTorch operations, and how far from it rounding alone can take a kernel."""
+"""Attention in plain PyTorch operations. It shares nothing with any backend."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from foveal.check.data import Data
+from foveal.check.data import NORM_EPSILON, Data
 
-EPS32 = torch.finfo(torch.float32).eps
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the scores and the output are made from."""
+
+    q: Tensor  # [B, Sq, H, D]
+    k: Tensor  # [B, Sk, Hkv, D]
+    v: Tensor
+    stored_k: Tensor  # which differs from k under a position shift
 
 
 @dataclass(frozen=True)
 class Plain:
-    q: Tensor  # [B, Sq, H, D], rotated
-    k: Tensor  # [B, Sk, Hkv, D], with the new tokens rotated
-    logits: Tensor  # [B, H, Sq, Sk], before any mask
+    inputs: Inputs
+    logits: Tensor  # [B, H, Sq, Sk], before any bias or mask
+    biases: list[Tensor]
+    scores: Tensor  # after them
     weights: Tensor
     out: Tensor  # [B, Sq, H, Dv]
     lse: Tensor  # [B, Sq, H]
@@ -23,74 +33,153 @@ class Plain:
 
 def attend(data: Data, dtype: torch.dtype) -> Plain:
     """Every step rounds to `dtype`."""
-    case = data.case
-    q, k, v = data.q.to(dtype), data.k.to(dtype), data.v.to(dtype)
-    if data.rope_table is not None:
-        q = _rotated(q, data.rope_table[data.q_positions], case.rope)
-        k = torch.where(data.is_new[:, :, None, None], _rotated(k, data.rope_table[data.k_positions], case.rope), k)
-
-    logits = _dots(q, k) * case.effective_scale
+    case, inputs, biases = data.case, inputs_of(data, dtype), _biases(data, torch.promote_types(dtype, torch.float32))
+    logits = dots(inputs.q, inputs.k) * case.effective_scale
     if case.softcap:
         logits = case.softcap * torch.tanh(logits / case.softcap)
-    masked = logits
-    if data.mask is not None:
-        masked = logits + data.mask if data.mask.is_floating_point() else logits.masked_fill(~data.mask, -math.inf)
-    masked = masked.masked_fill(~data.band[:, None], -math.inf)
+    scores = sum(biases, logits).masked_fill(~_visible(data), -math.inf)
 
-    sinks = masked.new_full((case.heads,), -math.inf) if data.sinks is None else data.sinks.to(masked.dtype)
-    masked = torch.cat([masked, sinks[:, None, None].expand(*masked.shape[:3], 1)], -1)
-    weights = masked.softmax(-1)[..., :-1].nan_to_num(0).to(dtype)  # NaN where a row sees nothing
-    return Plain(q, k, logits, weights, _weighted(weights, v), masked.logsumexp(-1).transpose(1, 2))
+    sinks = scores.new_full((case.heads,), -math.inf) if data.sinks is None else data.sinks.to(scores.dtype)
+    with_sinks = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = with_sinks.softmax(-1)[..., :-1].nan_to_num(0).to(dtype)  # NaN where a row sees nothing
+    lse = with_sinks.logsumexp(-1).transpose(1, 2)
+    return Plain(inputs, logits, biases, scores, weights, weighted(weights, inputs.v), lse)
 
 
-def row_limits(data: Data, exact: Plain) -> tuple[Tensor, Tensor]:
-    """Bounds on the L2 error of each row of the output, and on the error of its LSE. Both are [B, Sq, H].
+def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor] = lambda x: x) -> Inputs:
+    """Applies bias, norm, RoPE and logn. `rounded` is called wherever the contract rounds to the case's dtype."""
+    case, g = data.case, data.geometry
+    q, k, v = data.q.to(dtype), data.k.to(dtype), data.v.to(dtype)
+    q_positions = g.position_of((g.first_query if case.cache else g.diagonal) + _depths(data)).clamp(min=0)
 
-    They suit a kernel that computes in float32, and rounds the rotated q and k, the weights and the output to the
-    case's dtype. That makes them much tighter than the contract, whose yardstick rounds its scores too.
-    """
-    case, info = data.case, torch.finfo(data.q.dtype)
-    scale = abs(case.effective_scale)
+    def where_new(changed: Tensor, stored: Tensor) -> Tensor:
+        return torch.where(g.is_new[:, :, None, None], rounded(changed), stored) if case.cache else rounded(changed)
 
-    # How wrong each logit may be.
-    q2, k2 = exact.q.square(), exact.k.square()
-    size = scale * _dots(q2, k2).sqrt() + exact.logits.abs() + (case.softcap or 0)
-    noise = EPS32 * (4 + 2 * math.sqrt(case.dim)) * size
-    if case.rope:
-        dq2, dk2 = ((x - x.to(data.q.dtype)).square() for x in (exact.q, exact.k))
-        noise += 5 * scale * (_dots(dq2, k2) + _dots(q2, dk2)).sqrt()  # five standard deviations
-    if case.softcap and info.bits == 16:
-        noise += 2**-11 * exact.logits.abs()  # a GPU's tanh instruction
-    if data.mask is not None and data.mask.is_floating_point():
-        bias = data.mask.double().abs()
-        noise += torch.where(bias < 1e30, EPS32 * bias, 0)  # a larger one swallows the score in float64 as well
+    def rotated_keys(x: Tensor) -> Tensor:
+        return _rotated(data, x, _key_positions(data), tokens=g.keys - g.first_query)
 
-    row_noise = (exact.weights * noise.square()).sum(-1).sqrt().transpose(1, 2)
-    row_noise += EPS32 * (8 + math.sqrt(case.kv_extent))
-    # The length that the output has when the values do not cancel by luck.
-    spread = _weighted(exact.weights.square(), data.v.double().square().sum(-1, keepdim=True))[..., 0].sqrt()
-    out_limit = (exact.out.norm(dim=-1) + spread) * (info.eps + row_noise)
-    return out_limit, row_noise + EPS32 * (64 + 4 * exact.lse.abs())
+    q = _rotated(data, _biased_and_normed(q, data.q_bias, data.q_norm), q_positions, tokens=g.rows[None])
+    if data.logn is not None:
+        q = q * _entries(data.logn, q_positions).to(dtype)[:, :, None, None]
+    new_k = _biased_and_normed(k, data.k_bias, data.k_norm)
+    stored_k = where_new(new_k if case.position_shift else rotated_keys(new_k), k)
+    k = rounded(rotated_keys(stored_k)) if case.position_shift else stored_k
+    v = stored_k[..., : case.v_dim] if case.latent else where_new(_biased_and_normed(v, data.v_bias, None), v)
+    return Inputs(rounded(q), k, v, stored_k)
 
 
-def _rotated(x: Tensor, turns: Tensor, style: str | None) -> Tensor:
+def _biased_and_normed(x: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:
+    if bias is not None:
+        x = x + bias
+    if weight is not None:
+        x = weight.to(x.dtype) * x / (x.square().mean(-1, keepdim=True) + NORM_EPSILON).sqrt()
+    return x
+
+
+def _rotated(data: Data, x: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+    """`tokens` says which of the call's tokens each row of x is, for positions that the caller gives."""
+    case, table = data.case, data.rope_table
+    if table is None:
+        return x
+    sequences, pairs = (torch.arange(n, device=x.device) for n in (case.batch, case.rope_dim // 2))
+    rows = positions[:, :, None]
+    if data.positions is not None:
+        rows = data.positions[sequences[:, None], tokens.clamp(0, case.q_extent - 1)]
+    if data.rope_axes is not None:
+        rows = rows[:, :, data.rope_axes]
+    if data.position_offsets is not None:
+        rows = rows + data.position_offsets[:, None, None]
+    turns = table[sequences[:, None, None] % len(table), rows.clamp(max=table.shape[1] - 1), pairs]
     cos, sin = turns[:, :, None].to(x.dtype).unbind(-1)
-    pairs = turns.shape[-2]
-    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-    if style == "gptj":
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    rotated = x.clone()
-    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
-    rotated[..., second] = x[..., second] * cos + x[..., first] * sin
+
+    first = case.rope_first + (2 * pairs if case.rope == "gptj" else pairs)
+    second = first + (1 if case.rope == "gptj" else len(pairs))
+    a, b, rotated = x[..., first], x[..., second], x.clone()
+    rotated[..., first], rotated[..., second] = a * cos - b * sin, b * cos + a * sin
     return rotated
 
 
-def _dots(q: Tensor, k: Tensor) -> Tensor:
+def _entries(table: Tensor, positions: Tensor) -> Tensor:
+    """Rows that hold no token may stand past a table's end."""
+    return table[positions.clamp(0, len(table) - 1)]
+
+
+def _depths(data: Data) -> Tensor:
+    """[B, Sq]: how far each query stands from the first."""
+    return data.geometry.rows.expand(data.case.batch, -1) if data.depths is None else data.depths
+
+
+def _as_queries(data: Data, of_queries: Tensor) -> Tensor:
+    """Moves the last axis from counting queries to counting the keys that they are."""
+    g = data.geometry
+    rows = (g.keys - g.first_query).clamp(0, data.case.q_extent - 1)
+    return of_queries.take_along_dim(rows if of_queries.ndim == 2 else rows[:, None], -1)
+
+
+def _key_positions(data: Data) -> Tensor:
+    g = data.geometry
+    indices = g.keys.expand(data.case.batch, -1)
+    if data.depths is not None:
+        indices = torch.where(indices < g.first_query, indices, g.first_query + _as_queries(data, data.depths))
+    return g.position_of(indices).clamp(min=0)
+
+
+def _visible(data: Data) -> Tensor:
+    """Broadcasts to [B, H, Sq, Sk]."""
+    case, g = data.case, data.geometry
+    queries = g.diagonal + _depths(data)
+    shown = g.within_left_bounds(queries)[:, None]
+    if case.block_sparse:
+        size, local_blocks, vertical_stride, head_step = case.block_sparse
+        own, blocks = ((indices - g.padding).clamp(min=0) // size for indices in (queries, g.keys))
+        own, blocks, heads = own[:, None, :, None], blocks[:, None, None], torch.arange(case.heads).to(own)
+        vertical = (blocks + heads[:, None, None] * head_step + 1) % vertical_stride == 0
+        shown = shown & ((own - blocks < local_blocks) | vertical)
+    if data.tree is not None:
+        shown = torch.where((g.keys < g.first_query)[:, None, None], shown, _as_queries(data, data.tree)[:, None])
+
+    shown = shown & g.within_right_bounds()[:, None]
+    if case.block_map and data.block_map is not None:
+        by_key = _entries(data.block_map.permute(3, 2, 0, 1), g.keys // case.block_map[1])
+        shown = shown & _entries(by_key.transpose(0, 1), g.rows // case.block_map[0]).permute(2, 3, 0, 1)
+    for mask in data.bits, data.mask:
+        if mask is not None and mask.dtype == torch.bool:
+            shown = shown & mask
+    return shown
+
+
+def _biases(data: Data, dtype: torch.dtype) -> list[Tensor]:
+    """Each broadcasts to [B, H, Sq, Sk]."""
+    case, g = data.case, data.geometry
+    biases = [data.mask] if data.mask is not None and data.mask.is_floating_point() else []
+    queries, keys = g.position_of(g.diagonal + _depths(data))[:, :, None], _key_positions(data)[:, None]
+    if data.slopes is not None:
+        slopes = data.slopes.to(dtype) * (case.effective_scale if case.alibi_scaled else 1)
+        ahead = -(keys - queries).abs() if case.alibi_symmetric else keys - queries
+        biases.append(slopes[:, :, None, None] * ahead[:, None])
+    if (table := data.relative_bias) is not None:
+        if case.buckets:
+            entries = table[:, _bucket(keys - queries, *case.buckets, case.bidirectional)]
+        else:
+            entries = table[:, queries.clamp(0, table.shape[1] - 1), keys.clamp(max=table.shape[2] - 1)]
+        biases.append(entries.transpose(0, 1))
+    return biases
+
+
+def _bucket(ahead: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
+    buckets //= 1 + bidirectional
+    distance, exact = ahead.abs() if bidirectional else (-ahead).clamp(min=0), buckets // 2
+    share = (distance.clamp(min=exact).double() / exact).log() / math.log(max_distance / exact)
+    coarse = (exact + (buckets - exact) * share + 1e-9).long().clamp(max=buckets - 1)  # a bucket may start exactly
+    return torch.where(distance < exact, distance, coarse) + buckets * bidirectional * (ahead > 0)
+
+
+def dots(q: Tensor, k: Tensor) -> Tensor:
     """[B, Sq, H, D] and [B, Sk, Hkv, D] give [B, H, Sq, Sk]."""
     return _grouped_product(q.transpose(1, 2), k.permute(0, 2, 3, 1))
 
 
-def _weighted(weights: Tensor, v: Tensor) -> Tensor:
+def weighted(weights: Tensor, v: Tensor) -> Tensor:
     return _grouped_product(weights, v.transpose(1, 2)).transpose(1, 2)
 
 

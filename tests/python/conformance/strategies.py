@@ -1,15 +1,19 @@
 """Draws cases. A feature is one function here: its choices become an axis of the variants, and it draws the rest."""
 
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cache
+from itertools import chain, islice
 from math import prod
 from random import Random
 from typing import get_args
 
-from hypothesis import strategies as st
+import pytest
 
-from conformance.variants import Variant, pairwise
+from conformance.variants import OFF, Axis, Variant, candidates, pairwise
 from foveal.check.case import Case, Layout, MaskPattern, Scores
+from foveal.check.geometry import Geometry
+
+st = pytest.importorskip("hypothesis.strategies")
 
 FEATURES = []
 AXES = {}
@@ -23,25 +27,51 @@ class Draft:
     variant: Variant
     budget: int  # of multiplications
     case: Case
+    feature: str = ""
 
     def one_of(self, *values):
         return self.draw(st.sampled_from(values))
 
     def fixed(self, *values):
         """Like one_of, for what costs a compile: the same in every case of the variant."""
-        return Random(f"{self.variant} {values}").choice(values)
+        return Random(f"{self.variant} {self.feature} {values}").choice(values)
+
+    def shares_of(self, lengths):
+        """From none to all of each length. The beams of a request get the same."""
+        eighths, width = _lengths(self, len(lengths) + 1, 8), self.case.beam_width or 1
+        return tuple(n * eighths[b // width] // 8 for b, n in enumerate(lengths))
 
 
-def feature(*choices):
-    """Registers `strategy(draft, choice)`, which returns fields of the Case. The first choice is the plainest."""
+def feature(*choices, needs=lambda variant, choice: True):
+    """Registers `strategy(draft, choice)`, which returns fields of the Case.
+
+    The first choice is the plainest, and a strategy is not called for OFF. `needs` says whether any other choice has a
+    meaning beside those of the features above it.
+    """
 
     def register(strategy):
         FEATURES.append(strategy)
         if choices:
-            AXES[strategy.__name__] = choices
+            AXES[strategy.__name__] = Axis(choices, lambda variant, choice: choice == OFF or needs(variant, choice))
         return strategy
 
     return register
+
+
+def cached(variant, _=None):
+    return variant["storage"] in ("linear", "paged", "read_only")
+
+
+def paged(variant, _=None):
+    return variant["storage"] == "paged"
+
+
+def decodes(variant):
+    return variant["kernel"].endswith("decode")
+
+
+def passes_keys(variant):
+    return variant["storage"] != "read_only"
 
 
 @feature("bfloat16", "float16", "float32")
@@ -66,24 +96,26 @@ def head_size(d, choice):
     return {"dim": dim, "v_dim": v_dim}
 
 
-PAGE_SIZES = (16, 32, 64), (16, 48, 128, 256), (8, 24, 1, 3, 100)
+PAGE_SIZES = (16, 32, 64), (16, 128, 256), (48, 80), (24, 40, 3, 100), (8, 1)
 
 
-@feature("dense", "ragged", "linear", "paged")
+@feature("dense", "ragged", "linear", "paged", "read_only")
 def storage(d, choice):
     if choice == "dense":
         return {}
     fields = {"spare": d.one_of(0, 1, 19), "bounds": d.one_of(True, False)}
     if choice == "ragged":
-        return fields | {"rows": d.one_of("packed", "packed", "padded")}
+        rows = d.fixed("packed", "packed", "padded", "dense")
+        return fields | {"rows": rows, "padded_keys": rows == "dense" or (rows == "padded" and d.one_of(True, False))}
+    cache = d.fixed("linear", "paged") if choice == "read_only" else choice
     page_sizes = d.fixed(*PAGE_SIZES)
     if d.variant["kernel"] == "hopper":
         page_sizes = [size for size in page_sizes if size % 8 == 0]
     return fields | {
         "rows": d.fixed("dense", "packed", "packed", "padded"),
-        "cache": choice,
-        "page_size": d.one_of(*page_sizes) if choice == "paged" else Case.page_size,
-        "append": d.fixed(True, True, True, False),
+        "cache": cache,
+        "page_size": d.one_of(*page_sizes) if cache == "paged" else Case.page_size,
+        "append": choice != "read_only",
         "lengths_include_new": d.one_of(False, True),
     }
 
@@ -93,14 +125,14 @@ LENGTHS += (513, 640, 777, 1025, 1500, 2049, 3000, 4100, 9000)
 MOST_ELEMENTS = 3_000_000
 
 
-def _extents(d, decodes):
+def _extents(d):
     """Each extent is drawn from the sizes that still fit, in a drawn order, so that each is sometimes the large one."""
     sizes = {
         "batch": (1, 2, 3, 5, 9, 35, 140),
         "kv_heads": (1, 2, 3, 8),
-        "group": (1, 2, 3, 4, 7, 8, 16) if decodes else (1, 1, 2, 3, 4, 7, 8),
-        "q_len": (1, 1, 1, 2, 4) if decodes else tuple(n for n in LENGTHS if 64 < n < 3000),
-        "kv_len": LENGTHS,
+        "group": (1, 2, 3, 4, 7, 8, 16) if decodes(d.variant) else (1, 1, 2, 3, 4, 7, 8),
+        "q_len": (1, 1, 1, 2, 4) if decodes(d.variant) else tuple(n for n in LENGTHS if 64 < n < 3000),
+        "kv_len": tuple(n for n in LENGTHS if n < 1000 or d.variant["relative_bias"] != "t5_table"),
     }
     channels = max(d.case.dim + d.case.v_dim, 128)
 
@@ -127,10 +159,14 @@ def _lengths(d, batch, longest):
     return tuple(longest if b == longest_at else others[b % 7] for b in range(batch))
 
 
-@feature("hopper", "portable", "hopper_decode", "portable_decode")
-def kernel(d, choice):
+def hopper_can(variant, choice):
+    return choice != "hopper" or (variant["dtype"] != "float32" and variant["head_size"] != "awkward")
+
+
+@feature("hopper", "portable", "hopper_decode", "portable_decode", needs=hopper_can)
+def kernel(d, _):
     """Shapes that lead to the family. A ragged prefill mixes with short sequences, which decode takes."""
-    case, extents = d.case, _extents(d, decodes=choice.endswith("decode"))
+    case, extents = d.case, _extents(d)
     batch, q_len, kv_len = extents["batch"], extents["q_len"], extents["kv_len"]
     q_lens = (q_len,) * batch if case.rows == "dense" else _lengths(d, batch, q_len)
     kv_lens = _lengths(d, batch, kv_len) if case.keys_are_ragged else (kv_len,) * batch
@@ -141,47 +177,201 @@ def kernel(d, choice):
     return {"kv_heads": extents["kv_heads"], "group": extents["group"], "q_lens": q_lens, "kv_lens": kv_lens}
 
 
+@feature("aligned", "unaligned", needs=lambda v, choice: choice == "aligned" or v["kernel"].startswith("portable"))
+def alignment(d, choice):
+    fields = {"layout": d.one_of(*get_args(Layout))}
+    if choice == "aligned":
+        return fields
+    awkward = d.fixed(("q",), ("k",), ("v",), ("out",), ("k", "v"), ("q", "k", "v", "out"))
+    return fields | {d.fixed("misaligned", "misaligned", "transposed"): (*awkward, "mask")}
+
+
+@feature(OFF, "beams", needs=cached)
+def beams(d, _):
+    """The longest sequences become the requests."""
+    case, width = d.case, d.one_of(2, 3)
+    longest = sorted(range(case.batch), key=lambda b: -case.q_lens[b])[: max(case.batch // width, 1)]
+    q_lens, kv_lens = (tuple(n[b] for b in sorted(longest * width)) for n in (case.q_lens, case.kv_lens))
+    d.case = replace(case, q_lens=q_lens, kv_lens=kv_lens, beam_width=width)
+    return {"prompt_lens": d.one_of(None, d.shares_of(kv_lens))}
+
+
+@feature(OFF, "cross", needs=lambda v, _: cached(v) and passes_keys(v))
+def cross(d, _):
+    return {"new_lens": d.one_of(d.case.kv_lens, d.shares_of(d.case.kv_lens)), "padded_keys": d.one_of(False, True)}
+
+
 @feature()
 def left_padding(d, _):
-    if not d.case.cache or d.one_of(True, True, False):
-        return {}
-    eighths = _lengths(d, d.case.batch + 1, 8)
-    return {"left_padding": tuple(n * share // 8 for n, share in zip(d.case.kv_lens, eighths, strict=False))}
+    return {"left_padding": d.shares_of(d.case.kv_lens)} if d.case.cache and d.fixed(False, False, True) else {}
 
 
-@feature("no_rope", "neox", "gptj")
+@feature(OFF, "v_table", needs=paged)
+def v_table(d, _):
+    return {"v_table": True}
+
+
+@feature(OFF, "second_pool", needs=paged)
+def second_pool(d, _):
+    return {"second_pool": True}
+
+
+@feature(OFF, "latent", needs=lambda v, _: cached(v) and v["v_table"] == OFF)
+def latent(d, _):
+    fields = {"latent": True, "v_dim": min(d.case.dim, d.case.v_dim)}
+    return fields | {
+        name: ("k", *rows) for name in ("misaligned", "transposed") if "v" in (rows := getattr(d.case, name))
+    }
+
+
+@feature(OFF, "shift", needs=cached)
+def shift(d, _):
+    return {"position_shift": True}
+
+
+@feature(OFF, "neox", "gptj")
 def rope(d, choice):
-    if choice == "no_rope":
+    case, step = d.case, 8 if has_aligned_rows(d.variant, d.case) else 2
+    steps = case.dim // step
+    turned = d.fixed(steps, steps, max(steps // 2, 1), min(steps, 3))
+    fields = {"rope": choice, "rope_dim": step * turned, "rope_first": step * (steps - turned) * d.fixed(0, 1)}
+    if case.latent and case.position_shift:  # V must lie before the rotated channels
+        first = step * max(steps // 2, 1)
+        if first + step > case.dim:
+            return {}
+        fields |= {"rope_first": first, "rope_dim": step * steps - first, "v_dim": min(case.v_dim, first)}
+    return fields
+
+
+def positions_can(variant, choice):
+    """Without a cache, positions need as many keys as queries, which is no decode."""
+    by_token = variant["shift"] == variant["cross"] == OFF and (cached(variant) or not decodes(variant))
+    return variant["rope"] != OFF and (by_token or choice == "offsets")
+
+
+@feature(OFF, "ids", "axes", "offsets", needs=positions_can)
+def positions(d, choice):
+    if not d.case.rope:
         return {}
-    step = 8 if has_aligned_rows(d.variant, d.case) else 2
-    steps = d.case.dim // step
-    return {"rope": choice, "rope_dim": step * d.fixed(steps, steps, max(steps // 2, 1), min(steps, 3))}
+    if choice == "offsets":
+        offsets = d.one_of(True, True, False)
+        return {"position_offsets": offsets, "rope_tables": not offsets or d.one_of(False, True)}
+    fields = {"positions": choice, "position_offsets": d.one_of(False, True), "rope_tables": d.one_of(False, True)}
+    if not d.case.cache:
+        rows = "dense" if d.variant["storage"] == "dense" else "packed"
+        fields |= {"kv_lens": d.case.q_lens, "rows": rows, "padded_keys": False}
+    return fields
 
 
-@feature("full", "causal", "window", "left_window")
+@feature(OFF, "qkv_bias")
+def qkv_bias(d, _):
+    choices = ("qk", "k") if d.case.latent else ("qkv", "qkv", "qv", "k")
+    return {"qkv_bias": d.fixed(*choices) if passes_keys(d.variant) else "q"}
+
+
+@feature(OFF, "qk_norm")
+def qk_norm(d, _):
+    return {"qk_norm": d.fixed("qk", "qk", "q", "k") if passes_keys(d.variant) else "q"}
+
+
+@feature(OFF, "logn")
+def logn(d, _):
+    return {"logn": True}
+
+
+@feature()
+def fused(d, _):
+    case = d.case
+    self_attention = case.q_lens == case.kv_lens and case.rows != "padded" and not case.padded_keys
+    same_rows = (case.append and not case.new_lens and not case.latent) if case.cache else self_attention
+    return {
+        "fused": same_rows and case.dim == case.v_dim and d.variant["alignment"] == "aligned" and d.one_of(False, True)
+    }
+
+
+def _reach(d):
+    return d.one_of(0, *(n for n in LENGTHS if n < max(d.case.kv_lens) - 1))
+
+
+@feature(OFF, "causal", "window", "left_window")
 def band(d, choice):
-    if choice == "full":
-        return {}
-    reach = st.sampled_from([0, *(n for n in LENGTHS if n < max(d.case.kv_lens) - 1)])
-    left = None if choice == "causal" else d.draw(reach)
+    left = None if choice == "causal" else _reach(d)
     if choice == "left_window":
         return {"window": (left, None)}
     causal = d.one_of(True, True, "top_left", False)
     if not causal:
-        return {"window": (left, d.draw(reach))}
+        return {"window": (left, _reach(d))}
     return {"causal": causal, "window": None if left is None else (left, 0)}
 
 
-@feature("no_mask", "bool_mask", "float_mask")
-def mask(d, choice):
-    if choice == "no_mask":
-        return {}
+@feature(OFF, "chunk")
+def chunk(d, _):
+    return {"chunk": _reach(d) + d.one_of(1, 0) or 1}
+
+
+@feature(OFF, "block_sparse")
+def block_sparse(d, _):
+    return {"block_sparse": (d.one_of(64, 16, 128, 5, 100), d.one_of(1, 2, 4), d.one_of(2, 3, 8), d.one_of(0, 1, 5))}
+
+
+@feature(OFF, "prefix", needs=lambda v, _: v["band"] in ("causal", "window") or v["chunk"] != OFF)
+def prefix(d, _):
+    return {"prefix_lens": d.one_of(d.shares_of(d.case.kv_lens), tuple(max(n - 1, 0) for n in d.case.kv_lens))}
+
+
+@feature(OFF, "sink_tokens", needs=lambda v, _: v["band"].endswith("window") or v["chunk"] != OFF)
+def sink_tokens(d, _):
+    count, (left, right) = d.one_of(4, 1, 16, 70), d.case.window or (None, None)
+    return {"sink_tokens": count, "window": d.case.window and (None if left is None else left + count, right)}
+
+
+@feature(OFF, "tree", needs=lambda v, _: v["cross"] == OFF)
+def tree(d, _):
+    case = d.case
+    kv_lens = tuple(map(max, case.q_lens, case.kv_lens)) if case.keys_are_ragged else (max(case.q_lens + case.kv_lens),)
     return {
-        "mask": "bool" if choice == "bool_mask" else d.fixed("float16", "bfloat16", "float32"),
-        "mask_axes": d.one_of("bhqk", "bqk", "hqk", "qk", "bk", "k", "bhk", "bhq"),
-        "mask_pattern": d.one_of(*get_args(MaskPattern), "blocks"),
-        "mask_lowest": choice == "float_mask" and d.one_of(False, True),
+        "tree": d.one_of("depths", "depths", "words"),
+        "causal": bool(case.causal),
+        "kv_lens": (kv_lens * case.batch)[: case.batch],
     }
+
+
+@feature(OFF, "ring", needs=cached)
+def ring(d, _):
+    """Little or no larger than the stored tokens that the call sees, so that new ones overwrite those."""
+    g = Geometry(d.case)
+    seen = g.first_new - g.left_edge(g.diagonal).maximum(g.sink_end)
+    size = max(int((seen * (g.q_lens > 0)).max()), 1) + d.one_of(0, 1, 5, 64)
+    return {"ring": (size, d.case.sink_tokens + d.one_of(0, 0, 12))}
+
+
+@feature()
+def mask_shape(d, _):
+    return (
+        {
+            "mask_axes": d.one_of("bhqk", "bqk", "hqk", "qk", "bk", "k", "bhk", "bhq"),
+            "mask_pattern": d.one_of(*get_args(MaskPattern), "blocks"),
+        }
+        if {d.variant[axis] for axis in ("mask", "bit_mask", "block_map")} != {OFF}
+        else {}
+    )
+
+
+@feature(OFF, "bool_mask", "float_mask")
+def mask(d, choice):
+    if choice == "bool_mask":
+        return {"mask": "bool"}
+    return {"mask": d.fixed("float16", "bfloat16", "float32"), "mask_lowest": d.one_of(False, True)}
+
+
+@feature(OFF, "bit_rows", "bit_fragments")
+def bit_mask(d, choice):
+    return {"bit_mask": "rows" if choice == "bit_rows" else "tensorrt_llm"}
+
+
+@feature(OFF, "block_map")
+def block_map(d, _):
+    return {"block_map": (d.one_of(128, 64, 1, 50), d.one_of(128, 64, 256, 7))}
 
 
 @feature("scaled", "softcap", "odd_scale")
@@ -197,19 +387,34 @@ def sinks(d, _):
     return {"sinks": d.one_of(False, False, True)}
 
 
-@feature("aligned", "unaligned")
-def alignment(d, choice):
-    fields = {"layout": d.one_of(*get_args(Layout))}
-    if choice == "aligned":
+@feature(OFF, "alibi")
+def alibi(d, _):
+    return {
+        "alibi": d.one_of("h", "bh"),
+        "alibi_scaled": d.one_of(False, True),
+        "alibi_symmetric": d.one_of(False, True),
+    }
+
+
+@feature(OFF, "t5_buckets", "t5_table")
+def relative_bias(d, choice):
+    fields = {"relative_bias": d.fixed("bfloat16", "float16", "float32")}
+    if choice == "t5_table":
         return fields
-    awkward = d.fixed(("q",), ("k",), ("v",), ("out",), ("k", "v"), ("q", "k", "v", "out"))
-    return fields | {d.fixed("misaligned", "misaligned", "transposed"): (*awkward, "mask")}
+    return fields | {"buckets": d.one_of((32, 128), (16, 40), (64, 1000)), "bidirectional": d.one_of(False, True)}
+
+
+@feature(OFF, "invariant")
+def invariant(d, _):
+    return {"batch_invariant": True}
 
 
 @feature()
 def values(d, _):
+    """A norm would undo huge scores, and the rounding after logn would drown all else in them."""
+    huge = () if d.case.qk_norm or d.case.logn else get_args(Scores)
     return {
-        "scores": d.one_of("normal", "normal", "normal", "peaked", *get_args(Scores)),
+        "scores": d.one_of("normal", "normal", "normal", "peaked", *huge),
         "lse": d.one_of(True, True, True, False),
         "seed": d.draw(st.integers(0, 999)),
     }
@@ -219,16 +424,11 @@ def values(d, _):
 def cases(draw, variant: Variant, budget: int) -> Case:
     draft = Draft(draw, variant, budget, Case())
     for strategy in FEATURES:
-        draft.case = replace(draft.case, **strategy(draft, variant.get(strategy.__name__)))
+        draft.feature = strategy.__name__
+        if (choice := variant.get(draft.feature)) != OFF:
+            fields = strategy(draft, choice)
+            draft.case = replace(draft.case, **fields)
     return draft.case
-
-
-def possible(variant: Variant) -> bool:
-    if variant["rope"] != "no_rope" and variant["storage"] not in ("linear", "paged"):
-        return False
-    if variant["kernel"] == "hopper" and (variant["dtype"] == "float32" or variant["head_size"] == "awkward"):
-        return False
-    return variant["alignment"] == "aligned" or variant["kernel"].startswith("portable")
 
 
 def has_aligned_rows(variant: Variant, case: Case) -> bool:
@@ -236,10 +436,12 @@ def has_aligned_rows(variant: Variant, case: Case) -> bool:
     return variant["alignment"] == "aligned" and case.dim % 8 == case.v_dim % 8 == 0
 
 
+@cache
 def variants(count: int, seed: int = 0) -> list[Variant]:
-    """Some are what models run most, since pairs alone would seldom leave so many features off at once."""
-    plainest = {axis: choices[0] for axis, choices in AXES.items()}
+    """First what models run most, then every pair, which takes variants with most features on, then plainer ones."""
+    plainest = {name: axis.choices[0] for name, axis in AXES.items()}
     step = plainest | {"kernel": "hopper_decode", "storage": "paged", "rope": "neox", "band": "causal"}
-    prompt_axes = {axis: AXES[axis][: None if axis in ("dtype", "head_size", "band") else 1] for axis in AXES}
-    prompts = islice(pairwise(prompt_axes, possible, [plainest], seed), count // 8 + 1)
-    return list(islice(pairwise(AXES, possible, [step, *prompts], seed), count))
+    varied = "dtype", "head_size", "band"
+    prompt_axes = {name: replace(a, choices=a.choices[: None if name in varied else 1]) for name, a in AXES.items()}
+    prompts = islice(pairwise(prompt_axes, [plainest], seed), count // 12 + 1)
+    return list(islice(chain(pairwise(AXES, [step, *prompts], seed), candidates(AXES, seed, mostly_off=True)), count))

@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 
 import pytest
-import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import foveal
 from conformance.strategies import cases, has_aligned_rows, variants
+from conformance.variants import OFF
 from foveal._backend import available
-from foveal.check import plain, verify
-from foveal.check.call import lay_out
-from foveal.check.data import generate
-from foveal.check.judge import reference_result
+from foveal.check import verify
+
+hypothesis = pytest.importorskip("hypothesis")
 
 
 @dataclass(frozen=True)
@@ -23,17 +21,18 @@ class Scale:
 
 
 SCALES = {
-    "test_reference": Scale(variants=32, shapes=3, budget=4_000_000),
-    "test_cpu": Scale(variants=40, shapes=8, budget=30_000_000),
-    "test_emulated": Scale(variants=30, shapes=8, budget=30_000_000),
-    "test_gpu": Scale(variants=32, shapes=10, budget=500_000_000),
+    "test_reference": Scale(variants=44, shapes=3, budget=4_000_000),
+    "test_cpu": Scale(variants=64, shapes=6, budget=30_000_000),
+    "test_emulated": Scale(variants=44, shapes=5, budget=30_000_000),
+    "test_gpu": Scale(variants=48, shapes=10, budget=500_000_000),
 }
 
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
     drawn = variants(option("variants") or SCALES[metafunc.function.__name__].variants, option("draw"))
-    metafunc.parametrize("variant", drawn, ids=["-".join(variant.values()) for variant in drawn])
+    names = ["-".join(choice for choice in variant.values() if choice != OFF) for variant in drawn]
+    metafunc.parametrize("variant", drawn, ids=names)
 
 
 @pytest.fixture
@@ -42,24 +41,24 @@ def for_each_case(request, variant):
 
     def run(test, shrink=True):
         """Returns what `test` does for each case."""
-        results = {}
-        phases = [Phase.generate, Phase.shrink] if shrink or option("shrink") else [Phase.generate]
+        results, shrink = {}, shrink or option("shrink")
 
-        @seed(f"{option('draw')} {variant}")
-        @settings(
+        @hypothesis.seed(f"{option('draw')} {variant}")
+        @hypothesis.settings(
             max_examples=(option("shapes") or scale.shapes) + 1,  # the first is always the smallest
-            phases=phases,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
             database=None,
             deadline=None,
             report_multiple_bugs=False,
-            suppress_health_check=list(HealthCheck),
+            suppress_health_check=list(hypothesis.HealthCheck),
         )
-        @given(cases(variant, scale.budget))
+        @hypothesis.given(cases(variant, scale.budget))
         def check(case):
-            results[case] = test(case)
+            results[case] = test(case) if shrink else None
 
         check()
-        return results
+        # Outside Hypothesis a failing case is not run again, on a GPU that it may have left unusable.
+        return results if shrink else {case: test(case) for case in results}
 
     return run
 
@@ -80,16 +79,8 @@ def assert_its_family_ran(variant, plans):
 
 
 def test_reference(for_each_case):
-    def test(case):
-        data = generate(case, torch.Generator().manual_seed(case.seed))
-        expected = plain.attend(data, torch.float64)
-        out, lse = reference_result(lay_out(data))
-        torch.testing.assert_close(out, expected.out[data.is_query], rtol=1e-9, atol=1e-9)
-        torch.testing.assert_close(lse, expected.lse[data.is_query], rtol=1e-7, atol=1e-7)  # stored in float32
-        with foveal.use_backend("reference"):
-            verify(case)
-
-    for_each_case(test)
+    with foveal.use_backend("reference"):
+        for_each_case(verify)
 
 
 def test_cpu(for_each_case):

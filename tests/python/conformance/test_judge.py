@@ -1,16 +1,15 @@
 """The judge must notice small faults. Each here is planted around a correct backend."""
 
 import argparse
-import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 
 import foveal
-from conformance.strategies import AXES, possible, variants
+from conformance.strategies import AXES, variants
 from conformance.test_drawn import SCALES
-from conformance.variants import pairs_of
+from conformance.variants import candidates, pairs_of
 from foveal import check
 from foveal.check import Case, ConformanceError, verify
 from foveal.check.features import FEATURES
@@ -102,8 +101,7 @@ def test_a_planted_fault_is_found(monkeypatch, fault, case, message):
 
 
 def test_every_backend_gets_every_possible_pair_of_choices():
-    every = (dict(zip(AXES, choices, strict=True)) for choices in itertools.product(*AXES.values()))
-    wanted = set().union(*(pairs_of(variant) for variant in every if possible(variant)))
+    wanted = set().union(*map(pairs_of, candidates(AXES, seed=1)))
     fewest = min(scale.variants for scale in SCALES.values())
     assert wanted - set().union(*map(pairs_of, variants(fewest))) == set()
 
@@ -122,7 +120,7 @@ def test_the_command_prints_a_verdict_for_each_feature(capsys):
 
 
 def test_the_command_reports_a_failure(monkeypatch, capsys):
-    monkeypatch.setattr(check, "FEATURES", {"causal": PROMPT})
+    monkeypatch.setattr(check, "FEATURES", {"causal": [PROMPT]})
     monkeypatch.setattr(foveal, "attention", lambda *tensors, **options: None)
     assert run_check("--backends", "cpu") == 1
     printed = capsys.readouterr().out

@@ -23,6 +23,9 @@ CONFIGURE = $(RUN) cmake --log-level=NOTICE -DFOVEAL_TESTS=ON $(CMAKE_FLAGS) \
             -DPython_EXECUTABLE="$$('$(PYTHON)' -c 'import sys; print(sys.executable)')"
 CTEST = $(RUN) ctest --output-on-failure --no-tests=error
 CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
+# Kernels are linted as the emulator builds them: as host code, with the twins of the PTX wrappers.
+TIDY_KERNEL = xargs -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
+              -I'$(CURDIR)/src' -include builtins.h
 
 .PHONY: demo test lint sanitize all configure clean
 .NOTPARALLEL:
@@ -38,29 +41,36 @@ demo: configure
 # Idle OpenMP threads must sleep, since pytest's workers share the cores.
 test: all
 	@$(CTEST) --test-dir build
-	@$(RUN) OMP_WAIT_POLICY=passive '$(PYTHON)' -m pytest $(PYTEST_FLAGS)
+	@$(RUN) OMP_WAIT_POLICY=passive FOVEAL_BUILD_DIR='$(CURDIR)/build' '$(PYTHON)' -m pytest $(PYTEST_FLAGS)
 
 sanitize: $(ENVIRONMENT)
 	@$(CONFIGURE) -B build-sanitize -DFOVEAL_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	@$(RUN) cmake --build build-sanitize --parallel $(JOBS)
 	@$(CTEST) --test-dir build-sanitize
 
-lint: all
+lint: configure
 	@$(RUN) ruff format --check
 	@$(RUN) ruff check
 	@$(RUN) '$(PYTHON)' -m mypy
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	@run-clang-tidy -quiet -j $(JOBS) -p build -extra-arg=-Wno-unknown-warning-option '$(CURDIR)/(src|python|tests|examples)/'
+	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_compile_check
+	@build/tests/compile/foveal_compile_check --write build/lint
+	@ls build/lint/*.cpp | $(TIDY_KERNEL)
+	@find tests/emulator/kernels -name '*.cuh' ! -name common.cuh \
+	    | $(TIDY_KERNEL) -include '$(CURDIR)/tests/emulator/kernels/common.cuh'
+	@run-clang-tidy -quiet -j $(JOBS) -p build -extra-arg=-Wno-unknown-warning-option \
+	    '$(CURDIR)/(src|python|tests|examples)/'
 
 configure: $(ENVIRONMENT)
 	@$(CONFIGURE) -B build -DFOVEAL_PYTHON=ON
 
 # pip brings the dependencies and the `foveal` command. The extension comes from the build above, so it is built once.
+# NVIDIA's packages come after torch, which pins their versions.
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/pip install --quiet --upgrade pip
-	.venv/bin/pip install --config-settings wheel.cmake=false --editable '.[test,lint]' \
-	    cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc
+	.venv/bin/pip install --config-settings wheel.cmake=false --editable '.[test,lint]'
+	.venv/bin/pip install --quiet cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc nvidia-cuda-nvdisasm
 	touch $@
 
 clean:

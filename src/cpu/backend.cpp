@@ -66,11 +66,13 @@ void attend(const rules::Problem& p) {
   clear_padding(p);
 #pragma omp parallel if (work.parallel)
   {
-    share(work.appends, [&](const Append& append) { set.append(p, append.sequence, append.tokens); });
+    const auto append = [&](const Append& each) { set.append(p, each.sequence, each.tokens); };
+    if (!appends_last(p)) share(work.appends, append);
     share(work.tasks, [&](const Task& task) {
       (task.kernel == Task::Kernel::kDecode ? set.decode : set.prefill)(p, task, partials.get(), thread_scratch());
     });
     share(work.joins, [&](const Join& join) { set.join(p, join, partials.get()); });
+    if (appends_last(p)) share(work.appends, append);
   }
 }
 

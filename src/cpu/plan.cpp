@@ -35,6 +35,12 @@ Task whole_task(const rules::Problem& p, const InstructionSet& set, const rules:
           .partial = kUnsplit};
 }
 
+// How many keys a split takes, if each KV head has `keys` of them to share among the call's splits.
+int split_span(const rules::Problem& p, const Task& whole, double keys) {
+  const double wanted = max(keys * p.kv_heads / kSplitsPerCall, double(kSplitKeysPerRow) * whole.rows);
+  return round_up(int(clamp<double>(wanted, 1, kMaxTokens)), kMinSplitKeys);
+}
+
 // A decode task takes several heads if it can, since in most layouts they are neighbours in memory.
 void cut_decode(const rules::Problem& p, const Task& whole, double task_work, std::vector<Task>& tasks) {
   const int affordable = int(clamp<double>(task_work / work(p, whole) * p.kv_heads, 1, p.kv_heads));
@@ -61,8 +67,7 @@ void cut_prefill(const rules::Problem& p, const InstructionSet& set, const Task&
       task.kv_heads = {head, head + 1};
       task.first_row = row;
       task.rows = int(min(step, rows - row));
-      const Range tokens{Query::of(p, head, row).token, Query::of(p, head, row + task.rows - 1).token + 1};
-      task.keys = overlap(whole.keys, band.seen_by_any(p.features, p, tokens));
+      task.keys = overlap(whole.keys, band.seen_by_any(p.features, p, Rows::of(p, head, row, task.rows).tokens));
       if (whole.partial != kUnsplit) task.partial += head * rows + row;
     }
   }
@@ -79,13 +84,13 @@ Plan plan(const rules::Problem& p, const InstructionSet& set, int threads) {
   double total_work = 0, total_keys = 0;
   for (int index = 0; index < p.batch; ++index) {
     const rules::Sequence s = rules::sequence_of(p.features, p, index);
+    for (int token = 0; p.new_k.data != nullptr && token < s.new_len; token += kAppendTokens) {
+      plan.appends.push_back({s, {token, min(token + kAppendTokens, s.new_len)}});
+    }
     if (s.q_len == 0) continue;
     const Task& whole = wholes.emplace_back(whole_task(p, set, s));
     total_work += work(p, whole);
-    total_keys += double(whole.keys.size()) * p.kv_heads;
-    for (int token = 0; p.new_k.data && token < s.q_len; token += kAppendTokens) {
-      plan.appends.push_back({s, {token, min(token + kAppendTokens, s.q_len)}});
-    }
+    total_keys += whole.keys.size();
   }
   plan.parallel = threads > 1 && total_work > kParallelWork;
   const double task_work = plan.parallel ? total_work / (threads * kTasksPerThread) : total_work;
@@ -95,8 +100,7 @@ Plan plan(const rules::Problem& p, const InstructionSet& set, int threads) {
     cut_prefill(p, set, task, task_work, plan.tasks);
   };
   for (const Task& whole : wholes) {
-    const double wanted = max(total_keys / kSplitsPerCall, double(kSplitKeysPerRow) * whole.rows);
-    const int span = round_up(int(clamp<double>(wanted, 1, kMaxTokens)), kMinSplitKeys);
+    const int span = split_span(p, whole, p.features.invariant ? whole.keys.size() : total_keys);
     if (whole.rows > kMaxSplitRows || whole.keys.size() <= span) {
       cut(whole);
       continue;

@@ -13,7 +13,7 @@ struct Append {
   Range tokens;
 };
 
-// The three lists run one after another, and the entries of each in any order.
+// The three lists run one after another (but see appends_last), and the entries of each in any order.
 struct Plan {
   std::vector<Append> appends;
   std::vector<Task> tasks;  // the costliest first
@@ -23,6 +23,7 @@ struct Plan {
 };
 
 // The number of threads changes how rows and heads are grouped, but not how any row is computed, nor so its bits.
+// The other sequences change only how its keys are split, and with features.invariant nothing.
 Plan plan(const rules::Problem& p, const InstructionSet& set, int threads);
 
 // Sequences with at most this many queries go to the decode kernel.

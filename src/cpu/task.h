@@ -23,6 +23,18 @@ struct Query {
   }
 };
 
+// Consecutive rows of one KV head.
+struct Rows {
+  int kv_head, count;
+  Query first;
+  Range tokens;
+
+  FOVEAL_INLINE static Rows of(const rules::Problem& p, int kv_head, i64 first_row, int count) {
+    const Query first = Query::of(p, kv_head, first_row);
+    return {kv_head, count, first, {first.token, Query::of(p, kv_head, first_row + count - 1).token + 1}};
+  }
+};
+
 // Attends some rows of one sequence to some of its keys. One thread does all of it.
 struct Task {
   enum class Kernel { kPrefill, kDecode };
@@ -46,6 +58,9 @@ struct Join {
 
 // A partial result is a row's weighted sum of values, then its highest score, then the sum of its weights.
 FOVEAL_INLINE i64 partial_floats(const rules::Problem& p) { return p.v_dim + 2; }
+
+// A ring's new tokens may overwrite keys that the same call sees, so kernels read them from new_k and new_v.
+FOVEAL_INLINE bool appends_last(const rules::Problem& p) { return p.features.cyclic && p.new_k.data != nullptr; }
 
 // What the kernels can hold at once.
 constexpr int kDecodeRows = 64;           // over all the KV heads of a task

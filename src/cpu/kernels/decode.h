@@ -3,6 +3,8 @@
 
 #include "cpu/kernels/decode_product.h"
 #include "cpu/kernels/mask.h"
+#include "cpu/kernels/outputs.h"
+#include "cpu/kernels/source.h"
 
 namespace foveal::cpu::FOVEAL_ISA::decode {
 
@@ -28,13 +30,18 @@ class Kernel {
     const char *k[2 * kTileKeys], *v[2 * kTileKeys];
   };
 
+  struct Copy {
+    const char* rows[kTileKeys];
+    Floats floats[kTileKeys * kMaxVectors];
+  };
+
   struct Buffers {
     Row rows[kDecodeRows];
     Block block;
-    Addresses tiles[2], copied;
+    Addresses tiles[2];
     MaskTile<kDecodeRows, kTileKeys> mask;
     Floats queries[kDecodeRows * kMaxVectors], values[kDecodeRows * kMaxVectors];
-    Floats copies[2][kTileKeys * kMaxVectors];
+    Copy copies[2];
   };
 
   Kernel(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
@@ -62,7 +69,7 @@ class Kernel {
     for (int i = 0; i < value_vectors_; ++i) buffers_.values[index * value_vectors_ + i] = Floats{};
 
     Channels channels;
-    read_rotated(p_, p_.q, task_.sequence, query.token, query.head, channels.at);
+    read_query(p_, task_.sequence, query, channels);
     for (int i = 0; i < key_vectors_; ++i) {
       const int first = first_channel(i, max(p_.dim, kLanes));
       const Ints repeated = first + lane_numbers() < i * kLanes;
@@ -75,27 +82,23 @@ class Kernel {
   const Addresses* locate_tile(int key) {
     Addresses& tile = buffers_.tiles[key / kTileKeys % 2];
     const int count = tile_from(key).size();
-    locate(p_, task_.sequence, 0, tile_from(key), tile.k, tile.v);
+    k_.locate(tile_from(key), tile.k);
+    v_.locate(tile_from(key), tile.v);
     for (int i = count; i < kTileKeys + kLanes; ++i) tile.k[i] = tile.k[count - 1], tile.v[i] = tile.v[count - 1];
     return &tile;
   }
 
   void attend_tile(int first_key, const Addresses& tile, int head, const Addresses& next, int next_head) {
     const int first_row = (head - task_.kv_heads.begin) * task_.rows;
-    Range keys = tile_from(first_key);
-    if (has_mask()) {
-      keys = buffers_.mask.read(p_, task_.sequence.index, head, buffers_.rows[first_row].query, task_.rows, keys);
-      if (keys.empty()) return;
-    }
+    const Rows rows{head, task_.rows, buffers_.rows[first_row].query, {0, task_.sequence.q_len}};
+    const Range keys = buffers_.mask.read(p_, task_.sequence, rows, tile_from(first_key));
+    if (keys.empty()) return;
 
-    const Element element = p_.features.element;
     const int skipped = keys.begin - first_key, count = keys.size(), padded = round_up(count, kLanes);
-    Tile k{tile.k + skipped, head * p_.k.head, element, p_.dim},
-        v{tile.v + skipped, head * p_.v.head, element, p_.v_dim};
-    make_loadable(k, p_.k.channel, padded, buffers_.copies[0], buffers_.copied.k);
-    make_loadable(v, p_.v.channel, count, buffers_.copies[1], buffers_.copied.v);
-    const Tile next_k{next.k, next_head * p_.k.head, element, p_.dim};
-    const Tile next_v{next.v, next_head * p_.v.head, element, p_.v_dim};
+    const Tile k = loadable(k_, tile.k + skipped, head, keys, buffers_.copies[0]),
+               next_k = in_place(k_, next.k, next_head);
+    const Tile v = loadable(v_, tile.v + skipped, head, keys, buffers_.copies[1]),
+               next_v = in_place(v_, next.v, next_head);
 
     Block& block = buffers_.block;
     for (int row = 0; row < task_.rows; row += kBlockRows) {
@@ -111,21 +114,32 @@ class Kernel {
     }
   }
 
-  // Rows that are strided, or shorter than a vector, are replaced by copies.
-  static void make_loadable(Tile& tile, i64 stride, int count, Floats* copies, const char** rows) {
-    if (stride == rules::bytes_of(tile.element) && tile.channels >= kLanes) return;
-    for (int i = 0; i < count; ++i, copies += ceil_div(tile.channels, kLanes)) {
-      read_row(tile.element, tile.rows[i] + tile.offset, stride, tile.channels, reinterpret_cast<float*>(copies));
-      rows[i] = reinterpret_cast<const char*>(copies);
+  Tile in_place(const Source& source, const char* const* rows, int head) const {
+    return {rows, source.offset_of(head), p_.features.element, source.channels()};
+  }
+
+  // Rows that have to be made, or are strided or shorter than a vector, are replaced by copies.
+  Tile loadable(const Source& source, const char* const* rows, int head, Range keys, Copy& copy) const {
+    const Element element = p_.features.element;
+    if (source.in_place(keys) && source.stride() == rules::bytes_of(element) && source.channels() >= kLanes) {
+      return in_place(source, rows, head);
     }
-    tile = {rows, 0, Element::kFloat32, max(tile.channels, kLanes)};
+    const int vectors = ceil_div(source.channels(), kLanes);
+    for (int i = 0; i < keys.size(); ++i) {
+      Channels room;
+      const Strided row = source.read(keys.begin + i, head, rows[i], room);
+      read_row(element, row.data, row.stride, source.channels(), reinterpret_cast<float*>(copy.floats + i * vectors));
+      copy.rows[i] = reinterpret_cast<const char*>(copy.floats + i * vectors);
+    }
+    for (int i = keys.size(); i % kLanes != 0; ++i) copy.rows[i] = copy.rows[0];
+    return {copy.rows, 0, Element::kFloat32, max(source.channels(), kLanes)};
   }
 
   // Leaves a row's scores in its weights, and the highest so far in its correction.
   void score(int index, int in_block, Range keys) {
     const Row& row = buffers_.rows[index];
     const Range seen = overlap(row.seen, keys);
-    const bool biased = has_mask() && buffers_.mask.has_effect();
+    const bool biased = buffers_.mask.has_effect();
     Block& block = buffers_.block;
     Floats highest = row.highest;
     for (int i = 0; i < keys.size(); i += kLanes) {
@@ -169,11 +183,10 @@ class Kernel {
     end_row(p_, task_, partials, index, row.query, {values.at, row.highest[0], sum_of_lanes(row.weights)});
   }
 
-  bool has_mask() const { return p_.features.mask != Element::kNone; }
-
   const Problem& p_;
   const Task& task_;
   Buffers& buffers_;
+  const Source k_{p_, task_.sequence, Half::kKey}, v_{p_, task_.sequence, Half::kValue};
   const int key_vectors_ = ceil_div(p_.dim, kLanes), value_vectors_ = ceil_div(p_.v_dim, kLanes);
 };
 

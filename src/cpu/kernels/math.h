@@ -1,7 +1,7 @@
 // The functions that the rules and the softmax need, for vectors and for single floats.
 #pragma once
 
-#include "cpu/kernels/simd.h"
+#include "cpu/kernels/elements.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -9,6 +9,13 @@ struct Math {
   static FOVEAL_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
   static FOVEAL_INLINE float exp2(float x) { return __builtin_exp2f(x); }
   static FOVEAL_INLINE float log2(float x) { return __builtin_log2f(x); }
+  static FOVEAL_INLINE float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+
+  static FOVEAL_INLINE float load(Element element, const char* from) {
+    if (element == Element::kFloat32) return FOVEAL_ISA::load<float>(from);
+    const Halves x{FOVEAL_ISA::load<u16>(from)};
+    return (element == Element::kFloat16 ? from_float16(x) : from_bfloat16(x))[0];
+  }
 
   // For x up to 0. Results are short by 2^-100, which counts for nothing beside a softmax's highest weight of 1. So
   // they reach exactly 0 at x = -100, well before the subnormals on which some processors are slow.

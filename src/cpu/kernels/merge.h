@@ -1,7 +1,7 @@
 // Combines results over disjoint sets of keys: a call's own splits, or the caller's parts.
 #pragma once
 
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/outputs.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 

@@ -6,7 +6,9 @@
 #pragma once
 
 #include "cpu/kernels/mask.h"
+#include "cpu/kernels/outputs.h"
 #include "cpu/kernels/product.h"
+#include "cpu/kernels/source.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -24,8 +26,8 @@ class Prefill {
   static_assert(kPanelRows * 2 * kMaxHeadSize <= kPrefillFloats);
 
   struct Panel {
-    Query first;
-    int first_row, rows, vectors;
+    Rows rows;
+    int first_row, vectors;
     Range seen_by_any, seen_by_all;
     Ints seen_begin[kPanelVectors], seen_end[kPanelVectors];
     Line highest, weights;  // the online softmax
@@ -48,7 +50,9 @@ class Prefill {
     for (int i = 0; i < panels; ++i) begin_panel(i);
 
     // Tiles start at fixed keys, so that a row's sums do not depend on the task that it is in.
-    for (tile_ = task_.keys.begin / kTileKeys * kTileKeys; tile_ < task_.keys.end; tile_ += kTileKeys) {
+    const int padding = task_.sequence.keys.begin;
+    for (tile_ = padding + (task_.keys.begin - padding) / kTileKeys * kTileKeys; tile_ < task_.keys.end;
+         tile_ += kTileKeys) {
       const Range tile = overlap({tile_, tile_ + kTileKeys}, task_.keys);
       bool copied = false;
       for (int i = 0; i < panels; ++i) {
@@ -62,7 +66,7 @@ class Prefill {
         score(panel, blocks);
         for (int v = 0; v < panel.vectors; ++v) {
           if (p_.features.logits) make_logits(v, keys);
-          if (has_mask() && buffers_.mask.has_effect()) add_mask(panel, v, keys);
+          if (buffers_.mask.has_effect()) add_mask(panel, v, keys);
           hide_unseen(panel, v, keys);
           correction[v] = weigh(panel, v, blocks);
         }
@@ -76,27 +80,25 @@ class Prefill {
   void begin_panel(int index) {
     Panel& panel = buffers_.panels[index];
     panel.first_row = index * kPanelRows;
-    panel.first = Query::of(p_, kv_head_, task_.first_row + panel.first_row);
-    panel.rows = min(kPanelRows, task_.rows - panel.first_row);
-    panel.vectors = ceil_div(panel.rows, kLanes);
+    panel.rows =
+        Rows::of(p_, kv_head_, task_.first_row + panel.first_row, min(kPanelRows, task_.rows - panel.first_row));
+    panel.vectors = ceil_div(panel.rows.count, kLanes);
     panel.queries = buffers_.lines + index * (query_lines_ + value_lines_);
     panel.values = panel.queries + query_lines_;
     __builtin_memset(panel.values, 0, value_lines_ * sizeof(Line));
 
     const auto band = rules::Band::of(p_, task_.sequence);
-    Range tokens{panel.first.token, 0};
-    Query query = panel.first;
+    Query query = panel.rows.first;
     for (int v = 0; v < panel.vectors; ++v) {
       panel.highest[v] = splat(rules::kNoScore);
       panel.weights[v] = Floats{};
       panel.seen_begin[v] = panel.seen_end[v] = Ints{};
-      const int rows = min(kLanes, panel.rows - v * kLanes);
+      const int rows = min(kLanes, panel.rows.count - v * kLanes);
       for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
-        read_rotated(p_, p_.q, task_.sequence, query.token, query.head, buffers_.rows[lane].at);
+        read_query(p_, task_.sequence, query, buffers_.rows[lane]);
         const Range seen = band.seen_by(p_.features, p_, query.token);
         panel.seen_begin[v][lane] = seen.begin;
         panel.seen_end[v][lane] = seen.end;
-        tokens.end = query.token + 1;
       }
       for (int lane = rows; lane < kLanes; ++lane) fill(buffers_.rows[lane].at, round_up(p_.dim, kLanes), 0);
 
@@ -109,35 +111,35 @@ class Prefill {
         for (int i = 0; i < kLanes; i += kPerWord) panel.queries[(channel + i) / kPerWord][v] = Format::pack(x + i);
       }
     }
-    panel.seen_by_any = band.seen_by_any(p_.features, p_, tokens);
-    panel.seen_by_all = band.seen_by_all(p_.features, p_, tokens);
+    panel.seen_by_any = band.seen_by_any(p_.features, p_, panel.rows.tokens);
+    panel.seen_by_all = band.seen_by_all(p_.features, p_, panel.rows.tokens);
   }
 
   Range visible_keys(const Panel& panel, Range tile) {
     const Range keys = overlap(tile, panel.seen_by_any);
-    if (keys.empty() || !has_mask()) return keys;
-    return buffers_.mask.read(p_, task_.sequence.index, kv_head_, panel.first, panel.rows, keys);
+    return keys.empty() ? keys : buffers_.mask.read(p_, task_.sequence, panel.rows, keys);
   }
 
-  // The copy takes care of pages, strides and dtypes. Keys that only fill a block become zero, since their slots may
+  // The copy takes care of storage, strides and dtypes. Keys that only fill a block become zero, since their slots may
   // hold NaN.
   void copy_tile(Range keys) {
-    const char *k[kTileKeys], *v[kTileKeys];
+    const char* located[kTileKeys];
+    const auto read = [&](const Source& source, int key, Channels& room) {
+      if (keys.contains(key)) return source.read(key, kv_head_, located[key - keys.begin], room);
+      return Strided{reinterpret_cast<const char*>(&kZeros), rules::bytes_of(p_.features.element)};
+    };
     const Range blocks = whole_blocks(keys);
-    for (int key = blocks.begin; key < blocks.end; ++key) k[key - tile_] = v[key - tile_] = nullptr;
-    locate(p_, task_.sequence, kv_head_, keys, k + (keys.begin - tile_), v + (keys.begin - tile_));
-    for (int key = blocks.begin; key < blocks.end; ++key)
-      Format::copy_key(p_, row_at(k[key - tile_], p_.k), key_words(key));
+
+    k_.locate(keys, located);
+    for (int key = blocks.begin; key < blocks.end; ++key) {
+      Format::copy_key(p_, read(k_, key, buffers_.rows[0]), key_words(key));
+    }
+    v_.locate(keys, located);
     for (int key = blocks.begin; key < blocks.end; key += kPerWord) {
       Strided values[kPerWord];
-      for (int i = 0; i < kPerWord; ++i) values[i] = row_at(v[key - tile_ + i], p_.v);
+      for (int i = 0; i < kPerWord; ++i) values[i] = read(v_, key + i, buffers_.rows[i]);
       Format::copy_values(p_, values, value_words(key));
     }
-  }
-
-  Strided row_at(const char* row, const rules::View& view) const {
-    if (row) return {row, view.channel};
-    return {reinterpret_cast<const char*>(&kZeros), rules::bytes_of(p_.features.element)};
   }
 
   void score(const Panel& panel, Range blocks) {
@@ -162,7 +164,7 @@ class Prefill {
     for (int key = keys.begin; key < keys.end; key += kLanes) {
       Floats x[kLanes];
       FOVEAL_UNROLL
-      for (int i = 0; i < kLanes; ++i) x[i] = load(mask.biases(min(v * kLanes + i, panel.rows - 1), key));
+      for (int i = 0; i < kLanes; ++i) x[i] = load(mask.biases(min(v * kLanes + i, panel.rows.count - 1), key));
       transpose(x);
       Line* scores = &scores_of(key);
       FOVEAL_UNROLL
@@ -222,7 +224,7 @@ class Prefill {
   }
 
   void end_panel(const Panel& panel, float* partials) {
-    Query query = panel.first;
+    Query query = panel.rows.first;
     for (int v = 0; v < panel.vectors; ++v) {
       for (int channel = 0; channel < p_.v_dim; channel += kLanes) {
         Floats x[kLanes];
@@ -232,7 +234,7 @@ class Prefill {
         FOVEAL_UNROLL
         for (int i = 0; i < kLanes; ++i) store(buffers_.rows[i].at + channel, x[i]);
       }
-      const int rows = min(kLanes, panel.rows - v * kLanes);
+      const int rows = min(kLanes, panel.rows.count - v * kLanes);
       for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
         end_row(p_, task_, partials, panel.first_row + v * kLanes + lane, query,
                 {buffers_.rows[lane].at, panel.highest[v][lane], panel.weights[v][lane]});
@@ -240,14 +242,13 @@ class Prefill {
     }
   }
 
-  static Range whole_blocks(Range keys) {
-    return {keys.begin / kBlockLines * kBlockLines, round_up(keys.end, kBlockLines)};
+  Range whole_blocks(Range keys) const {
+    return {keys.begin - (keys.begin - tile_) % kBlockLines, tile_ + round_up(keys.end - tile_, kBlockLines)};
   }
 
   // An odd number of cache lines, so that a tile's rows spread over all of the cache's sets.
   static int pitch(int words) { return (ceil_div(words, 16) | 1) * 16; }
 
-  bool has_mask() const { return p_.features.mask != Element::kNone; }
   Line& scores_of(int key) { return buffers_.scores[key - tile_]; }
   float* key_words(int key) { return buffers_.tiles + (key - tile_) * key_pitch_; }
   float* value_words(int key) { return key_words(tile_ + kTileKeys) + (key - tile_) / kPerWord * value_pitch_; }
@@ -255,6 +256,7 @@ class Prefill {
   const Problem& p_;
   const Task& task_;
   Buffers& buffers_;
+  const Source k_{p_, task_.sequence, Half::kKey}, v_{p_, task_.sequence, Half::kValue};
   const int kv_head_ = task_.kv_heads.begin;
   const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_lines_ = round_up(p_.v_dim, kChannelStep);
   const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_lines_);

@@ -4,7 +4,7 @@
 // of a panel holds one channel or one key for all its queries. The left one is a tile of K or V, read a word at a time.
 #pragma once
 
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/inputs.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -49,12 +49,6 @@ FOVEAL_INLINE void multiply(Tile tile, const Line* panel, int vectors, int lines
   if (vectors == 2) return multiply_blocks<Format, 2>(tile, panel, lines, steps, finish);
   multiply_blocks<Format, 1>(tile, panel, lines, steps, finish);
 }
-
-// The channels of one key or value.
-struct Strided {
-  const char* data;
-  i64 stride;
-};
 
 // A word is one float, whatever the tensors hold.
 struct Singles {

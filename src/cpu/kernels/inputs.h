@@ -1,0 +1,151 @@
+// Queries, keys and values on their way in: the steps of rules/inputs.h, and the append.
+#pragma once
+
+#include "cpu/kernels/math.h"
+#include "cpu/task.h"
+#include "rules/address.h"
+#include "rules/inputs.h"
+#include "rules/rope.h"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+using rules::Half;
+using rules::Problem;
+using rules::Sequence;
+
+FOVEAL_INLINE const rules::View& storage_of(const Problem& p, Half half) { return half == Half::kKey ? p.k : p.v; }
+FOVEAL_INLINE int channels_of(const Problem& p, Half half) { return half == Half::kKey ? p.dim : p.v_dim; }
+
+// The channels of one head, in the call's element type.
+struct Strided {
+  const char* data;
+  i64 stride;
+};
+
+// One head of one token, in floats. A step that the call does not ask for does nothing.
+class Head {
+ public:
+  Head(const Problem& p, Strided from, int count, Channels& channels) : p_(p), count_(count), x_(channels.at) {
+    read_row(p.features.element, from.data, from.stride, count, x_);
+  }
+
+  void add_bias(const rules::View& bias, int head) {
+    if (!bias.data) return;
+    Channels terms;
+    read_row(p_.features.element, bias.row(0, 0, head), bias.channel, count_, terms.at);
+    for (int i = 0; i < count_; i += kLanes) store(x_ + i, load(x_ + i) + load(terms.at + i));
+  }
+
+  void normalise(const rules::View& norm) {
+    if (!norm.data) return;
+    Floats squares{};
+    for (int i = 0; i < count_; i += kLanes) squares = fma(load(x_ + i), load(x_ + i), squares);
+    const float factor = rules::norm_factor<Math>(p_, sum_of_lanes(squares));
+    Channels weights;
+    read_row(Element::kFloat32, norm.data, norm.channel, count_, weights.at);
+    for (int i = 0; i < count_; ++i) x_[i] = x_[i] * factor * weights.at[i];
+  }
+
+  // core/values.cpp has checked that the table has these rows.
+  void rotate(const Sequence& s, int position, int token) {
+    if (p_.features.rope == rules::RopeStyle::kNone) return;
+    const auto turns_of = [&](int pair) {
+      return rules::rope_turns(p_.features, p_, s, rules::rope_row(p_.features, p_, s, position, token, pair));
+    };
+    if (!p_.rope.axes) return rotate_by(turns_of(0));
+    Channels turns;
+    for (int pair = 0; pair < p_.rope_dim / 2; ++pair) store(turns.at + 2 * pair, load<u64>(turns_of(pair) + 2 * pair));
+    rotate_by(turns.at);
+  }
+
+  void scale(float factor) {
+    for (int i = 0; i < count_; ++i) x_[i] *= factor;
+  }
+
+  Strided rounded_into(Channels& room) const {
+    const int bytes = rules::bytes_of(p_.features.element);
+    write_row(p_.features.element, x_, 1, count_, reinterpret_cast<char*>(room.at), bytes);
+    return {reinterpret_cast<const char*>(room.at), bytes};
+  }
+
+ private:
+  void rotate_by(const float* turns) {
+    float* first = x_ + p_.rope.first_channel;
+    if (p_.features.rope == rules::RopeStyle::kNeox) return rotate_pairs<rules::RopeStyle::kNeox>(p_, turns, first);
+    rotate_pairs<rules::RopeStyle::kGptj>(p_, turns, first);
+  }
+
+  // The style is a constant so that the compiler can vectorise the loop.
+  template <rules::RopeStyle kStyle>
+  static void rotate_pairs(const Problem& p, const float* __restrict turns, float* __restrict channels) {
+    for (int pair = 0; pair < p.rope_dim / 2; ++pair) {
+      const auto [first, second] = rules::rope_channels({.rope = kStyle}, p, pair);
+      rules::rotate<Math>(channels[first], channels[second], turns[2 * pair], turns[2 * pair + 1]);
+    }
+  }
+
+  const Problem& p_;
+  int count_;
+  float* x_;
+};
+
+// A query is left unrounded, since most products take floats.
+inline void read_query(const Problem& p, const Sequence& s, Query query, Channels& to) {
+  Head q(p, {p.q.row(s.index, s.q_start + query.token, query.head), p.q.channel}, p.dim, to);
+  if (!p.features.transforms()) return;
+  const int position = rules::query_position(p.features, p, s, query.token);
+  q.add_bias(p.inputs.q_bias, query.head);
+  q.normalise(p.inputs.q_norm);
+  q.rotate(s, position, query.token);
+  if (p.features.logn) q.scale(rules::logn_factor(p, position));
+}
+
+// Whether a cache would store something other than the caller's k, or v.
+FOVEAL_INLINE bool changes_when_stored(const Problem& p, Half half) {
+  if (half == Half::kValue) return p.inputs.v_bias.data;
+  return p.inputs.k_bias.data || p.inputs.k_norm.data ||
+         (p.features.rope != rules::RopeStyle::kNone && !p.features.shift);
+}
+
+// What a cache would store for a head of the caller's k or v. If that differs, it is put in `room`.
+inline Strided as_stored(const Problem& p, const Sequence& s, Half half, Strided given, int head, int position,
+                         int token, Channels& room) {
+  if (!changes_when_stored(p, half)) return given;
+  Channels channels;
+  Head x(p, given, channels_of(p, half), channels);
+  if (half == Half::kValue) {
+    x.add_bias(p.inputs.v_bias, head);
+  } else {
+    x.add_bias(p.inputs.k_bias, head);
+    x.normalise(p.inputs.k_norm);
+    if (!p.features.shift) x.rotate(s, position, token);
+  }
+  return x.rounded_into(room);
+}
+
+// The same for a token that the call appends.
+inline Strided new_row(const Problem& p, const Sequence& s, Half half, int token, int head, Channels& room) {
+  if (p.features.latent) half = Half::kKey;
+  const rules::View& view = half == Half::kKey ? p.new_k : p.new_v;
+  return as_stored(p, s, half, {view.row(s.index, s.new_start + token, head), view.channel}, head,
+                   rules::new_key_position(p.features, p, s, token), token, room);
+}
+
+inline void append(const Problem& p, const Sequence& s, Range tokens) {
+  const auto write = [&](Half half, int token) {
+    const rules::Slot slot = rules::new_slot_of(p.features, p, s, token, half);
+    for (int head = 0; head < p.kv_heads; ++head) {
+      Channels room;
+      const Strided row = new_row(p, s, half, token, head, room);
+      copy_elements(p.features.element, rules::stored_row(p.features, p, slot, head, half), storage_of(p, half).channel,
+                    row.data, row.stride, channels_of(p, half));
+    }
+  };
+  for (int token = tokens.begin; token < tokens.end; ++token) {
+    if (!rules::is_stored(p.features, p, s, token)) continue;
+    write(Half::kKey, token);
+    if (!p.features.latent) write(Half::kValue, token);
+  }
+}
+
+}  // namespace foveal::cpu::FOVEAL_ISA

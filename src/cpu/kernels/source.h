@@ -1,0 +1,62 @@
+// Where the kernels get a sequence's keys, or its values.
+#pragma once
+
+#include "cpu/kernels/inputs.h"
+
+namespace foveal::cpu::FOVEAL_ISA {
+
+// Most rows are used as they lie in Problem::k or v. The others are made each time that they are read, which costs
+// little beside their products and needs no workspace: those that the call changes with no cache to store them in,
+// keys whose positions shift, and the new tokens of a ring.
+class Source {
+ public:
+  Source(const Problem& p, const Sequence& s, Half half) : p_(p), s_(s), half_(half) {}
+
+  // Finds KV head 0 of some live keys.
+  void locate(Range keys, const char** rows) const {
+    const i64 token_stride = storage_of(p_, half_).token;
+    for (int key = keys.begin; key < keys.end;) {
+      const rules::Slot slot = rules::slot_of(p_.features, p_, s_, key, half_);
+      const int run = min(rules::run_from(p_.features, p_, s_, key, slot), keys.end - key);
+      const char* first = rules::stored_row(p_.features, p_, slot, 0, half_);
+      for (int i = 0; i < run; ++i) *rows++ = first + i * token_stride;
+      key += run;
+    }
+  }
+
+  i64 offset_of(int head) const { return head * storage_of(p_, half_).head; }
+  i64 stride() const { return storage_of(p_, half_).channel; }
+  int channels() const { return channels_of(p_, half_); }
+
+  // Whether these rows are used as they lie.
+  bool in_place(Range keys) const { return !is_raw_ && !shifts_ && new_token(keys.end - 1) < 0; }
+
+  // `located` is what `locate` gave for the key. A row that has to be made is put in `room`.
+  FOVEAL_INLINE Strided read(int key, int head, const char* located, Channels& room) const {
+    const Strided row{located + offset_of(head), stride()};
+    return in_place({key, key + 1}) ? row : make(key, head, row, room);
+  }
+
+ private:
+  // Negative unless the key has yet to be appended.
+  int new_token(int key) const { return appends_last(p_) ? s_.index_of(p_.features, key) - s_.first_new_index() : -1; }
+
+  Strided make(int key, int head, Strided row, Channels& room) const {
+    const int position = rules::key_position(p_.features, p_, s_, key), token = s_.index_of(p_.features, key);
+    if (is_raw_) return as_stored(p_, s_, half_, row, head, position, token, room);
+    if (new_token(key) >= 0) row = new_row(p_, s_, half_, new_token(key), head, room);
+    if (!shifts_) return row;
+    Channels channels;
+    Head k(p_, row, p_.dim, channels);
+    k.rotate(s_, position, token);
+    return k.rounded_into(room);
+  }
+
+  const Problem& p_;
+  const Sequence& s_;
+  const Half half_;
+  const bool is_raw_ = !p_.cache_lengths && changes_when_stored(p_, half_);
+  const bool shifts_ = half_ == Half::kKey && p_.features.shift && p_.features.rope != rules::RopeStyle::kNone;
+};
+
+}  // namespace foveal::cpu::FOVEAL_ISA

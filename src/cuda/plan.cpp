@@ -6,21 +6,32 @@ namespace foveal::cuda {
 namespace {
 
 // The q_lens that go to decode. A cached batch of unequal lengths is shared, since a server mixes prompts with
-// single tokens; any other is worth only one launch.
+// single tokens. Any other is worth only one launch, unless a sequence's family must follow from its own length.
 Range decode_share(const rules::Problem& problem, const Target& target) {
   const int tokens = decode_tokens(problem, target);
   if (problem.max_q_len <= tokens) return {0, problem.max_q_len + 1};
-  const bool mixed = problem.cache_lengths && (problem.q_offsets || problem.q_lengths) && problem.batch > 1;
-  return {0, mixed ? tokens + 1 : 0};
+  const bool unequal = problem.q_offsets || problem.q_lengths;
+  const bool shared = unequal && (problem.features.invariant || (problem.cache_lengths && problem.batch > 1));
+  return {0, shared ? tokens + 1 : 0};
 }
 
-void plan_prefill(Plan& plan, rules::Problem problem, const Target& target, Range q_lens) {
-  std::size_t bytes = 0;
-  if (needs_prepare(problem)) {
-    plan.prepare = plan_prepare(problem, target, q_lens);
-    problem = prepared(*plan.prepare, problem, nullptr);
-    bytes = round_up<std::size_t>(plan.prepare->workspace_bytes, 16);
-  }
+// The two prefill kernels round differently. So in an invariant call, a layout of the keys that would keep Hopper's
+// from running is staged away.
+PreparePlan choose_prepare(const rules::Problem& problem, const Target& target, Range q_lens) {
+  const auto suits_hopper = [&](const PreparePlan& prepare) {
+    return !hopper_obstacle(prepared(prepare, problem, nullptr), target);
+  };
+  const PreparePlan least = plan_prepare(problem, target, q_lens, needs_staging(problem));
+  if (!problem.features.invariant || suits_hopper(least)) return least;
+  const PreparePlan staged = plan_prepare(problem, target, q_lens, true);
+  return suits_hopper(staged) ? staged : least;
+}
+
+void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target, Range q_lens) {
+  const PreparePlan prepare = choose_prepare(given, target, q_lens);
+  if (!prepare.empty()) plan.prepare = prepare;
+  const rules::Problem problem = plan.prepare ? prepared(prepare, given, nullptr) : given;
+  std::size_t bytes = prepare.workspace_bytes;
   plan.why_not_hopper = hopper_obstacle(problem, target);
   if (plan.why_not_hopper) {
     bytes += plan.portable.emplace(plan_portable(problem, target, q_lens)).workspace_bytes;
@@ -54,7 +65,7 @@ void run(const Plan& plan, const rules::Problem& problem, const Runtime& runtime
   if (plan.decode) run(*plan.decode, problem, runtime);
   if (!plan.prepare) return run_prefill(plan, problem, runtime);
   run(*plan.prepare, problem, runtime);
-  run_prefill(plan, prepared(*plan.prepare, problem, runtime), runtime.after(plan.prepare->workspace_bytes));
+  run_prefill(plan, prepared(*plan.prepare, problem, runtime.workspace), runtime.after(plan.prepare->workspace_bytes));
 }
 
 std::string describe(const Plan& plan) {

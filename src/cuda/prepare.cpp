@@ -2,38 +2,133 @@
 
 #include <cstdint>
 
+#include "core/errors.h"
+
 namespace foveal::cuda {
 namespace {
 
-bool rotates(const rules::Problem& p) { return p.features.rope != rules::RopeStyle::kNone; }
+using rules::Problem;
+using rules::RopeStyle;
 
-i64 token_rows(const rules::Problem& p) { return i64{p.q_rows} * (p.q_offsets ? 1 : p.batch); }
+bool rotates(const Problem& p) { return p.features.rope != RopeStyle::kNone; }
 
-i64 token_bytes(const rules::Problem& p) { return i64{p.heads} * p.dim * rules::bytes_of(p.features.element); }
-
-rules::View rotated_q(const rules::Problem& p, char* workspace) {
-  const i64 bytes = rules::bytes_of(p.features.element);
-  return {.data = workspace,
-          .batch = p.q_offsets ? 0 : p.q_rows * token_bytes(p),
-          .token = token_bytes(p),
-          .head = p.dim * bytes,
-          .channel = bytes};
+// A tree's depths are checked on the way.
+bool transforms_queries(const Problem& p) {
+  return rotates(p) || p.inputs.q_bias.data || p.inputs.q_norm.data || p.features.logn || p.pattern.depths.data;
 }
 
-bool has_aligned_operands(const rules::Problem& p) {
-  const auto aligned = [&](const rules::View& view, int channels) {
-    return has_aligned_rows(view, channels, p.features.element);
+// Those of the call's own tensors that must be moved.
+Range given_operands(const Problem& p, bool stages) {
+  const bool cached = bool(p.cache_lengths);
+  const bool queries = transforms_queries(p);
+  const bool keys =
+      cached ? p.new_k.data != nullptr : stages || rotates(p) || p.inputs.k_bias.data || p.inputs.k_norm.data;
+  const bool values = cached ? p.new_v.data != nullptr : stages || p.inputs.v_bias.data;
+  return {queries ? kQueries
+          : keys  ? kKeys
+                  : kValues,
+          values    ? kValues + 1
+          : keys    ? kKeys + 1
+          : queries ? kQueries + 1
+                    : 0};
+}
+
+// The most live keys that a cached sequence has beyond one for each of its queries.
+int most_history(const Problem& p) {
+  const rules::Features& f = p.features;
+  const int sinks = f.sink_tokens ? p.pattern.sink_tokens : 0;
+  int history = p.max_kv_len;
+  if (f.left_bound && !p.top_left) {
+    history = min(history, sinks + (f.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left));
+  }
+  if (f.cyclic) history = min(history, sinks + p.cache.ring_size + (f.own_new_len ? p.cache.new_rows : 0));
+  return history;
+}
+
+// See rules::first_staged_token.
+TokenRows staged_rows(const Problem& p, int history) {
+  if (!p.q_offsets) return {{}, min(history + p.max_q_len, p.max_kv_len)};
+  const i64 rows = p.q_rows + i64{p.batch} * history;
+  if (rows >= kMaxTokens) {
+    core::refuse("this call copies up to ", history, " cached keys for each of ", p.batch,
+                 " sequences, and a GPU takes fewer than 2^29 in all. Pass a tighter max_kv_len, or split the batch.");
+  }
+  return {p.q_offsets, static_cast<int>(rows)};
+}
+
+// Rows start at multiples of 16 bytes.
+CopyLayout add_copy(PreparePlan& plan, const Problem& p, TokenRows tokens, int heads, int channels) {
+  const i64 bytes = rules::bytes_of(p.features.element), head = round_up<i64>(channels * bytes, 16);
+  const i64 token = heads * head, batch = tokens.offsets ? 0 : tokens.rows * token;
+  const CopyLayout layout{plan.workspace_bytes, {nullptr, batch, token, head, bytes}};
+  plan.workspace_bytes += static_cast<std::size_t>(tokens.in_batch(p.batch) * token);
+  return layout;
+}
+
+void lay_out_copies(PreparePlan& plan, const Problem& p, Range given) {
+  const bool cached = bool(p.cache_lengths);
+  const auto copies = [&](Operand operand) { return cached ? plan.stages : given.contains(operand); };
+  const TokenRows keys = cached ? staged_rows(p, plan.staged_history) : TokenRows::of(p.features, p, kKeys);
+  if (given.contains(kQueries)) plan.q = add_copy(plan, p, TokenRows::of(p.features, p, kQueries), p.heads, p.dim);
+  if (copies(kKeys)) plan.k = add_copy(plan, p, keys, p.kv_heads, p.dim);
+  if (copies(kValues)) plan.v = p.features.latent ? *plan.k : add_copy(plan, p, keys, p.kv_heads, p.v_dim);
+}
+
+rules::View view_in(char* workspace, const std::optional<CopyLayout>& copy, rules::View otherwise = {}) {
+  if (!copy) return otherwise;
+  rules::View view = copy->strides;
+  view.data = workspace ? workspace + copy->offset : nullptr;
+  return view;
+}
+
+bool has_aligned_operands(const Problem& p, Range operands) {
+  const auto aligned = [&](const rules::View& view, const char* second_pool = nullptr) {
+    return has_aligned_rows(view, 0, p.features.element) && reinterpret_cast<std::uintptr_t>(second_pool) % 16 == 0;
   };
-  if (rotates(p) && !aligned(p.q, p.dim)) return false;
-  return !p.new_k.data ||
-         (aligned(p.new_k, p.dim) && aligned(p.k, p.dim) && aligned(p.new_v, p.v_dim) && aligned(p.v, p.v_dim));
+  return (!operands.contains(kQueries) || aligned(p.q)) &&
+         (!operands.contains(kKeys) || (aligned(p.new_k) && aligned(p.k, p.cache.second_k))) &&
+         (!operands.contains(kValues) || (aligned(p.new_v) && aligned(p.v, p.cache.second_v)));
+}
+
+// Calls that differ only in their scores share a variant.
+rules::Features features_that_matter(rules::Features f, bool stages) {
+  f.mask = rules::Element::kNone;
+  f.softcap = f.logits = f.alibi = f.block_sparse = f.block_map = f.latent = f.invariant = false;
+  if (f.bits == rules::BitLayout::kRows) f.bits = rules::BitLayout::kNone;
+  if (!stages) f.left_bound = f.right_bound = f.chunked = false;
+  return f;
+}
+
+PrepareLaunch launch_of(const Problem& p, bool stages, Range operands, i64 ctas) {
+  return {
+      .variant = {.features = features_that_matter(p.features, stages),
+                  .pairs = has_wide_slices(p) && has_aligned_operands(p, operands) ? kWidePairs : 1,
+                  .stages = stages,
+                  .gathers = false},
+      .launch = {.grid = {static_cast<u32>(ctas), static_cast<u32>(operands.size()), 1}, .threads = 32 * kPrepareWarps},
+      .operands = operands};
+}
+
+// One sequence of a large batch may be all that has work, so each gets enough CTAs to keep every SM busy.
+PrepareLaunch plan_gather(const Problem& p, const GpuInfo& gpu, int history) {
+  constexpr int kCtasPerSm = 4;
+  const int useful = ceil_div(history + (p.new_k.data && !p.features.own_new_len ? 0 : p.max_q_len), kPrepareWarps);
+  const int most = min(max(gpu.sms, kCtasPerSm * gpu.sms / p.batch), kMaxTokens / p.batch);
+  const Range operands{kKeys, (p.features.latent ? kKeys : kValues) + 1};
+  PrepareLaunch gather = launch_of(p, true, operands, i64{p.batch} * clamp(useful, 1, most));
+  gather.variant.gathers = true;
+  gather.variant.features.input_bias = gather.variant.features.norm = false;  // stored keys have had both
+  return gather;
 }
 
 }  // namespace
 
-bool needs_prepare(const rules::Problem& problem) { return rotates(problem) || problem.new_k.data != nullptr; }
+bool needs_staging(const Problem& problem) {
+  const rules::Features& f = problem.features;
+  return f.cyclic || f.sink_tokens || f.beams || (f.shift && rotates(problem));
+}
 
-bool has_wide_slices(const rules::Problem& p) {
+bool has_wide_slices(const Problem& p) {
   constexpr int kChannels = 2 * kWidePairs;
   const rules::InputRules& inputs = p.inputs;
   const auto bias_fits = [&](const rules::View& bias) { return has_aligned_rows(bias, 0, p.features.element); };
@@ -44,45 +139,81 @@ bool has_wide_slices(const rules::Problem& p) {
          norm_fits(inputs.k_norm);
 }
 
-PreparePlan plan_prepare(const rules::Problem& p, const Target& /*target*/, Range q_lens) {
-  const rules::Features& f = p.features;
-  const Range operands{rotates(p) ? kQueries : kKeys, (p.new_k.data ? kValues : kQueries) + 1};
-  const i64 ctas = ceil_div<i64>(token_rows(p), kPrepareWarps);
-  return {
-      .variant = {.features = {.element = f.element, .ragged = f.ragged, .paged = f.paged, .rope = f.rope},
-                  .pairs = has_wide_slices(p) && has_aligned_operands(p) ? kWidePairs : 1},
-      .launch = {.grid = {static_cast<u32>(ctas), static_cast<u32>(operands.size()), 1}, .threads = 32 * kPrepareWarps},
-      .q_lens = q_lens,
-      .operands = operands,
-      .workspace_bytes = static_cast<std::size_t>(rotates(p) ? token_rows(p) * token_bytes(p) : 0)};
+PreparePlan plan_prepare(const Problem& p, const Target& target, Range q_lens, bool stages) {
+  PreparePlan plan{.q_lens = q_lens, .appends = p.new_k.data != nullptr, .stages = stages};
+  if (stages && p.cache_lengths) {
+    plan.staged_history = most_history(p);
+    plan.stored = plan_gather(p, target.gpu, plan.staged_history);
+  }
+  const Range operands = given_operands(p, stages);
+  lay_out_copies(plan, p, operands);
+
+  i64 rows = 0;
+  for (int operand = operands.begin; operand < operands.end; ++operand) {
+    rows = max(rows, TokenRows::of(p.features, p, static_cast<Operand>(operand)).in_batch(p.batch));
+  }
+  if (!operands.empty()) plan.given = launch_of(p, stages, operands, max<i64>(ceil_div<i64>(rows, kPrepareWarps), 1));
+  return plan;
 }
 
-void run(const PreparePlan& plan, const rules::Problem& problem, const Runtime& runtime) {
-  const PrepareParams params{.problem = problem,
-                             .q_lens = plan.q_lens,
-                             .rotated_q = rotated_q(problem, runtime.workspace),
-                             .state = runtime.state,
-                             .first_operand = plan.operands.begin};
-  runtime.gpu.launch(kernel_of(runtime.gpu, plan.variant), plan.launch, &params, runtime.stream);
+void run(const PreparePlan& plan, const Problem& problem, const Runtime& runtime) {
+  char* workspace = runtime.workspace;
+  PrepareParams params{.problem = problem,
+                       .q_lens = plan.q_lens,
+                       .copies = {view_in(workspace, plan.q), view_in(workspace, plan.k), view_in(workspace, plan.v)},
+                       .state = runtime.state,
+                       .first_operand = 0};
+  params.problem.cache.staged_history = plan.staged_history;
+  for (const std::optional<PrepareLaunch>& step : {plan.stored, plan.given}) {
+    if (!step) continue;
+    params.first_operand = step->operands.begin;
+    runtime.gpu.launch(kernel_of(runtime.gpu, step->variant), step->launch, &params, runtime.stream);
+  }
 }
 
-rules::Problem prepared(const PreparePlan& plan, const rules::Problem& problem, char* workspace) {
-  rules::Problem rest = problem;
-  if (plan.operands.contains(kQueries)) {
-    rest.q = rotated_q(problem, workspace);
-    rest.features.rope = rules::RopeStyle::kNeox;  // the style no longer matters, so both share one variant
+Problem prepared(const PreparePlan& plan, const Problem& problem, char* workspace) {
+  Problem rest = problem;
+  rest.q = view_in(workspace, plan.q, problem.q);
+  rest.k = view_in(workspace, plan.k, problem.k);
+  rest.v = view_in(workspace, plan.v, problem.v);
+
+  // What remains of the transforms is whether their tables are long enough. The less remains, the fewer the variants.
+  rules::Features& f = rest.features;
+  f.rope = f.ragged && rotates(problem) && !f.own_positions ? RopeStyle::kNeox : RopeStyle::kNone;
+  f.logn = f.ragged && f.logn;
+  f.own_positions = f.input_bias = f.norm = false;
+  if (plan.stages) {
+    f.staged = true;
+    f.paged = f.two_tables = f.two_pools = f.beams = false;
+    rest.cache.staged_history = plan.staged_history;
   }
   return rest;
 }
 
 std::string describe(const PreparePlan& plan) {
-  const bool rope = plan.operands.contains(kQueries), append = plan.operands.contains(kKeys);
-  return std::string("prepare: ") + (rope ? "RoPE" : "") + (rope && append ? " and " : "") + (append ? "append" : "") +
-         (plan.variant.pairs > 1 ? ", with vector accesses" : ", an element at a time");
+  std::string steps;
+  const auto add = [&](bool does, const char* step) {
+    if (does) steps += core::join(steps.empty() ? "" : ", ", step);
+  };
+  const rules::Features f = plan.given ? plan.given->variant.features : rules::Features{};
+  add(f.input_bias, "bias");
+  add(f.norm, "norm");
+  add(f.rope != RopeStyle::kNone, "RoPE");
+  add(f.logn, "logn");
+  add(plan.appends, "append");
+  add(plan.stages, "a copy of the live keys");
+  add(steps.empty(), "a check of the tree's depths");
+  const auto is_wide = [](const std::optional<PrepareLaunch>& step) { return !step || step->variant.pairs > 1; };
+  return core::join("prepare: ", steps,
+                    is_wide(plan.stored) && is_wide(plan.given) ? "; with vector accesses" : "; an element at a time");
 }
 
 KernelSource source_of(const PrepareVariant& variant) {
-  return variant_source("prepare", "PrepareVariant", {{"features", variant.features}, {"pairs", variant.pairs}});
+  return variant_source("prepare", "PrepareVariant",
+                        {{"features", variant.features},
+                         {"pairs", variant.pairs},
+                         {"stages", variant.stages},
+                         {"gathers", variant.gathers}});
 }
 
 }  // namespace foveal::cuda

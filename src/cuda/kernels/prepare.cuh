@@ -1,99 +1,157 @@
-// What comes before a cached prefill: rotates q into the workspace, rotates k, and appends k and v to the cache.
+// What comes before a prefill: transforms q into the workspace, and transforms k and v and appends them to the cache.
+// With no cache they too go to the workspace.
 //
-// It only moves bytes. A warp takes all heads of one token of one operand, so a lane loads its cosines and sines once,
-// and has several heads in flight.
+// Where the prefill kernels cannot read the cache as it lies, the live keys are staged in the workspace. One launch
+// gathers the stored ones. The next adds the new ones as it appends them, so a ring loses nothing that the call needs.
 #pragma once
 
-#include "cuda/kernels/blank_rows.cuh"
-#include "cuda/kernels/prepare.h"
-#include "cuda/kernels/slice.cuh"
+#include "cuda/kernels/prepare/move.cuh"
 #include "rules/address.h"
+#include "rules/visibility.h"
 
 namespace foveal::cuda::preparing {
 
-constexpr rules::Features kFeatures = kVariant.features;
-constexpr int kPairs = kVariant.pairs;
-constexpr int kHeadsInFlight = 4;
+FOVEAL_INLINE rules::Half half_of(Operand operand) {
+  return operand == kValues ? rules::Half::kValue : rules::Half::kKey;
+}
 
-using RowSlice = Slice<kFeatures, kPairs>;
-
-// One token of a tensor.
-struct Heads {
-  char* data;
-  i64 head, channel;
-
-  Heads(const rules::View& view, int batch, int token)
-      : data(view.row(batch, token, 0)), head(view.head), channel(view.channel) {}
-  char* at(int h, int c) const { return data + h * head + c * channel; }
-};
-
-inline void move_token(const PrepareParams& params, const rules::Sequence& s, int token, int operand) {
+// A token's slot in the cache, or none if its key or its value has none. `slot_of` takes a rules::Half.
+template <class SlotOf>
+FOVEAL_INLINE Heads in_cache(const PrepareParams& params, Operand operand, SlotOf slot_of) {
   const rules::Problem& p = params.problem;
-  rules::Slot slot{s.index, s.q_start + token};
-  if (operand != kQueries) {
-    slot = rules::slot_of(kFeatures, p, s, s.first_new_key() + token);
-    if (!rules::exists(kFeatures, p, slot)) {
-      if (ptx::lane() == 0) report(params.state, rules::kBadPage);
-      return;
-    }
+  const rules::Slot key = slot_of(rules::Half::kKey), value = kFeatures.two_tables ? slot_of(rules::Half::kValue) : key;
+  if (!rules::exists(kFeatures, p, key) || !rules::exists(kFeatures, p, value)) {
+    if (ptx::lane() == 0) report(params.state, rules::fault_of(kFeatures, key));
+    return {};
   }
-  const Heads from(operand == kQueries ? p.q : operand == kKeys ? p.new_k : p.new_v, s.index, s.q_start + token);
-  const Heads to(operand == kQueries ? params.rotated_q : operand == kKeys ? p.k : p.v, slot.page, slot.token);
-  const int heads = operand == kQueries ? p.heads : p.kv_heads, channels = operand == kValues ? p.v_dim : p.dim;
+  const rules::View& view = operand == kValues ? p.v : p.k;
+  return {rules::stored_row(kFeatures, p, operand == kValues ? value : key, 0, half_of(operand)), view.head,
+          view.channel};
+}
 
-  // The warp splits into teams that each span a row.
-  const int slices = ceil_div(channels, 2 * kPairs);
-  const int team_size = min(slices, 32), teams = 32 / team_size, team = ptx::lane() / team_size;
-  if (team >= teams) return;
-  FOVEAL_NO_UNROLL
-  for (int slice = ptx::lane() % team_size; slice < slices; slice += team_size) {
-    const RowSlice::Place place = RowSlice::place_of(p, slice, operand != kValues);
-    const bool whole = kPairs > 1 || place.second < channels;  // a row of odd size ends in half a slice
-    const RowSlice::Turns turns =
-        place.rotates ? RowSlice::turns_at(p, rules::rope_position(s, token), slice) : RowSlice::Turns{};
-    FOVEAL_NO_UNROLL
-    for (int first = team; first < heads; first += teams * kHeadsInFlight) {
-      RowSlice held[kHeadsInFlight] = {};
-      FOVEAL_UNROLL
-      for (int i = 0; i < kHeadsInFlight; ++i) {
-        const int head = first + i * teams;
-        if (head < heads) held[i].first = RowSlice::Run::load(from.at(head, place.first));
-        if (head < heads && whole) held[i].second = RowSlice::Run::load(from.at(head, place.second));
-      }
-      FOVEAL_UNROLL
-      for (int i = 0; i < kHeadsInFlight; ++i) {
-        const int head = first + i * teams;
-        if (place.rotates) held[i].rotate(turns);
-        if (head < heads) held[i].first.store(to.at(head, place.first));
-        if (head < heads && whole) held[i].second.store(to.at(head, place.second));
-      }
-    }
+// A key's place in the staged copy, or none if no query sees it.
+FOVEAL_INLINE Heads in_staged_copy(const PrepareParams& params, const rules::Sequence& s, Operand operand, int key) {
+  const rules::Problem& p = params.problem;
+  const Range live = rules::live_keys(kFeatures, p, s);
+  if (s.q_len == 0 || !live.contains(key)) return {};
+  return Heads::of(operand == kValues ? params.copies.v : params.copies.k, s.index,
+                   rules::first_staged_token(p, s) + key - live.begin);
+}
+
+// -1 for the tokens that lie between the sink tokens and the window.
+FOVEAL_INLINE int key_of(const rules::Sequence& s, int index) {
+  if (!kFeatures.sink_tokens || index < s.sink_end) return index;
+  return index - s.skipped >= s.sink_end ? index - s.skipped : -1;
+}
+
+FOVEAL_INLINE Move query_move(const PrepareParams& params, const rules::Sequence& s, int token) {
+  const rules::Problem& p = params.problem;
+  return {.operand = kQueries,
+          .position = rules::query_position(kFeatures, p, s, token),
+          .token = token,
+          .from = Heads::of(p.q, s.index, s.q_start + token),
+          .to = Heads::of(params.copies.q, s.index, s.q_start + token)};
+}
+
+FOVEAL_INLINE Move append_move(const PrepareParams& params, const rules::Sequence& s, Operand operand, int token) {
+  const rules::Problem& p = params.problem;
+  const int key = key_of(s, s.first_new_index() + token);
+  Move move{.operand = operand,
+            .position = kFeatures.shift ? rules::key_position(kFeatures, p, s, key)
+                                        : rules::new_key_position(kFeatures, p, s, token),
+            .token = token,
+            .from = Heads::of(operand == kValues ? p.new_v : p.new_k, s.index, s.new_start + token)};
+  if (rules::is_stored(kFeatures, p, s, token)) {
+    move.to = in_cache(params, operand, [&](auto half) { return rules::new_slot_of(kFeatures, p, s, token, half); });
+    move.lost = !move.to.data;
   }
+  if (kVariant.stages) move.staged = in_staged_copy(params, s, operand, key);
+  return move;
+}
+
+FOVEAL_INLINE Move uncached_move(const PrepareParams& params, const rules::Sequence& s, Operand operand, int token) {
+  const rules::Problem& p = params.problem;
+  const int key = key_of(s, token);
+  Move move{.operand = operand,
+            .position = rules::key_position(kFeatures, p, s, key),
+            .token = token,
+            .from = Heads::of(operand == kValues ? p.v : p.k, s.index, s.kv_start + token)};
+  if (kVariant.stages) {
+    move.staged = in_staged_copy(params, s, operand, key);
+  } else {
+    move.to = Heads::of(operand == kValues ? params.copies.v : params.copies.k, s.index, s.kv_start + token);
+  }
+  return move;
 }
 
 // The sequence whose offsets enclose a packed row, or -1. Bisection would let one bad offset hide sound sequences.
-inline int owner_of(const rules::Problem& p, int row) {
+FOVEAL_INLINE int owner_of(const rules::Problem& p, TokenRows packed, int row) {
   for (int first = 0; first < p.batch; first += 32) {
     const int index = min(first + ptx::lane(), p.batch - 1);
     int fault = 0;
-    const Range tokens = rules::packed_tokens(p.q_offsets, index, p.q_rows, fault);
+    const Range tokens = rules::packed_tokens(packed.offsets, index, packed.rows, fault);
     if (const u32 owners = ptx::ballot(!fault && tokens.contains(row))) return first + ptx::lowest_bit(owners);
   }
   return -1;
 }
 
-FOVEAL_KERNEL(foveal_prepare, PrepareParams, 32 * kPrepareWarps, 6) {
+// A warp takes one row of the call's q, k or v.
+FOVEAL_INLINE void move_given_token(const PrepareParams& params, Operand operand) {
   const rules::Problem& p = params.problem;
-  const i64 row = i64{ptx::cta()} * kPrepareWarps + ptx::thread() / 32;
-  if (row >= i64{p.q_rows} * (p.q_offsets ? 1 : p.batch)) return;
-  const int q_row = static_cast<int>(row % p.q_rows);
-  const int index = p.q_offsets ? owner_of(p, q_row) : static_cast<int>(row / p.q_rows);
+  const TokenRows tensor = TokenRows::of(kFeatures, p, operand);
+  const i64 number = i64{ptx::cta()} * kPrepareWarps + ptx::thread() / 32;
+  if (number >= tensor.in_batch(p.batch)) return;
+  const int row = static_cast<int>(number % tensor.rows);
+  const int index = tensor.offsets ? owner_of(p, tensor, row) : static_cast<int>(number / tensor.rows);
   if (index < 0) return;
-
   const rules::Sequence s = rules::sequence_of(kFeatures, p, index);
-  const int token = q_row - s.q_start;
-  if (token < s.q_len && params.q_lens.contains(s.q_len)) {
-    move_token(params, s, token, params.first_operand + ptx::cta(1));
+  if (!params.q_lens.contains(s.q_len)) return;
+
+  const bool cached = kFeatures.ragged && p.cache_lengths;
+  Move move{};
+  if (operand == kQueries) {
+    if (row - s.q_start < s.q_len) move = query_move(params, s, row - s.q_start);
+  } else if (cached) {
+    if (row - s.new_start < s.new_len) move = append_move(params, s, operand, row - s.new_start);
+  } else {
+    if (row - s.kv_start < s.keys.end + s.skipped) move = uncached_move(params, s, operand, row - s.kv_start);
+  }
+  if (move.to.data || move.staged.data) carry_out(params, s, move);
+}
+
+// The warps of a sequence's CTAs take turns at its stored keys.
+FOVEAL_INLINE void gather_stored_tokens(const PrepareParams& params, Operand operand) {
+  const rules::Problem& p = params.problem;
+  const int ctas = quotient(ptx::ctas(), p.batch), index = quotient(ptx::cta(), ctas);
+  const rules::Sequence s = rules::sequence_of(kFeatures, p, index);
+  if (s.q_len == 0 || !params.q_lens.contains(s.q_len)) return;
+
+  const Range live = rules::live_keys(kFeatures, p, s);
+  const int warp = (ptx::cta() - index * ctas) * kPrepareWarps + ptx::thread() / 32;
+  FOVEAL_NO_UNROLL
+  for (int key = live.begin + warp; key < live.end; key += ctas * kPrepareWarps) {
+    if (p.new_k.data && s.index_of(kFeatures, key) >= s.first_new_index()) break;
+    const Heads stored =
+        in_cache(params, operand, [&](auto half) { return rules::slot_of(kFeatures, p, s, key, half); });
+    const Heads staged = in_staged_copy(params, s, operand, key);
+    carry_out(params, s,
+              {.operand = operand,
+               .position = rules::key_position(kFeatures, p, s, key),
+               .token = 0,
+               .from = stored.data ? stored : staged,
+               .staged = staged,
+               .lost = !stored.data});
+  }
+}
+
+constexpr bool kLight = !kFeatures.input_bias && !kFeatures.norm && !kVariant.stages;
+
+FOVEAL_KERNEL(foveal_prepare, PrepareParams, 32 * kPrepareWarps, kLight ? 6 : 4) {
+  const auto operand = static_cast<Operand>(params.first_operand + ptx::cta(1));
+  if constexpr (kVariant.gathers) {
+    gather_stored_tokens(params, operand);
+  } else {
+    move_given_token(params, operand);
   }
 }
 

@@ -55,6 +55,13 @@ struct Slice {
     second.unpack(x + kPairs);
   }
 
+  FOVEAL_INLINE static Slice filled_with(float value) {
+    Floats x;
+    FOVEAL_UNROLL
+    for (float& entry : x) entry = value;
+    return pack(x);
+  }
+
   // For a problem without features.own_positions.
   FOVEAL_INLINE static Turns turns_at(const rules::Problem& p, int position, int slice) {
     return Turns::load(reinterpret_cast<const char*>(rules::rope_turns(p, position) + 2 * kPairs * slice));

@@ -9,6 +9,8 @@
 
 namespace foveal::cuda {
 
+constexpr u32 kNanBits = 0x7fc00000;
+
 // Which slice of which kind of row. One past the row's end is harmless: it reads something, and counts for nothing.
 struct Part {
   Operand operand;
@@ -96,7 +98,6 @@ struct Transform {
 
  private:
   static constexpr bool kScales = kFeatures.logn || kFeatures.tree;
-  static constexpr u32 kNanBits = 0x7fc00000;
 
   // Field by field, since a choice between references would force the problem into local memory.
   FOVEAL_INLINE static rules::View either(bool first, const rules::View& a, const rules::View& b) {
@@ -156,7 +157,7 @@ struct Transform {
   FOVEAL_INLINE void normalise(Floats& x, const rules::Problem& p, Part part, InputRow row, int team) const {
     const int slices = ceil_div(p.dim, 2 * kPairs);
     float sum = slices <= 32 ? add_squares(0, x, p, part) : 0;
-    if (slices > 32) {  // the warp holds only some of the row, and reads it all again
+    if (slices > 32 && norm_of(p, part).data) {  // the warp holds only some of the row, and reads it all again
       FOVEAL_NO_UNROLL
       for (Part other{part.operand, ptx::lane()}; other.slice < slices; other.slice += 32) {
         Floats y;

@@ -3,45 +3,45 @@
 namespace foveal::cuda {
 
 MaskSummaryPlan plan_mask_summary(const rules::Problem& problem, int tile_rows, int tile_keys) {
-  if (problem.features.mask == rules::Element::kNone) return {};
-  const rules::View& mask = problem.mask;
-  const int sequences = mask.batch ? problem.batch : 1, heads = mask.head ? problem.heads : 1;
-  const int rows = mask.token ? problem.max_q_len : 1;
+  const rules::Features& f = problem.features;
+  const rules::View &mask = problem.mask, &bits = problem.pattern.bits;
+  MaskSummaryPlan plan{.variant = {.mask = f.mask, .bits = f.bits}};
+  plan.summary.aligned = has_aligned_rows(mask, 0, f.mask);
+  if (!has_summary(f)) return plan;
+
+  const bool fragments = f.bits == rules::BitLayout::kFragments;
+  const bool by_sequence = mask.batch || bits.batch || fragments, by_head = mask.head || bits.head;
+  const bool by_row = mask.token || bits.token || fragments;
+  const int heads = by_head ? problem.heads : 1, rows = by_row ? problem.max_q_len : 1;
   const int q_tiles = ceil_div(rows, tile_rows), key_tiles = ceil_div(problem.max_kv_len, tile_keys);
-  const i64 tiles = i64{sequences} * heads * q_tiles * key_tiles;
-  return {.variant = {.mask = problem.features.mask},
-          .params = {.mask = mask,
-                     .covers = nullptr,
-                     .aligned = has_aligned_rows(mask, 0, problem.features.mask),
-                     .rows = rows,
-                     .keys = problem.max_kv_len,
-                     .tile_rows = tile_rows,
-                     .tile_keys = tile_keys,
-                     .heads = heads,
-                     .q_tiles = q_tiles,
-                     .key_tiles = key_tiles,
-                     .tiles = tiles},
-          .workspace_bytes = static_cast<std::size_t>(round_up<i64>(tiles, 16))};
+  const i64 per_head = i64{q_tiles} * key_tiles, tiles = per_head * heads * (by_sequence ? problem.batch : 1);
+  plan.grid = {.rows = rows,
+               .keys = problem.max_kv_len,
+               .tile_rows = tile_rows,
+               .tile_keys = tile_keys,
+               .heads = heads,
+               .q_tiles = q_tiles,
+               .key_tiles = key_tiles,
+               .tiles = tiles};
+  plan.summary.sequence_stride = by_sequence ? per_head * heads : 0;
+  plan.summary.head_stride = by_head ? per_head : 0;
+  plan.summary.row_stride = by_row ? key_tiles : 0;
+  plan.workspace_bytes = static_cast<std::size_t>(round_up<i64>(tiles, 16));
+  return plan;
 }
 
 MaskSummary run(const MaskSummaryPlan& plan, const rules::Problem& problem, const Runtime& runtime) {
-  if (plan.params.tiles == 0) return {};
-  MaskSummaryParams params = plan.params;
-  params.covers = reinterpret_cast<u8*>(runtime.workspace);
-  const auto ctas = static_cast<u32>(ceil_div<i64>(params.tiles, MaskSummaryVariant::kThreads / 32));
+  if (plan.grid.tiles == 0) return plan.summary;
+  MaskSummaryParams params{.problem = problem, .grid = plan.grid, .summary = plan.summary};
+  params.summary.covers = reinterpret_cast<u8*>(runtime.workspace);
+  const auto ctas = static_cast<u32>(ceil_div<i64>(plan.grid.tiles, MaskSummaryVariant::kThreads / 32));
   runtime.gpu.launch(kernel_of(runtime.gpu, plan.variant),
                      {.grid = {ctas, 1, 1}, .threads = MaskSummaryVariant::kThreads}, &params, runtime.stream);
-
-  const i64 per_head = i64{params.q_tiles} * params.key_tiles;
-  return {.covers = params.covers,
-          .sequence_stride = problem.mask.batch ? per_head * params.heads : 0,
-          .head_stride = problem.mask.head ? per_head : 0,
-          .row_stride = problem.mask.token ? params.key_tiles : 0,
-          .aligned = params.aligned};
+  return params.summary;
 }
 
 KernelSource source_of(const MaskSummaryVariant& variant) {
-  return variant_source("mask_summary", "MaskSummaryVariant", {{"mask", variant.mask}});
+  return variant_source("mask_summary", "MaskSummaryVariant", {{"mask", variant.mask}, {"bits", variant.bits}});
 }
 
 }  // namespace foveal::cuda

@@ -1,6 +1,7 @@
 #include "cuda/portable.h"
 
 #include <climits>
+#include <cstdint>
 
 #include "core/errors.h"
 
@@ -25,10 +26,22 @@ int resident_ctas(const PortableVariant& variant, const GpuInfo& gpu) {
              kWarpsPerSm / variant.tiling.warps);
 }
 
-// With few tokens, the heads of a group fill a block of rows better. They must then share their row of a dense mask.
+bool has_same_masks_for_all_heads(const rules::Problem& p) {
+  const rules::PatternRules& pattern = p.pattern;
+  return p.mask.head == 0 && pattern.bits.head == 0 && pattern.block_map.head == 0 && pattern.head_step == 0;
+}
+
+// With few tokens, the heads of a group fill a block of rows better.
 bool stacks_heads(const rules::Problem& p, int tokens) {
-  const bool same_mask = p.features.mask == rules::Element::kNone || p.mask.head == 0;
-  return same_mask && i64{tokens} * ceil_div(p.group, 64) < i64{p.group} * ceil_div(tokens, 64);
+  return has_same_masks_for_all_heads(p) && i64{tokens} * ceil_div(p.group, 64) < i64{p.group} * ceil_div(tokens, 64);
+}
+
+bool has_aligned_inputs(const rules::Problem& p) {
+  const rules::Element element = p.features.element;
+  const auto address = [](const char* pool) { return reinterpret_cast<std::uintptr_t>(pool); };
+  if (p.features.two_pools && (address(p.cache.second_k) | address(p.cache.second_v)) % 16 != 0) return false;
+  return has_aligned_rows(p.q, p.dim, element) && has_aligned_rows(p.k, p.dim, element) &&
+         has_aligned_rows(p.v, p.v_dim, element);
 }
 
 PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, int tokens, const GpuInfo& gpu) {
@@ -63,9 +76,7 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
                           .tiling = {},
                           .ctas_per_sm = 0,
                           .rows_are_heads = stacks_heads(p, tokens),
-                          .aligned_inputs = has_aligned_rows(p.q, p.dim, element) &&
-                                            has_aligned_rows(p.k, p.dim, element) &&
-                                            has_aligned_rows(p.v, p.v_dim, element),
+                          .aligned_inputs = has_aligned_inputs(p),
                           .aligned_output = has_aligned_rows(p.out, p.v_dim, element)};
   const int rows = variant.rows_are_heads ? p.group : tokens;
   PortableVariant best = variant;
@@ -84,7 +95,8 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
 
 PortablePlan plan_portable(const rules::Problem& problem, const Target& target, Range q_lens) {
   const int tokens = min(problem.max_q_len, q_lens.end - 1);
-  const PortableVariant variant = choose_variant(problem, tokens, target.gpu);
+  // An invariant call gets the tiles of a long sequence, whatever it holds.
+  const PortableVariant variant = choose_variant(problem, problem.features.invariant ? kMaxTokens : tokens, target.gpu);
   const MaskSummaryPlan summary = plan_mask_summary(problem, variant.tile_tokens(), variant.tiling.keys);
   return {.variant = variant,
           .q_lens = q_lens,

@@ -12,6 +12,14 @@ using rules::RopeStyle;
 
 bool rotates(const Problem& p) { return p.features.rope != RopeStyle::kNone; }
 
+// Whether the first query is sure to stand at or before the first key, so that no token is ever skipped.
+bool starts_at_first_key(const Problem& p) {
+  if (p.top_left) return true;
+  if (p.cache_lengths || p.q_lengths) return false;
+  if (p.q_offsets) return p.kv_offsets.data == p.q_offsets.data && p.kv_offsets.stride == p.q_offsets.stride;
+  return p.kv_rows <= p.q_rows;
+}
+
 // A tree's depths are checked on the way.
 bool transforms_queries(const Problem& p) {
   return rotates(p) || p.inputs.q_bias.data || p.inputs.q_norm.data || p.features.logn || p.pattern.depths.data;
@@ -123,9 +131,9 @@ PrepareLaunch plan_gather(const Problem& p, const GpuInfo& gpu, int history) {
 
 }  // namespace
 
-bool needs_staging(const Problem& problem) {
-  const rules::Features& f = problem.features;
-  return f.cyclic || f.sink_tokens || f.beams || (f.shift && rotates(problem));
+bool needs_staging(const Problem& p) {
+  const rules::Features& f = p.features;
+  return f.cyclic || f.beams || (f.shift && rotates(p)) || (f.sink_tokens && !starts_at_first_key(p));
 }
 
 bool has_wide_slices(const Problem& p) {

@@ -1,31 +1,33 @@
-// Finds the tiles that a dense mask hides, shows, or does more to. It stops at the first rows of a mixed tile, so a
-// bias costs next to nothing and only a mask with tiles to skip is read whole.
+// Finds the tiles that a dense mask and a bit mask hide, show, or do more to. It stops at the first rows of a mixed
+// tile, so a bias costs next to nothing and only a mask with tiles to skip is read whole.
 #pragma once
 
 #include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/mask_summary.h"
 #include "cuda/kernels/ptx/thread.cuh"
+#include "rules/pattern.h"
 
 namespace foveal::cuda {
 
-constexpr int kEntryBytes = rules::bytes_of(kVariant.mask), kChunkEntries = 16 / kEntryBytes;
+constexpr Element kMask = kVariant.mask == Element::kNone ? Element::kBool : kVariant.mask;
+constexpr int kChunkEntries = 16 / rules::bytes_of(kMask);
 
 FOVEAL_INLINE u32 cover_of_entry(const char* entry) {
-  if constexpr (kVariant.mask == Element::kBool) {
+  if constexpr (kMask == Element::kBool) {
     return rules::cover_of_flag(*entry);
   } else {
-    return rules::cover_of_bias(load_element<kVariant.mask>(entry));
+    return rules::cover_of_bias(load_element<kMask>(entry));
   }
 }
 
 FOVEAL_INLINE u32 cover_of_word(u32 word) {
-  if constexpr (kVariant.mask == Element::kBool) {
+  if constexpr (kMask == Element::kBool) {
     const bool has_zero_byte = (word - 0x01010101) & ~word & 0x80808080;
     return rules::cover_of_flag(word != 0) | rules::cover_of_flag(!has_zero_byte);
-  } else if constexpr (kVariant.mask == Element::kFloat32) {
+  } else if constexpr (kMask == Element::kFloat32) {
     return rules::cover_of_bias(ptx::as_float(word));
   } else {
-    const float2 pair = ptx::unpack<kVariant.mask>(word);
+    const float2 pair = ptx::unpack<kMask>(word);
     return rules::cover_of_bias(pair.x) | rules::cover_of_bias(pair.y);
   }
 }
@@ -37,7 +39,7 @@ FOVEAL_INLINE u32 cover_of_chunk(const char* chunk) {
 
 // Visits a grid of `rows` by `columns` places, some loads at a time, until the warp has found it mixed.
 template <class CoverOf>
-FOVEAL_INLINE u32 scan(const char* corner, int rows, i64 row_stride, int columns, i64 column_stride, CoverOf cover_of) {
+FOVEAL_INLINE rules::Cover scan(int rows, int columns, CoverOf cover_of) {
   constexpr int kLoads = 4;
   const int places = rows * columns;
   u32 cover = 0;
@@ -45,30 +47,58 @@ FOVEAL_INLINE u32 scan(const char* corner, int rows, i64 row_stride, int columns
     FOVEAL_UNROLL
     for (int load = 0; load < kLoads; ++load) {
       const u32 place = min(first + 32 * load + ptx::lane(), places - 1);
-      cover |= cover_of(corner + place / columns * row_stride + place % columns * column_stride);
+      cover |= cover_of(int(place / columns), int(place % columns));
     }
     cover =
         (ptx::any(cover & rules::kShown) ? rules::kShown : 0) | (ptx::any(cover & rules::kHidden) ? rules::kHidden : 0);
   }
-  return cover;
+  return rules::Cover(cover);
+}
+
+struct MaskTile {
+  int sequence, head;
+  Range rows, keys;
+};
+
+FOVEAL_INLINE rules::Cover scan_dense_mask(const MaskSummaryParams& params, const MaskTile& tile) {
+  const rules::Problem& p = params.problem;
+  const char* corner = rules::mask_entry(p, tile.sequence, tile.head, tile.rows.begin, tile.keys.begin);
+  if (params.summary.aligned && tile.keys.size() % kChunkEntries == 0) {
+    return scan(tile.rows.size(), tile.keys.size() / kChunkEntries,
+                [&](int row, int chunk) { return cover_of_chunk(corner + row * p.mask.token + 16 * chunk); });
+  }
+  return scan(tile.rows.size(), tile.keys.size(),
+              [&](int row, int key) { return cover_of_entry(corner + row * p.mask.token + key * p.mask.channel); });
+}
+
+FOVEAL_INLINE rules::Cover scan_bit_mask(const rules::Problem& p, const MaskTile& tile) {
+  const Range words{tile.keys.begin / 32, ceil_div(tile.keys.end, 32)};
+  return scan(tile.rows.size(), words.size(), [&](int row, int column) {
+    const int word = words.begin + column;
+    const u32 inside = rules::low_bits(tile.keys.end - 32 * word) & ~rules::low_bits(tile.keys.begin - 32 * word);
+    const u32 bits =
+        rules::word_of_bits({.bits = kVariant.bits}, p, tile.sequence, tile.head, tile.rows.begin + row, word);
+    return u32(bits & inside ? rules::kShown : 0) | u32(~bits & inside ? rules::kHidden : 0);
+  });
 }
 
 FOVEAL_KERNEL(foveal_mask_summary, MaskSummaryParams, MaskSummaryVariant::kThreads, 8) {
-  const i64 tile = static_cast<i64>(ptx::cta()) * (MaskSummaryVariant::kThreads / 32) + ptx::thread() / 32;
-  if (tile >= params.tiles) return;
-  const i64 row_of_tiles = tile / params.key_tiles, matrix = row_of_tiles / params.q_tiles;
-  const int first_key = static_cast<int>(tile % params.key_tiles) * params.tile_keys;
-  const int first_row = static_cast<int>(row_of_tiles % params.q_tiles) * params.tile_rows;
-  const int keys = min(params.tile_keys, params.keys - first_key),
-            rows = min(params.tile_rows, params.rows - first_row);
+  const MaskSummaryGrid& grid = params.grid;
+  const i64 number = static_cast<i64>(ptx::cta()) * (MaskSummaryVariant::kThreads / 32) + ptx::thread() / 32;
+  if (number >= grid.tiles) return;
+  const i64 row_of_tiles = number / grid.key_tiles, matrix = row_of_tiles / grid.q_tiles;
+  const int first_key = static_cast<int>(number % grid.key_tiles) * grid.tile_keys;
+  const int first_row = static_cast<int>(row_of_tiles % grid.q_tiles) * grid.tile_rows;
+  const MaskTile tile{.sequence = static_cast<int>(matrix / grid.heads),
+                      .head = static_cast<int>(matrix % grid.heads),
+                      .rows = {first_row, min(first_row + grid.tile_rows, grid.rows)},
+                      .keys = {first_key, min(first_key + grid.tile_keys, grid.keys)}};
 
-  const rules::View& mask = params.mask;
-  const char* corner = mask.row(matrix / params.heads, first_row, matrix % params.heads) + first_key * mask.channel;
-  const u32 cover =
-      params.aligned && keys % kChunkEntries == 0
-          ? scan(corner, rows, mask.token, keys / kChunkEntries, 16, [](const char* at) { return cover_of_chunk(at); })
-          : scan(corner, rows, mask.token, keys, mask.channel, [](const char* at) { return cover_of_entry(at); });
-  if (ptx::lane() == 0) params.covers[tile] = static_cast<u8>(cover);
+  rules::Cover cover = rules::kShown;
+  if (kVariant.bits != rules::BitLayout::kNone) cover = scan_bit_mask(params.problem, tile);
+  if (kVariant.mask != Element::kNone && cover != rules::kHidden)
+    cover = rules::both(cover, scan_dense_mask(params, tile));
+  if (ptx::lane() == 0) params.summary.covers[number] = cover;
 }
 
 }  // namespace foveal::cuda

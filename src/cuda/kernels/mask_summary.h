@@ -1,4 +1,4 @@
-// What the host and the GPU both know of the kernel that scans a dense mask.
+// What the host and the GPU both know of the kernel that scans a dense mask and a bit mask.
 #pragma once
 
 #include "rules/visibility.h"
@@ -8,17 +8,17 @@ namespace foveal::cuda {
 // Whether a prefill kernel must find out what masks do to each tile inside the band.
 constexpr bool has_masks(rules::Features f) { return f.mask != rules::Element::kNone || f.patterned(); }
 
-// Whether a summary tells it. Sink tokens move the keys off the summary's tiles.
+// Whether a summary tells it. Sink tokens move the keys off the summary's tiles, and a ring has lost most of its keys.
 constexpr bool has_summary(rules::Features f) {
-  return (f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone) && !f.sink_tokens;
+  return (f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone) && !f.sink_tokens && !f.cyclic;
 }
 
-// One rules::Cover for each tile of the mask. Tiles start at multiples of their size, and an axis along which the mask
-// is broadcast has a stride of 0.
+// One rules::Cover for each tile of the masks. Tiles start at multiples of their size, and an axis along which both
+// are broadcast has a stride of 0.
 struct MaskSummary {
   u8* covers;
   i64 sequence_stride, head_stride, row_stride;
-  bool aligned;  // the mask's rows can be read 16 bytes at a time
+  bool aligned;  // the dense mask's rows can be read 16 bytes at a time
 
   // Indexed by the tile of keys.
   FOVEAL_INLINE const u8* row_of_tiles(int sequence, int head, int q_tile) const {
@@ -36,18 +36,22 @@ struct MaskSummaryVariant {
   static constexpr int kThreads = 128;  // a warp scans a tile
 
   rules::Element mask;
+  rules::BitLayout bits;
 
   bool operator==(const MaskSummaryVariant&) const = default;
 };
 
-struct MaskSummaryParams {
-  rules::View mask;
-  u8* covers;
-  bool aligned;
-  int rows, keys;            // of the mask; a broadcast row counts once
+struct MaskSummaryGrid {
+  int rows, keys;            // of the masks; a broadcast row counts once
   int tile_rows, tile_keys;  // tile_keys is a multiple of 16
   int heads, q_tiles, key_tiles;
   i64 tiles;
+};
+
+struct MaskSummaryParams {
+  rules::Problem problem;
+  MaskSummaryGrid grid;
+  MaskSummary summary;
 };
 
 }  // namespace foveal::cuda

@@ -20,27 +20,34 @@ struct Stage {
 struct Shared {
   QTile q;
   Stage stages[kStages];
-  BlockMask masks[kMasked ? kVariant.tiling.rows() / kWarpRows : 1];
+  BlockMask masks[kHasDenseMask ? kVariant.tiling.rows() / kWarpRows : 1];
 };
 static_assert(sizeof(Shared) == kVariant.shared_bytes());
 
-// The tiles that hold any of these keys, less those that a dense mask hides.
+// The tiles that hold any of these keys, less those that masks hide.
 class KeyTiles {
  public:
-  FOVEAL_INLINE KeyTiles(const MaskSummary& summary, const Work& work, Range keys)
-      : left_{keys.begin / kKeys, keys.empty() ? 0 : ceil_div(keys.end, kKeys)},
-        covers_(
-            summary.row_of_tiles(work.sequence.index, work.heads.begin, work.tokens.begin / kVariant.tile_tokens())),
+  FOVEAL_INLINE KeyTiles(const PortableParams& params, const Work& work, Range keys)
+      : p_(params.problem),
+        work_(work),
+        left_{keys.begin / kKeys, keys.empty() ? 0 : ceil_div(keys.end, kKeys)},
+        scanned_(params.summary.row_of_tiles(work.sequence.index, work.heads.begin,
+                                             work.tokens.begin / kVariant.tile_tokens())),
         walk_(left_) {}
 
   FOVEAL_INLINE KeyTile next() {
-    if (kMasked) return walk_.next([&](int tile) { return rules::Cover(covers_[tile]); });
-    return {left_.empty() ? -1 : left_.begin++, false};
+    if (!has_masks(kFeatures)) return {left_.empty() ? -1 : left_.begin++, false};
+    return walk_.next([&](int tile) {
+      const Range keys{tile * kKeys, (tile + 1) * kKeys};
+      return cover_of_tile(kFeatures, work_.pattern(p_), scanned_ + tile, work_.tokens, keys);
+    });
   }
 
  private:
+  const rules::Problem& p_;
+  const Work& work_;
   Range left_;
-  const u8* covers_;
+  const u8* scanned_;
   TileWalk walk_;
 };
 
@@ -58,17 +65,19 @@ FOVEAL_INLINE void request_keys(Stage& to, const rules::Problem& p, const Work& 
   static_assert(kKeys <= kThreads, "each thread looks up one key");
   const int key =
       kFeatures.paged ? clamp(first_key + ScatteredRows::row_to_find(), keys.begin, keys.end - 1) : first_key;
-  const rules::Slot slot = rules::slot_of(kFeatures, p, work.sequence, key);
-  const auto rows_of = [&](const rules::View& view, int first_channel) {
-    const char* row = view.row(slot.page, slot.token, work.kv_head) + first_channel * view.channel;
+  const auto slot_of = [&](rules::Half half) { return rules::slot_of(kFeatures, p, work.sequence, key, half); };
+  const rules::Slot key_slot = slot_of(rules::Half::kKey);
+  const auto rows_of = [&](rules::Half half, const rules::View& view, int first_channel) {
+    const rules::Slot slot = half == rules::Half::kValue && kFeatures.two_tables ? slot_of(half) : key_slot;
+    const char* row = rules::stored_row(kFeatures, p, slot, work.kv_head, half) + first_channel * view.channel;
     if constexpr (kFeatures.paged) {
       return ScatteredRows(row);
     } else {
       return StridedRows(row, view.token);
     }
   };
-  to.k.request(rows_of(p.k, 0), present, kVariant.dim, p.k.channel);
-  to.v.request(rows_of(p.v, work.channels.begin), present, work.channels.size(), p.v.channel);
+  to.k.request(rows_of(rules::Half::kKey, p.k, 0), present, kVariant.dim, p.k.channel);
+  to.v.request(rows_of(rules::Half::kValue, p.v, work.channels.begin), present, work.channels.size(), p.v.channel);
 }
 
 FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
@@ -81,7 +90,7 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   const bool faulty = has_bad_page(p, work.sequence);
   if (faulty && ptx::thread() == 0) report(params.state, rules::kBadPage);
   const Range keys = faulty ? Range{0, 0} : rules::Band::of(p, work.sequence).seen_by_any(kFeatures, p, work.tokens);
-  KeyTiles tiles(params.summary, work, keys);
+  KeyTiles tiles(params, work, keys);
   WarpRows rows(params, work, shared.masks);
 
   KeyTile tile = tiles.next();

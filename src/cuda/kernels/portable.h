@@ -38,7 +38,10 @@ struct PortableVariant {
 
   // A thread's registers that hold scores and output, and how many may, beside all else that the main loop keeps.
   constexpr int accumulators() const { return tiling.blocks * (tiling.keys + slice_channels()) / 2; }
-  constexpr int most_accumulators() const { return min(65536 / (ctas_per_sm * tiling.threads()), 256) * 3 / 4; }
+  constexpr int most_accumulators() const {
+    const int eighths = features.patterned() || features.biased() ? 5 : 6;
+    return min(65536 / (ctas_per_sm * tiling.threads()), 256) * eighths / 8;
+  }
 
   constexpr int shared_bytes() const {
     const int bytes = rules::bytes_of(features.element);

@@ -5,11 +5,12 @@
 #include "cuda/kernels/portable/work.cuh"
 #include "cuda/kernels/prefill/dense_mask.cuh"
 #include "cuda/kernels/prefill/output.cuh"
+#include "cuda/kernels/prefill/score_rules.cuh"
 #include "cuda/kernels/prefill/tile_walk.cuh"
 
 namespace foveal::cuda {
 
-constexpr bool kMasked = kFeatures.mask != Element::kNone;
+constexpr bool kHasDenseMask = kFeatures.mask != Element::kNone;
 using BlockMask = StagedMask<kFeatures.mask, kKeys>;
 
 class WarpRows {
@@ -20,7 +21,7 @@ class WarpRows {
         p_(params.problem),
         work_(work),
         first_row_(ptx::uniform(ptx::thread() / 32) * kBlocks * kWarpRows),
-        masks_(masks + (kMasked ? first_row_ / kWarpRows : 0)),
+        masks_(masks + (kHasDenseMask ? first_row_ / kWarpRows : 0)),
         band_(rules::Band::of(p_, work.sequence)) {
     const Range tokens{first_token(0), min(first_token(kBlocks - 1) + kWarpRows, work.tokens.end)};
     seen_ = first_row_ < work.rows() ? band_.seen_by_any(kFeatures, p_, tokens) : Range{0, 0};
@@ -32,22 +33,23 @@ class WarpRows {
 
   // Under a dense mask a warp takes every tile, since it fetches the next one's mask on the way.
   FOVEAL_INLINE bool sees(KeyTile tile) const {
-    return kMasked || (tile.index * kKeys < seen_.end && (tile.index + 1) * kKeys > seen_.begin);
+    return kHasDenseMask || (tile.index * kKeys < seen_.end && (tile.index + 1) * kKeys > seen_.begin);
   }
 
   FOVEAL_INLINE void request_mask(KeyTile tile) {
-    if (!tile.mixed) return;
+    if (!kHasDenseMask || !tile.mixed) return;
     FOVEAL_NO_UNROLL
     for (int block = 0; block < kBlocks; ++block) {
-      const MaskRows rows{work_.sequence.index, work_.heads.begin, first_token(block), work_.tokens.end,
-                          work_.sequence.keys.end};
+      const rules::Sequence& s = work_.sequence;
+      MaskRows rows = MaskRows::of(kFeatures, s, work_.heads.begin, first_token(block), s.keys.end);
+      rows.q_len = work_.tokens.end;  // so that stacked heads all read their token's row
       masks_[block].request(p_, rows, tile.index * kKeys, params_.summary.aligned);
     }
   }
 
   // From q . k to what the softmax takes.
   FOVEAL_INLINE void apply_rules(Scores& scores, KeyTile tile) const {
-    if (tile.mixed) {
+    if (kHasDenseMask && tile.mixed) {
       FOVEAL_UNROLL
       for (int block = 0; block < kBlocks; ++block) masks_[block].apply<kElement>(scores[block], kFeatures, p_);
     } else {
@@ -56,6 +58,23 @@ class WarpRows {
     }
 
     const int first_key = tile.index * kKeys;
+    if constexpr (kFeatures.biased()) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        add_bias(scores[block], first_key, [&](int row) {
+          return rules::RowBias<Math<kElement>>(kFeatures, p_, work_.sequence, head_of(block, row),
+                                                token_of(block, row));
+        });
+      }
+    }
+    if (kFeatures.patterned() && tile.mixed) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        hide_by_pattern(scores[block], first_key,
+                        [&](int row, int key) { return work_.pattern(p_).shown_from(token_of(block, row), key); });
+      }
+    }
+
     if (clear_.covers({first_key, first_key + kKeys})) return;
     // Rows that share a token share its range of keys, which then stands for the band.
     constexpr rules::Features kBandFeatures = kVariant.rows_are_heads ? rules::Features{.ragged = true} : kFeatures;
@@ -102,6 +121,15 @@ class WarpRows {
  private:
   FOVEAL_INLINE int first_token(int block) const {
     return work_.tokens.begin + (kVariant.rows_are_heads ? 0 : first_row_ + kWarpRows * block);
+  }
+
+  // Of one of a block's 16 rows.
+  FOVEAL_INLINE int token_of(int block, int row) const {
+    return first_token(block) + (kVariant.rows_are_heads ? 0 : row);
+  }
+  FOVEAL_INLINE int head_of(int block, int row) const {
+    if (!kVariant.rows_are_heads) return work_.heads.begin;
+    return min(work_.heads.begin + first_row_ + kWarpRows * block + row, work_.heads.end - 1);
   }
 
   // Whether Softmax::follow would have work to do for this thread's scores.

@@ -4,7 +4,7 @@
 #include "cuda/kernels/blank_rows.cuh"
 #include "cuda/kernels/portable/shared_tile.cuh"
 #include "rules/address.h"
-#include "rules/visibility.h"
+#include "rules/pattern.h"
 
 namespace foveal::cuda {
 
@@ -16,6 +16,9 @@ struct Work {
   Range channels;  // of V and of the output
 
   FOVEAL_INLINE int rows() const { return kVariant.rows_are_heads ? heads.size() : tokens.size(); }
+
+  // Heads share a CTA only if they share their masks.
+  FOVEAL_INLINE rules::Pattern pattern(const rules::Problem& p) const { return {kFeatures, p, sequence, heads.begin}; }
 };
 
 struct GridPlace {
@@ -103,7 +106,10 @@ FOVEAL_INLINE bool has_bad_page(const rules::Problem& p, const rules::Sequence& 
   bool bad = false;
   FOVEAL_NO_UNROLL
   for (int page = rules::page_index(p.page_table, live.begin) + ptx::thread(); page < end; page += kThreads) {
-    bad |= !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, page * p.page_table.page_size));
+    const auto is_missing = [&](rules::Half half) {
+      return !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, page * p.page_table.page_size, half));
+    };
+    bad |= is_missing(rules::Half::kKey) || (kFeatures.two_tables && is_missing(rules::Half::kValue));
   }
   return ptx::uniform(ptx::sync_cta_any(bad));
 }

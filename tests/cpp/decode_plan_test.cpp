@@ -1,9 +1,8 @@
-// What the planners of decode, prepare and merge choose. None of this needs a GPU.
+// What the planners of decode and merge choose. None of this needs a GPU.
 #include <gtest/gtest.h>
 
 #include "cuda/decode.h"
 #include "cuda/merge.h"
-#include "cuda/prepare.h"
 
 namespace foveal::cuda {
 namespace {
@@ -154,38 +153,6 @@ TEST(DecodePlan, DividesEveryRowExactly) {
       ASSERT_EQ(Divisor::of(divisor).divide(row), row / divisor) << row << " / " << divisor;
     }
   }
-}
-
-TEST(PreparePlan, HandsOnAContiguousQ) {
-  Problem p = problem_of({.batch = 3, .tokens = 100});
-  p.q.token *= 3;
-  const PreparePlan plan = plan_prepare(p, kHopper, kEveryLength);
-  EXPECT_EQ(plan.workspace_bytes, 3U * 100 * 32 * 128 * 2);
-  const rules::View q = prepared(plan, p, memory + 16).q;
-  EXPECT_EQ(q.data, memory + 16);
-  EXPECT_EQ(q.token, 32 * 128 * 2);
-  EXPECT_EQ(q.batch, 100 * q.token);
-}
-
-TEST(PreparePlan, LeavesQAloneWithoutRope) {
-  Problem p = problem_of({.tokens = 100});
-  p.features.rope = rules::RopeStyle::kNone;
-  const PreparePlan plan = plan_prepare(p, kHopper, kEveryLength);
-  EXPECT_EQ(plan.workspace_bytes, 0U);
-  EXPECT_EQ(prepared(plan, p, nullptr).q.data, p.q.data);
-  p.new_k = p.new_v = {};
-  EXPECT_FALSE(needs_prepare(p));
-}
-
-TEST(PreparePlan, UsesVectorsOnlyWhereTheyAreAligned) {
-  const auto pairs = [](const Problem& p) { return plan_prepare(p, kHopper, kEveryLength).variant.pairs; };
-  const Problem aligned = problem_of({.tokens = 100});
-  Problem partial = aligned, table = aligned, cache = aligned;
-  partial.rope_dim = 20;
-  table.rope_table = reinterpret_cast<const float*>(memory + 4);
-  cache.v.head += 2;
-  EXPECT_EQ(pairs(aligned), kWidePairs);
-  for (const Problem& p : {partial, table, cache}) EXPECT_EQ(pairs(p), 1);
 }
 
 TEST(MergePlan, UsesVectorsOnlyIfEveryPartIsAligned) {

@@ -37,7 +37,7 @@ class WarpRows {
   }
 
   FOVEAL_INLINE void request_mask(KeyTile tile) {
-    if (!kHasDenseMask || !tile.mixed) return;
+    if (!tile.mixed) return;
     FOVEAL_NO_UNROLL
     for (int block = 0; block < kBlocks; ++block) {
       const rules::Sequence& s = work_.sequence;

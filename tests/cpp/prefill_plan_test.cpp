@@ -1,0 +1,275 @@
+// What the planners of prepare, portable prefill, the mask summary and the whole call choose. None of this needs a GPU.
+#include <gtest/gtest.h>
+
+#include "cuda/plan.h"
+
+namespace foveal::cuda {
+namespace {
+
+using rules::Element;
+using rules::Problem;
+
+const GpuInfo kH100{.name = "H100", .arch = 90, .sms = 132, .shared_bytes = 227 * 1024, .l2_bytes = 50 << 20};
+const GpuInfo kSmall{.name = "RTX 4060", .arch = 89, .sms = 24, .shared_bytes = 99 * 1024, .l2_bytes = 24 << 20};
+const Target kHopper{kH100, true}, kPortable{kH100, false}, kConsumer{kSmall, false};
+
+alignas(16) char memory[32];  // planning reads no tensor
+const rules::Indices kIndices{reinterpret_cast<const int*>(memory), 1};
+
+struct Shape {
+  int batch = 3, tokens = 100, keys = 4096, kv_heads = 8, group = 4, dim = 128, v_dim = dim, page_size = 16;
+  Element element = Element::kBFloat16;
+};
+constexpr std::size_t kQueryBytes = std::size_t{32} * 128 * 2, kKeyBytes = std::size_t{8} * 128 * 2;  // of a token
+
+rules::View view(int tokens, int heads, int dim, Element element) {
+  const i64 bytes = rules::bytes_of(element);
+  return {memory, bytes * dim * heads * tokens, bytes * dim * heads, bytes * dim, bytes};
+}
+
+Problem uncached(const Shape& s = {}) {
+  Problem p{};
+  p.features = {.element = s.element, .right_bound = true};
+  p.batch = s.batch, p.heads = s.kv_heads * s.group, p.kv_heads = s.kv_heads, p.group = s.group;
+  p.dim = s.dim, p.v_dim = s.v_dim;
+  p.q = view(s.tokens, p.heads, s.dim, s.element), p.out = view(s.tokens, p.heads, s.v_dim, s.element);
+  p.k = view(s.keys, s.kv_heads, s.dim, s.element), p.v = view(s.keys, s.kv_heads, s.v_dim, s.element);
+  p.q_rows = p.max_q_len = s.tokens;
+  p.kv_rows = p.max_kv_len = s.keys;
+  p.reach_left = kMaxTokens;
+  return p;
+}
+
+// Paged, with an append.
+Problem cached(const Shape& s = {}) {
+  Problem p = uncached(s);
+  p.features.ragged = p.features.paged = true;
+  p.new_k = view(s.tokens, s.kv_heads, s.dim, s.element), p.new_v = view(s.tokens, s.kv_heads, s.v_dim, s.element);
+  p.cache_lengths = kIndices;
+  p.page_table.page_size = s.page_size;
+  p.page_table.page_shift = s.page_size & (s.page_size - 1) ? -1 : __builtin_ctz(s.page_size);
+  return p;
+}
+
+Problem packed(Problem p) {
+  p.features.ragged = true;
+  p.q_offsets = p.kv_offsets = kIndices;
+  p.q_rows *= p.batch;
+  if (!p.cache_lengths) p.kv_rows *= p.batch;
+  return p;
+}
+
+Problem with_rope(Problem p) {
+  p.features.rope = rules::RopeStyle::kGptj;
+  p.rope_dim = p.dim, p.rope_positions = p.max_kv_len;
+  return p;
+}
+
+Problem with_window(Problem p, int left, int sink_tokens = 0) {
+  p.features.left_bound = true, p.features.sink_tokens = sink_tokens > 0;
+  p.reach_left = left, p.pattern.sink_tokens = sink_tokens;
+  return p;
+}
+
+Problem with_ring(Problem p) {
+  p.features.cyclic = true;
+  p.cache.ring_size = p.kv_rows, p.max_kv_len = kMaxTokens - 1;
+  return p;
+}
+
+Problem with_bits(Problem p) {
+  p.features.bits = rules::BitLayout::kRows;
+  p.pattern.bit_words = ceil_div(p.max_kv_len, 32);
+  p.pattern.bits = {.data = memory, .batch = 0, .token = i64{4} * p.pattern.bit_words, .head = 0, .channel = 4};
+  return p;
+}
+
+Problem with(Problem p, bool rules::Features::*feature) {
+  p.features.*feature = true;
+  return p;
+}
+
+Problem invariant(const Problem& p) { return with(p, &rules::Features::invariant); }
+
+PreparePlan prepare_for(const Problem& p) { return plan_prepare(p, kHopper, kEveryLength, needs_staging(p)); }
+
+TEST(PreparePlan, HandsOnAContiguousQ) {
+  Problem p = with_rope(cached());
+  p.q.token *= 3;
+  const PreparePlan plan = prepare_for(p);
+  EXPECT_EQ(plan.workspace_bytes, 300 * kQueryBytes);
+  const rules::View q = prepared(plan, p, memory + 16).q;
+  EXPECT_EQ(q.data, memory + 16);
+  EXPECT_EQ(q.token, kQueryBytes);
+  EXPECT_EQ(q.batch, 100 * q.token);
+}
+
+TEST(PreparePlan, CopiesOnlyWhatChanges) {
+  Problem read_only = cached(), value_bias = with(uncached(), &rules::Features::input_bias);
+  read_only.new_k = read_only.new_v = {};
+  value_bias.inputs.v_bias = view(0, 8, 128, Element::kBFloat16);
+  EXPECT_TRUE(prepare_for(uncached()).empty());
+  EXPECT_TRUE(prepare_for(read_only).empty());
+  EXPECT_EQ(prepare_for(cached()).workspace_bytes, 0U);
+  EXPECT_EQ(prepare_for(value_bias).workspace_bytes, kKeyBytes * 3 * 4096);
+  EXPECT_EQ(prepare_for(with_rope(uncached())).workspace_bytes, 300 * kQueryBytes + kKeyBytes * 3 * 4096);
+}
+
+TEST(PreparePlan, LeavesThePlainVariantToADensePrefill) {
+  const Problem p = with_rope(with(uncached(), &rules::Features::logn));
+  EXPECT_EQ(prepared(prepare_for(p), p, nullptr).features, uncached().features);
+}
+
+TEST(PreparePlan, UsesVectorsOnlyWhereTheyAreAligned) {
+  const auto pairs = [](const Problem& p) { return prepare_for(p).given.value().variant.pairs; };
+  const Problem aligned = with_rope(cached());
+  Problem partial = aligned, start = aligned, table = aligned, cache = aligned, pool = aligned, norm = aligned;
+  partial.rope_dim = 20;
+  start.rope_dim = 64, start.rope.first_channel = 3;
+  table.rope_table = reinterpret_cast<const float*>(memory + 4);
+  cache.v.head += 2;
+  pool.cache.second_v = memory + 2;
+  norm.inputs.k_norm = {.data = memory, .batch = 0, .token = 0, .head = 0, .channel = 8};
+  EXPECT_EQ(pairs(aligned), kWidePairs);
+  for (const Problem& p : {partial, start, table, cache, pool, norm}) EXPECT_EQ(pairs(p), 1);
+}
+
+TEST(PreparePlan, StagesOnlyKeysThatThePrefillCannotRead) {
+  using rules::Features;
+  for (const Problem& p : {with_rope(with_window(cached(), 255)), with(cached(), &Features::two_tables),
+                           with(cached(), &Features::two_pools), with(cached(), &Features::shift),
+                           with_window(uncached({.tokens = 4096}), 255, 4), with_window(packed(uncached()), 255, 4)}) {
+    EXPECT_FALSE(needs_staging(p));
+  }
+  for (const Problem& p : {with_ring(cached()), with(cached(), &Features::beams), with_window(cached(), 255, 4),
+                           with_rope(with(cached(), &Features::shift)), with_window(uncached(), 255, 4)}) {
+    EXPECT_TRUE(needs_staging(p));
+    const Features rest = prepared(prepare_for(p), p, nullptr).features;
+    EXPECT_TRUE(rest.staged && !rest.paged && !rest.beams);
+  }
+}
+
+TEST(PreparePlan, StagesNoMoreThanAWindowOrARingHolds) {
+  const auto keys = [](const Problem& p) { return prepare_for(p).workspace_bytes / (2 * kKeyBytes); };
+  EXPECT_EQ(keys(with_window(cached(), 255, 4)), 3U * (4 + 255 + 100));
+  EXPECT_EQ(keys(with_window(packed(cached()), 255, 4)), 3U * (4 + 255 + 100));
+  EXPECT_EQ(keys(with_ring(cached({.keys = 512}))), 3U * (512 + 100));
+  EXPECT_EQ(keys(with(cached(), &rules::Features::beams)), 3U * 4096);
+}
+
+TEST(PreparePlan, StagesALatentCacheOnce) {
+  Problem p = with_ring(with(cached({.kv_heads = 1, .dim = 576, .v_dim = 512}), &rules::Features::latent));
+  p.new_v = {};
+  const PreparePlan plan = prepare_for(p);
+  EXPECT_EQ(plan.workspace_bytes, 3U * (4096 + 100) * 576 * 2);
+  EXPECT_EQ(prepared(plan, p, memory).v.data, prepared(plan, p, memory).k.data);
+}
+
+void expect_a_fitting_tiling(const Problem& p, const Target& target) {
+  const PortableVariant variant = plan_portable(p, target, kEveryLength).variant;
+  ASSERT_GT(variant.ctas_per_sm, 0);
+  EXPECT_LE(variant.shared_bytes(), target.gpu.shared_bytes);
+  EXPECT_LE(variant.accumulators(), variant.most_accumulators());
+  EXPECT_GE(variant.slices() * variant.slice_channels(), p.v_dim);
+}
+
+TEST(PortablePlan, HasATilingForEveryHeadSizeAndMask) {
+  for (const Target& target : {kPortable, kConsumer}) {
+    for (const Element element : {Element::kFloat16, Element::kFloat32}) {
+      for (int dim = 1; dim <= kMaxHeadSize; dim += 5) {
+        SCOPED_TRACE(dim);
+        Problem p = uncached({.dim = dim, .element = element});
+        expect_a_fitting_tiling(p, target);
+        p.features.mask = Element::kFloat32, p.features.alibi = true;
+        expect_a_fitting_tiling(with_bits(p), target);
+      }
+    }
+  }
+}
+
+TEST(PortablePlan, StacksHeadsOnlyIfTheyShareTheirMasks) {
+  const auto stacks = [](const Problem& p) { return plan_portable(p, kPortable, kEveryLength).variant.rows_are_heads; };
+  const Problem few = with_bits(uncached({.tokens = 2}));
+  Problem dense = few, bits = few, map = few, sparse = few;
+  dense.mask.head = bits.pattern.bits.head = map.pattern.block_map.head = 64;
+  sparse.pattern.head_step = 1;
+  EXPECT_TRUE(stacks(few));
+  for (const Problem& p : {dense, bits, map, sparse, uncached()}) EXPECT_FALSE(stacks(p));
+}
+
+TEST(PortablePlan, InvariantTilesFollowFromNoLength) {
+  const auto variant = [](const Shape& s) {
+    return plan_portable(invariant(cached(s)), kPortable, kEveryLength).variant;
+  };
+  EXPECT_EQ(variant({.batch = 1, .tokens = 1, .keys = 16}), variant({.batch = 500, .tokens = 4096}));
+  EXPECT_EQ(variant({.tokens = 40, .page_size = 1}), variant({.tokens = 65, .page_size = 256}));
+}
+
+TEST(MaskSummaryPlan, HasAByteForEachTileThatEitherMaskTellsApart) {
+  const auto tiles = [](const Problem& p) { return plan_mask_summary(p, 64, 128).grid.tiles; };
+  Problem p = with_bits(uncached());
+  EXPECT_EQ(tiles(uncached()), 0);
+  EXPECT_EQ(tiles(p), 2 * 32);
+  p.features.mask = Element::kBool;
+  p.mask = {.data = memory, .batch = 4096, .token = 0, .head = 0, .channel = 1};
+  EXPECT_EQ(tiles(p), 3 * 2 * 32);
+  p.features.bits = rules::BitLayout::kNone, p.pattern.bits = {};
+  EXPECT_EQ(tiles(p), 3 * 32);
+  p.features.bits = rules::BitLayout::kFragments;
+  EXPECT_EQ(tiles(p), 3 * 2 * 32);
+  EXPECT_EQ(tiles(with_ring(p)), 0);
+}
+
+TEST(CallPlan, SharesOnlyAMixedCachedBatchWithDecode) {
+  const Plan mixed = plan_call(packed(cached()), kHopper);
+  EXPECT_EQ(mixed.decode.value().q_lens.begin, 0);
+  EXPECT_EQ(mixed.decode.value().q_lens.end, mixed.hopper.value().q_lens.begin);
+  EXPECT_EQ(mixed.decode.value().q_lens.end, mixed.prepare.value().q_lens.begin);
+  EXPECT_FALSE(plan_call(cached(), kHopper).decode);
+  EXPECT_FALSE(plan_call(packed(uncached()), kHopper).decode);
+  EXPECT_FALSE(plan_call(cached({.tokens = 1}), kHopper).prepare);
+}
+
+TEST(CallPlan, PrefillTakesWhatDecodeRefuses) {
+  const Plan plan = plan_call(with_ring(with_rope(cached({.tokens = 1, .dim = 38}))), kHopper);
+  EXPECT_FALSE(plan.decode);
+  EXPECT_TRUE(plan.prepare.value().stages);
+  EXPECT_TRUE(plan.portable.value().q_lens.contains(0));
+}
+
+TEST(CallPlan, AnInvariantFamilyFollowsFromASequencesOwnLength) {
+  const auto decodes = [](const Problem& p, int q_len) {
+    const Plan plan = plan_call(invariant(p), kHopper);
+    return plan.decode && plan.decode->q_lens.contains(q_len);
+  };
+  for (const auto make : {uncached, cached}) {
+    for (int q_len = 1; q_len <= 20; ++q_len) {
+      const bool alone = decodes(make({.batch = 1, .tokens = q_len, .keys = 32}), q_len);
+      EXPECT_EQ(decodes(packed(make({.batch = 1, .tokens = 500})), q_len), alone) << q_len;
+      EXPECT_EQ(decodes(packed(make({.batch = 64, .tokens = 20, .page_size = 3})), q_len), alone) << q_len;
+    }
+  }
+}
+
+TEST(CallPlan, AnInvariantCallStagesPagesThatHopperCannotRead) {
+  const Problem odd_pages = cached({.page_size = 3});
+  EXPECT_TRUE(plan_call(odd_pages, kHopper).portable);
+  EXPECT_TRUE(plan_call(invariant(odd_pages), kHopper).hopper);
+  EXPECT_FALSE(plan_call(invariant(odd_pages), kPortable).prepare.value().stages);
+  EXPECT_FALSE(plan_call(invariant(cached()), kHopper).prepare.value().stages);
+}
+
+TEST(CallPlan, OnlyTheSummaryGrowsFasterThanTheLengths) {
+  const auto bytes = [](int length, const Target& target) {
+    Problem p = with_bits(with_rope(with(cached({.tokens = length, .keys = length}), &rules::Features::beams)));
+    p.features.alibi = p.features.block_map = p.features.tree = true;
+    const Plan plan = plan_call(p, target);
+    const MaskSummaryPlan summary = plan.hopper ? plan.hopper->summary : plan.portable.value().summary;
+    EXPECT_LE(summary.workspace_bytes, std::size_t{1} * length * length / 2048);
+    return plan.workspace_bytes - summary.workspace_bytes;
+  };
+  for (const Target& target : {kHopper, kConsumer}) EXPECT_LE(bytes(1 << 17, target), 16 * bytes(1 << 13, target));
+}
+
+}  // namespace
+}  // namespace foveal::cuda

@@ -125,7 +125,6 @@ PrepareLaunch plan_gather(const Problem& p, const GpuInfo& gpu, int history) {
   const Range operands{kKeys, (p.features.latent ? kKeys : kValues) + 1};
   PrepareLaunch gather = launch_of(p, true, operands, i64{p.batch} * clamp(useful, 1, most));
   gather.variant.gathers = true;
-  gather.variant.features.input_bias = gather.variant.features.norm = false;  // stored keys have had both
   return gather;
 }
 

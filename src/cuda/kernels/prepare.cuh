@@ -144,7 +144,7 @@ FOVEAL_INLINE void gather_stored_tokens(const PrepareParams& params, Operand ope
   }
 }
 
-constexpr bool kLight = !kFeatures.input_bias && !kFeatures.norm && !kVariant.stages;
+constexpr bool kLight = !kTransforms.input_bias && !kTransforms.norm && !kVariant.stages;
 
 FOVEAL_KERNEL(foveal_prepare, PrepareParams, 32 * kPrepareWarps, kLight ? 6 : 4) {
   const auto operand = static_cast<Operand>(params.first_operand + ptx::cta(1));

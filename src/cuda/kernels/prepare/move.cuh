@@ -11,7 +11,16 @@ constexpr rules::Features kFeatures = kVariant.features;
 constexpr int kPairs = kVariant.pairs;
 constexpr int kHeadsInFlight = 4;
 
-using RowTransform = Transform<kFeatures, kPairs>;
+// A stored key has had every transform, unless it waits for a shifted RoPE.
+constexpr rules::Features pending_transforms(rules::Features f) {
+  if (!kVariant.gathers) return f;
+  f.input_bias = f.norm = false;
+  if (!f.shift) f.rope = rules::RopeStyle::kNone;
+  return f;
+}
+constexpr rules::Features kTransforms = pending_transforms(kFeatures);
+
+using RowTransform = Transform<kTransforms, kPairs>;
 using RowSlice = RowTransform::RowSlice;
 
 // One token of a tensor. Absent if `data` is null.
@@ -50,7 +59,7 @@ FOVEAL_INLINE void carry_out(const PrepareParams& params, const rules::Sequence&
   const rules::Problem& p = params.problem;
   const int heads = move.operand == kQueries ? p.heads : p.kv_heads;
   const int slices = ceil_div(move.operand == kValues ? p.v_dim : p.dim, 2 * kPairs);
-  const int team_size = kFeatures.norm ? norm_team(slices) : min(slices, 32);
+  const int team_size = kTransforms.norm ? norm_team(slices) : min(slices, 32);
   const int teams = quotient(32, team_size), team = quotient(ptx::lane(), team_size);
   if (team >= teams) return;
 

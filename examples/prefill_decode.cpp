@@ -1,5 +1,6 @@
 // One attention layer of a language model on the CPU: a prompt, then a token at a time, with RoPE and a paged cache.
 #include <foveal/foveal.h>
+#include <foveal/tables.h>
 
 #include <cmath>
 #include <cstdio>
@@ -15,13 +16,9 @@ constexpr int kHeads = 8, kKvHeads = 2, kDim = 64;
 constexpr int kPages = 4, kPageSize = 16, kCapacity = kPages * kPageSize;
 
 std::vector<float> rope_table() {
-  std::vector<float> table;
-  for (int position = 0; position < kCapacity; ++position) {
-    for (int pair = 0; pair < kDim / 2; ++pair) {
-      const double angle = position * std::pow(10000.0, -2.0 * pair / kDim);
-      table.insert(table.end(), {float(std::cos(angle)), float(std::sin(angle))});
-    }
-  }
+  std::vector<float> table(kCapacity * kDim);
+  foveal::fill_rope_table(contiguous(table.data(), kFloat32, {kCapacity, kDim / 2, 2}),
+                          {.theta = 500000, .scaling = foveal::Llama3Scaling{}});
   return table;
 }
 

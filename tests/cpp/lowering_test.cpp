@@ -1,25 +1,10 @@
-// The Problem that kernels get, the rules on values that only a GPU would meet, and explain.
-#include "core/lower.h"
-#include "rules/address.h"
-#include "rules/visibility.h"
-#include "support.h"
+// The Problem that kernels get, and explain.
+#include "planned.h"
 
 namespace foveal::test {
 namespace {
 
 using enum DType;
-
-Tensor planned(Shape shape, DType dtype = kBFloat16) { return contiguous(nullptr, dtype, shape); }
-
-Tensors planned_call(int q_len, int kv_len) {
-  return {planned({2, q_len, 4, 64}), planned({2, kv_len, 1, 64}), planned({2, kv_len, 1, 64}),
-          planned({2, q_len, 4, 64})};
-}
-
-rules::Problem lowered(const Tensors& tensors, const Options& options = {}, const KVCache* cache = nullptr) {
-  const core::Call call{tensors, cache, options};
-  return core::lower(call, core::validate(call, Backend::kAuto, core::Purpose::kPlan));
-}
 
 TEST(Lowering, StridesAreInBytesAndZeroOnAxesOfOne) {
   Tensors tensors = planned_call(3, 5);
@@ -54,7 +39,7 @@ TEST(Lowering, OnlySomeScoresBecomeLogits) {
 }
 
 TEST(Lowering, ATensorWithNoMemoryIsStillGiven) {
-  const KVCache cache{planned({9, 48, 1, 64}), planned({9, 48, 1, 64}), planned({2}, kInt32), planned({2, 4}, kInt32)};
+  const KVCache cache = planned_cache();
   const rules::Problem p = lowered(planned_call(3, 3), {.sequences = {.max_kv_len = 100}}, &cache);
   EXPECT_TRUE(p.new_k.data != nullptr && p.cache_lengths && p.features.paged);
   EXPECT_TRUE(p.lse.data == nullptr && !p.left_padding && !p.lengths_include_new);
@@ -62,49 +47,61 @@ TEST(Lowering, ATensorWithNoMemoryIsStillGiven) {
   EXPECT_EQ(p.max_kv_len, 100);
 }
 
-TEST(Rules, TheBandAgreesWithItsDefinition) {
-  for (const Causal causal : {Causal::kNone, Causal::kBottomRight, Causal::kTopLeft}) {
-    for (const auto& [q_len, kv_len] : {std::pair{5, 9}, std::pair{9, 5}, std::pair{1, 7}}) {
-      const rules::Problem p = lowered(planned_call(q_len, kv_len), {.mask = {.causal = causal, .window = {2, 1}}});
-      const auto band = rules::Band::of(p, rules::sequence_of(p.features, p, 0));
-      for (int key = 0; key < kv_len; ++key) {
-        int viewers = 0;
-        for (int row = 0; row < q_len; ++row) {
-          const int ahead = key - (causal == Causal::kTopLeft ? row : kv_len - q_len + row);
-          const bool sees = -2 <= ahead && ahead <= (causal == Causal::kNone ? 1 : 0);
-          EXPECT_EQ(band.seen_by(p.features, p, row).contains(key), sees);
-          viewers += sees ? 1 : 0;
-        }
-        EXPECT_EQ(band.seen_by_any(p.features, p, {0, q_len}).contains(key), viewers > 0);
-        EXPECT_EQ(band.seen_by_all(p.features, p, {0, q_len}).contains(key), viewers == q_len);
-      }
-    }
-  }
+TEST(Lowering, AnOptionWithNoEffectCostsNoVariant) {
+  const Tensors tensors = planned_call(3, 3);
+  const Tensor per_sequence = planned({2}, kInt32);
+  EXPECT_EQ(lowered(tensors, {.mask = {.prefix_lengths = per_sequence, .sink_tokens = 4}}).features,
+            lowered(tensors).features);
+  const rules::Features causal = lowered(tensors, {.mask = {.causal = Causal::kBottomRight}}).features;
+  EXPECT_EQ(lowered(tensors, {.mask = {.chunk = 1LL << 40}}).features, causal);
+  EXPECT_EQ(lowered(tensors, {.mask = {.block_sparse = BlockSparse{.vertical_stride = 1}}}).features, causal);
+
+  const KVCache plain = planned_cache();
+  KVCache cache = plain;
+  cache.position_shift = true;
+  cache.beams.indirection = planned({2, 1, 192}, kInt32);
+  cache.second_k = cache.second_v = planned({0, 48, 1, 64});
+  const Tensors reading{.q = tensors.q, .out = tensors.out};
+  const Options for_new_keys{.inputs = {.k_bias = planned({1, 64}), .k_norm = planned({64}, kFloat32)}};
+  EXPECT_EQ(lowered(reading, for_new_keys, &cache).features, lowered(reading, {}, &plain).features);
 }
 
-TEST(Rules, ASequenceWithAFaultHasNoTokensButKeepsItsRows) {
-  Arena arena;
-  for (const auto& [length, fault] : {std::pair{-1, kBadLength}, std::pair{14, kBadLength},
-                                      std::pair{0x7FFFFFFF, kBadLength}, std::pair{8, kBadPosition}}) {
-    const KVCache cache{planned({2, 16, 1, 64}), planned({2, 16, 1, 64}), arena.ints({7, double(length)})};
-    const rules::Problem p = lowered(planned_call(3, 3), {.rope = {planned({10, 32, 2}, kFloat32)}}, &cache);
-    const rules::Sequence good = rules::sequence_of(p.features, p, 0), bad = rules::sequence_of(p.features, p, 1);
-    EXPECT_TRUE(good.fault == 0 && good.q_len == 3 && good.keys.size() == 10);
-    EXPECT_EQ(bad.fault, fault);
-    EXPECT_TRUE(bad.q_len == 0 && bad.keys.empty() && bad.rows == 3);
-  }
+TEST(Lowering, InvariantFeaturesIgnoreTheBatchsBounds) {
+  const KVCache cache = planned_cache();
+  Options options{.mask = {.window = {.left = 7}, .prefix_lengths = planned({2}, kInt32)}, .batch_invariant = true};
+  const rules::Features wide = lowered(planned_call(40, 40), options, &cache).features;
+  options.sequences.max_kv_len = 4;
+  EXPECT_EQ(lowered(planned_call(1, 1), options, &cache).features, wide);
 }
 
-TEST(Rules, PageOffsetsDoNotWrapAt32Bits) {
+TEST(Lowering, ARingLiftsTheBoundOfTheCapacity) {
+  KVCache cache = planned_cache();
+  cache.ring = Ring{};
+  const rules::Problem p = lowered(planned_call(3, 3), {.mask = {.window = {.left = 99}, .sink_tokens = 4}}, &cache);
+  EXPECT_EQ((std::array{p.cache.ring_start, p.cache.ring_size, p.reach_left}), (std::array{4, 188, 95}));
+  EXPECT_EQ(p.max_kv_len, kMaxTokens - 1);
+}
+
+TEST(Lowering, OnlyAViewOfTheSamePagesIsLatent) {
   Arena arena;
-  const KVCache cache{planned({131080, 16, 8, 128}), planned({131080, 16, 8, 128}), arena.ints({20}),
-                      arena.listed(kInt32, {1, 2}, {131080, 131079})};
-  const rules::Problem p = lowered({.q = planned({1, 1, 8, 128}), .out = planned({1, 1, 8, 128})}, {}, &cache);
-  const rules::Sequence s = rules::sequence_of(p.features, p, 0);
-  const rules::Slot slot = rules::slot_of(p.features, p, s, 19);
-  EXPECT_EQ(slot.page * p.k.batch + slot.token * p.k.token, 131079LL * 32768 + 3 * 2048);
-  EXPECT_TRUE(rules::exists(p.features, p, slot));
-  EXPECT_FALSE(rules::exists(p.features, p, rules::slot_of(p.features, p, s, 15)));
+  KVCache cache = planned_cache();
+  cache.k = cache.v = arena.filled(kBFloat16, {2, 4, 1, 64}, 0);
+  const Tensors reading{.q = planned({2, 1, 4, 64}), .out = planned({2, 1, 4, 64})};
+  EXPECT_TRUE(lowered(reading, {}, &cache).features.latent);
+  cache.v_page_table = cache.page_table;
+  EXPECT_FALSE(lowered(planned_call(1, 1), {}, &cache).features.latent);
+
+  cache = planned_cache();
+  EXPECT_FALSE(lowered(reading, {}, &cache).features.latent);
+  cache.v.shape[3] = 32;
+  EXPECT_TRUE(lowered({.q = reading.q, .out = planned({2, 1, 4, 32})}, {}, &cache).features.latent);
+}
+
+TEST(Lowering, AFirstPoolOfOnePageTakesTheSecondsStrides) {
+  KVCache cache = planned_cache();
+  cache.second_k = cache.second_v = cache.k;
+  cache.k.shape[0] = cache.v.shape[0] = 1;
+  EXPECT_EQ(lowered(planned_call(1, 1), {}, &cache).k.batch, 48 * 64 * 2);
 }
 
 TEST(Explain, NamesTheChoiceAndWhatWasPassedOver) {

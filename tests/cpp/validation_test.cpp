@@ -26,6 +26,7 @@ class Refusals : public testing::Test, public Arena {
   }
 
   Tensor zeros(Shape shape) { return filled(kFloat32, shape, 0); }
+  Tensor zero_ints(Shape shape) { return filled(kInt32, shape, 0); }
 
   Tensors tensors;
   Options options;
@@ -117,6 +118,82 @@ TEST_F(DenseRefusals, QueryLengths) {
   EXPECT_TRUE(refused(options.sequences.q_lengths, ints({-1, 3}), "the shape of q allows from 0 to 3 queries"));
 }
 
+TEST_F(DenseRefusals, KeyLengths) {
+  EXPECT_TRUE(refused(options.sequences.kv_lengths, ints({5}), "kv_lengths has shape [1]; it must be [B = 2]"));
+  EXPECT_TRUE(
+      refused(options.sequences.kv_lengths, ints({5, 6}), "kv_lengths gives sequence 1 a length of 6; the shape of k"));
+}
+
+TEST_F(DenseRefusals, Bands) {
+  Mask& mask = options.mask;
+  mask = {.window = {3, 0}};
+  EXPECT_TRUE(refused(mask.chunk, 0, "chunk is 0; it must be at least 1"));
+  EXPECT_TRUE(refused(mask.sink_tokens, -1, "sink_tokens is -1"));
+  EXPECT_TRUE(refused(mask.sink_tokens, 4, "sink_tokens is 4; it must be at most 3, which is window.left"));
+  EXPECT_TRUE(refused(mask.prefix_lengths, ints({1, -2}), "prefix_lengths[1] is -2; it must be at least 0"));
+}
+
+TEST_F(DenseRefusals, Blocks) {
+  Mask& mask = options.mask;
+  EXPECT_TRUE(refused(mask.block_sparse, BlockSparse{.block_size = 0}, "block_sparse.block_size is 0"));
+  EXPECT_TRUE(refused(mask.block_sparse, BlockSparse{.vertical_stride = 1 << 27}, "must be from 1 to 134217727"));
+  EXPECT_TRUE(refused(mask.block_map, {filled(kBool, {2, 2}, 1), 2, 2}, "ceil(Sq / rows) = 2, ceil(Sk / keys) = 3]"));
+  EXPECT_TRUE(refused(mask.block_map, {filled(kBool, {1}, 1), 0}, "block_map.rows is 0"));
+  EXPECT_TRUE(refused<TypeError>(mask.block_map.keep, zeros({1}), "block_map.keep has dtype float32; it must be bool"));
+}
+
+TEST_F(DenseRefusals, Bits) {
+  BitMask& bits = options.mask.bits;
+  EXPECT_TRUE(refused(bits.words, zero_ints({3, 0}), "the shape of bits.words allows 0 keys; it must allow 5"));
+  EXPECT_TRUE(refused(bits, {.words = zero_ints({3, 1}), .first_rows = ints({0, 0})}, "only TensorRT-LLM's layout"));
+  bits = {zero_ints({256, 8}), BitMask::Layout::kTensorRtLlm};
+  EXPECT_TRUE(refused(bits.words, zero_ints({256, 4}), "must be multiples of [128, 8]"));
+  EXPECT_TRUE(refused(bits.words.strides[0], 0, "it must be contiguous"));
+  EXPECT_TRUE(refused(bits.words.shape[0], 128, "bits.words has 128 rows; it must have 128 for each of the 2"));
+  EXPECT_TRUE(refused(bits.first_rows, ints({0, 254}), "bits.first_rows[1] is 254; it must be from 0 to 253"));
+}
+
+TEST_F(DenseRefusals, Trees) {
+  Tree& tree = options.mask.tree;
+  EXPECT_TRUE(refused(tree.depths, zero_ints({2, 3}), "tree.depths is given without tree.words"));
+  EXPECT_TRUE(refused(tree.words, zero_ints({3, 1}), "it must be [B = 2 or 1, S = 3, ceil(Sq / 32)]"));
+  tree.words = zero_ints({1, 3, 1});
+  EXPECT_TRUE(refused(options.mask.causal, Causal::kTopLeft, "tree is given with top-left causal"));
+  EXPECT_TRUE(refused(tree.depths, listed(kInt32, {1, 3}, {0, 1, 3}), "query 2 of sequence 0 a depth of 3"));
+}
+
+TEST_F(DenseRefusals, Biases) {
+  RelativeBias& relative = options.score.relative_bias;
+  EXPECT_TRUE(refused(options.score.alibi.slopes, zeros({3, 4}), "alibi.slopes has shape [3, 4]"));
+  EXPECT_TRUE(refused(relative.table, zeros({4, 32}), "or else hold buckets and come with a max_distance"));
+  EXPECT_TRUE(refused(relative, {zeros({4, 32}), 16}, "relative_bias.max_distance is 16; it must be from 17"));
+  EXPECT_TRUE(refused(relative, {zeros({4, 3}), 16, true}, "has 3 buckets; it must have from 4"));
+  EXPECT_TRUE(refused(relative, {zeros({4, 5, 5}), 0, true}, "only buckets have sides"));
+  EXPECT_TRUE(refused(relative.table, zeros({4, 3, 5}), "3 query and 5 key positions; it must have at least 5 and 5"));
+}
+
+TEST_F(DenseRefusals, Inputs) {
+  Inputs& inputs = options.inputs;
+  EXPECT_TRUE(refused(inputs.v_bias, zeros({2, 8}), "v_bias has shape [2, 8]; it must be [Hkv = 2, Dv = 6]"));
+  EXPECT_TRUE(refused<TypeError>(inputs.q_bias, filled(kFloat16, {4, 8}, 0), "q_bias has dtype float16"));
+  EXPECT_TRUE(refused(inputs.k_norm, zeros({6}), "k_norm has shape [6]; it must be [D = 8]"));
+  EXPECT_TRUE(refused(inputs.norm_epsilon, kNaN, "norm_epsilon is nan"));
+  EXPECT_TRUE(refused(inputs.logn, zeros({4}), "logn has 4 positions; it must have at least 5"));
+}
+
+TEST_F(DenseRefusals, Rope) {
+  Rope& rope = options.rope;
+  EXPECT_TRUE(refused(rope.offsets, ints({0, 0}), "rope.offsets is given without rope.table"));
+  rope.table = zeros({5, 3, 2});
+  EXPECT_TRUE(refused(rope.first_channel, 3, "rope.first_channel is 3; it must be from 0 to 2"));
+  EXPECT_TRUE(refused(rope.positions, zero_ints({2, 3}), "but k has other rows"));
+  EXPECT_TRUE(
+      refused(rope.offsets, ints({0, -1}), "token 0 of sequence 1 the position 0, to which rope.offsets adds -1"));
+  EXPECT_TRUE(refused(rope.table, zeros({2, 4, 3, 2}), "the position 4; rope.table has the positions from 0 to 3"));
+  EXPECT_TRUE(refused(rope.table.shape[0], 4, "rope.table has 4 positions; it must have at least 5"));
+  EXPECT_THROW(explain(tensors, {.rope = {zeros({4, 3, 2})}}), std::invalid_argument);
+}
+
 class PackedRefusals : public Refusals {
  protected:
   PackedRefusals() {
@@ -132,6 +209,9 @@ TEST_F(PackedRefusals, Arguments) {
   EXPECT_TRUE(refused(sequences.q_offsets, ints({}), "q_offsets has 0 entries"));
   EXPECT_TRUE(refused(sequences.kv_offsets, ints({0, 9}), "kv_offsets has shape [2]; it must be [B + 1 = 3]"));
   EXPECT_TRUE(refused(sequences.q_lengths, ints({2, 4}), "q_lengths is given with q_offsets"));
+  EXPECT_TRUE(refused(sequences.kv_lengths, ints({5, 4}), "kv_lengths is given with q_offsets"));
+  EXPECT_TRUE(
+      refused(options.mask.bits, {zero_ints({256, 8}), BitMask::Layout::kTensorRtLlm}, "bits.first_rows is missing"));
   EXPECT_TRUE(refused<TypeError>(sequences.q_offsets.dtype, kFloat32, "q_offsets has dtype float32; it must be int32"));
 }
 
@@ -144,6 +224,8 @@ TEST_F(PackedRefusals, Offsets) {
   EXPECT_TRUE(refused(sequences.max_kv_len, 4, "sequence 0 a length of 5; max_kv_len allows from 0 to 4 keys"));
   EXPECT_TRUE(refused(options.mask.dense, zeros({3, 5}), "the shape of mask allows from 0 to 3 queries"));
   EXPECT_TRUE(refused(options.mask.dense, zeros({4, 4}), "the shape of mask allows from 0 to 4 keys"));
+  EXPECT_TRUE(refused(options.mask.block_map, {filled(kBool, {2}, 1), 2, 2}, "block_map.keep allows from 0 to 4 keys"));
+  EXPECT_TRUE(refused(options.mask.tree.words, zero_ints({6, 0}), "tree.words allows from 0 to 0 queries"));
 }
 
 class CachedRefusals : public Refusals {
@@ -198,6 +280,76 @@ TEST_F(CachedRefusals, PagesThatAreReadOrWritten) {
   EXPECT_TRUE(refused(cache.lengths, ints({3, 5}), "[0, 1] is -1; it must be at least 0 and below 4"));
   cache.left_padding = ints({8, 0});  // the new tokens are padding, which is stored but never read
   EXPECT_TRUE(refused(cache.lengths, ints({3, 5}), "cache.page_table[0, 1] is -1"));
+}
+
+TEST_F(CachedRefusals, Positions) {
+  Rope& rope = options.rope;
+  EXPECT_TRUE(refused(rope.axes, ints({0, 0}), "rope.axes is given without rope.positions"));
+  EXPECT_TRUE(refused(rope.positions, zero_ints({3, 2, 2}), "it must be [B = 2 or 1, S = 2]"));
+  rope.positions = listed(kInt32, {2, 1, 2}, {0, 1, 2, 7});
+  rope.axes = ints({0, 0});
+  EXPECT_TRUE(refused(rope.axes, ints({0, 2}), "rope.axes[1] is 2; it must be at least 0 and below 2"));
+  EXPECT_TRUE(refused(rope.axes, ints({0, 1}), "rope.positions gives token 1 of sequence 0 the position 7"));
+  EXPECT_TRUE(refused(cache.position_shift, true, "rope.positions is given with position_shift"));
+}
+
+TEST_F(CachedRefusals, NewKeysOfTheirOwnLength) {
+  Tensor& lengths = options.sequences.kv_lengths;
+  lengths = ints({1, 2});
+  EXPECT_TRUE(refused(lengths, ints({1, 3}), "kv_lengths gives sequence 1 a length of 3; the shape of k allows"));
+  EXPECT_TRUE(refused(tensors, {.q = tensors.q, .out = tensors.out}, "kv_lengths is given without k"));
+  EXPECT_TRUE(refused(tensors.q.shape[1], 0, "a call that appends must give q a row"));
+  EXPECT_TRUE(
+      refused(options.mask.tree.words, zero_ints({2, 2, 1}), "tree is given with new keys of their own length"));
+  options.sequences.q_lengths = ints({0, 0});
+  EXPECT_TRUE(refused(cache.lengths, ints({4, 5}), "cache.page_table[0, 1] is -1"));
+}
+
+TEST_F(CachedRefusals, Rings) {
+  options.mask = {.window = {.left = 4}, .sink_tokens = 2};
+  EXPECT_TRUE(
+      refused(cache.ring, Ring{.start = 1}, "cache.ring starts at slot 1; it must start after the 2 sink tokens"));
+  EXPECT_TRUE(refused(cache.ring, Ring{.size = 7}, "cache.ring.size is 7; it must be from 1 to 6"));
+  EXPECT_TRUE(refused(cache.ring, Ring{.size = 1}, "cache.lengths[1] is 5, and a ring of 1 slots has overwritten"));
+  EXPECT_TRUE(refused(cache.ring, Ring{.start = 4}, "cache.page_table[0, 1] is -1"));
+}
+
+TEST_F(CachedRefusals, Beams) {
+  Beams& beams = cache.beams;
+  EXPECT_TRUE(refused(beams.prompt_lengths, ints({1, 1}), "prompt_lengths is given without cache.beams.indirection"));
+  EXPECT_TRUE(refused(beams.indirection, zero_ints({2, 2, 8}), "its first two sizes must multiply to 2"));
+  EXPECT_TRUE(refused(beams.indirection, zero_ints({1, 2, 6}), "cache.beams.indirection allows at most 6 keys"));
+  EXPECT_TRUE(
+      refused(beams.indirection, filled(kInt32, {1, 2, 8}, 2), "indirection[0, 0, 0] is 2; it must be from 0 to 1"));
+  EXPECT_TRUE(refused(beams.indirection, zero_ints({1, 2, 8}), "cache.page_table[a beam of request 0, 1] is -1"));
+  cache.ring = Ring{};
+  EXPECT_TRUE(refused(beams.indirection, zero_ints({1, 2, 7}), "has 7 slots; it must have at least 8"));
+}
+
+TEST_F(CachedRefusals, TablesAndPools) {
+  EXPECT_TRUE(refused(cache.v_page_table, zero_ints({2, 3}), "it must be [B = 2, pages per sequence = 2]"));
+  EXPECT_TRUE(refused(cache.v_page_table, filled(kInt32, {2, 2}, 4), "cache.v_page_table[0, 0] is 4"));
+  EXPECT_TRUE(refused(cache.second_k, zeros({2, 4, 2, 8}), "cache.second_v is missing"));
+  cache.second_k = zeros({2, 4, 2, 8});
+  cache.second_v = zeros({2, 4, 2, 8});
+  EXPECT_TRUE(refused(cache.second_v.strides, {64, 8, 32, 1}, "it must have those of cache.v, [64, 16, 8, 1]"));
+  EXPECT_TRUE(refused(cache.page_table, {}, "cache.second_k is given without cache.page_table"));
+  EXPECT_TRUE(refused(
+      cache.lengths, ints({3, 5}),
+      "is -1; it must be at least 0 and below 4, the pages of cache.k, or have bit 31 set and the rest below 2"));
+}
+
+TEST_F(CachedRefusals, LatentCaches) {
+  EXPECT_TRUE(refused(cache.v, cache.k, "v is given, but cache.v is a view of cache.k"));
+  Tensor transposed = cache.k;
+  transposed.strides = {64, 8, 32, 1};
+  EXPECT_TRUE(refused(cache.v, transposed, "cache.v must have memory of its own"));
+  cache.v = cache.k;
+  tensors.v = {};
+  EXPECT_TRUE(refused(options.inputs.v_bias, zeros({2, 8}), "put the bias in the first channels of k_bias"));
+  EXPECT_TRUE(refused(cache.position_shift, true, "with position_shift and a latent cache it must be at least 8"));
+  cache.second_k = zeros({2, 4, 2, 8});
+  EXPECT_TRUE(refused(cache.second_v, zeros({2, 4, 2, 8}), "it must be one of cache.second_k"));
 }
 
 class MergeRefusals : public Refusals {

@@ -24,7 +24,8 @@ def check_positive(name: str, count: int) -> None:
 
 
 def out_shape(q: Array, v: Array | None, options: Options) -> tuple[int, ...]:
-    return (*q.shape[:-1], *getattr(options.get("cache.v", v), "shape", ())[-1:])
+    # Slicing a tuple takes a fraction of the time of slicing a torch.Size.
+    return tuple(q.shape)[:-1] + tuple(getattr(options.get("cache.v", v), "shape", ()))[-1:]
 
 
 def lse_shape(q: Array) -> tuple[int, ...]:

@@ -24,25 +24,30 @@ def _runs(body: Callable[..., Any]) -> Callable[[_Function], _Function]:
 
 
 def _attention(q: Array, k: Array, v: Array, **given: Any) -> Any:
-    results = _call("attend", q, k, v, None, given)
-    return results[0] if results[1] is None else results
+    return _attend(q, k, v, None, given)
 
 
 def _cached_attention(q: Array, k: Array | None, v: Array | None, cache: KVCache, **given: Any) -> Any:
     if cache is None:
         raise TypeError("cache is None; pass a foveal.KVCache, or call foveal.attention")
-    results = _call("attend", q, k, v, cache, given)
-    return results[0] if results[1] is None else results
+    return _attend(q, k, v, cache, given)
 
 
-def _call(verb: str, q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
+def _attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
+    framework = framework_of(q, "q")
+    return_lse, out, lse = _take_results(given)
+    results = framework.attend(q, k, v, flatten(given, cache, q, framework), return_lse, out, lse)
+    return results if return_lse else results[0]
+
+
+def _take_results(given: dict[str, Any]) -> tuple[bool, Array | None, Array | None]:
+    """Checks the keywords, and takes out the two that are about the results."""
     for name in given:
         if name not in _KEYWORDS:
             raise TypeError(f"{name} is not an option; the keywords are {', '.join(_KEYWORDS)}")
-    framework = framework_of(q, "q")
     return_lse = given.pop("return_lse", False)
     out, lse = _targets(given.pop("out", None), return_lse)
-    return getattr(framework, verb)(q, k, v, flatten(given, cache, q, framework), return_lse, out, lse)
+    return return_lse, out, lse
 
 
 @_runs(_attention)
@@ -193,7 +198,9 @@ def explain(q: Array, k: Array | None, v: Array | None, cache: KVCache | None = 
 
     It takes the arguments of `attention` or, with a cache, those of `cached_attention`.
     """
-    return str(_call("explain", q, k, v, cache, options))
+    framework = framework_of(q, "q")
+    results = _take_results(options)
+    return str(framework.explain(q, k, v, flatten(options, cache, q, framework), *results))
 
 
 def split_qkv(qkv: Array, heads: int, kv_heads: int) -> tuple[Array, Array, Array]:

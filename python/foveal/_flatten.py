@@ -20,8 +20,12 @@ _Adder: TypeAlias = Callable[[Options, str, Any, ModuleType], None]
 def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: ModuleType) -> Options:
     options: Options = {}
     for name, value in given.items():
-        if value is not None:
-            _ADDERS.get(name, _as_is)(options, name, value, framework)
+        if value is None:
+            continue
+        if name in _ADDERS:
+            _ADDERS[name](options, name, value, framework)
+        else:
+            options[name] = value
     if cache is not None:
         _ADDERS["cache"](options, "cache", cache, framework)
         options["state"] = cache._state
@@ -30,10 +34,6 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: M
     if "alibi.slopes" in options:
         framework.move_beside(q, options, ("alibi.slopes",), given["alibi"]._copies)
     return options
-
-
-def _as_is(options: Options, name: str, value: Any, framework: ModuleType) -> None:
-    options[name] = value
 
 
 def _indices(options: Options, name: str, value: Array, framework: ModuleType) -> None:
@@ -87,24 +87,27 @@ def _add_parts(options: Options, names: tuple[str, ...], parts: Any) -> None:
             options[name] = part
 
 
-def _group(kind: type, **adders: _Adder) -> _Adder:
-    """Adds each field of a dataclass, by its own adder if it has one."""
-    parts = tuple((f.name, adders.get(f.name, _as_is), f.default is MISSING) for f in fields(kind) if f.init)
+def _group(name: str, kind: type, **adders: _Adder) -> _Adder:
+    """Adds the fields of a dataclass. One that has no adder goes as it is."""
+    parts = [(f.name, f"{name}.{f.name}", adders.get(f.name), f.default is MISSING) for f in fields(kind) if f.init]
 
     def add(options: Options, name: str, group: Any, framework: ModuleType) -> None:
         if not isinstance(group, kind):
             raise TypeError(f"{name} is a {type(group).__name__}; pass a foveal.{kind.__name__}")
-        for part, add_part, is_required in parts:
+        for part, flat_name, add_part, is_required in parts:
             value = getattr(group, part)
-            if value is None and is_required:
-                raise TypeError(f"{name}.{part} is None; a {kind.__name__} needs it")
-            if value is not None and value is not False:
-                add_part(options, f"{name}.{part}", value, framework)
+            if value is None or value is False:
+                if is_required:
+                    raise TypeError(f"{flat_name} is {value}; a {kind.__name__} needs it")
+            elif add_part is None:
+                options[flat_name] = value
+            else:
+                add_part(options, flat_name, value, framework)
 
     return add
 
 
-_ring_parts = _group(Ring)
+_ring_parts = _group("cache.ring", Ring)
 
 
 def _ring(options: Options, name: str, ring: Ring, framework: ModuleType) -> None:
@@ -118,28 +121,29 @@ _ADDERS: dict[str, _Adder] = {
     "q_lengths": _indices,
     "kv_lengths": _indices,
     "qkv_bias": _qkv_bias,
-    "qk_norm": _group(QKNorm, q=_weights, k=_weights),
-    "rope": _group(Rope, style=_choice("neox", "gptj"), axes=_indices),
+    "qk_norm": _group("qk_norm", QKNorm, q=_weights, k=_weights),
+    "rope": _group("rope", Rope, style=_choice("neox", "gptj"), axes=_indices),
     "positions": _indices,
     "position_offsets": _indices,
     "logn": _weights,
     "sinks": _weights,
-    "alibi": _group(Alibi, slopes=_weights),
-    "relative_bias": _group(RelativeBias),
+    "alibi": _group("alibi", Alibi, slopes=_weights),
+    "relative_bias": _group("relative_bias", RelativeBias),
     "causal": _causal,
     "window": _window,
     "prefix_lengths": _indices,
-    "block_sparse": _group(BlockSparse),
-    "block_map": _group(BlockMap),
-    "bit_mask": _group(BitMask, layout=_choice("rows", "tensorrt_llm"), first_rows=_indices),
-    "tree": _group(Tree, depths=_indices),
+    "block_sparse": _group("block_sparse", BlockSparse),
+    "block_map": _group("block_map", BlockMap),
+    "bit_mask": _group("bit_mask", BitMask, layout=_choice("rows", "tensorrt_llm"), first_rows=_indices),
+    "tree": _group("tree", Tree, depths=_indices),
     "cache": _group(
+        "cache",
         KVCache,
         lengths=_indices,
         page_table=_indices,
         left_padding=_indices,
         v_page_table=_indices,
         ring=_ring,
-        beams=_group(Beams, indirection=_indices, prompt_lengths=_indices),
+        beams=_group("cache.beams", Beams, indirection=_indices, prompt_lengths=_indices),
     ),
 }

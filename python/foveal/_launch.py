@@ -79,7 +79,7 @@ def new_results(
     q: Tensor, v: Tensor | None, options: Options, return_lse: bool, out: Tensor | None, lse: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     if out is None:
-        out = q.new_empty(out_shape(q, v, options))
+        out = q.new_empty(size=out_shape(q, v, options))  # torch parses a keyword faster
     if lse is None and return_lse:
         lse = q.new_empty(lse_shape(q), dtype=torch.float32)
     return out, lse

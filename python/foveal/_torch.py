@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from foveal import _launch, _ops
 from foveal._arguments import INDEX_BOUNDS, Array, Options, lse_shape, out_shape
 from foveal._launch import explain, new_state
 
 __all__ = ["as_float32", "as_int32", "attend", "explain", "merge", "move_beside", "new_accumulator", "new_state"]
-
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None), bool, int, float}
 
 
 def as_int32(indices: Array | None) -> Array | None:
@@ -49,7 +48,7 @@ def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dic
         options[name] = copies[name, q.device]
 
 
-def _is_observed(operands: Sequence[Array | None]) -> bool:
+def _is_observed(operands: Sequence[Any]) -> bool:
     if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
@@ -58,10 +57,15 @@ def _is_observed(operands: Sequence[Array | None]) -> bool:
         or torch._C._is_tracing()
     ):
         return True
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
-        return True
-    kinds = set(map(type, operands))
-    return not kinds <= _PLAIN_TYPES and any(issubclass(kind, Tensor) for kind in kinds - _PLAIN_TYPES)
+    records_gradients = torch.is_grad_enabled()
+    for operand in operands:
+        kind = type(operand)
+        if kind is Tensor or kind is Parameter:
+            if records_gradients and operand.requires_grad:
+                return True
+        elif kind is not int and issubclass(kind, Tensor):
+            return True
+    return False
 
 
 def _check_target(target: Tensor | None, name: str, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> None:

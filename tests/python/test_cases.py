@@ -62,6 +62,17 @@ class TestMasks:
         cache = paged(backend, k, v, [5], page_size=16)
         assert_all(foveal.cached_attention(q, None, None, cache, softcap=1), 2)
 
+    def test_a_cyclic_cache_evicts_no_key_that_its_chunk_needs(self, backend):
+        q, k, v = ramp(backend, 12, 12)
+        slots = (torch.full_like(x[:, :4], torch.nan) for x in (k, v))
+        cache = foveal.KVCache(*slots, indices(backend, [0]), ring=foveal.Ring())
+        outs = []
+        for chunk in zip(q.split(6, 1), k.split(6, 1), v.split(6, 1), strict=True):
+            outs.append(foveal.cached_attention(*chunk, cache, window=4))
+            cache.lengths += 6
+        assert_all(torch.cat(outs, 1), [0, 0.5, 1, *(p - 1.5 for p in range(3, 12))])
+        assert_all(cache.v, [8, 9, 10, 11])
+
     @pytest.mark.parametrize("window", [128, 1024, 4096])  # wider windows are cut into more splits
     def test_a_sink_counts_once(self, backend, window):
         q, k, v = ramp(backend, 1, 4096)

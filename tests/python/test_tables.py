@@ -52,10 +52,18 @@ def test_early_phi3_configs_mean_longrope(name):
     assert torch.equal(foveal.Rope.from_config(old).table, foveal.Rope.from_config(new).table)
 
 
-def test_late_positions_are_exact():
-    table = foveal.Rope.from_config({"head_dim": 6, "rope_theta": 10.0}, positions=1_000_001).table
-    angle = 1_000_000 * 10 ** (-1 / 3)
-    assert table[-1, 1].tolist() == pytest.approx([math.cos(angle), math.sin(angle)], abs=1e-7)
+@pytest.fixture(scope="module")
+def long_rope():
+    return foveal.Rope.from_config({"head_dim": 8, "rope_theta": 10.0}, positions=1_000_001)
+
+
+def test_a_token_at_position_one_million_turns_by_the_right_angle(backend, long_rope):
+    q, k, v = operands(backend, 1, 1, dim=8, dtype=torch.float32)
+    k[..., :4], k[..., 4:] = 1, 0
+    cache = foveal.KVCache(torch.zeros_like(k), torch.zeros_like(v), indices(backend, [0]))
+    foveal.cached_attention(q, k, v, cache, rope=long_rope, position_offsets=indices(backend, [1_000_000]))
+    angles = [1_000_000 * 10 ** (-pair / 4) for pair in range(4)]
+    assert cache.k[0, 0, 0].tolist() == pytest.approx([*map(math.cos, angles), *map(math.sin, angles)], abs=1e-7)
 
 
 @pytest.mark.parametrize(

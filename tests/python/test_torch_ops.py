@@ -85,17 +85,19 @@ def test_one_dynamic_graph_serves_all_lengths(backend):
         assert_accurate(compiled(q, k, v), q, k, v)
 
 
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_inductor_keeps_the_cache_in_place(backend, interleaved, monkeypatch):
+@pytest.mark.parametrize("layout", ["separate", "interleaved", "latent"])
+def test_inductor_keeps_the_cache_in_place(backend, layout, monkeypatch):
     def step(q, k, v, cache):
         return foveal.cached_attention(q, k, v, cache, rope=rope)
 
     def new_cache():
-        pages = pool.clone().unbind(1) if interleaved else (x.clone() for x in pool.unbind(1))
-        return foveal.KVCache(*pages, indices(backend, [20]), page_table=indices(backend, [[2, 0]]))
+        keys, values = pool.clone().unbind(1) if layout == "interleaved" else (x.clone() for x in pool.unbind(1))
+        values = keys[..., :32] if layout == "latent" else values
+        return foveal.KVCache(keys, values, indices(backend, [20]), page_table=indices(backend, [[2, 0]]))
 
     rope = foveal.Rope.from_config({"head_dim": 64, "rope_theta": 1e4}, positions=32, device=backend.device)
     q, k, v = operands(backend, 1, 1)
+    v = None if layout == "latent" else v
     pool = normal(backend, 3, 2, 16, 2, 64)
     cache, twin = new_cache(), new_cache()
     expected = step(q, k, v, twin)

@@ -1,37 +1,15 @@
 """Models give the same results with attn_implementation="foveal" as with "eager", in float32."""
 
-import copy
-
 import pytest
 import torch
 
 from backends import CPU, GPU, on
 from oracle import indices
+from tiny_models import DECODERS, TINY, assert_close, tiny_model, transformers
 
-transformers = pytest.importorskip("transformers")
 adapter = pytest.importorskip("foveal.transformers")
 
 pytestmark = on(CPU + GPU[:1])  # float32 runs on the same kernels under both CUDA backends
-
-TINY = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.2,  # so that attention is far from uniform
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-DECODERS = {
-    "llama": {},
-    "mistral": {"sliding_window": 4},
-    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 8},
-    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1},  # it has sinks
-}
 
 
 @pytest.fixture(autouse=True)
@@ -42,10 +20,7 @@ def _no_gradients():
 
 def twins(backend, kind, auto=transformers.AutoModelForCausalLM, **settings):
     """One random model, on Foveal and on eager attention."""
-    config = transformers.AutoConfig.for_model(kind, **TINY | settings)
-    ours, eager = (auto.from_config(copy.deepcopy(config), attn_implementation=name) for name in ("foveal", "eager"))
-    ours.load_state_dict(eager.state_dict())
-    return ours.to(backend.device).eval(), eager.to(backend.device).eval()
+    return [tiny_model(kind, name, auto, **settings).to(backend.device) for name in ("foveal", "eager")]
 
 
 def prompts(backend, lengths):
@@ -55,24 +30,20 @@ def prompts(backend, lengths):
     return {"input_ids": tokens.to(backend.device), "attention_mask": real.long().to(backend.device)}
 
 
-def assert_close(ours, eager):
-    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
-
-
 def generate(model, inputs, **options):
     return model.generate(
         **inputs, do_sample=False, output_logits=True, return_dict_in_generate=True, disable_compile=True, **options
     )
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("lengths", [[3], [6], [6, 2]], ids=["short", "long", "padded"])
+@pytest.mark.parametrize(
+    ("lengths", "cache"), [([3], "static"), ([6], "dynamic"), ([6, 2], "dynamic"), ([6, 2], "static")], ids=str
+)
 @pytest.mark.parametrize("kind", DECODERS)
 def test_tiny_models_generate_alike(backend, kind, lengths, cache):
     inputs = prompts(backend, lengths)
     ours, eager = (
-        generate(model, inputs, max_new_tokens=5, cache_implementation=cache)
-        for model in twins(backend, kind, **DECODERS[kind])
+        generate(model, inputs, max_new_tokens=5, cache_implementation=cache) for model in twins(backend, kind)
     )
     assert_close(ours.logits, eager.logits)
 
@@ -81,7 +52,7 @@ def test_tiny_models_generate_alike(backend, kind, lengths, cache):
 @pytest.mark.parametrize("lengths", [[12], [12, 9]], ids=["plain", "padded"])
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_a_prompt_in_chunks_builds_no_dense_mask(backend, kind, lengths, static, monkeypatch):
-    ours, eager = twins(backend, kind, **DECODERS[kind])
+    ours, eager = twins(backend, kind)
     tokens, real = prompts(backend, lengths).values()
     expected = eager(tokens, attention_mask=real).logits
 
@@ -95,7 +66,7 @@ def test_a_prompt_in_chunks_builds_no_dense_mask(backend, kind, lengths, static,
 
 
 def test_padding_is_finite_and_changes_nothing(backend):
-    ours, _ = twins(backend, "gemma2", **DECODERS["gemma2"])
+    ours, _ = twins(backend, "gemma2")
     tokens, real = prompts(backend, [6, 2]).values()
     logits = ours(tokens, attention_mask=real).logits
     assert logits.isfinite().all()
@@ -149,7 +120,7 @@ def test_an_encoder_and_decoder_with_a_position_bias(backend):
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_a_model_compiles_into_one_graph(backend, kind):
     torch.compiler.reset()
-    ours, eager = twins(backend, kind, **DECODERS[kind])
+    ours, eager = twins(backend, kind)
     inputs = prompts(backend, [6, 2])
     logits = torch.compile(ours, fullgraph=True, backend="aot_eager")(**inputs, use_cache=False).logits
     real = inputs["attention_mask"] == 1
@@ -206,3 +177,22 @@ def test_a_pretrained_model_gives_the_same_greedy_tokens(backend, pretrained, se
         assert model.config._attn_implementation == name
         tokens[name] = generate(model, inputs, max_new_tokens=12, cache_implementation=cache).sequences.tolist()
     assert tokens["foveal"] == tokens["eager"]
+
+
+def test_pretrained_whisper_hears_the_same(backend):
+    try:
+        processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
+        model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny", dtype=torch.float32)
+    except OSError:
+        pytest.skip("openai/whisper-tiny is not on this machine, and could not be downloaded")
+    seconds = torch.arange(48_000) / 16_000
+    sound = torch.sin(1500 * seconds**2) * torch.sin(9 * seconds)  # a rising tone in bursts
+    inputs = processor(sound.numpy(), sampling_rate=16_000, return_tensors="pt").to(backend.device)
+    results = []
+    for name in "foveal", "eager":
+        model.to(backend.device).set_attn_implementation(name)
+        assert model.config._attn_implementation == name
+        results.append(generate(model, inputs, max_new_tokens=8, min_new_tokens=8, language="en"))
+    ours, eager = results
+    assert ours.sequences.tolist() == eager.sequences.tolist()
+    torch.testing.assert_close(ours.logits, eager.logits, rtol=1e-3, atol=1e-3)

@@ -1,4 +1,5 @@
 import argparse
+import copy
 import csv
 import math
 
@@ -9,9 +10,11 @@ import foveal
 from foveal import bench
 from foveal.bench import workloads
 from foveal.bench.contenders import foveal_on
+from foveal.bench.features import FEATURES, Feature, baseline_of
 from foveal.bench.inputs import Inputs
 from foveal.bench.measure import measure
 
+CACHE_FEATURES = "ring", "beams", "latent"
 ROWS = """\
 suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask
 {0},full,2,48,80,4,2,32,32,none
@@ -25,6 +28,11 @@ suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask
 {0},draft,2,4,50,4,2,32,32,causal
 {0},ragged,3,1,300,4,2,32,32,ragged
 """
+FEATURE_ROWS = "suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature\n" + "".join(
+    [f"{{0}},prefill-{name},1,96,96,4,2,32,32,causal,{name}\n" for name in FEATURES if name not in CACHE_FEATURES]
+    + [f"{{0}},decode-{name},4,{5 if name == 'tree' else 1},70,4,2,32,16,causal,{name}\n" for name in FEATURES]
+    + ["{0},ragged,3,1,300,4,2,32,32,ragged,invariant\n"]
+)
 BUILT_IN = {workload.name: workload for workload in workloads.read(workloads.BUILT_IN)}
 NEEDS_GPU = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -33,8 +41,8 @@ NEEDS_GPU = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), r
 def run_bench(tmp_path):
     """Returns the exit status, and the lines of the CSV file by row and contender."""
 
-    def run(*arguments, suite="cpu"):
-        (tmp_path / "rows.csv").write_text(ROWS.format(suite))
+    def run(*arguments, suite="cpu", rows=ROWS):
+        (tmp_path / "rows.csv").write_text(rows.format(suite))
         parser = argparse.ArgumentParser()
         bench.add_arguments(parser)
         files = f"--workloads={tmp_path / 'rows.csv'}", f"--csv={tmp_path / 'results.csv'}"
@@ -53,6 +61,41 @@ def test_every_kind_of_row_is_checked_and_timed(run_bench, capsys, suite):
     assert len(results) == 19
     assert all(line["status"] == "ok" and float(line["microseconds"]) > 0 for line in results.values())
     assert "x best peer (9 of 10 rows)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("suite", ["cpu", pytest.param("gpu", marks=NEEDS_GPU)])
+def test_every_feature_is_checked_and_timed_beside_a_plain_call(run_bench, capsys, suite):
+    status, results = run_bench(suite, suite=suite, rows=FEATURE_ROWS)
+    assert status == 0
+    assert len(results) == 2 * len(FEATURE_ROWS.splitlines()[1:]) - 1  # a latent cache has no plain call
+    assert all(float(line["microseconds"]) > 0 for line in results.values())
+    assert "% for invariant over 2 decode rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("invariant", "latent")])
+def test_a_call_without_its_feature_is_wrong(feature):
+    batch, q_len = (4, 1) if feature in CACHE_FEATURES else (1, 96)
+    inputs = Inputs(workloads.Workload("cpu", "row", batch, q_len, 96, 4, 2, 32, 32, "causal", feature), torch.bfloat16)
+    without = copy.copy(inputs)
+    without.feature = Feature()
+    error, limit = inputs.error(foveal_on("cpu", without)(0))
+    assert error > limit
+
+
+@pytest.mark.parametrize(
+    ("feature", "shape", "plain_shape"),
+    [
+        ("softcap", (2, 64, 64), (2, 64, 64)),
+        ("chunk", (1, 64, 64), (4, 16, 16)),
+        ("window", (1, 65, 256), (1, 65, 96)),
+        ("window", (3, 1, 256), (3, 1, 64)),
+        ("tree", (3, 7, 107), (3, 7, 105)),
+    ],
+)
+def test_the_plain_call_sees_as_many_keys(feature, shape, plain_shape):
+    rest = 4, 2, 32, 32, "causal"
+    expected = workloads.Workload("cpu", "row", *plain_shape, *rest)
+    assert baseline_of(workloads.Workload("cpu", "row", *shape, *rest, feature)) == expected
 
 
 def test_a_wrong_result_is_not_timed(run_bench, monkeypatch, capsys):
@@ -84,7 +127,7 @@ def test_decode_visits_its_copies_of_the_cache_in_turn():
         return lambda copy: visited.append(copy) or run(copy)
 
     workload = workloads.Workload("cpu", "step", 1, 1, 20, 2, 1, 8, 8, "causal")
-    assert measure(workload, torch.float32, {"foveal": recording}, rounds=3, round_ms=0)["foveal"].status == "ok"
+    assert measure({"foveal": (workload, recording)}, torch.float32, rounds=3, round_ms=0)["foveal"].status == "ok"
     assert visited == [0, 1, 2, 3, 4]
 
 
@@ -95,6 +138,7 @@ def test_decode_visits_its_copies_of_the_cache_in_turn():
         ("gemma-window", 2 * 16 * 512 * (8192 * 1024 - 1024 * 1023 // 2), "TFLOP/s"),
         ("key-padding", 2 * 24 * 256 * 4096 * (4096 + 3072 + 2048 + 1024), "TFLOP/s"),
         ("documents", 2 * 16 * 256 * 8 * 1024 * 1025 // 2, "TFLOP/s"),
+        ("mla-b128-4k", 2 * 576 * 128 * 4096, "GB/s"),
         ("llama8b-ragged", 2 * 8 * 256 * (65536 + 128 * 31 * 32 // 2), "GB/s"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Races Foveal against every peer that is installed."""
+"""Races Foveal against every peer that is installed, and each of its features against a plain call."""
 
 import argparse
 from fnmatch import fnmatchcase
@@ -10,8 +10,9 @@ import torch
 from foveal import _core
 from foveal.bench import workloads
 from foveal.bench.contenders import PEER_NAMES, Contender, foveal_on, installed_peers
-from foveal.bench.measure import compile_ahead, measure
-from foveal.bench.report import CsvFile, Table, name_of
+from foveal.bench.features import baseline_of
+from foveal.bench.measure import Entry, compile_ahead, measure
+from foveal.bench.report import CostTable, CsvFile, Table, begin_row, name_of, plain_of
 from foveal.bench.workloads import Workload
 
 __all__ = ["add_arguments", "run"]
@@ -41,10 +42,12 @@ def run(args: argparse.Namespace) -> int:
     try:
         if args.rounds < 1:
             raise ValueError(f"--rounds is {args.rounds}; use at least 1")
-        chosen = _choose(workloads.read(args.workloads), args.rows)
+        known = workloads.read(args.workloads)
+        chosen = _choose(known, args.rows)
         devices = {workload.device for workload in chosen}
         ours = {device: _ours(args.backends, device) for device in devices}
         peers = _peers(args.peers, devices)
+        entries = {workload: _entries(workload, ours[workload.device]) for workload in chosen}
         file = args.csv.open("w", newline="")
     except (OSError, ValueError) as error:
         raise SystemExit(f"foveal bench: {error}") from error
@@ -56,18 +59,27 @@ def run(args: argparse.Namespace) -> int:
         print(_core.describe_machine().strip(), f"torch {torch.__version__}", sep="\n", flush=True)
         if "cuda" in devices:
             print(f"cuDNN {torch.backends.cudnn.version()}\nCompiling kernels", flush=True)
-            compile_ahead([(w, dtype, c) for w, dtype in rows if w.device == "cuda" for c in ours["cuda"].values()])
+            compile_ahead(
+                dict.fromkeys((e, dtype) for w, dtype in rows if w.device == "cuda" for e in entries[w].values())
+            )
         for suite, device in dict.fromkeys((w.suite, w.device) for w in chosen):
-            table = Table(suite, list(ours[device]), list(peers[device]))
+            has_features = any(w.feature for w in known if w.suite == suite)
+            rivals = {} if has_features else peers[device]
+            table = (
+                CostTable(suite, list(ours[device])) if has_features else Table(suite, list(ours[device]), list(rivals))
+            )
             for number, (workload, dtype) in enumerate(rows, 1):
                 if workload.suite != suite:
                     continue
                 label = f"{workload.name} {name_of(dtype)}"
-                table.begin_row(f"{number:2}/{len(rows)} {label}")
-                results = measure(workload, dtype, ours[device] | peers[device], args.rounds, args.round_ms)
+                begin_row(f"{number:2}/{len(rows)} {label}")
+                race = entries[workload] | {name: (workload, peer) for name, peer in rivals.items()}
+                results = measure(race, dtype, args.rounds, args.round_ms)
                 table.end_row(workload, dtype, results)
                 results_file.add(workload, dtype, results)
-                failures += [f"{label}, {name}: {results[name].note}" for name in ours[device] if results[name].note]
+                failures += [
+                    f"{label}, {name}: {results[name].note}" for name in entries[workload] if results[name].note
+                ]
             table.print_means()
     print("", *failures, f"Wrote {args.csv}, which also says why a peer has no time.", sep="\n")
     return 1 if failures else 0
@@ -95,6 +107,13 @@ def _ours(backends: list[str], device: str) -> dict[str, Contender]:
     if not fitting:
         raise ValueError(f"--backends is {' '.join(backends)}, but some rows run on {device}; add auto")
     return {"foveal" if backend == "auto" else backend: partial(foveal_on, backend) for backend in fitting}
+
+
+def _entries(workload: Workload, ours: dict[str, Contender]) -> dict[str, Entry]:
+    entries = {name: (workload, contender) for name, contender in ours.items()}
+    if (baseline := baseline_of(workload)) != workload:
+        entries |= {plain_of(name): (baseline, contender) for name, contender in ours.items()}
+    return entries
 
 
 def _peers(names: list[str] | None, devices: set[str]) -> dict[str, dict[str, Contender]]:

@@ -21,17 +21,18 @@ MOST_STORED_SCORES = 2**30
 
 
 def foveal_on(backend: str, inputs: Inputs) -> Runner:
-    w = inputs.workload
+    w, feature, (q, k, v) = inputs.workload, inputs.feature, inputs.given
+    options = {"window": w.window} | feature.options
     calls: list[Callable[[], Any]]
     if w.decodes:
         step = inputs.step
-        caches = [foveal.KVCache(k, v, step.stored, page_table=step.page_table) for k, v in inputs.paged_kv()]
-        attend = partial(foveal.cached_attention, rope=foveal.Rope(step.rope_table), window=w.window)
-        calls = [partial(attend, step.q, step.k, step.v, cache) for cache in caches]
+        cache_of = partial(foveal.KVCache, lengths=step.stored, page_table=step.page_table, **feature.cache_options)
+        rope = foveal.Rope(step.rope_table, first_channel=step.first_rotated)
+        attend = partial(foveal.cached_attention, q, k, None if w.latent else v, rope=rope, **options)
+        calls = [partial(attend, cache_of(*pools)) for pools in inputs.paged_kv()]
     else:
         mask = None if w.causal else inputs.dense_mask
-        k, v = inputs.dense_kv[0]
-        calls = [partial(foveal.attention, inputs.q, k, v, causal=w.causal, window=w.window, mask=mask)]
+        calls = [partial(foveal.attention, q, k, v, causal=w.causal, mask=mask, **options)]
 
     def run(copy: int) -> Tensor:
         with foveal.use_backend(backend):
@@ -105,11 +106,11 @@ def _flash_fused(module: str, inputs: Inputs) -> Runner:
     if not inputs.workload.decodes:
         raise ValueError("only decodes")
     attend = importlib.import_module(module).flash_attn_with_kvcache
-    step, kv = inputs.step, inputs.paged_kv()
+    (q, k, v), step, kv = inputs.given, inputs.step, inputs.paged_kv()
     cos, sin = (x.to(inputs.dtype).contiguous() for x in step.rope_table.unbind(-1))
     options = _flash_options(inputs) | {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": False}
-    options |= {"k": step.k, "v": step.v, "cache_seqlens": step.stored, "page_table": step.page_table}
-    return lambda copy: attend(step.q, *kv[copy], **options)
+    options |= {"k": k, "v": v, "cache_seqlens": step.stored, "page_table": step.page_table}
+    return lambda copy: attend(q, *kv[copy], **options)
 
 
 PEER_NAMES = ("cudnn", "flash", "efficient", "math", "flex", "fa2", "fa3", "fa3-fused")

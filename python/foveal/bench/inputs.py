@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from foveal.bench.features import feature_of
 from foveal.bench.workloads import Workload
 
 PAGE_SIZE = 16
@@ -16,58 +17,70 @@ MOST_COPIES = 256
 
 @dataclass(frozen=True)
 class Step:
-    """What a decode step is given before RoPE and the append."""
+    """The cache of a decode step, before the append."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
     k_pages: Tensor  # [pages, PAGE_SIZE, Hkv, D]
     v_pages: Tensor
     page_table: Tensor
     stored: Tensor
     rope_table: Tensor
+    first_rotated: int
 
 
 class Inputs:
-    """Tensors are [B, S, H, D]. For decode, `q`, `k` and `v` are what `step` comes to after RoPE and the append."""
+    """Tensors are [B, S, H, D]. `given` is Foveal's q, k and v. All else comes after bias, norm, RoPE and append."""
 
     def __init__(self, workload: Workload, dtype: torch.dtype, rotated_bytes: int = ROTATED_BYTES) -> None:
         self.workload, self.dtype, self.device = workload, dtype, workload.device
         w = workload
-        self.q = self._normal(w.batch, w.q_len, w.q_heads, w.head_dim)
+        self.feature = feature_of(w, dtype)
         self.bias = self._normal(1, w.q_heads, w.q_len, w.kv_len) if w.mask == "bias" else None
         self.copies = 1
+        keys = w.batch, w.q_len if w.decodes else w.kv_len, w.kv_heads
+        self.given = (
+            self._normal(w.batch, w.q_len, w.q_heads, w.head_dim),
+            self._normal(*keys, w.head_dim),
+            self._normal(*keys, w.v_dim),
+        )
+        q, k, v = (self.feature.before_rope(name, x.float()) for name, x in zip("qkv", self.given, strict=True))
         if w.decodes:
-            self._set_up_decode(rotated_bytes)
-        else:
-            self._kv = [self._normal(w.batch, w.kv_len, w.kv_heads, dim) for dim in (w.head_dim, w.v_dim)]
+            self.step = self._new_step()
+            pools = self.step.k_pages.nbytes + (0 if w.latent else self.step.v_pages.nbytes)
+            self.copies = min(rotated_bytes // pools + 1, MOST_COPIES)
+            q, k = self._rotated(q), self._rotated(k)
+        self.q, self._kv = q.to(dtype), [k.to(dtype), v.to(dtype)]
+        if w.decodes:
+            slots = self._slots(self._range(w.batch)[:, None], self.step.stored[:, None] + self._range(w.q_len))
+            k = self.step.k_pages.index_put(slots, self._kv[0])
+            self._kv = [k, k[..., : w.v_dim] if w.latent else self.step.v_pages.index_put(slots, self._kv[1])]
 
-    def _set_up_decode(self, rotated_bytes: int) -> None:
+    def _new_step(self) -> Step:
         w = self.workload
         counts = ((w.lengths() + PAGE_SIZE - 1) // PAGE_SIZE).tolist()
         table = torch.nn.utils.rnn.pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
-        frequencies = 5e5 ** -(torch.arange(0, w.head_dim, 2, device=self.device) / w.head_dim)
-        angles = self._range(max(counts) * PAGE_SIZE)[:, None] * frequencies
-        self.step = step = Step(
-            self.q,
-            *(self._normal(w.batch, w.q_len, w.kv_heads, dim) for dim in (w.head_dim, w.v_dim)),
-            *(self._normal(sum(counts), PAGE_SIZE, w.kv_heads, dim) for dim in (w.head_dim, w.v_dim)),
+        first_rotated = w.v_dim if w.latent else 0
+        pairs = (w.head_dim - first_rotated) // 2
+        angles = self._range(max(counts) * PAGE_SIZE)[:, None] * 5e5 ** -(self._range(pairs) / pairs)
+        k_pages = self._normal(sum(counts), PAGE_SIZE, w.kv_heads, w.head_dim)
+        return Step(
+            k_pages=k_pages,
+            v_pages=k_pages[..., : w.v_dim] if w.latent else self._normal(*k_pages.shape[:3], w.v_dim),
             page_table=table.to(self.device, torch.int32),
             stored=(w.lengths() - w.q_len).to(self.device, torch.int32),
             rope_table=torch.stack([angles.cos(), angles.sin()], -1),
+            first_rotated=first_rotated,
         )
-        self.copies = min(rotated_bytes // (step.k_pages.nbytes + step.v_pages.nbytes) + 1, MOST_COPIES)
 
-        positions = step.stored[:, None] + self._range(w.q_len)
+    def _rotated(self, x: Tensor) -> Tensor:
+        step, depths = self.step, self.feature.depths
+        positions = step.stored[:, None] + (self._range(self.workload.q_len) if depths is None else depths)
         cos, sin = step.rope_table[positions][:, :, None].unbind(-1)
+        first, second = x[..., step.first_rotated :].chunk(2, -1)
+        return torch.cat([x[..., : step.first_rotated], first * cos - second * sin, second * cos + first * sin], -1)
 
-        def rotated(x: Tensor) -> Tensor:
-            first, second = x.float().chunk(2, -1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(self.dtype)
-
-        slots = step.page_table.gather(1, positions // PAGE_SIZE).long(), positions % PAGE_SIZE
-        self.q = rotated(step.q)
-        self._kv = [step.k_pages.index_put(slots, rotated(step.k)), step.v_pages.index_put(slots, step.v)]
+    def _slots(self, sequences: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        holders, places = self.feature.slot(sequences, keys)
+        return self.step.page_table[holders, places // PAGE_SIZE].long(), places % PAGE_SIZE
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
@@ -78,7 +91,8 @@ class Inputs:
     def _kv_of(self, sequences: slice, length: int) -> list[Tensor]:
         if not self.workload.decodes:
             return [x[sequences] for x in self._kv]
-        return [pages[self.step.page_table[sequences]].flatten(1, 2)[:, :length] for pages in self._kv]
+        slots = self._slots(self._range(self.workload.batch)[sequences, None], self._range(length))
+        return [pages[slots] for pages in self._kv]
 
     @cached_property
     def dense_kv(self) -> list[list[Tensor]]:
@@ -92,7 +106,8 @@ class Inputs:
 
     def paged_kv(self) -> list[list[Tensor]]:
         """Fresh pools, so that no contender finds the new tokens appended by another."""
-        return [[self.step.k_pages.clone(), self.step.v_pages.clone()] for _ in range(self.copies)]
+        w, pools = self.workload, (self.step.k_pages.clone() for _ in range(self.copies))
+        return [[k, k[..., : w.v_dim] if w.latent else self.step.v_pages.clone()] for k in pools]
 
     @cached_property
     def dense_mask(self) -> Tensor | None:
@@ -114,24 +129,33 @@ class Inputs:
     def _sample(self) -> tuple[list[Tensor], Tensor, float]:
         w = self.workload
         sample = [_spread(*each).to(self.device) for each in ((w.batch, 3), (w.q_len, 96), (w.q_heads, 4))]
+        sequences, rows, heads = sample
         exact, plain = (
-            torch.stack([self._plain(sequence, *sample[1:], dtype) for sequence in sample[0]])
+            torch.stack([self._plain(sequence, rows, heads, dtype) for sequence in sequences])
             for dtype in (torch.float64, self.dtype)
         )
         return sample, exact, 2 * float((plain - exact).norm() / exact.norm()) + torch.finfo(self.dtype).eps
 
     def _plain(self, sequence: Tensor, rows: Tensor, heads: Tensor, dtype: torch.dtype) -> Tensor:
-        w, b = self.workload, int(sequence)
+        w, feature, b = self.workload, self.feature, int(sequence)
         length = int(w.lengths()[b])
         kv_heads = heads // (w.q_heads // w.kv_heads)
         k, v = (x[0][:, kv_heads].transpose(0, 1).to(dtype) for x in self._kv_of(slice(b, b + 1), length))
         scores = self.q[b, rows][:, heads].transpose(0, 1).to(dtype) @ k.mT * w.head_dim**-0.5
         if self.bias is not None:
             scores += self.bias[0, heads[:, None], rows]
-        scores.masked_fill_(~w.sees(sequence, rows[:, None], self._range(length)), -math.inf)
-        return (scores.softmax(-1) @ v).transpose(0, 1)
+        own, keys = rows[:, None] + length - w.q_len, self._range(length)
+        scores = feature.score(scores, heads[:, None, None], keys - own)
+        scores.masked_fill_(
+            ~(feature.sees(own, keys) if feature.sees else w.sees(sequence, rows[:, None], keys)), -math.inf
+        )
+        if (sinks := feature.options.get("sinks")) is not None:
+            scores = torch.cat([scores, sinks[heads, None, None].expand(-1, len(rows), 1)], -1)
+        out: Tensor = scores.softmax(-1)[..., :length].to(dtype) @ v
+        return out.transpose(0, 1)
 
 
 def _spread(size: int, count: int) -> Tensor:
     """The first index, the last and some between."""
-    return torch.cat([torch.tensor([0, size - 1]), torch.randint(size, (count - 2,))]).unique()
+    indices: Tensor = torch.cat([torch.tensor([0, size - 1]), torch.randint(size, (count - 2,))]).unique()
+    return indices

@@ -2,16 +2,18 @@
 
 import csv
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TextIO
 
 import torch
 
+from foveal.bench.features import baseline_of
 from foveal.bench.measure import Result
 from foveal.bench.workloads import Workload
 
 BEST = "best peer"
-LABEL_WIDTH = 38
+LABEL_WIDTH = 46
 COLUMNS = "suite", "name", "dtype", "contender", "status", "microseconds", "rate", "unit", "error", "note"
 
 
@@ -22,28 +24,17 @@ class Table:
         self.ours, self.peers = ours, peers
         self.rows: list[dict[str, float]] = []
         self.columns = [*ours, *peers, *(f"{name} / best" for name in ours)]
-        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{self._line(self.columns)}  rate of {ours[0]}")
-
-    def _line(self, cells: Sequence[str]) -> str:
-        return "".join(f"{cell:>{max(len(column), 8) + 2}}" for column, cell in zip(self.columns, cells, strict=True))
-
-    def begin_row(self, label: str) -> None:
-        print(f"{label:{LABEL_WIDTH}}", end="", flush=True)
+        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {ours[0]}")
 
     def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
         times = {name: result.microseconds for name, result in results.items() if result.microseconds}
         if peer_times := [times[name] for name in self.peers if name in times]:
             times[BEST] = min(peer_times)
         self.rows.append(times)
-        cells = [self._time_cell(name, results[name]) for name in (*self.ours, *self.peers)]
+        cells = [_time_cell(results[name]) for name in self.ours]
+        cells += ["-" if results[name].status == "failed" else _time_cell(results[name]) for name in self.peers]
         cells += [f"{times[BEST] / times[name]:.2f}x" if {BEST, name} <= times.keys() else "-" for name in self.ours]
-        rate = "{:.0f} {}".format(*workload.rate(times[self.ours[0]], dtype)) if self.ours[0] in times else "-"
-        print(f"{self._line(cells)}  {rate}", flush=True)
-
-    def _time_cell(self, name: str, result: Result) -> str:
-        if result.microseconds:
-            return f"{result.microseconds:.{2 if result.microseconds < 100 else 0}f}"
-        return "-" if result.status == "failed" and name in self.peers else result.status.upper()
+        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
 
     def print_means(self) -> None:
         for name in self.ours:
@@ -56,6 +47,34 @@ class Table:
                 print(f"geometric mean, {name}: {', '.join(means)}")
 
 
+class CostTable:
+    """A suite of features. A cost is the time with the feature over that of the plain call, less one."""
+
+    def __init__(self, suite: str, ours: Sequence[str]) -> None:
+        self.ours = ours
+        self.decode_costs: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self.columns = [column for name in ours for column in (name, plain_of(name), "cost")]
+        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {ours[0]}")
+
+    def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
+        cells = []
+        for name in self.ours:
+            result, plain = results[name], results.get(plain_of(name))
+            cells += [_time_cell(result), _time_cell(plain) if plain else "-", "-"]
+            if result.microseconds and plain and plain.microseconds:
+                ratio = result.microseconds / plain.microseconds
+                cells[-1] = f"{ratio - 1:+.1%}"
+                if workload.decodes:
+                    self.decode_costs[name, workload.feature].append(ratio)
+        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
+
+    def print_means(self) -> None:
+        for (name, feature), ratios in self.decode_costs.items():
+            if len(ratios) > 1:
+                mean = statistics.geometric_mean(ratios) - 1
+                print(f"geometric mean, {name}: {mean:+.1%} for {feature} over {len(ratios)} decode rows")
+
+
 class CsvFile:
     def __init__(self, file: TextIO) -> None:
         self.file, self.writer = file, csv.writer(file)
@@ -65,7 +84,7 @@ class CsvFile:
         for name, result in results.items():
             figures = ["", "", ""]
             if result.microseconds:
-                rate, unit = workload.rate(result.microseconds, dtype)
+                rate, unit = baseline_of(workload).rate(result.microseconds, dtype)
                 figures = [f"{result.microseconds:.2f}", f"{rate:.4g}", unit]
             error = "" if result.error is None else f"{result.error:.2e}"
             row = workload.suite, workload.name, name_of(dtype), name, result.status
@@ -75,3 +94,26 @@ class CsvFile:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def plain_of(name: str) -> str:
+    """The name of a contender's call without the row's feature."""
+    return "plain" if name == "foveal" else f"{name} plain"
+
+
+def begin_row(label: str) -> None:
+    print(f"{label:{LABEL_WIDTH}}", end="", flush=True)
+
+
+def _line(columns: Sequence[str], cells: Sequence[str]) -> str:
+    return "".join(f"{cell:>{max(len(column), 8) + 2}}" for column, cell in zip(columns, cells, strict=True))
+
+
+def _time_cell(result: Result) -> str:
+    if result.microseconds:
+        return f"{result.microseconds:.{2 if result.microseconds < 100 else 0}f}"
+    return result.status.upper()
+
+
+def _rate_cell(workload: Workload, dtype: torch.dtype, result: Result) -> str:
+    return "{:.0f} {}".format(*baseline_of(workload).rate(result.microseconds, dtype)) if result.microseconds else "-"

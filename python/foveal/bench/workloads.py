@@ -26,6 +26,7 @@ class Workload:
     head_dim: int
     v_dim: int
     mask: str  # one of MASKS; "window" is followed by its size
+    feature: str = ""  # one of features.FEATURES
 
     @property
     def device(self) -> str:
@@ -43,6 +44,11 @@ class Workload:
     @property
     def decodes(self) -> bool:
         return self.mask == "ragged" or (self.causal and self.q_len <= MOST_DECODE_TOKENS)
+
+    @property
+    def latent(self) -> bool:
+        """Whether V is the first channels of K, and RoPE turns only the others."""
+        return self.feature == "latent"
 
     def length(self, sequence: Tensor) -> Tensor | int:
         return torch.where(sequence == 0, self.kv_len, 128 * sequence) if self.mask == "ragged" else self.kv_len
@@ -67,7 +73,7 @@ class Workload:
 
     def rate(self, microseconds: float, dtype: torch.dtype) -> tuple[float, str]:
         """Bytes of the cache for decode, and else the operations of the visible pairs."""
-        channels = self.head_dim + self.v_dim
+        channels = self.head_dim + (0 if self.latent else self.v_dim)
         if self.decodes:
             return int(self.lengths().sum()) * self.kv_heads * channels * dtype.itemsize / microseconds / 1e3, "GB/s"
         begin, end = self.key_range(torch.arange(self.batch)[:, None], torch.arange(self.q_len))
@@ -79,9 +85,9 @@ class Workload:
 def read(path: Path) -> list[Workload]:
     rows = csv.DictReader(path.read_text().splitlines())
     types: dict[str, Any] = {field.name: field.type for field in fields(Workload)}
-    if missing := [name for name in types if name not in (rows.fieldnames or [])]:
+    if missing := [name for name in types if name not in ("feature", *(rows.fieldnames or []))]:
         raise ValueError(f"{path} lacks the columns {', '.join(missing)}")
-    workloads = [Workload(**{name: parse(row[name]) for name, parse in types.items()}) for row in rows]
+    workloads = [Workload(**{name: parse(row.get(name) or "") for name, parse in types.items()}) for row in rows]
     for workload in workloads:
         if ("window" if workload.window else workload.mask) not in MASKS:
             raise ValueError(f"the mask of {workload.name} is {workload.mask!r}; use one of {', '.join(MASKS)}")

@@ -159,14 +159,14 @@ def _biases(data: Data, dtype: torch.dtype) -> list[Tensor]:
         biases.append(slopes[:, :, None, None] * ahead[:, None])
     if (table := data.relative_bias) is not None:
         if case.buckets:
-            entries = table[:, _bucket(keys - queries, *case.buckets, case.bidirectional)]
+            entries = table[:, bucket_of(keys - queries, *case.buckets, case.bidirectional)]
         else:
             entries = table[:, queries.clamp(0, table.shape[1] - 1), keys.clamp(max=table.shape[2] - 1)]
         biases.append(entries.transpose(0, 1))
     return biases
 
 
-def _bucket(ahead: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
+def bucket_of(ahead: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
     buckets //= 1 + bidirectional
     distance, exact = ahead.abs() if bidirectional else (-ahead).clamp(min=0), buckets // 2
     share = (distance.clamp(min=exact).double() / exact).log() / math.log(max_distance / exact)

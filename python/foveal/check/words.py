@@ -10,7 +10,7 @@ SEQUENCE_ROWS, ROW_KEYS = 128, 256  # TensorRT-LLM pads to multiples of these
 def in_rows(bits: Tensor) -> Tensor:
     """Entry j of the last axis becomes bit j % 32 of word j // 32."""
     bits = pad(bits, (0, -bits.shape[-1] % 32), value=True).unflatten(-1, (-1, 32))
-    return (bits.long() << torch.arange(32)).sum(-1).int()
+    return (bits.long() << torch.arange(32, device=bits.device)).sum(-1).int()
 
 
 def in_fragments(sequences: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -7,15 +7,22 @@ import pytest
 import torch
 
 import foveal
+from backends import CPU, EMULATED, GPU, on
 from conformance.strategies import AXES, variants
 from conformance.test_drawn import SCALES
 from conformance.variants import candidates, pairs_of
 from foveal import check
-from foveal.check import Case, ConformanceError, verify
+from foveal.check import Case, ConformanceError, plain, verify
+from foveal.check.data import generate
 from foveal.check.features import FEATURES
+from foveal.check.layout import lay_out
 
 PROMPT = Case(q_lens=(40,), kv_lens=(900,), group=2, causal=True, lse=False)
 STEP = Case(q_lens=(1, 1), kv_lens=(37, 3000), cache="paged", causal=True, rope="neox", rope_dim=64)
+# Each query sees one key. Where its logit is low the sink takes nearly all the weight, and the output is tiny.
+UNDER_A_SINK = replace(
+    STEP, q_lens=(70,), kv_lens=(70,), window=(0, 0), rope="gptj", scale=-0.5, scores="peaked", sinks=True, lse=False
+)
 
 
 def one_key_too_many(attend, *tensors, **options):
@@ -51,6 +58,16 @@ def bits_vary(attend, *tensors, out, **options):
     out.view(torch.int16)[0, 0, 0] ^= torch.randint(2, out.shape[-1:], dtype=torch.int16)
 
 
+def tiny_rows_doubled(attend, *tensors, out, **options):
+    attend(*tensors, out=out, **options)
+    out[out.abs().amax(-1) < 1e-6] *= 2
+
+
+def bits_follow_the_batch(attend, q, *tensors, out, **options):
+    attend(q, *tensors, out=out, **options)
+    out.view(torch.int16)[:, 0, 0, 0] ^= len(q) > 1
+
+
 def spare_rows_left_alone(attend, *tensors, out, **options):
     out[:, :40] = attend(*tensors, **options)[:, :40]
 
@@ -81,6 +98,8 @@ def key_appended_unrotated(attend, q, k, v, cache, **options):
         (spare_rows_left_alone, replace(PROMPT, rows="padded", spare=1), "not zero in the rows"),
         (first_key_dropped, replace(STEP, rope=None), "lse is wrong in 1 of"),
         (page_tail_read, replace(STEP, kv_lens=(37, 5), spare=3, rope=None), "out is wrong"),
+        (tiny_rows_doubled, UNDER_A_SINK, "out is wrong"),
+        (bits_follow_the_batch, replace(STEP, batch_invariant=True, lse=False), "other bits when it runs alone"),
         (key_appended_unrotated, STEP, "appended to the K cache"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -98,6 +117,21 @@ def test_a_planted_fault_is_found(monkeypatch, fault, case, message):
     with pytest.raises(ConformanceError, match=message) as failure:
         verify(case)
     assert eval(str(failure.value).splitlines()[-1]) == case
+
+
+@on(CPU + EMULATED + GPU)
+def test_under_a_sink_only_the_rounding_of_q_and_k_shows(backend):
+    """The output's relative error is then that of exp(logit), which is many times bfloat16's epsilon."""
+    verify(UNDER_A_SINK, backend.device)
+
+    data = generate(UNDER_A_SINK)
+    call = lay_out(data).copy_to(backend.device)
+    call.run()
+    rounded = plain.inputs_of(data, torch.float64, lambda x: x.bfloat16().double())
+    unrotated = replace(data, q=rounded.q, k=rounded.k, rope_table=None)
+    out, expected = call.results()["out"].cpu().double(), plain.attend(unrotated, torch.float64).out[0]
+    assert (expected.norm(dim=-1) < 1e-6).sum() > 10
+    torch.testing.assert_close(out, expected, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-36)
 
 
 def test_every_backend_gets_every_possible_pair_of_choices():

@@ -1,7 +1,6 @@
 // Plans decode from shapes alone, never from lengths. docs/gpu.md has the measurements behind each choice.
 #include "cuda/decode.h"
 
-#include <array>
 #include <bit>
 #include <optional>
 
@@ -10,30 +9,50 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kMostHeads = 8192;  // keeps Divisor exact, and the columns within a grid
+constexpr int kMostHeads = 4096;  // keeps Divisor exact, and the columns within a grid
 constexpr int kMostGridDepth = 65535;
+constexpr int kMostTreeTokens = 64;
 
-bool is_scattered(const rules::Problem& p) { return p.features.paged && p.page_table.page_size % kDecodeTileKeys != 0; }
+// With features.invariant these two fix the order of every sum. CTAs are small, so that an SM overlaps the start and
+// the end of one with the copies of others.
+constexpr int kInvariantStripes = 8, kInvariantWarps = 4;
 
-// A thread holds v_dim / 4 sums for each row tile. A dense mask and scattered keys need registers for their addresses.
+bool appends(const rules::Problem& p) { return p.new_k.data != nullptr; }
+
+bool is_scattered(const rules::Problem& p) {
+  const rules::Features& f = p.features;
+  const auto splits_tiles = [](int tokens) { return tokens % kDecodeTileKeys != 0; };
+  if (f.sink_tokens || f.beams || (f.paged && splits_tiles(p.page_table.page_size))) return true;
+  return f.cyclic && (p.left_padding || splits_tiles(p.cache.ring_start | p.cache.ring_size));
+}
+
+// One warp could hold the sums of only 8 rows of a wide head.
+int team_size(const rules::Problem& p) {
+  return p.v_dim > 256 && p.features.element != rules::Element::kFloat32 ? 4 : 1;
+}
+
+// A thread holds a quarter of its warp's channels for each row tile. Masks, biases and scattered keys need registers
+// too.
 int most_row_tiles(const rules::Problem& p) {
-  if (p.features.element == rules::Element::kFloat32) return 1;  // without tensor cores, more rows share no work
-  const int sums = p.features.mask != rules::Element::kNone || is_scattered(p) ? 96 : 128;
-  return clamp(sums / (round_up(p.v_dim, 16) / 4), 1, 4);
+  const rules::Features& f = p.features;
+  if (f.element == rules::Element::kFloat32) return 1;  // without tensor cores, more rows share no work
+  const int sums = f.mask != rules::Element::kNone || f.biased() || is_scattered(p) ? 96 : 128;
+  return clamp(sums / (4 * ceil_div(p.v_dim, 16 * team_size(p))), 1, 4);
 }
 
 // Gives a variant the best ring of tiles that fits. 8 warps of 2 stages beat 4 warps or 1 stage by 1-3%, and a deeper
-// ring gains nothing once 128 KB are in flight.
-std::optional<DecodeVariant> with_ring(DecodeVariant variant, const GpuInfo& gpu) {
-  struct Ring {
-    int warps, stages;
-  };
-  constexpr std::array<Ring, 6> kRings{{{8, 3}, {8, 2}, {4, 2}, {4, 1}, {2, 1}, {1, 1}}};
-  for (const auto [warps, stages] : kRings) {
-    if (stages > 2 && (variant.cluster > 1 || warps * stages * variant.tile_bytes() > 128 * 1024)) continue;
-    variant.warps = warps;
-    variant.stages = stages;
-    if (variant.shared_bytes() <= gpu.shared_bytes) return variant;
+// ring gains nothing once 150 KB are in flight.
+std::optional<DecodeVariant> with_ring(DecodeVariant variant, int shared_bytes) {
+  constexpr int kEnoughBytes = 150 * 1024;
+  const bool invariant = variant.features.invariant;
+  const int most_stages = invariant || variant.team > 1 ? 4 : variant.clustered ? 2 : 3;
+  for (int warps = invariant ? kInvariantWarps : 8; warps >= (invariant ? kInvariantWarps : variant.team); warps /= 2) {
+    for (int stages = most_stages; stages >= (warps == 8 ? 2 : 1); --stages) {
+      variant.warps = warps;
+      variant.stages = stages;
+      if (stages > 2 && variant.teams() * stages * variant.tile_bytes() > kEnoughBytes) continue;
+      if (variant.shared_bytes() <= shared_bytes) return variant;
+    }
   }
   return std::nullopt;
 }
@@ -44,40 +63,72 @@ bool has_cheap_addresses(rules::Problem p) {
   return fit && (!p.features.paged || p.page_table.page_shift >= 0);
 }
 
-DecodeVariant variant_without_ring(const rules::Problem& p, int row_tiles) {
-  return {.features = p.features,
-          .dim = p.dim,
-          .v_dim = p.v_dim,
-          .appends = p.new_k.data != nullptr,
-          .has_q_offsets = static_cast<bool>(p.q_offsets),
-          .has_q_lengths = static_cast<bool>(p.q_lengths),
-          .has_cache_lengths = static_cast<bool>(p.cache_lengths),
-          .has_left_padding = static_cast<bool>(p.left_padding),
-          .scattered = is_scattered(p),
-          .cheap_addresses = has_cheap_addresses(p),
-          .row_tiles = row_tiles,
-          .warps = 0,
-          .stages = 0,
-          .cluster = 1};
+// The variant that takes the most rows at once, if any fits.
+std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Target& target, int tokens) {
+  const bool reads_kv_lengths = !p.cache_lengths || p.features.own_new_len;
+  DecodeVariant shape{.features = p.features,
+                      .dim = p.dim,
+                      .v_dim = p.v_dim,
+                      .has_q_offsets = static_cast<bool>(p.q_offsets),
+                      .has_q_lengths = static_cast<bool>(p.q_lengths),
+                      .has_kv_offsets = reads_kv_lengths && p.kv_offsets,
+                      .has_kv_lengths = reads_kv_lengths && p.kv_lengths,
+                      .has_cache_lengths = static_cast<bool>(p.cache_lengths),
+                      .has_left_padding = static_cast<bool>(p.left_padding),
+                      .has_first_channel = p.rope.first_channel != 0,
+                      .scattered = is_scattered(p),
+                      .cheap_addresses = has_cheap_addresses(p),
+                      .row_tiles = most_row_tiles(p),
+                      .new_tiles = appends(p) ? ceil_div(tokens, kDecodeTileKeys) : 0,
+                      .warps = 0,
+                      .team = team_size(p),
+                      .stages = 0,
+                      .stripes = p.features.invariant ? kInvariantStripes : 1,
+                      .clustered = p.features.invariant && target.hopper};
+  for (; shape.row_tiles > 0; --shape.row_tiles) {
+    if (const auto variant = with_ring(shape, target.gpu.shared_bytes)) return variant;
+  }
+  return std::nullopt;
+}
+
+// The most keys that a query sees before its own, sink tokens aside.
+int reach_left(const rules::Problem& p) {
+  if (p.top_left) return kMaxTokens;
+  return p.features.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left;
+}
+
+// How many tokens can be appended while other CTAs still read the cache.
+int room_to_append(const rules::Problem& p) {
+  return p.features.cyclic && appends(p) ? p.cache.ring_size - reach_left(p) : kMaxTokens;
 }
 
 int most_live_keys(const rules::Problem& p, int tokens) {
-  if (!p.features.left_bound) return p.max_kv_len;
-  if (p.top_left && !p.features.right_bound) return p.max_kv_len;
-  return min(p.max_kv_len, p.reach_left + tokens + (p.top_left ? p.reach_right : 0));
+  const int reach = p.top_left && !p.features.prefix ? p.reach_right : reach_left(p);
+  const int stored = p.features.cyclic ? p.kv_rows : kMaxTokens;
+  return min(p.max_kv_len, min(reach + p.pattern.sink_tokens, stored) + tokens);
 }
 
-// The steps of the sequences that are balanced together must add up within an int.
-int sequences_per_sum(const rules::Problem& p) { return (1 << 30) / (p.max_kv_len / kDecodeTileKeys + 32); }
+// The sequences that are balanced together. Their steps must add up within an int.
+int most_balanced(const rules::Problem& p, const DecodeVariant& variant) {
+  return min(variant.most_balanced_sequences(),
+             (1 << 30) / (most_live_keys(p, kMostTreeTokens) / kDecodeTileKeys + 32));
+}
+
+// The tokens of a sequence that stands beside longer ones: what two row tiles hold, since every sequence pays for the
+// rows of the longest. With features.invariant no longer one may ever come here, so it is enough for a short draft.
+int tokens_in_a_mix(const rules::Problem& p) {
+  if (p.features.invariant) return clamp(2 * kDecodeTileRows / p.group, 4, kDecodeTileKeys);
+  return max(min(most_row_tiles(p), 2) * kDecodeTileRows / p.group, 1);
+}
 
 // A cluster for each sequence and column needs no prefix sum and merges through shared memory, which saves 1.2 us. But
 // clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
-int cluster_size(const Target& target, i64 clusters, int keys) {
-  constexpr int kSmallest = 4, kLargest = 16, kMostKeysPerCta = 2048;
+int cluster_size(const Target& target, i64 clusters, int steps) {
+  constexpr int kSmallest = 4, kLargest = 16, kMostStepsPerCta = 16;
   if (!target.hopper) return 1;
   const u32 room = min<i64>(target.gpu.sms / 2 / clusters, kLargest);
   const auto size = static_cast<int>(std::bit_floor(room));
-  return size >= kSmallest && keys <= size * kMostKeysPerCta ? size : 1;
+  return size >= kSmallest && steps <= size * kMostStepsPerCta ? size : 1;
 }
 
 // One CTA per SM, or up to 5% fewer if sequences of equal length are then never cut: a cut costs about 3 us.
@@ -89,93 +140,145 @@ int balanced_shares(const GpuInfo& gpu, int columns, int sequences) {
   return most;
 }
 
+// The depth of the ring changes no bit, so it follows the batch: deep while SMs have a CTA each, and else shallow
+// enough for them to hold several.
+DecodeVariant with_invariant_ring(const DecodeVariant& variant, const GpuInfo& gpu, i64 ctas, int keys) {
+  constexpr int kReservedBytes = 1024, kShortKeys = 2048;
+  for (int per_sm = ctas <= gpu.sms ? 1 : keys > kShortKeys ? 2 : 3; per_sm > 1; --per_sm) {
+    if (const auto shallow = with_ring(variant, (gpu.shared_bytes + kReservedBytes) / per_sm - kReservedBytes))
+      return *shallow;
+  }
+  return with_ring(variant, gpu.shared_bytes).value();
+}
+
+DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 columns, int keys) {
+  if (variant.features.invariant) return with_invariant_ring(variant, target.gpu, columns * variant.stripes, keys);
+  const DecodeVariant balanced = with_ring(variant, target.gpu.shared_bytes).value();
+  DecodeVariant striped = variant;
+  striped.stripes = cluster_size(target, columns, ceil_div(keys, 8 / variant.team * kDecodeTileKeys));
+  striped.clustered = striped.stripes > 1;
+  return with_ring(striped, target.gpu.shared_bytes).value_or(balanced);
+}
+
+// Stripes that are no cluster meet in the workspace, where each needs a counter and room for its rows.
+int sequences_per_launch(const DecodeVariant& variant, const GpuInfo& gpu, int columns) {
+  if (variant.clustered) return kMostGridDepth;
+  return max(min(State::kCounters, 16 * gpu.sms) / (variant.stripes * columns), 1);
+}
+
 }  // namespace
 
 const char* decode_obstacle(const rules::Problem& p, const Target& target) {
+  const rules::Features& f = p.features;
   const auto aligned = [&](const rules::View& view, int channels) {
-    return has_aligned_rows(view, channels, p.features.element);
+    return has_aligned_rows(view, channels, f.element);
   };
-  if (!has_wide_slices(p)) return "head sizes and RoPE's must be multiples of 8, and its table aligned to 16 bytes";
+  const auto aligned_pool = [&](rules::View view, char* data) {
+    view.data = data;
+    return aligned(view, 0);
+  };
+  if (!has_wide_slices(p))
+    return "head sizes and RoPE's must be multiples of 8, and tables, biases and norms aligned to 16 bytes";
   if (!aligned(p.q, p.dim) || !aligned(p.k, p.dim) || !aligned(p.new_k, p.dim) || !aligned(p.v, p.v_dim) ||
-      !aligned(p.new_v, p.v_dim) || !aligned(p.out, p.v_dim)) {
+      !aligned(p.new_v, p.v_dim) || !aligned(p.out, p.v_dim) || !aligned_pool(p.k, p.cache.second_k) ||
+      !aligned_pool(p.v, p.cache.second_v)) {
     return "rows must be contiguous and aligned to 16 bytes";
   }
-  if (p.kv_rows == 0) return "there are no keys";
-  if (p.features.rope != rules::RopeStyle::kNone && p.rope_positions == 0) return "the RoPE table is empty";
-  if (p.heads > kMostHeads) return "there are more than 8192 heads";
-  const std::optional<DecodeVariant> largest = with_ring(variant_without_ring(p, most_row_tiles(p)), target.gpu);
-  if (!largest) return "a tile of these head sizes does not fit in shared memory";
-  if (p.batch > i64{kMostGridDepth} * min(largest->most_balanced_sequences(), sequences_per_sum(p))) {
-    return "the batch is too large for one grid";
+  const bool rotates = f.rope != rules::RopeStyle::kNone;
+  if (!p.cache_lengths && (rotates || p.inputs.k_bias.data || p.inputs.v_bias.data || p.inputs.k_norm.data)) {
+    return "with no cache, every key must be transformed first";
   }
-  return nullptr;
+  if (f.own_new_len && appends(p)) return "the new keys are not the queries' own";
+  if (room_to_append(p) < 1) return "the append may overwrite keys of the ring that the call sees";
+  if (p.kv_rows == 0) return "there are no keys";
+  if ((rotates && p.rope_positions == 0) || (f.logn && p.inputs.logn_positions == 0)) return "a table is empty";
+  if (p.heads > kMostHeads) return "there are more than 4096 heads";
+
+  const std::optional<DecodeVariant> widest = widest_variant(p, target, 1);
+  if (!widest) return "a tile of these head sizes does not fit in shared memory";
+  if (!f.invariant) {
+    const i64 most_sequences = i64{kMostGridDepth} * most_balanced(p, *widest);
+    return p.batch <= most_sequences ? nullptr : "the batch is too large for one grid";
+  }
+  const int most_columns = p.kv_heads * ceil_div(p.group * tokens_in_a_mix(p), kDecodeTileRows);
+  return widest->clustered || most_columns * widest->stripes <= State::kCounters ? nullptr : "there are too many heads";
 }
 
-// Beside longer sequences it takes what two row tiles hold, since every sequence pays for the rows of the longest. A
-// batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle.
-int decode_tokens(const rules::Problem& p, const Target& /*target*/) {
+// A batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle. So is one with
+// more than a tile of tokens, unless they are a tree, which always follows a history.
+int decode_tokens(const rules::Problem& p, const Target& target) {
   constexpr int kFewKeys = 64;
-  if (p.max_q_len <= kDecodeTileKeys && (p.cache_lengths || p.max_kv_len > kFewKeys)) return max(p.max_q_len, 1);
-  if (p.max_q_len <= kDecodeTileKeys) return 1;
-  return max(min(most_row_tiles(p), 2) * kDecodeTileRows / p.group, 1);
+  const auto wanted = [&] {
+    if (p.features.invariant) return tokens_in_a_mix(p);
+    if (p.max_q_len <= kDecodeTileKeys) return p.cache_lengths || p.max_kv_len > kFewKeys ? max(p.max_q_len, 1) : 1;
+    const bool small_tree = p.features.tree && p.cache_lengths && p.max_q_len <= kMostTreeTokens;
+    return small_tree && widest_variant(p, target, p.max_q_len) ? p.max_q_len : tokens_in_a_mix(p);
+  };
+  return min(wanted(), room_to_append(p));
 }
 
 DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_lens) {
-  const int tokens = clamp(min(q_lens.end - 1, p.max_q_len), 1, kDecodeTileKeys);
+  const int tokens = max(min(q_lens.end - 1, p.max_q_len), 1);
+  DecodeVariant variant = widest_variant(p, target, tokens).value();
   const int row_tiles = ceil_div(tokens * p.group, kDecodeTileRows);
-  const int row_blocks = ceil_div(row_tiles, most_row_tiles(p)), columns = p.kv_heads * row_blocks;
-  const int keys = most_live_keys(p, tokens);
+  const int row_blocks = ceil_div(row_tiles, variant.row_tiles), columns = p.kv_heads * row_blocks;
+  variant.row_tiles = ceil_div(row_tiles, row_blocks);
+  variant = with_schedule(variant, target, i64{columns} * p.batch, most_live_keys(p, tokens));
 
-  DecodeVariant shape = variant_without_ring(p, ceil_div(row_tiles, row_blocks));
-  const DecodeVariant balanced = with_ring(shape, target.gpu).value();
-  shape.cluster = cluster_size(target, i64{columns} * p.batch, keys);
-  const DecodeVariant variant = with_ring(shape, target.gpu).value_or(balanced);
-
-  int width = variant.cluster, depth = p.batch, chunk = 1;
-  std::size_t workspace_bytes = 0;
-  if (variant.cluster == 1) {
-    depth = ceil_div(p.batch, min(variant.most_balanced_sequences(), sequences_per_sum(p)));
+  int width = variant.stripes, depth = 0, chunk = 1;
+  if (variant.stripes > 1) {
+    depth = min(p.batch, sequences_per_launch(variant, target.gpu, columns));
+  } else {
+    depth = ceil_div(p.batch, most_balanced(p, variant));
     chunk = ceil_div(p.batch, depth);
     const i64 counters = State::kCounters / (i64{columns} * depth);  // every CTA of a column that is cut needs one
     width = static_cast<int>(clamp<i64>(counters, 1, balanced_shares(target.gpu, columns, chunk)));
-    if (width > 1)
-      workspace_bytes = std::size_t{2} * width * columns * depth * variant.rows() * variant.partial_bytes();
   }
+  const std::size_t partials = width > 1 && !variant.clustered ? std::size_t{2} * width * columns * depth : 0;
   return {.variant = variant,
           .launch = {.grid = {static_cast<u32>(width), static_cast<u32>(columns), static_cast<u32>(depth)},
                      .threads = variant.threads(),
                      .shared_bytes = variant.shared_bytes(),
-                     .cluster = variant.cluster},
+                     .cluster = variant.cluster()},
           .q_lens = q_lens,
           .tokens = tokens,
           .row_blocks = row_blocks,
           .chunk = chunk,
-          .workspace_bytes = workspace_bytes};
+          .workspace_bytes = partials * variant.rows() * variant.partial_bytes()};
 }
 
 void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& runtime) {
-  const DecodeParams params{.q_lens = plan.q_lens,
-                            .tokens = plan.tokens,
-                            .row_blocks = plan.row_blocks,
-                            .by_group = Divisor::of(problem.group),
-                            .by_row_blocks = Divisor::of(plan.row_blocks),
-                            .chunk = plan.chunk,
-                            .state = runtime.state,
-                            .partials = runtime.workspace,
-                            .problem = problem};
-  runtime.gpu.launch(kernel_of(runtime.gpu, plan.variant), plan.launch, &params, runtime.stream);
+  DecodeParams params{.q_lens = plan.q_lens,
+                      .tokens = plan.tokens,
+                      .row_blocks = plan.row_blocks,
+                      .by_group = Divisor::of(problem.group),
+                      .by_row_blocks = Divisor::of(plan.row_blocks),
+                      .chunk = plan.chunk,
+                      .first_sequence = 0,
+                      .state = runtime.state,
+                      .partials = runtime.workspace,
+                      .problem = problem};
+  const Gpu::Kernel kernel = kernel_of(runtime.gpu, plan.variant);
+  Launch launch = plan.launch;
+  for (u32& depth = launch.grid[2]; params.first_sequence < problem.batch;
+       params.first_sequence += static_cast<int>(depth) * plan.chunk) {
+    depth = min<u32>(depth, problem.batch - params.first_sequence);
+    runtime.gpu.launch(kernel, launch, &params, runtime.stream);
+  }
 }
 
 std::string describe(const DecodePlan& plan) {
   using std::to_string;
   const DecodeVariant& v = plan.variant;
   const std::string ctas = to_string(plan.launch.grid[0]) + " CTAs";
-  const std::string split = v.cluster > 1             ? "keys split over clusters of " + ctas
+  const std::string split = v.clustered               ? "keys split over clusters of " + ctas
+                            : v.stripes > 1           ? "each sequence split over " + ctas
                             : plan.launch.grid[0] > 1 ? "keys split evenly over " + ctas
                                                       : "whole sequences";
+  const std::string teams = v.team > 1 ? to_string(v.teams()) + " x " + to_string(v.team) : to_string(v.warps);
   return "decode: up to " + to_string(plan.tokens) + " tokens, " + to_string(plan.row_blocks) + " x " +
-         to_string(v.rows()) + " rows per KV head, " + split + ", " + to_string(v.warps) + " warps of " +
-         to_string(v.stages) + " stages";
+         to_string(v.rows()) + " rows per KV head, " + split + ", " + teams + " warps of " + to_string(v.stages) +
+         " stages";
 }
 
 KernelSource source_of(const DecodeVariant& v) {
@@ -183,17 +286,22 @@ KernelSource source_of(const DecodeVariant& v) {
                         {{"features", v.features},
                          {"dim", v.dim},
                          {"v_dim", v.v_dim},
-                         {"appends", v.appends},
                          {"has_q_offsets", v.has_q_offsets},
                          {"has_q_lengths", v.has_q_lengths},
+                         {"has_kv_offsets", v.has_kv_offsets},
+                         {"has_kv_lengths", v.has_kv_lengths},
                          {"has_cache_lengths", v.has_cache_lengths},
                          {"has_left_padding", v.has_left_padding},
+                         {"has_first_channel", v.has_first_channel},
                          {"scattered", v.scattered},
                          {"cheap_addresses", v.cheap_addresses},
                          {"row_tiles", v.row_tiles},
+                         {"new_tiles", v.new_tiles},
                          {"warps", v.warps},
+                         {"team", v.team},
                          {"stages", v.stages},
-                         {"cluster", v.cluster}});
+                         {"stripes", v.stripes},
+                         {"clustered", v.clustered}});
 }
 
 }  // namespace foveal::cuda

@@ -1,4 +1,5 @@
-// The host side of the decode kernel, which does RoPE, the append and attention for a few tokens in one launch.
+// The host side of the decode kernel, which does the transforms, the append and attention for a few tokens in one
+// launch.
 #pragma once
 
 #include "cuda/family.h"

@@ -79,10 +79,14 @@ FOVEAL_INLINE int fault_of(Features f, Slot slot) {
   return f.beams && slot.token == Slot::kNoBeam ? kBadBeam : kBadPage;
 }
 
-FOVEAL_INLINE char* stored_row(Features f, const Problem& p, Slot slot, int kv_head, Half half) {
+FOVEAL_INLINE View pool_of(Features f, const Problem& p, Slot slot, Half half) {
   View view = half == Half::kKey ? p.k : p.v;
   if (in_second_pool(f, slot)) view.data = half == Half::kKey ? p.cache.second_k : p.cache.second_v;
-  return view.row(page_in_pool(f, slot), slot.token, kv_head);
+  return view;
+}
+
+FOVEAL_INLINE char* stored_row(Features f, const Problem& p, Slot slot, int kv_head, Half half) {
+  return pool_of(f, p, slot, half).row(page_in_pool(f, slot), slot.token, kv_head);
 }
 
 // How many places, from this slot on, lie one token stride apart.

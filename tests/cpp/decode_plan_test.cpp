@@ -1,6 +1,8 @@
 // What the planners of decode and merge choose. None of this needs a GPU.
 #include <gtest/gtest.h>
 
+#include <tuple>
+
 #include "cuda/decode.h"
 #include "cuda/merge.h"
 
@@ -147,9 +149,66 @@ TEST(DecodePlan, TakesFewTokensFromAMixedBatch) {
   EXPECT_EQ(decode_tokens(problem_of({.tokens = 512, .group = 64}), kHopper), 1);
 }
 
+TEST(DecodePlan, TakesTreesOfUpTo64Tokens) {
+  Problem p = problem_of({.tokens = 64});
+  EXPECT_EQ(decode_tokens(p, kHopper), 4);
+  p.features.tree = true;
+  EXPECT_EQ(plan_for(p).tokens, 64);
+  EXPECT_EQ(plan_for(p).variant.new_tiles, 4);
+  p.max_q_len = 65;
+  EXPECT_EQ(decode_tokens(p, kHopper), 4);
+}
+
+TEST(DecodePlan, AppendsToARingOnlyWhatOverwritesNoKeyInSight) {
+  Problem p = problem_of({.tokens = 8, .keys = 1024});
+  p.features.cyclic = p.features.left_bound = true;
+  p.cache.ring_size = 1024;
+  p.max_kv_len = kMaxTokens - 1;
+  p.reach_left = 1020;
+  EXPECT_EQ(decode_tokens(p, kHopper), 4);
+  p.reach_left = 1023;
+  EXPECT_EQ(decode_tokens(p, kHopper), 1);
+  EXPECT_EQ(plan_for(p).launch.cluster, 8);
+  EXPECT_FALSE(plan_for(p).variant.scattered);
+  p.reach_left = 1024;
+  EXPECT_NE(decode_obstacle(p, kHopper), nullptr);
+  p.new_k = p.new_v = {};
+  EXPECT_EQ(decode_obstacle(p, kHopper), nullptr);
+}
+
+TEST(DecodePlan, ReadsALatentRowOnceForUpTo32Heads) {
+  for (const int heads : {16, 32}) {
+    Problem p = problem_of({.batch = 64, .kv_heads = 1, .group = heads, .dim = 576, .page_size = 64});
+    p.v_dim = 512;
+    p.features.latent = true;
+    const DecodePlan plan = plan_for(p);
+    EXPECT_EQ(plan.row_blocks, 1);
+    EXPECT_EQ(plan.variant.tile_bytes(), kDecodeTileKeys * 576 * 2);
+    EXPECT_GE(plan.variant.teams() * plan.variant.stages, 6);
+    EXPECT_EQ(decode_obstacle(p, kConsumer), nullptr);
+  }
+}
+
+TEST(DecodePlan, InvariantSumsKeepTheirOrderInAnyBatch) {
+  for (const Target& target : {kHopper, kConsumer}) {
+    const auto order = [&](const Shape& s) {
+      Problem p = problem_of(s);
+      p.features.invariant = true;
+      const DecodePlan plan = plan_for(p, target);
+      EXPECT_LE(plan.launch.shared_bytes, target.gpu.shared_bytes);
+      const auto [width, columns, depth] = plan.launch.grid;
+      EXPECT_LE(depth, plan.variant.clustered ? 65535 : State::kCounters / (width * columns));
+      return std::tuple(decode_tokens(p, target), plan.variant.teams(), plan.variant.stripes, plan.variant.clustered);
+    };
+    for (const Shape& s : {Shape{.batch = 70000}, {.tokens = 500}, {.keys = 1 << 20}, {.batch = 9, .page_size = 3}}) {
+      EXPECT_EQ(order(s), order({}));
+    }
+  }
+}
+
 TEST(DecodePlan, DividesEveryRowExactly) {
-  for (const int divisor : {1, 2, 3, 7, 71, 4097, 8191, 8192}) {
-    for (int row = 0; row < (kDecodeTileKeys + 2) * divisor + 1024; ++row) {
+  for (const int divisor : {1, 2, 3, 7, 71, 2049, 4095, 4096}) {
+    for (int row = 0; row < 66 * divisor + 1024; ++row) {
       ASSERT_EQ(Divisor::of(divisor).divide(row), row / divisor) << row << " / " << divisor;
     }
   }

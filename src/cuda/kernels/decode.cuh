@@ -1,7 +1,8 @@
-// Decode in one launch: RoPE, the append, attention split over the keys, and the merge. decode.h defines the terms.
+// Decode in one launch: the new tokens' transforms, the append, attention split over the keys, and the merge. decode.h
+// defines the terms.
 //
 // Decode only moves bytes: an SM of an H100 gets a tile of 8 KB every 400 to 600 cycles, and spends under 300
-// instructions on it. So each warp streams tiles through a ring of its own, and a CTA meets only where a sequence ends.
+// instructions on it. So each team streams tiles through a ring of its own, and a CTA meets only where a sequence ends.
 #pragma once
 
 #include "cuda/kernels/blank_rows.cuh"
@@ -10,6 +11,17 @@
 #include "cuda/kernels/decode/tile_stream.cuh"
 
 namespace foveal::cuda::decoding {
+
+// The last teams take them, since the first have the most stored keys.
+FOVEAL_INLINE void attend_to_new_tokens(WarpAttention& attention, const rules::Sequence& s, Shared& shared) {
+  FOVEAL_NO_UNROLL
+  for (int first = 0; first < kNewTiles; first += kTeams) {
+    const int tile = first + kTeams - 1 - team();
+    if (tile >= kNewTiles) return;
+    attention.attend(shared, shared.new_tile(tile), {s.first_new_key() + tile * kTileKeys, s.keys.end}, true);
+    sync_team();
+  }
+}
 
 FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedule, TileStream& stream, Shared& shared) {
   Piece piece = schedule.piece(0);
@@ -27,29 +39,28 @@ FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedul
   for (int step = 0;;) {
     const rules::Sequence& s = piece.sequence;
     WarpAttention attention(column, s);
-    bool missing_page = ptx::sync_cta_any(tokens.store(piece, shared));
-    if (piece.takes_new && warp() == kWarps - 1) {
-      attention.attend(shared.q, shared.new_tile(), {s.first_new_key(), s.keys.end});
-    }
+    bool missing = ptx::sync_cta_any(tokens.store(piece, shared));
+    if (piece.takes_new) attend_to_new_tokens(attention, s, shared);
     if constexpr (kCluster > 1) ptx::cluster_wait();
 
     const int stop = step + piece.steps;
     const Piece next = schedule.goes_on_at(stop) ? schedule.piece(stop) : piece;
     if (schedule.goes_on_at(stop)) tokens.fetch(next);
 
-    Range keys{piece.first_key + warp() * kTileKeys, column.stored_keys(s).end};
+    Range keys{piece.first_key + team() * kTileKeys, column.stored_keys(s).end};
     FOVEAL_NO_UNROLL
     for (; step < stop; ++step, keys.begin += Schedule::kKeyStride) {
       const TileStream::Content content = stream.wait();
-      if (content == TileStream::kKeys) attention.attend(shared.q, shared.stage(step), keys);
-      missing_page |= content == TileStream::kMissingPage;
-      ptx::sync_warp();
+      if (TileStream::has_keys(content))
+        attention.attend(shared, shared.stage(step), keys, content == TileStream::kMixedKeys);
+      missing |= content == TileStream::kMissing;
+      sync_team();
       stream.request(schedule, step + kStages, shared.stage(step));
     }
 
-    if (missing_page) {
+    if (missing) {
       attention.spoil();
-      if (ptx::lane() == 0) report(column.params.state, rules::kBadPage);
+      report(column.params.state, stream.faults());
     }
     finish(column, piece, attention, shared);
     if (!schedule.goes_on_at(stop)) return;

@@ -1,7 +1,8 @@
 // What the host and the decode kernel agree on.
 //
 // A *row* is a query token and one head of a KV head's group. A *column* is a KV head and a block of its rows, and is
-// what a CTA serves. A *tile* is kDecodeTileKeys keys with their values, and a *step* is a tile for each warp.
+// what a CTA serves. A *tile* is kDecodeTileKeys keys with their values, and a *step* is a tile for each team.
+// A *team* is one warp, or four that each take a quarter of the channels of a wide head.
 #pragma once
 
 #include "cuda/kernels/state.h"
@@ -9,37 +10,43 @@
 
 namespace foveal::cuda {
 
-constexpr int kDecodeTileKeys = 16;  // also the most new tokens, which must fit one tile
+constexpr int kDecodeTileKeys = 16;
 constexpr int kDecodeTileRows = 8;
 
 struct DecodeVariant {
   rules::Features features;
   int dim, v_dim;
-  bool appends;
-  bool has_q_offsets, has_q_lengths, has_cache_lengths, has_left_padding;
-  bool scattered;        // a tile may span pages
+  bool has_q_offsets, has_q_lengths, has_kv_offsets, has_kv_lengths, has_cache_lengths, has_left_padding;
+  bool has_first_channel;
+  bool scattered;        // the keys of a tile need not be adjacent
   bool cheap_addresses;  // every stride fits 32 unsigned bits, and pages hold a power of two
   int row_tiles;
-  int warps, stages;
-  int cluster;  // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
+  int new_tiles;  // that hold the tokens to append
+  int warps, team, stages;
+  int stripes;     // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
+  bool clustered;  // those CTAs are a cluster
 
   bool operator==(const DecodeVariant&) const = default;
 
   constexpr int threads() const { return 32 * warps; }
+  constexpr int teams() const { return warps / team; }
+  constexpr int cluster() const { return clustered ? stripes : 1; }
   constexpr int rows() const { return kDecodeTileRows * row_tiles; }
-  constexpr int step_keys() const { return kDecodeTileKeys * warps; }
+  constexpr int step_keys() const { return kDecodeTileKeys * teams(); }
   constexpr int most_balanced_sequences() const { return 2 * threads(); }
 
   // Of a row in shared memory, and of one row's partial result.
   constexpr int row_bytes(int channels) const { return round_up(channels * rules::bytes_of(features.element), 128); }
   constexpr int partial_bytes() const { return 4 * v_dim + 16; }
-  constexpr int tile_bytes() const { return kDecodeTileKeys * (row_bytes(dim) + row_bytes(v_dim)); }
+  constexpr int tile_bytes() const {
+    return kDecodeTileKeys * (row_bytes(dim) + (features.latent ? 0 : row_bytes(v_dim)));
+  }
 
   // The kernel checks that its layout fits.
   constexpr int shared_bytes() const {
-    const int tiles = (warps * stages + appends) * tile_bytes() + rows() * row_bytes(dim);
-    const int partials = warps * kDecodeTileRows + (cluster > 1 ? round_up(rows(), cluster) : 1);
-    const int plan = cluster > 1 ? 0 : 8 * most_balanced_sequences();
+    const int tiles = (teams() * stages + new_tiles) * tile_bytes() + rows() * row_bytes(dim);
+    const int partials = teams() * kDecodeTileRows + (clustered ? round_up(rows(), stripes) : 1);
+    const int plan = stripes > 1 ? 0 : 8 * most_balanced_sequences();
     return tiles + partials * partial_bytes() + plan + 256;
   }
 };
@@ -62,13 +69,14 @@ struct Divisor {
   constexpr int divide(u32 dividend) const { return static_cast<int>(u64{dividend} * reciprocal >> 31); }
 };
 
-// The grid is (cluster, columns, sequences), or without clusters (shares, columns, chunks of the batch).
+// The grid is (stripes, columns, sequences), or without stripes (shares, columns, chunks of the batch).
 struct DecodeParams {
   Range q_lens;
   int tokens;      // the most that a sequence in q_lens can have
   int row_blocks;  // per KV head
   Divisor by_group, by_row_blocks;
-  int chunk;  // sequences that are balanced together
+  int chunk;           // sequences that are balanced together
+  int first_sequence;  // with features.invariant, which may take several launches
   State* state;
   char* partials;  // [CTA, 2, rows]: a CTA shares at most its first and its last sequence with others
   rules::Problem problem;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/decode/layout.cuh"
+#include "rules/address.h"
 #include "rules/visibility.h"
 
 namespace foveal::cuda::decoding {
@@ -14,10 +15,14 @@ FOVEAL_INLINE rules::Problem specialised(rules::Problem p) {
     ptx::assume(!present || indices.data != nullptr);
   };
   settle(p.q_offsets, kVariant.has_q_offsets);
-  settle(p.kv_offsets, kVariant.has_q_offsets && !kVariant.has_cache_lengths);
+  settle(p.kv_offsets, kVariant.has_kv_offsets);
+  settle(p.kv_lengths, kVariant.has_kv_lengths);
   settle(p.q_lengths, kVariant.has_q_lengths);
   settle(p.cache_lengths, kVariant.has_cache_lengths);
   settle(p.left_padding, kVariant.has_left_padding);
+  p.dim = kDim;
+  p.v_dim = kValueDim;
+  if (!kVariant.has_first_channel) p.rope.first_channel = 0;
   if constexpr (kVariant.cheap_addresses) {
     for_each_stride(p, [](i64& stride) { stride = static_cast<u32>(stride); });
     p.page_table.page_shift &= 31;
@@ -60,6 +65,13 @@ struct Column {
     return {token, (kv_head - token) * p.group + first_row + row};
   }
 
+  // rules::stored_row, with unsigned indices.
+  FOVEAL_INLINE char* stored_row(rules::Slot slot, bool is_v) const {
+    const rules::View pool = either(is_v, rules::pool_of(kFeatures, p, slot, rules::Half::kValue),
+                                    rules::pool_of(kFeatures, p, slot, rules::Half::kKey));
+    return row_of(pool, rules::page_in_pool(kFeatures, slot), slot.token, kv_head);
+  }
+
   // Cheap enough to ask again, since the lengths stay in L1.
   FOVEAL_INLINE rules::Sequence sequence(int index) const { return rules::sequence_of(kFeatures, p, index); }
 
@@ -71,7 +83,7 @@ struct Column {
   // The keys to read from memory. New ones come straight from the input, so no load waits for the append.
   Range stored_keys(const rules::Sequence& s) const {
     const Range live = rules::live_keys(kFeatures, p, s);
-    return {live.begin, kVariant.appends ? min(live.end, s.first_new_key()) : live.end};
+    return {live.begin, kAppends ? min(live.end, s.first_new_key()) : live.end};
   }
 };
 

@@ -12,12 +12,18 @@ constexpr Element kType = kFeatures.element;
 constexpr int kElementBytes = rules::bytes_of(kType);
 constexpr int kDim = kVariant.dim, kValueDim = kVariant.v_dim;
 constexpr int kWarps = kVariant.warps, kThreads = kVariant.threads(), kStages = kVariant.stages;
+constexpr int kTeam = kVariant.team, kTeams = kVariant.teams();
+constexpr int kNewTiles = kVariant.new_tiles;
+constexpr bool kAppends = kNewTiles > 0;
 constexpr int kTileKeys = kDecodeTileKeys, kStepKeys = kVariant.step_keys();
 constexpr int kTileRows = kDecodeTileRows, kRowTiles = kVariant.row_tiles, kRows = kVariant.rows();
-constexpr int kCluster = kVariant.cluster;
+constexpr int kStripes = kVariant.stripes, kCluster = kVariant.cluster();
 constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
 
 inline int warp() { return ptx::thread() >> 5; }
+inline int team() { return warp() / static_cast<u32>(kTeam); }
+inline int member() { return warp() % static_cast<u32>(kTeam); }
+inline void sync_team() { kTeam > 1 ? ptx::sync_named(1 + team(), 32 * kTeam) : ptx::sync_warp(); }
 
 // Rows of channels, stored as panels that are 128 bytes wide. An XOR spreads the same 16 bytes of 8 rows over all
 // banks.
@@ -34,6 +40,7 @@ struct Matrix {
   static constexpr u32 moved(u32 address, u32 rows, u32 bytes) {
     return (address ^ (offset(rows, bytes) & 0x70)) + (offset(rows, bytes) & ~0x70);
   }
+  char* channel(u32 row, u32 channel) { return &bytes[0] + offset(row, channel * kElementBytes); }
   u32 address(int row, int byte) const { return ptx::shared_address(bytes) + offset(row, byte); }
 };
 
@@ -41,10 +48,19 @@ using Queries = Matrix<kRows, kDim>;
 using Keys = Matrix<kTileKeys, kDim>;
 using Values = Matrix<kTileKeys, kValueDim>;
 
-struct Tile {
+template <bool kLatent>
+struct TileOf {
   Keys k;
   Values v;
 };
+template <>
+struct TileOf<true> {
+  union {
+    Keys k;
+    Values v;
+  };
+};
+using Tile = TileOf<kFeatures.latent>;
 
 // One row's attention over some of its keys.
 struct PartialRow {
@@ -55,7 +71,7 @@ static_assert(sizeof(PartialRow) == kVariant.partial_bytes());
 
 // Where the sequences of a chunk lie when their steps are laid end to end.
 struct BalancedPlan {
-  static constexpr int kSequences = kCluster > 1 ? 1 : kVariant.most_balanced_sequences();
+  static constexpr int kSequences = kStripes > 1 ? 1 : kVariant.most_balanced_sequences();
 
   struct Span {
     int steps, cost;
@@ -71,17 +87,22 @@ struct Inbox {
   ptx::Barrier barrier;
 };
 
+union TeamSpace {
+  float4 dots[kTeam][kRowTiles][kTeam > 1 ? 32 : 1];  // during a tile: q . k over each member's channels
+  PartialRow rows[kTileRows];                         // at the end of a sequence
+};
+
 struct Shared {
-  Tile tiles[kWarps * kStages + kVariant.appends];
+  Tile tiles[kTeams * kStages + kNewTiles];
   Queries q;
-  PartialRow of_warp[kWarps][kTileRows];
+  TeamSpace of_team[kTeams];
   union {
     Inbox inbox;
     BalancedPlan plan;
   };
 
-  Tile& stage(u32 step) { return tiles[warp() * kStages + step % kStages]; }
-  Tile& new_tile() { return tiles[kWarps * kStages + kVariant.appends - 1]; }
+  Tile& stage(u32 step) { return tiles[team() * kStages + step % kStages]; }
+  Tile& new_tile(u32 index) { return tiles[kTeams * kStages + (kNewTiles > 1 ? index : kNewTiles - 1)]; }
 };
 static_assert(sizeof(Shared) <= kVariant.shared_bytes());
 

@@ -1,9 +1,9 @@
-// A sequence's new q, k and v: rotated, put in shared memory, and appended to the cache.
+// A sequence's new q, k and v: transformed, put in shared memory, and appended to the cache.
 #pragma once
 
+#include "cuda/kernels/decode/position_shift.cuh"
+#include "cuda/kernels/decode/products.cuh"
 #include "cuda/kernels/decode/schedule.cuh"
-#include "cuda/kernels/slice.cuh"
-#include "rules/address.h"
 
 namespace foveal::cuda::decoding {
 
@@ -15,20 +15,20 @@ class NewTokens {
 
   // No sequence ever writes these rows of V, and they must not be NaN.
   void clear_unused(Shared& shared) const {
-    if (!kVariant.appends) return;
     constexpr int kChunks = Values::kPanels * 8;
     FOVEAL_UNROLL
-    for (int first = 0; first < kTileKeys * kChunks; first += kThreads) {
-      const int row = (first + ptx::thread()) / kChunks, byte = (first + ptx::thread()) % kChunks * 16;
-      if (Range{column_.params.tokens, kTileKeys}.contains(row)) {
-        *reinterpret_cast<uint4*>(shared.new_tile().v.bytes + Values::offset(row, byte)) = uint4{};
+    for (int first = 0; first < kNewTiles * kTileKeys * kChunks; first += kThreads) {
+      const u32 token = (first + ptx::thread()) / kChunks, byte = (first + ptx::thread()) % kChunks * 16;
+      if (Range{column_.params.tokens, kNewTiles * kTileKeys}.contains(token)) {
+        char* values = shared.new_tile(token / kTileKeys).v.bytes;
+        *reinterpret_cast<uint4*>(values + Values::offset(token % kTileKeys, byte)) = uint4{};
       }
     }
   }
 
   FOVEAL_INLINE void fetch(const Piece& piece) {
     FOVEAL_UNROLL
-    for (int round = 0; round < kHeldRounds; ++round) held_[round] = load(piece, task_of(round));
+    for (int round = 0; round < kHeldRounds; ++round) held_[round] = load(piece.sequence, task_of(round));
   }
 
   // Returns whether this thread met a page that does not exist.
@@ -36,105 +36,119 @@ class NewTokens {
     bool missing = false;
     FOVEAL_UNROLL
     for (int round = 0; round < kHeldRounds; ++round) missing |= store(piece, task_of(round), held_[round], shared);
-    const int rows = q_rows_ + (piece.takes_new ? 2 * column_.params.tokens : 0);
+    const int rows = q_rows_ + (piece.takes_new ? kRowsPerToken * column_.params.tokens : 0);
     FOVEAL_NO_UNROLL
-    for (int round = kHeldRounds; round * kThreads < rows * kSlices; ++round) {
-      missing |= store(piece, task_of(round), load(piece, task_of(round)), shared);
+    for (int first = kHeldRounds; first * kThreads < rows * kSlices; first += kRoundsInFlight) {
+      Loaded loaded[kRoundsInFlight];
+      FOVEAL_UNROLL
+      for (int i = 0; i < kRoundsInFlight; ++i) loaded[i] = load(piece.sequence, task_of(first + i));
+      FOVEAL_UNROLL
+      for (int i = 0; i < kRoundsInFlight; ++i) missing |= store(piece, task_of(first + i), loaded[i], shared);
     }
     return missing;
   }
 
  private:
-  using RowSlice = Slice<kFeatures, 4>;
-  static constexpr int kPaddedDim = round_up(kDim, 16);  // the tensor cores read this many channels of q and k
-  static constexpr int kSlices = max(kPaddedDim, kValueDim) / 8;
-  static constexpr int kUsualRounds = ceil_div((kRows + 2 * kVariant.appends) * kSlices, kThreads);
-  static constexpr bool kHasSpareRegisters = kRowTiles <= 2 && kRowTiles * kValueDim <= 256;
-  static constexpr int kHeldRounds = kHasSpareRegisters ? min(kUsualRounds, 2) : 0;
+  static constexpr int kPaddedDim = 16 * kTeam * kKeyBlocks;  // the tensor cores read this many channels of q and k
+  static constexpr int kNormTeam = kFeatures.norm ? norm_team(kDim / 8) : 1;
+  static constexpr int kSlices = round_up(max(kPaddedDim, kValueDim) / 8, kNormTeam);
+  static constexpr int kRowsPerToken = !kAppends ? 0 : kFeatures.latent ? 1 : 2;
+  static constexpr int kUsualRounds = ceil_div((kRows + kRowsPerToken) * kSlices, kThreads);
+  static constexpr bool kHasSpareRegisters = kRowTiles <= 2 && kRowTiles * kValueBlocks <= 16;
+  static constexpr int kHeldRounds = kHasSpareRegisters ? min(kUsualRounds, kFeatures.norm ? 1 : 2) : 0;
+  static constexpr int kRoundsInFlight = kTeam > 1 || kNewTiles > 1 ? 3 : 1;
 
   struct Task {
-    bool is_q, is_v;
-    int row;  // of its matrix in shared memory
-    int token, head, slice;
-    bool in_row;  // and not in its padding
-    RowSlice::Place place;
+    Part part;
+    int row;  // of q in shared memory
+    int token, head;
+
+    bool is_q() const { return part.operand == kQueries; }
+    bool is_v() const { return kRowsPerToken == 2 && part.operand == kValues; }
+    bool in_row() const { return 8 * part.slice < (is_v() ? kValueDim : kDim); }  // and not in its padding
   };
 
   struct Loaded {
-    RowSlice slice;
-    RowSlice::Turns turns;
+    RowTransform transform;
+    RowTransform::Input input;
     rules::Slot slot;
   };
 
   FOVEAL_INLINE Task task_of(int round) const {
     const u32 index = round * kThreads + ptx::thread();
     const int row = index / kSlices, slice = index % kSlices, after_q = row - q_rows_;
-    const bool is_q = after_q < 0, is_v = kVariant.appends && !is_q && (after_q & 1);
-    const Query of_q = column_.query(row), query = is_q ? of_q : Query{after_q >> 1, column_.kv_head};
-    return {.is_q = is_q,
-            .is_v = is_v,
-            .row = is_q ? row : query.token,
-            .token = query.token,
-            .head = query.head,
-            .slice = slice,
-            .in_row = 8 * slice < (is_v ? kValueDim : kDim),
-            .place = RowSlice::place_of(column_.p, slice, !is_v)};
+    const bool is_q = after_q < 0, is_v = kRowsPerToken == 2 && (after_q & 1);
+    const Query of_q = column_.query(row), of_kv{kRowsPerToken == 2 ? after_q >> 1 : after_q, column_.kv_head};
+    const Query query = is_q ? of_q : of_kv;
+    return {{is_q ? kQueries : is_v ? kValues : kKeys, slice}, row, query.token, query.head};
+  }
+
+  // The task's token, or the last that the tensors have.
+  int token_of(const rules::Sequence& s, const Task& task) const {
+    return min(s.q_start + task.token, column_.p.q_rows - 1);
+  }
+
+  FOVEAL_INLINE InputRow input_row(const rules::Sequence& s, const Task& task) const {
+    const rules::Problem& p = column_.p;
+    const rules::View input = either(task.is_q() || !kAppends, p.q, either(task.is_v(), p.new_v, p.new_k));
+    return {row_of(input, s.index, token_of(s, task), task.head), kElementBytes, task.head};
   }
 
   // Every thread loads something that exists, so that no branch keeps the loads waiting for the length.
-  FOVEAL_INLINE Loaded load(const Piece& piece, const Task& task) const {
+  FOVEAL_INLINE Loaded load(const rules::Sequence& s, const Task& task) const {
     const rules::Problem& p = column_.p;
-    const rules::Sequence& s = piece.sequence;
-    const int token = min(s.q_start + task.token, p.q_rows - 1);
-    const rules::View input = either(task.is_q || !kVariant.appends, p.q, either(task.is_v, p.new_v, p.new_k));
-    const char* row = row_of(input, s.index, token, task.head);
-    const auto run_at = [&](u32 channel) {
-      return RowSlice::Run::load(row + (task.in_row ? channel * kElementBytes : 0));
-    };
+    const RowTransform::Input input = RowTransform::load(p, task.part, input_row(s, task));
 
-    Loaded x{.slice = {run_at(task.place.first), run_at(task.place.second)}, .turns = {}, .slot = {}};
-    if constexpr (kFeatures.rope != rules::RopeStyle::kNone) {
-      const int position = min(rules::rope_position(s, task.token), p.rope_positions - 1);
-      x.turns = RowSlice::turns_at(p, position, task.place.rotates ? task.slice : 0);
+    const int token = token_of(s, task) - s.q_start;
+    int position = rules::query_position(kFeatures, p, s, token);  // a new key stands where its query does
+    if (kFeatures.rope != rules::RopeStyle::kNone && !kFeatures.own_positions) {
+      position = min(position, p.rope_positions - 1);
     }
-    if constexpr (kVariant.appends) {
-      x.slot = rules::slot_of(kFeatures, p, s, min(s.first_new_key() + task.token, p.kv_rows - 1));
+    if (kFeatures.logn) position = min(position, p.inputs.logn_positions - 1);
+    Loaded x{RowTransform::of(p, s, task.part, position, token), input, {}};
+
+    if constexpr (kAppends) {
+      const int place = min(rules::place_of(kFeatures, p, s, s.first_new_index() + task.token), p.kv_rows - 1);
+      x.slot = rules::slot_of(kFeatures, p, s.index, 0, place, task.is_v() ? rules::Half::kValue : rules::Half::kKey);
     }
     return x;
   }
 
-  FOVEAL_INLINE bool store(const Piece& piece, const Task& task, Loaded x, Shared& shared) const {
+  FOVEAL_INLINE bool store(const Piece& piece, const Task& task, const Loaded& x, Shared& shared) const {
     const rules::Problem& p = column_.p;
     const rules::Sequence& s = piece.sequence;
-    if (!task.is_q && !(piece.takes_new && task.token < column_.params.tokens)) return false;
-    if (task.place.rotates) x.slice.rotate(x.turns);
-    if (task.is_q) {
-      if (8 * task.slice < kPaddedDim) put<Queries>(shared.q.bytes, task, task.in_row ? x.slice : RowSlice{});
+    const RowSlice slice = x.transform.apply(p, task.part, input_row(s, task), x.input, kNormTeam);
+    const SlicePlace place = RowTransform::place_of(p, task.part);
+    if (!task.is_q() && !(piece.takes_new && task.token < column_.params.tokens)) return false;
+    if (x.transform.bad_position && task.token < s.q_len) report(column_.params.state, rules::kBadPosition);
+    const bool has_room = 8 * task.part.slice < (task.is_v() ? kValueDim : kPaddedDim);
+    if (task.is_q()) {
+      if (has_room) put(shared.q, task.row, place, task.in_row() ? slice : RowSlice{});
       return false;
     }
 
-    // Like a stored key, a new one that is not live may hold anything.
-    const bool live = task.in_row && rules::live_keys(kFeatures, p, s).contains(s.first_new_key() + task.token);
-    Tile& tile = shared.new_tile();
-    if (8 * task.slice < (task.is_v ? kValueDim : kPaddedDim)) {
-      put<Keys>(task.is_v ? tile.v.bytes : tile.k.bytes, task, live ? x.slice : RowSlice{});
-    }
+    // Like a stored key, a new one that is not live may hold anything. Values are laid out like Keys.
+    const bool live = task.in_row() && rules::live_keys(kFeatures, p, s).contains(s.first_new_key() + task.token);
+    Tile& tile = shared.new_tile(static_cast<u32>(task.token) / kTileKeys);
+    Keys& matrix = task.is_v() ? reinterpret_cast<Keys&>(tile.v) : tile.k;
+    if (has_room) put(matrix, static_cast<u32>(task.token) % kTileKeys, place, live ? slice : RowSlice{});
 
-    if (!task.in_row || task.token >= s.q_len) return false;
-    if (!rules::exists(kFeatures, p, x.slot)) return true;
+    if (!task.in_row() || task.token >= s.q_len || !rules::is_stored(kFeatures, p, s, task.token)) return false;
+    if (!rules::exists(kFeatures, p, x.slot)) {
+      report(column_.params.state, rules::kBadPage);
+      return true;
+    }
     if (column_.leads()) {
-      char* row = row_of(either(task.is_v, p.v, p.k), x.slot.page, x.slot.token, task.head);
-      x.slice.first.store(row + task.place.first * kElementBytes);
-      x.slice.second.store(row + task.place.second * kElementBytes);
+      slice.store(column_.stored_row(x.slot, task.is_v()), kElementBytes, place,
+                  RowTransform::channels_of(p, task.part));
     }
     return false;
   }
 
-  // Offsets depend only on a matrix's height, so those of Keys serve for Values.
   template <class Layout>
-  static void put(char* matrix, const Task& task, const RowSlice& slice) {
-    slice.first.store(matrix + Layout::offset(task.row, task.place.first * kElementBytes));
-    slice.second.store(matrix + Layout::offset(task.row, task.place.second * kElementBytes));
+  static void put(Layout& matrix, int row, SlicePlace place, const RowSlice& slice) {
+    slice.first.store(matrix.channel(row, place.first));
+    slice.second.store(matrix.channel(row, place.second));
   }
 
   const Column& column_;

@@ -1,4 +1,4 @@
-// From the partial results of warps and CTAs to the output. Parts always meet in the order of their indices, so timing
+// From the partial results of teams and CTAs to the output. Parts always meet in the order of their indices, so timing
 // cannot change a bit.
 #pragma once
 
@@ -139,7 +139,7 @@ struct WorkspaceMerge {
   }
 };
 
-// Merges the warps, a row tile at a time, and then the CTAs. Once it returns, no warp reads q or the new tile.
+// Merges the teams, a row tile at a time, and then the CTAs. Once it returns, no warp reads q or the new tile.
 FOVEAL_INLINE void finish(const Column& column, const Piece& piece, const WarpAttention& attention, Shared& shared) {
   const int rows = column.rows_of(piece.sequence.q_len);
   FOVEAL_NO_UNROLL
@@ -148,14 +148,14 @@ FOVEAL_INLINE void finish(const Column& column, const Piece& piece, const WarpAt
       if (kTileRows * n >= rows) break;
       ptx::sync_cta();
     }
-    attention.save(n, shared.of_warp[warp()]);
+    attention.save(n, shared.of_team[team()].rows);
     ptx::sync_cta();
     FOVEAL_NO_UNROLL
     for (int i = ptx::thread(); i < min(rows - kTileRows * n, kTileRows) * kQuads; i += kThreads) {
       const int in_tile = static_cast<u32>(i) / kQuads, quad = static_cast<u32>(i) % kQuads;
       const int row = kTileRows * n + in_tile;
       const Partial part =
-          combine<kWarps>(column.p, [&](int w) { return Partial::of(shared.of_warp[w][in_tile], quad); });
+          combine<kTeams>(column.p, [&](int t) { return Partial::of(shared.of_team[t].rows[in_tile], quad); });
       if constexpr (kCluster > 1) {
         ClusterMerge::send(shared.inbox, row, quad, part);
       } else if (piece.ctas > 1) {

@@ -3,6 +3,8 @@
 // Both are transposed: keys or channels are the 16 side of mma.sync and rows its 8 side, so 8 rows leave nothing idle.
 // Of a 16 x 8 result, lane 4 g + t holds as element i the key or channel g + 8 (i / 2) of row 2 t + i % 2.
 //
+// The members of a team take turns at blocks of 16 channels, in both products.
+//
 // float32 keeps that layout but uses plain FMAs, which are exact, and fast enough for its doubled bytes.
 #pragma once
 
@@ -11,7 +13,8 @@
 
 namespace foveal::cuda::decoding {
 
-constexpr int kValueBlocks = ceil_div(kValueDim, 16);
+constexpr int kKeyBlocks = ceil_div(kDim, 16 * kTeam), kValueBlocks = ceil_div(kValueDim, 16 * kTeam);  // of a warp
+constexpr int kBlockStride = 32 * kTeam;                                                                // in bytes
 
 using Scores = float[kRowTiles][4];
 using Sums = float[kRowTiles][kValueBlocks][4];
@@ -20,18 +23,19 @@ inline int lane_key(int i) { return ptx::lane() / 4 + 8 * (i / 2); }
 inline int lane_row(int i) { return 2 * (ptx::lane() % 4) + i % 2; }
 
 FOVEAL_INLINE void multiply_keys_on_tensor_cores(Scores& dots, const Keys& k, const Queries& q) {
-  constexpr int kDepth = ceil_div(kDim, 16), kChains = kRowTiles > 2 ? 1 : 2;  // two chains halve the latency
-  const int lane = ptx::lane();
-  const u32 k_address = k.address(lane % 16, lane / 16 * 16), q_address = q.address(lane % 8, lane / 8 * 16);
+  constexpr int kChains = kRowTiles > 2 || kFeatures.invariant ? 1 : 2;  // two halve the latency, and round otherwise
+  const int lane = ptx::lane(), own = 32 * member();
+  const u32 k_address = k.address(lane % 16, own + lane / 16 * 16);
+  const u32 q_address = q.address(lane % 8, own + lane / 8 * 16 + lane / 16 * (kBlockStride - 32));
   Scores chains[kChains] = {};
   FOVEAL_UNROLL
-  for (int i = 0; i < kDepth; i += 2) {
-    const bool both = i + 1 < kDepth;
-    const uint4 first = ptx::load_matrices(Keys::moved(k_address, 0, 32 * i));
-    const uint4 second = both ? ptx::load_matrices(Keys::moved(k_address, 0, 32 * i + 32)) : first;
+  for (int i = 0; i < kKeyBlocks; i += 2) {
+    const bool both = i + 1 < kKeyBlocks;
+    const uint4 first = ptx::load_matrices(Keys::moved(k_address, 0, kBlockStride * i));
+    const uint4 second = both ? ptx::load_matrices(Keys::moved(k_address, 0, kBlockStride * (i + 1))) : first;
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
-      const uint4 rows = ptx::load_matrices(Queries::moved(q_address, kTileRows * n, 32 * i));
+      const uint4 rows = ptx::load_matrices(Queries::moved(q_address, kTileRows * n, kBlockStride * i));
       ptx::mma<kType>(chains[0][n], first, {rows.x, rows.y});
       if (both) ptx::mma<kType>(chains[kChains - 1][n], second, {rows.z, rows.w});
     }
@@ -46,7 +50,7 @@ FOVEAL_INLINE void multiply_keys_on_tensor_cores(Scores& dots, const Keys& k, co
 
 FOVEAL_INLINE void add_values_on_tensor_cores(Sums& sums, const Scores& weights, const Values& v) {
   const int lane = ptx::lane();
-  const u32 v_address = v.address(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
+  const u32 v_address = v.address(lane % 8 + lane / 16 * 8, 32 * member() + lane / 8 % 2 * 16);
   uint2 by_row[kRowTiles];
   FOVEAL_UNROLL
   for (int n = 0; n < kRowTiles; ++n) {
@@ -55,7 +59,7 @@ FOVEAL_INLINE void add_values_on_tensor_cores(Sums& sums, const Scores& weights,
   }
   FOVEAL_UNROLL
   for (int block = 0; block < kValueBlocks; ++block) {
-    const uint4 channels = ptx::load_matrices_transposed(Values::moved(v_address, 0, 32 * block));
+    const uint4 channels = ptx::load_matrices_transposed(Values::moved(v_address, 0, kBlockStride * block));
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) ptx::mma<kType>(sums[n][block], channels, by_row[n]);
   }
@@ -97,10 +101,30 @@ FOVEAL_INLINE void add_values_by_fma(Sums& sums, const Scores& weights, const Va
   }
 }
 
+// Every member gets the same bits, so their softmaxes agree. The team must meet again before the next call.
+FOVEAL_INLINE void add_up_team(Scores& dots, TeamSpace& space) {
+  FOVEAL_UNROLL
+  for (int n = 0; n < kRowTiles; ++n)
+    space.dots[member()][n][ptx::lane()] = {dots[n][0], dots[n][1], dots[n][2], dots[n][3]};
+  sync_team();
+  FOVEAL_UNROLL
+  for (int n = 0; n < kRowTiles; ++n) {
+    float4 sum = space.dots[0][n][ptx::lane()];
+    FOVEAL_UNROLL
+    for (int other = 1; other < kTeam; ++other) {
+      const float4 x = space.dots[other][n][ptx::lane()];
+      sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
+    }
+    dots[n][0] = sum.x, dots[n][1] = sum.y, dots[n][2] = sum.z, dots[n][3] = sum.w;
+  }
+}
+
 // dots = k q^T
-FOVEAL_INLINE void multiply_keys(Scores& dots, const Keys& k, const Queries& q) {
-  static_assert(kType != Element::kFloat32 || kRowTiles == 1);
-  kType == Element::kFloat32 ? multiply_keys_by_fma(dots, k, q) : multiply_keys_on_tensor_cores(dots, k, q);
+FOVEAL_INLINE void multiply_keys(Scores& dots, const Keys& k, Shared& shared) {
+  static_assert(kType != Element::kFloat32 || kRowTiles * kTeam == 1);
+  kType == Element::kFloat32 ? multiply_keys_by_fma(dots, k, shared.q)
+                             : multiply_keys_on_tensor_cores(dots, k, shared.q);
+  if constexpr (kTeam > 1) add_up_team(dots, shared.of_team[team()]);
 }
 
 // sums += v^T weights

@@ -22,16 +22,18 @@ struct Position {
 // Tiles begin at multiples of their size, so that they lie within a page.
 inline int tile_start(int key) { return key & -kTileKeys; }
 
-// The CTAs of a cluster take turns at the steps of one sequence. Without a window the steps count from key 0, so where
-// they lie does not depend on the length.
+// kStripes CTAs take turns at the steps of one sequence. Without a window the steps count from key 0, so where they lie
+// does not depend on the length. Nothing here depends on another sequence, which features.invariant relies on.
 class Striped {
  public:
-  static constexpr int kKeyStride = kCluster * kStepKeys;
+  static constexpr int kKeyStride = kStripes * kStepKeys;
 
   FOVEAL_INLINE Striped(const Column& column, Shared& /*shared*/)
-      : column_(column), sequence_(column.sequence(sequence_index())) {}
+      : column_(column), sequence_(column.sequence(sequence_index(column))) {}
 
-  static int sequence_index() { return ptx::cta(2); }
+  static int sequence_index(const Column& column) {
+    return ptx::cta(2) + (kFeatures.invariant ? column.params.first_sequence : 0);
+  }
   static int keys_before(int step) { return ptx::cta(0) * kStepKeys + step * kKeyStride; }
 
   Range sequences() const { return {sequence_.index, sequence_.index + 1}; }
@@ -50,8 +52,8 @@ class Striped {
             .first_key = keys.begin,
             .steps = static_cast<int>(ceil_div<u32>(keys.size(), kKeyStride)),
             .first_cta = 0,
-            .ctas = kCluster,
-            .takes_new = kVariant.appends && ptx::cta(0) == kCluster - 1};
+            .ctas = kStripes,
+            .takes_new = kAppends && ptx::cta(0) == kStripes - 1};
   }
 
  private:
@@ -138,7 +140,7 @@ class Balanced {
             .steps = min(end - first_step_, steps_) - step,
             .first_cta = first_cta,
             .ctas = last_cta - first_cta + 1,
-            .takes_new = kVariant.appends && first_step_ + step == before.steps};
+            .takes_new = kAppends && first_step_ + step == before.steps};
   }
 
  private:
@@ -187,7 +189,7 @@ class Balanced {
   bool has_blank_rows_;
 };
 
-template <bool kClustered>
+template <bool kStriped>
 struct ScheduleFor {
   using Type = Balanced;
 };
@@ -195,6 +197,6 @@ template <>
 struct ScheduleFor<true> {
   using Type = Striped;
 };
-using Schedule = ScheduleFor<(kCluster > 1)>::Type;
+using Schedule = ScheduleFor<(kStripes > 1)>::Type;
 
 }  // namespace foveal::cuda::decoding

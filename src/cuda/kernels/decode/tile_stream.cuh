@@ -1,21 +1,23 @@
-// Brings one warp's tiles into its ring of stages. It runs kStages ahead of the arithmetic, also across sequences.
+// Brings one team's tiles into its ring of stages. It runs kStages ahead of the arithmetic, also across sequences.
 #pragma once
 
-#include "cuda/kernels/decode/dense_mask.cuh"
+#include "cuda/kernels/decode/covers.cuh"
 #include "cuda/kernels/decode/schedule.cuh"
 #include "cuda/kernels/ptx/copy.cuh"
-#include "rules/address.h"
 
 namespace foveal::cuda::decoding {
 
 class TileStream {
  public:
-  enum Content : u32 { kNothing, kKeys, kMissingPage };
+  // kMissing: a page or a beam does not exist. kMixedKeys: the pattern may hide some of them.
+  enum Content : u32 { kNothing, kKeys, kMissing, kMixedKeys };
+
+  static bool has_keys(Content content) { return content == kKeys || (kFeatures.patterned() && content == kMixedKeys); }
 
   // Comes before the schedule, so that the first page ids, if they can, load beside the length rather than after it.
   FOVEAL_INLINE explicit TileStream(const Column& column) : column_(column) {
     if constexpr (kEarlyPages) {
-      run_.slot = slot_at(Striped::sequence_index(), 0, Striped::keys_before(own_step()) + own_key());
+      find_slots(Striped::sequence_index(column), 0, Striped::keys_before(own_step()) + own_key());
       ptx::sync_warp();
     }
   }
@@ -27,10 +29,10 @@ class TileStream {
     const int first_lane = step % kStepsPerLookup * kRunsPerTile;
     const auto any_run = [&](bool x) { return (ptx::ballot(x) >> first_lane & ((1 << kRunsPerTile) - 1)) != 0; };
     Content content = any_run(run_.shown) ? kKeys : kNothing;
-    if (kFeatures.paged && any_run(run_.live && !rules::exists(kFeatures, column_.p, run_.slot))) {
-      content = kMissingPage;
-    }
-    if (content == kKeys) copy(first_lane, tile);
+    if (kFeatures.patterned() && content == kKeys && any_run(run_.mixed)) content = kMixedKeys;
+    if ((kFeatures.paged || kFeatures.beams) && any_run(is_missing())) content = kMissing;
+    if (kFeatures.beams && is_missing()) faults_ |= rules::fault_of(kFeatures, run_.slot);
+    if (has_keys(content)) copy(first_lane, tile);
     ptx::commit_copies();
     contents_ = contents_ << 2 | content;
     if ((step + 1) % kStepsPerLookup == 0) look_up(schedule, step + 1, false);
@@ -39,62 +41,88 @@ class TileStream {
   // Waits for the oldest tile. Exactly kStages must have been requested and not yet waited for.
   Content wait() const {
     ptx::wait_copies<kStages - 1>();
-    ptx::sync_warp();
+    sync_team();
     return static_cast<Content>(contents_ >> 2 * (kStages - 1) & 3);
   }
 
+  // Why tiles were kMissing, as far as this lane knows.
+  int faults() const { return kFeatures.beams ? faults_ : rules::kBadPage; }
+
  private:
-  // A run is keys that are sure to share a page. Each lane looks up one, so the warp knows several steps ahead.
+  // A run is keys that are sure to be adjacent. Each lane looks up one, so the warp knows several steps ahead.
   static constexpr int kRunKeys = kVariant.scattered ? 1 : kTileKeys;
   static constexpr int kRunsPerTile = kTileKeys / kRunKeys, kStepsPerLookup = 32 / kRunsPerTile;
-  static constexpr bool kEarlyPages = kFeatures.paged && kCluster > 1 && !kFeatures.left_bound;
+  static constexpr bool kKeysArePlaces = !kFeatures.sink_tokens && !kFeatures.cyclic && !kFeatures.beams;
+  static constexpr bool kEarlyPages = kFeatures.paged && kStripes > 1 && !kFeatures.left_bound && kKeysArePlaces;
 
   struct Run {
-    rules::Slot slot;
+    rules::Slot slot, v_slot;
     u32 live;    // a bit for each key
     bool shown;  // some row may see one of them
+    bool mixed;  // the pattern may hide one from some row
   };
 
   static int own_step() { return ptx::lane() / kRunsPerTile; }
-  static int own_key() { return warp() * kTileKeys + ptx::lane() % kRunsPerTile; }
+  static int own_key() { return team() * kTileKeys + ptx::lane() % kRunsPerTile; }
 
-  rules::Slot slot_at(int sequence, int kv_start, int key) const {
-    return rules::slot_of(kFeatures, column_.p, sequence, kv_start, min(key, column_.p.kv_rows - 1));
+  // `where` is what rules::slot_of takes before the half.
+  template <class... Where>
+  FOVEAL_INLINE void set_slots(const Where&... where) {
+    run_.slot = rules::slot_of(kFeatures, column_.p, where..., rules::Half::kKey);
+    if (kFeatures.two_tables) run_.v_slot = rules::slot_of(kFeatures, column_.p, where..., rules::Half::kValue);
+  }
+  FOVEAL_INLINE void find_slots(int sequence, int kv_start, int place) {
+    set_slots(sequence, kv_start, min(place, column_.p.kv_rows - 1));
+  }
+  FOVEAL_INLINE void find_slots(const rules::Sequence& s, int key) {
+    kKeysArePlaces ? find_slots(s.index, s.kv_start, key) : set_slots(s, max(min(key, s.keys.end - 1), 0));
+  }
+
+  FOVEAL_INLINE bool is_missing() const {
+    const auto lacks = [&](rules::Slot slot) { return !rules::exists(kFeatures, column_.p, slot); };
+    return run_.live && (lacks(run_.slot) || (kFeatures.two_tables && lacks(run_.v_slot)));
   }
 
   // Nothing here uses the page id, so nothing waits for it.
   FOVEAL_INLINE void look_up(const Schedule& schedule, int first_step, bool has_slot) {
     const auto [s, first_key] = schedule.position(first_step + own_step());
     const int key = first_key + own_key();
-    if (!has_slot) run_.slot = slot_at(s.index, s.kv_start, key);
+    if (!has_slot) find_slots(s, key);
     const Range stored = column_.stored_keys(s);
     const int begin = clamp(stored.begin - key, 0, kRunKeys), end = clamp(stored.end - key, begin, kRunKeys);
     run_.live = (1 << end) - (1 << begin);
     run_.shown = begin < end;
-    if (kMasked && run_.shown && column_.attends(s))
-      run_.shown = !hides<kRunKeys>(column_, s, {key + begin, key + end});
+    run_.mixed = false;
+    const Range keys{key + begin, key + end};
+    if (kFeatures.patterned() && run_.shown && column_.attends(s)) {
+      const rules::Cover cover = pattern_cover(column_, s, keys);
+      run_.shown = cover != rules::kHidden;
+      run_.mixed = cover != rules::kShown;
+    }
+    if (kMasked && run_.shown && column_.attends(s)) run_.shown = !hides<kRunKeys>(column_, s, keys);
   }
 
   // Eight lanes take 128 bytes of a key. Keys that are not live arrive as zeros: a weight of 0 would not cancel a NaN.
   FOVEAL_INLINE void copy(int first_lane, Tile& tile) const {
     const rules::Problem& p = column_.p;
-    const int of_four = ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
+    const int own = 4 * member() + ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
     const char *k = nullptr, *v = nullptr;
     u32 live = 0;
     FOVEAL_UNROLL
-    for (int key = 0; key < kTileKeys; key += 4) {
+    for (int key = 0; key < kTileKeys; key += 4 * kTeam) {
       if (key % kRunKeys == 0) {
-        const int lane = first_lane + (key + of_four) / kRunKeys, in_run = of_four % kRunKeys;
+        const int lane = first_lane + (key + own) / kRunKeys, in_run = own % kRunKeys;
         const int page = ptx::shuffle(run_.slot.page, lane), token = ptx::shuffle(run_.slot.token, lane) + in_run;
         live = ptx::shuffle(run_.live, lane) >> in_run;
-        k = row_of(p.k, page, token, column_.kv_head) + byte;
-        v = row_of(p.v, page, token, column_.kv_head) + byte;
+        k = column_.stored_row({page, token}, false) + byte;
+        v = column_.stored_row({kFeatures.two_tables ? ptx::shuffle(run_.v_slot.page, lane) : page, token}, true) +
+            byte;
       } else {
-        live >>= 4, k += 4 * p.k.token, v += 4 * p.v.token;
+        live >>= 4 * kTeam, k += 4 * kTeam * p.k.token, v += 4 * kTeam * p.v.token;
       }
       ptx::pin(k), ptx::pin(v);  // keeps the offsets of the panels as immediates
-      copy_row<Keys>(Keys::moved(tile.k.address(of_four, byte), key, 0), k, byte, live & 1);
-      copy_row<Values>(Values::moved(tile.v.address(of_four, byte), key, 0), v, byte, live & 1);
+      copy_row<Keys>(Keys::moved(tile.k.address(own, byte), key, 0), k, byte, live & 1);
+      if (!kFeatures.latent) copy_row<Values>(Values::moved(tile.v.address(own, byte), key, 0), v, byte, live & 1);
     }
   }
 
@@ -110,6 +138,7 @@ class TileStream {
   const Column& column_;
   Run run_{};
   u32 contents_ = 0;  // two bits for each tile, the newest lowest
+  int faults_ = 0;
 };
 
 }  // namespace foveal::cuda::decoding

@@ -1,8 +1,9 @@
 // One warp's online softmax over its tiles of one sequence. products.cuh says which keys and rows a lane holds.
 #pragma once
 
-#include "cuda/kernels/decode/dense_mask.cuh"
-#include "cuda/kernels/decode/products.cuh"
+#include "cuda/kernels/decode/covers.cuh"
+#include "cuda/kernels/decode/position_shift.cuh"
+#include "cuda/kernels/decode/row_rules.cuh"
 
 namespace foveal::cuda::decoding {
 
@@ -13,7 +14,8 @@ inline float weight_of(const rules::Problem& p, float score, float reference) {
 
 class WarpAttention {
  public:
-  FOVEAL_INLINE WarpAttention(const Column& column, const rules::Sequence& s) : p_(column.p) {
+  FOVEAL_INLINE WarpAttention(const Column& column, const rules::Sequence& s)
+      : column_(column), p_(column.p), s_(s), rules_(column, s) {
     const rules::Band band = rules::Band::of(p_, s);
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
@@ -28,10 +30,11 @@ class WarpAttention {
     }
   }
 
-  // The tile holds `keys`, as far as they go.
-  FOVEAL_INLINE void attend(const Queries& q, const Tile& tile, Range keys) {
+  // The tile holds `keys`, as far as they go. Unless it is `mixed`, the pattern hides none of them.
+  FOVEAL_INLINE void attend(Shared& shared, Tile& tile, Range keys, bool mixed) {
+    if constexpr (kShiftsKeys) rotate_keys(column_, s_, tile.k, keys.begin);
     Scores scores;
-    score(scores, q, tile.k, keys);
+    score(scores, shared, tile.k, keys, mixed);
     if (ptx::any(overtakes_reference(scores))) raise_reference(scores);
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
@@ -67,7 +70,7 @@ class WarpAttention {
     float sum = 0;  // of this lane's weights
   };
 
-  FOVEAL_INLINE void score(Scores& scores, const Queries& q, const Keys& k, Range keys) const {
+  FOVEAL_INLINE void score(Scores& scores, Shared& shared, const Keys& k, Range keys, bool mixed) const {
     Scores biases;  // their loads overlap the product
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
@@ -76,17 +79,20 @@ class WarpAttention {
         const Row& row = rows_[n][i % 2];
         const int key = keys.begin + lane_key(i);
         const bool seen = key < keys.end && row.seen.contains(key);
-        biases[n][i] = !seen ? -kInfinity : kMasked ? bias_at(row.mask + static_cast<u32>(key) * p_.mask.channel) : 0;
+        const u32 index = s_.index_of(kFeatures, key);
+        biases[n][i] = !seen ? -kInfinity : kMasked ? bias_at(row.mask + index * p_.mask.channel) : 0;
       }
     }
-    multiply_keys(scores, k, q);
+    if (kFeatures.patterned() && mixed) rules_.hide(biases, keys.begin);
+    if constexpr (kFeatures.biased()) rules_.add_bias(biases, keys.begin);
+    multiply_keys(scores, k, shared);
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
       FOVEAL_UNROLL
       for (int i = 0; i < 4; ++i) {
         float& x = scores[n][i];
         if (kFeatures.logits) x = rules::logit<Math<kType>>(kFeatures, p_, x);
-        x = biases[n][i] == -kInfinity ? -kInfinity : kBiased ? x + biases[n][i] : x;
+        x = biases[n][i] == -kInfinity ? -kInfinity : kFloatMask || kFeatures.biased() ? x + biases[n][i] : x;
       }
     }
   }
@@ -100,8 +106,10 @@ class WarpAttention {
         lead = ptx::fmax(lead, ptx::fmax(scores[n][r], scores[n][r + 2]) - rows_[n][r].reference);
       }
     }
-    return lead * rules::octaves_per_score(kFeatures, p_) > kMostLag;
+    return is_too_far(lead);
   }
+
+  bool is_too_far(float lead) const { return lead * rules::octaves_per_score(kFeatures, p_) > kMostLag; }
 
   FOVEAL_INLINE void raise_reference(const Scores& scores) {
     FOVEAL_UNROLL
@@ -112,6 +120,7 @@ class WarpAttention {
         float top = ptx::fmax(row.reference, ptx::fmax(scores[n][r], scores[n][r + 2]));
         FOVEAL_UNROLL
         for (int other = 4; other < 32; other *= 2) top = ptx::fmax(top, ptx::shuffle_xor(top, other));
+        if (kFeatures.invariant && !is_too_far(top - row.reference)) top = row.reference;  // whatever other rows do
         const float shrink = weight_of(p_, row.reference, top);
         row.reference = top;
         row.sum *= shrink;
@@ -126,13 +135,18 @@ class WarpAttention {
     FOVEAL_UNROLL
     for (int other = 4; other < 32; other *= 2) sum += ptx::shuffle_xor(sum, other);
     FOVEAL_UNROLL
-    for (int channel = 0; channel < kValueDim; channel += 8) {
-      reinterpret_cast<float*>(to.values)[channel + lane_key(0)] = sums_[n][channel / 16][channel % 16 / 4 + r];
+    for (int half = 0; half < 2 * kValueBlocks; ++half) {
+      const int channel = 16 * (half / 2 * kTeam + member()) + half % 2 * 8;
+      if (channel < kValueDim)
+        reinterpret_cast<float*>(to.values)[channel + lane_key(0)] = sums_[n][half / 2][half % 2 * 2 + r];
     }
-    if (lane_key(0) == 0) to.totals = {rows_[n][r].reference, sum, 0, 0};
+    if (lane_key(0) == 0 && member() == 0) to.totals = {rows_[n][r].reference, sum, 0, 0};
   }
 
+  const Column& column_;
   const rules::Problem& p_;
+  const rules::Sequence& s_;
+  RowRules rules_;
   Row rows_[kRowTiles][2];
   Sums sums_ = {};
 };

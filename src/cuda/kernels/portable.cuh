@@ -21,6 +21,7 @@ struct Shared {
   QTile q;
   Stage stages[kStages];
   BlockMask masks[kHasDenseMask ? kVariant.tiling.rows() / kWarpRows : 1];
+  Work work;
 };
 static_assert(sizeof(Shared) == kVariant.shared_bytes());
 
@@ -80,6 +81,14 @@ FOVEAL_INLINE void request_keys(Stage& to, const rules::Problem& p, const Work& 
   to.v.request(rows_of(rules::Half::kValue, p.v, work.channels.begin), present, work.channels.size(), p.v.channel);
 }
 
+// Patterns are worked out for few tiles. Read from shared memory, what they need takes no register between those.
+FOVEAL_INLINE const Work& keep_for_patterns(Shared& shared, const Work& work) {
+  if (!kFeatures.patterned()) return work;
+  if (ptx::thread() == 0) shared.work = work;
+  ptx::sync_cta();
+  return shared.work;
+}
+
 FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   const rules::Problem& p = params.problem;
   const Work work = claim_work(params);
@@ -90,8 +99,9 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   const bool faulty = has_bad_page(p, work.sequence);
   if (faulty && ptx::thread() == 0) report(params.state, rules::kBadPage);
   const Range keys = faulty ? Range{0, 0} : rules::Band::of(p, work.sequence).seen_by_any(kFeatures, p, work.tokens);
-  KeyTiles tiles(params, work, keys);
-  WarpRows rows(params, work, shared.masks);
+  const Work& kept = keep_for_patterns(shared, work);
+  KeyTiles tiles(params, kept, keys);
+  WarpRows rows(params, kept, shared.masks);
 
   KeyTile tile = tiles.next();
   request_keys(shared.stages[0], p, work, keys, tile);

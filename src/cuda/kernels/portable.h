@@ -21,6 +21,7 @@ struct PortableTiling {
 struct PortableVariant {
   static constexpr int kPanelBytes = 128;  // shared memory holds rows in pieces of this size
   static constexpr int kMostSliceChannels = 256;
+  static constexpr int kWorkBytes = 128;  // of shared memory, which say what a CTA works on
 
   rules::Features features;
   int dim, v_dim;
@@ -46,8 +47,8 @@ struct PortableVariant {
   constexpr int shared_bytes() const {
     const int bytes = rules::bytes_of(features.element);
     const int k_row = round_up(dim * bytes, kPanelBytes), v_row = round_up(slice_channels() * bytes, kPanelBytes);
-    const int mask = max(tiling.rows() * staged_mask_pitch(features.mask, tiling.keys), 1);
-    return tiling.rows() * k_row + tiling.stages * tiling.keys * (k_row + v_row) + round_up(mask, kPanelBytes);
+    const int mask = tiling.rows() * staged_mask_pitch(features.mask, tiling.keys);
+    return tiling.rows() * k_row + tiling.stages * tiling.keys * (k_row + v_row) + mask + kWorkBytes;
   }
 
   bool operator==(const PortableVariant&) const = default;

@@ -120,7 +120,7 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
       rows.apply_rules(scores, tile);
       rows.request_mask(next);
       rows.weigh(scores);
-      add_values(rows.output, scores, stage.v);
+      add_values(rows.output, scores, stage.v, p);
     }
 
     if (kStages == 1) {

@@ -116,11 +116,11 @@ FOVEAL_INLINE void add_16_bit_values(Output& output, const Scores& weights, cons
 
 // A thread holds the weights of two neighbouring keys, where the product expects two that lie four apart. The order of
 // a sum is free, so it reads those two rows of V and no weight changes hands.
-FOVEAL_INLINE void add_32_bit_values(Output& output, const Scores& weights, const VTile& values) {
+FOVEAL_INLINE void add_32_bit_values(Output& output, const Scores& weights, const VTile& values, Range channels) {
   FOVEAL_UNROLL
   for (int key = 0; key < kKeys; key += 8) {
     FOVEAL_UNROLL
-    for (int channel = 0; channel < kChannels; channel += 8) {
+    for (int channel = channels.begin; channel < channels.end; channel += 8) {
       const u32 even = values.word(thread_column(), 4 * thread_row(), key, 4 * channel);
       const u32 odd = values.word(thread_column() + 1, 4 * thread_row(), key, 4 * channel);
       FOVEAL_UNROLL
@@ -132,8 +132,16 @@ FOVEAL_INLINE void add_32_bit_values(Output& output, const Scores& weights, cons
   }
 }
 
-FOVEAL_INLINE void add_values(Output& output, const Scores& weights, const VTile& values) {
-  kSingle ? add_32_bit_values(output, weights, values) : add_16_bit_values(output, weights, values);
+// The compiler starts all float32 products at once, each in registers of its own. A wide output leaves too few, so a
+// branch that is always taken holds back its second half.
+FOVEAL_INLINE void add_values(Output& output, const Scores& weights, const VTile& values, const rules::Problem& p) {
+  if constexpr (kSingle) {
+    constexpr int kMiddle = kChannels > 128 ? round_up(kChannels / 2, 8) : kChannels;
+    add_32_bit_values(output, weights, values, {0, kMiddle});
+    if (p.v_dim > kMiddle) add_32_bit_values(output, weights, values, {kMiddle, kChannels});
+  } else {
+    add_16_bit_values(output, weights, values);
+  }
 }
 
 }  // namespace foveal::cuda

@@ -121,7 +121,7 @@ class Kernel {
   // Rows that have to be made, or are strided or shorter than a vector, are replaced by copies.
   Tile loadable(const Source& source, const char* const* rows, int head, Range keys, Copy& copy) const {
     const Element element = p_.features.element;
-    if (source.in_place(keys) && source.stride() == rules::bytes_of(element) && source.channels() >= kLanes) {
+    if (source.in_place(keys) && source.is_contiguous() && source.channels() >= kLanes) {
       return in_place(source, rows, head);
     }
     const int vectors = ceil_div(source.channels(), kLanes);

@@ -8,7 +8,7 @@
 
 namespace foveal::cpu::FOVEAL_ISA::decode {
 
-constexpr int kTileKeys = 32, kBlockRows = 4, kCacheLine = 64;
+constexpr int kTileKeys = 32, kBlockRows = 4;
 
 // Keys or values. Key i is `channels` adjacent elements, at least a vector of them, from rows[i] + offset on.
 struct Tile {
@@ -28,7 +28,7 @@ constexpr int block_width(int rows) {
 }
 
 FOVEAL_INLINE void prefetch(const Tile& tile, int key, i64 byte) {
-  __builtin_prefetch(reinterpret_cast<const void*>(u64(tile.rows[key]) + tile.offset + byte), 0, 2);
+  prefetch_line(u64(tile.rows[key]) + tile.offset + byte);
 }
 
 // The rows of a block: one after another, each a whole number of vectors.

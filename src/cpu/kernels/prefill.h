@@ -5,10 +5,10 @@
 // while tiles of keys pass by, and each tile is used by one panel of queries after another.
 #pragma once
 
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/mask.h"
 #include "cpu/kernels/outputs.h"
 #include "cpu/kernels/product.h"
-#include "cpu/kernels/source.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -40,14 +40,14 @@ class Prefill {
     Line scores[kTileKeys + kLanes];          // which become the weights
     Channels rows[kLanes];                    // on their way into lanes, or out of them
     MaskTile<kPanelRows, kTileKeys> mask;
+    Lookahead<kTileKeys> lookahead;
     float tiles[2 * kTileKeys * (kMaxHeadSize + 16)];
   };
 
   Prefill(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
 
   void attend(float* partials) {
-    const int panels = ceil_div(task_.rows, kPanelRows);
-    for (int i = 0; i < panels; ++i) begin_panel(i);
+    for (int i = 0; i < panels_; ++i) begin_panel(i);
 
     // Tiles start at fixed keys, so that a row's sums do not depend on the task that it is in.
     const int padding = task_.sequence.keys.begin;
@@ -55,7 +55,7 @@ class Prefill {
          tile_ += kTileKeys) {
       const Range tile = overlap({tile_, tile_ + kTileKeys}, task_.keys);
       bool copied = false;
-      for (int i = 0; i < panels; ++i) {
+      for (int i = 0; i < panels_; ++i) {
         Panel& panel = buffers_.panels[i];
         const Range keys = visible_keys(panel, tile);
         if (keys.empty()) continue;
@@ -74,7 +74,7 @@ class Prefill {
       }
     }
 
-    for (int i = 0; i < panels; ++i) end_panel(buffers_.panels[i], partials);
+    for (int i = 0; i < panels_; ++i) end_panel(buffers_.panels[i], partials);
   }
 
   void begin_panel(int index) {
@@ -140,12 +140,20 @@ class Prefill {
       for (int i = 0; i < kPerWord; ++i) values[i] = read(v_, key + i, buffers_.rows[i]);
       Format::copy_values(p_, values, value_words(key));
     }
+
+    const Range next = overlap({tile_ + kTileKeys, tile_ + 2 * kTileKeys}, task_.keys);
+    buffers_.lookahead.begin(k_, v_, kv_head_, next, panels_ * (kTileKeys + p_.v_dim) / kBlockLines);
+  }
+
+  auto look_ahead() {
+    return [&lookahead = buffers_.lookahead] { lookahead.step(); };
   }
 
   void score(const Panel& panel, Range blocks) {
     Line* scores = &scores_of(blocks.begin);
     multiply<Format>({key_words(blocks.begin), key_pitch_, 1}, panel.queries, panel.vectors, blocks.size(),
-                     ceil_div(p_.dim, kPerWord), [=](int key, int v, Floats dot) { scores[key][v] = dot; });
+                     ceil_div(p_.dim, kPerWord), look_ahead(),
+                     [=](int key, int v, Floats dot) { scores[key][v] = dot; });
   }
 
   void make_logits(int v, Range keys) {
@@ -218,7 +226,7 @@ class Prefill {
   void accumulate(const Panel& panel, Range blocks, const Line& correction) {
     Line* values = panel.values;
     multiply<Format>({value_words(blocks.begin), 1, value_pitch_}, &scores_of(blocks.begin), panel.vectors, p_.v_dim,
-                     blocks.size() / kPerWord, [=, &correction](int channel, int v, Floats sum) {
+                     blocks.size() / kPerWord, look_ahead(), [=, &correction](int channel, int v, Floats sum) {
                        values[channel][v] = fma(values[channel][v], correction[v], sum);
                      });
   }
@@ -257,7 +265,7 @@ class Prefill {
   const Task& task_;
   Buffers& buffers_;
   const Source k_{p_, task_.sequence, Half::kKey}, v_{p_, task_.sequence, Half::kValue};
-  const int kv_head_ = task_.kv_heads.begin;
+  const int kv_head_ = task_.kv_heads.begin, panels_ = ceil_div(task_.rows, kPanelRows);
   const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_lines_ = round_up(p_.v_dim, kChannelStep);
   const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_lines_);
   int tile_ = 0;  // the first key of the current tile

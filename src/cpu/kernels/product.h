@@ -20,9 +20,10 @@ struct Tile {
   i64 line_stride, step_stride;
 };
 
-template <class Format, int kVectors, class Finish>
-FOVEAL_INLINE void multiply_blocks(Tile tile, const Line* panel, int lines, int steps, Finish finish) {
+template <class Format, int kVectors, class Between, class Finish>
+FOVEAL_INLINE void multiply_blocks(Tile tile, const Line* panel, int lines, int steps, Between between, Finish finish) {
   for (int first = 0; first < lines; first += kBlockLines) {
+    between();
     Floats sums[kBlockLines][kVectors] = {};
     const float* words = tile.words + first * tile.line_stride;
 #pragma GCC unroll 2
@@ -42,12 +43,14 @@ FOVEAL_INLINE void multiply_blocks(Tile tile, const Line* panel, int lines, int 
   }
 }
 
-// Calls finish(line, vector, sum) for every vector of tile x panel. `lines` is rounded up to whole blocks.
-template <class Format, class Finish>
-FOVEAL_INLINE void multiply(Tile tile, const Line* panel, int vectors, int lines, int steps, Finish finish) {
-  if (vectors == 3) return multiply_blocks<Format, 3>(tile, panel, lines, steps, finish);
-  if (vectors == 2) return multiply_blocks<Format, 2>(tile, panel, lines, steps, finish);
-  multiply_blocks<Format, 1>(tile, panel, lines, steps, finish);
+// Calls finish(line, vector, sum) for every vector of tile x panel, and between() once for each block. `lines` is
+// rounded up to whole blocks.
+template <class Format, class Between, class Finish>
+FOVEAL_INLINE void multiply(Tile tile, const Line* panel, int vectors, int lines, int steps, Between between,
+                            Finish finish) {
+  if (vectors == 3) return multiply_blocks<Format, 3>(tile, panel, lines, steps, between, finish);
+  if (vectors == 2) return multiply_blocks<Format, 2>(tile, panel, lines, steps, between, finish);
+  multiply_blocks<Format, 1>(tile, panel, lines, steps, between, finish);
 }
 
 // A word is one float, whatever the tensors hold.

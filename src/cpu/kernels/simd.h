@@ -38,6 +38,11 @@ FOVEAL_INLINE void store(void* to, Vector x) {
   __builtin_memcpy(to, &x, sizeof x);
 }
 
+constexpr int kCacheLine = 64;
+
+// Into the L2 cache. Any address will do.
+FOVEAL_INLINE void prefetch_line(u64 address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
 template <int... kLane>
 FOVEAL_INLINE Floats splat(float x, std::integer_sequence<int, kLane...>) {
   return Floats{(void(kLane), x)...};

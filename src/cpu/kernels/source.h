@@ -26,6 +26,7 @@ class Source {
 
   i64 offset_of(int head) const { return head * storage_of(p_, half_).head; }
   i64 stride() const { return storage_of(p_, half_).channel; }
+  bool is_contiguous() const { return stride() == rules::bytes_of(p_.features.element); }
   int channels() const { return channels_of(p_, half_); }
 
   // Whether these rows are used as they lie.

@@ -2,63 +2,40 @@
 // a key. So the kernels know of one mask, whatever the call combines.
 #pragma once
 
-#include "cpu/kernels/inputs.h"
-#include "rules/bias.h"
+#include "cpu/kernels/bias.h"
 #include "rules/pattern.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-// The steps that make one row of a tile. Each writes whole vectors.
-class MaskRow {
- public:
-  MaskRow(const Problem& p, const Sequence& s, Query query, Range keys, float* biases)
-      : p_(p), s_(s), query_(query), keys_(keys), biases_(biases) {}
+// These three make one row of a tile, in whole vectors.
 
-  void read_dense() const {
-    if (p_.features.mask == Element::kNone) return fill(biases_, round_up(keys_.size(), kLanes), 0);
-    const int gap = p_.features.sink_tokens ? clamp(s_.sink_end, keys_.begin, keys_.end) : keys_.end;
-    read_run({keys_.begin, gap});
-    read_run({gap, keys_.end});
+inline void read_dense_mask(const Problem& p, const Sequence& s, Query query, Range keys, float* biases) {
+  if (p.features.mask == Element::kNone) {
+    for (int i = 0; i < keys.size(); i += kLanes) store(biases + i, Floats{});
+    return;
   }
+  const auto read = [&](Range run) {
+    const char* entries = rules::mask_entry(p, s.index, query.head, query.token, s.index_of(p.features, run.begin));
+    read_row(p.features.mask, entries, p.mask.channel, run.size(), biases + (run.begin - keys.begin));
+  };
+  const int gap = p.features.sink_tokens && keys.contains(s.sink_end) ? s.sink_end : keys.end;
+  read({keys.begin, gap});
+  if (gap < keys.end) read({gap, keys.end});
+}
 
-  void add_bias() const {
-    const rules::RowBias<Math> bias(p_.features, p_, s_, query_.head, query_.token);
-    const Floats steps = __builtin_convertvector(lane_numbers(), Floats);
-    for (int key = keys_.begin; key < keys_.end; key += kLanes) {
-      float* to = biases_ + (key - keys_.begin);
-      if (bias.is_line({key, min(key + kLanes, keys_.end)})) {
-        const auto [first, slope] = bias.line_from(key);
-        store(to, load(to) + fma(splat(slope), steps, splat(first)));
-      } else {
-        for (int i = 0; i < kLanes; ++i) to[i] += bias.at(key + i);
-      }
-    }
+FOVEAL_INLINE void add_biases(const float* terms, int count, float* biases) {
+  for (int i = 0; i < count; i += kLanes) store(biases + i, load(biases + i) + load(terms + i));
+}
+
+inline void apply_pattern(const Problem& p, const Sequence& s, Query query, Range keys, float* biases) {
+  const rules::Pattern pattern(p.features, p, s, query.head);
+  const Words lane_bits = (Words{} + 1) << Words(lane_numbers());
+  u32 shown = 0;
+  for (int i = 0; i < keys.size(); i += kLanes, shown >>= kLanes) {
+    if (i % 32 == 0) shown = pattern.shown_from(query.token, keys.begin + i);
+    store(biases + i, (lane_bits & shown) != 0 ? load(biases + i) : splat(-kInfinity));
   }
-
-  void apply_pattern() const {
-    const rules::Pattern pattern(p_.features, p_, s_, query_.head);
-    const Words lane_bits = (Words{} + 1) << Words(lane_numbers());
-    u32 shown = 0;
-    for (int i = 0; i < keys_.size(); i += kLanes, shown >>= kLanes) {
-      if (i % 32 == 0) shown = pattern.shown_from(query_.token, keys_.begin + i);
-      store(biases_ + i, (lane_bits & shown) != 0 ? load(biases_ + i) : splat(-kInfinity));
-    }
-  }
-
- private:
-  void read_run(Range run) const {
-    if (run.empty()) return;
-    const char* entries =
-        rules::mask_entry(p_, s_.index, query_.head, query_.token, s_.index_of(p_.features, run.begin));
-    read_row(p_.features.mask, entries, p_.mask.channel, run.size(), biases_ + (run.begin - keys_.begin));
-  }
-
-  const Problem& p_;
-  const Sequence& s_;
-  Query query_;
-  Range keys_;
-  float* biases_;
-};
+}
 
 // As far as the rules can tell without looking at each score.
 inline rules::Cover pattern_cover(const Problem& p, const Sequence& s, const Rows& rows, Range keys) {
@@ -103,10 +80,9 @@ class MaskTile {
           patterned || p.features.biased() ? nullptr : rules::mask_entry(p, s.index, query.head, query.token, 0);
       if (!entries || entries != previous) {
         float* biases = biases_[distinct++];
-        const MaskRow made(p, s, query, keys, biases);
-        made.read_dense();
-        if (p.features.biased()) made.add_bias();
-        if (patterned) made.apply_pattern();
+        read_dense_mask(p, s, query, keys, biases);
+        if (p.features.biased()) add_biases(bias_.biases(p, s, row, query, keys), count, biases);
+        if (patterned) apply_pattern(p, s, query, keys, biases);
         for (int i = 0; i < count; i += kLanes) {
           store(differences_ + i,
                 load<Words>(differences_ + i) | (load<Words>(biases + i) ^ load<Words>(*biases_ + i)));
@@ -136,6 +112,7 @@ class MaskTile {
 
   alignas(64) float biases_[kRows][kKeys + kLanes];
   u32 differences_[kKeys];  // for each key, the bits in which any row's bias differs from the first row's
+  BiasTile<kRows, kKeys> bias_;
   const float* row_[kRows];
   int first_key_;
   bool has_effect_, rows_agree_;

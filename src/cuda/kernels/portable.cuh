@@ -70,7 +70,9 @@ FOVEAL_INLINE void request_keys(Stage& to, const rules::Problem& p, const Work& 
   const rules::Slot key_slot = slot_of(rules::Half::kKey);
   const auto rows_of = [&](rules::Half half, const rules::View& view, int first_channel) {
     const rules::Slot slot = half == rules::Half::kValue && kFeatures.two_tables ? slot_of(half) : key_slot;
-    const char* row = rules::stored_row(kFeatures, p, slot, work.kv_head, half) + first_channel * view.channel;
+    const char* start = kFeatures.two_pools ? rules::stored_row(kFeatures, p, slot, work.kv_head, half)
+                                            : view.row(slot.page, slot.token, work.kv_head);
+    const char* row = start + first_channel * view.channel;
     if constexpr (kFeatures.paged) {
       return ScatteredRows(row);
     } else {

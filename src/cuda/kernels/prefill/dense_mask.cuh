@@ -83,7 +83,7 @@ struct alignas(16) StagedMask {
     for (int half = 0; half < 2; ++half) {
       const int row = thread_row() + 8 * half;
       const char* from = row_start(p, rows, row) + first_key * kEntryBytes + skipped;
-      const u32 to = ptx::shared_address(&bytes[row][skipped]);
+      const u32 to = ptx::shared_address(bytes[row] + skipped);
       FOVEAL_UNROLL
       for (int chunk = 0; chunk < kChunks; chunk += 4) {
         if (chunk + 4 <= kChunks || chunk + ptx::lane() % 4 < kChunks) {

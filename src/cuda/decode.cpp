@@ -93,7 +93,7 @@ std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Targe
 
 // The most keys that a query sees before its own, sink tokens aside.
 int reach_left(const rules::Problem& p) {
-  if (p.top_left) return kMaxTokens;
+  if (!p.features.left_bound || p.top_left) return kMaxTokens;
   return p.features.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left;
 }
 
@@ -103,7 +103,7 @@ int room_to_append(const rules::Problem& p) {
 }
 
 int most_live_keys(const rules::Problem& p, int tokens) {
-  const int reach = p.top_left && !p.features.prefix ? p.reach_right : reach_left(p);
+  const int reach = p.top_left && p.features.right_bound && !p.features.prefix ? p.reach_right : reach_left(p);
   const int stored = p.features.cyclic ? p.kv_rows : kMaxTokens;
   return min(p.max_kv_len, min(reach + p.pattern.sink_tokens, stored) + tokens);
 }

@@ -14,7 +14,7 @@ namespace foveal {
 // All are [B, S, heads, channels] or, with Sequences::q_offsets, packed as [T, heads, channels].
 struct Tensors {
   Tensor q{};
-  Tensor k{}, v{};  // in cached_attention the new tokens, or absent to only read the cache
+  Tensor k{}, v{};  // in cached_attention the new tokens, however many, or absent to only read the cache
   Tensor out{};
   Tensor lse{};  // optional, float32: [B, H, S], or [H, T] if packed
 };
@@ -78,7 +78,7 @@ struct BlockMap {
 // A mask of one bit per score, which is set to keep it.
 struct BitMask {
   enum class Layout {
-    kRows,        // broadcasts to [B, H, Sq, ceil(Sk / 32)]; key j is bit j % 32 of word j / 32
+    kRows,        // [B, H, Sq, ceil(Sk / 32)], whose first axes broadcast; key j is bit j % 32 of word j / 32
     kTensorRtLlm  // [padded rows, 8 ceil(Sk / 256)], contiguous, in the order of TensorRT-LLM's packed mask
   };
   Tensor words{};  // int32
@@ -86,7 +86,7 @@ struct BitMask {
   Tensor first_rows{};  // kTensorRtLlm, int32 [B]: each sequence's first padded row. By default b * round_up(S, 128).
 };
 
-// Speculative decoding. Every query sees the keys before the first query's, and of the others those whose bit is set.
+// Speculative decoding. Among the queries' own keys, these bits take the place of the rules that go by position.
 struct Tree {
   Tensor words{};   // int32 [B, S, ceil(S / 32)], or [T, ceil(max_q_len / 32)]
   Tensor depths{};  // optional, int32 [B, S] or [T]: a token's position, counted from the first query's

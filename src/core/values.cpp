@@ -184,7 +184,7 @@ void check_rope_rows(const Problem& p, const Sequence& s, int position, int toke
     const bool listed = rope.positions.data != nullptr;
     const int given =
         listed ? rope.positions.at(s.index, s.q_start + token, rope.axes ? rope.axes[pair] : 0) : position;
-    refuse(listed ? "rope.positions gives token " : "its place gives token ", token, " of sequence ", s.index,
+    refuse(listed ? "rope.positions gives token " : "token ", token, " of sequence ", s.index, listed ? "" : " has",
            " the position ", given, rope.offsets ? join(", to which rope.offsets adds ", rope.offsets[s.index]) : "",
            "; rope.table has the positions from 0 to ", p.rope_positions - 1);
   }

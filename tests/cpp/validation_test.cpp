@@ -188,7 +188,7 @@ TEST_F(DenseRefusals, Rope) {
   EXPECT_TRUE(refused(rope.first_channel, 3, "rope.first_channel is 3; it must be from 0 to 2"));
   EXPECT_TRUE(refused(rope.positions, zero_ints({2, 3}), "but k has other rows"));
   EXPECT_TRUE(
-      refused(rope.offsets, ints({0, -1}), "token 0 of sequence 1 the position 0, to which rope.offsets adds -1"));
+      refused(rope.offsets, ints({0, -1}), "token 0 of sequence 1 has the position 0, to which rope.offsets adds -1"));
   EXPECT_TRUE(refused(rope.table, zeros({2, 4, 3, 2}), "the position 4; rope.table has the positions from 0 to 3"));
   EXPECT_TRUE(refused(rope.table.shape[0], 4, "rope.table has 4 positions; it must have at least 5"));
   EXPECT_THROW(explain(tensors, {.rope = {zeros({4, 3, 2})}}), std::invalid_argument);

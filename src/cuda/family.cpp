@@ -18,7 +18,7 @@ std::string braces(std::initializer_list<Field> fields) {
 
 template <class Visit>
 void for_each_feature(const rules::Features& f, Visit visit) {
-  static_assert(sizeof f == 32, "list the new feature here");
+  static_assert(sizeof f == 36, "list the new feature here");
   visit("element", f.element);
   visit("mask", f.mask);
   visit("left_bound", f.left_bound);
@@ -51,6 +51,10 @@ void for_each_feature(const rules::Features& f, Visit visit) {
   visit("beams", f.beams);
   visit("staged", f.staged);
   visit("invariant", f.invariant);
+  visit("products", f.products);
+  visit("input", f.input);
+  visit("stored", f.stored);
+  visit("output", f.output);
 }
 
 }  // namespace
@@ -67,7 +71,7 @@ Field::Field(std::string_view name, int value) : text(designate(name, std::to_st
 Field::Field(std::string_view name, bool value) : text(designate(name, value ? "true" : "false")) {}
 
 Field::Field(std::string_view name, rules::Element value) {
-  static constexpr std::array kNames{"kNone", "kBool", "kFloat16", "kBFloat16", "kFloat32"};
+  static constexpr std::array kNames{"kNone", "kBool", "kFloat16", "kBFloat16", "kFloat32", "kE4M3", "kInt8", "kNvfp4"};
   text = designate(name, std::string("rules::Element::") + kNames.at(static_cast<std::size_t>(value)));
 }
 

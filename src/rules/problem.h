@@ -5,10 +5,12 @@
 
 namespace foveal::rules {
 
-enum class Element : u8 { kNone, kBool, kFloat16, kBFloat16, kFloat32 };
+enum class Element : u8 { kNone, kBool, kFloat16, kBFloat16, kFloat32, kE4M3, kInt8, kNvfp4 };
 
+// A byte of NVFP4 holds two channels.
 FOVEAL_INLINE constexpr int bytes_of(Element element) {
-  return element == Element::kFloat32 ? 4 : element == Element::kBool ? 1 : element == Element::kNone ? 0 : 2;
+  const bool is_half = element == Element::kFloat16 || element == Element::kBFloat16;
+  return element == Element::kFloat32 ? 4 : is_half ? 2 : element == Element::kNone ? 0 : 1;
 }
 
 enum class RopeStyle : u8 { kNone, kNeox, kGptj };
@@ -16,7 +18,7 @@ enum class BitLayout : u8 { kNone, kRows, kFragments };
 
 // Which rules apply. On the GPU these are constants that select a variant; on the CPU they are tested once per tile.
 struct Features {
-  Element element = Element::kNone;  // of q, k, v and out
+  Element element = Element::kNone;  // of q, k, v and out, unless one has 8 bits (see below)
   Element mask = Element::kNone;     // of the dense mask
   bool left_bound = false;           // Problem::reach_left or a chunk limits the keys
   bool right_bound = false;          // Problem::reach_right does; causal attention is a reach of 0
@@ -57,6 +59,12 @@ struct Features {
   bool staged = false;  // k and v are a copy of the live keys, in order and ready for the scores; see Sequence
 
   bool invariant = false;
+
+  // Eight bits. Each is kNone where `element` serves.
+  Element products = Element::kNone;  // kInt8 or kE4M3: q and k may be rounded to it, and the weights and v to kE4M3
+  Element input = Element::kNone;     // kE4M3: of q, k and v, which implies products of kE4M3 and no cache
+  Element stored = Element::kNone;    // kE4M3 or kInt8: of the cache
+  Element output = Element::kNone;    // kE4M3 or kNvfp4
 
   bool operator==(const Features&) const = default;
 
@@ -168,6 +176,13 @@ struct CacheRules {
   int staged_history;  // with packed queries, the rows of the staged copy that a sequence has beyond its q_len
 };
 
+struct ScaleRules {
+  View q, k, v;      // each optional, float32; only sequences and heads. An 8-bit input or cache is multiplied by them.
+  const float* out;  // optional: an 8-bit or 4-bit output is multiplied by it before it is rounded
+  u8* out_blocks;    // NVFP4's scale factors
+  int first_out_token;  // the row of out_blocks that the call's first token takes
+};
+
 struct Problem {
   Features features;
   int batch, heads, kv_heads, group;  // group = heads / kv_heads
@@ -202,6 +217,7 @@ struct Problem {
   PatternRules pattern;
   BiasRules bias;
   CacheRules cache;
+  ScaleRules scales;
 };
 
 // One operand of a merge, or its result.

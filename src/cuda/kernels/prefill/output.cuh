@@ -55,28 +55,46 @@ FOVEAL_INLINE void store_elements(char* to, i64 stride, int channels, const floa
   }
 }
 
-// The softmax has been totalled up. kAligned: the output's rows pass has_aligned_rows.
+// One of a thread's two rows.
+struct OutputRow {
+  bool exists;
+  int token, head;
+
+  FOVEAL_INLINE static OutputRow of(const Destination& to, int row) {
+    const int index = thread_row() + 8 * row;
+    const bool exists = to.rows.contains(index);
+    return {exists, to.first_token + (to.rows_are_heads ? 0 : index),
+            to.head + (to.rows_are_heads && exists ? index : 0)};
+  }
+};
+
+// Stores a row's LSE, and returns what turns its accumulators into the output. The softmax has been totalled up.
+template <Element kType>
+FOVEAL_INLINE float finish_row(rules::Features f, const rules::Problem& p, const Destination& to,
+                               const Softmax& softmax, int row) {
+  const OutputRow at = OutputRow::of(to, row);
+  const float sum = to.faulty ? ptx::as_float(0x7fc00000) : softmax.sum[row];
+  const rules::RowResult result = rules::finish_row<Math<kType>>(f, p, at.head, softmax.reference[row], sum);
+  if (p.lse.data && to.channels.begin == 0) {
+    ptx::store_if(at.exists && thread_column() == 0, p.lse.row(to.sequence, at.token, at.head), result.lse);
+  }
+  return result.factor;
+}
+
+// kAligned: the output's rows pass has_aligned_rows.
 template <Element kType, bool kAligned, int kCount>
 FOVEAL_INLINE void store_rows(rules::Features f, const rules::Problem& p, const Destination& to, const Softmax& softmax,
                               const float (&values)[kCount]) {
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
-    const float sum = to.faulty ? ptx::as_float(0x7fc00000) : softmax.sum[row];
-    const int index = thread_row() + 8 * row;
-    const bool exists = to.rows.contains(index);
-    const int token = to.first_token + (to.rows_are_heads ? 0 : index);
-    const int head = to.head + (to.rows_are_heads && exists ? index : 0);
-    const rules::RowResult result = rules::finish_row<Math<kType>>(f, p, head, softmax.reference[row], sum);
-    const int channels = exists ? to.channels.size() : 0;
-
-    char* out = p.out.row(to.sequence, token, head) + to.channels.begin * p.out.channel;
+    const float factor = finish_row<kType>(f, p, to, softmax, row);
+    const OutputRow at = OutputRow::of(to, row);
+    const int channels = at.exists ? to.channels.size() : 0;
+    char* out = p.out.row(to.sequence, at.token, at.head) + to.channels.begin * p.out.channel;
     if constexpr (kAligned && kType != Element::kFloat32) {
-      store_chunks<kType>(out, channels, values, row, result.factor);
+      store_chunks<kType>(out, channels, values, row, factor);
     } else {
-      store_elements<kType>(out, p.out.channel, channels, values, row, result.factor);
-    }
-    if (p.lse.data && to.channels.begin == 0) {
-      ptx::store_if(exists && thread_column() == 0, p.lse.row(to.sequence, token, head), result.lse);
+      store_elements<kType>(out, p.out.channel, channels, values, row, factor);
     }
   }
 }

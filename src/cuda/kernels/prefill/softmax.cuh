@@ -61,11 +61,21 @@ struct Softmax {
     return rescale;
   }
 
+  // What is added to each row's scores, in octaves. It holds until `follow`.
+  FOVEAL_INLINE float2 offsets(float octaves) const {
+    const float slope = far ? 0 : -octaves;
+    return {reference[0] * slope, reference[1] * slope};
+  }
+
   // Turns the scores from kBegin up to kEnd into weights. Both are multiples of 4.
   template <int kBegin, int kEnd, int kCount>
   FOVEAL_INLINE void weigh(float (&scores)[kCount], float octaves) {
+    weigh<kBegin, kEnd>(scores, octaves, offsets(octaves));
+  }
+  template <int kBegin, int kEnd, int kCount>
+  FOVEAL_INLINE void weigh(float (&scores)[kCount], float octaves, float2 offsets) {
     if constexpr (kBegin < kEnd) {
-      const float slope = far ? 0 : -octaves, offset[2] = {reference[0] * slope, reference[1] * slope};
+      const float offset[2] = {offsets.x, offsets.y};
       float total[2] = {};
       FOVEAL_UNROLL
       for (int i = kBegin; i < kEnd; ++i) {

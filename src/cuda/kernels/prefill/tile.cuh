@@ -31,6 +31,15 @@ FOVEAL_INLINE void scale_rows(float (&tile)[kCount], const float (&factor)[2]) {
   for (int i = 0; i < kCount; ++i) tile[i] *= factor[row_of(i)];
 }
 
+template <int kCount>
+FOVEAL_INLINE void scale_columns(float (&tile)[kCount], const float* factors) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; i += 4) {
+    const float2 pair = *reinterpret_cast<const float2*>(factors + thread_column() + column_of(i));
+    tile[i] *= pair.x, tile[i + 1] *= pair.y, tile[i + 2] *= pair.x, tile[i + 3] *= pair.y;
+  }
+}
+
 // The 16 columns from 16 * step on, as the first operand of a 16-bit product.
 template <Element kType, int kCount>
 FOVEAL_INLINE uint4 as_operand(const float (&tile)[kCount], int step) {

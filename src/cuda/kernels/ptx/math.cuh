@@ -52,6 +52,12 @@ u32 pack(float low, float high) {
   }
   return pair;
 }
+// The same in float16, with zero for whatever is negative. A NaN stays one.
+inline u32 pack_positive(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 template <Element kType>
 float2 unpack(u32 pair) {
   float2 x{as_float(pair << 16), as_float(pair & 0xffff0000)};
@@ -70,5 +76,6 @@ inline void pin(const char*& x) { asm volatile("" : "+l"(x)); }
 
 // Ends the life of a value, which a product that does not add would otherwise seem to read.
 inline void forget(float& x) { asm volatile("" : "=f"(x)); }
+inline void forget(u32& x) { asm volatile("" : "=r"(x)); }
 
 }  // namespace foveal::ptx

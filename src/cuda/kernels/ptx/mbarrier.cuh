@@ -17,10 +17,13 @@ inline void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 // All 32 lanes call it. Predicated: a divergent branch among wgmma's warps costs them all their uniform registers.
-inline void arrive_once_per_warp(Barrier& barrier) {
-  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
-                   shared_address(&barrier))
-               : "memory");
+inline void arrive_once_per_warp(Barrier& barrier, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.u32 q, %1, 0; elect.sync _|p, ~0; and.pred p, p, q;"
+      " @p mbarrier.arrive.shared.b64 _, [%0]; }"
+      :
+      : "r"(shared_address(&barrier)), "r"(u32(wanted))
+      : "memory");
 }
 inline void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)

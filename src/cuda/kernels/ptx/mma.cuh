@@ -24,15 +24,22 @@ inline uint4 load_matrices_transposed(u32 from) {
                : "memory");
   return r;
 }
+// The reverse of load_matrices. Needs sm_90.
+inline void store_matrices(u32 to, uint4 r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+               :
+               : "r"(to), "r"(r.x), "r"(r.y), "r"(r.z), "r"(r.w)
+               : "memory");
+}
 inline u32 transpose(u32 matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
 }
 
-#define FOVEAL_MMA(shape, type)                                                                  \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                           \
-               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                      \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
+#define FOVEAL_MMA(shape, type)                                             \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
 
 // c[0..3] += a b, for 16 rows and 8 columns, over 32 bytes of depth. Of a float32 only the top 19 bits count (TF32).

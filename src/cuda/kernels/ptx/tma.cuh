@@ -18,4 +18,32 @@ inline void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[4], Bar
       : "memory");
 }
 
+// Copies `bytes` as they lie, and counts them on the barrier. Both addresses and `bytes` are multiples of 16.
+inline void load_bytes(u32 to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
+// Shows this thread's stores to shared memory to the copy engine and to wgmma. A barrier must follow.
+inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The reverse of load_box: elements outside the map are dropped, and no coordinate is negative. All 32 lanes call it.
+inline void store_box_once_per_warp(bool wanted, const cuda::TensorMap& map, const int (&at)[4], u32 from) {
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.u32 q, %0, 0; elect.sync _|p, ~0; and.pred p, p, q;"
+      " @p cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%6];"
+      " cp.async.bulk.commit_group; }"
+      :
+      : "r"(u32(wanted)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(from)
+      : "memory");
+}
+
+// Waits until the warp's stores have read their boxes, which must happen before the CTA ends. All 32 lanes call it.
+inline void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  sync_warp();
+}
+
 }  // namespace foveal::ptx

@@ -1,0 +1,56 @@
+// A tile's weights in E4M3, with no exponential.
+//
+// An E4M3 code is nearly 8 log2(value) + 56, so the code of a weight is a linear function of its score, rounded. Each
+// row of a tile gives its maximum the top code, and a factor undoes that when the tile's P V joins the row's totals.
+// The denominator adds up the same rounded weights.
+#pragma once
+
+#include "cuda/kernels/prefill/softmax.cuh"
+
+namespace foveal::cuda {
+
+// The bits of n * kCodeUnit, in float16, are the integer n. So one conversion rounds two codes.
+constexpr float kCodeUnit = 0x1p-24F, kCodesPerOctave = 8 * kCodeUnit, kTopCode = 126 * kCodeUnit;
+constexpr float kTopWeightOctaves = 8.80735492F;  // log2(448)
+
+// Two codes to a word. `code_of(i)` is that of score i, in kCodeUnit, before it is rounded.
+template <int kPairs, class CodeOf>
+FOVEAL_INLINE void encode(u32 (&pairs)[kPairs], CodeOf code_of) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kPairs; ++i) pairs[i] = ptx::pack_positive(code_of(2 * i), code_of(2 * i + 1));
+}
+
+// Leaves each score measured from its row's maximum, which it returns.
+template <int kCount>
+FOVEAL_INLINE float2 subtract_maxima(float (&scores)[kCount]) {
+  float top[2] = {rules::kNoScore, rules::kNoScore};
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) top[row_of(i)] = ptx::fmax(top[row_of(i)], scores[i]);
+  top[0] = max_over_row(top[0]);
+  top[1] = max_over_row(top[1]);
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) scores[i] -= top[row_of(i)];
+  return {top[0], top[1]};
+}
+
+// The 32 keys from 32 * step on, as the first operand of an 8-bit product. They lie in the order of value_column.
+template <int kPairs>
+FOVEAL_INLINE uint4 codes_as_operand(const u32 (&pairs)[kPairs], int step) {
+  const auto four = [&](int i) { return ptx::permute_bytes(pairs[8 * step + i], pairs[8 * step + i + 2], 0x6420); };
+  return {four(0), four(1), four(4), four(5)};
+}
+
+// Lets the references catch up with a tile whose rows have these maxima.
+FOVEAL_INLINE Rescale follow_maxima(Softmax& softmax, float2 top, float octaves) {
+  constexpr float kLag = 32;  // the totals are float32
+  const bool passed = ptx::fmax(top.x - softmax.reference[0], top.y - softmax.reference[1]) * octaves > kLag;
+  if (!ptx::any(passed)) return {};
+  return softmax.move_to({ptx::fmax(top.x, softmax.reference[0]), ptx::fmax(top.y, softmax.reference[1])}, octaves);
+}
+
+// What a row of a tile's P V is multiplied by as it joins the totals.
+FOVEAL_INLINE float tile_factor(const Softmax& softmax, int row, float top, float octaves) {
+  return ptx::exp2(ptx::fma(top - softmax.reference[row], octaves, -kTopWeightOctaves));
+}
+
+}  // namespace foveal::cuda

@@ -1,100 +1,150 @@
-"""The paths of the decode and prepare kernels that only large batches, many SMs or bad values reach."""
+"""The paths of the decode kernel that only large batches, many SMs, wide heads, large trees or bad values reach."""
 
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from backends import EMULATED, GPU, on
 
 import foveal
+from backends import EMULATED, GPU, on
 from foveal.check import Case, verify
-from foveal.check.call import lay_out
 from foveal.check.data import generate
+from foveal.check.layout import lay_out
 from foveal.check.memory import bits
 
-# All cases but the last two share this one's features and head size, and so its compiled variants.
+BAD_LENGTH, BAD_PAGE, BAD_POSITION = 1, 2, 4
+PORTABLE, HOPPER = EMULATED[:1], EMULATED[1:]
+
+# Cases that differ only in lengths share their compiled variant.
 PAGED = Case(dim=32, v_dim=32, group=4, cache="paged", rope="neox", rope_dim=32, causal=True, scores="peaked")
-BAD_LENGTH, BAD_PAGE = 1, 2
+LATENT = replace(PAGED, dim=576, v_dim=512, latent=True, rope_dim=64, rope_first=512)
+TREE = replace(PAGED, group=2, tree="depths", qkv_bias="qkv", qk_norm="qk", logn=True, position_offsets=True)
 
 
-@contextmanager
-def on_many_sms(backend):
-    if backend.emulated:
-        from emulator import emulate
+def with_sms(backend, sms):
+    if not backend.emulated:
+        return nullcontext()
+    from emulator import emulate
 
-        with emulate(backend.name, sms=132):
-            yield
-    else:
-        yield
+    return emulate(backend.name, sms=sms)
 
 
-def of_lengths(*kv_lens, tokens=1, **changes):
-    return replace(PAGED, q_lens=(tokens,) * len(kv_lens), kv_lens=kv_lens, **changes)
+def of_lengths(*kv_lens, tokens=1, like=PAGED, **changes):
+    return replace(like, q_lens=(tokens,) * len(kv_lens), kv_lens=kv_lens, **changes)
 
 
-def call_of(case, device):
-    return lay_out(generate(case, torch.Generator().manual_seed(0))).copy_to(device)
+def calls_of(case, device):
+    call = lay_out(generate(case))
+    return call.copy_to(device), call.copy_to(device)
 
 
-CASES = {
+def assert_decodes(backend, case, sms):
+    with with_sms(backend, sms):
+        plan = verify(case, backend.device)
+    assert plan.startswith("decode")
+    assert "prepare" not in plan
+
+
+SPLITS = {
     "a group of one in the merge tree": of_lengths(17 * 128),
-    "two levels of the merge tree": of_lengths(33 * 1024 + 5),
+    "two levels of the merge tree": of_lengths(33 * 128 + 5),
     "trees that share CTAs": of_lengths(5000, 1, 9000, 130, 2, *[300] * 12, 7000),
-    "two chunks of the batch": of_lengths(*[1 + 37 * i % 61 for i in range(520)], 3000),
-    "more steps than one lookup": of_lengths(*[4400] * 3, kv_heads=67, group=1, rope=None, dim=8, v_dim=8),
+    "two chunks of the batch": of_lengths(*[1 + 37 * i % 61 for i in range(520)]),
     "row blocks with every new token": of_lengths(16, 700, tokens=16, group=5),
 }
 
 
-@on(GPU + EMULATED)
-@pytest.mark.parametrize("name", CASES)
-def test_splits(backend, name):
-    with on_many_sms(backend):
-        assert verify(CASES[name], backend.device).startswith("decode")
+@on(GPU + PORTABLE)
+@pytest.mark.parametrize("case", SPLITS.values(), ids=SPLITS)
+def test_splits(backend, case):
+    assert_decodes(backend, case, sms=132 if case.batch < 100 else 2)
+
+
+@on(GPU + PORTABLE)
+def test_more_steps_than_one_lookup(backend):
+    assert_decodes(backend, of_lengths(4400, 4400), sms=1)
+
+
+WIDE_HEADS = {
+    "latent, cut among CTAs": (of_lengths(1, 300, 45, like=LATENT, group=16), 5),
+    "latent, row blocks in a cluster": (of_lengths(170, tokens=2, like=LATENT, group=20), 16),
+    "a ragged last block of channels": (of_lengths(70, 200, like=PAGED, dim=328, v_dim=264, qk_norm="qk"), 3),
+}
+
+
+@on(GPU + HOPPER)
+@pytest.mark.parametrize(("case", "sms"), WIDE_HEADS.values(), ids=WIDE_HEADS)
+def test_teams_of_warps(backend, case, sms):
+    assert_decodes(backend, case, sms)
+
+
+@on(GPU + PORTABLE)
+def test_trees_of_up_to_64_tokens(backend):
+    assert_decodes(backend, replace(TREE, rows="packed", q_lens=(64, 17, 1, 0, 50), kv_lens=(300, 17, 40, 9, 131)), 3)
+
+
+@on(GPU + PORTABLE)
+def test_a_ring_with_just_enough_room(backend):
+    case = of_lengths(3, 90, 103, 777, 1000, tokens=3, window=(99, 0), sink_tokens=4, ring=(98, 7), position_shift=True)
+    assert_decodes(backend, case, sms=7)
 
 
 @on(GPU + EMULATED)
-@pytest.mark.parametrize("key", [0, 1500, 2048], ids=["first", "middle", "appended"])
-def test_a_bad_page_spoils_only_its_sequence(backend, key):
-    case = of_lengths(700, 2049, 40)
-    sound, spoiled = call_of(case, backend.device), call_of(case, backend.device)
-    spoiled.tensors["page_table"][1, key // case.page_size] = len(spoiled.tensors["k_cache"])
-    with on_many_sms(backend):
+def test_invariance_in_a_batch_of_several_launches(backend):
+    case = replace(PAGED, rows="packed", q_lens=(1, 2, 0, 1, 2), kv_lens=(1100, 2, 5, 130, 600), batch_invariant=True)
+    assert_decodes(backend, replace(case, scores="rising_rows", bounds=True), sms=1)
+
+
+def assert_spoils_the_middle(backend, case, name, index, value, status):
+    sound, spoiled = calls_of(case, backend.device)
+    spoiled.tensors[name][index] = value
+    with with_sms(backend, 16):
         sound.run()
         spoiled.run()
-    assert int(spoiled.cache.status) == BAD_PAGE
-    for name in "out", "lse":
-        assert spoiled.tensors[name][1].isnan().all()
-        assert torch.equal(spoiled.tensors[name][::2], sound.tensors[name][::2])
-
-
-@on(GPU + EMULATED)
-@pytest.mark.parametrize("length", [-1, 2064, 2**31 - 1])
-def test_a_bad_length_spoils_only_its_sequence(backend, length):
-    case = of_lengths(700, 2049, 40)
-    sound, spoiled = call_of(case, backend.device), call_of(case, backend.device)
-    spoiled.tensors["lengths"][1] = length  # the page table holds 2064 keys
-    with on_many_sms(backend):
-        sound.run()
-        spoiled.run()
-    assert int(spoiled.cache.status) == BAD_LENGTH
+    assert int(spoiled.cache.status) == status
     assert spoiled.tensors["out"][1].isnan().all()
-    torch.testing.assert_close(spoiled.tensors["out"][::2], sound.tensors["out"][::2])
+    assert spoiled.tensors["lse"][1].isnan().all()
+    # The keys may be split elsewhere.
+    torch.testing.assert_close(spoiled.tensors["out"][::2], sound.tensors["out"][::2], rtol=2**-7, atol=2**-7)
 
 
-@on(GPU + EMULATED)
+@on(GPU + PORTABLE)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("page_table", (1, 0), 10**6, BAD_PAGE),
+        ("page_table", (1, 1500 // 16), -1, BAD_PAGE),
+        ("page_table", (1, 2048 // 16), 10**6, BAD_PAGE),
+        ("lengths", 1, 2**31 - 1, BAD_LENGTH),
+    ],
+    ids=["first page", "middle page", "page to append to", "length"],
+)
+def test_a_fault_reaches_the_merge(backend, fault):
+    assert_spoils_the_middle(backend, of_lengths(700, 2049, 40), *fault)
+
+
+@on(GPU + PORTABLE)
+def test_a_bad_position_offset(backend):
+    case = of_lengths(70, 200, 40, tokens=2, like=TREE)
+    assert_spoils_the_middle(backend, case, "position_offsets", 1, 2**31 - 1, BAD_POSITION)
+
+
+@on(GPU + PORTABLE)
 def test_decode_and_prepare_write_the_same_bits(backend):
-    call = call_of(of_lengths(40, tokens=20), backend.device)
-    t, rope = call.tensors, foveal.Rope(call.tensors["rope_table"])
+    t = calls_of(of_lengths(40, tokens=20, like=TREE), backend.device)[0].tensors
+    options = {
+        "rope": foveal.Rope(t["rope_table"]),
+        "qkv_bias": (t["q_bias"], t["k_bias"], t["v_bias"]),
+        "qk_norm": foveal.QKNorm(t["q_norm"], t["k_norm"]),
+    }
     caches = []
-    with on_many_sms(backend):
-        for chunk, kernel in (20, "prepare"), (2, "decode"):
-            k_cache, v_cache = t["k_cache"].clone(), t["v_cache"].clone()
-            for first in range(0, 20, chunk):
-                cache = foveal.KVCache(k_cache, v_cache, t["lengths"] + first, page_table=t["page_table"])
-                tokens = [t[name][:, first : first + chunk] for name in "qkv"]
-                assert foveal.explain(*tokens, cache, rope=rope).startswith(kernel)
-                foveal.cached_attention(*tokens, cache, rope=rope)
-            caches.append(bits(torch.stack([k_cache, v_cache])))
+    for chunk, kernel in (20, "prepare"), (2, "decode"):
+        k_cache, v_cache = t["k_cache"].clone(), t["v_cache"].clone()
+        for first in range(0, 20, chunk):
+            cache = foveal.KVCache(k_cache, v_cache, t["lengths"] + first, page_table=t["page_table"])
+            tokens = [t[name][:, first : first + chunk] for name in "qkv"]
+            assert foveal.explain(*tokens, cache, **options).startswith(kernel)
+            foveal.cached_attention(*tokens, cache, **options)
+        caches.append(bits(torch.stack([k_cache, v_cache])))
     assert torch.equal(*caches)

@@ -146,7 +146,7 @@ class Balanced {
  private:
   using Span = BalancedPlan::Span;
   static constexpr int kPerThread = kVariant.most_balanced_sequences() / kThreads;
-  static constexpr int kSwitchCost = 256 / kStepKeys;  // moving on to another sequence takes as long as 256 keys
+  static constexpr int kSwitchCost = 16 / kWarps;  // moving on to another sequence takes as long as 2 steps of 8 warps
 
   static Span plus(Span a, Span b) { return {a.steps + b.steps, a.cost + b.cost}; }
 

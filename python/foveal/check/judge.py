@@ -75,10 +75,11 @@ def _repeat_faults(before: Call, call: Call, first: Call) -> Iterator[str]:
 
 
 def _invariance_faults(data: Data, together: Call, device: str) -> Iterator[str]:
-    """Runs the requests with the most and the fewest queries alone, on pages of other sizes and with other bounds."""
+    """Runs the requests with the most and the fewest queries alone, on pages of another size and with other bounds."""
     case, width = data.case, data.case.beam_width or 1
     by_length = sorted((n, case.kv_lens[b], b) for b, n in enumerate(case.q_lens) if n and b % width == 0)
-    for (*_, first), page_size in zip(by_length[-1:] + by_length[:1], (64, 3), strict=False):
+    page_size = 64 if case.page_size % 16 else 3
+    for *_, first in dict.fromkeys(by_length[-1:] + by_length[:1]):
         part = data.part(slice(first, first + width), page_size=page_size, bounds=not case.bounds, seed=case.seed + 1)
         alone = lay_out(part).copy_to(device)
         alone.run()

@@ -103,7 +103,7 @@ PAGE_SIZES = (16, 32, 64), (16, 128, 256), (48, 80), (24, 40, 3, 100), (8, 1)
 def storage(d, choice):
     if choice == "dense":
         return {}
-    fields = {"spare": d.one_of(0, 1, 19), "bounds": d.one_of(True, False)}
+    fields = {"spare": d.one_of(0, 1, 19), "bounds": d.fixed(True, True, False)}
     if choice == "ragged":
         rows = d.fixed("packed", "packed", "padded", "dense")
         return fields | {"rows": rows, "padded_keys": rows == "dense" or (rows == "padded" and d.one_of(True, False))}
@@ -126,7 +126,12 @@ MOST_ELEMENTS = 3_000_000
 
 
 def _extents(d):
-    """Each extent is drawn from the sizes that still fit, in a drawn order, so that each is sometimes the large one."""
+    """Each extent is drawn from the sizes that still fit, in a drawn order, so that each is sometimes the large one.
+
+    Decode has a kernel for each count of rows and size of cluster, so a variant that can reach it has two shapes.
+    """
+    reaches_decode = decodes(d.variant) or (d.case.cache and d.case.rows != "dense")
+    random = Random(f"{d.variant} {d.draw(st.integers(0, 1 if reaches_decode else 999))}")
     sizes = {
         "batch": (1, 2, 3, 5, 9, 35, 140),
         "kv_heads": (1, 2, 3, 8),
@@ -142,13 +147,14 @@ def _extents(d):
         return size * rows * keys <= d.budget and size * (rows + keys) <= MOST_ELEMENTS
 
     extents = {name: choices[0] for name, choices in sizes.items()}
-    order = d.draw(st.permutations(list(sizes)))
-    if d.one_of(True, True, False):
-        order = ["kv_len", *(name for name in order if name != "kv_len")]
+    order = random.sample(list(sizes), len(sizes))
+    if random.random() < 2 / 3:
+        order.sort(key=lambda name: name != "kv_len")
     for name in order:
         fitting = [n for n in sizes[name] if fits(**extents | {name: n})] or [extents[name]]
-        extents[name] = d.one_of(*fitting[d.one_of(0, len(fitting) // 2) if name == "kv_len" else 0 :])
-    return extents
+        extents[name] = random.choice(fitting[len(fitting) // 2 if name == "kv_len" else 0 :])
+    shorter = d.one_of(*(n for n in LENGTHS if n <= extents["kv_len"]))
+    return extents | {"kv_len": d.one_of(extents["kv_len"], shorter)}
 
 
 def _lengths(d, batch, longest):

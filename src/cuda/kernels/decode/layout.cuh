@@ -102,7 +102,7 @@ struct Shared {
   };
 
   Tile& stage(u32 step) { return tiles[team() * kStages + step % kStages]; }
-  Tile& new_tile(u32 index) { return tiles[kTeams * kStages + (kNewTiles > 1 ? index : kNewTiles - 1)]; }
+  Tile& new_tile(u32 index) { return tiles[kTeams * kStages + (kNewTiles > 1 ? index : u32(kNewTiles - 1))]; }
 };
 static_assert(sizeof(Shared) <= kVariant.shared_bytes());
 

@@ -237,6 +237,20 @@ TEST(CallPlan, PrefillTakesWhatDecodeRefuses) {
   EXPECT_TRUE(plan.portable.value().q_lens.contains(0));
 }
 
+TEST(CallPlan, AnInvariantFamilyFollowsFromASequencesOwnLength) {
+  const auto decodes = [](const Problem& p, int q_len) {
+    const Plan plan = plan_call(invariant(p), kHopper);
+    return plan.decode && plan.decode->q_lens.contains(q_len);
+  };
+  for (const auto make : {uncached, cached}) {
+    for (int q_len = 1; q_len <= 20; ++q_len) {
+      const bool alone = decodes(make({.batch = 1, .tokens = q_len, .keys = 32}), q_len);
+      EXPECT_EQ(decodes(packed(make({.batch = 1, .tokens = 500})), q_len), alone) << q_len;
+      EXPECT_EQ(decodes(packed(make({.batch = 64, .tokens = 20, .page_size = 3})), q_len), alone) << q_len;
+    }
+  }
+}
+
 TEST(CallPlan, AnInvariantCallStagesPagesThatHopperCannotRead) {
   const Problem odd_pages = cached({.page_size = 3});
   EXPECT_TRUE(plan_call(odd_pages, kHopper).portable);

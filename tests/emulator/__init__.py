@@ -42,12 +42,13 @@ def _checked_merge(outs, lses, out, lse, backend, stream):
 
 
 @contextmanager
-def emulate(backend: str, *, seed: int = 0, sms: int = 4) -> Iterator[None]:
+def emulate(backend: str, *, seed: int = 0, sms: int = 4, arch: int | None = None) -> Iterator[None]:
     """Runs calls on host tensors with that CUDA backend, on a made-up GPU. A fault in a kernel raises RuntimeError.
 
     The seed decides the order of CTAs, warps and lanes. Kernels may touch only the tensors of their own call.
+    `arch=89` gives the portable kernels a GPU with FP8.
     """
-    _core.attach_host_gpu(emulated_gpu(ARCHS[backend], sms, seed))
+    _core.attach_host_gpu(emulated_gpu(arch or ARCHS[backend], sms, seed))
     try:
         with foveal.use_backend(backend), mock.patch.multiple(_core, attend=_checked_attend, merge=_checked_merge):
             yield

@@ -164,8 +164,10 @@ void arrive_expecting(Barrier& barrier, int bytes) {
   if (end_phase_if_complete(state)) idle();
 }
 
-void arrive_once_per_warp(Barrier& barrier) {
-  warp_wide("arrive_once_per_warp", [&] { arrive(barrier); });
+void arrive_once_per_warp(Barrier& barrier, bool wanted) {
+  warp_wide("arrive_once_per_warp", wanted, [&](Lanes<bool> lanes) {
+    if (lanes[0]) arrive(barrier);
+  });
 }
 
 void wait(Barrier& barrier, int parity) {

@@ -1,4 +1,4 @@
-// Asynchronous copies into shared memory: cp.async, TMA and st.async.
+// Asynchronous copies to and from shared memory: cp.async, TMA and st.async.
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -35,22 +35,58 @@ int rows_of(const cuda::TensorMapLayout& layout) {
   return int(std::min<u64>(rows, 1 << 20));
 }
 
-// One row of the box whose corner is `at`, with zeros for what lies outside the map.
-std::array<char, kRowBytes> read_row(const cuda::TensorMapLayout& layout, const int (&at)[kAxes], u32 row) {
-  std::array<char, kRowBytes> bytes{};
+// The part of a box's row that lies inside the map.
+struct BoxRow {
+  char* global = nullptr;
+  i64 first_byte = 0, bytes = 0;
+};
+
+BoxRow locate_row(const cuda::TensorMapLayout& layout, const int (&at)[kAxes], u32 row, Access access) {
   u64 address = u64(layout.data);
   for (int axis = 1; axis < kAxes; row /= layout.box[axis++]) {
     const i64 index = i64(at[axis]) + row % layout.box[axis];
-    if (u64(index) >= layout.sizes[axis]) return bytes;
+    if (u64(index) >= layout.sizes[axis]) return {};
     address += index * layout.strides[axis - 1];
   }
   const i64 begin = std::max(at[0], 0), end = std::min<i64>(i64(at[0]) + kRowElements, i64(layout.sizes[0]));
-  if (begin < end) {
-    const auto* from = reinterpret_cast<const char*>(address + begin * kElementBytes);
-    check_global(from, (end - begin) * kElementBytes, Access::kRead);
-    std::memcpy(&bytes[(begin - at[0]) * kElementBytes], from, (end - begin) * kElementBytes);
+  if (begin >= end) return {};
+  auto* global = reinterpret_cast<char*>(address + begin * kElementBytes);
+  check_global(global, (end - begin) * kElementBytes, access);
+  return {global, (begin - at[0]) * kElementBytes, (end - begin) * kElementBytes};
+}
+
+const cuda::TensorMapLayout& check_box(u32 shared, const cuda::TensorMap& map, const int (&at)[kAxes]) {
+  const cuda::TensorMapLayout& layout = decode(map);
+  check_alignment(shared, 1024, "a box in shared memory");
+  check_alignment(u64(i64(at[0]) * kElementBytes), 16, "the first byte of a box's rows");
+  check_global(layout.data, 1, Access::kRead);  // an H100 faults on a map that starts in unmapped memory
+  return layout;
+}
+
+struct BoxStore {
+  bool wanted;
+  const cuda::TensorMap& map;
+  const int (&at)[kAxes];
+  u32 from;
+};
+
+void store_box(const BoxStore& store) {
+  const cuda::TensorMapLayout& layout = check_box(store.from, store.map, store.at);
+  if (std::ranges::min(store.at) < 0) fail("stores a box at a negative coordinate");
+  for (int row = 0; row < rows_of(layout); ++row) {
+    const BoxRow inside = locate_row(layout, store.at, row, Access::kWrite);
+    for (int byte = 0; byte < inside.bytes; byte += Granule::kBytes) {
+      const u32 address = swizzle(store.from + row * kRowBytes + byte);
+      std::memcpy(inside.global + byte, access_shared(*self->cta, address, Granule::kBytes, Access::kRead),
+                  std::min<i64>(inside.bytes - byte, Granule::kBytes));
+      Granule& granule = self->cta->granule(address);
+      if (granule.lacks_proxy_fence()) {
+        fail(format("stores shared address 0x%x after a thread wrote it, with no proxy fence between", address));
+      }
+      ++granule.stores;
+      self->warp->stored.push_back(address);
+    }
   }
-  return bytes;
 }
 
 }  // namespace
@@ -81,7 +117,7 @@ void wait_copies(int pending) {
   const auto end = std::ranges::lower_bound(copies, self->copy_groups - pending, {}, &Thread::Copy::group);
   if (end != copies.begin()) idle();
   for (auto copy = copies.begin(); copy != end; ++copy) {
-    self->cta->granule(copy->to) = {.written_at = ++grid->clock, .by_thread = true};
+    self->cta->granule(copy->to) = {.written_at = ++grid->clock, .writer = self};
   }
   copies.erase(copies.begin(), end);
 }
@@ -112,17 +148,47 @@ void commit_copies() { ++self->copy_groups; }
 void prefetch(const cuda::TensorMap&) { require_sm90("TMA"); }
 
 void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[kAxes], Barrier& barrier) {
-  const cuda::TensorMapLayout& layout = decode(map);
-  check_alignment(to, 1024, "the destination of a box");
-  check_alignment(u64(i64(at[0]) * kElementBytes), 16, "the first byte of a box's rows");
-  check_global(layout.data, 1, Access::kRead);  // an H100 faults on a map that starts in unmapped memory
+  const cuda::TensorMapLayout& layout = check_box(to, map, at);
   const int rows = rows_of(layout);
   char* box = start_transfer(*self->cta, to, rows * kRowBytes, shared_address(&barrier));
   for (int row = 0; row < rows; ++row) {
-    const auto bytes = read_row(layout, at, row);
+    const BoxRow inside = locate_row(layout, at, row, Access::kRead);
+    std::array<char, kRowBytes> bytes{};
+    std::copy_n(inside.global, inside.bytes, bytes.begin() + inside.first_byte);
     for (int byte = 0; byte < kRowBytes; byte += 16)
       std::memcpy(box + swizzle(row * kRowBytes + byte), &bytes[byte], 16);
   }
+}
+
+void load_bytes(u32 to, const void* from, int bytes, Barrier& barrier) {
+  require_sm90("TMA");
+  check_alignment(to, 16, "the destination of a bulk copy");
+  check_alignment(u64(from), 16, "the source of a bulk copy");
+  if (bytes <= 0 || bytes % 16) fail(format("asks for a bulk copy of %d bytes, not a positive multiple of 16", bytes));
+  check_global(from, bytes, Access::kRead);
+  std::memcpy(start_transfer(*self->cta, to, bytes, shared_address(&barrier)), from, bytes);
+}
+
+void publish_shared() {
+  require_sm90("a proxy fence");
+  self->proxy_fence_at = grid->clock;
+}
+
+void store_box_once_per_warp(bool wanted, const cuda::TensorMap& map, const int (&at)[kAxes], u32 from) {
+  BoxStore own{wanted, map, at, from};
+  warp_wide("store_box_once_per_warp", own, [](Lanes<BoxStore> lanes) {
+    if (lanes[0].wanted) store_box(lanes[0]);
+  });
+}
+
+void wait_until_boxes_are_read() {
+  warp_wide("wait_until_boxes_are_read", [] {
+    require_sm90("TMA");
+    std::vector<u32>& stored = self->warp->stored;
+    if (!stored.empty()) idle();
+    for (const u32 address : stored) --self->cta->granule(address).stores;
+    stored.clear();
+  });
 }
 
 void send(int rank, uint4& to, Barrier& barrier, uint4 x) {

@@ -86,10 +86,14 @@ def run_kernel(
     cluster: int = 1,
     layout: dict | None = None,
 ) -> None:
-    """Launches a kernel of kernels/<file> on any cuda::Gpu. `layout` describes `input`, from `offset` bytes into it."""
+    """Launches a kernel of kernels/<file> on any cuda::Gpu.
+
+    `layout` describes `input`, or with "stores" `output`, from `offset` bytes into it.
+    """
     params = Params(input=input.data_ptr(), output=output.data_ptr())
     if layout:
-        fields = TensorMapLayout(input.data_ptr() + layout["offset"], layout["sizes"], layout["strides"], layout["box"])
+        start = (output if layout.get("stores") else input).data_ptr() + layout["offset"]
+        fields = TensorMapLayout(start, layout["sizes"], layout["strides"], layout["box"])
         _check(_library().foveal_encode(c_void_p(gpu), ctypes.byref(fields), params.map))
     set_buffers({"input": input}, {"output": output})
     text = "".join(f'#line 1 "{each}"\n{(HERE / "kernels" / each).read_text()}' for each in ("common.cuh", file))

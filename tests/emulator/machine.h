@@ -31,6 +31,7 @@ struct Thread {
   Fiber* fiber = nullptr;
   int index = 0;
   int steps = 0;  // accesses and waits so far
+  u64 proxy_fence_at = 0;
 
   struct Copy {
     u32 to;
@@ -82,6 +83,8 @@ struct Warp {
   std::deque<Product> products;
   int product_groups = 0, products_started = 0;
   std::string race;  // that spoiled the accumulators which hold kRacedBits
+
+  std::vector<u32> stored;  // the shared addresses of the granules that its TMA stores may still read
 };
 
 // A barrier that counts warps.
@@ -105,9 +108,13 @@ struct MemoryBarrier {
 struct Granule {
   static constexpr int kBytes = 16;
 
-  u64 written_at : 62 = 0;
-  bool in_flight : 1 = false;
-  bool by_thread : 1 = false;  // and not by the copy engine
+  u64 written_at = 0;
+  const Thread* writer = nullptr;  // the last; null for the copy engine
+  int stores = 0;                  // of TMA, that may still read it
+  bool in_flight = false;
+
+  // Whether TMA and wgmma may miss what it holds.
+  bool lacks_proxy_fence() const { return writer && writer->proxy_fence_at < written_at; }
 };
 
 struct Cta {
@@ -123,7 +130,6 @@ struct Cta {
 
   std::vector<Kilobyte> storage;
   std::vector<Granule> granules;
-  u64 proxy_fence_at = 0;
 
   std::array<Rendezvous, 16> named;
   std::map<u32, MemoryBarrier> barriers;  // by shared address
@@ -183,6 +189,7 @@ inline Thread* self = nullptr;
 
 // Ends the launch, with a message that also says who the calling thread is and where in the kernel.
 [[noreturn]] void fail(const std::string& what);
+void require_sm89(const char* instruction);
 void require_sm90(const char* instruction);
 
 // In a deadlock, each thread is resumed once to say what it waits for. It never goes on.

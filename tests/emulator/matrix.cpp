@@ -1,4 +1,4 @@
-// The matrix instructions: ldmatrix, movmatrix, mma.sync and wgmma. Each runs once for a whole warp.
+// The matrix instructions: ldmatrix, stmatrix, movmatrix, mma.sync and wgmma. Each runs once for a whole warp.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -13,46 +13,100 @@ namespace {
 
 using rules::Element;
 
-// A warp multiplies 16 rows over a depth of 16, and the host vectorises along those rows.
-constexpr int kRows = 16, kDepth = 16, kMostColumns = 256;
-using Left = float[kDepth][kRows];
-using Right = float[kDepth];  // one column
+// A warp multiplies 16 rows over a depth of 32 bytes, and the host vectorises along those rows.
+constexpr int kRows = 16, kDepthBytes = 32, kMostColumns = 256;
+using Left = float[kDepthBytes][kRows];
+using Right = float[kDepthBytes];  // one column
 
 // Lane 4 g + t holds accumulator i in row g or g + 8, and in column 2 t or 2 t + 1 of a group of 8.
 constexpr int place_of(int lane, int i) {
   return (i / 4 * 8 + lane % 4 * 2 + i % 2) * kRows + lane / 4 + i / 2 % 2 * 8;
 }
 
-// The value of each 16-bit pattern.
-const float* values_of(Element type) {
-  static const auto tables = [] {
-    std::vector<float> values(2 << 16);
-    for (u32 i = 0; i < values.size(); ++i) values[i] = widen(i >> 16 ? Element::kBFloat16 : Element::kFloat16, u16(i));
-    return values;
-  }();
-  return &tables[type == Element::kBFloat16 ? 1 << 16 : 0];
-}
+// How the elements of an operand are read: as floats, which hold every 8-bit and 16-bit value.
+class Format {
+ public:
+  explicit Format(Element type, bool is_unsigned = false) : bytes_(rules::bytes_of(type)) {
+    static std::map<std::pair<Element, bool>, std::vector<float>> tables;
+    std::vector<float>& table = tables[{type, is_unsigned}];
+    for (u32 bits = table.size(); bits < 1U << 8 * bytes_; ++bits) {
+      const float integer = float(bits) - (is_unsigned || bits < 128 ? 0 : 256.0F);
+      table.push_back(bytes_ == 2              ? widen(type, u16(bits))
+                      : type == Element::kE4M3 ? value_of_e4m3(u8(bits))
+                                               : integer);
+    }
+    values_ = table.data();
+  }
 
-void spread_fragment(Left& a, int lane, const uint4& fragment, const float* values) {
-  const u32 pairs[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
+  // Calls store(index, value) for each element in `count` bytes, which start `first` bytes into their row.
+  template <class Store>
+  void read(const void* from, int first, int count, Store store) const {
+    if (bytes_ == 1) {
+      for (int i = 0; i < count; ++i) store(first + i, values_[static_cast<const u8*>(from)[i]]);
+    } else {
+      for (int i = 0; i < count / 2; ++i) store(first / 2 + i, values_[static_cast<const u16*>(from)[i]]);
+    }
+  }
+
+ private:
+  int bytes_;
+  const float* values_;
+};
+
+void spread_fragment(Left& a, int lane, const uint4& fragment, Format format) {
+  const u32 words[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
   for (int i = 0; i < 4; ++i) {
-    const int row = lane / 4 + i % 2 * 8, k = lane % 4 * 2 + i / 2 * 8;
-    a[k][row] = values[pairs[i] & 0xffff];
-    a[k + 1][row] = values[pairs[i] >> 16];
+    format.read(&words[i], lane % 4 * 4 + i / 2 * 16, 4, [&](int k, float x) { a[k][lane / 4 + i % 2 * 8] = x; });
   }
 }
 
-void accumulate(float* sums, const Left& a, const Right* b, int columns) {
-  using Quad = float __attribute__((vector_size(16), aligned(4)));
+using Quad = float __attribute__((vector_size(16), aligned(4)));
+using IntegerQuad = int __attribute__((vector_size(16), aligned(4)));
+
+void accumulate_floats(float* sums, const Left& a, const Right* b, int columns, int depth) {
   for (int column = 0; column < columns; column += 2) {
     Quad sum[2][4];
     std::memcpy(sum, sums + column * kRows, sizeof sum);
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < depth; ++k) {
       for (int i = 0; i < 8; ++i)
         sum[i / 4][i % 4] += reinterpret_cast<const Quad*>(a[k])[i % 4] * b[column + i / 4][k];
     }
     std::memcpy(sums + column * kRows, sum, sizeof sum);
   }
+}
+
+// The sums are the bits of integers. Those of one instruction are exact in float32.
+void accumulate_integers(float* sums, const Left& a, const Right* b, int columns) {
+  for (int column = 0; column < columns; column += 2) {
+    float dots[2 * kRows] = {};
+    accumulate_floats(dots, a, b + column, 2, kDepthBytes);
+    for (int i = 0; i < 2 * kRows; ++i) {
+      float& sum = sums[column * kRows + i];
+      sum = ptx::as_float(ptx::as_bits(sum) + int(dots[i]));
+    }
+  }
+}
+
+// Tensor cores cut each term 13 bits below the largest one's leading bit, and then cut the sum to as many.
+void accumulate_e4m3(float* sums, const Left& a, const Right* b, int columns) {
+  constexpr int kExponent = 0x7f800000, kKept = -(1 << (23 - 13));
+  for (int i = 0; i < columns * kRows; i += 4) {
+    Quad& sum = *reinterpret_cast<Quad*>(sums + i);
+    const auto term = [&](int k) { return *reinterpret_cast<const Quad*>(&a[k][i % kRows]) * b[i / kRows][k]; };
+    const auto power_of = [](Quad x) { return Quad(IntegerQuad(x) & kExponent); };
+    Quad top = power_of(sum) + 0x1p-100F;  // infinite if any term is NaN, which then makes the sum NaN
+    for (int k = 0; k < kDepthBytes; ++k) top = top > power_of(term(k)) ? top : power_of(term(k));
+    const Quad units = 0x1p13F / top;
+    IntegerQuad total = __builtin_convertvector(sum * units, IntegerQuad);
+    for (int k = 0; k < kDepthBytes; ++k) total += __builtin_convertvector(term(k) * units, IntegerQuad);
+    sum = Quad(IntegerQuad(__builtin_convertvector(total, Quad) * 0x1p-13F * top) & kKept) + (top - top);
+  }
+}
+
+void accumulate(Element type, float* sums, const Left& a, const Right* b, int columns) {
+  if (type == Element::kInt8) return accumulate_integers(sums, a, b, columns);
+  if (type == Element::kE4M3) return accumulate_e4m3(sums, a, b, columns);
+  accumulate_floats(sums, a, b, columns, kDepthBytes / 2);
 }
 
 // ---- One warp ----
@@ -87,19 +141,20 @@ struct Fragments {
   uint2 b;
 };
 
-void multiply_halves(Lanes<Fragments> lanes, const float* values) {
+void multiply_fragments(Lanes<Fragments> lanes, Element type) {
+  const Format format(type);
   Left a;
   Right b[8];
   float sums[8 * kRows];
   for (int lane = 0; lane < kLanes; ++lane) {
     const Fragments& own = lanes[lane];
-    spread_fragment(a, lane, own.a, values);
-    float* column = b[lane / 4] + lane % 4 * 2;
-    column[0] = values[own.b.x & 0xffff], column[1] = values[own.b.x >> 16];
-    column[8] = values[own.b.y & 0xffff], column[9] = values[own.b.y >> 16];
+    spread_fragment(a, lane, own.a, format);
+    const auto store = [&](int k, float x) { b[lane / 4][k] = x; };
+    format.read(&own.b.x, lane % 4 * 4, 4, store);
+    format.read(&own.b.y, lane % 4 * 4 + 16, 4, store);
     for (int i = 0; i < 4; ++i) sums[place_of(lane, i)] = own.c[i];
   }
-  accumulate(sums, a, b, 8);
+  accumulate(type, sums, a, b, 8);
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < 4; ++i) lanes[lane].c[i] = sums[place_of(lane, i)];
   }
@@ -142,9 +197,9 @@ struct Descriptor {
     }
   }
 
-  // Where 8 elements lie. Rows come in groups of 8, and channels in panels of 64.
-  u32 address(int row, int channel) const {
-    return swizzle(start + row / 8 * stride_bytes + row % 8 * 128 + channel / 64 * leading_bytes + channel % 64 * 2);
+  // Rows come in groups of 8, and their bytes in panels of 128.
+  u32 address(int row, int byte) const {
+    return swizzle(start + row / 8 * stride_bytes + row % 8 * 128 + byte / 128 * leading_bytes + byte % 128);
   }
 };
 
@@ -156,16 +211,16 @@ void spoil(Product& product, const char* pattern, u32 address) {
 
 // Calls store(row, channel, value) for each element of some rows of an operand.
 template <class Store>
-void read_operand(Product& product, Descriptor matrix, Range rows, int channels, const float* values, Store store) {
+void read_operand(Product& product, Descriptor matrix, Range rows, int bytes, Format format, Store store) {
   Cta& cta = *self->cta;
   for (int row = rows.begin; row < rows.end; ++row) {
-    for (int channel = 0; channel < channels; channel += 8) {
-      const u32 address = matrix.address(row, channel);
-      const auto* elements = reinterpret_cast<const u16*>(locate_shared(cta, address, 16));
-      for (int i = 0; i < 8; ++i) store(row - rows.begin, channel + i, values[elements[i]]);
+    for (int byte = 0; byte < bytes; byte += 16) {
+      const u32 address = matrix.address(row, byte);
+      format.read(locate_shared(cta, address, 16), byte, 16,
+                  [&](int channel, float x) { store(row - rows.begin, channel, x); });
       const Granule& granule = cta.granule(address);
       if (granule.in_flight) spoil(product, "while a copy to it was in flight", address);
-      if (granule.by_thread && granule.written_at > cta.proxy_fence_at) {
+      if (granule.lacks_proxy_fence()) {
         spoil(product, "after a thread wrote it, with no proxy fence between", address);
       }
       product.reads.push_back(address);
@@ -215,27 +270,27 @@ void multiply_quarter(Lanes<ProductOperands> lanes) {
   ++accumulator.products, ++warp.products_started;
   if (!first.add) std::ranges::fill(accumulator.sums, 0.0F), accumulator.race.clear();
 
-  const float* values = values_of(first.type);
+  const Format elements(first.type, first.is_unsigned);
   Left a;
   static Right b[kMostColumns];
   if (first.a_registers) {
     for (int lane = 0; lane < kLanes; ++lane) {
       product.a_registers[lane] = lanes[lane].a_registers;
       product.a_values[lane] = *lanes[lane].a_registers;
-      spread_fragment(a, lane, product.a_values[lane], values);
+      spread_fragment(a, lane, product.a_values[lane], elements);
     }
   } else {
-    read_operand(product, Descriptor(first.a), {first_row, first_row + kRows}, kDepth, values,
+    read_operand(product, Descriptor(first.a), {first_row, first_row + kRows}, kDepthBytes, elements,
                  [&](int row, int k, float x) { a[k][row] = x; });
   }
   if (first.b_rows_are_depth) {
-    read_operand(product, Descriptor(first.b), {0, kDepth}, columns, values,
+    read_operand(product, Descriptor(first.b), {0, kDepthBytes / 2}, 2 * columns, elements,
                  [](int k, int n, float x) { b[n][k] = x; });
   } else {
-    read_operand(product, Descriptor(first.b), {0, columns}, kDepth, values,
+    read_operand(product, Descriptor(first.b), {0, columns}, kDepthBytes, elements,
                  [](int n, int k, float x) { b[n][k] = x; });
   }
-  accumulate(accumulator.sums.data(), a, b, columns);
+  accumulate(first.type, accumulator.sums.data(), a, b, columns);
 }
 
 void deliver(Accumulator& accumulator) {
@@ -270,9 +325,10 @@ void finish(Product& product) {
 }  // namespace
 
 float4 mma(Element type, float4 c, uint4 a, uint2 b) {
+  if (type == Element::kE4M3) require_sm89("an E4M3 product");
   Fragments own{{c.x, c.y, c.z, c.w}, a, b};
   warp_wide("mma.sync", own, [&](Lanes<Fragments> lanes) {
-    type == Element::kFloat32 ? multiply_tf32(lanes) : multiply_halves(lanes, values_of(type));
+    type == Element::kFloat32 ? multiply_tf32(lanes) : multiply_fragments(lanes, type);
   });
   return {own.c[0], own.c[1], own.c[2], own.c[3]};
 }
@@ -298,6 +354,22 @@ using namespace emulator;
 
 uint4 load_matrices(u32 from) { return emulator::load_matrices<false>(from); }
 uint4 load_matrices_transposed(u32 from) { return emulator::load_matrices<true>(from); }
+
+void store_matrices(u32 to, uint4 r) {
+  struct Rows {
+    u32 to, pairs[4];
+  } own{to, {r.x, r.y, r.z, r.w}};
+  require_sm90("stmatrix");
+  check_alignment(to, 16, "a row of stmatrix");
+  warp_wide("stmatrix", own, [](Lanes<Rows> lanes) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const u32 address = lanes[lane].to;
+      char* row = access_shared(*self->cta, address, 16, Access::kWrite);
+      for (int t = 0; t < 4; ++t) std::memcpy(row + 4 * t, &lanes[lane % 8 * 4 + t].pairs[lane / 8], 4);
+      self->cta->granule(address).writer = &self->warp->threads[lane];
+    }
+  });
+}
 
 u32 transpose(u32 matrix) {
   warp_wide("movmatrix", matrix, [](Lanes<u32> lanes) {

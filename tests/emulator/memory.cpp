@@ -87,7 +87,9 @@ char* access_shared(Cta& cta, u32 address, i64 bytes, Access access) {
     if (granule.in_flight) {
       fail(format("%s shared address 0x%x while a copy to it is in flight", verb(access), std::max(at, address)));
     }
-    if (access == Access::kWrite) granule = {.written_at = ++grid->clock, .by_thread = true};
+    if (access == Access::kRead) continue;
+    if (granule.stores) fail(format("writes shared address 0x%x while a TMA store reads it", std::max(at, address)));
+    granule = {.written_at = ++grid->clock, .writer = self};
   }
   return pointer;
 }

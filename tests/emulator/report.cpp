@@ -70,6 +70,10 @@ void fail(const std::string& what) {
   leave();
 }
 
+void require_sm89(const char* instruction) {
+  if (grid->gpu.arch < 89) fail(format("uses %s, which sm_%d lacks", instruction, grid->gpu.arch));
+}
+
 void require_sm90(const char* instruction) {
   if (grid->gpu.arch != 90) fail(format("uses %s, which sm_%d lacks", instruction, grid->gpu.arch));
 }

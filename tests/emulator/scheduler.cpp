@@ -29,6 +29,9 @@ void check_nothing_in_flight(Cta& cta) {
     fail(format("ends its CTA while a copy to shared address 0x%x is in flight", barrier.transfers[0].to));
   }
   for (std::size_t warp = 0; warp < cta.warps.size(); ++warp) {
+    if (const std::vector<u32>& stored = cta.warps[warp].stored; !stored.empty()) {
+      fail(format("ends its CTA while a TMA store of warp %zu reads shared address 0x%x", warp, stored[0]));
+    }
     if (cta.warps[warp].products_started == cta.warps[warp / 4 * 4].products_started) continue;
     fail(format("ends its CTA, in which the warps of warpgroup %zu started unequal numbers of wgmmas", warp / 4));
   }

@@ -17,6 +17,9 @@ KERNELS = {
     "Hang": ("hang", {"threads": 256}),
     "Ring": ("copy_ring", {"threads": 64}),
     "Pipeline": ("pipeline", {"threads": 160, "layout": LAYOUT}),
+    "Store": ("store", {"layout": LAYOUT | {"stores": True, "sizes": (64, 8, 1, 1), "box": (64, 4, 1, 1)}}),
+    "Bulk": ("bulk", {"threads": 128}),
+    "Fp8": ("fp8", {"arch": 86}),
     "Inbox": ("inbox", {"grid": (2, 1, 1), "cluster": 2}),
 }
 
@@ -68,6 +71,18 @@ FAULTS = {
     "Pipeline::kNoProxyFence": "after a thread wrote it, with no proxy fence between",
     "Pipeline::kExitInFlight": "ends its CTA while a copy to shared address 0x400 is in flight",
     "Pipeline::kIdleWarp": "warpgroup 0 started unequal numbers of wgmmas",
+    "Store::kNoProxyFence": "stores shared address 0x400 after a thread wrote it, with no proxy fence between",
+    "Store::kOneLaneFences": "stores shared address 0x410 after a thread wrote it, with no proxy fence between",
+    "Store::kEarlyWrite": "writes shared address 0x400 while a TMA store reads it",
+    "Store::kExitInFlight": "ends its CTA while a TMA store of warp 0 reads shared address 0x400",
+    "Store::kNegativeCorner": "stores a box at a negative coordinate",
+    "Bulk::kNoWait": "uses the result of a wgmma that read shared address .* while a copy to it was in flight",
+    "Bulk::kOddSize": "bulk copy of 1000 bytes",
+    "Bulk::kPastInput": "reads 1024 stray bytes .* offset 32000 of input",
+    "Bulk::kEarlyRead": "reads the accumulator of a wgmma that it has not waited for",
+    "Fp8::kPack": "uses a conversion to E4M3, which sm_86 lacks",
+    "Fp8::kWiden": "uses a conversion from E4M3, which sm_86 lacks",
+    "Fp8::kProduct": "uses an E4M3 product, which sm_86 lacks",
     "Inbox::kNoClusterBarrier": "uses the mbarrier .* before it is initialised",
     "Inbox::kNoWait": "which has exited|ends its CTA while a copy",
 }
@@ -80,7 +95,9 @@ def test_fault_is_reported(fault):
             run_with(fault, seed=seed)
 
 
-@pytest.mark.parametrize("fault", ["Ring::kNone", "Pipeline::kNone", "Pipeline::kDroppedRace", "Inbox::kNone"])
+@pytest.mark.parametrize(
+    "fault", ["Ring::kNone", "Pipeline::kNone", "Pipeline::kDroppedRace", "Store::kNone", "Bulk::kNone", "Inbox::kNone"]
+)
 def test_sound_kernel_passes_and_ignores_the_seed(fault):
     first, *others = (run_with(fault, seed=seed) for seed in SEEDS)
     assert all(torch.equal(first, other) for other in others)

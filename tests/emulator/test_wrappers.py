@@ -14,6 +14,7 @@ from foveal import _core
 from foveal._backend import available
 
 PORTABLE, HOPPER = "portable_wrappers.cuh", "hopper_wrappers.cuh"
+E4M3 = torch.float8_e4m3fn
 SPECIAL = [0.0, -0.0, 1.0, math.inf, -math.inf, math.nan]
 
 
@@ -25,6 +26,7 @@ class Case:
     launch: dict = field(default_factory=dict)
     rtol: float = 0
     atol: float = 0
+    arch: int = 86  # the oldest that is emulated and runs it, if it is portable
 
     def run(self, gpu: int, file: str, device: str = "cpu") -> Tensor:
         input = self.input.contiguous().to(device)
@@ -115,6 +117,24 @@ def rounding(dtype):
     return Case(f"round_{name_of(dtype)}", x, x.to(dtype).float(), {"grid": (512, 1, 1), "threads": 256})
 
 
+def round_positive():
+    x = torch.cat([torch.tensor(SPECIAL), (torch.arange(506) - 100) * 2**-26])
+    return Case("round_positive", x, x.relu().half(), {"threads": 256})
+
+
+def round_int8():
+    x = torch.cat([torch.tensor([*SPECIAL, 1e10, -1e10]), (torch.arange(1016) - 508) / 4 * 1.5])
+    return Case("round_int8", x, x.nan_to_num().round().clamp(-128, 127).to(torch.int8), {"threads": 256})
+
+
+def round_e4m3():
+    values = torch.arange(256).byte().view(E4M3).float()
+    middles = (values + values.roll(1)) / 2
+    values[:4] = torch.tensor([465, -1e10, math.inf, -math.inf])
+    x = torch.cat([values, middles, *(middles.nextafter(torch.tensor(end)) for end in (-math.inf, math.inf))])
+    return Case("round_float8_e4m3fn", x, x.clamp(-448, 448).to(E4M3).half(), {"threads": 256}, arch=89)
+
+
 def copies():
     x = integers(2, 32, 16, high=127, dtype=torch.uint8)
     expected = x * (torch.arange(16) < torch.arange(32)[:, None] % 17)
@@ -128,9 +148,9 @@ def fragments():
     return Case("fragments", x, torch.stack(by_lane), {"shared_bytes": 512})
 
 
-def warp_product(a, b, c, expected, **tolerance):
+def warp_product(a, b, c, expected, **fields):
     input = torch.cat([each.flatten().view(torch.int32) for each in (a, b, c)])
-    return Case(f"mma_{name_of(a.dtype)}", input, expected.float(), **tolerance)
+    return Case(f"mma_{name_of(a.dtype)}", input, expected.float(), **fields)
 
 
 def mma(dtype):
@@ -139,6 +159,17 @@ def mma(dtype):
     )
     used_a, used_b = ((x.view(torch.int32) & ~0x1FFF).view(dtype) if dtype == torch.float else x for x in (a, b))
     return warp_product(a, b, c, c + used_a.double() @ used_b.double().T, atol=1e-5)
+
+
+def exact_bytes(*shape, dtype):
+    """Every sum of their products is exact."""
+    low, high = {torch.int8: (-128, 128), torch.uint8: (0, 256), E4M3: (-7, 8)}[dtype]
+    return integers(*shape, low=low, high=high, dtype=dtype)
+
+
+def mma_bytes(dtype):
+    a, b, c = exact_bytes(16, 32, dtype=dtype), exact_bytes(8, 32, dtype=dtype), integers(16, 8, high=99).float()
+    return warp_product(a, b, c, c + a.float() @ b.float().T, arch=89 if dtype == E4M3 else 86)
 
 
 def mma_rounds_towards_zero():
@@ -169,6 +200,41 @@ def wgmma(dtype):
     return Case(f"wgmma_{name_of(dtype)}", x, q @ k.T @ v[:, :72], launch)
 
 
+def byte_product(kernel, a, b, expected):
+    rows = torch.cat([a.view(torch.uint8), b.view(torch.uint8)])
+    swizzled = rows.gather(1, torch.arange(128) ^ (torch.arange(len(rows))[:, None] % 8 * 16))
+    return Case(kernel, swizzled, expected, {"threads": 128, "shared_bytes": 26 << 10})
+
+
+def wgmma_bytes(dtype):
+    a, b = exact_bytes(64, 128, dtype=dtype), exact_bytes(136, 128, dtype=dtype)
+    product = a.float() @ (b[:8].repeat(16, 1) if dtype == torch.uint8 else b[:128]).float().T
+    return byte_product(f"wgmma_{name_of(dtype)}", a, b, product if dtype == E4M3 else product.int())
+
+
+def wgmma_e4m3_registers():
+    a, b = exact_bytes(64, 128, dtype=E4M3).float(), exact_bytes(136, 128, dtype=E4M3).float()
+    a[3, 5] = b[130, 9] = math.nan
+    return byte_product("wgmma_e4m3_registers", a.to(E4M3), b.to(E4M3), a[:, :32] @ b[:, :32].T)
+
+
+def wgmma_e4m3_drops_small_terms():
+    """Beside a term of 2^16, those of 32 count, and those of 1 or -1 do not."""
+    a, b = torch.tensor([32.0, 1, -1, 0]).repeat(16)[:, None].repeat(1, 128), torch.ones(136, 128)
+    a[:, 0] = b[:, 0] = 256
+    expected = (2.0**16 + 31 * 32 * (a[:, 1:2] == 32)).expand(64, 136)
+    return byte_product("wgmma_e4m3_registers", a.to(E4M3), b.to(E4M3), expected)
+
+
+def stored_boxes():
+    x = integers(16, 64, high=2**15, dtype=torch.int16)
+    by_lane = x.view(2, 8, 4, 2, 4, 2).permute(2, 1, 4, 3, 0, 5)
+    expected = torch.zeros(32, 80, dtype=torch.int16)
+    expected[:16, :64], expected[9:20, 64:72] = x, x[:11, :8]
+    layout = {"stores": True, "offset": 0, "sizes": (72, 20, 1, 1), "strides": (160, 0, 0), "box": (64, 16, 1, 1)}
+    return Case("stored_boxes", by_lane, expected, {"shared_bytes": 2048, "layout": layout})
+
+
 def registers():
     x = integers(256)
     return Case("registers", x, x, {"threads": 384})
@@ -194,7 +260,10 @@ every_case = pytest.mark.parametrize(
         *each(PORTABLE, exact_arithmetic, bits, special_functions, inverse_root, rough_tanh, mma_rounds_towards_zero),
         *each(PORTABLE, rounding, dtypes=HALVES),
         *each(PORTABLE, mma, dtypes=(*HALVES, torch.float32)),
-        *each(HOPPER, boxes, registers, inboxes),
+        *each(PORTABLE, round_positive, round_int8, round_e4m3),
+        *each(PORTABLE, mma_bytes, dtypes=(torch.int8, E4M3)),
+        *each(HOPPER, boxes, stored_boxes, registers, inboxes, wgmma_e4m3_registers, wgmma_e4m3_drops_small_terms),
+        *each(HOPPER, wgmma_bytes, dtypes=(torch.int8, torch.uint8, E4M3)),
         *each(HOPPER, wgmma, dtypes=HALVES),
     ],
 )
@@ -218,7 +287,7 @@ def test_every_wrapper_is_run():
 @every_case
 def test_emulator_follows_the_definition(file, case):
     for seed in range(3):
-        gpu = emulated_gpu(90 if file == HOPPER else 86, 4, seed)
+        gpu = emulated_gpu(90 if file == HOPPER else case.arch, 4, seed)
         case.assert_same(case.run(gpu, file), case.expected)
 
 
@@ -227,4 +296,6 @@ def test_emulator_follows_the_definition(file, case):
 def test_emulator_agrees_with_the_gpu(file, case):
     if ("cuda-hopper" if file == HOPPER else "cuda-portable", "cuda") not in available():
         pytest.skip(f"no GPU here runs {file}")
+    if case.arch == 89 and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
     case.assert_same(case.run(emulated_gpu(90, 4, 0), file), case.run(_core.open_gpu(0), file, "cuda"))

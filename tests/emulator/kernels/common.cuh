@@ -27,6 +27,7 @@ struct Params {
 inline int warp() { return ptx::thread() / 32; }
 
 // Of panels with 128-byte rows and the 128-byte swizzle.
-inline u64 descriptor(const void* matrix, int panel_bytes) {
-  return 1ULL << 62 | u64(1024 / 16) << 32 | panel_bytes / 16 << 16 | (ptx::shared_address(matrix) & 0x3ffff) / 16;
+inline u64 descriptor(const void* matrix, int panel_bytes, int group_bytes = 1024) {
+  return 1ULL << 62 | u64(group_bytes / 16) << 32 | panel_bytes / 16 << 16 |
+         (ptx::shared_address(matrix) & 0x3ffff) / 16;
 }

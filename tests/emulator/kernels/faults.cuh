@@ -142,6 +142,57 @@ FOVEAL_KERNEL(pipeline, Params, 160, 1) {
   params.outputs<float>()[ptx::thread()] = d[0];
 }
 
+enum class Store { kNone, kNoProxyFence, kOneLaneFences, kEarlyWrite, kExitInFlight, kNegativeCorner };
+
+// A warp stages a box of 4 rows and stores it, twice.
+FOVEAL_KERNEL(store, Params, 32, 1) {
+  const auto fault = Store(params.input[0]);
+  const u32 box = ptx::shared_address(&ptx::shared_memory<char>());
+  for (int step = 0; step < 2; ++step) {
+    if (fault != Store::kEarlyWrite) ptx::wait_until_boxes_are_read();
+    ptx::store_matrices(box + 16 * ptx::lane(), {1, 2, 3, 4});
+    if (fault == Store::kOneLaneFences ? ptx::lane() == 0 : fault != Store::kNoProxyFence) ptx::publish_shared();
+    ptx::sync_warp();
+    ptx::store_box_once_per_warp(true, params.map, {0, 4 * step - (fault == Store::kNegativeCorner), 0, 0}, box);
+  }
+  if (fault != Store::kExitInFlight) ptx::wait_until_boxes_are_read();
+}
+
+enum class Bulk { kNone, kNoWait, kOddSize, kPastInput, kEarlyRead };
+
+// A warpgroup multiplies bytes that a bulk copy has brought.
+FOVEAL_KERNEL(bulk, Params, 128, 1) {
+  struct Shared {
+    alignas(1024) char rows[8 * 128];
+    ptx::Barrier full;
+  };
+  const auto fault = Bulk(params.input[0]);
+  auto& shared = ptx::shared_memory<Shared>();
+  if (ptx::thread() == 0) {
+    ptx::init_barrier(shared.full, 1), ptx::arrive_expecting(shared.full, 1024);
+    ptx::load_bytes(ptx::shared_address(shared.rows), params.input + (fault == Bulk::kPastInput ? 8000 : 0),
+                    fault == Bulk::kOddSize ? 1000 : 1024, shared.full);
+  }
+  ptx::sync_cta();
+  if (fault != Bulk::kNoWait) ptx::wait(shared.full, 0);
+  u32 d[64];
+  ptx::begin_products();
+  ptx::multiply_bytes<ptx::Bytes::kSigned>(d, descriptor(shared.rows, 0, 0), descriptor(shared.rows, 0, 0), false);
+  ptx::commit_products();
+  if (fault != Bulk::kEarlyRead) ptx::wait_products<0>();
+  params.output[ptx::thread()] = d[0];
+}
+
+enum class Fp8 { kPack, kWiden, kProduct };
+
+FOVEAL_KERNEL(fp8, Params, 32, 1) {
+  const auto use = Fp8(params.input[0]);
+  float c[4] = {};
+  if (use == Fp8::kPack) ptx::pack_e4m3(0, 0, 0, 0);
+  if (use == Fp8::kWiden) ptx::widen_e4m3(0);
+  if (use == Fp8::kProduct) ptx::mma<Element::kE4M3>(c, {}, {});
+}
+
 enum class Inbox { kNone, kNoClusterBarrier, kNoWait };
 
 FOVEAL_KERNEL(inbox, Params, 32, 1) {

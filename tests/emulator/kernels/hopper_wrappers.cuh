@@ -78,6 +78,7 @@ void two_products(const Params& params) {
   }
   ptx::commit_products();
   ptx::wait_products<0>();
+  ptx::arrive_once_per_warp(shared.empty, false);
   ptx::arrive_once_per_warp(shared.empty);
   FOVEAL_UNROLL
   for (int i = 0; i < 36; ++i) {
@@ -88,6 +89,85 @@ void two_products(const Params& params) {
 }
 FOVEAL_KERNEL(wgmma_float16, Params, 256, 1) { two_products<Element::kFloat16>(params); }
 FOVEAL_KERNEL(wgmma_bfloat16, Params, 256, 1) { two_products<Element::kBFloat16>(params); }
+
+// The input is a, [64, 128], and then b, [136, 128], in bytes and swizzled.
+struct ByteOperands {
+  alignas(1024) char a[64 * 128];
+  char b[136 * 128];
+  ptx::Barrier full;
+};
+
+inline ByteOperands& load_byte_operands(const Params& params) {
+  auto& shared = ptx::shared_memory<ByteOperands>();
+  if (ptx::thread() == 0) {
+    ptx::init_barrier(shared.full, 1), ptx::publish_barriers();
+    ptx::arrive_expecting(shared.full, sizeof shared.a + sizeof shared.b);
+    ptx::load_bytes(ptx::shared_address(shared.a), params.input, sizeof shared.a + sizeof shared.b, shared.full);
+  }
+  ptx::sync_cta();
+  ptx::wait(shared.full, 0);
+  return shared;
+}
+
+template <class T, int kCount>
+FOVEAL_INLINE void write_product(const Params& params, T (&d)[kCount]) {
+  ptx::commit_products();
+  ptx::wait_products<0>();
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const int row = warp() * 16 + ptx::lane() / 4 + i / 2 % 2 * 8;
+    ptx::pin(d[i]);
+    params.outputs<T>()[row * 2 * kCount + i / 4 * 8 + ptx::lane() % 4 * 2 + i % 2] = d[i];
+  }
+}
+
+// Writes a b[:128]^T. Unsigned bytes take the first 8 rows of b again and again.
+template <ptx::Bytes kType>
+void byte_product(const Params& params) {
+  const ByteOperands& shared = load_byte_operands(params);
+  const int group_bytes = kType == ptx::Bytes::kUnsigned ? 0 : 1024;
+  u32 d[64];
+  FOVEAL_UNROLL
+  for (u32& x : d) ptx::forget(x);
+  ptx::begin_products();
+  FOVEAL_UNROLL
+  for (int at = 0; at < 128; at += 32) {
+    ptx::multiply_bytes<kType>(d, descriptor(shared.a + at, 0), descriptor(shared.b + at, 0, group_bytes), at > 0);
+  }
+  write_product(params, d);
+}
+FOVEAL_KERNEL(wgmma_int8, Params, 128, 1) { byte_product<ptx::Bytes::kSigned>(params); }
+FOVEAL_KERNEL(wgmma_uint8, Params, 128, 1) { byte_product<ptx::Bytes::kUnsigned>(params); }
+FOVEAL_KERNEL(wgmma_float8_e4m3fn, Params, 128, 1) { byte_product<ptx::Bytes::kE4M3>(params); }
+
+// Writes a[:, :32] b[:, :32]^T.
+FOVEAL_KERNEL(wgmma_e4m3_registers, Params, 128, 1) {
+  const ByteOperands& shared = load_byte_operands(params);
+  const int row = warp() * 16 + ptx::lane() % 16;
+  uint4 a = ptx::load_matrices(ptx::shared_address(shared.a + row * 128 + (ptx::lane() / 16 ^ row % 8) * 16));
+  float d[68] = {};
+  ptx::pin(a.x), ptx::pin(a.y), ptx::pin(a.z), ptx::pin(a.w);
+  ptx::begin_products();
+  ptx::multiply_e4m3(d, a, descriptor(shared.b, 0), false);
+  write_product(params, d);
+}
+
+// The input is the fragments of a box of 16 rows. Each of three turns stages it anew, and two of them store it.
+FOVEAL_KERNEL(stored_boxes, Params, 32, 1) {
+  const u32 box = ptx::shared_address(&ptx::shared_memory<char>());
+  const int row = ptx::lane() % 16, corners[3][4] = {{0, 0, 0, 0}, {0, 4, 0, 0}, {64, 9, 0, 0}};
+  FOVEAL_UNROLL
+  for (int turn = 0; turn < 3; ++turn) {
+    for (int i = 0; i < 4; ++i) {
+      const int chunk = 2 * i + ptx::lane() / 16;
+      ptx::store_matrices(box + row * 128 + (chunk ^ row % 8) * 16, params.inputs<uint4>()[32 * i + ptx::lane()]);
+    }
+    ptx::publish_shared();
+    ptx::sync_warp();
+    ptx::store_box_once_per_warp(turn != 1, params.map, corners[turn], box);
+    ptx::wait_until_boxes_are_read();
+  }
+}
 
 // 384 threads start with 168 registers each.
 FOVEAL_KERNEL(registers, Params, 384, 1) {

@@ -1,4 +1,4 @@
-// Each wrapper that sm_80 has, in use. test_wrappers.py says what comes out.
+// Each wrapper that sm_80 or sm_89 has, in use. test_wrappers.py says what comes out.
 
 FOVEAL_KERNEL(identity, Params, 64, 1) {
   const int cta = (ptx::cta(2) * ptx::ctas(1) + ptx::cta(1)) * ptx::ctas() + ptx::cta();
@@ -95,6 +95,16 @@ void round_trip(const Params& params) {
 FOVEAL_KERNEL(round_float16, Params, 256, 1) { round_trip<Element::kFloat16>(params); }
 FOVEAL_KERNEL(round_bfloat16, Params, 256, 1) { round_trip<Element::kBFloat16>(params); }
 
+FOVEAL_KERNEL(round_positive, Params, 256, 1) {
+  const float2 x = params.inputs<float2>()[ptx::thread()];
+  params.output[ptx::thread()] = ptx::pack_positive(x.x, x.y);
+}
+
+FOVEAL_KERNEL(round_int8, Params, 256, 1) {
+  const auto [a, b, c, d] = params.inputs<float4>()[ptx::thread()];
+  params.output[ptx::thread()] = ptx::pack_int8(a, b, c, d);
+}
+
 // Lane n copies n % 17 of 16 bytes, in each of two groups. Odd lanes store the first, and all one word of the second.
 FOVEAL_KERNEL(copies, Params, 32, 1) {
   auto& shared = ptx::shared_memory<uint4[64]>();
@@ -128,10 +138,26 @@ void warp_product(const Params& params) {
   const u32 *a = params.input + 8 * g + t, *b = a + 128;
   const float* from = params.inputs<float>() + 192 + 8 * g + 2 * t;
   float c[4] = {from[0], from[1], from[64], from[65]};
-  ptx::mma<kType>(c, {a[0], a[64], a[4], a[68]}, {b[0], b[4]});
+  if constexpr (kType == Element::kInt8) {
+    int sums[4] = {int(c[0]), int(c[1]), int(c[2]), int(c[3])};
+    ptx::mma_int8(sums, {a[0], a[64], a[4], a[68]}, {b[0], b[4]});
+    c[0] = float(sums[0]), c[1] = float(sums[1]), c[2] = float(sums[2]), c[3] = float(sums[3]);
+  } else {
+    ptx::mma<kType>(c, {a[0], a[64], a[4], a[68]}, {b[0], b[4]});
+  }
   float* to = params.outputs<float>() + 8 * g + 2 * t;
   to[0] = c[0], to[1] = c[1], to[64] = c[2], to[65] = c[3];
 }
 FOVEAL_KERNEL(mma_float16, Params, 32, 1) { warp_product<Element::kFloat16>(params); }
 FOVEAL_KERNEL(mma_bfloat16, Params, 32, 1) { warp_product<Element::kBFloat16>(params); }
 FOVEAL_KERNEL(mma_float32, Params, 32, 1) { warp_product<Element::kFloat32>(params); }
+FOVEAL_KERNEL(mma_int8, Params, 32, 1) { warp_product<Element::kInt8>(params); }
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
+FOVEAL_KERNEL(round_float8_e4m3fn, Params, 256, 1) {
+  const auto [a, b, c, d] = params.inputs<float4>()[ptx::thread()];
+  params.outputs<uint2>()[ptx::thread()] = ptx::widen_e4m3(ptx::pack_e4m3(a, b, c, d));
+}
+
+FOVEAL_KERNEL(mma_float8_e4m3fn, Params, 32, 1) { warp_product<Element::kE4M3>(params); }
+#endif

@@ -69,6 +69,32 @@ float2 unpack(u32 pair) {
   return x;
 }
 
+// Four bytes, the first lowest, rounded to nearest and clamped to -128..127. A NaN gives zero.
+inline u32 pack_int8(float a, float b, float c, float d) {
+  u32 four;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;"
+      : "=&r"(four)
+      : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)), "r"(__float2int_rn(d)));
+  return four;
+}
+// The same in E4M3, clamped to 448. A NaN gives 0x7f. Needs sm_89.
+inline u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 four;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+// Four of E4M3 as two pairs of float16, exactly. Needs sm_89.
+inline uint2 widen_e4m3(u32 four) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(four));
+  return pairs;
+}
+
 // Keeps the front end from moving arithmetic on a register across a wait or a fence.
 inline void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 inline void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }

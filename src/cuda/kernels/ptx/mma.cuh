@@ -43,15 +43,25 @@ inline u32 transpose(u32 matrix) {
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
 
 // c[0..3] += a b, for 16 rows and 8 columns, over 32 bytes of depth. Of a float32 only the top 19 bits count (TF32).
+// E4M3 needs sm_89, where its sums keep only about 13 bits.
 template <Element kType>
 void mma(float* c, uint4 a, uint2 b) {
   if constexpr (kType == Element::kFloat16) {
     FOVEAL_MMA("m16n8k16", "f16");
   } else if constexpr (kType == Element::kBFloat16) {
     FOVEAL_MMA("m16n8k16", "bf16");
+  } else if constexpr (kType == Element::kE4M3) {
+    FOVEAL_MMA("m16n8k32", "e4m3");
   } else {
     FOVEAL_MMA("m16n8k8", "tf32");
   }
+}
+
+// The same for signed bytes, exactly.
+inline void mma_int8(int* c, uint4 a, uint2 b) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
 }  // namespace foveal::ptx

@@ -7,6 +7,7 @@ namespace foveal::emulator {
 
 [[gnu::const]] u32 round_pair(rules::Element type, float low, float high);
 [[gnu::const]] float widen(rules::Element type, u16 bits);
+[[gnu::const]] float value_of_e4m3(u8 bits);
 
 }  // namespace foveal::emulator
 
@@ -36,14 +37,20 @@ template <Element kType>
 u32 pack(float low, float high) {
   return emulator::round_pair(kType, low, high);
 }
+[[gnu::const]] u32 pack_positive(float low, float high);
 template <Element kType>
 float2 unpack(u32 pair) {
   return {emulator::widen(kType, u16(pair)), emulator::widen(kType, u16(pair >> 16))};
 }
 
+[[gnu::const]] u32 pack_int8(float a, float b, float c, float d);
+u32 pack_e4m3(float a, float b, float c, float d);
+uint2 widen_e4m3(u32 four);
+
 inline void pin(float&) {}
 inline void pin(u32&) {}
 inline void pin(const char*&) {}
 inline void forget(float& x) { x = __builtin_nanf(""); }
+inline void forget(u32& x) { x = 0x7fc00000; }
 
 }  // namespace foveal::ptx

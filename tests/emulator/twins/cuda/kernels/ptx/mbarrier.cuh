@@ -12,7 +12,7 @@ void publish_barriers();
 
 void arrive_expecting(Barrier& barrier, int bytes);
 inline void arrive(Barrier& barrier) { arrive_expecting(barrier, 0); }
-void arrive_once_per_warp(Barrier& barrier);
+void arrive_once_per_warp(Barrier& barrier, bool wanted = true);
 
 void wait(Barrier& barrier, int parity);
 

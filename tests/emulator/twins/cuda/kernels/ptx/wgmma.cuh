@@ -8,11 +8,12 @@ namespace foveal::emulator {
 // One thread's operands of a wgmma.
 struct ProductOperands {
   rules::Element type;
-  float* d;
+  float* d;  // with kInt8, the bits of integers
   int count;
   const uint4* a_registers;  // null if `a` describes it
   u64 a, b;
   bool b_rows_are_depth, add;
+  bool is_unsigned = false;
 };
 
 void start_product(ProductOperands operands);
@@ -40,6 +41,20 @@ void multiply_transposed(float (&d)[kCount], u64 a, u64 b, bool add) {
 template <Element kType, int kCount>
 void multiply(float (&d)[kCount], const uint4& a, u64 b, bool add) {
   emulator::start_product({kType, d, kCount, &a, 0, b, true, add});
+}
+
+enum class Bytes { kSigned, kUnsigned, kE4M3 };
+
+template <Bytes kType, int kCount>
+void multiply_bytes(u32 (&d)[kCount], u64 a, u64 b, bool add) {
+  static_assert(kCount == 64);
+  emulator::start_product({kType == Bytes::kE4M3 ? Element::kE4M3 : Element::kInt8, reinterpret_cast<float*>(d), kCount,
+                           nullptr, a, b, false, add, kType == Bytes::kUnsigned});
+}
+
+template <int kCount>
+void multiply_e4m3(float (&d)[kCount], const uint4& a, u64 b, bool add) {
+  emulator::start_product({Element::kE4M3, d, kCount, &a, 0, b, false, add});
 }
 
 }  // namespace foveal::ptx

@@ -35,14 +35,67 @@ void causal(Call& c) { c.options.mask.causal = Causal::kBottomRight; }
 void window(Call& c) { c.options.mask.window = {1023, 0}; }
 void bool_mask(Call& c) { c.options.mask.dense = c.tensor(kBool, {c.p.batch, 1, c.p.q_len, c.p.kv_len}); }
 void float_mask(Call& c) { c.options.mask.dense = c.tensor(c.p.dtype, {c.p.batch, 1, c.p.q_len, c.p.kv_len}); }
+void chunk(Call& c) { c.options.mask.chunk = 1024; }
+void prefix(Call& c) { c.options.mask.prefix_lengths = c.per_sequence(); }
+void sink_tokens(Call& c) { c.options.mask.sink_tokens = 4; }
+void block_sparse(Call& c) { c.options.mask.block_sparse = {.local_blocks = 16, .vertical_stride = 8, .head_step = 1}; }
+void block_map(Call& c) {
+  c.options.mask.block_map.keep = c.tensor(kBool, {1, c.p.heads, (c.p.q_len + 127) / 128, c.p.kv_len / 128});
+}
+void bits(Call& c) { c.options.mask.bits.words = c.tensor(kInt32, {c.p.batch, 1, c.p.q_len, c.p.kv_len / 32}); }
+void tensorrt_llm_bits(Call& c) {
+  const std::int64_t padded_rows = c.p.batch * ((c.p.q_len + 127) / 128 * 128);
+  c.options.mask.bits = {c.tensor(kInt32, {padded_rows, c.p.kv_len / 32}), BitMask::Layout::kTensorRtLlm};
+}
+void tree(Call& c) {
+  c.options.mask.tree = {c.tensor(kInt32, {c.p.batch, c.p.q_len, (c.p.q_len + 31) / 32}), c.per_token()};
+}
 
 void softcap(Call& c) { c.options.score.softcap = 50; }
 void sinks(Call& c) { c.options.score.sinks = c.tensor(kFloat32, {c.p.heads}); }
+void alibi(Call& c) { c.options.score.alibi.slopes = c.tensor(kFloat32, {c.p.heads}); }
+void bias_table(Call& c) {
+  c.options.score.relative_bias.table = c.tensor(c.p.dtype, {c.p.heads, c.p.kv_len, c.p.kv_len});
+}
+void bias_buckets(Call& c) { c.options.score.relative_bias = {c.tensor(kFloat32, {c.p.heads, 32}), 128}; }
 
 void neox(Call& c) { c.options.rope.table = c.tensor(kFloat32, {c.p.kv_len, c.p.dim / 2, 2}); }
 void gptj(Call& c) { c.options.rope = {c.tensor(kFloat32, {c.p.kv_len, c.p.dim / 2, 2}), Rope::Style::kGptj}; }
+void mrope(Call& c) {
+  neox(c);
+  c.options.rope.positions = c.tensor(kInt32, {3, c.p.batch, c.p.q_len});
+  c.options.rope.axes = c.tensor(kInt32, {c.p.dim / 2});
+}
+void qkv_bias(Call& c) {
+  c.options.inputs.q_bias = c.tensor(c.p.dtype, {c.p.heads, c.p.dim});
+  c.options.inputs.k_bias = c.tensor(c.p.dtype, {c.p.kv_heads, c.p.dim});
+  c.options.inputs.v_bias = c.tensor(c.p.dtype, {c.p.kv_heads, c.p.v_dim});
+}
+void qk_norm(Call& c) { c.options.inputs.q_norm = c.options.inputs.k_norm = c.tensor(kFloat32, {c.p.dim}); }
+void logn(Call& c) { c.options.inputs.logn = c.tensor(kFloat32, {c.p.kv_len}); }
 
 void mixed(Call& c) { c.options.sequences.q_lengths = c.per_sequence(); }
+void invariant(Call& c) { c.options.batch_invariant = true; }
+void ring(Call& c) { c.cache.ring = Ring{}; }
+void shift(Call& c) { c.cache.position_shift = true; }
+void beams(Call& c) { c.cache.beams = {c.tensor(kInt32, {c.p.batch / 4, 4, c.p.kv_len}), c.per_sequence()}; }
+void two_pools(Call& c) {
+  c.cache.v_page_table = c.like(c.cache.page_table);
+  c.cache.second_k = c.like(c.cache.k);
+  c.cache.second_v = c.like(c.cache.v);
+}
+void cross(Call& c) {
+  c.options.mask.causal = Causal::kNone;
+  c.tensors.k = c.tensor(c.p.dtype, {c.p.batch, 1500, c.p.kv_heads, c.p.dim});
+  c.tensors.v = c.like(c.tensors.k);
+}
+void latent(Call& c) {
+  c.options.rope = {.table = c.tensor(kFloat32, {c.p.kv_len, (c.p.dim - c.p.v_dim) / 2, 2}),
+                    .first_channel = c.p.v_dim};
+  c.cache.v = c.cache.k;
+  c.cache.v.shape[3] = c.p.v_dim;
+  c.tensors.v = {};
+}
 
 // ---- Problems ----
 
@@ -59,6 +112,7 @@ const Problem kProblems[] = {
     {.name = "head sizes 192 and 128", .kv_heads = 32, .dim = 192, .v_dim = 128, .features = {causal}},
     {.name = "head size 256, window, softcap", .dim = 256, .features = {window, softcap}},
     {.name = "head sizes 576 and 512", .dim = 576, .v_dim = 512, .features = {causal}},
+    {.name = "float32, head size 576", .dtype = kFloat32, .dim = 576},
     {.name = "unaligned rows", .dtype = kFloat16, .dim = 59, .v_dim = 21},
     {.name = "bool mask", .features = {bool_mask}},
     {.name = "float mask", .dtype = kFloat16, .dim = 64, .features = {float_mask}},
@@ -78,6 +132,29 @@ const Problem kProblems[] = {
     {.name = "decode, head sizes 576 and 512", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64},
     {.name = "merge", .storage = kPartials},
+
+    // A mixed batch with a cache reaches the prepare, prefill and decode kernels at once.
+    {.name = "with bias, norm, M-RoPE, logn", .storage = kPagedCache, .q_len = 512,
+     .features = {mixed, qkv_bias, qk_norm, mrope, logn}},
+    {.name = "with norm and RoPE, no cache", .dim = 64, .features = {qk_norm, mrope}},
+    {.name = "with ALiBi, two pools", .storage = kPagedCache, .q_len = 512, .features = {mixed, alibi, two_pools}},
+    {.name = "with a bias table, prefix", .dtype = kFloat16, .dim = 64,
+     .features = {mixed, causal, bias_table, prefix}},
+    {.name = "with chunks, invariant", .storage = kPagedCache, .q_len = 512, .features = {mixed, chunk, invariant}},
+    {.name = "with block-sparse", .features = {mixed, causal, block_sparse}},
+    {.name = "with a block map and bits", .features = {mixed, block_map, bits}},
+    {.name = "with TensorRT-LLM's bits", .dtype = kFloat16, .features = {mixed, tensorrt_llm_bits}},
+    {.name = "with a tree", .storage = kPagedCache, .q_len = 128, .features = {mixed, neox, tree}},
+    {.name = "with a ring, sink tokens, shift", .storage = kLinearCache, .q_len = 512,
+     .features = {mixed, neox, window, sink_tokens, ring, shift}},
+    {.name = "with one query, buckets, sparse", .storage = kPagedCache, .q_len = 1,
+     .features = {bias_buckets, block_sparse}},
+    {.name = "with one query, block map, bits", .q_len = 1, .features = {block_map, bits}},
+    {.name = "with beams", .storage = kLinearCache, .dtype = kFloat16, .q_len = 1, .features = {neox, beams}},
+    {.name = "with cross attention", .storage = kLinearCache, .dtype = kFloat16, .q_len = 1, .kv_heads = 32, .dim = 64,
+     .features = {cross}},
+    {.name = "with a latent cache", .storage = kPagedCache, .batch = 64, .q_len = 1, .heads = 16, .kv_heads = 1,
+     .dim = 576, .v_dim = 512, .page_size = 64, .features = {latent}},
 };
 // clang-format on
 

@@ -48,7 +48,7 @@ template <Element kElement>
 [[gnu::noinline]] Floats gather_elements(const char* from, i64 stride, int count) {
   constexpr int kBytes = rules::bytes_of(kElement);
   char adjacent[kLanes * kBytes] = {};
-  copy_strided<kBytes>(adjacent, kBytes, from, stride, count);
+  copy_strided<kBytes>(adjacent, kBytes, from, stride, min(count, kLanes));
   return load_elements<kElement>(adjacent);
 }
 
@@ -57,7 +57,7 @@ template <Element kElement>
   constexpr int kBytes = rules::bytes_of(kElement);
   char adjacent[kLanes * kBytes];
   store_elements<kElement>(adjacent, x);
-  copy_strided<kBytes>(to, stride, adjacent, kBytes, count);
+  copy_strided<kBytes>(to, stride, adjacent, kBytes, min(count, kLanes));
 }
 
 template <Element kElement>
@@ -66,7 +66,7 @@ FOVEAL_INLINE void read_row(const char* from, i64 stride, int count, float* to) 
   const int adjacent = stride == kBytes ? count / kLanes * kLanes : 0;
   for (int i = 0; i < adjacent; i += kLanes) store(to + i, load_elements<kElement>(from + i * kBytes));
   for (int i = adjacent; i < count; i += kLanes) {
-    store(to + i, gather_elements<kElement>(from + i * stride, stride, min(kLanes, count - i)));
+    store(to + i, gather_elements<kElement>(from + i * stride, stride, count - i));
   }
 }
 
@@ -76,7 +76,7 @@ FOVEAL_INLINE void write_row(const float* from, float factor, int count, char* t
   const int adjacent = stride == kBytes ? count / kLanes * kLanes : 0;
   for (int i = 0; i < adjacent; i += kLanes) store_elements<kElement>(to + i * kBytes, load(from + i) * factor);
   for (int i = adjacent; i < count; i += kLanes) {
-    scatter_elements<kElement>(to + i * stride, stride, min(kLanes, count - i), load(from + i) * factor);
+    scatter_elements<kElement>(to + i * stride, stride, count - i, load(from + i) * factor);
   }
 }
 

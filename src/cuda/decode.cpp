@@ -145,8 +145,8 @@ int balanced_shares(const GpuInfo& gpu, int columns, int sequences) {
 DecodeVariant with_invariant_ring(const DecodeVariant& variant, const GpuInfo& gpu, i64 ctas, int keys) {
   constexpr int kReservedBytes = 1024, kShortKeys = 2048;
   for (int per_sm = ctas <= gpu.sms ? 1 : keys > kShortKeys ? 2 : 3; per_sm > 1; --per_sm) {
-    if (const auto shallow = with_ring(variant, (gpu.shared_bytes + kReservedBytes) / per_sm - kReservedBytes))
-      return *shallow;
+    const int shared_bytes = (gpu.shared_bytes + kReservedBytes) / per_sm - kReservedBytes;
+    if (const auto shallow = with_ring(variant, shared_bytes)) return *shallow;
   }
   return with_ring(variant, gpu.shared_bytes).value();
 }
@@ -177,8 +177,9 @@ const char* decode_obstacle(const rules::Problem& p, const Target& target) {
     view.data = data;
     return aligned(view, 0);
   };
-  if (!has_wide_slices(p))
+  if (!has_wide_slices(p)) {
     return "head sizes and RoPE's must be multiples of 8, and tables, biases and norms aligned to 16 bytes";
+  }
   if (!aligned(p.q, p.dim) || !aligned(p.k, p.dim) || !aligned(p.new_k, p.dim) || !aligned(p.v, p.v_dim) ||
       !aligned(p.new_v, p.v_dim) || !aligned(p.out, p.v_dim) || !aligned_pool(p.k, p.cache.second_k) ||
       !aligned_pool(p.v, p.cache.second_v)) {
@@ -259,10 +260,9 @@ void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& r
                       .partials = runtime.workspace,
                       .problem = problem};
   const Gpu::Kernel kernel = kernel_of(runtime.gpu, plan.variant);
-  Launch launch = plan.launch;
-  for (u32& depth = launch.grid[2]; params.first_sequence < problem.batch;
-       params.first_sequence += static_cast<int>(depth) * plan.chunk) {
-    depth = min<u32>(depth, problem.batch - params.first_sequence);
+  const int sequences = static_cast<int>(plan.launch.grid[2]) * plan.chunk;  // all of them, unless features.invariant
+  for (Launch launch = plan.launch; params.first_sequence < problem.batch; params.first_sequence += sequences) {
+    launch.grid[2] = min<u32>(launch.grid[2], problem.batch - params.first_sequence);
     runtime.gpu.launch(kernel, launch, &params, runtime.stream);
   }
 }

@@ -18,7 +18,7 @@ FOVEAL_INLINE void attend_to_new_tokens(WarpAttention& attention, const rules::S
   for (int first = 0; first < kNewTiles; first += kTeams) {
     const int tile = first + kTeams - 1 - team();
     if (tile >= kNewTiles) return;
-    attention.attend(shared, shared.new_tile(tile), {s.first_new_key() + tile * kTileKeys, s.keys.end}, true);
+    attention.attend(shared, shared.new_tile(tile), {s.first_new_key() + tile * kTileKeys, s.keys.end}, /*mixed=*/true);
     sync_team();
   }
 }
@@ -51,8 +51,8 @@ FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedul
     FOVEAL_NO_UNROLL
     for (; step < stop; ++step, keys.begin += Schedule::kKeyStride) {
       const TileStream::Content content = stream.wait();
-      if (TileStream::has_keys(content))
-        attention.attend(shared, shared.stage(step), keys, content == TileStream::kMixedKeys);
+      const bool mixed = content == TileStream::kMixedKeys;
+      if (TileStream::has_keys(content)) attention.attend(shared, shared.stage(step), keys, mixed);
       missing |= content == TileStream::kMissing;
       sync_team();
       stream.request(schedule, step + kStages, shared.stage(step));

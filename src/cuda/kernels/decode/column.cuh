@@ -66,7 +66,8 @@ struct Column {
   }
 
   // rules::stored_row, with unsigned indices.
-  FOVEAL_INLINE char* stored_row(rules::Slot slot, bool is_v) const {
+  FOVEAL_INLINE char* stored_row(rules::Slot slot, rules::Half half) const {
+    const bool is_v = half == rules::Half::kValue;
     const rules::View pool = either(is_v, rules::pool_of(kFeatures, p, slot, rules::Half::kValue),
                                     rules::pool_of(kFeatures, p, slot, rules::Half::kKey));
     return row_of(pool, rules::page_in_pool(kFeatures, slot), slot.token, kv_head);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/kernels/decode.h"
-#include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/ptx/mbarrier.cuh"
+#include "cuda/kernels/transform.cuh"
 
 namespace foveal::cuda::decoding {
 
@@ -19,6 +19,9 @@ constexpr int kTileKeys = kDecodeTileKeys, kStepKeys = kVariant.step_keys();
 constexpr int kTileRows = kDecodeTileRows, kRowTiles = kVariant.row_tiles, kRows = kVariant.rows();
 constexpr int kStripes = kVariant.stripes, kCluster = kVariant.cluster();
 constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
+
+using RowTransform = Transform<kFeatures, kWidePairs>;
+using RowSlice = RowTransform::RowSlice;
 
 inline int warp() { return ptx::thread() >> 5; }
 inline int team() { return warp() / static_cast<u32>(kTeam); }

@@ -1,7 +1,7 @@
 // A sequence's new q, k and v: transformed, put in shared memory, and appended to the cache.
 #pragma once
 
-#include "cuda/kernels/decode/position_shift.cuh"
+#include "cuda/kernels/blank_rows.cuh"
 #include "cuda/kernels/decode/products.cuh"
 #include "cuda/kernels/decode/schedule.cuh"
 
@@ -65,6 +65,7 @@ class NewTokens {
 
     bool is_q() const { return part.operand == kQueries; }
     bool is_v() const { return kRowsPerToken == 2 && part.operand == kValues; }
+    rules::Half half() const { return is_v() ? rules::Half::kValue : rules::Half::kKey; }
     bool in_row() const { return 8 * part.slice < (is_v() ? kValueDim : kDim); }  // and not in its padding
   };
 
@@ -109,7 +110,7 @@ class NewTokens {
 
     if constexpr (kAppends) {
       const int place = min(rules::place_of(kFeatures, p, s, s.first_new_index() + task.token), p.kv_rows - 1);
-      x.slot = rules::slot_of(kFeatures, p, s.index, 0, place, task.is_v() ? rules::Half::kValue : rules::Half::kKey);
+      x.slot = rules::slot_of(kFeatures, p, s.index, 0, place, task.half());
     }
     return x;
   }
@@ -139,7 +140,7 @@ class NewTokens {
       return true;
     }
     if (column_.leads()) {
-      slice.store(column_.stored_row(x.slot, task.is_v()), kElementBytes, place,
+      slice.store(column_.stored_row(x.slot, task.half()), kElementBytes, place,
                   RowTransform::channels_of(p, task.part));
     }
     return false;

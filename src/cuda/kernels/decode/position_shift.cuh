@@ -3,12 +3,8 @@
 
 #include "cuda/kernels/blank_rows.cuh"
 #include "cuda/kernels/decode/column.cuh"
-#include "cuda/kernels/transform.cuh"
 
 namespace foveal::cuda::decoding {
-
-using RowTransform = Transform<kFeatures, kWidePairs>;
-using RowSlice = RowTransform::RowSlice;
 
 constexpr bool kShiftsKeys = kFeatures.shift && kFeatures.rope != rules::RopeStyle::kNone;
 

@@ -3,7 +3,9 @@
 // Both are transposed: keys or channels are the 16 side of mma.sync and rows its 8 side, so 8 rows leave nothing idle.
 // Of a 16 x 8 result, lane 4 g + t holds as element i the key or channel g + 8 (i / 2) of row 2 t + i % 2.
 //
-// The members of a team take turns at blocks of 16 channels, in both products.
+// The members of a team take turns at blocks of 16 channels, in both products. For 16 heads on a latent cache that is
+// 64 sums a thread, and 550 cycles of shared memory's bandwidth for a tile of 18 KB, of which an SM gets one every
+// 1,400.
 //
 // float32 keeps that layout but uses plain FMAs, which are exact, and fast enough for its doubled bytes.
 #pragma once
@@ -34,7 +36,7 @@ FOVEAL_INLINE void multiply_keys_on_tensor_cores(Scores& dots, const Keys& k, co
     const uint4 first = ptx::load_matrices(Keys::moved(k_address, 0, kBlockStride * i));
     const uint4 second = both ? ptx::load_matrices(Keys::moved(k_address, 0, kBlockStride * (i + 1))) : first;
     FOVEAL_UNROLL
-    for (int n = 0; n < kRowTiles; ++n) {
+    for (int n = 0; n < kRowTiles; ++n) {  // without `both`, half of this load lies past the rows and is not used
       const uint4 rows = ptx::load_matrices(Queries::moved(q_address, kTileRows * n, kBlockStride * i));
       ptx::mma<kType>(chains[0][n], first, {rows.x, rows.y});
       if (both) ptx::mma<kType>(chains[kChains - 1][n], second, {rows.z, rows.w});

@@ -114,9 +114,9 @@ class TileStream {
         const int lane = first_lane + (key + own) / kRunKeys, in_run = own % kRunKeys;
         const int page = ptx::shuffle(run_.slot.page, lane), token = ptx::shuffle(run_.slot.token, lane) + in_run;
         live = ptx::shuffle(run_.live, lane) >> in_run;
-        k = column_.stored_row({page, token}, false) + byte;
-        v = column_.stored_row({kFeatures.two_tables ? ptx::shuffle(run_.v_slot.page, lane) : page, token}, true) +
-            byte;
+        const int v_page = kFeatures.two_tables ? ptx::shuffle(run_.v_slot.page, lane) : page;
+        k = column_.stored_row({page, token}, rules::Half::kKey) + byte;
+        v = column_.stored_row({v_page, token}, rules::Half::kValue) + byte;
       } else {
         live >>= 4 * kTeam, k += 4 * kTeam * p.k.token, v += 4 * kTeam * p.v.token;
       }

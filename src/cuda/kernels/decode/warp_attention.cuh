@@ -50,7 +50,7 @@ class WarpAttention {
   // Makes every row's result NaN, whatever it is merged with.
   void spoil() {
     FOVEAL_UNROLL
-    for (auto& pair : rows_) pair[0].sum = pair[1].sum = ptx::as_float(0x7fc00000);
+    for (auto& pair : rows_) pair[0].sum = pair[1].sum = ptx::as_float(kNanBits);
   }
 
   FOVEAL_INLINE void save(int row_tile, PartialRow (&to)[kTileRows]) const {

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import foveal
 from foveal.__main__ import main as command_line
 
-ON_GPU = torch.cuda.is_available()
+ON_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 HEADS, KV_HEADS, DIM = (32, 8, 128) if ON_GPU else (9, 3, 64)
 PROMPT, BATCH, CONTEXT = (4096, 16, 4096) if ON_GPU else (1024, 4, 2048)
@@ -93,4 +93,4 @@ if __name__ == "__main__":
     prefill()
     decode()
     print(flush=True)
-    command_line(["generate"])
+    command_line(["generate", "--device", DEVICE])

@@ -31,9 +31,10 @@ def run(args: argparse.Namespace) -> int:
     dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     _quieten()
     try:
+        config = transformers.AutoConfig.from_pretrained(args.model)  # first: with no network it gives up soonest
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.model)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            args.model, dtype=dtype, attn_implementation="foveal"
+            args.model, config=config, dtype=dtype, attn_implementation="foveal"
         )
     except OSError as error:
         print(f"Could not load {args.model}: {str(error).splitlines()[0]}", file=sys.stderr)

@@ -47,3 +47,11 @@ EMULATED = [_on_emulator("cuda-portable"), _on_emulator("cuda-hopper")]
 def on(backends: list):
     """Runs a test on these backends, in place of the fixture's usual ones."""
     return pytest.mark.parametrize("backend", backends, indirect=True)
+
+
+def on_each_family(name: str, decode: list, prefill: list, also=()):
+    """Runs a test on the GPU backends with each of these values. The emulator, which is slow, runs decode only once."""
+    pairs = [(backend, value) for backend in (*also, *GPU, EMULATED[1]) for value in decode + prefill]
+    pairs += [(EMULATED[0], value) for value in prefill]
+    cases = [pytest.param(*each.values, value, id=f"{value}-{each.id}", marks=each.marks) for each, value in pairs]
+    return pytest.mark.parametrize(("backend", name), cases, indirect=["backend"])

@@ -241,6 +241,16 @@ def test_the_reference_takes_cuda_tensors(backend):
     assert_same_bits(cache.v, v)
 
 
+@on_one
+def test_a_latent_cache_stays_latent_on_the_reference(backend):
+    q, k, _ = operands(backend, 5, 5)
+    pages = torch.zeros_like(k)
+    with foveal.use_backend("reference"):
+        out = foveal.cached_attention(q, k, None, foveal.KVCache(pages, pages[..., :32], indices(backend, [0])))
+    assert_accurate(out, q, k, k[..., :32], causal=True)
+    assert_same_bits(pages, k)
+
+
 # A new process, whose first call of Foveal is inside a capture. It starts that call when it reads a line.
 FIRST_CALL = """
 import torch, foveal

@@ -4,70 +4,140 @@ import pytest
 import torch
 
 import foveal
-from backends import EMULATED, GPU, on
+from backends import EMULATED, GPU, on, on_each_family
 from oracle import assert_accurate, assert_all, assert_same_bits, indices, normal, operands
-
-pytestmark = on(GPU + EMULATED[1:])
 
 PAGE, WIDTH, BATCH = 16, 8, 3
 PAGES = BATCH * WIDTH
 
-# Each sets one entry for the middle sequence, which holds 20 tokens.
-FAULTS = {
-    "negative length": ("lengths", 1, -1, 1),
-    "length past the capacity": ("lengths", 1, PAGE * WIDTH, 1),
-    "largest length": ("lengths", 1, 2**31 - 1, 1),
-    "negative padding": ("left_padding", 1, -3, 1),
-    "negative page": ("page_table", (1, 0), -1, 2),
-    "page past the pool": ("page_table", (1, 0), PAGES, 2),
-    "bad page to append to": ("page_table", (1, 1), PAGES, 2),
-}
+STATUS = {"length": 1, "page": 2, "position": 4, "beam": 8}
+SECOND_POOL = -(2**31)
+
+both_phases = on_each_family("q_len", decode=[1], prefill=[70])
 
 
 def guarded_cache(backend):
-    """The pages of K and V lie in one pool, with a spare page on either side of each."""
-    pool = normal(backend, 2, PAGES + 2, PAGE, 2, 64)
+    """K, V and their second pools lie in one tensor, with a spare page on either side of each."""
+    pool = normal(backend, 4, PAGES + 2, PAGE, 2, 64)
     table = torch.arange(PAGES, dtype=torch.int32, device=backend.device).view(BATCH, WIDTH)
     lengths, padding = indices(backend, [5, 20, 9]), indices(backend, [0, 0, 0])
-    return pool, foveal.KVCache(*pool[:, 1:-1], lengths, page_table=table, left_padding=padding)
+    return pool, foveal.KVCache(*pool[:2, 1:-1], lengths, page_table=table, left_padding=padding)
 
 
-def assert_only_the_middle_fails(backend, q_len, spoil, status, rope=None):
-    q, k, v = operands(backend, q_len, q_len, batch=BATCH)
-    pool, cache = guarded_cache(backend)
-    good_pool, good_cache = guarded_cache(backend)
-    good_pool.copy_(pool)
-    expected = foveal.cached_attention(q, k, v, good_cache, rope=rope)
-    assert good_cache.status == 0
+def assert_only_the_middle_fails(pool, cache, q, entry, value, fault, *, rows=slice(None), **options):
+    """`entry` is one element of a tensor of the call. Once it is `value`, these rows of the middle sequence are NaN."""
 
-    spoil(cache)
-    out, lse = foveal.cached_attention(q, k, v, cache, rope=rope, return_lse=True)
-    assert cache.status == status
-    assert out[1].isnan().all()
-    assert lse[1].isnan().all()
+    def call():
+        return foveal.cached_attention(q, k, v, cache, **options, return_lse=True)
+
+    k, v, before, good_value = torch.randn_like(q), torch.randn_like(q), pool.clone(), entry.clone()
+    expected, good_pool = call()[0], pool.clone()
+    assert cache.status == 0
+
+    pool.copy_(before)
+    entry.fill_(value)
+    out, lse = call()
+    assert cache.status == STATUS[fault]
+    assert out[1, rows].isnan().all()
+    assert lse[1, :, rows].isnan().all()
     torch.testing.assert_close(out[::2], expected[::2], rtol=2**-7, atol=2**-7)  # the keys may be split elsewhere
     for others in slice(0, 1 + WIDTH), slice(1 + 2 * WIDTH, None):
         assert_same_bits(pool[:, others], good_pool[:, others])
 
-    cache.lengths, cache.page_table, cache.left_padding = good_cache.lengths, good_cache.page_table, None
-    assert foveal.cached_attention(q, k, v, cache, rope=rope).isfinite().all()
-    assert cache.status == status
+    entry.copy_(good_value)
+    assert_same_bits(call()[0], expected)
+    assert cache.status == STATUS[fault]
     assert cache.status.zero_() == cache.status == 0
 
 
-@pytest.mark.parametrize("q_len", [1, 70])
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_value_spoils_only_its_sequence(backend, fault, q_len):
-    name, index, value, status = FAULTS[fault]
-    assert_only_the_middle_fails(backend, q_len, lambda cache: getattr(cache, name)[index].fill_(value), status)
+def queries(backend, q_len):
+    return normal(backend, BATCH, q_len, 2, 64)
 
 
-@pytest.mark.parametrize("q_len", [1, 70])
-def test_a_position_past_the_rope_table(backend, q_len):
-    rope = foveal.Rope.from_config({"head_dim": 64, "rope_theta": 1e4}, positions=20 + q_len, device=backend.device)
-    assert_only_the_middle_fails(backend, q_len, lambda cache: cache.lengths[1].add_(1), 4, rope)
+def rope_of(backend, positions):
+    return foveal.Rope.from_config({"head_dim": 64, "rope_theta": 1e4}, positions=positions, device=backend.device)
 
 
+@both_phases
+@pytest.mark.parametrize(
+    ("name", "index", "value", "fault"),
+    [
+        ("lengths", 1, -1, "length"),
+        ("lengths", 1, PAGE * WIDTH, "length"),
+        ("lengths", 1, 2**31 - 1, "length"),
+        ("left_padding", 1, -3, "length"),
+        ("page_table", (1, 0), -1, "page"),
+        ("page_table", (1, 0), PAGES, "page"),
+        ("page_table", (1, 0), SECOND_POOL, "page"),  # there is none
+        ("page_table", (1, 1), PAGES, "page"),  # the page to append to
+    ],
+    ids=str,
+)
+def test_a_bad_length_or_page(backend, q_len, name, index, value, fault):
+    pool, cache = guarded_cache(backend)
+    assert_only_the_middle_fails(pool, cache, queries(backend, q_len), getattr(cache, name)[index], value, fault)
+
+
+@both_phases
+@pytest.mark.parametrize("value", [PAGES, SECOND_POOL + PAGES])
+def test_a_bad_page_in_the_table_of_v(backend, q_len, value):
+    pool, cache = guarded_cache(backend)
+    cache.second_k, cache.second_v = pool[2:, 1:-1]
+    cache.v_page_table = cache.page_table + SECOND_POOL
+    assert_only_the_middle_fails(pool, cache, queries(backend, q_len), cache.v_page_table[1, 0], value, "page")
+
+
+@both_phases
+def test_a_bad_page_of_a_ring(backend, q_len):
+    pool, cache = guarded_cache(backend)
+    cache.ring = foveal.Ring()
+    assert_only_the_middle_fails(pool, cache, queries(backend, q_len), cache.page_table[1, 0], -1, "page", window=100)
+
+
+@both_phases
+def test_a_length_past_the_rope_table(backend, q_len):
+    pool, cache = guarded_cache(backend)
+    rope = rope_of(backend, 20 + q_len)
+    assert_only_the_middle_fails(pool, cache, queries(backend, q_len), cache.lengths[1], 21, "position", rope=rope)
+
+
+@both_phases
+@pytest.mark.parametrize(("name", "value"), [("positions", -1), ("positions", 100), ("position_offsets", 2**31 - 1)])
+def test_a_position_outside_the_rope_table(backend, q_len, name, value):
+    positions, offsets = indices(backend, [list(range(1, 1 + q_len))] * BATCH), indices(backend, [0] * BATCH)
+    entry, rows = (positions[1, -1], -1) if name == "positions" else (offsets[1], slice(None))
+    options = {"rope": rope_of(backend, 100), "positions": positions, "position_offsets": offsets, "rows": rows}
+    assert_only_the_middle_fails(*guarded_cache(backend), queries(backend, q_len), entry, value, "position", **options)
+
+
+@both_phases
+def test_a_draft_deeper_than_its_tree(backend, q_len):
+    words, depths = indices(backend, [[[-1] * 3] * q_len] * BATCH), indices(backend, [[0] * q_len] * BATCH)
+    options = {"tree": foveal.Tree(words[..., : (q_len + 31) // 32], depths), "rope": rope_of(backend, 100), "rows": -1}
+    q = queries(backend, q_len)
+    assert_only_the_middle_fails(*guarded_cache(backend), q, depths[1, -1], q_len, "position", **options)
+
+
+@both_phases
+@pytest.mark.parametrize("value", [-1, BATCH])
+def test_a_bad_beam(backend, q_len, value):
+    pool, cache = guarded_cache(backend)
+    cache.lengths.fill_(20)
+    cache.beams = foveal.Beams(torch.randint(BATCH, (1, BATCH, PAGE * WIDTH), dtype=torch.int32, device=backend.device))
+    assert_only_the_middle_fails(pool, cache, queries(backend, q_len), cache.beams.indirection[0, 1, 7], value, "beam")
+
+
+@both_phases
+def test_a_call_with_no_cache_reports_to_its_stream(backend, q_len):
+    status = foveal.status(backend.device).zero_()
+    q, k, v = operands(backend, q_len, 40, batch=2)
+    out = foveal.attention(q, k, v, kv_lengths=indices(backend, [30, 41]))
+    assert_accurate(out[:1], q[:1], k[:1, :30], v[:1, :30])
+    assert out[1].isnan().all()
+    assert status == foveal.status(backend.device) == STATUS["length"]
+
+
+@on(GPU + EMULATED)
 def test_a_packed_sequence_is_longer_than_its_bound(backend):
     q, k, v = operands(backend, 200, 200)
     out = foveal.attention(q[0], k[0], v[0], q_offsets=indices(backend, [0, 70, 190]), max_q_len=100)[None]

@@ -79,11 +79,12 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
                           .aligned_inputs = has_aligned_inputs(p),
                           .aligned_output = has_aligned_rows(p.out, p.v_dim, element)};
   const int rows = variant.rows_are_heads ? p.group : tokens;
+  const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on
   PortableVariant best = variant;
   for (const PortableTiling& tiling : kTilings) {
     variant.tiling = tiling;
     variant.ctas_per_sm = resident_ctas(variant, gpu);
-    if (variant.ctas_per_sm == 0 || variant.accumulators() > variant.most_accumulators()) continue;
+    if (variant.ctas_per_sm == 0 || variant.accumulators() + reserve > variant.most_accumulators()) continue;
     if (element == rules::Element::kFloat32 && (tiling.blocks > 1 || tiling.keys > 32)) continue;
     if (tiling.rows() > 64 && rows <= 64) continue;
     if (variant.ctas_per_sm * tiling.warps > best.ctas_per_sm * best.tiling.warps) best = variant;

@@ -34,9 +34,11 @@ add_library(foveal STATIC
   src/core/validate.cpp
   src/core/validate_cache.cpp
   src/core/validate_options.cpp
+  src/core/validate_quantization.cpp
   src/core/values.cpp
   src/reference/elements.cpp
   src/reference/reference.cpp
+  src/reference/results.cpp
   src/reference/scores.cpp
   src/reference/sequence.cpp
   src/reference/tokens.cpp)

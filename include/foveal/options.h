@@ -15,8 +15,8 @@ namespace foveal {
 struct Tensors {
   Tensor q{};
   Tensor k{}, v{};  // in cached_attention the new tokens, however many, or absent to only read the cache
-  Tensor out{};
-  Tensor lse{};  // optional, float32: [B, H, S], or [H, T] if packed
+  Tensor out{};     // in q's dtype, or one that Quantization describes
+  Tensor lse{};     // optional, float32: [B, H, S], or [H, T] if packed
 };
 
 // Sequences of unequal length. Output rows that belong to no sequence become zero.
@@ -129,6 +129,26 @@ struct Score {
   RelativeBias relative_bias{};
 };
 
+// What the two matrix products may be rounded to. `explain` says what a call gets.
+enum class Precision {
+  kNative,    // q's dtype
+  kEightBit,  // INT8 for q and k and E4M3 for the weights and v, with scales that each call chooses
+  kFp8,       // the same with E4M3 for q and k
+};
+
+// q, k and v may all be E4M3, and `out` is then float16 or bfloat16. Any call's `out` may also be E4M3, or NVFP4:
+// kFloat4E2M1x2, with a last axis of Dv / 2. An absent scale is 1.
+struct Quantization {
+  Precision precision = Precision::kNative;
+  Tensor q_scale{}, k_scale{}, v_scale{};  // float32; broadcast to [B, heads]. An E4M3 input is multiplied by its own.
+  Tensor out_scale{};                      // float32 [1]: multiplies an E4M3 or NVFP4 result before it is rounded
+
+  // NVFP4's scale for each 16 channels, which the call writes: E4M3 [round_up(tokens, 128), round_up(H Dv / 16, 4)],
+  // contiguous, in tiles as Blackwell's tensor cores read them.
+  Tensor out_block_scales{};
+  std::int64_t first_out_token = 0;  // the token of out_block_scales that belongs to the first row of `out`
+};
+
 struct Options {
   Sequences sequences{};
   Mask mask{};
@@ -136,6 +156,7 @@ struct Options {
   Rope rope{};
   Inputs inputs{};
   bool batch_invariant = false;  // a sequence's bits depend on neither the other sequences nor the cache's layout
+  Quantization quantization{};
 };
 
 // The token at position j, past the s sink tokens, lies in slot start + (j - s) % size.
@@ -165,6 +186,10 @@ struct KVCache {
   std::optional<Ring> ring{};     // the cache is cyclic
   bool position_shift = false;    // keys are stored unrotated, and a key's position is its rank among those seen
   Beams beams{};
+
+  // k and v may both be E4M3 or INT8. A stored value then stands for itself times its scale: float32 [1] or [Hkv],
+  // positive, and 1 if absent. A latent cache has only k_scale.
+  Tensor k_scale{}, v_scale{};
 };
 
 }  // namespace foveal

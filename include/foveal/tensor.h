@@ -13,7 +13,10 @@ enum class DType {
   kFloat32,
   kFloat64,  // the reference backend only
   kInt32,
-  kBool,  // one byte; any value but zero is true
+  kBool,        // one byte; any value but zero is true
+  kFloat8E4M3,  // with no infinities, and finite up to 448
+  kInt8,
+  kFloat4E2M1x2,  // an element is a byte of two channels, the even one in its low half
 };
 
 struct Device {

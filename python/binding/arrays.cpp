@@ -43,6 +43,7 @@ const ExchangeTable* exchange_table(nb::handle array) {
 
 std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
+  constexpr Code kFloat8E4M3{10}, kFloat4E2M1{17};  // from DLPack 1.1
   const auto is = [&](Code code, int bits) { return Code{dtype.code} == code && dtype.bits == bits; };
   if (is(Code::Bfloat, 16)) return DType::kBFloat16;
   if (is(Code::Float, 16)) return DType::kFloat16;
@@ -50,6 +51,9 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   if (is(Code::Float, 64)) return DType::kFloat64;
   if (is(Code::Int, 32)) return DType::kInt32;
   if (is(Code::Bool, 8)) return DType::kBool;
+  if (is(Code::Int, 8)) return DType::kInt8;
+  if (is(kFloat8E4M3, 8)) return DType::kFloat8E4M3;
+  if (is(kFloat4E2M1, 4) && dtype.lanes == 2) return DType::kFloat4E2M1x2;
   return std::nullopt;
 }
 
@@ -73,9 +77,10 @@ std::string attribute(nb::handle array, const char* name) {
 Tensor to_tensor(const dltensor& view, nb::handle array, std::string_view name) {
   const std::optional<DType> dtype = dtype_of(view.dtype);
   if (!dtype) {
-    throw TypeError(std::string(name) + " has dtype " + attribute(array, "dtype") +
-                    "; use float16, bfloat16 or float32 for values, bool for a mask, int32 for packed bits, "
-                    "and int32 or int64 for indices");
+    throw TypeError(
+        std::string(name) + " has dtype " + attribute(array, "dtype") +
+        "; use float16, bfloat16 or float32 for values, float8_e4m3fn (or int8, in a cache) for those of 8 bits, "
+        "bool for a mask, int32 for packed bits, and int32 or int64 for indices");
   }
   const std::optional<Device> device = device_of(view.device);
   if (!device) {

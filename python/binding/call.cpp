@@ -141,13 +141,23 @@ Inputs read_inputs(Given& given) {
           .logn = given.input("logn")};
 }
 
+Quantization read_quantization(Given& given) {
+  return {.precision = given.choice<Precision>("precision").value_or(Precision::kNative),
+          .q_scale = given.input("qkv_scales.q"),
+          .k_scale = given.input("qkv_scales.k"),
+          .v_scale = given.input("qkv_scales.v"),
+          .out_scale = given.input("out_scale"),
+          .out_block_scales = given.tensor("out_block_scales", true)};
+}
+
 Options read_options(Given& given) {
   return {.sequences = read_sequences(given),
           .mask = read_mask(given),
           .score = read_score(given),
           .rope = read_rope(given),
           .inputs = read_inputs(given),
-          .batch_invariant = given.flag("batch_invariant")};
+          .batch_invariant = given.flag("batch_invariant"),
+          .quantization = read_quantization(given)};
 }
 
 std::optional<Ring> read_ring(Given& given) {
@@ -170,7 +180,9 @@ std::optional<KVCache> read_cache(Given& given, bool appends) {
                  .ring = read_ring(given),
                  .position_shift = given.flag("cache.position_shift"),
                  .beams = {.indirection = given.input("cache.beams.indirection"),
-                           .prompt_lengths = given.input("cache.beams.prompt_lengths")}};
+                           .prompt_lengths = given.input("cache.beams.prompt_lengths")},
+                 .k_scale = given.input("cache.k_scale"),
+                 .v_scale = given.input("cache.v_scale")};
 }
 
 }  // namespace

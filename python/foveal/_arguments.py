@@ -5,6 +5,9 @@ from typing import Any, TypeAlias
 Array: TypeAlias = Any
 """A torch tensor or a NumPy array."""
 
+Scale: TypeAlias = Array | float
+"""A float32 array, or a number."""
+
 Options: TypeAlias = dict[str, Any]
 """The options that a call gives, and its cache: arrays and numbers, by flat names such as "rope.table"."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from foveal import _core
-from foveal._arguments import Array, check_positive
+from foveal._arguments import Array, Scale, check_positive
 from foveal._cache import KVCache
 from foveal._flatten import flatten
 from foveal._frameworks import framework_of
@@ -14,6 +14,7 @@ from foveal._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, Relat
 from foveal._rope import Rope
 
 Causal: TypeAlias = bool | Literal["bottom_right", "top_left"]
+Precision: TypeAlias = Literal["8bit", "fp8"]
 Window: TypeAlias = int | tuple[int | None, int | None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -84,6 +85,10 @@ def attention(
     bit_mask: BitMask | None = None,
     tree: Tree | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
+    qkv_scales: tuple[Scale | None, Scale | None, Scale | None] | None = None,
+    out_dtype: Any = None,
+    out_scale: Scale | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -114,11 +119,18 @@ def attention(
         sink_tokens: this many first keys stay in sight of a window, and count toward it.
         block_sparse, block_map, bit_mask, tree: more masks. A query sees a key only if every given mask shows it.
         batch_invariant: a sequence's bits depend on neither the other sequences nor the layout of the cache.
+        precision: lets the products run in 8 bits, with scales that each call chooses. "8bit" has INT8 for q and k and
+            FP8 for v, and "fp8" has FP8 for all. `explain` says what a call gets.
+        qkv_scales: what q, k and v are multiplied by if they are float8_e4m3fn. Each broadcasts to [B, heads].
+        out_dtype: q's by default, or bfloat16 if q has 8 bits, when float16 works too. Any call takes
+            torch.float8_e4m3fn, and torch.float4_e2m1fn_x2 for NVFP4.
+        out_scale: multiplies a result of 8 or 4 bits before it is rounded.
         return_lse: also returns the natural log-sum-exp, as float32 [B, H, Sq], or [H, T] if packed.
         out: where to write the result; with `return_lse`, a pair (out, lse).
 
     Returns:
         `out`, shaped like q but with v's head size, or (out, lse). A row that sees no key is zero.
+        An NVFP4 `out` is itself a pair (codes, block_scales).
     """
 
 
@@ -160,6 +172,9 @@ def cached_attention(
     bit_mask: BitMask | None = None,
     tree: Tree | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
+    out_dtype: Any = None,
+    out_scale: Scale | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from foveal._arguments import Array
+from foveal._arguments import Array, Scale
 from foveal._frameworks import framework_of
 
 
@@ -48,6 +48,8 @@ class KVCache:
         ring: makes the cache cyclic.
         position_shift: keys are stored unrotated, and a key's position is its rank among those seen (StreamingLLM).
         beams: which beam holds each stored token.
+        k_scale, v_scale: if k and v are float8_e4m3fn or int8, a stored value stands for itself times its scale, which
+            is positive: a number, or float32 [1] or [Hkv]. A latent cache has only `k_scale`.
 
     Calls on one KVCache must not overlap on different streams. Several may view the same memory.
     """
@@ -65,9 +67,14 @@ class KVCache:
     ring: Ring | None = None
     position_shift: bool = False
     beams: Beams | None = None
+    k_scale: Scale | None = None
+    v_scale: Scale | None = None
 
     def __post_init__(self) -> None:
-        self._state = framework_of(self.k, "k").new_state(self.k)
+        framework = framework_of(self.k, "k")
+        self._state = framework.new_state(self.k)
+        self.k_scale = framework.as_scale(self.k_scale, self.k)
+        self.v_scale = framework.as_scale(self.v_scale, self.k)
 
     @property
     def status(self) -> Array:

@@ -16,6 +16,8 @@ from foveal._rope import Rope
 # Adds a value, which is not None, to the options under a name.
 _Adder: TypeAlias = Callable[[Options, str, Any, ModuleType], None]
 
+_SCALES = ("qkv_scales.q", "qkv_scales.k", "qkv_scales.v", "out_scale", "cache.k_scale", "cache.v_scale")
+
 
 def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: ModuleType) -> Options:
     options: Options = {}
@@ -29,6 +31,9 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: M
     if cache is not None:
         _ADDERS["cache"](options, "cache", cache, framework)
         options["state"] = cache._state
+    for name in _SCALES:
+        if name in options:
+            options[name] = framework.as_scale(options[name], q)
     if "rope.table" in options:
         framework.move_beside(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
     if "alibi.slopes" in options:
@@ -44,7 +49,7 @@ def _weights(options: Options, name: str, value: Array, framework: ModuleType) -
     options[name] = framework.as_float32(value)
 
 
-def _choice(*names: str) -> _Adder:
+def _choice(*names: str | None) -> _Adder:
     """`names` are in the order of the C++ enum."""
 
     def add(options: Options, name: str, value: str, framework: ModuleType) -> None:
@@ -75,10 +80,15 @@ def _window(options: Options, name: str, value: Any, framework: ModuleType) -> N
         options["window.left"], options["window.right"] = value - 1, 0
 
 
-def _qkv_bias(options: Options, name: str, value: Any, framework: ModuleType) -> None:
-    if not isinstance(value, (tuple, list)) or len(value) != 3:
-        raise TypeError(f"qkv_bias is a {type(value).__name__}; pass three biases (q, k, v), of which any may be None")
-    _add_parts(options, ("qkv_bias.q", "qkv_bias.k", "qkv_bias.v"), value)
+def _qkv(plural: str) -> _Adder:
+    def add(options: Options, name: str, value: Any, framework: ModuleType) -> None:
+        if not isinstance(value, (tuple, list)) or len(value) != 3:
+            raise TypeError(
+                f"{name} is a {type(value).__name__}; pass three {plural} (q, k, v), of which any may be None"
+            )
+        _add_parts(options, (f"{name}.q", f"{name}.k", f"{name}.v"), value)
+
+    return add
 
 
 def _add_parts(options: Options, names: tuple[str, ...], parts: Any) -> None:
@@ -120,7 +130,7 @@ _ADDERS: dict[str, _Adder] = {
     "kv_offsets": _indices,
     "q_lengths": _indices,
     "kv_lengths": _indices,
-    "qkv_bias": _qkv_bias,
+    "qkv_bias": _qkv("biases"),
     "qk_norm": _group("qk_norm", QKNorm, q=_weights, k=_weights),
     "rope": _group("rope", Rope, style=_choice("neox", "gptj"), axes=_indices),
     "positions": _indices,
@@ -136,6 +146,8 @@ _ADDERS: dict[str, _Adder] = {
     "block_map": _group("block_map", BlockMap),
     "bit_mask": _group("bit_mask", BitMask, layout=_choice("rows", "tensorrt_llm"), first_rows=_indices),
     "tree": _group("tree", Tree, depths=_indices),
+    "precision": _choice(None, "8bit", "fp8"),
+    "qkv_scales": _qkv("scales"),
     "cache": _group(
         "cache",
         KVCache,

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _backend, _core
-from foveal._arguments import CACHE_POOLS, Options, lse_shape, out_shape
+from foveal import _backend, _core, _results
+from foveal._arguments import CACHE_POOLS, Options, lse_shape
 
 _stream_states: dict[tuple[int, int], Tensor] = {}
 
@@ -75,16 +75,6 @@ def _to_host(arguments: Any, device: torch.device) -> Any:
     return copy(arguments)
 
 
-def new_results(
-    q: Tensor, v: Tensor | None, options: Options, return_lse: bool, out: Tensor | None, lse: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    if out is None:
-        out = q.new_empty(size=out_shape(q, v, options))  # torch parses a keyword faster
-    if lse is None and return_lse:
-        lse = q.new_empty(lse_shape(q), dtype=torch.float32)
-    return out, lse
-
-
 def attend(
     q: Tensor,
     k: Tensor | None,
@@ -95,7 +85,7 @@ def attend(
     lse: Tensor | None,
     keep_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    out, lse = new_results(q, v, options, return_lse, out, lse)
+    out, lse = _results.allocate(q, v, options, return_lse, out, lse)
     backend = _backend.chosen.get()
     device = _device_index(q)
     if device < 0 and backend < _backend.CUDA_PORTABLE:
@@ -115,12 +105,11 @@ def _attend_on_host(
 ) -> None:
     host_q, host_k, host_v, host_out, host_lse, host_options = _to_host((q, k, v, out, lse, options), q.device)
     _core.attend(host_q, host_k, host_v, host_out, host_lse, host_options, _backend.REFERENCE, 0, None)
-    out.copy_(host_out)
+    _results.deliver(host_out, out)
     if lse is not None:
         lse.copy_(host_lse)
-    if k is not None:
-        for name in options.keys() & CACHE_POOLS:
-            options[name].copy_(host_options[name])
+    for name in options.keys() & ("out_block_scales", *(() if k is None else CACHE_POOLS)):
+        options[name].copy_(host_options[name])
 
 
 def explain(
@@ -132,7 +121,7 @@ def explain(
     out: Tensor | None,
     lse: Tensor | None,
 ) -> str:
-    out, lse = new_results(q, v, options, return_lse, out, lse)
+    out, lse = _results.allocate(q, v, options, return_lse, _results.take_target(out, options), lse)
     backend = _backend.chosen.get()
     arguments = (q, k, v, out, lse, options)
     if backend == _backend.REFERENCE and q.is_cuda:

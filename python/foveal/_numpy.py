@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from foveal import _backend, _core
-from foveal._arguments import INDEX_BOUNDS, Array, Options, lse_shape, out_shape
+from foveal._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
 
 
 def as_int32(indices: Array | None) -> Array | None:
@@ -18,6 +18,10 @@ def as_float32(values: Array | None) -> Array | None:
     if isinstance(values, np.ndarray) and values.dtype == np.float16:
         return values.astype(np.float32)
     return values
+
+
+def as_scale(scale: Scale | None, like: Array) -> Array | None:
+    return np.full(1, scale, np.float32) if isinstance(scale, int | float | np.floating) else as_float32(scale)
 
 
 def new_state(like: Array) -> Array:
@@ -35,8 +39,11 @@ def move_beside(q: Array, options: Options, names: tuple[str, ...], copies: dict
 def _results(
     q: Array, v: Array | None, options: Options, return_lse: bool, out: Array | None, lse: Array | None
 ) -> tuple[Array, Array | None]:
+    dtype = options.pop("out_dtype", q.dtype)
+    if dtype is not q.dtype and dtype != q.dtype:
+        raise TypeError(f"out_dtype is {dtype!r}; NumPy has no 8-bit floats, so leave it out, or pass torch tensors")
     if out is None:
-        out = np.empty(out_shape(q, v, options), q.dtype)
+        out = np.empty(out_shape(q, v, options), dtype)
     if lse is None and return_lse:
         lse = np.empty(lse_shape(q), np.float32)
     return out, lse

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _launch
+from foveal import _launch, _results
 from foveal._arguments import CACHE_POOLS, Options, lse_shape
 
-_Results = tuple[Tensor, Tensor]
+_Results = tuple[Tensor, ...]  # out, the LSE and, from attention, block scales. One that a call lacks is empty.
 
 # Only the options that a call gives travel, so a new one changes no schema, and exported programs stay valid. `names`
 # lists those of the tensors, of the integers and of the reals, in this order.
@@ -18,6 +18,8 @@ _OPTIONS = "str names, Tensor[] tensors, SymInt[] integers, float[] reals"
 # These are mutated and never returned, so that Inductor keeps them in place.
 _MUTATED = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? second_k, Tensor(d!)? second_v, Tensor(e!) state"
 _MUTATED_NAMES = (*CACHE_POOLS, "state")
+
+_RETURNED = "(Tensor out, Tensor lse, Tensor block_scales)"
 
 _library = torch.library.Library("foveal", "DEF")
 
@@ -45,11 +47,13 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[[], _Results], *inputs: Tensor) -> _Results:
         ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        return run()
+        results = run()
+        ctx.mark_non_differentiable(*results[2:])
+        return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(_gradient(*gradients, shape, dtype) for shape, dtype in ctx.inputs)
+        return None, *(_gradient(*gradients[:2], shape, dtype) for shape, dtype in ctx.inputs)
 
 
 def _define_forward_only(schema: str, real: Callable[..., _Results], fake: Callable[..., _Results]) -> Any:
@@ -80,6 +84,8 @@ def _pack(options: Options) -> tuple[str, list[Tensor], list[int], list[float]]:
         if isinstance(value, Tensor):
             if name not in _MUTATED_NAMES:
                 tensors[name] = value
+        elif name == "out_dtype":
+            integers[name] = _results.OUT_DTYPES.index(value)
         elif isinstance(value, (float, torch.SymFloat)):
             reals[name] = value
         else:
@@ -89,37 +95,42 @@ def _pack(options: Options) -> tuple[str, list[Tensor], list[int], list[float]]:
 
 
 def _unpack(names: str, tensors: list[Tensor], integers: list[int], reals: list[float], *mutated: Any) -> Options:
-    options = dict(zip(names.split(), (*tensors, *integers, *reals), strict=True))
+    options: Options = dict(zip(names.split(), (*tensors, *integers, *reals), strict=True))
+    if "out_dtype" in options:
+        options["out_dtype"] = _results.OUT_DTYPES[options["out_dtype"]]
     return options | {name: x for name, x in zip(_MUTATED_NAMES, mutated, strict=False) if x is not None}
 
 
-def _both(out: Tensor, lse: Tensor | None) -> _Results:
-    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+def _all(out: Tensor, lse: Tensor | None, options: Options) -> _Results:
+    optional = (lse, options.get("out_block_scales"))
+    return out, *(out.new_empty(0, dtype=torch.float32) if x is None else x for x in optional)
 
 
 def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
+    options = _unpack(*fields)
     # Inductor warms a CUDA graph up inside the graph's memory pool, where no tensor may outlive the call.
-    return _both(*_launch.attend(q, k, v, _unpack(*fields), return_lse, None, None, keep_state=False))
+    return _all(*_launch.attend(q, k, v, options, return_lse, None, None, keep_state=False), options)
 
 
 def _fake_attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
-    return _both(*_launch.new_results(q, v, _unpack(*fields), return_lse, None, None))
+    options = _unpack(*fields)
+    return _all(*_results.allocate(q, v, options, return_lse, None, None), options)
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> _Results:
     return _launch.merge(outs, lses, *_fake_merge(outs, lses, dtype))
 
 
-def _fake_merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> _Results:
+def _fake_merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     first = outs[0]
     return first.new_empty(first.shape, dtype=dtype), first.new_empty(lse_shape(first), dtype=torch.float32)
 
 
 attention = _define_forward_only(
-    f"attention(Tensor q, Tensor k, Tensor v, bool return_lse, {_OPTIONS}) -> (Tensor, Tensor)", _attend, _fake_attend
+    f"attention(Tensor q, Tensor k, Tensor v, bool return_lse, {_OPTIONS}) -> {_RETURNED}", _attend, _fake_attend
 )
 cached_attention = _define_forward_only(
-    f"cached_attention(Tensor q, Tensor? k, Tensor? v, bool return_lse, {_OPTIONS}, {_MUTATED}) -> (Tensor, Tensor)",
+    f"cached_attention(Tensor q, Tensor? k, Tensor? v, bool return_lse, {_OPTIONS}, {_MUTATED}) -> {_RETURNED}",
     _attend,
     _fake_attend,
 )

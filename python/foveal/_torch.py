@@ -11,11 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from foveal import _launch, _ops
-from foveal._arguments import INDEX_BOUNDS, Array, Options, lse_shape, out_shape
+from foveal import _launch, _ops, _results
+from foveal._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
 from foveal._launch import explain, new_state
+from foveal._results import FP8, NVFP4, deliver
 
-__all__ = ["as_float32", "as_int32", "attend", "explain", "merge", "move_beside", "new_accumulator", "new_state"]
+__all__ = [
+    "as_float32",
+    "as_int32",
+    "as_scale",
+    "attend",
+    "explain",
+    "merge",
+    "move_beside",
+    "new_accumulator",
+    "new_state",
+]
 
 
 def as_int32(indices: Array | None) -> Array | None:
@@ -28,6 +39,10 @@ def as_float32(values: Array | None) -> Array | None:
     if isinstance(values, Tensor) and values.dtype in (torch.float16, torch.bfloat16):
         return values.float()
     return values
+
+
+def as_scale(scale: Scale | None, like: Tensor) -> Array | None:
+    return like.new_full((1,), scale, dtype=torch.float32) if isinstance(scale, (int, float)) else as_float32(scale)
 
 
 def new_accumulator(like: Tensor) -> Tensor:
@@ -81,11 +96,24 @@ def _check_target(target: Tensor | None, name: str, shape: tuple[int, ...], dtyp
         )
 
 
-def _deliver(result: Tensor, target: Tensor | None) -> Tensor:
-    return result if target is None else target.copy_(result)
-
-
 def attend(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    options: Options,
+    return_lse: bool,
+    out: Array | None,
+    lse: Tensor | None,
+) -> tuple[Array, Tensor | None]:
+    if out is not None or "out_dtype" in options:
+        out = _results.take_target(out, options)
+    if _is_observed((q, k, v, *options.values())) or q.is_meta:
+        return _attend_by_op(q, k, v, options, return_lse, out, lse)
+    out, lse = _launch.attend(q, k, v, options, return_lse, out, lse, keep_state=True)
+    return (out, options["out_block_scales"]) if "out_block_scales" in options else out, lse
+
+
+def _attend_by_op(
     q: Tensor,
     k: Tensor | None,
     v: Tensor | None,
@@ -93,13 +121,18 @@ def attend(
     return_lse: bool,
     out: Tensor | None,
     lse: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    if not (_is_observed((q, k, v, *options.values())) or q.is_meta):
-        return _launch.attend(q, k, v, options, return_lse, out, lse, keep_state=True)
-    _check_target(out, "out", out_shape(q, v, options), q.dtype, q)
+) -> tuple[Array, Tensor | None]:
+    block_scales = options.pop("out_block_scales", None)
+    if out is not None:
+        if q.dtype == FP8 or out.dtype in (FP8, NVFP4):
+            options["out_dtype"] = out.dtype
+        shape, dtype = out_shape(q, v, options), options.get("out_dtype", q.dtype)
+        _check_target(out, "out", _results.codes_shape(shape, dtype), dtype, q)
+        _check_target(block_scales, "out_block_scales", _results.block_scales_shape(shape), FP8, q)
     _check_target(lse, "lse", lse_shape(q), torch.float32, q)
     results = _ops.attend(q, k, v, options, return_lse)
-    return _deliver(results[0], out), _deliver(results[1], lse) if return_lse else None
+    out, lse = deliver(results[0], out), deliver(results[1], lse) if return_lse else None
+    return (out, deliver(results[2], block_scales)) if out.dtype == NVFP4 else out, lse
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -110,4 +143,4 @@ def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tenso
     _check_target(out, "out", first.shape, dtype, first)
     _check_target(lse, "lse", lse_shape(first), torch.float32, first)
     results = _ops.merge(outs, lses, dtype)
-    return _deliver(results[0], out), _deliver(results[1], lse)
+    return deliver(results[0], out), deliver(results[1], lse)

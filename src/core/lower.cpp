@@ -28,6 +28,12 @@ Element element_of(DType dtype) {
       return Element::kFloat32;
     case DType::kBool:
       return Element::kBool;
+    case DType::kFloat8E4M3:
+      return Element::kE4M3;
+    case DType::kInt8:
+      return Element::kInt8;
+    case DType::kFloat4E2M1x2:
+      return Element::kNvfp4;
     default:
       return Element::kNone;
   }
@@ -79,6 +85,7 @@ rules::TokenIndices token_indices_of(const Tensor& tensor, bool packed) {
 
 View scores_view(const Tensor& mask) { return view_of(mask, -4, -2, -3, -1); }
 View heads_view(const Tensor& tensor) { return view_of(tensor, kNoAxis, kNoAxis, kHeadAxis, kChannelAxis); }
+View per_head_view(const Tensor& tensor) { return view_of(tensor, -2, kNoAxis, -1, kNoAxis); }
 
 // An empty mask limits every sequence to no scores, and kernels must not read it.
 bool has_entries(const Tensor& mask) { return mask && !is_empty(mask); }
@@ -87,9 +94,14 @@ int at_most_max_tokens(std::optional<std::int64_t> count) {
   return int(min<i64>(count.value_or(kMaxTokens), kMaxTokens));
 }
 
+DType working_dtype(const Tensors& tensors) {
+  if (!kQuantizedInputs.contains(tensors.q.dtype)) return tensors.q.dtype;
+  return tensors.out.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
 void lower_queries(const Call& call, const Sizes& sizes, Problem& p) {
   const Sequences& sequences = call.options.sequences;
-  p.features.element = element_of(call.tensors.q.dtype);
+  p.features.element = element_of(working_dtype(call.tensors));
   p.features.ragged = sequences.q_offsets || sequences.q_lengths || sequences.kv_lengths || call.cache != nullptr;
   p.features.invariant = call.options.batch_invariant;
   p.batch = int(sizes.batch);
@@ -213,6 +225,32 @@ void lower_inputs(const Call& call, Problem& p) {
   p.features.logn = bool(given.logn);
 }
 
+void lower_output(const Call& call, Problem& p) {
+  if (!kQuantizedOutputs.contains(call.tensors.out.dtype)) return;
+  const Quantization& given = call.options.quantization;
+  p.features.output = element_of(call.tensors.out.dtype);
+  p.scales.out = reinterpret_cast<const float*>(address_if_given(given.out_scale));
+  p.scales.out_blocks = static_cast<u8*>(given.out_block_scales.data);
+  p.scales.first_out_token = int(given.first_out_token);
+}
+
+void lower_quantization(const Call& call, Problem& p) {
+  const Quantization& given = call.options.quantization;
+  if (given.precision != Precision::kNative) {
+    p.features.products = given.precision == Precision::kEightBit ? Element::kInt8 : Element::kE4M3;
+  }
+  if (kQuantizedInputs.contains(call.tensors.q.dtype)) {
+    p.features.input = p.features.products = Element::kE4M3;
+    p.scales.q = per_head_view(given.q_scale);
+    p.scales.k = per_head_view(given.k_scale);
+    p.scales.v = per_head_view(given.v_scale);
+  } else if (const KVCache* cache = call.cache; cache != nullptr && kQuantizedCaches.contains(cache->k.dtype)) {
+    p.features.stored = element_of(cache->k.dtype);
+    p.scales.k = per_head_view(cache->k_scale);
+    p.scales.v = per_head_view(p.features.latent ? cache->k_scale : cache->v_scale);
+  }
+}
+
 void lower_relative_bias(const RelativeBias& relative, Problem& p) {
   const Tensor& table = relative.table;
   if (!table) return;
@@ -237,11 +275,11 @@ void lower_score(const Options& options, Problem& p) {
   const Score& score = options.score;
   p.scale = float(score.scale ? *score.scale : 1 / std::sqrt(p.dim));
   p.softcap = float(score.softcap);
-  p.sinks = view_of(score.sinks, kNoAxis, kNoAxis, -1, kNoAxis);
+  p.sinks = per_head_view(score.sinks);
   p.features.softcap = p.softcap > 0;
   if (score.alibi.slopes) {
     p.features.alibi = true;
-    p.bias.slopes = view_of(score.alibi.slopes, -2, kNoAxis, -1, kNoAxis);
+    p.bias.slopes = per_head_view(score.alibi.slopes);
     p.bias.slope_factor = score.alibi.scaled ? p.scale : 1;
     p.bias.symmetric = score.alibi.symmetric;
   }
@@ -350,6 +388,7 @@ rules::MergePart merge_part(const Partial& part) {
 Problem lower(const Call& call, const Sizes& sizes) {
   Problem p{};
   lower_queries(call, sizes, p);
+  lower_output(call, p);
   if (p.batch == 0) {
     lower_no_sequences(p);
     return p;
@@ -362,6 +401,7 @@ Problem lower(const Call& call, const Sizes& sizes) {
   }
   lower_rope(call.options.rope, p);
   lower_inputs(call, p);
+  lower_quantization(call, p);
   lower_score(call.options, p);
   lower_mask(call, p);  // last, since what it keeps depends on the rest
   return p;

@@ -25,8 +25,8 @@ std::ostream& operator<<(std::ostream& out, Expected expected) {
 
 std::string list_of(DTypes dtypes) {
   std::vector<DType> members;
-  for (const DType dtype :
-       {DType::kBool, DType::kInt32, DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+  for (const DType dtype : {DType::kBool, DType::kInt32, DType::kFloat16, DType::kBFloat16, DType::kFloat32,
+                            DType::kFloat64, DType::kFloat8E4M3, DType::kInt8, DType::kFloat4E2M1x2}) {
     if (dtypes.contains(dtype)) members.push_back(dtype);
   }
   std::string text = join(members.front());
@@ -60,12 +60,11 @@ void TensorChecks::check_broadcast(const char* name, const Tensor& tensor, DType
                                    std::span<const Axis> shape) const {
   check_rank(name, tensor, shape);
   check_dtype(name, tensor, dtypes);
-  for (int axis = -int(shape.size()); axis < 0; ++axis) {
-    const std::int64_t size = size_of(tensor, axis);
-    if (size != 1 && !fits(size, shape.end()[axis])) {
-      refuse(name, " has shape ", shape_of(tensor), "; it must broadcast to ", Expected{shape});
-    }
+  bool matches = tensor.rank <= int(shape.size());
+  for (int axis = -tensor.rank; matches && axis < 0; ++axis) {
+    matches = size_of(tensor, axis) == 1 || fits(size_of(tensor, axis), shape.end()[axis]);
   }
+  if (!matches) refuse(name, " has shape ", shape_of(tensor), "; it must broadcast to ", Expected{shape});
   check_memory(name, tensor);
 }
 

@@ -14,6 +14,9 @@ namespace foveal::core {
 constexpr int bytes_of(DType dtype) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kFloat8E4M3:
+    case DType::kInt8:
+    case DType::kFloat4E2M1x2:
       return 1;
     case DType::kFloat16:
     case DType::kBFloat16:
@@ -46,6 +49,10 @@ class DTypes {
     for (const DType member : members) bits_ |= 1U << int(member);
   }
   constexpr bool contains(DType dtype) const { return unsigned(dtype) < 32 && ((bits_ >> int(dtype)) & 1U) != 0; }
+  constexpr DTypes operator|(DTypes others) const {
+    others.bits_ |= bits_;
+    return others;
+  }
   constexpr DTypes without(DType dtype) const {
     DTypes rest = *this;
     rest.bits_ &= ~(1U << int(dtype));
@@ -60,6 +67,9 @@ class DTypes {
 constexpr DTypes kFloats{DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
 constexpr DTypes kWideFloats{DType::kFloat32, DType::kFloat64};
 constexpr DTypes kIndexTypes{DType::kInt32};
+constexpr DTypes kQuantizedInputs{DType::kFloat8E4M3};
+constexpr DTypes kQuantizedCaches{DType::kFloat8E4M3, DType::kInt8};
+constexpr DTypes kQuantizedOutputs{DType::kFloat8E4M3, DType::kFloat4E2M1x2};
 
 // One axis of the shape that a tensor must have.
 struct Axis {

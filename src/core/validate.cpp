@@ -22,6 +22,7 @@ Sizes validate(const Call& call, Backend backend, Purpose purpose) { return Vali
 
 Sizes Validator::run() {
   check_queries();
+  check_quantized_inputs();
   check_key_sequences();
   check_range("sink_tokens", options_.mask.sink_tokens, 0, kMaxCount);
   if (cache_ != nullptr) {
@@ -35,6 +36,7 @@ Sizes Validator::run() {
   check_score();
   check_inputs();
   check_rope();
+  check_scales();
   return sizes_;
 }
 
@@ -44,7 +46,7 @@ void Validator::check_queries() {
   if (!packed_ && q.rank == 3) {
     refuse("q has shape ", shape_of(q), "; it must be [B, S, H, D], or else packed as [T, H, D] with q_offsets");
   }
-  check_batched("q", q, kFloats, {{"B"}, {packed_ ? "T" : "S"}, {"H"}, {"D"}});
+  check_batched("q", q, kFloats | kQuantizedInputs, {{"B"}, {packed_ ? "T" : "S"}, {"H"}, {"D"}});
   check_extents("q", q);
   sizes_.batch = q.shape[0];
   sizes_.q_rows = size_of(q, kTokenAxis);
@@ -95,7 +97,8 @@ void Validator::take_kv_sizes(const char* k_name, const Tensor& k, const char* v
 
 void Validator::check_outputs() const {
   const Tensor &out = tensors_.out, &lse = tensors_.lse;
-  check_batched("out", out, {tensors_.q.dtype, DType::kFloat64}, {batch(), rows(), heads(), v_dim()});
+  check_out_layout();
+  check_block_scales();
   check_writable("out", out);
   check_distinct("out", out, "q", tensors_.q);
   check_distinct("out", out, "k", tensors_.k);

@@ -37,8 +37,8 @@ void check_laid_out_like(const char* name, const Tensor& second, const char* fir
 
 void Validator::check_cache() {
   const KVCache& cache = *cache_;
-  checks_.check("cache.k", cache.k, like_q(), {{"pages"}, {"page size"}, {"Hkv"}, dim()});
-  checks_.check("cache.v", cache.v, like_q(),
+  checks_.check("cache.k", cache.k, like_q() | kQuantizedCaches, {{"pages"}, {"page size"}, {"Hkv"}, dim()});
+  checks_.check("cache.v", cache.v, {cache.k.dtype},
                 {{"pages", cache.k.shape[0]}, {"page size", cache.k.shape[1]}, {"Hkv", cache.k.shape[2]}, {"Dv"}});
   take_kv_sizes("cache.k", cache.k, "cache.v", cache.v);
   sizes_.latent = is_latent(cache, tensors_);
@@ -76,9 +76,9 @@ void Validator::check_second_pool() const {
   const KVCache& cache = *cache_;
   if (!cache.second_k && !cache.second_v) return;
   const Axis page_size{"page size", cache.k.shape[1]};
-  checks_.check("cache.second_k", cache.second_k, like_q(), {{"pages"}, page_size, kv_heads(), dim()});
+  checks_.check("cache.second_k", cache.second_k, {cache.k.dtype}, {{"pages"}, page_size, kv_heads(), dim()});
   const Axis pages{"pages", cache.second_k.shape[0]};
-  checks_.check("cache.second_v", cache.second_v, like_q(), {pages, page_size, kv_heads(), v_dim()});
+  checks_.check("cache.second_v", cache.second_v, {cache.k.dtype}, {pages, page_size, kv_heads(), v_dim()});
   check_count("cache.second_k", pages.size, "pages", 0, kMaxPages);
   check_companion("cache.second_k", cache.second_k, "cache.page_table", cache.page_table);
   check_laid_out_like("cache.second_k", cache.second_k, "cache.k", cache.k);

@@ -45,6 +45,12 @@ class Validator {
   void check_rope() const;
   void check_positions() const;
 
+  // validate_quantization.cpp
+  void check_quantized_inputs() const;
+  void check_out_layout() const;
+  void check_block_scales() const;
+  void check_scales() const;
+
   void check_batched(const char* name, const Tensor& tensor, DTypes dtypes, std::initializer_list<Axis> shape) const {
     checks_.check_batched(packed_, name, tensor, dtypes, shape);
   }

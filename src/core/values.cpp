@@ -4,6 +4,7 @@
 #include "core/limits.h"
 #include "rules/address.h"
 #include "rules/inputs.h"
+#include "rules/quantize.h"
 #include "rules/rope.h"
 #include "rules/visibility.h"
 
@@ -206,6 +207,36 @@ void check_positions(const Problem& p, const Sequence& s) {
   }
 }
 
+void check_stored_scales(const Problem& p, const char* name, Half half) {
+  for (int head = 0; head < p.kv_heads; ++head) {
+    const float scale = rules::stored_scale(p, head, half);
+    if (!(0x1p-120F <= scale && scale <= 0x1p120F)) {
+      refuse(name, " is ", scale, " for head ", head, "; it must be positive, from 2^-120 to 2^120");
+    }
+  }
+}
+
+void check_input_scales(const Problem& p, const char* name, const rules::View& scales, int heads) {
+  for (int index = 0; index < p.batch; ++index) {
+    for (int head = 0; head < heads; ++head) {
+      const float scale = rules::scale_of(scales, index, head);
+      if (scale < 0)
+        refuse(name, " is ", scale, " for sequence ", index, " and head ", head, "; it must be at least 0");
+    }
+  }
+}
+
+void check_scales(const Problem& p) {
+  if (p.features.stored != rules::Element::kNone) {
+    check_stored_scales(p, "cache.k_scale", Half::kKey);
+    check_stored_scales(p, "cache.v_scale", Half::kValue);
+  } else if (p.features.input != rules::Element::kNone) {
+    check_input_scales(p, "q_scale", p.scales.q, p.heads);
+    check_input_scales(p, "k_scale", p.scales.k, p.kv_heads);
+    check_input_scales(p, "v_scale", p.scales.v, p.kv_heads);
+  }
+}
+
 }  // namespace
 
 void check_fixed_lengths(const Problem& p) {
@@ -216,6 +247,7 @@ void check_fixed_lengths(const Problem& p) {
 
 void check_values(const Call& call, const Sizes& sizes, const Problem& p) {
   const rules::Features f = p.features;
+  check_scales(p);
   if (!f.ragged && !f.own_positions && !f.tree) return;
   if (p.rope.axes) check_axes(p);
   for (int index = 0; index < p.batch; ++index) {

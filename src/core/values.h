@@ -9,7 +9,7 @@ namespace foveal::core {
 // tensor.
 void check_fixed_lengths(const rules::Problem& problem);
 
-// Lengths, offsets, page ids, beams, depths and positions in host memory.
+// Lengths, offsets, page ids, beams, depths, positions and scales in host memory.
 void check_values(const Call& call, const Sizes& sizes, const rules::Problem& problem);
 
 }  // namespace foveal::core

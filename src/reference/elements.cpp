@@ -40,6 +40,39 @@ class Format {
 
 constexpr Format kFloat16(10), kBFloat16(7);
 
+// A format with no infinities, as the list of its magnitudes. A code is a place in the list, or that plus `sign`.
+template <int kCount>
+class SmallFormat {
+ public:
+  constexpr SmallFormat(int fraction_bits, double step, int sign) : sign_(sign) {
+    for (int code = 1; code < kCount; ++code) {
+      magnitudes_[code] = magnitudes_[code - 1] + step;
+      if (code >= 2 << fraction_bits && code % (1 << fraction_bits) == 0) step *= 2;
+    }
+  }
+
+  double decode(int code) const {
+    if (code % sign_ >= kCount) return std::numeric_limits<double>::quiet_NaN();
+    return code < sign_ ? magnitudes_[code] : -magnitudes_[code - sign_];
+  }
+
+  int encode(double value) const {
+    if (std::isnan(value)) return kCount;
+    const int above =
+        int(std::upper_bound(magnitudes_.begin(), magnitudes_.end() - 1, std::abs(value)) - magnitudes_.begin());
+    const double middle = (magnitudes_[above - 1] + magnitudes_[above]) / 2;
+    const bool up = std::abs(value) == middle ? above % 2 == 0 : std::abs(value) > middle;
+    return (std::signbit(value) ? sign_ : 0) + (up ? above : above - 1);
+  }
+
+ private:
+  std::array<double, kCount> magnitudes_{};
+  int sign_;
+};
+
+constexpr SmallFormat<127> kE4M3(3, 0x1p-9, 0x80);
+constexpr SmallFormat<8> kE2M1(1, 0.5, 0x8);
+
 template <class T>
 T& element(const Tensor& tensor, const Index& index) {
   std::int64_t offset = 0;
@@ -63,6 +96,10 @@ double load(const Tensor& tensor, const Index& index) {
       return element<std::int32_t>(tensor, index);
     case DType::kBool:
       return element<std::uint8_t>(tensor, index) != 0 ? 1 : 0;
+    case DType::kFloat8E4M3:
+      return kE4M3.decode(element<std::uint8_t>(tensor, index));
+    case DType::kInt8:
+      return element<std::int8_t>(tensor, index);
     default:
       return element<double>(tensor, index);
   }
@@ -85,9 +122,20 @@ void store(const Tensor& tensor, const Index& index, double value) {
     case DType::kBool:
       element<std::uint8_t>(tensor, index) = value != 0 ? 1 : 0;
       break;
+    case DType::kFloat8E4M3:
+      element<std::uint8_t>(tensor, index) = std::uint8_t(kE4M3.encode(value));
+      break;
+    case DType::kInt8:
+      element<std::int8_t>(tensor, index) =
+          std::int8_t(std::isnan(value) ? 0 : std::nearbyint(std::clamp(value, -128.0, 127.0)));
+      break;
     default:
       element<double>(tensor, index) = value;
   }
+}
+
+void store_pair(const Tensor& tensor, const Index& index, double even, double odd) {
+  element<std::uint8_t>(tensor, index) = std::uint8_t(kE2M1.encode(even) + 16 * kE2M1.encode(odd));
 }
 
 }  // namespace foveal::reference

@@ -14,7 +14,10 @@ using Index = std::array<std::int64_t, Tensor::kMaxRank>;
 
 double load(const Tensor& tensor, const Index& index);
 
-// Rounds once, to nearest even.
+// Rounds once, to nearest even. 8 bits saturate.
 void store(const Tensor& tensor, const Index& index, double value);
+
+// The same for the two numbers in an element of kFloat4E2M1x2.
+void store_pair(const Tensor& tensor, const Index& index, double even, double odd);
 
 }  // namespace foveal::reference

@@ -29,6 +29,16 @@ inline Vector load_head(const Tensor& tensor, Token token, Int head) {
   return x;
 }
 
+// `scales` broadcasts to [batch, head].
+inline double scale_of(const Tensor& scales, Int batch, Int head) {
+  return scales ? load(scales, {0, 0, batch, head}) : 1;
+}
+
+inline Vector scaled(Vector x, double factor) {
+  for (double& value : x) value *= factor;
+  return x;
+}
+
 inline void store_head(const Tensor& tensor, Token token, Int head, const Vector& x) {
   for (Int c = 0; c < channels_of(tensor); ++c) store(tensor, {token.batch, token.row, head, c}, x[c]);
 }

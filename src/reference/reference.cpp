@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "reference/results.h"
 #include "reference/sequence.h"
 
 namespace foveal::reference {
@@ -26,18 +27,17 @@ class Average {
     if (logit != kHidden) terms_.push_back({logit, value});
   }
 
-  void write(const Tensor& out, const Tensor& lse, Token token, Int head) const {
+  void write(const Results& results, Token token, Int head) const {
     double top = kHidden, total = 0;
     for (const Term& term : terms_) top = std::max(top, term.logit);
     for (const Term& term : terms_) total += std::exp(term.logit - top);
-    Vector mean(channels_of(out), 0.0);
+    Vector mean(results.channels(), 0.0);
     for (const Term& term : terms_) {
       if (term.value == nullptr) continue;
       const double weight = std::exp(term.logit - top) / total;
       for (std::size_t c = 0; c < mean.size(); ++c) mean[c] += weight * (*term.value)[c];
     }
-    store_head(out, token, head, mean);
-    if (lse) store(lse, {0, token.batch, head, token.row}, top + std::log(total));
+    results.write(token, head, mean, top + std::log(total));
   }
 
  private:
@@ -52,7 +52,7 @@ struct KeyAndValue {
   Vector key, value;
 };
 
-void attend_sequence(const core::Call& call, const Sequence& sequence) {
+void attend_sequence(const core::Call& call, const Sequence& sequence, const Results& results) {
   const Tensors& tensors = call.tensors;
   const Score& score = call.options.score;
   const Int group = heads_of(tensors.q) / heads_of(call.cache != nullptr ? call.cache->k : tensors.k);
@@ -72,7 +72,7 @@ void attend_sequence(const core::Call& call, const Sequence& sequence) {
         average.add(logit + bias, &token.value);
       }
       if (score.sinks) average.add(load(score.sinks, {0, 0, 0, head}), nullptr);
-      average.write(tensors.out, tensors.lse, sequence.query_token(i), head);
+      average.write(results, sequence.query_token(i), head);
     }
   }
 }
@@ -83,9 +83,10 @@ void attend(const core::Call& call) {
   const Tensors& tensors = call.tensors;
   const Tensor& offsets = call.options.sequences.q_offsets;
   const Int batch = offsets ? offsets.shape[0] - 1 : batch_of(tensors.q);
+  const Results results{tensors.out, tensors.lse, call.options.quantization};
   // Rows that no sequence owns stay as the average of nothing.
-  for_each_head(tensors.out, [&](Token token, Int head) { Average().write(tensors.out, tensors.lse, token, head); });
-  for (Int index = 0; index < batch; ++index) attend_sequence(call, Sequence(call, index));
+  for_each_head(tensors.out, [&](Token token, Int head) { Average().write(results, token, head); });
+  for (Int index = 0; index < batch; ++index) attend_sequence(call, Sequence(call, index), results);
   // Last, so that a ring evicts no key while the call needs it.
   if (call.cache == nullptr || !tensors.k) return;
   for (Int index = 0; index < batch; ++index) Sequence(call, index).append();
@@ -99,7 +100,7 @@ void merge(std::span<const Partial> parts, const Partial& result) {
       values[i] = load_head(parts[i].out, token, head);
       average.add(load(parts[i].lse, {0, token.batch, head, token.row}), &values[i]);
     }
-    average.write(result.out, result.lse, token, head);
+    average.write({result.out, result.lse, Quantization{}}, token, head);
   });
 }
 

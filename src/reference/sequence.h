@@ -55,8 +55,11 @@ class Sequence {
   Int holder(Int j) const;
   Slot slot(Half half, Int sequence, Int j) const;
   Vector stored(Half half, Int kv_head, Int j) const;
+  double stored_scale(Half half, Int kv_head) const;
+  Vector codes(Half half, Int kv_head, Int j) const;
   Vector given_key(Int kv_head, Int j) const;
   Vector given_value(Int kv_head, Int j) const;
+  Vector given(const Tensor& input, const Tensor& scales, Int row, Int head) const;
   Vector rotated(Vector x, Int position, Int token) const;
   bool shifts() const { return cache_ != nullptr && cache_->position_shift; }
 

@@ -37,7 +37,7 @@ Vector rounded(Vector x, DType dtype) {
 Vector Sequence::query(Int head, Int i) const {
   const Inputs& inputs = options_.inputs;
   const Int at = std::max<Int>(position(cache_ != nullptr ? kv_len_ - q_len_ + depth(i) : aligned(i)), 0);
-  Vector x = biased(load_head(tensors_.q, query_token(i), head), inputs.q_bias, head);
+  Vector x = biased(given(tensors_.q, options_.quantization.q_scale, q_start_ + i, head), inputs.q_bias, head);
   x = rotated(normalised(x, inputs.q_norm, inputs.norm_epsilon), at, i);
   if (inputs.logn) {
     for (double& value : x) value *= load(inputs.logn, {0, 0, 0, at});
@@ -47,13 +47,12 @@ Vector Sequence::query(Int head, Int i) const {
 
 Vector Sequence::key(Int kv_head, Int j) const {
   if (cache_ == nullptr) return given_key(kv_head, j);
-  const Vector x = j < first_given_ ? stored(Half::kKey, kv_head, j) : rounded(given_key(kv_head, j), cache_->k.dtype);
+  const Vector x = stored(Half::kKey, kv_head, j);
   return shifts() ? rotated(x, key_position(j), 0) : x;
 }
 
 Vector Sequence::value(Int kv_head, Int j) const {
-  if (cache_ == nullptr) return given_value(kv_head, j);
-  return j < first_given_ ? stored(Half::kValue, kv_head, j) : rounded(given_value(kv_head, j), cache_->v.dtype);
+  return cache_ == nullptr ? given_value(kv_head, j) : stored(Half::kValue, kv_head, j);
 }
 
 // In order, so that in a ring the newest token stays.
@@ -61,24 +60,29 @@ void Sequence::append() const {
   for (Int j = cache_->ring ? std::max(first_given_, padding_) : first_given_; j < kv_len_; ++j) {
     const Slot key = slot(Half::kKey, index_, j), value = slot(Half::kValue, index_, j);
     for (Int head = 0; head < heads_of(cache_->k); ++head) {
-      store_head(key.pool, key.token, head, given_key(head, j));
-      if (tensors_.v) store_head(value.pool, value.token, head, given_value(head, j));
+      store_head(key.pool, key.token, head, codes(Half::kKey, head, j));
+      if (tensors_.v) store_head(value.pool, value.token, head, codes(Half::kValue, head, j));
     }
   }
+}
+
+Vector Sequence::given(const Tensor& input, const Tensor& scales, Int row, Int head) const {
+  return scaled(load_head(input, {index_, row}, head), scale_of(scales, index_, head));
 }
 
 Vector Sequence::given_key(Int kv_head, Int j) const {
   const Inputs& inputs = options_.inputs;
   const Int token = j - first_given_;
-  Vector x = biased(load_head(tensors_.k, {index_, k_start_ + token}, kv_head), inputs.k_bias, kv_head);
+  Vector x =
+      biased(given(tensors_.k, options_.quantization.k_scale, k_start_ + token, kv_head), inputs.k_bias, kv_head);
   x = normalised(x, inputs.k_norm, inputs.norm_epsilon);
   return shifts() ? x : rotated(x, key_position(j), token);
 }
 
 Vector Sequence::given_value(Int kv_head, Int j) const {
   if (tensors_.v) {
-    return biased(load_head(tensors_.v, {index_, k_start_ + j - first_given_}, kv_head), options_.inputs.v_bias,
-                  kv_head);
+    const Vector x = given(tensors_.v, options_.quantization.v_scale, k_start_ + j - first_given_, kv_head);
+    return biased(x, options_.inputs.v_bias, kv_head);
   }
   Vector latent = given_key(kv_head, j);
   latent.resize(channels_of(cache_->v));
@@ -109,8 +113,24 @@ Vector Sequence::rotated(Vector x, Int position, Int token) const {
 }
 
 Vector Sequence::stored(Half half, Int kv_head, Int j) const {
-  const auto [pool, token] = slot(half, holder(j), j);
-  return load_head(pool, token, kv_head);
+  return scaled(codes(half, kv_head, j), stored_scale(half, kv_head));
+}
+
+double Sequence::stored_scale(Half half, Int kv_head) const {
+  const bool latent = cache_->v.data == cache_->k.data && !cache_->v_page_table;
+  return scale_of(half == Half::kKey || (latent && !cache_->v_scale) ? cache_->k_scale : cache_->v_scale, 0, kv_head);
+}
+
+// What the cache holds for a key, or will hold. The contract takes this one product in float32.
+Vector Sequence::codes(Half half, Int kv_head, Int j) const {
+  if (j < first_given_) {
+    const auto [pool, token] = slot(half, holder(j), j);
+    return load_head(pool, token, kv_head);
+  }
+  Vector x = rounded(half == Half::kKey ? given_key(kv_head, j) : given_value(kv_head, j), tensors_.q.dtype);
+  if (cache_->k.dtype == tensors_.q.dtype) return x;
+  for (double& value : x) value = float(value) * (1 / float(stored_scale(half, kv_head)));
+  return rounded(x, cache_->k.dtype);
 }
 
 // Among a sequence's slots.

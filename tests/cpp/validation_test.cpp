@@ -80,7 +80,7 @@ TEST_F(DenseRefusals, Limits) {
 
 TEST_F(DenseRefusals, DTypes) {
   EXPECT_TRUE(
-      refused<TypeError>(tensors.q.dtype, kInt32, "q has dtype int32; it must be float16, bfloat16 or float32"));
+      refused<TypeError>(tensors.q.dtype, kInt32, "q has dtype int32; it must be float16, bfloat16, float32 or"));
   EXPECT_TRUE(refused<TypeError>(tensors.q.dtype, kFloat64, "which only the reference backend takes"));
   EXPECT_TRUE(refused<TypeError>(tensors.v.dtype, kFloat16, "v has dtype float16; it must be float32"));
   EXPECT_TRUE(refused<TypeError>(tensors.out.dtype, kBFloat16, "out has dtype bfloat16; it must be float32"));

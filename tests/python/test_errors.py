@@ -17,7 +17,7 @@ BAD_ARGUMENTS = [
     (lambda q: {"q": q[None]}, ValueError, "q has shape .* at most 4 axes"),
     (lambda q: {"q": q[0, 0, 0, 0]}, ValueError, "q has shape"),
     (lambda q: {"q": q[:, :, :3]}, ValueError, "q has 3 heads and cache.k has 2"),
-    (lambda q: {"q": q.to(torch.int8)}, TypeError, "q has dtype torch.int8; use float16"),
+    (lambda q: {"q": q.to(torch.int16)}, TypeError, "q has dtype torch.int16; use float16"),
     (lambda q: {"k": q[:, :, :2].float()}, TypeError, "k has dtype float32.*bfloat16"),
     (lambda q: {"cache": (q, q)}, TypeError, "cache is a tuple; pass a foveal.KVCache"),
     (lambda q: {"rope": q}, TypeError, "rope is a Tensor; pass a foveal.Rope"),

@@ -140,9 +140,10 @@ def test_the_groups_hold_every_option(backend):
         return {name for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY}
 
     elsewhere = {"q_offsets", "kv_offsets", "max_q_len", "max_kv_len", "batch_invariant", "return_lse", "out"}
-    assert keywords(foveal.attention) == keywords(foveal.cached_attention)
+    elsewhere |= {"precision", "qkv_scales", "out_dtype", "out_scale"}
+    assert keywords(foveal.attention) == keywords(foveal.cached_attention) | {"qkv_scales"}
     assert keywords(foveal.attention) == elsewhere.union(*(group() for group in GROUPS))
-    assert keywords(foveal.KVCache) == set().union(*(group() for group in CACHES))
+    assert keywords(foveal.KVCache) == {"k_scale", "v_scale"}.union(*(group() for group in CACHES))
 
 
 @pytest.mark.parametrize("group", GROUPS)

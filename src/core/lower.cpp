@@ -281,7 +281,7 @@ void lower_score(const Options& options, Problem& p) {
     p.features.alibi = true;
     p.bias.slopes = per_head_view(score.alibi.slopes);
     p.bias.slope_factor = score.alibi.scaled ? p.scale : 1;
-    p.bias.symmetric = score.alibi.symmetric;
+    p.features.symmetric = score.alibi.symmetric;
   }
   lower_relative_bias(score.relative_bias, p);
   const bool float_mask = options.mask.dense && options.mask.dense.dtype != DType::kBool;

@@ -18,7 +18,7 @@ std::string braces(std::initializer_list<Field> fields) {
 
 template <class Visit>
 void for_each_feature(const rules::Features& f, Visit visit) {
-  static_assert(sizeof f == 36, "list the new feature here");
+  static_assert(sizeof f == 37, "list the new feature here");
   visit("element", f.element);
   visit("mask", f.mask);
   visit("left_bound", f.left_bound);
@@ -40,6 +40,7 @@ void for_each_feature(const rules::Features& f, Visit visit) {
   visit("bits", f.bits);
   visit("tree", f.tree);
   visit("alibi", f.alibi);
+  visit("symmetric", f.symmetric);
   visit("relative", f.relative);
   visit("buckets", f.buckets);
   visit("own_new_len", f.own_new_len);

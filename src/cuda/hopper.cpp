@@ -4,6 +4,7 @@
 #include <array>
 #include <limits>
 #include <numeric>
+#include <span>
 
 #include "core/errors.h"
 
@@ -17,7 +18,8 @@ constexpr std::array kValueWidths{16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160,
 enum class Load { kPlain, kMask, kRules };
 
 Load load_of(const rules::Features& f) {
-  return f.patterned() || f.biased() ? Load::kRules : f.mask != rules::Element::kNone ? Load::kMask : Load::kPlain;
+  if (f.patterned() || f.symmetric || f.relative != rules::Element::kNone) return Load::kRules;
+  return f.mask != rules::Element::kNone || f.alibi ? Load::kMask : Load::kPlain;
 }
 
 // A thread needs 3/4 keys + v_dim / 2 registers and about 30 more, and has 112, 160 or 232 of them with 4, 3 or 2
@@ -41,20 +43,44 @@ constexpr std::array kTileShapes{
     TileShape{.v_dims = {0, 257}, .groups = 2, .keys = 48, .overlap = 4, .rate = 0.6, .load = Load::kRules},
 };
 
+// In 8 bits a thread also keeps each tile's P V apart from the totals, so a launch takes at most 128 channels of V.
+constexpr std::array kQuantizedValueWidths{32, 40, 64, 72, 88, 104, 128};
+constexpr std::array kQuantizedTileShapes{
+    TileShape{.v_dims = {0, 129}, .groups = 2, .keys = kQuantizedKeys, .overlap = 8, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 129}, .groups = 2, .keys = kQuantizedKeys, .overlap = 0, .rate = 0.8, .load = Load::kRules},
+};
+
+bool is_quantized(const rules::Problem& problem) { return problem.features.products != rules::Element::kNone; }
+
+std::span<const TileShape> tile_shapes(const rules::Problem& problem) {
+  return is_quantized(problem) ? std::span<const TileShape>(kQuantizedTileShapes) : kTileShapes;
+}
+
+int value_width(const rules::Problem& problem) {
+  if (!is_quantized(problem)) return *std::ranges::lower_bound(kValueWidths, problem.v_dim);
+  return *std::ranges::lower_bound(kQuantizedValueWidths, min(problem.v_dim, kQuantizedValueWidths.back()));
+}
+
 constexpr int kKeysInFlight = 384;  // more stages than this needs gain nothing
 
-// Spends shared memory on a second tile of Q first, and then on stages. The result may still not fit.
+// Spends shared memory on a second tile of Q first, then on the output, and then on stages. It may still not fit.
 HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem, const GpuInfo& gpu) {
   HopperVariant variant{.features = problem.features,
-                        .dim = round_up(problem.dim, 16),
-                        .v_dim = *std::ranges::lower_bound(kValueWidths, problem.v_dim),
+                        .dim = round_up(problem.dim, is_quantized(problem) ? 32 : 16),
+                        .v_dim = value_width(problem),
                         .groups = shape.groups,
                         .keys = shape.keys,
-                        .q_slots = 2,
-                        .stages = kKeysInFlight / shape.keys,
+                        .q_slots = 1,
+                        .stages = 2,
+                        .out_panels = 0,
                         .overlap = shape.overlap};
-  while (variant.stages > 2 && variant.shared_bytes() > gpu.shared_bytes) --variant.stages;
-  if (variant.shared_bytes() > gpu.shared_bytes) variant.q_slots = 1;
+  const auto raise = [&](int& count, int most) {
+    const int least = count;
+    for (count = most; count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
+  };
+  raise(variant.q_slots, 2);
+  if (problem.features.output == rules::Element::kNone) raise(variant.out_panels, variant.v_panels());
+  raise(variant.stages, kKeysInFlight / shape.keys);
   return variant;
 }
 
@@ -67,17 +93,36 @@ int box_keys_of(const rules::Problem& problem, int tile_keys) {
   return f.paged ? std::gcd(problem.page_table.page_size, tile_keys) : tile_keys;
 }
 
-bool copy_engine_reads(const rules::View& view, int channels, rules::Element element) {
-  return has_aligned_rows(view, channels, element) && view.token >= 0 && view.token < i64{1} << 40;
+bool suits_copy_engine(const rules::View& view, int channels, rules::Element element) {
+  const auto in_range = [](i64 stride) { return stride >= 0 && stride < i64{1} << 40; };
+  return has_aligned_rows(view, channels, element) && in_range(view.batch) && in_range(view.token) &&
+         in_range(view.head);
 }
 
-// See kNearStrideBits.
-TensorMap map_of(Gpu& gpu, const rules::View& view, int channels, int box_rows) {
-  constexpr u64 kOne = 1;
-  return gpu.encode({.data = view.data,
-                     .sizes = {u64(channels), u64(box_rows), kOne << kDigitBits, kOne << kDigitBits},
-                     .strides = {u64(view.token), kOne << kNearStrideBits, kOne << kFarStrideBits},
-                     .box = {kPanelChannels, u32(box_rows), 1, 1}});
+struct Extents {
+  int pages, tokens, heads, channels;
+};
+
+TensorMaps maps_of(Gpu& gpu, const HopperVariant& variant, const rules::View& view, Extents extents, int box_rows) {
+  constexpr u64 kOne = 1, kDigits = kOne << TensorMaps::kDigitBits;
+  const std::array<u32, 4> box{kPanelChannels, u32(box_rows), 1, 1};
+  const TensorMapLayout whole{
+      .data = view.data,
+      .sizes = {u64(extents.channels), u64(extents.tokens), u64(extents.heads), u64(extents.pages)},
+      .strides = {u64(view.token), u64(view.head), u64(view.batch)},
+      .box = box};
+  const TensorMapLayout cut{
+      .data = view.data,
+      .sizes = {u64(extents.channels), u64(box_rows), kDigits, kDigits},
+      .strides = {u64(view.token), kOne << TensorMaps::kNearStrideBits, kOne << TensorMaps::kFarStrideBits},
+      .box = box};
+  return {gpu.encode(whole), variant.cuts() ? gpu.encode(cut) : TensorMap{}};
+}
+
+const char* arithmetic_of(const HopperVariant& variant) {
+  if (variant.features.products == rules::Element::kInt8) return "INT8 QK, FP8 PV";
+  if (variant.quantized()) return "FP8 QK, FP8 PV";
+  return variant.hopeful() ? "fixed reference" : "running maximum";
 }
 
 }  // namespace
@@ -88,14 +133,19 @@ const char* hopper_obstacle(const rules::Problem& problem, const Target& target)
   if (element == rules::Element::kFloat32) return "it takes float16 and bfloat16";
   if (max(problem.dim, problem.v_dim) > kValueWidths.back()) return "it takes head sizes up to 256";
   if (problem.max_q_len == 0 || problem.max_kv_len == 0) return "there are no queries or no keys";
-  if (!copy_engine_reads(problem.q, problem.dim, element) || !copy_engine_reads(problem.k, problem.dim, element) ||
-      !copy_engine_reads(problem.v, problem.v_dim, element) || !has_aligned_rows(problem.out, problem.v_dim, element)) {
-    return "rows must be contiguous and aligned to 16 bytes, and tokens in rising order";
+  const bool reads_inputs = !is_quantized(problem);
+  const bool inputs_suit = suits_copy_engine(problem.q, problem.dim, element) &&
+                           suits_copy_engine(problem.k, problem.dim, element) &&
+                           suits_copy_engine(problem.v, problem.v_dim, element);
+  if (reads_inputs && problem.features.stored != rules::Element::kNone) return "it cannot read an 8-bit cache";
+  if ((reads_inputs && !inputs_suit) || !suits_copy_engine(problem.out, problem.v_dim, element)) {
+    return "rows must be contiguous and aligned to 16 bytes, and strides not negative";
   }
-  if (problem.features.two_pools && (u64(problem.cache.second_k) | u64(problem.cache.second_v)) % 16 != 0) {
+  if (reads_inputs && problem.features.two_pools &&
+      (u64(problem.cache.second_k) | u64(problem.cache.second_v)) % 16 != 0) {
     return "the second pool must be aligned to 16 bytes";
   }
-  if (problem.features.paged && problem.page_table.page_size % kFewestBoxKeys != 0)
+  if (reads_inputs && problem.features.paged && problem.page_table.page_size % kFewestBoxKeys != 0)
     return "the page size must be a multiple of 8";
 
   const double tiles =
@@ -107,7 +157,7 @@ const char* hopper_obstacle(const rules::Problem& problem, const Target& target)
 HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens) {
   HopperPlan plan{};
   double lowest_cost = std::numeric_limits<double>::infinity();
-  for (const TileShape& shape : kTileShapes) {
+  for (const TileShape& shape : tile_shapes(problem)) {
     const HopperVariant variant = variant_for(shape, problem, target.gpu);
     if (!shape.v_dims.contains(variant.v_dim) || shape.load < load_of(problem.features)) continue;
     if (variant.shared_bytes() > target.gpu.shared_bytes) continue;
@@ -135,24 +185,41 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
   return plan;
 }
 
-void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime) {
+void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized) {
   Gpu& gpu = runtime.gpu;
   const Gpu::Kernel kernel = kernel_of(gpu, plan.variant);
-  const HopperParams params{.q = map_of(gpu, problem.q, problem.dim, kGroupRows),
-                            .k = map_of(gpu, problem.k, problem.dim, plan.box_keys),
-                            .v = map_of(gpu, problem.v, problem.v_dim, plan.box_keys),
-                            .problem = problem,
-                            .q_lens = plan.q_lens,
-                            .box_keys = plan.box_keys,
-                            .deal = plan.deal,
-                            .cached_keys = plan.cached_keys,
-                            .summary = run(plan.summary, problem, runtime),
-                            .partials = runtime.after(plan.summary.workspace_bytes).workspace,
-                            .state = runtime.state};
+  const rules::Features& f = problem.features;
+  const int pages = f.paged ? problem.page_table.pages : problem.batch;
+  const int tokens = f.paged ? problem.page_table.page_size : f.staged ? kMaxTokens : problem.kv_rows;
+  const auto maps = [&](const rules::View& view, Extents extents, int box_rows) {
+    return maps_of(gpu, plan.variant, view, extents, box_rows);
+  };
+  const auto input_maps = [&](const rules::View& view, Extents extents, int box_rows) {
+    return plan.variant.quantized() ? TensorMaps{} : maps(view, extents, box_rows);
+  };
+  HopperParams params{
+      .q = input_maps(problem.q, {problem.batch, problem.q_rows, problem.heads, problem.dim}, kGroupRows),
+      .k = input_maps(problem.k, {pages, tokens, problem.kv_heads, problem.dim}, plan.box_keys),
+      .v = input_maps(problem.v, {pages, tokens, problem.kv_heads, problem.v_dim}, plan.box_keys),
+      .out = plan.variant.out_panels
+                 ? maps(problem.out, {problem.batch, problem.q_rows, problem.heads, problem.v_dim}, kOutputBoxRows)
+                 : TensorMaps{},
+      .problem = problem,
+      .q_lens = plan.q_lens,
+      .box_keys = plan.box_keys,
+      .deal = plan.deal,
+      .cached_keys = plan.cached_keys,
+      .summary = run(plan.summary, problem, runtime),
+      .quantized = quantized,
+      .first_channel = 0,
+      .partials = runtime.after(plan.summary.workspace_bytes).workspace,
+      .state = runtime.state};
   const Launch launch{.grid = {static_cast<u32>(plan.ctas), 1, 1},
                       .threads = plan.variant.threads(),
                       .shared_bytes = plan.variant.shared_bytes()};
-  gpu.launch(kernel, launch, &params, runtime.stream);
+  for (; params.first_channel < problem.v_dim; params.first_channel += plan.variant.v_dim) {
+    gpu.launch(kernel, launch, &params, runtime.stream);
+  }
 }
 
 std::string describe(const HopperPlan& plan) {
@@ -161,7 +228,7 @@ std::string describe(const HopperPlan& plan) {
                          : plan.deal.split_jobs ? "dealt out and split along the keys"
                                                 : "dealt out whole";
   return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", schedule,
-                    ", on ", plan.ctas, " CTAs; ", variant.hopeful() ? "fixed reference" : "running maximum",
+                    ", on ", plan.ctas, " CTAs; ", arithmetic_of(variant),
                     has_summary(variant.features) ? "; after a scan of the mask" : "");
 }
 
@@ -174,6 +241,7 @@ KernelSource source_of(const HopperVariant& variant) {
                          {"keys", variant.keys},
                          {"q_slots", variant.q_slots},
                          {"stages", variant.stages},
+                         {"out_panels", variant.out_panels},
                          {"overlap", variant.overlap}});
 }
 

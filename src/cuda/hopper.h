@@ -19,7 +19,8 @@ struct HopperPlan {
 
 const char* hopper_obstacle(const rules::Problem& problem, const Target& target);
 HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens);
-void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime);
+void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime,
+         const Quantized& quantized = {});
 std::string describe(const HopperPlan& plan);
 KernelSource source_of(const HopperVariant& variant);
 

@@ -3,8 +3,8 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kSplitCost = 2;  // steps that a cut must save to pay for its partial result
-constexpr int kMostParts = 8;  // of a job, since one warp merges them all
+constexpr int kSplitKeys = 256;  // that a cut must save, to pay for its partial result
+constexpr int kMostParts = 8;    // of a job, since one warp merges them all
 
 int steps_of(const HopperVariant& variant, const rules::Problem& problem, int q_tile) {
   const rules::Sequence longest{.index = 0,
@@ -23,13 +23,13 @@ DealPlan whole(Deal deal, int most_ctas) {
 }
 
 // It cuts the last two waves rather than one, so that each job is cut at most once.
-DealPlan split(Deal deal, int most_ctas) {
+DealPlan split(Deal deal, int most_ctas, int cost) {
   deal.split_jobs = deal.jobs < most_ctas ? deal.jobs : most_ctas + deal.jobs % most_ctas;
   const i64 steps = i64{deal.split_jobs} * deal.job_steps;
   deal.run_steps = max(static_cast<int>(ceil_div<i64>(steps, most_ctas)), ceil_div(deal.job_steps, kMostParts));
   const int ctas = deal.jobs > deal.split_jobs ? most_ctas : static_cast<int>(ceil_div<i64>(steps, deal.run_steps));
   const i64 waves = (deal.jobs - deal.split_jobs) / most_ctas;
-  return {deal, ctas, waves * deal.job_steps + deal.run_steps + kSplitCost};
+  return {deal, ctas, waves * deal.job_steps + deal.run_steps + cost};
 }
 
 DealPlan shorter(const DealPlan& a, const DealPlan& b) { return b.steps < a.steps ? b : a; }
@@ -50,10 +50,11 @@ DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, 
     longest_pair = max(longest_pair, first + last);
   }
 
+  const int cut_steps = ceil_div(kSplitKeys, variant.keys);
   const auto best_of = [&](int jobs, int job_steps) {
     const Deal deal{q_tiles, items, jobs, job_steps, 0, 1};
     const bool splits = !variant.queued() && !variant.features.invariant;
-    return splits ? shorter(whole(deal, most_ctas), split(deal, most_ctas)) : whole(deal, most_ctas);
+    return splits ? shorter(whole(deal, most_ctas), split(deal, most_ctas, cut_steps)) : whole(deal, most_ctas);
   };
   const DealPlan alone = best_of(items, longest);
   return items > 1 ? shorter(alone, best_of(ceil_div(items, 2), longest_pair)) : alone;

@@ -27,25 +27,28 @@ class RowBias {
 
   FOVEAL_INLINE float at(int any_key) const {
     const int position = key_position(f_, p_, s_, min(any_key, s_.keys.end - 1)), ahead = position - position_;
-    const float alibi = f_.alibi ? slope_ * float(p_.bias.symmetric ? min(ahead, -ahead) : ahead) : 0;
+    const float alibi = f_.alibi ? slope_ * float(f_.symmetric ? min(ahead, -ahead) : ahead) : 0;
     if (f_.relative == Element::kNone) return alibi;
     if (f_.buckets) return alibi + entry(0, bucket_of(ahead));
     return alibi + entry(clamp(position_, 0, p_.bias.table_rows - 1), min(position, p_.bias.table_keys - 1));
   }
 
   // Most tiles lie far enough from the query that their bias is a line, which costs one FMA a score.
+  FOVEAL_INLINE bool is_always_line() const {
+    return f_.relative == Element::kNone && !f_.symmetric && !f_.tree && !f_.sink_tokens;
+  }
   FOVEAL_INLINE bool is_line(Range keys) const {
     if (f_.relative != Element::kNone && !f_.buckets) return false;
     if (f_.tree && keys.end > s_.first_new_key()) return false;
     if (f_.sink_tokens && keys.begin < s_.sink_end && s_.sink_end < keys.end) return false;
     const int first = s_.position_of(f_, keys.begin) - position_, last = first + keys.end - keys.begin - 1;
     const int near = f_.buckets ? p_.bias.max_distance : 0;
-    return (!f_.buckets && !p_.bias.symmetric) || last <= -near || first >= near;
+    return (!f_.buckets && !f_.symmetric) || last <= -near || first >= near;
   }
 
   FOVEAL_INLINE Line line_from(int first_key) const {
     const int ahead = s_.position_of(f_, first_key) - position_;
-    const float slope = p_.bias.symmetric && ahead >= 0 ? -slope_ : slope_;
+    const float slope = f_.symmetric && ahead >= 0 ? -slope_ : slope_;
     return {slope * float(ahead) + (f_.buckets ? entry(0, bucket_of(ahead)) : 0), slope};
   }
 

@@ -45,6 +45,7 @@ struct Features {
 
   // Biases of the score. Each implies `logits`.
   bool alibi = false;
+  bool symmetric = false;             // ALiBi falls on both sides of the query
   Element relative = Element::kNone;  // of the relative bias's table
   bool buckets = false;               // which is indexed by bucket
 
@@ -150,7 +151,6 @@ struct PatternRules {
 struct BiasRules {
   View slopes;  // float32; only sequences and heads
   float slope_factor;
-  bool symmetric;
 
   View table;                  // a token is a query's position, and a channel a key's or a bucket
   int table_rows, table_keys;  // without buckets

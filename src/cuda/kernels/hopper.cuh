@@ -1,4 +1,4 @@
-// Prefill on Hopper: TMA, wgmma, warp-specialised, persistent. Start reading at Consumer::attend.
+// Prefill on Hopper: TMA, wgmma, warp-specialised, persistent. Start reading at attend, in hopper/consumer.cuh.
 //
 // 64 rows by 128 keys cost an SM 8 D cycles of tensor work and 512 of exponentials, and the card runs at its power
 // limit, so every other instruction counts. bf16 weights have fp32's range, so a row keeps the maximum of the first
@@ -14,10 +14,10 @@
 
 namespace foveal::cuda::hopper {
 
-constexpr int kProducerRegisters = kFeatures.patterned()  ? 56
-                                   : kVariant.groups > 2  ? 32
-                                   : kVariant.v_dim > 128 ? 24
-                                                          : 40;
+constexpr int kProducerRegisters = kFeatures.patterned()                          ? 56
+                                   : kVariant.quantized() && kVariant.overlap > 0 ? 24
+                                   : kVariant.groups > 2                          ? 32
+                                                                                  : 40;
 constexpr int kLaunchRegisters = 65536 / kVariant.threads() / 8 * 8;
 constexpr int kConsumerRegisters =
     (kLaunchRegisters * (kVariant.groups + 1) - kProducerRegisters) / kVariant.groups / 8 * 8;
@@ -36,13 +36,31 @@ FOVEAL_INLINE void produce(const HopperParams& params, int warp) {
   }
 }
 
+template <Element kProducts>
+FOVEAL_INLINE void consume(const Warp& warp) {
+  if constexpr (kProducts == Element::kNone) {
+    attend<Steps16<kType>>(warp);
+  } else {
+    attend<Steps8<kProducts>>(warp);
+  }
+}
+
+FOVEAL_INLINE void prefetch(const TensorMaps& maps) {
+  ptx::prefetch(maps.whole);
+  if (kVariant.cuts()) ptx::prefetch(maps.cut);
+}
+
 FOVEAL_KERNEL(foveal_hopper, HopperParams, kVariant.threads(), 1) {
   if (ptx::thread() == 0) init_barriers();
   if (ptx::thread() == 32) {
-    ptx::prefetch(params.q);
-    ptx::prefetch(params.k);
-    ptx::prefetch(params.v);
+    if (!kVariant.quantized()) {
+      prefetch(params.q);
+      prefetch(params.k);
+      prefetch(params.v);
+    }
+    if (kVariant.out_panels > 0) prefetch(params.out);
   }
+  if (kVariant.quantized()) fill_constant_operands();
   ptx::sync_cta();
 
   const int warp = ptx::uniform(ptx::thread() / 32);
@@ -51,7 +69,7 @@ FOVEAL_KERNEL(foveal_hopper, HopperParams, kVariant.threads(), 1) {
     produce(params, warp);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    Consumer(params, warp - 4).attend();
+    consume<kFeatures.products>({params, warp - 4});
   }
 }
 

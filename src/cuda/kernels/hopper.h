@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/mask_summary.h"
+#include "cuda/kernels/quantized.h"
 #include "cuda/kernels/state.h"
 #include "cuda/kernels/tensor_map.h"
 
@@ -10,6 +11,7 @@ namespace foveal::cuda {
 // Tiles lie in shared memory as panels of 64 channels. The copy engine fills those past the head size with zeros.
 constexpr int kPanelChannels = 64, kPanelRowBytes = 128;
 constexpr int kGroupRows = 64;  // the queries of one warpgroup
+constexpr int kOutputBoxRows = 16;
 
 struct HopperVariant {
   rules::Features features;
@@ -18,22 +20,27 @@ struct HopperVariant {
   int keys;        // in a tile
   int q_slots;     // tiles of Q in shared memory. With two, a piece starts under the end of the last.
   int stages;      // tiles of K in shared memory, and as many of V
-  int overlap;     // eighths of a tile's exponentials that run under P V
+  int out_panels;  // of the output in shared memory, on their way to the copy engine. With none, threads store it.
+  int overlap;     // eighths of a tile's exponentials that run under P V. With none, products take turns with them.
 
   bool operator==(const HopperVariant&) const = default;
 
+  constexpr bool quantized() const { return features.products != rules::Element::kNone; }
   constexpr bool masked() const { return has_masks(features); }
   // The host cannot tell how long each item takes, or they do not pair up, so CTAs draw them from a queue.
   constexpr bool queued() const { return features.ragged || features.chunked || masked(); }
   // A tile of keys is copied in several boxes, one for each lane.
-  constexpr bool boxed() const { return features.paged || features.invariant; }
+  constexpr bool boxed() const { return (features.paged || features.invariant) && !quantized(); }
+  // A sequence may end where its tensor does not, so a box may have to be cut short.
+  constexpr bool cuts() const { return features.ragged || features.staged; }
   // Causal ALiBi favours the last keys, so a row that starts with those keeps its reference.
   constexpr bool backwards() const { return features.alibi && features.right_bound && !masked(); }
   // bf16 weights have the range of fp32, so a row can try to keep its first reference. A bias would often defeat that.
   constexpr bool hopeful() const {
     const bool any_bias = (features.mask != rules::Element::kNone && features.mask != rules::Element::kBool) ||
                           (features.relative != rules::Element::kNone && !features.buckets);
-    return features.element == rules::Element::kBFloat16 && !any_bias && (!features.alibi || backwards());
+    return features.element == rules::Element::kBFloat16 && !quantized() && !any_bias &&
+           (!features.alibi || backwards());
   }
 
   constexpr int rows() const { return kGroupRows * groups; }
@@ -43,9 +50,21 @@ struct HopperVariant {
   constexpr int v_panels() const { return ceil_div(v_dim, kPanelChannels); }
   constexpr int partial_words() const { return v_dim / 8 + 1; }  // float4s that hold a thread's unfinished rows
 
+  // In shared memory: one warpgroup's Q, and a stage of K and of V. In 8 bits, scales follow Q and K, and ones follow
+  // V.
+  constexpr QuantizedSizes sizes() const { return {dim, v_dim}; }
+  constexpr int q_bytes() const {
+    return quantized() ? round_up(sizes().query_bytes(), 1024) : k_panels() * kGroupRows * kPanelRowBytes;
+  }
+  constexpr int k_bytes() const {
+    return quantized() ? round_up(sizes().key_bytes(), 1024) : k_panels() * keys * kPanelRowBytes;
+  }
+  constexpr int v_bytes() const { return (quantized() ? v_dim + 8 : v_panels() * keys) * kPanelRowBytes; }
+
   constexpr int shared_bytes() const {
-    const int tiles = (q_slots * rows() * k_panels() + stages * keys * (k_panels() + v_panels())) * kPanelRowBytes;
-    return tiles + rows() * staged_mask_pitch(features.mask, keys) + 1024;  // the rest: pieces and barriers
+    const int tiles = q_slots * groups * q_bytes() + stages * (k_bytes() + v_bytes()) + (quantized() ? 2048 : 0);
+    const int per_row = out_panels * kPanelRowBytes + staged_mask_pitch(features.mask, keys);
+    return tiles + rows() * per_row + 1024;  // the rest: pieces and barriers
   }
 
   // The tiles of a sequence start this many rows before its first, so that under a causal mask the one that is not full
@@ -72,8 +91,10 @@ FOVEAL_INLINE KeyTiles key_tiles_of(const HopperVariant& variant, const rules::P
 
   // Tiles line up with those of masks, and boxes with pages. But a box can be cut short at only one end, so keys that
   // all lie in one box start it.
-  const int grain = variant.masked() || variant.features.invariant ? variant.keys : variant.boxed() ? box_keys : 1;
-  const bool in_one_box = grain > 1 && keys.begin / box_keys == (keys.end - 1) / box_keys;
+  const int grain = variant.masked() || variant.features.invariant || variant.quantized() ? variant.keys
+                    : variant.boxed()                                                     ? box_keys
+                                                                                          : 1;
+  const bool in_one_box = grain > 1 && !variant.quantized() && keys.begin / box_keys == (keys.end - 1) / box_keys;
   const int first_key = in_one_box ? keys.begin : keys.begin / grain * grain;
   return {
       {keys, band.diagonal, band.padding, band.prefix_end}, first_key, ceil_div(keys.end - first_key, variant.keys)};
@@ -87,13 +108,19 @@ struct Deal {
   int jobs, job_steps, split_jobs, run_steps;
 };
 
-// A tensor map's axes are (channel, row, near, far). The last two are the digits of a 64-bit distance from the tensor's
-// start, so a box may begin anywhere. `row` is only as long as a box, so a copy can choose where zeros take the place
-// of what lies beyond a sequence.
-constexpr int kNearStrideBits = 4, kFarStrideBits = 34, kDigitBits = 30;
+// The two ways in which the copy engine knows a tensor.
+struct TensorMaps {
+  static constexpr int kNearStrideBits = 4, kFarStrideBits = 34, kDigitBits = 30;
+
+  TensorMap whole;  // (channel, token, head, batch or page)
+  // (channel, row, near, far), in variants that cut. The last two are the digits of a 64-bit distance from the tensor's
+  // start, so a box may begin anywhere. `row` is only as long as a box, so a copy can choose where zeros take the place
+  // of what lies beyond a sequence. A kernel that uses this map for every box is 6 to 10% slower.
+  TensorMap cut;
+};
 
 struct HopperParams {
-  TensorMap q, k, v;
+  TensorMaps q, k, v, out;
 
   rules::Problem problem;
   Range q_lens;
@@ -101,7 +128,9 @@ struct HopperParams {
   Deal deal;
   int cached_keys;  // how many keys of one head, with their values, should share L2
   MaskSummary summary;
-  char* partials;  // float4 [CTA, 2, partial_words, consumers], if jobs are split
+  Quantized quantized;
+  int first_channel;  // of the output that this launch computes
+  char* partials;     // float4 [CTA, 2, partial_words, consumers], if jobs are split
   State* state;
 };
 

@@ -2,44 +2,35 @@
 #pragma once
 
 #include "cuda/kernels/blank_rows.cuh"
+#include "cuda/kernels/hopper/box.cuh"
 #include "cuda/kernels/hopper/schedule.cuh"
-#include "cuda/kernels/ptx/tma.cuh"
-#include "rules/address.h"
 
 namespace foveal::cuda::hopper {
-
-// The corner of a box of `rows` rows from `first` on, of which only those in `wanted`, counted from `first`, are read.
-// The others arrive as zeros. `wanted` may not both begin and end inside the box.
-struct Box {
-  int row, near, far;
-
-  FOVEAL_INLINE static Box of(const rules::View& tensor, const char* first, int rows, Range wanted) {
-    const int row = wanted.begin > 0 ? -wanted.begin : max(rows - wanted.end, 0);
-    const u64 distance = u64(first) - u64(tensor.data) - row * tensor.token;
-    return {row, int(distance >> kNearStrideBits & ((1 << kDigitBits) - 1)), int(distance >> kFarStrideBits)};
-  }
-
-  template <int kPanels, int kPanelBytes>
-  FOVEAL_INLINE void load(char (&tile)[kPanels][kPanelBytes], int first_row, const TensorMap& map,
-                          ptx::Barrier& barrier) const {
-    FOVEAL_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(ptx::shared_address(tile[panel]) + first_row * kPanelRowBytes, map,
-                    {panel * kPanelChannels, row, near, far}, barrier);
-    }
-  }
-};
 
 // ---- Dispatcher ----
 
 FOVEAL_INLINE void load_queries(const HopperParams& params, const Piece& piece, int slot, ptx::Barrier& ready) {
-  const rules::View& q = params.problem.q;
+  const rules::Sequence& s = piece.sequence;
   ptx::arrive_expecting(ready, sizeof(shared().q[slot]));
   FOVEAL_NO_UNROLL
-  for (int row = 0; row < kRows; row += kGroupRows) {
-    const int first = piece.first_row + row;
-    const char* from = q.row(piece.sequence.index, piece.sequence.q_start + first, piece.head);
-    Box::of(q, from, kGroupRows, {-first, piece.sequence.q_len - first}).load(shared().q[slot], row, params.q, ready);
+  for (int group = 0; group < kVariant.groups; ++group) {
+    const int first = piece.first_row + group * kGroupRows;
+    const BoxRows rows{{s.index, s.q_start + first}, piece.head, kGroupRows, {-first, s.q_len - first}};
+    Box::of(params.q, params.problem.q, rows).load(shared().q[slot][group], kQueryPanelBytes, 0, ready);
+  }
+}
+
+// A warpgroup that has no queries gets the nearest block.
+FOVEAL_INLINE void load_quantized_queries(const HopperParams& params, const Piece& piece, int slot,
+                                          ptx::Barrier& ready) {
+  constexpr int kBytes = kVariant.sizes().query_bytes();
+  ptx::arrive_expecting(ready, kVariant.groups * kBytes);
+  FOVEAL_NO_UNROLL
+  for (int group = 0; group < kVariant.groups; ++group) {
+    const int row = clamp(piece.first_row + group * kGroupRows, 0, piece.sequence.q_len - 1);
+    const i64 block = params.quantized.first_block(piece.sequence) + quotient(row, kQuantizedRows);
+    ptx::load_bytes(ptx::shared_address(shared().q[slot][group]), params.quantized.queries(piece.head, block), kBytes,
+                    ready);
   }
 }
 
@@ -68,7 +59,7 @@ FOVEAL_INLINE void dispatch(const HopperParams& params) {
     if (has_work) {
       const QuerySlot q = q_slots.next();
       ptx::wait(shared().q_empty[q.index], q.parity ^ 1);
-      if (ptx::elect()) load_queries(params, piece, q.index, ready);
+      if (ptx::elect()) (kVariant.quantized() ? load_quantized_queries : load_queries)(params, piece, q.index, ready);
       if (posted == 0) ptx::wait(ready, 0);  // lets the first K overtake the second Q
     } else {
       ptx::arrive_once_per_warp(ready);
@@ -89,8 +80,8 @@ class Loader {
       const PieceSlot slot = slots.next();
       ptx::wait(shared().posted[slot.index], slot.parity);
       Piece& piece = shared().pieces[slot.index];
-      count = piece.tiles.count;
-      if (count > 0) load(piece);
+      count = ptx::uniform(piece.tiles.count);
+      if (count > 0) load(piece, count);
       ptx::sync_warp();
       ptx::arrive_once_per_warp(shared().done[slot.index]);
     }
@@ -99,27 +90,48 @@ class Loader {
  private:
   using Half = rules::Half;
 
+  // What each tile needs of its piece, in uniform registers: the consumers feel every instruction that is spent here.
+  struct Source {
+    int sequence, kv_start, kv_head, first_key;
+    Range keys;
+    const char *quantized_keys, *quantized_values;  // at first_key
+  };
+
   // In the order of use, in which V runs one tile behind K.
-  FOVEAL_INLINE void load(Piece& piece) {
-    const int count = piece.tiles.count, kv_head = quotient(piece.head, p_.group);
-    const bool has_keys = !piece.tiles.band.keys.empty();
-    TileWalk walk({0, has_keys ? count : 0});
+  FOVEAL_INLINE void load(Piece& piece, int count) {
+    Source source{.sequence = ptx::uniform(piece.sequence.index),
+                  .kv_start = ptx::uniform(piece.sequence.kv_start),
+                  .kv_head = ptx::uniform(quotient(piece.head, p_.group)),
+                  .first_key = ptx::uniform(piece.tiles.first_key),
+                  .keys = {ptx::uniform(piece.tiles.band.keys.begin), ptx::uniform(piece.tiles.band.keys.end)},
+                  .quantized_keys = nullptr,
+                  .quantized_values = nullptr};
+    if constexpr (kVariant.quantized()) {
+      const i64 first_tile =
+          params_.quantized.first_tile(kFeatures, p_, piece.sequence) + quotient(source.first_key, kKeys);
+      source.quantized_keys = params_.quantized.keys(source.kv_head, first_tile);
+      source.quantized_values = params_.quantized.values(source.kv_head, first_tile) + params_.first_channel * kKeys;
+    }
+    TileWalk walk({0, source.keys.empty() ? 0 : count});
     const auto after = [&](int index) {
       if (kVariant.masked()) return walk.next([&](int tile) { return cover_of(piece, tile); });
       return KeyTile{kVariant.backwards() ? index - 1 : index + 1 < count ? index + 1 : -1, false};
     };
 
     KeyTile tile = after(kVariant.backwards() ? count : -1);
-    if (kVariant.masked() && tile.index < 0) tile = {0, has_keys};  // a piece has a tile, though masks hide it whole
+    if (kVariant.masked() && tile.index < 0) tile = {0, !source.keys.empty()};  // though masks hide the piece whole
+    Stage stage_before;
     FOVEAL_NO_UNROLL
     for (int before = -1; tile.index >= 0 || before >= 0;) {
       KeyTile next{-1, false};
+      const Stage stage = stages_;
       if (tile.index >= 0) {
         next = after(tile.index);
-        load_tile<Half::kKey>(piece, kv_head, {tile, next});
+        load_tile<Half::kKey>(piece, source, {tile, next}, stages_.next());
       }
-      if (before >= 0) load_tile<Half::kValue>(piece, kv_head, {{before, false}, {}});
+      if (before >= 0) load_tile<Half::kValue>(piece, source, {{before, false}, {}}, stage_before);
       before = tile.index;
+      stage_before = stage;
       tile = next;
     }
   }
@@ -133,50 +145,66 @@ class Loader {
   }
 
   template <Half kHalf>
-  FOVEAL_INLINE void load_tile(Piece& piece, int kv_head, Note note) {
+  FOVEAL_INLINE void load_tile(Piece& piece, const Source& source, Note note, Stage stage) const {
     constexpr bool kIsKey = kHalf == Half::kKey, kBoxed = kVariant.boxed();
-    const int rows = kBoxed ? params_.box_keys : kKeys, first_row = kBoxed ? ptx::lane() * rows : 0;
-    const int key = piece.tiles.first_key + note.tile.index * kKeys + first_row;
-    const Box box = box_of(piece, kv_head, kHalf, key, rows, first_row < kKeys);
-    const Stage stage = (kIsKey ? k_stages_ : v_stages_).next();
+    auto& tile = stage_of<kHalf>(stage);
     Handover& handover = (kIsKey ? shared().k_stages : shared().v_stages)[stage.index];
-    ptx::wait(handover.empty, stage.parity ^ 1);
-    ptx::sync_warp();
-
-    const bool leads = ptx::elect();
-    if (leads) {
+    const auto claim = [&](int bytes) {  // returns whether this lane has told the barrier of them
+      ptx::wait(handover.empty, stage.parity ^ 1);
+      ptx::sync_warp();
+      if (!ptx::elect()) return false;
       if (kIsKey && kVariant.masked()) shared().notes[stage.index] = note;
-      ptx::arrive_expecting(handover.full, kIsKey ? sizeof(shared().k[0]) : sizeof(shared().v[0]));
-    }
-    if (kBoxed) ptx::sync_warp();
-    if (kBoxed ? first_row < kKeys : leads) {
-      if constexpr (kIsKey) {
-        box.load(shared().k[stage.index], first_row, params_.k, handover.full);
-      } else {
-        box.load(shared().v[stage.index], first_row, params_.v, handover.full);
-      }
+      ptx::arrive_expecting(handover.full, bytes);
+      return true;
+    };
+
+    if constexpr (kVariant.quantized()) {
+      // With no keys the stage keeps what it has, which gets weights of zero.
+      const int value_bytes = params_.quantized.sizes.value_bytes();
+      const int most = kIsKey ? kVariant.sizes().key_bytes()
+                              : min(value_bytes - params_.first_channel * kKeys, kVariant.v_dim * kKeys);
+      const int bytes = source.keys.empty() ? 0 : most;
+      const char* from = kIsKey ? source.quantized_keys + i64(note.tile.index) * kVariant.sizes().key_pitch()
+                                : source.quantized_values + i64(note.tile.index) * value_bytes;
+      if (claim(bytes) && bytes > 0) ptx::load_bytes(ptx::shared_address(tile), from, bytes, handover.full);
+    } else {
+      const int rows = kBoxed ? params_.box_keys : kKeys, first_row = kBoxed ? ptx::lane() * rows : 0;
+      const int key = source.first_key + note.tile.index * kKeys + first_row;
+      const Box box = first_row < kKeys ? box_of(piece, source, kHalf, key, rows) : Box{};
+      const bool leads = claim(sizeof tile);
+      if (kBoxed) ptx::sync_warp();
+      if (kBoxed ? first_row < kKeys : leads) box.load(tile, kKeyPanelBytes, first_row, handover.full);
     }
   }
 
-  FOVEAL_INLINE Box box_of(Piece& piece, int kv_head, Half half, int key, int rows, bool in_tile) const {
-    const Range wanted{piece.tiles.band.keys.begin - key, piece.tiles.band.keys.end - key};
-    const Box zeros{rows, 0, 0};
-    if (kVariant.boxed() && (!in_tile || wanted.begin >= rows || wanted.end <= 0))
-      return zeros;  // its page may be gone
+  template <Half kHalf>
+  FOVEAL_INLINE static auto& stage_of(Stage stage) {
+    if constexpr (kHalf == Half::kKey) {
+      return shared().k[stage.index];
+    } else {
+      return shared().v[stage.index];
+    }
+  }
 
-    const rules::Slot slot = rules::slot_of(kFeatures, p_, piece.sequence.index, piece.sequence.kv_start, key, half);
+  FOVEAL_INLINE Box box_of(Piece& piece, const Source& source, Half half, int key, int rows) const {
+    const TensorMaps& maps = half == Half::kKey ? params_.k : params_.v;
+    const Range wanted{source.keys.begin - key, source.keys.end - key};
+    if (kVariant.boxed() && kVariant.cuts() && (wanted.begin >= rows || wanted.end <= 0)) {
+      return Box::of_zeros(maps, rows);  // its page may be gone
+    }
+    const rules::Slot slot = rules::slot_of(kFeatures, p_, source.sequence, source.kv_start, key, half);
     if (rules::exists(kFeatures, p_, slot)) {
-      return Box::of(half == Half::kKey ? p_.k : p_.v, rules::stored_row(kFeatures, p_, slot, kv_head, half), rows,
-                     wanted);
+      const char* start = rules::stored_row(kFeatures, p_, slot, source.kv_head, half);
+      return Box::of(maps, half == Half::kKey ? p_.k : p_.v, start, {slot, source.kv_head, rows, wanted});
     }
     piece.fault = rules::kBadPage;
     report(params_.state, rules::kBadPage);
-    return zeros;
+    return Box::of_zeros(maps, rows);
   }
 
   const HopperParams& params_;
   const rules::Problem& p_;
-  Stage k_stages_, v_stages_;
+  Stage stages_;  // of K; a tile's V has the same
 };
 
 // ---- The producers' two spare warps ----

@@ -11,13 +11,13 @@ namespace foveal::cuda::hopper {
 constexpr rules::Features kFeatures = kVariant.features;
 constexpr Element kType = kFeatures.element;
 constexpr int kRows = kVariant.rows(), kKeys = kVariant.keys, kWarps = kRows / kWarpRows;
-constexpr int kQueryPanelBytes = kRows * kPanelRowBytes, kKeyPanelBytes = kKeys * kPanelRowBytes;
+constexpr int kQueryPanelBytes = kGroupRows * kPanelRowBytes, kKeyPanelBytes = kKeys * kPanelRowBytes;
 
 // Pieces that are posted and not yet done. Work that waits in one CTA is lost to the others, so a queue gets few.
 constexpr int kPieces = kVariant.queued() ? 2 : 3;
 
 static_assert(kVariant.dim % 16 == 0 && kKeys % 16 == 0 && kVariant.groups >= 2 && kVariant.groups <= 4);
-static_assert(kVariant.stages >= 2 && kVariant.overlap >= 1 && kVariant.overlap <= 8);
+static_assert(kVariant.stages >= 2 && kVariant.overlap >= 0 && kVariant.overlap <= 8);
 
 // What a warp has to do for a piece.
 enum Duty : int {
@@ -48,9 +48,11 @@ struct Handover {
 };
 
 struct Shared {
-  char q[kVariant.q_slots][kVariant.k_panels()][kQueryPanelBytes];
-  char k[kVariant.stages][kVariant.k_panels()][kKeyPanelBytes];
-  char v[kVariant.stages][kVariant.v_panels()][kKeyPanelBytes];
+  char q[kVariant.q_slots][kVariant.groups][kVariant.q_bytes()];
+  char k[kVariant.stages][kVariant.k_bytes()];
+  char v[kVariant.stages][kVariant.v_bytes()];
+  char out[max(kVariant.out_panels * kRows * kPanelRowBytes, kVariant.quantized() ? 1024 : 16)];
+  char all_255[kVariant.quantized() ? 8 * kPanelRowBytes : 16];
   StagedMask<kFeatures.mask, kKeys> mask[kWarps];
 
   Handover k_stages[kVariant.stages], v_stages[kVariant.stages];

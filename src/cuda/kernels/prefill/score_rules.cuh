@@ -12,13 +12,19 @@ FOVEAL_INLINE void add_bias(float (&scores)[kCount], int first_key, BiasOf bias_
   const decltype(bias_of(0)) bias[2] = {bias_of(thread_row()), bias_of(thread_row() + 8)};
   const Range keys{first_key, first_key + 2 * kCount};
   const int key = first_key + thread_column();
-  if (!ptx::any(!bias[0].is_line(keys) || !bias[1].is_line(keys))) {
+  if (bias[0].is_always_line() || !ptx::any(!bias[0].is_line(keys) || !bias[1].is_line(keys))) {
     const rules::Line line[2] = {bias[0].line_from(key), bias[1].line_from(key)};
     FOVEAL_UNROLL
     for (int i = 0; i < kCount; ++i) scores[i] += line[row_of(i)].at(column_of(i));
   } else {
-    FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) scores[i] += bias[row_of(i)].at(key + column_of(i));
+    FOVEAL_NO_UNROLL  // which keeps the kernel quick to compile
+    for (int first = 0; first < kCount; first += 8) {
+      float some[8];
+      FOVEAL_UNROLL
+      for (int i = 0; i < 8; ++i) some[i] = bias[row_of(i)].at(key + 2 * first + column_of(i));
+      FOVEAL_UNROLL
+      for (int i = 0; i < kCount; ++i) scores[i] = i / 8 * 8 == first ? scores[i] + some[i % 8] : scores[i];
+    }
   }
 }
 

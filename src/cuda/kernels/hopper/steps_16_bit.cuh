@@ -1,0 +1,114 @@
+// A warp's way through the tiles of one piece, in float16 or bfloat16.
+#pragma once
+
+#include "cuda/kernels/hopper/products.cuh"
+#include "cuda/kernels/hopper/warp.cuh"
+
+namespace foveal::cuda::hopper {
+
+template <Element kOperand>
+class Steps16 {
+ public:
+  using Dots = Scores;
+
+  FOVEAL_INLINE explicit Steps16(Warp& warp) : warp_(warp) {}
+
+  // Weighs the next tile while the tensor cores multiply the weights of this one by V.
+  FOVEAL_INLINE void weigh_next_tile(Task& task) {
+    constexpr int kEarly = kVariant.overlap * kKeys / 64 * 4;
+    Scores scores;
+    const Stage v = warp_.advance(task);
+    warp_.take_turn();
+    issue_dots(scores, warp_, task);
+    warp_.wait_for_values(v);
+    issue_values(v);
+    warp_.pass_turn();
+
+    ptx::wait_products<1>();
+    pin(scores);
+    warp_.apply_rules(scores, task, warp_.accept(task));
+    const bool loses_hope = kVariant.hopeful() && (task.careful | rows_.softmax.far);
+    if (task.at_edge() | loses_hope) {  // one branch passes over all that most tiles do not need
+      warp_.hide_edges(scores, task);
+      if (loses_hope) rescale_now(follow(scores));
+    }
+    const Rescale rescale = kVariant.hopeful() ? Rescale{} : follow(scores);
+    weigh<0, kEarly>(scores);
+    pin(scores, kEarly);
+    pin(rows_.softmax.sum);
+
+    warp_.wait_for_values(v);  // without a loop here, ptxas lifts the next wait above the weights
+    ptx::wait_products<0>();
+    end(v);
+    weigh<kEarly, kKeys / 2>(scores);
+    pack_weights(scores);
+    rescale.apply_to(rows_.values);
+  }
+
+  FOVEAL_INLINE void weigh_first_tile(Task& task, Scores& scores) {
+    pin(scores);
+    warp_.apply_rules(scores, task, warp_.accept(task));
+    warp_.hide_edges(scores, task);
+    follow(scores);
+    weigh<0, kKeys / 2>(scores);
+    pack_weights(scores);
+  }
+
+  // scores = Q K^T
+  FOVEAL_INLINE static void issue_dots(Scores& scores, const Warp& warp, const Task& task) {
+    multiply_heads<2 * kVariant.dim>(scores, warp.group(), task.q_slot, task.stage, [&](u64 q, u64 k, bool add) {
+      ptx::multiply_transposed<kOperand>(scores, q, k, add);
+    });
+    ptx::commit_products();
+  }
+
+  // values += P V
+  FOVEAL_INLINE void issue_values(Stage stage) {
+    const auto v = Descriptor::of(shared().v[stage.index], kKeyPanelBytes);
+    ptx::begin_products();
+    FOVEAL_UNROLL
+    for (int step = 0; step < kKeys / 16; ++step) {
+      ptx::multiply<kOperand>(rows_.values, weights_[step], v.at(step * 16 * kPanelRowBytes), true);
+    }
+    ptx::commit_products();
+  }
+
+  // Once P V has arrived.
+  FOVEAL_INLINE Rows& end(Stage v) {
+    pin(rows_.values);
+    warp_.release_values(v);
+    return rows_;
+  }
+
+ private:
+  FOVEAL_INLINE Rescale follow(Scores& scores) {
+    const Rescale rescale = rows_.softmax.follow(scores, warp_.octaves());
+    offsets_ = rows_.softmax.offsets(warp_.octaves());
+    return rescale;
+  }
+
+  FOVEAL_INLINE void rescale_now(const Rescale& rescale) {
+    ptx::wait_products<0>();
+    pin(rows_.values);
+    rescale.apply_to(rows_.values);
+    pin(rows_.values);
+  }
+
+  template <int kBegin, int kEnd>
+  FOVEAL_INLINE void weigh(Scores& scores) {
+    rows_.softmax.weigh<kBegin, kEnd>(scores, warp_.octaves(), offsets_);
+  }
+
+  FOVEAL_INLINE void pack_weights(const Scores& scores) {
+    FOVEAL_UNROLL
+    for (int step = 0; step < kKeys / 16; ++step) weights_[step] = as_operand<kOperand>(scores, step);
+    pin(weights_);
+  }
+
+  Warp& warp_;
+  Rows rows_;
+  float2 offsets_{};
+  uint4 weights_[kKeys / 16];
+};
+
+}  // namespace foveal::cuda::hopper

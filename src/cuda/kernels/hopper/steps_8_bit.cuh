@@ -1,0 +1,223 @@
+// A warp's way through the tiles of one piece, with INT8 or E4M3 for Q K and E4M3 for P V.
+//
+// Tensor cores add up E4M3 products with about 13 bits, so each tile's P V starts from zero and is then added to totals
+// in float32. V has 8 more channels of ones, which sum the weights.
+#pragma once
+
+#include "cuda/kernels/hopper/products.cuh"
+#include "cuda/kernels/hopper/warp.cuh"
+#include "cuda/kernels/prefill/weight_codes.cuh"
+
+namespace foveal::cuda::hopper {
+
+// All threads call it, before the CTA's first barrier.
+FOVEAL_INLINE void fill_constant_operands() {
+  const auto fill = [](void* to, int bytes, u32 four) {
+    for (int i = ptx::thread(); i < bytes / 16; i += kVariant.threads())
+      static_cast<uint4*>(to)[i] = {four, four, four, four};
+  };
+  fill(shared().v, sizeof shared().v, 0x38383838);  // ones; the copies leave those of the last 8 channels
+  fill(shared().all_255, sizeof shared().all_255, ~0U);
+  ptx::publish_shared();
+}
+
+template <Element kOperand>
+class Steps8 {
+ public:
+  using Dots = u32[kKeys / 2];
+
+  FOVEAL_INLINE explicit Steps8(Warp& warp) : warp_(warp) {}
+
+  // Weighs the next tile while the tensor cores multiply the weights of this one by V. Rules need registers that
+  // this overlap takes, so variants with them leave it to the other warpgroup.
+  FOVEAL_INLINE void weigh_next_tile(Task& task) {
+    Dots dots;
+    Codes codes;
+    if constexpr (kVariant.overlap > 0) {
+      const Stage v = warp_.advance(task);
+      issue_dots(dots, warp_, task);
+      warp_.wait_for_values(v);
+      issue_values(v);
+      ptx::wait_products<1>();
+      const float2 top = weigh(codes, dots, task);
+      pin(codes);
+
+      warp_.wait_for_values(v);  // without a loop here, ptxas lifts the next wait above the weights
+      ptx::wait_products<0>();
+      pin(product_);
+      warp_.release_values(v);
+      keep(codes, top);
+    } else {
+      warp_.wait_for_values(task.stage);
+      issue_values(task.stage);
+      ptx::wait_products<0>();
+      end(task.stage);
+      warp_.advance(task);
+      issue_dots(dots, warp_, task);
+      ptx::wait_products<0>();
+      keep(codes, weigh(codes, dots, task));
+    }
+  }
+
+  FOVEAL_INLINE void weigh_first_tile(Task& task, Dots& dots) {
+    Codes codes;
+    keep(codes, weigh(codes, dots, task));
+  }
+
+  // dots = Q K^T, plus kBias if they are integers.
+  FOVEAL_INLINE static void issue_dots(Dots& dots, const Warp& warp, const Task& task) {
+    multiply_heads<kVariant.dim>(dots, warp.group(), task.q_slot, task.stage, [&](u64 q, u64 k, bool add) {
+      ptx::multiply_bytes<kIntegers ? ptx::Bytes::kSigned : ptx::Bytes::kE4M3>(dots, q, k, add);
+    });
+    const u64 all_255 = Descriptor::of(shared().all_255, 0).first_rows_repeated();
+    FOVEAL_UNROLL
+    for (int i = 0; i < kBiasProducts; ++i) ptx::multiply_bytes<ptx::Bytes::kUnsigned>(dots, all_255, all_255, true);
+    ptx::commit_products();
+  }
+
+  // product = P V, once the one before has joined the totals.
+  FOVEAL_INLINE void issue_values(Stage stage) {
+    if (kVariant.overlap > 0 && has_product_) collect();
+    const auto v = Descriptor::of(shared().v[stage.index], 0);
+    FOVEAL_UNROLL
+    for (float& sum : product_) ptx::forget(sum);
+    ptx::begin_products();
+    FOVEAL_UNROLL
+    for (int step = 0; step < kKeys / 32; ++step)
+      ptx::multiply_e4m3(product_, weights_[step], v.at(32 * step), step > 0);
+    ptx::commit_products();
+    product_top_ = weights_top_;
+    has_product_ = true;
+  }
+
+  // Once P V has arrived.
+  FOVEAL_INLINE Rows& end(Stage v) {
+    pin(product_);
+    warp_.release_values(v);
+    collect();
+    return rows_;
+  }
+
+ private:
+  using Codes = u32[kKeys / 4];
+
+  // One more product, of bytes of 255, makes every integer dot positive. Its bits are then already a float, the
+  // subnormal dot * 2^-149, and no score needs a conversion.
+  static constexpr bool kIntegers = kOperand == Element::kInt8;
+  static constexpr int kBiasProducts = kIntegers ? kVariant.sizes().panels() : 0,
+                       kBias = kBiasProducts * 32 * 255 * 255;
+
+  static constexpr int half_of(int i) { return i / (kKeys / 4); }
+
+  // q . k = dot * slope + shift, for each of the thread's rows and each half of the tile.
+  struct Scales {
+    float slope[2][2], shift[2];
+  };
+
+  FOVEAL_INLINE Scales read_scales(const Task& task) const {
+    constexpr QuantizedSizes kSizes = kVariant.sizes();
+    const auto* queries =
+        reinterpret_cast<const float2*>(shared().q[task.q_slot][warp_.group()] + kSizes.query_code_bytes());
+    const auto* keys = reinterpret_cast<const float2*>(shared().k[task.stage.index] + kSizes.key_code_bytes());
+    const int row = warp_.first_row_in_group() + thread_row();
+    const float2 upper = queries[row], lower = queries[row + 8], key = keys[ptx::lane() % 4];
+    return {{{upper.x * key.x, upper.x * key.y}, {lower.x * key.x, lower.x * key.y}}, {upper.y, lower.y}};
+  }
+
+  // Returns the maxima of the thread's rows.
+  FOVEAL_INLINE float2 weigh(Codes& codes, Dots& dots, Task& task) {
+    const Scales scales = read_scales(task);
+    pin(dots);
+    const Note note = warp_.accept(task);
+    const float unit = warp_.octaves() * kCodesPerOctave;
+
+    if (!kFeatures.logits && !note.tile.mixed && !task.at_edge()) {
+      const float top[2] = {top_of(dots, scales, 0), top_of(dots, scales, 1)};
+      if (!ptx::any(largest_term(scales, top) * unit > kLargestTerm)) {
+        warp_.request_mask(task, note.next);
+        encode_dots(codes, dots, scales, top, unit);
+        return {top[0] + scales.shift[0], top[1] + scales.shift[1]};
+      }
+    }
+
+    Scores scores;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores[i] = ptx::fma(value_of(dots[i]), scales.slope[row_of(i)][half_of(i)], scales.shift[row_of(i)]);
+    }
+    warp_.apply_rules(scores, task, note);
+    warp_.hide_edges(scores, task);
+    const float2 top = subtract_maxima(scores);
+    encode(codes, [&](int i) { return ptx::fma(scores[i], unit, kTopCode); });
+    return top;
+  }
+
+  FOVEAL_INLINE static float value_of(u32 dot) { return kIntegers ? float(int(dot) - kBias) : ptx::as_float(dot); }
+
+  // The largest of the 16 dots that share a row and a scale. Only integers have a maximum of three.
+  FOVEAL_INLINE static u32 largest(const Dots& dots, int row, int half) {
+    const u32* from = dots + half * kKeys / 4 + 2 * row;
+    const auto larger = [](u32 a, u32 b) {
+      return kIntegers ? max(a, b) : ptx::as_bits(ptx::fmax(ptx::as_float(a), ptx::as_float(b)));
+    };
+    u32 best = larger(from[0], from[1]);
+    FOVEAL_UNROLL
+    for (int i = 4; i < kKeys / 4; i += 4) best = larger(larger(best, from[i]), from[i + 1]);
+    return best;
+  }
+
+  // A row's maximum, less its shift.
+  FOVEAL_INLINE static float top_of(const Dots& dots, const Scales& scales, int row) {
+    const auto best = [&](int half) { return value_of(largest(dots, row, half)) * scales.slope[row][half]; };
+    return max_over_row(ptx::fmax(best(0), best(1)));
+  }
+
+  // Of those that encode_dots adds up, in scores. Past kLargestTerm codes their rounding would show.
+  static constexpr float kLargestTerm = 0x1p20F * kCodeUnit;
+  FOVEAL_INLINE static float largest_term(const Scales& scales, const float (&top)[2]) {
+    const auto steepest = [&](int row) { return ptx::fmax(scales.slope[row][0], scales.slope[row][1]); };
+    return ptx::fma(ptx::fmax(steepest(0), steepest(1)), kBias, ptx::fmax(ptx::abs(top[0]), ptx::abs(top[1])));
+  }
+
+  // One FMA takes the bits of a dot to its code.
+  FOVEAL_INLINE static void encode_dots(Codes& codes, const Dots& dots, const Scales& scales, const float (&top)[2],
+                                        float unit) {
+    encode(codes, [&](int i) {
+      const float slope = scales.slope[row_of(i)][half_of(i)] * unit;
+      const float offset = ptx::fma(slope, -kBias, ptx::fma(top[row_of(i)], -unit, kTopCode));
+      return ptx::fma(ptx::as_float(dots[i]), kIntegers ? slope * 0x1p75F * 0x1p74F : slope, offset);
+    });
+  }
+
+  FOVEAL_INLINE void keep(const Codes& codes, float2 top) {
+    FOVEAL_UNROLL
+    for (int step = 0; step < kKeys / 32; ++step) weights_[step] = codes_as_operand(codes, step);
+    pin(weights_);
+    weights_top_ = top;
+    follow_maxima(rows_.softmax, top, warp_.octaves()).apply_to(rows_.values);
+  }
+
+  FOVEAL_INLINE void collect() {
+    const float factor[2] = {tile_factor(rows_.softmax, 0, product_top_.x, warp_.octaves()),
+                             tile_factor(rows_.softmax, 1, product_top_.y, warp_.octaves())};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kVariant.v_dim / 2; ++i)
+      rows_.values[i] = ptx::fma(product_[i], factor[row_of(i)], rows_.values[i]);
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {  // each of a row's four lanes has the whole sum
+      rows_.softmax.sum[row] =
+          ptx::fma(product_[kVariant.v_dim / 2 + 2 * row], factor[row] / 4, rows_.softmax.sum[row]);
+    }
+    pin(rows_.values);
+    pin(rows_.softmax.sum);
+  }
+
+  Warp& warp_;
+  Rows rows_;
+  uint4 weights_[kKeys / 32];
+  float product_[kVariant.v_dim / 2 + 4] = {};
+  float2 weights_top_{}, product_top_{};
+  bool has_product_ = false;
+};
+
+}  // namespace foveal::cuda::hopper

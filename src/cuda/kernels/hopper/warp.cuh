@@ -1,0 +1,207 @@
+// What a consuming warp does in any arithmetic: it takes pieces, keeps step with the others, applies the rules, and
+// ends its rows.
+//
+// Whatever decides a branch here is made uniform, and stores are predicated: one divergent branch moves every
+// descriptor out of the uniform registers.
+#pragma once
+
+#include "cuda/kernels/hopper/output.cuh"
+#include "cuda/kernels/hopper/partials.cuh"
+#include "cuda/kernels/prefill/score_rules.cuh"
+
+namespace foveal::cuda::hopper {
+
+using Scores = float[kKeys / 2];
+
+// The piece in hand, and its current tile.
+struct Task {
+  int slot, q_slot;
+  Stage stage;
+  int first_key, last_key;  // where the current tile starts, and where the last one does
+  Range clear;              // the keys that all the warp's rows see
+  bool careful;
+
+  FOVEAL_INLINE bool at_last_tile() const { return first_key == last_key; }
+  FOVEAL_INLINE bool at_edge() const {
+    return (first_key + kKeys > clear.end) | ((kFeatures.left_bound || kFeatures.ragged) && first_key < clear.begin);
+  }
+};
+
+class Warp {
+ public:
+  FOVEAL_INLINE Warp(const HopperParams& params, int warp) : params_(params), p_(params.problem), warp_(warp) {}
+
+  FOVEAL_INLINE int group() const { return warp_ / 4; }
+  FOVEAL_INLINE int first_row_in_group() const { return warp_ % 4 * kWarpRows; }
+  FOVEAL_INLINE float octaves() const { return rules::octaves_per_score(kFeatures, p_); }
+
+  // Waits for the next piece and, if it has tiles, for its Q and its first K. Returns its count of tiles.
+  FOVEAL_INLINE int take(Task& task) {
+    const PieceSlot slot = slots_.next();
+    ptx::wait(shared().ready[slot.index], slot.parity);
+    const Piece& piece = shared().pieces[slot.index];
+    const int tiles = ptx::uniform(piece.tiles.count);
+    if (tiles <= 0) {
+      ptx::arrive_once_per_warp(shared().done[slot.index]);
+      return tiles;
+    }
+    const int first_row = first_row_in(piece);
+    const Range clear = piece.tiles.band.seen_by_all(kFeatures, p_, {first_row, first_row + kWarpRows});
+    task.slot = slot.index;
+    task.q_slot = q_slots_.next().index;
+    const int lowest_key = ptx::uniform(piece.tiles.first_key), highest_key = lowest_key + (tiles - 1) * kKeys;
+    task.first_key = kVariant.backwards() ? highest_key : lowest_key;
+    task.last_key = kVariant.backwards() ? lowest_key : highest_key;
+    task.clear = {ptx::uniform(clear.begin), ptx::uniform(clear.end)};
+    task.careful = kVariant.hopeful() && ptx::uniform(shared().duties[slot.index][warp_]) == kCare;
+    task.stage = wait_for_keys();
+    return tiles;
+  }
+
+  // Before a piece's first tile is accepted.
+  FOVEAL_INLINE void request_first_mask(const Task& task) const {
+    if (kHasDenseMask) request_mask(task, read_note(task.stage).tile);
+  }
+
+  // Waits for the next tile's K. Returns the stage of the tile that it leaves.
+  FOVEAL_INLINE Stage advance(Task& task) {
+    const Stage left = task.stage;
+    task.first_key += kVariant.backwards() ? -kKeys : kKeys;
+    task.stage = wait_for_keys();
+    return left;
+  }
+
+  // Once a tile's products q . k have arrived: learns which tile it is, and frees what they were made of.
+  FOVEAL_INLINE Note accept(Task& task) const {
+    Note note{};
+    if constexpr (kVariant.masked()) {
+      note = read_note(task.stage);
+      task.first_key = first_key_of(task, note.tile);
+      task.last_key = note.next.index < 0 ? task.first_key : -1;
+    }
+    ptx::arrive_once_per_warp(shared().k_stages[task.stage.index].empty);
+    ptx::arrive_once_per_warp(shared().q_empty[task.q_slot], task.at_last_tile());
+    return note;
+  }
+
+  // From q . k to what the softmax takes, but for the band's edges.
+  FOVEAL_INLINE void apply_rules(Scores& scores, const Task& task, Note note) const {
+    const Piece& piece = shared().pieces[task.slot];
+    if (kHasDenseMask && note.tile.mixed) {
+      apply_mask(scores, shared().mask[warp_]);
+    } else {
+      to_logits<kType>(scores, kFeatures, p_);
+    }
+    request_mask(task, note.next);
+
+    const int first_row = first_row_in(piece);
+    if constexpr (kFeatures.biased()) {
+      add_bias(scores, task.first_key, [&](int row) {
+        return rules::RowBias<Math<kType>>(kFeatures, p_, piece.sequence, piece.head, first_row + row);
+      });
+    }
+    if (kFeatures.patterned() && note.tile.mixed) {
+      const rules::Pattern pattern(kFeatures, p_, piece.sequence, piece.head);
+      hide_by_pattern(scores, task.first_key,
+                      [&](int row, int key) { return pattern.shown_from(first_row + row, key); });
+    }
+  }
+
+  FOVEAL_INLINE void hide_edges(Scores& scores, const Task& task) const {
+    const Piece& piece = shared().pieces[task.slot];
+    hide_outside_band(scores, kFeatures, p_, piece.tiles.band, task.clear, first_row_in(piece), task.first_key);
+  }
+
+  FOVEAL_INLINE void request_mask(const Task& task, KeyTile tile) const {
+    if (!kHasDenseMask || !tile.mixed) return;
+    const Piece& piece = shared().pieces[task.slot];
+    const MaskRows rows =
+        MaskRows::of(kFeatures, piece.sequence, piece.head, first_row_in(piece), piece.tiles.band.keys.end);
+    shared().mask[warp_].request(p_, rows, first_key_of(task, tile), params_.summary.aligned);
+    ptx::commit_copies();
+  }
+
+  FOVEAL_INLINE static void wait_for_values(Stage v) { ptx::wait(shared().v_stages[v.index].full, v.parity); }
+  FOVEAL_INLINE static void release_values(Stage v) { ptx::arrive_once_per_warp(shared().v_stages[v.index].empty); }
+
+  // Warpgroups issue their products in rotation, so that one's exponentials run under another's products. In 8 bits
+  // that gains nothing.
+  FOVEAL_INLINE void take_turn() const {
+    if (!kVariant.quantized()) ptx::sync_named(1 + group(), 256);
+  }
+  FOVEAL_INLINE void pass_turn() const {
+    if (!kVariant.quantized()) ptx::arrive_named(group() == kVariant.groups - 1 ? 1 : 2 + group(), 256);
+  }
+
+  // Writes the warp's rows, unless they must be done again or another CTA will merge them.
+  FOVEAL_INLINE void finish(int slot, Rows& rows) const {
+    const Piece& piece = shared().pieces[slot];
+    bool writes = !kVariant.hopeful() || settle(shared().duties[slot][warp_], rows);
+    if constexpr (!kVariant.queued()) {
+      const int first_cta = ptx::uniform(piece.first_cta), last_cta = ptx::uniform(piece.last_cta);
+      if (writes && first_cta != last_cta) writes = Partials(params_, warp_).merge(rows, first_cta, last_cta);
+    }
+    if (writes) {
+      const int first_row = ptx::uniform(first_row_in(piece));
+      const int first_channel = kVariant.quantized() ? params_.first_channel : 0;
+      const Destination to{
+          .sequence = ptx::uniform(piece.sequence.index),
+          .head = ptx::uniform(piece.head),
+          .first_token = (kFeatures.ragged ? ptx::uniform(piece.sequence.q_start) : 0) + first_row,
+          .rows = {-first_row, (kFeatures.ragged ? ptx::uniform(piece.sequence.q_len) : p_.q_rows) - first_row},
+          .channels = {first_channel, min(first_channel + kVariant.v_dim, p_.v_dim)},
+          .faulty = kFeatures.paged && piece.fault != 0};
+      rows.softmax.total_up();
+      if constexpr (kVariant.quantized()) {
+        scale_columns(rows.values,
+                      params_.quantized.value_scales(p_, to.sequence, quotient(to.head, p_.group)) + first_channel);
+      }
+      write_rows(params_, warp_, to, rows.softmax, rows.values);
+    }
+    ptx::sync_warp();
+    ptx::arrive_once_per_warp(shared().done[slot]);
+  }
+
+ private:
+  static constexpr bool kHasDenseMask = kFeatures.mask != Element::kNone;
+
+  // Returns whether the rows are a result, and leaves the dispatcher word of what remains to do.
+  FOVEAL_INLINE static bool settle(Duty& duty, const Rows& rows) {
+    const int asked = ptx::uniform(duty);
+    const bool overflowed = !rows.in_range() && asked == kHope;
+    duty = overflowed ? kCare : kNothing;
+    return asked != kNothing && !overflowed;
+  }
+
+  FOVEAL_INLINE static Note read_note(Stage k) {
+    const Note& note = shared().notes[k.index];
+    return {{ptx::uniform(note.tile.index), ptx::any(note.tile.mixed)},
+            {ptx::uniform(note.next.index), ptx::any(note.next.mixed)}};
+  }
+
+  FOVEAL_INLINE static int first_key_of(const Task& task, KeyTile tile) {
+    return ptx::uniform(shared().pieces[task.slot].tiles.first_key) + tile.index * kKeys;
+  }
+
+  FOVEAL_INLINE void apply_mask(Scores& scores, const StagedMask<kFeatures.mask, kKeys>& mask) const {
+    ptx::wait_copies<0>();
+    ptx::sync_warp();
+    mask.apply<kType>(scores, kFeatures, p_);
+  }
+
+  FOVEAL_INLINE Stage wait_for_keys() {
+    ptx::wait(shared().k_stages[stages_.index].full, stages_.parity);
+    return stages_.next();
+  }
+
+  FOVEAL_INLINE int first_row_in(const Piece& piece) const { return piece.first_row + kWarpRows * warp_; }
+
+  const HopperParams& params_;
+  const rules::Problem& p_;
+  int warp_;  // among the consumers
+  PieceSlot slots_;
+  QuerySlot q_slots_;
+  Stage stages_;
+};
+
+}  // namespace foveal::cuda::hopper

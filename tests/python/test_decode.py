@@ -51,6 +51,7 @@ SPLITS = {
     "two levels of the merge tree": of_lengths(33 * 128 + 5),
     "trees that share CTAs": of_lengths(5000, 1, 9000, 130, 2, *[300] * 12, 7000),
     "two chunks of the batch": of_lengths(*[1 + 37 * i % 61 for i in range(520)]),
+    "empty sequences after the last row": replace(PAGED, rows="packed", q_lens=(1, 0, 0), kv_lens=(13, 15, 5)),
     "row blocks with every new token": of_lengths(16, 700, tokens=16, group=5),
 }
 

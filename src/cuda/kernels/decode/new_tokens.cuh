@@ -100,8 +100,9 @@ class NewTokens {
     const rules::Problem& p = column_.p;
     const RowTransform::Input input = RowTransform::load(p, task.part, input_row(s, task));
 
+    // A new key stands where its query does. Only a tree reads memory for that, and only it may give a position of -1.
     const int token = token_of(s, task) - s.q_start;
-    int position = rules::query_position(kFeatures, p, s, token);  // a new key stands where its query does
+    int position = rules::query_position(kFeatures, p, s, kFeatures.tree ? token : task.token);
     if (kFeatures.rope != rules::RopeStyle::kNone && !kFeatures.own_positions) {
       position = min(position, p.rope_positions - 1);
     }

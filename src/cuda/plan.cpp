@@ -17,18 +17,19 @@ Range decode_share(const rules::Problem& problem, const Target& target) {
 
 // The two prefill kernels round differently. So in an invariant call, a layout of the keys that would keep Hopper's
 // from running is staged away.
-PreparePlan choose_prepare(const rules::Problem& problem, const Target& target, Range q_lens) {
-  const auto suits_hopper = [&](const PreparePlan& prepare) {
-    return !hopper_obstacle(prepared(prepare, problem, nullptr), target);
+bool should_stage(const rules::Problem& problem, const Target& target) {
+  if (needs_staging(problem)) return true;
+  if (!problem.features.invariant) return false;
+  rules::Problem alone = problem;
+  alone.batch = 1;
+  const auto suits_hopper = [&](bool stages) {
+    return !hopper_obstacle(prepared(plan_prepare(alone, target, kEveryLength, stages), alone, nullptr), target);
   };
-  const PreparePlan least = plan_prepare(problem, target, q_lens, needs_staging(problem));
-  if (!problem.features.invariant || suits_hopper(least)) return least;
-  const PreparePlan staged = plan_prepare(problem, target, q_lens, true);
-  return suits_hopper(staged) ? staged : least;
+  return !suits_hopper(false) && suits_hopper(true);
 }
 
 void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target, Range q_lens) {
-  const PreparePlan prepare = choose_prepare(given, target, q_lens);
+  const PreparePlan prepare = plan_prepare(given, target, q_lens, should_stage(given, target));
   if (!prepare.empty()) plan.prepare = prepare;
   const rules::Problem problem = plan.prepare ? prepared(prepare, given, nullptr) : given;
   std::size_t bytes = prepare.workspace_bytes;

@@ -257,6 +257,8 @@ TEST(CallPlan, AnInvariantCallStagesPagesThatHopperCannotRead) {
   EXPECT_TRUE(plan_call(invariant(odd_pages), kHopper).hopper);
   EXPECT_FALSE(plan_call(invariant(odd_pages), kPortable).prepare.value().stages);
   EXPECT_FALSE(plan_call(invariant(cached()), kHopper).prepare.value().stages);
+  const Problem too_large_to_stage = packed(cached({.batch = 8192, .keys = 1 << 17}));
+  EXPECT_FALSE(plan_call(invariant(too_large_to_stage), kConsumer).prepare.value().stages);
 }
 
 TEST(CallPlan, OnlyTheSummaryGrowsFasterThanTheLengths) {

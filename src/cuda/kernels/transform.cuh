@@ -119,9 +119,7 @@ struct Transform {
       bad_position |= (kFeatures.own_positions || kFeatures.tree) && row < 0;
       return reinterpret_cast<const char*>(rules::rope_turns(kFeatures, p, s, bad_position ? 0 : row) + 2 * pair);
     };
-    if (kFeatures.own_positions && p.rope_positions == 0) {
-      bad_position = true;
-    } else if (kFeatures.own_positions && p.rope.axes) {
+    if (kFeatures.own_positions && p.rope.axes) {
       FOVEAL_UNROLL
       for (int i = 0; i < kPairs; ++i) {
         const auto turn = Channels<Element::kFloat32, 2>::load(address_of(slice * kPairs + i));

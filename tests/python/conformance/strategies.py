@@ -70,6 +70,15 @@ def decodes(variant):
     return variant["kernel"].endswith("decode")
 
 
+def must_decode(variant):
+    """Such a variant leaves out the few things that would send it to prefill."""
+    return decodes(variant) and variant["alignment"] == "aligned"
+
+
+def may_change_keys(variant):
+    return passes_keys(variant) and (cached(variant) or not must_decode(variant))
+
+
 def passes_keys(variant):
     return variant["storage"] != "read_only"
 
@@ -91,8 +100,8 @@ HEAD_SIZES = {
 
 @feature(*HEAD_SIZES)
 def head_size(d, choice):
-    must_decode = choice == "awkward" and d.variant["kernel"] == "hopper_decode"
-    dim, v_dim = d.fixed(*(HUGE_HEAD_SIZES if must_decode else HEAD_SIZES[choice]))
+    huge = choice == "awkward" and d.variant["kernel"] == "hopper_decode"
+    dim, v_dim = d.fixed(*(HUGE_HEAD_SIZES if huge else HEAD_SIZES[choice]))
     return {"dim": dim, "v_dim": v_dim}
 
 
@@ -131,12 +140,13 @@ def _extents(d):
     Decode has a kernel for each count of rows and size of cluster, so a variant that can reach it has two shapes.
     """
     reaches_decode = decodes(d.variant) or (d.case.cache and d.case.rows != "dense")
-    random = Random(f"{d.variant} {d.draw(st.integers(0, 1 if reaches_decode else 999))}")
+    shape = d.draw(st.integers(0, 1 if reaches_decode else 999))
+    random, drafts = Random(f"{d.variant} {shape}"), (2, 3, 4, 9, 16) + (30,) * (d.variant["tree"] != OFF)
     sizes = {
         "batch": (1, 2, 3, 5, 9, 35, 140),
         "kv_heads": (1, 2, 3, 8),
         "group": (1, 2, 3, 4, 7, 8, 16) if decodes(d.variant) else (1, 1, 2, 3, 4, 7, 8),
-        "q_len": (1, 1, 1, 2, 4) if decodes(d.variant) else tuple(n for n in LENGTHS if 64 < n < 3000),
+        "q_len": (drafts if shape else (1,)) if decodes(d.variant) else tuple(n for n in LENGTHS if 64 < n < 3000),
         "kv_len": tuple(n for n in LENGTHS if n < 1000 or d.variant["relative_bias"] != "t5_table"),
     }
     channels = max(d.case.dim + d.case.v_dim, 128)
@@ -176,7 +186,7 @@ def kernel(d, _):
     batch, q_len, kv_len = extents["batch"], extents["q_len"], extents["kv_len"]
     q_lens = (q_len,) * batch if case.rows == "dense" else _lengths(d, batch, q_len)
     kv_lens = _lengths(d, batch, kv_len) if case.keys_are_ragged else (kv_len,) * batch
-    if q_len > 4 and d.one_of(False, False, False, True):  # self-attention
+    if not decodes(d.variant) and d.one_of(False, False, False, True):  # self-attention
         kv_lens = q_lens if case.keys_are_ragged else (q_len,) * batch
     if case.appends:
         kv_lens = tuple(map(max, q_lens, kv_lens))
@@ -202,7 +212,7 @@ def beams(d, _):
     return {"prompt_lens": d.one_of(None, d.shares_of(kv_lens))}
 
 
-@feature(OFF, "cross", needs=lambda v, _: cached(v) and passes_keys(v))
+@feature(OFF, "cross", needs=lambda v, _: cached(v) and passes_keys(v) and not must_decode(v))
 def cross(d, _):
     return {"new_lens": d.one_of(d.case.kv_lens, d.shares_of(d.case.kv_lens)), "padded_keys": d.one_of(False, True)}
 
@@ -235,7 +245,7 @@ def shift(d, _):
     return {"position_shift": True}
 
 
-@feature(OFF, "neox", "gptj")
+@feature(OFF, "neox", "gptj", needs=lambda v, _: cached(v) or not must_decode(v))
 def rope(d, choice):
     case, step = d.case, 8 if has_aligned_rows(d.variant, d.case) else 2
     steps = case.dim // step
@@ -272,12 +282,12 @@ def positions(d, choice):
 @feature(OFF, "qkv_bias")
 def qkv_bias(d, _):
     choices = ("qk", "k") if d.case.latent else ("qkv", "qkv", "qv", "k")
-    return {"qkv_bias": d.fixed(*choices) if passes_keys(d.variant) else "q"}
+    return {"qkv_bias": d.fixed(*choices) if may_change_keys(d.variant) else "q"}
 
 
 @feature(OFF, "qk_norm")
 def qk_norm(d, _):
-    return {"qk_norm": d.fixed("qk", "qk", "q", "k") if passes_keys(d.variant) else "q"}
+    return {"qk_norm": d.fixed("qk", "qk", "q", "k") if may_change_keys(d.variant) else "q"}
 
 
 @feature(OFF, "logn")
@@ -342,13 +352,20 @@ def tree(d, _):
     }
 
 
-@feature(OFF, "ring", needs=cached)
+def ring_can(variant, _):
+    bounded = variant["band"].endswith("window") or variant["chunk"] != OFF
+    return cached(variant) and (bounded or not (must_decode(variant) and passes_keys(variant)))
+
+
+@feature(OFF, "ring", needs=ring_can)
 def ring(d, _):
     """Little or no larger than the stored tokens that the call sees, so that new ones overwrite those."""
-    g = Geometry(d.case)
-    seen = g.first_new - g.left_edge(g.diagonal).maximum(g.sink_end)
-    size = max(int((seen * (g.q_lens > 0)).max()), 1) + d.one_of(0, 1, 5, 64)
-    return {"ring": (size, d.case.sink_tokens + d.one_of(0, 0, 12))}
+    case, g = d.case, Geometry(d.case)
+    size = int(((g.first_new - g.left_edge(g.diagonal).maximum(g.sink_end)) * (g.q_lens > 0)).max())
+    if must_decode(d.variant) and case.append:  # just large enough that none does
+        left = case.window[0] if case.window else None
+        size = max(size, max(case.q_lens) + (case.chunk - 1 if left is None else left - case.sink_tokens))
+    return {"ring": (max(size, 1) + d.one_of(0, 0, 1, 5, 64), case.sink_tokens + d.one_of(0, 0, 12))}
 
 
 @feature()

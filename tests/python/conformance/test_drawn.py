@@ -75,7 +75,8 @@ def emulated_sms(case):
 def assert_its_family_ran(variant, plans):
     family = variant["kernel"].rpartition("_")[2]
     families = {case: family if has_aligned_rows(variant, case) else "portable" for case in plans}
-    assert any(line.startswith(families[case]) for case, plan in plans.items() for line in plan.splitlines())
+    ran = (line.startswith(families[case]) for case, plan in plans.items() for line in plan.splitlines())
+    assert any(ran), f"no case ran {family}; the last had this plan:\n{[*plans.values()][-1]}"
 
 
 def test_reference(for_each_case):

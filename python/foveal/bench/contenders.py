@@ -22,7 +22,7 @@ MOST_STORED_SCORES = 2**30
 
 def foveal_on(backend: str, inputs: Inputs) -> Runner:
     w, feature, (q, k, v) = inputs.workload, inputs.feature, inputs.given
-    options = {"window": w.window} | feature.options
+    options: dict[str, Any] = {"window": w.window} | feature.options
     calls: list[Callable[[], Any]]
     if w.decodes:
         step = inputs.step

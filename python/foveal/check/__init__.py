@@ -2,12 +2,16 @@
 
 import argparse
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, product
 
 import foveal
 from foveal import _backend
 from foveal.check.case import Case
+from foveal.check.data import generate
 from foveal.check.features import FEATURES
 from foveal.check.judge import ConformanceError, verify
+from foveal.check.layout import lay_out
 
 __all__ = ["Case", "ConformanceError", "add_arguments", "run", "verify"]
 
@@ -19,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     backends = [(name, device) for name, device in _backend.available() if name in args.backends]
+    _compile_ahead([name for name, device in backends if device == "cuda"])
     width = max(map(len, FEATURES))
     print("feature".ljust(width), *(f"{name:>14}" for name, _ in backends))
     failures = []
@@ -38,3 +43,15 @@ def run(args: argparse.Namespace) -> int:
     total = len(FEATURES) * len(backends)
     print("", *failures, f"{total - len(failures)} of {total} passed", sep="\n")
     return 1 if failures else 0
+
+
+def _compile_ahead(backends: list[str]) -> None:
+    """Makes each call once, in threads, so that kernels compile side by side. `verify` meets any failure again."""
+
+    def call(backend: str, case: Case) -> None:
+        with foveal.use_backend(backend):
+            lay_out(generate(case)).copy_to("cuda").run()
+
+    with ThreadPoolExecutor() as pool:
+        for backend, case in product(backends, chain(*FEATURES.values())):
+            pool.submit(call, backend, case)

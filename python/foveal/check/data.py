@@ -1,7 +1,7 @@
 """The values of a case, with every sequence padded to one length. Where they lie in memory is call.py's business."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -56,8 +56,8 @@ class Data:
     def to(self, device: str) -> "Data":
         if self.q.device == torch.device(device):
             return self
-        values: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
-        return replace(self, **{name: x if x is None else x.to(device) for name, x in values.items()})
+        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **moved)
 
     def part(self, sequences: slice, **changes: Any) -> "Data":
         """The same values, for a call on only these sequences."""

@@ -154,7 +154,8 @@ def _extents(d):
     def fits(batch, kv_heads, group, q_len, kv_len):
         rows, keys = max(group * q_len, 16), max(kv_len, 128)
         size = prod((batch, kv_heads, channels))
-        return size * rows * keys <= d.budget and size * (rows + keys) <= MOST_ELEMENTS
+        work = size * rows * max(keys, q_len // 4)  # the keys may yet become as many as the queries
+        return work <= d.budget and size * (rows + keys) <= MOST_ELEMENTS
 
     extents = {name: choices[0] for name, choices in sizes.items()}
     order = random.sample(list(sizes), len(sizes))

@@ -47,6 +47,34 @@ TEST(Lowering, ATensorWithNoMemoryIsStillGiven) {
   EXPECT_EQ(p.max_kv_len, 100);
 }
 
+TEST(Lowering, EightBitInputsWorkInTheDTypeOfTheOutput) {
+  Tensors tensors = planned_call(3, 5);
+  tensors.q.dtype = tensors.k.dtype = tensors.v.dtype = kFloat8E4M3;
+  tensors.out.dtype = kFloat16;
+  const rules::Problem p = lowered(tensors, {.quantization = {.q_scale = planned({2, 4}, kFloat32)}});
+  constexpr auto kE4M3 = rules::Element::kE4M3;
+  EXPECT_EQ(p.features, (rules::Features{.element = rules::Element::kFloat16, .products = kE4M3, .input = kE4M3}));
+  EXPECT_TRUE(p.scales.q.batch == 16 && p.scales.q.head == 4 && p.scales.k.data == nullptr && p.q.channel == 1);
+  tensors.out.dtype = kFloat8E4M3;
+  EXPECT_EQ(lowered(tensors).features.element, rules::Element::kBFloat16);
+}
+
+TEST(Lowering, ProductsCacheAndOutputAreIndependent) {
+  Tensors tensors = planned_call(3, 3);
+  tensors.out = planned({2, 3, 4, 32}, kFloat4E2M1x2);
+  KVCache cache = planned_cache();
+  cache.k.dtype = cache.v.dtype = kInt8;
+  cache.v_scale = planned({1}, kFloat32);
+  const Quantization given{
+      .precision = Precision::kFp8, .out_block_scales = planned({128, 16}, kFloat8E4M3), .first_out_token = 7};
+  const rules::Problem p = lowered(tensors, {.quantization = given}, &cache);
+  EXPECT_EQ(p.features.products, rules::Element::kE4M3);
+  EXPECT_EQ(p.features.stored, rules::Element::kInt8);
+  EXPECT_EQ(p.features.output, rules::Element::kNvfp4);
+  EXPECT_TRUE(p.scales.k.data == nullptr && p.scales.v.data != nullptr && p.scales.first_out_token == 7);
+  EXPECT_TRUE(p.v_dim == 64 && p.out.head == 32 && p.new_k.channel == 2 && p.k.channel == 1);
+}
+
 TEST(Lowering, AnOptionWithNoEffectCostsNoVariant) {
   const Tensors tensors = planned_call(3, 3);
   const Tensor per_sequence = planned({2}, kInt32);

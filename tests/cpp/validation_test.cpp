@@ -228,6 +228,42 @@ TEST_F(PackedRefusals, Offsets) {
   EXPECT_TRUE(refused(options.mask.tree.words, zero_ints({6, 0}), "tree.words allows from 0 to 0 queries"));
 }
 
+class QuantizedRefusals : public Refusals {
+ protected:
+  QuantizedRefusals() {
+    tensors = {random(kFloat8E4M3, {2, 3, 4, 8}), random(kFloat8E4M3, {2, 5, 2, 8}), random(kFloat8E4M3, {2, 5, 2, 16}),
+               filled(kInt8, {2, 3, 4, 8}, 0)};
+    tensors.out.dtype = kFloat4E2M1x2;
+    options.quantization.out_block_scales = filled(kFloat8E4M3, {128, 4}, 0);
+    context.backend = Backend::kReference;
+  }
+  void call() const override { attention(tensors, options, context); }
+};
+
+TEST_F(QuantizedRefusals, Inputs) {
+  Quantization& given = options.quantization;
+  EXPECT_TRUE(refused<TypeError>(tensors.v.dtype, kInt8, "v has dtype int8; it must be float8_e4m3fn"));
+  EXPECT_TRUE(refused(options.rope.table, zeros({5, 4, 2}), "rope is given, but q, k and v have dtype float8_e4m3fn"));
+  EXPECT_TRUE(refused(options.inputs.k_norm, zeros({8}), "k_norm is given, but q, k and v have dtype"));
+  EXPECT_TRUE(refused(given.k_scale, zeros({4}), "k_scale has shape [4]; it must broadcast to [B = 2, Hkv = 2]"));
+  EXPECT_TRUE(refused(given.q_scale, zeros({2, 2, 4}), "q_scale has shape [2, 2, 4]"));
+  EXPECT_TRUE(refused(given.v_scale, filled(kFloat32, {1}, -1), "v_scale is -1 for sequence 0 and head 0"));
+  EXPECT_TRUE(refused<TypeError>(given.q_scale, ints({1}), "q_scale has dtype int32; it must be float32"));
+}
+
+TEST_F(QuantizedRefusals, Outputs) {
+  Quantization& given = options.quantization;
+  EXPECT_TRUE(refused<TypeError>(tensors.out.dtype, kFloat32, "out has dtype float32; it must be float16, bfloat16"));
+  EXPECT_TRUE(refused(tensors.out.shape[3], 16, "it must be [B = 2, S = 3, H = 4, Dv / 2 = 8]"));
+  EXPECT_TRUE(refused(tensors.v.shape[3], 8, "v has 8 channels per head; NVFP4 needs a multiple of 16"));
+  EXPECT_TRUE(refused(tensors.out, filled(kFloat16, {2, 3, 4, 16}, 0), "out_block_scales is given, but out has dtype"));
+  EXPECT_TRUE(refused(given.out_scale, zeros({2}), "out_scale has shape [2]"));
+  EXPECT_TRUE(refused(given.out_block_scales, {}, "out_block_scales is missing"));
+  EXPECT_TRUE(refused(given.out_block_scales.strides[0], 8, "it must be contiguous"));
+  EXPECT_TRUE(refused(given.first_out_token, 123, "out_block_scales has 128 rows; it must have at least 256"));
+  EXPECT_TRUE(refused(given.first_out_token, -1, "first_out_token is -1"));
+}
+
 class CachedRefusals : public Refusals {
  protected:
   CachedRefusals() {
@@ -240,6 +276,20 @@ class CachedRefusals : public Refusals {
 
   KVCache cache;
 };
+
+TEST_F(CachedRefusals, EightBits) {
+  context.backend = Backend::kReference;
+  EXPECT_TRUE(refused<TypeError>(tensors.q.dtype, kFloat8E4M3, "only the cache may have 8 bits"));
+  EXPECT_TRUE(refused(cache.k_scale, zeros({1}), "cache.k_scale is given, but cache.k has dtype float32"));
+  cache.k.dtype = cache.v.dtype = kInt8;
+  EXPECT_TRUE(refused<TypeError>(cache.v.dtype, kFloat8E4M3, "cache.v has dtype float8_e4m3fn; it must be int8"));
+  EXPECT_TRUE(refused(cache.k_scale, zeros({4}), "cache.k_scale has shape [4]; it must broadcast to [Hkv = 2]"));
+  EXPECT_TRUE(
+      refused(cache.v_scale, listed(kFloat32, {2}, {1, 0}), "cache.v_scale is 0 for head 1; it must be positive"));
+  cache.v = cache.k;
+  tensors.v = {};
+  EXPECT_TRUE(refused(cache.v_scale, zeros({1}), "cache.v_scale is given, but cache.v is a view of cache.k"));
+}
 
 TEST_F(CachedRefusals, Arguments) {
   EXPECT_TRUE(refused(tensors.v, {}, "v is missing"));

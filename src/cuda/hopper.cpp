@@ -32,9 +32,9 @@ struct TileShape {
 };
 
 constexpr std::array kTileShapes{
-    TileShape{.v_dims = {0, 41}, .groups = 4, .keys = 80, .overlap = 5, .rate = 1.05, .load = Load::kPlain},
-    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 128, .overlap = 3, .rate = 1, .load = Load::kPlain},
-    TileShape{.v_dims = {41, 73}, .groups = 4, .keys = 64, .overlap = 2, .rate = 0.98, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 41}, .groups = 4, .keys = 80, .overlap = 6, .rate = 1.05, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 128, .overlap = 5, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {41, 73}, .groups = 4, .keys = 64, .overlap = 6, .rate = 1.02, .load = Load::kPlain},
     TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 96, .overlap = 4, .rate = 0.92, .load = Load::kMask},
     TileShape{.v_dims = {73, 97}, .groups = 3, .keys = 96, .overlap = 4, .rate = 1, .load = Load::kPlain},
     TileShape{.v_dims = {0, 129}, .groups = 2, .keys = 128, .overlap = 4, .rate = 0.86, .load = Load::kRules},
@@ -63,7 +63,7 @@ int value_width(const rules::Problem& problem) {
 
 constexpr int kKeysInFlight = 384;  // more stages than this needs gain nothing
 
-// Spends shared memory on a second tile of Q first, then on the output, and then on stages. It may still not fit.
+// Spends shared memory where it gains the most first. The result may still not fit.
 HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem, const GpuInfo& gpu) {
   HopperVariant variant{.features = problem.features,
                         .dim = round_up(problem.dim, is_quantized(problem) ? 32 : 16),
@@ -79,6 +79,7 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
     for (count = most; count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
   };
   raise(variant.q_slots, 2);
+  raise(variant.stages, 3);
   if (problem.features.output == rules::Element::kNone) raise(variant.out_panels, variant.v_panels());
   raise(variant.stages, kKeysInFlight / shape.keys);
   return variant;

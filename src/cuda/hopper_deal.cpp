@@ -3,7 +3,7 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kSplitKeys = 256;  // that a cut must save, to pay for its partial result
+constexpr int kSplitKeys = 512;  // that a cut must save, to pay for its partial result
 constexpr int kMostParts = 8;    // of a job, since one warp merges them all
 
 int steps_of(const HopperVariant& variant, const rules::Problem& problem, int q_tile) {

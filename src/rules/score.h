@@ -10,11 +10,18 @@ namespace foveal::rules {
 // Stands for the maximum of no scores. It is finite so that the difference of two is not NaN, and no logit is lower.
 constexpr float kNoScore = -3.4028234663852886e38F;
 
+// The two factors of a logit.
+template <class Math, class Value>
+FOVEAL_INLINE Value squashed(Features f, const Problem& p, Value dot) {
+  return f.softcap ? Math::tanh(dot * (p.scale / p.softcap)) : dot;
+}
+FOVEAL_INLINE float gain(Features f, const Problem& p) { return f.softcap ? p.softcap : p.scale; }
+
 // With features.logits, a kernel passes each q . k through this and then adds any float mask. Logits stay in natural
 // units, since a mask may hold the lowest float, which log2(e) would turn into -infinity.
 template <class Math, class Value>
 FOVEAL_INLINE Value logit(Features f, const Problem& p, Value dot) {
-  return f.softcap ? Math::tanh(dot * (p.scale / p.softcap)) * p.softcap : dot * p.scale;
+  return squashed<Math>(f, p, dot) * gain(f, p);
 }
 
 // A kernel's softmax works on *scores*: logits with features.logits, and else q . k as it is.

@@ -28,7 +28,7 @@ FOVEAL_INLINE void attend(Warp warp) {
   while (begin<Steps>(warp, task, dots)) {
     for (bool more = true; more;) {
       Steps steps(warp);
-      warp.request_first_mask(task);
+      warp.request_mask(task, task.note.tile);
       steps.weigh_first_tile(task, dots);
       while (!task.at_last_tile()) steps.weigh_next_tile(task);
 

@@ -24,15 +24,12 @@ class Steps16 {
     issue_values(v);
     warp_.pass_turn();
 
+    warp_.read_note(task);
+    const BiasLines lines = warp_.bias_lines(task);
     ptx::wait_products<1>();
     pin(scores);
-    warp_.apply_rules(scores, task, warp_.accept(task));
-    const bool loses_hope = kVariant.hopeful() && (task.careful | rows_.softmax.far);
-    if (task.at_edge() | loses_hope) {  // one branch passes over all that most tiles do not need
-      warp_.hide_edges(scores, task);
-      if (loses_hope) rescale_now(follow(scores));
-    }
-    const Rescale rescale = kVariant.hopeful() ? Rescale{} : follow(scores);
+    warp_.release_keys(task);
+    const Rescale rescale = prepare(scores, task, lines);
     weigh<0, kEarly>(scores);
     pin(scores, kEarly);
     pin(rows_.softmax.sum);
@@ -45,12 +42,13 @@ class Steps16 {
     rescale.apply_to(rows_.values);
   }
 
-  FOVEAL_INLINE void weigh_first_tile(Task& task, Scores& scores) {
+  FOVEAL_INLINE void weigh_first_tile(const Task& task, Scores& scores) {
     pin(scores);
-    warp_.apply_rules(scores, task, warp_.accept(task));
+    warp_.release_keys(task);
+    warp_.apply_rules(scores, task, warp_.bias_lines(task));
     warp_.hide_edges(scores, task);
     follow(scores);
-    weigh<0, kKeys / 2>(scores);
+    rows_.softmax.weigh<0, kKeys / 2>(scores, warp_.octaves(), offsets_);
     pack_weights(scores);
   }
 
@@ -81,6 +79,26 @@ class Steps16 {
   }
 
  private:
+  // Most tiles of a softcap or a bias can go from q . k to exponents at once. That rounds differently, so it must not
+  // depend on a summary, which depends on other sequences.
+  static constexpr bool kShortcut =
+      kVariant.hopeful() && kFeatures.logits && kFeatures.mask == Element::kNone && !has_summary(kFeatures);
+
+  // Applies the rules, and lets the references follow if they must. One branch passes over what most tiles do not need.
+  FOVEAL_INLINE Rescale prepare(Scores& scores, const Task& task, const BiasLines& lines) {
+    const bool loses_hope = kVariant.hopeful() && (task.careful | rows_.softmax.far);
+    if (!kShortcut) warp_.apply_rules(scores, task, lines);
+    if (task.at_edge() | loses_hope | (kShortcut && (task.note.tile.mixed | !lines.exist))) {
+      if (kShortcut) warp_.apply_rules(scores, task, lines);
+      warp_.hide_edges(scores, task);
+      if (loses_hope) rescale_now(follow(scores));
+      if (kShortcut) Softmax::to_exponents<0, kKeys / 2>(scores, warp_.octaves(), offsets_);
+    } else if (kShortcut) {
+      dots_to_exponents<kOperand>(scores, kFeatures, warp_.problem(), lines, offsets_);
+    }
+    return kVariant.hopeful() ? Rescale{} : follow(scores);
+  }
+
   FOVEAL_INLINE Rescale follow(Scores& scores) {
     const Rescale rescale = rows_.softmax.follow(scores, warp_.octaves());
     offsets_ = rows_.softmax.offsets(warp_.octaves());
@@ -96,7 +114,8 @@ class Steps16 {
 
   template <int kBegin, int kEnd>
   FOVEAL_INLINE void weigh(Scores& scores) {
-    rows_.softmax.weigh<kBegin, kEnd>(scores, warp_.octaves(), offsets_);
+    if (!kShortcut) Softmax::to_exponents<kBegin, kEnd>(scores, warp_.octaves(), offsets_);
+    rows_.softmax.exponentiate<kBegin, kEnd>(scores);
   }
 
   FOVEAL_INLINE void pack_weights(const Scores& scores) {

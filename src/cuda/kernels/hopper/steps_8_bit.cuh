@@ -38,6 +38,7 @@ class Steps8 {
       issue_dots(dots, warp_, task);
       warp_.wait_for_values(v);
       issue_values(v);
+      warp_.read_note(task);
       ptx::wait_products<1>();
       const float2 top = weigh(codes, dots, task);
       pin(codes);
@@ -54,12 +55,13 @@ class Steps8 {
       end(task.stage);
       warp_.advance(task);
       issue_dots(dots, warp_, task);
+      warp_.read_note(task);
       ptx::wait_products<0>();
       keep(codes, weigh(codes, dots, task));
     }
   }
 
-  FOVEAL_INLINE void weigh_first_tile(Task& task, Dots& dots) {
+  FOVEAL_INLINE void weigh_first_tile(const Task& task, Dots& dots) {
     Codes codes;
     keep(codes, weigh(codes, dots, task));
   }
@@ -125,16 +127,16 @@ class Steps8 {
   }
 
   // Returns the maxima of the thread's rows.
-  FOVEAL_INLINE float2 weigh(Codes& codes, Dots& dots, Task& task) {
+  FOVEAL_INLINE float2 weigh(Codes& codes, Dots& dots, const Task& task) {
     const Scales scales = read_scales(task);
     pin(dots);
-    const Note note = warp_.accept(task);
+    warp_.release_keys(task);
     const float unit = warp_.octaves() * kCodesPerOctave;
 
-    if (!kFeatures.logits && !note.tile.mixed && !task.at_edge()) {
+    if (!kFeatures.logits && !task.note.tile.mixed && !task.at_edge()) {
       const float top[2] = {top_of(dots, scales, 0), top_of(dots, scales, 1)};
       if (!ptx::any(largest_term(scales, top) * unit > kLargestTerm)) {
-        warp_.request_mask(task, note.next);
+        warp_.request_mask(task, task.note.next);
         encode_dots(codes, dots, scales, top, unit);
         return {top[0] + scales.shift[0], top[1] + scales.shift[1]};
       }
@@ -145,7 +147,7 @@ class Steps8 {
     for (int i = 0; i < kKeys / 2; ++i) {
       scores[i] = ptx::fma(value_of(dots[i]), scales.slope[row_of(i)][half_of(i)], scales.shift[row_of(i)]);
     }
-    warp_.apply_rules(scores, task, note);
+    warp_.apply_rules(scores, task, warp_.bias_lines(task));
     warp_.hide_edges(scores, task);
     const float2 top = subtract_maxima(scores);
     encode(codes, [&](int i) { return ptx::fma(scores[i], unit, kTopCode); });

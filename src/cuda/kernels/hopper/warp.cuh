@@ -20,6 +20,7 @@ struct Task {
   int first_key, last_key;  // where the current tile starts, and where the last one does
   Range clear;              // the keys that all the warp's rows see
   bool careful;
+  Note note;
 
   FOVEAL_INLINE bool at_last_tile() const { return first_key == last_key; }
   FOVEAL_INLINE bool at_edge() const {
@@ -31,6 +32,7 @@ class Warp {
  public:
   FOVEAL_INLINE Warp(const HopperParams& params, int warp) : params_(params), p_(params.problem), warp_(warp) {}
 
+  FOVEAL_INLINE const rules::Problem& problem() const { return p_; }
   FOVEAL_INLINE int group() const { return warp_ / 4; }
   FOVEAL_INLINE int first_row_in_group() const { return warp_ % 4 * kWarpRows; }
   FOVEAL_INLINE float octaves() const { return rules::octaves_per_score(kFeatures, p_); }
@@ -55,12 +57,8 @@ class Warp {
     task.clear = {ptx::uniform(clear.begin), ptx::uniform(clear.end)};
     task.careful = kVariant.hopeful() && ptx::uniform(shared().duties[slot.index][warp_]) == kCare;
     task.stage = wait_for_keys();
+    read_note(task);
     return tiles;
-  }
-
-  // Before a piece's first tile is accepted.
-  FOVEAL_INLINE void request_first_mask(const Task& task) const {
-    if (kHasDenseMask) request_mask(task, read_note(task.stage).tile);
   }
 
   // Waits for the next tile's K. Returns the stage of the tile that it leaves.
@@ -71,36 +69,42 @@ class Warp {
     return left;
   }
 
-  // Once a tile's products q . k have arrived: learns which tile it is, and frees what they were made of.
-  FOVEAL_INLINE Note accept(Task& task) const {
-    Note note{};
-    if constexpr (kVariant.masked()) {
-      note = read_note(task.stage);
-      task.first_key = first_key_of(task, note.tile);
-      task.last_key = note.next.index < 0 ? task.first_key : -1;
-    }
+  // With masks, the loader says which tile has come. Call it while the tile's products q . k are under way.
+  FOVEAL_INLINE static void read_note(Task& task) {
+    if (!kVariant.masked()) return;
+    const Note& note = shared().notes[task.stage.index];
+    task.note = {{ptx::uniform(note.tile.index), ptx::any(note.tile.mixed)},
+                 {ptx::uniform(note.next.index), ptx::any(note.next.mixed)}};
+    task.first_key = first_key_of(task, task.note.tile);
+    task.last_key = task.note.next.index < 0 ? task.first_key : -1;
+  }
+
+  // Once those products have arrived.
+  FOVEAL_INLINE static void release_keys(const Task& task) {
     ptx::arrive_once_per_warp(shared().k_stages[task.stage.index].empty);
     ptx::arrive_once_per_warp(shared().q_empty[task.q_slot], task.at_last_tile());
-    return note;
+  }
+
+  FOVEAL_INLINE BiasLines bias_lines(const Task& task) const {
+    if (!kFeatures.biased()) return {};
+    return BiasLines::of<kKeys>(task.first_key, [&](int row) { return bias_of(task, row); });
   }
 
   // From q . k to what the softmax takes, but for the band's edges.
-  FOVEAL_INLINE void apply_rules(Scores& scores, const Task& task, Note note) const {
+  FOVEAL_INLINE void apply_rules(Scores& scores, const Task& task, const BiasLines& lines) const {
     const Piece& piece = shared().pieces[task.slot];
-    if (kHasDenseMask && note.tile.mixed) {
+    if (kHasDenseMask && task.note.tile.mixed) {
       apply_mask(scores, shared().mask[warp_]);
     } else {
       to_logits<kType>(scores, kFeatures, p_);
     }
-    request_mask(task, note.next);
+    request_mask(task, task.note.next);
 
     const int first_row = first_row_in(piece);
-    if constexpr (kFeatures.biased()) {
-      add_bias(scores, task.first_key, [&](int row) {
-        return rules::RowBias<Math<kType>>(kFeatures, p_, piece.sequence, piece.head, first_row + row);
-      });
-    }
-    if (kFeatures.patterned() && note.tile.mixed) {
+    if (kFeatures.biased())
+      add_bias(
+          scores, task.first_key, [&](int row) { return bias_of(task, row); }, lines);
+    if (kFeatures.patterned() && task.note.tile.mixed) {
       const rules::Pattern pattern(kFeatures, p_, piece.sequence, piece.head);
       hide_by_pattern(scores, task.first_key,
                       [&](int row, int key) { return pattern.shown_from(first_row + row, key); });
@@ -173,10 +177,9 @@ class Warp {
     return asked != kNothing && !overflowed;
   }
 
-  FOVEAL_INLINE static Note read_note(Stage k) {
-    const Note& note = shared().notes[k.index];
-    return {{ptx::uniform(note.tile.index), ptx::any(note.tile.mixed)},
-            {ptx::uniform(note.next.index), ptx::any(note.next.mixed)}};
+  FOVEAL_INLINE rules::RowBias<Math<kType>> bias_of(const Task& task, int row) const {
+    const Piece& piece = shared().pieces[task.slot];
+    return {kFeatures, p_, piece.sequence, piece.head, first_row_in(piece) + row};
   }
 
   FOVEAL_INLINE static int first_key_of(const Task& task, KeyTile tile) {

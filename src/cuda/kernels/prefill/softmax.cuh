@@ -74,12 +74,23 @@ struct Softmax {
   }
   template <int kBegin, int kEnd, int kCount>
   FOVEAL_INLINE void weigh(float (&scores)[kCount], float octaves, float2 offsets) {
+    to_exponents<kBegin, kEnd>(scores, octaves, offsets);
+    exponentiate<kBegin, kEnd>(scores);
+  }
+
+  template <int kBegin, int kEnd, int kCount>
+  FOVEAL_INLINE static void to_exponents(float (&scores)[kCount], float octaves, float2 offsets) {
+    FOVEAL_UNROLL
+    for (int i = kBegin; i < kEnd; ++i) scores[i] = ptx::fma(scores[i], octaves, row_of(i) ? offsets.y : offsets.x);
+  }
+
+  template <int kBegin, int kEnd, int kCount>
+  FOVEAL_INLINE void exponentiate(float (&scores)[kCount]) {
     if constexpr (kBegin < kEnd) {
-      const float offset[2] = {offsets.x, offsets.y};
       float total[2] = {};
       FOVEAL_UNROLL
       for (int i = kBegin; i < kEnd; ++i) {
-        scores[i] = ptx::exp2(ptx::fma(scores[i], octaves, offset[row_of(i)]));
+        scores[i] = ptx::exp2(scores[i]);
         total[row_of(i)] = column_of(i - kBegin) ? total[row_of(i)] + scores[i] : scores[i];
       }
       sum[0] += total[0];

@@ -140,6 +140,7 @@ const Problem kProblems[] = {
     {.name = "with ALiBi, two pools", .storage = kPagedCache, .q_len = 512, .features = {mixed, alibi, two_pools}},
     {.name = "with a bias table, prefix", .dtype = kFloat16, .dim = 64,
      .features = {mixed, causal, bias_table, prefix}},
+    {.name = "with T5 buckets", .dim = 64, .features = {mixed, causal, bias_buckets}},
     {.name = "with chunks, invariant", .storage = kPagedCache, .q_len = 512, .features = {mixed, chunk, invariant}},
     {.name = "with block-sparse", .features = {mixed, causal, block_sparse}},
     {.name = "with a block map and bits", .features = {mixed, block_map, bits}},

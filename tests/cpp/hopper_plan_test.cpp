@@ -1,0 +1,98 @@
+// What the planner of Hopper prefill chooses. None of this needs a GPU.
+#include <gtest/gtest.h>
+
+#include "cuda/hopper.h"
+
+namespace foveal::cuda {
+namespace {
+
+using rules::Element;
+using rules::Problem;
+
+const GpuInfo kH100{.name = "H100", .arch = 90, .sms = 132, .shared_bytes = 227 * 1024, .l2_bytes = 50 << 20};
+
+struct Shape {
+  int batch = 1, tokens = 4096, keys = tokens, heads = 16, dim = 128, v_dim = dim;
+};
+
+Problem problem_of(const Shape& s, rules::Features features = {}) {
+  Problem p{};
+  p.features = features;
+  p.features.element = Element::kBFloat16;
+  p.batch = s.batch, p.heads = p.kv_heads = s.heads, p.group = 1, p.dim = s.dim, p.v_dim = s.v_dim;
+  p.q = p.k = p.v = p.out = {.data = nullptr, .batch = 1 << 30, .token = 1 << 14, .head = 512, .channel = 2};
+  p.q_rows = p.max_q_len = s.tokens;
+  p.kv_rows = p.max_kv_len = s.keys;
+  return p;
+}
+
+HopperPlan plan_of(const Problem& p) { return plan_hopper(p, {kH100, true}, kEveryLength); }
+
+TEST(HopperPlan, FitsEveryHeadSizeWithEveryKindOfRule) {
+  const rules::Features kinds[] = {{},
+                                   {.mask = Element::kBool},
+                                   {.mask = Element::kFloat32, .logits = true, .tree = true},
+                                   {.logits = true, .alibi = true},
+                                   {.products = Element::kInt8},
+                                   {.mask = Element::kFloat32, .logits = true, .products = Element::kE4M3}};
+  for (const rules::Features& features : kinds) {
+    for (int dim = 8; dim <= 256; dim += 8) {
+      for (int v_dim = 8; v_dim <= 256; v_dim += 8) {
+        const Problem p = problem_of({.tokens = 300, .dim = dim, .v_dim = v_dim}, features);
+        const HopperVariant variant = plan_of(p).variant;
+        ASSERT_GE(variant.dim, dim);
+        ASSERT_GE(variant.v_dim, variant.quantized() ? min(v_dim, 128) : v_dim);
+        ASSERT_LE(variant.shared_bytes(), kH100.shared_bytes) << dim << " " << v_dim;
+      }
+    }
+  }
+}
+
+TEST(HopperPlan, SplitsOnlyWhereWavesAreLeftEmpty) {
+  EXPECT_EQ(plan_of(problem_of({.tokens = 128 * 33})).deal.split_jobs, 0);  // four whole waves
+
+  const HopperPlan ragged_wave = plan_of(problem_of({.heads = 10}));  // 320 items
+  EXPECT_EQ(ragged_wave.deal.split_jobs, 320 - 132);
+  EXPECT_EQ(ragged_wave.ctas, 132);
+
+  const HopperPlan few_items = plan_of(problem_of({.tokens = 128, .keys = 65536, .heads = 4}));
+  EXPECT_EQ(few_items.ctas, 4 * 8);  // one warp merges at most 8 parts
+}
+
+TEST(HopperPlan, PairsLongAndShortCausalItems) {
+  const Deal deal = plan_of(problem_of({.batch = 4}, {.right_bound = true})).deal;
+  EXPECT_EQ(deal.jobs, deal.items / 2);
+  EXPECT_EQ(deal.job_steps, 1 + 32);
+}
+
+TEST(HopperPlan, NeedsNoMoreWorkspaceForLongerInputs) {
+  EXPECT_LE(plan_of(problem_of({.tokens = 1 << 17})).workspace_bytes,
+            plan_of(problem_of({.heads = 10})).workspace_bytes);
+}
+
+TEST(HopperPlan, KeepsOneShapeAndNeverSplitsAnInvariantCall) {
+  for (const int dim : {40, 64, 128, 256}) {
+    const HopperVariant first = plan_of(problem_of({.dim = dim}, {.invariant = true})).variant;
+    for (const Shape& shape : {Shape{.tokens = 65, .dim = dim}, Shape{.batch = 7, .tokens = 777, .dim = dim},
+                               Shape{.tokens = 192, .keys = 50000, .heads = 1, .dim = dim}}) {
+      const HopperPlan plan = plan_of(problem_of(shape, {.invariant = true}));
+      EXPECT_EQ(plan.variant, first);
+      EXPECT_EQ(plan.deal.split_jobs, 0);
+    }
+  }
+}
+
+TEST(HopperPlan, CopiesNoBoxAcrossAPage) {
+  Problem p = problem_of({}, {.ragged = true, .paged = true});
+  for (const int page_size : {8, 24, 64, 1024}) {
+    p.page_table.page_size = page_size;
+    const HopperPlan plan = plan_of(p);
+    EXPECT_EQ(page_size % plan.box_keys, 0);
+    EXPECT_EQ(plan.variant.keys % plan.box_keys, 0);
+  }
+  p.page_table.page_size = 12;
+  EXPECT_STREQ(hopper_obstacle(p, {kH100, true}), "the page size must be a multiple of 8");
+}
+
+}  // namespace
+}  // namespace foveal::cuda

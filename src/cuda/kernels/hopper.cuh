@@ -1,9 +1,9 @@
 // Prefill on Hopper: TMA, wgmma, warp-specialised, persistent. Start reading at attend, in hopper/consumer.cuh.
 //
 // 64 rows by 128 keys cost an SM 8 D cycles of tensor work and 512 of exponentials, and the card runs at its power
-// limit, so every other instruction counts. bf16 weights have fp32's range, so a row keeps the maximum of the first
-// tile that it sees as its reference: no further maximum, and no rescale. A warp that then finds an overflow has the
-// piece posted again, and follows the maximum.
+// limit, so every other instruction counts. A row therefore keeps the maximum of the first tile that it sees as its
+// reference: no further maximum, and no rescale until its weights outgrow their type. A warp that then finds an
+// overflow of float32 has the piece posted again, and follows the maximum.
 //
 // One warp, the dispatcher, posts pieces of work and loads their Q. Another, the loader, streams K and V through rings
 // of stages. Warpgroups of consumers own 64 rows each.

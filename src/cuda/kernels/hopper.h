@@ -35,12 +35,11 @@ struct HopperVariant {
   constexpr bool cuts() const { return features.ragged || features.staged; }
   // Causal ALiBi favours the last keys, so a row that starts with those keeps its reference.
   constexpr bool backwards() const { return features.alibi && features.right_bound && !masked(); }
-  // bf16 weights have the range of fp32, so a row can try to keep its first reference. A bias would often defeat that.
+  // Weights are made in float32, so a row can try to keep its first reference. A bias would often defeat that.
   constexpr bool hopeful() const {
     const bool any_bias = (features.mask != rules::Element::kNone && features.mask != rules::Element::kBool) ||
                           (features.relative != rules::Element::kNone && !features.buckets);
-    return features.element == rules::Element::kBFloat16 && !quantized() && !any_bias &&
-           (!features.alibi || backwards());
+    return !quantized() && !any_bias && (!features.alibi || backwards());
   }
 
   constexpr int rows() const { return kGroupRows * groups; }

@@ -18,6 +18,7 @@ MIXED = replace(BATCH, group=1, rows="packed", q_lens=(70, 1, 0, 2, 150))
 # The backend, the SMs of the emulated GPU, the case, and what `explain` says of it.
 SCHEDULES = {
     "hopper-split": ("cuda-hopper", 3, PROMPT, "^hopper.*split"),
+    "hopper-float16": ("cuda-hopper", 3, replace(PROMPT, dtype="float16"), "^hopper.*split.*fixed reference"),
     "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*whole"),
     "hopper-queue": ("cuda-hopper", 2, MIXED, "^decode.*\nprepare.*\nhopper.*queue"),
     "portable": ("cuda-portable", 2, MIXED, "^decode.*\nprepare.*\nportable"),
@@ -41,6 +42,7 @@ CROWDED = {
     "prompts": replace(PROMPT, kv_heads=5, group=2, q_lens=(1000, 1000), kv_lens=(1000, 1000)),
     "causal-prompts": replace(PROMPT, kv_heads=5, group=2, q_lens=(1000, 1000), kv_lens=(1000, 1000), causal=True),
     "long-keys": replace(PROMPT, kv_heads=3, q_lens=(300,), kv_lens=(9000,)),
+    "float16": replace(PROMPT, dtype="float16", kv_heads=3, q_lens=(300,), kv_lens=(9000,), causal=True),
     "steps": replace(BATCH, kv_heads=2, q_lens=(1,) * 20, kv_lens=BATCH.kv_lens * 4),
     "mixed": replace(MIXED, kv_heads=2, group=4, q_lens=MIXED.q_lens * 2, kv_lens=(900, 1, 37, 700, 300) * 2),
 }

@@ -29,7 +29,8 @@ class Steps16 {
     ptx::wait_products<1>();
     pin(scores);
     warp_.release_keys(task);
-    const Rescale rescale = prepare(scores, task, lines);
+    const bool loses_hope = kVariant.hopeful() && (task.careful | rows_.softmax.far);
+    const Rescale rescale = prepare(scores, task, lines, loses_hope);
     weigh<0, kEarly>(scores);
     pin(scores, kEarly);
     pin(rows_.softmax.sum);
@@ -40,6 +41,7 @@ class Steps16 {
     weigh<kEarly, kKeys / 2>(scores);
     pack_weights(scores);
     rescale.apply_to(rows_.values);
+    if (kMayOutgrow && (rows_.softmax.outgrows_float16() & !loses_hope)) shrink(scores);
   }
 
   FOVEAL_INLINE void weigh_first_tile(const Task& task, Scores& scores) {
@@ -84,9 +86,10 @@ class Steps16 {
   static constexpr bool kShortcut =
       kVariant.hopeful() && kFeatures.logits && kFeatures.mask == Element::kNone && !has_summary(kFeatures);
 
+  static constexpr bool kMayOutgrow = kVariant.hopeful() && kOperand == Element::kFloat16;
+
   // Applies the rules, and lets the references follow if they must. One branch passes over what most tiles do not need.
-  FOVEAL_INLINE Rescale prepare(Scores& scores, const Task& task, const BiasLines& lines) {
-    const bool loses_hope = kVariant.hopeful() && (task.careful | rows_.softmax.far);
+  FOVEAL_INLINE Rescale prepare(Scores& scores, const Task& task, const BiasLines& lines, bool loses_hope) {
     if (!kShortcut) warp_.apply_rules(scores, task, lines);
     if (task.at_edge() | loses_hope | (kShortcut && (task.note.tile.mixed | !lines.exist))) {
       if (kShortcut) warp_.apply_rules(scores, task, lines);
@@ -110,6 +113,15 @@ class Steps16 {
     pin(rows_.values);
     rescale.apply_to(rows_.values);
     pin(rows_.values);
+  }
+
+  // The weights are still at hand in float32.
+  FOVEAL_INLINE void shrink(Scores& weights) {
+    const Rescale rescale = rows_.softmax.shrink(warp_.octaves());
+    offsets_ = rows_.softmax.offsets(warp_.octaves());
+    rescale.apply_to(rows_.values);
+    rescale.apply_to(weights);
+    pack_weights(weights);
   }
 
   template <int kBegin, int kEnd>

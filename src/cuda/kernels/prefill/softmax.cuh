@@ -61,6 +61,17 @@ struct Softmax {
     return rescale;
   }
 
+  // No weight exceeds its sum, so until this holds they all fit float16, whatever the reference.
+  FOVEAL_INLINE bool outgrows_float16() const { return ptx::any(ptx::fmax(sum[0], sum[1]) > 0x1p15F); }
+
+  // Raises the references until the sums are 2^12 at most.
+  FOVEAL_INLINE Rescale shrink(float octaves) {
+    const auto higher = [&](int row) {
+      return reference[row] + ptx::fmax(ptx::log2(sum_over_row(sum[row])) - 12, 0) / octaves;
+    };
+    return move_to({higher(0), higher(1)}, octaves);
+  }
+
   // What is added to each row's scores, in octaves. It holds until `follow`.
   FOVEAL_INLINE float2 offsets(float octaves) const {
     const float slope = far ? 0 : -octaves;

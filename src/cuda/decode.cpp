@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMostHeads = 4096;  // keeps Divisor exact, and the columns within a grid
 constexpr int kMostGridDepth = 65535;
-constexpr int kMostTreeTokens = 64;
+constexpr int kMostTokens = 64;
 
 // With features.invariant these two fix the order of every sum. CTAs are small, so that an SM overlaps the start and
 // the end of one with the copies of others.
@@ -110,8 +110,7 @@ int most_live_keys(const rules::Problem& p, int tokens) {
 
 // The sequences that are balanced together. Their steps must add up within an int.
 int most_balanced(const rules::Problem& p, const DecodeVariant& variant) {
-  return min(variant.most_balanced_sequences(),
-             (1 << 30) / (most_live_keys(p, kMostTreeTokens) / kDecodeTileKeys + 32));
+  return min(variant.most_balanced_sequences(), (1 << 30) / (most_live_keys(p, kMostTokens) / kDecodeTileKeys + 32));
 }
 
 // The tokens of a sequence that stands beside longer ones: what two row tiles hold, since every sequence pays for the
@@ -119,6 +118,19 @@ int most_balanced(const rules::Problem& p, const DecodeVariant& variant) {
 int tokens_in_a_mix(const rules::Problem& p) {
   if (p.features.invariant) return clamp(2 * kDecodeTileRows / p.group, 4, kDecodeTileKeys);
   return max(min(most_row_tiles(p), 2) * kDecodeTileRows / p.group, 1);
+}
+
+// Whether decode should take more than a tile of tokens. Prefill spends about as long on a query head as decode does on
+// a column, but leaves SMs idle in a small batch. Without a long history it is the faster one, and so it is when most
+// sequences may be single tokens, which a tree rules out.
+bool takes_long_drafts(const rules::Problem& p, const Target& target) {
+  constexpr int kShortHistory = 1024;
+  const bool may_be_mixed = (p.q_offsets || p.q_lengths) && p.batch > 1 && !p.features.tree;
+  if (!p.cache_lengths || may_be_mixed || p.max_q_len > kMostTokens) return false;
+  const std::optional<DecodeVariant> widest = widest_variant(p, target, p.max_q_len);
+  if (!widest || most_live_keys(p, p.max_q_len) <= kShortHistory) return false;
+  const i64 columns = i64{p.batch} * p.kv_heads * ceil_div(p.max_q_len * p.group, widest->rows());
+  return columns <= max<i64>(i64{p.batch} * p.heads, target.gpu.sms);
 }
 
 // A cluster for each sequence and column needs no prefix sum and merges through shared memory, which saves 1.2 us. But
@@ -205,15 +217,13 @@ const char* decode_obstacle(const rules::Problem& p, const Target& target) {
   return widest->clustered || most_columns * widest->stripes <= State::kCounters ? nullptr : "there are too many heads";
 }
 
-// A batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle. So is one with
-// more than a tile of tokens, unless they are a tree, which always follows a history.
+// A batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle.
 int decode_tokens(const rules::Problem& p, const Target& target) {
   constexpr int kFewKeys = 64;
   const auto wanted = [&] {
     if (p.features.invariant) return tokens_in_a_mix(p);
     if (p.max_q_len <= kDecodeTileKeys) return p.cache_lengths || p.max_kv_len > kFewKeys ? max(p.max_q_len, 1) : 1;
-    const bool small_tree = p.features.tree && p.cache_lengths && p.max_q_len <= kMostTreeTokens;
-    return small_tree && widest_variant(p, target, p.max_q_len) ? p.max_q_len : tokens_in_a_mix(p);
+    return takes_long_drafts(p, target) ? p.max_q_len : tokens_in_a_mix(p);
   };
   return min(wanted(), room_to_append(p));
 }

@@ -149,14 +149,20 @@ TEST(DecodePlan, TakesFewTokensFromAMixedBatch) {
   EXPECT_EQ(decode_tokens(problem_of({.tokens = 512, .group = 64}), kHopper), 1);
 }
 
-TEST(DecodePlan, TakesTreesOfUpTo64Tokens) {
-  Problem p = problem_of({.tokens = 64});
-  EXPECT_EQ(decode_tokens(p, kHopper), 4);
-  p.features.tree = true;
-  EXPECT_EQ(plan_for(p).tokens, 64);
-  EXPECT_EQ(plan_for(p).variant.new_tiles, 4);
-  p.max_q_len = 65;
-  EXPECT_EQ(decode_tokens(p, kHopper), 4);
+TEST(DecodePlan, TakesLongDraftsWhereItBeatsPrefill) {
+  const auto tokens = [](const Shape& s) { return decode_tokens(problem_of(s), kHopper); };
+  EXPECT_EQ(tokens({.batch = 2, .tokens = 64}), 64);
+  EXPECT_EQ(plan_of({.tokens = 64}).variant.new_tiles, 4);
+  EXPECT_EQ(tokens({.batch = 16, .tokens = 32}), 32);
+  EXPECT_EQ(tokens({.batch = 4, .tokens = 64}), 4);
+  EXPECT_EQ(tokens({.tokens = 65}), 4);
+  EXPECT_EQ(tokens({.tokens = 32, .keys = 1024}), 4);
+
+  Problem unequal = problem_of({.batch = 16, .tokens = 32});
+  unequal.q_lengths = unequal.cache_lengths;
+  EXPECT_EQ(decode_tokens(unequal, kHopper), 4);
+  unequal.features.tree = true;
+  EXPECT_EQ(decode_tokens(unequal, kHopper), 32);
 }
 
 TEST(DecodePlan, AppendsToARingOnlyWhatOverwritesNoKeyInSight) {

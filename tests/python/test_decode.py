@@ -82,7 +82,8 @@ def test_teams_of_warps(backend, case, sms):
 
 @on(GPU + PORTABLE)
 def test_trees_of_up_to_64_tokens(backend):
-    assert_decodes(backend, replace(TREE, rows="packed", q_lens=(64, 17, 1, 0, 50), kv_lens=(300, 17, 40, 9, 131)), 3)
+    case = replace(TREE, rows="packed", bounds=True, q_lens=(64, 17, 1, 0, 50), kv_lens=(1100, 17, 40, 9, 131))
+    assert_decodes(backend, case, sms=24)
 
 
 @on(GPU + PORTABLE)

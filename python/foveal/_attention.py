@@ -21,7 +21,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def _runs(body: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """Gives a declaration its body, which takes the keywords as a dict. So a call pays only for those that it gives."""
-    return lambda declaration: cast(_Function, functools.wraps(declaration)(body))
+
+    def declare(declaration: _Function) -> _Function:
+        return cast(_Function, functools.wraps(declaration)(body))
+
+    return declare
 
 
 def _attention(q: Array, k: Array, v: Array, **given: Any) -> Any:

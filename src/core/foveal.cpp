@@ -48,8 +48,6 @@ void refuse_missing(Family family, const rules::Features& f) {
   lacks(Family::kCpu, f.stored, "an 8-bit cache");
   lacks(Family::kCpu, f.output, "an output of 8 or 4 bits");
 
-  lacks(Family::kCuda, f.products, "a precision or 8-bit inputs");
-
   lacks(Family::kCuda, f.stored, "an 8-bit cache");
 
   lacks(Family::kCuda, f.output, "an output of 8 or 4 bits");

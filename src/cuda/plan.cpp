@@ -28,11 +28,19 @@ bool should_stage(const rules::Problem& problem, const Target& target) {
   return !suits_hopper(false) && suits_hopper(true);
 }
 
+rules::Problem with_native_products(rules::Problem problem) {
+  problem.features.products = rules::Element::kNone;
+  return problem;
+}
+
 void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target, Range q_lens) {
   const PreparePlan prepare = plan_prepare(given, target, q_lens, should_stage(given, target));
   if (!prepare.empty()) plan.prepare = prepare;
   const rules::Problem problem = plan.prepare ? prepared(prepare, given, nullptr) : given;
   std::size_t bytes = prepare.workspace_bytes;
+  if (problem.features.products != rules::Element::kNone) {
+    bytes += plan.quantize.emplace(plan_quantize(problem, target, q_lens)).workspace_bytes;
+  }
   plan.why_not_hopper = hopper_obstacle(problem, target);
   if (plan.why_not_hopper) {
     bytes += plan.portable.emplace(plan_portable(problem, target, q_lens)).workspace_bytes;
@@ -43,27 +51,37 @@ void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target,
 }
 
 void run_prefill(const Plan& plan, const rules::Problem& problem, const Runtime& runtime) {
-  if (plan.hopper) run(*plan.hopper, problem, runtime);
-  if (plan.portable) run(*plan.portable, problem, runtime);
+  const Quantized quantized = plan.quantize ? run(*plan.quantize, problem, runtime) : Quantized{};
+  const Runtime rest = runtime.after(plan.quantize ? plan.quantize->workspace_bytes : 0);
+  if (plan.hopper) run(*plan.hopper, problem, rest, quantized);
+  if (plan.portable) run(*plan.portable, problem, rest, quantized);
 }
 
 }  // namespace
 
 Plan plan_call(const rules::Problem& problem, const Target& target) {
   Plan plan;
-  plan.why_not_decode = decode_obstacle(problem, target);
-  const Range decoded = plan.why_not_decode ? Range{0, 0} : decode_share(problem, target);
+  const rules::Problem native = with_native_products(problem);  // decode is bound by memory
+  plan.why_not_decode =
+      problem.features.input == rules::Element::kNone ? decode_obstacle(native, target) : "q, k and v are E4M3";
+  const Range decoded = plan.why_not_decode ? Range{0, 0} : decode_share(native, target);
   if (!decoded.empty()) {
-    plan.workspace_bytes = plan.decode.emplace(plan_decode(problem, target, decoded)).workspace_bytes;
+    plan.workspace_bytes = plan.decode.emplace(plan_decode(native, target, decoded)).workspace_bytes;
   } else if (!plan.why_not_decode) {
     plan.why_not_decode = "the sequences have too many queries";
   }
-  if (!decoded.contains(problem.max_q_len)) plan_prefill(plan, problem, target, {decoded.end, kEveryLength.end});
+  const bool prefills = !decoded.contains(problem.max_q_len);
+  if (problem.features.products != rules::Element::kNone) {
+    plan.why_not_quantized = prefills ? quantize_obstacle(problem) : "with few queries 16-bit products are faster";
+  }
+  if (prefills) plan_prefill(plan, plan.why_not_quantized ? native : problem, target, {decoded.end, kEveryLength.end});
   return plan;
 }
 
-void run(const Plan& plan, const rules::Problem& problem, const Runtime& runtime) {
-  if (plan.decode) run(*plan.decode, problem, runtime);
+void run(const Plan& plan, const rules::Problem& given, const Runtime& runtime) {
+  const rules::Problem native = with_native_products(given);
+  if (plan.decode) run(*plan.decode, native, runtime);
+  const rules::Problem& problem = plan.quantize ? given : native;
   if (!plan.prepare) return run_prefill(plan, problem, runtime);
   run(*plan.prepare, problem, runtime);
   run_prefill(plan, prepared(*plan.prepare, problem, runtime.workspace), runtime.after(plan.prepare->workspace_bytes));
@@ -73,10 +91,12 @@ std::string describe(const Plan& plan) {
   std::string text;
   if (plan.decode) text += describe(*plan.decode) + '\n';
   if (plan.prepare) text += describe(*plan.prepare) + '\n';
+  if (plan.quantize) text += describe(*plan.quantize) + '\n';
   if (plan.hopper) text += describe(*plan.hopper) + '\n';
   if (plan.portable) text += describe(*plan.portable) + '\n';
 
   if (plan.why_not_decode) text += core::join("not decode: ", plan.why_not_decode, '\n');
+  if (plan.why_not_quantized) text += core::join("no 8-bit products: ", plan.why_not_quantized, '\n');
   if (plan.why_not_hopper) text += core::join("not hopper: ", plan.why_not_hopper, '\n');
   if (plan.hopper) text += "not portable: hopper is faster\n";
   if (!plan.hopper && !plan.portable) text += "not hopper or portable: every sequence has few queries\n";

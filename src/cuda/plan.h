@@ -7,6 +7,7 @@
 #include "cuda/hopper.h"
 #include "cuda/portable.h"
 #include "cuda/prepare.h"
+#include "cuda/quantize.h"
 
 namespace foveal::cuda {
 
@@ -14,11 +15,13 @@ namespace foveal::cuda {
 struct Plan {
   std::optional<DecodePlan> decode{};
   std::optional<PreparePlan> prepare{};
+  std::optional<QuantizePlan> quantize{};
   std::optional<HopperPlan> hopper{};
   std::optional<PortablePlan> portable{};
 
   const char* why_not_decode = nullptr;
   const char* why_not_hopper = nullptr;
+  const char* why_not_quantized = nullptr;  // though the call permits it
   std::size_t workspace_bytes = 0;
 };
 

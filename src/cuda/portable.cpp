@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/errors.h"
+#include "cuda/quantize.h"
 
 namespace foveal::cuda {
 namespace {
@@ -18,7 +19,16 @@ constexpr PortableTiling kTilings[] = {
     {.warps = 8, .blocks = 1, .keys = 64, .stages = 2}, {.warps = 4, .blocks = 1, .keys = 64, .stages = 2},
     {.warps = 8, .blocks = 1, .keys = 32, .stages = 2}, {.warps = 4, .blocks = 1, .keys = 32, .stages = 2},
     {.warps = 4, .blocks = 1, .keys = 16, .stages = 2}, {.warps = 2, .blocks = 1, .keys = 16, .stages = 2},
-    {.warps = 1, .blocks = 1, .keys = 16, .stages = 2}, {.warps = 1, .blocks = 1, .keys = 16, .stages = 1}};
+    {.warps = 1, .blocks = 1, .keys = 16, .stages = 2}, {.warps = 1, .blocks = 1, .keys = 16, .stages = 1},
+    {.warps = 4, .blocks = 1, .keys = 32, .stages = 1}, {.warps = 2, .blocks = 1, .keys = 32, .stages = 1}};
+
+// A product in 8 bits takes 32 keys at once, so that only there do wide heads need one stage of that many.
+bool suits_operands(const PortableVariant& variant) {
+  const PortableTiling& tiling = variant.tiling;
+  if (variant.quantized()) return tiling.keys >= 32;
+  if (tiling.stages == 1 && tiling.keys > 16) return false;
+  return variant.features.element != rules::Element::kFloat32 || (tiling.blocks == 1 && tiling.keys <= 32);
+}
 
 // How many CTAs an SM's shared memory holds, up to as many as its registers do.
 int resident_ctas(const PortableVariant& variant, const GpuInfo& gpu) {
@@ -70,14 +80,18 @@ PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, in
 
 PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInfo& gpu) {
   const rules::Element element = p.features.element;
+  const Arithmetic arithmetic = Arithmetic::of(p.features, gpu);
+  const bool quantized = arithmetic.codes != rules::Element::kNone;
   PortableVariant variant{.features = p.features,
                           .dim = p.dim,
                           .v_dim = p.v_dim,
                           .tiling = {},
                           .ctas_per_sm = 0,
-                          .rows_are_heads = stacks_heads(p, tokens),
-                          .aligned_inputs = has_aligned_inputs(p),
-                          .aligned_output = has_aligned_rows(p.out, p.v_dim, element)};
+                          .rows_are_heads = !quantized && stacks_heads(p, tokens),
+                          .aligned_inputs = quantized || has_aligned_inputs(p),
+                          .aligned_output = has_aligned_rows(p.out, p.v_dim, element),
+                          .codes = arithmetic.codes,
+                          .values = arithmetic.values};
   const int rows = variant.rows_are_heads ? p.group : tokens;
   const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on
   PortableVariant best = variant;
@@ -85,8 +99,7 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
     variant.tiling = tiling;
     variant.ctas_per_sm = resident_ctas(variant, gpu);
     if (variant.ctas_per_sm == 0 || variant.accumulators() + reserve > variant.most_accumulators()) continue;
-    if (element == rules::Element::kFloat32 && (tiling.blocks > 1 || tiling.keys > 32)) continue;
-    if (tiling.rows() > 64 && rows <= 64) continue;
+    if (!suits_operands(variant) || (tiling.rows() > 64 && rows <= 64)) continue;
     if (variant.ctas_per_sm * tiling.warps > best.ctas_per_sm * best.tiling.warps) best = variant;
   }
   return best;
@@ -106,11 +119,12 @@ PortablePlan plan_portable(const rules::Problem& problem, const Target& target, 
           .workspace_bytes = summary.workspace_bytes};
 }
 
-void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime) {
+void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized) {
   const PortableParams params{.problem = problem,
                               .q_lens = plan.q_lens,
                               .grid = plan.grid,
                               .summary = run(plan.summary, problem, runtime),
+                              .quantized = quantized,
                               .state = runtime.state};
   const Launch launch{.grid = {static_cast<u32>(plan.grid.tiles * plan.grid.columns), 1, 1},
                       .threads = plan.variant.tiling.threads(),
@@ -127,6 +141,10 @@ std::string describe(const PortablePlan& plan) {
                      " keys";
   if (variant.slices() > 1) line += ", V in " + to_string(variant.slices()) + " slices";
   if (!variant.aligned_inputs) line += ", slow loads (rows of q, k or v are not aligned to 16 bytes)";
+  if (variant.quantized()) {
+    line += core::join("; ", variant.codes == rules::Element::kInt8 ? "INT8" : "FP8", " QK, ",
+                       variant.values == rules::Element::kE4M3 ? "FP8" : "float16", " PV");
+  }
   return line;
 }
 
@@ -143,7 +161,9 @@ KernelSource source_of(const PortableVariant& variant) {
                          {"ctas_per_sm", variant.ctas_per_sm},
                          {"rows_are_heads", variant.rows_are_heads},
                          {"aligned_inputs", variant.aligned_inputs},
-                         {"aligned_output", variant.aligned_output}});
+                         {"aligned_output", variant.aligned_output},
+                         {"codes", variant.codes},
+                         {"values", variant.values}});
 }
 
 }  // namespace foveal::cuda

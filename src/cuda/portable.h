@@ -16,7 +16,7 @@ struct PortablePlan {
 };
 
 PortablePlan plan_portable(const rules::Problem& problem, const Target& target, Range q_lens);
-void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime);
+void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized);
 std::string describe(const PortablePlan& plan);
 KernelSource source_of(const PortableVariant& variant);
 

@@ -97,6 +97,14 @@ void latent(Call& c) {
   c.tensors.v = {};
 }
 
+void eight_bit(Call& c) { c.options.quantization.precision = Precision::kEightBit; }
+void fp8(Call& c) { c.options.quantization.precision = Precision::kFp8; }
+void key_padding(Call& c) { c.options.mask.dense = c.tensor(kBool, {c.p.batch, 1, 1, c.p.kv_len}); }
+void e4m3_inputs(Call& c) {
+  for (Tensor* input : {&c.tensors.q, &c.tensors.k, &c.tensors.v}) input->dtype = kFloat8E4M3;
+  c.options.quantization.q_scale = c.tensor(kFloat32, {c.p.batch, c.p.heads});
+}
+
 // ---- Problems ----
 
 // clang-format off
@@ -156,6 +164,12 @@ const Problem kProblems[] = {
      .features = {cross}},
     {.name = "with a latent cache", .storage = kPagedCache, .batch = 64, .q_len = 1, .heads = 16, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64, .features = {latent}},
+
+    {.name = "8 bits, full attention", .everywhere = true, .kv_heads = 32, .features = {eight_bit}},
+    {.name = "8 bits, head size 40, key padding", .dtype = kFloat16, .dim = 40, .features = {eight_bit, key_padding}},
+    {.name = "8 bits, head size 256, paged", .storage = kPagedCache, .q_len = 512, .dim = 256, .features = {eight_bit}},
+    {.name = "8 bits, float32, odd head sizes", .dtype = kFloat32, .dim = 571, .v_dim = 21, .features = {fp8}},
+    {.name = "8 bits, E4M3 inputs", .storage = kPacked, .dim = 64, .features = {causal, e4m3_inputs}},
 };
 // clang-format on
 

@@ -273,5 +273,84 @@ TEST(CallPlan, OnlyTheSummaryGrowsFasterThanTheLengths) {
   for (const Target& target : {kHopper, kConsumer}) EXPECT_LE(bytes(1 << 17, target), 16 * bytes(1 << 13, target));
 }
 
+Problem in_8_bits(Problem p, Element products = Element::kInt8) {
+  p.features.products = products;
+  return p;
+}
+
+QuantizePlan quantize_for(const Problem& p, const Target& target = kHopper) {
+  return plan_call(in_8_bits(p), target).quantize.value();
+}
+
+TEST(QuantizePlan, SaysWhichArithmeticAGpuGets) {
+  const GpuInfo ampere{.name = "RTX 3060", .arch = 86, .sms = 28, .shared_bytes = 99 * 1024, .l2_bytes = 3 << 20};
+  const auto says = [](const Problem& p, const Target& target, const char* words) {
+    return describe(plan_call(p, target)).find(words) != std::string::npos;
+  };
+  const Problem int8 = in_8_bits(uncached()), fp8 = in_8_bits(uncached(), Element::kE4M3);
+  for (const Target& target : {kHopper, kPortable, kConsumer}) {
+    EXPECT_TRUE(says(int8, target, "INT8 QK, FP8 PV"));
+    EXPECT_TRUE(says(fp8, target, "FP8 QK, FP8 PV"));
+  }
+  EXPECT_TRUE(says(int8, {ampere, false}, "INT8 QK, float16 PV"));
+  EXPECT_TRUE(says(fp8, {ampere, false}, "INT8 QK, float16 PV"));
+  EXPECT_TRUE(says(in_8_bits(cached({.tokens = 1})), kHopper, "no 8-bit products: with few queries"));
+}
+
+TEST(QuantizePlan, E4M3InputsNeedNoStatisticsAndAvoidDecode) {
+  Problem p = in_8_bits(uncached({.tokens = 1}), Element::kE4M3);
+  p.features.input = Element::kE4M3;
+  const Plan plan = plan_call(p, kHopper);
+  EXPECT_FALSE(plan.decode);
+  EXPECT_EQ(plan.quantize.value().survey_ctas, 0U);
+}
+
+TEST(QuantizePlan, TakesAboutAByteForEachLiveElement) {
+  const auto expect_about = [](const Problem& p, double queries, double keys) {
+    const double bytes = queries * kQueryBytes / 2 + keys * kKeyBytes;
+    EXPECT_NEAR(static_cast<double>(quantize_for(p).workspace_bytes), 1.1 * bytes, 0.1 * bytes);
+  };
+  expect_about(uncached({.tokens = 4096}), 3 * 4096, 3 * 4096);
+
+  Problem loose = packed(uncached({.batch = 50, .tokens = 4096}));
+  loose.max_q_len = loose.max_kv_len = loose.q_rows;
+  expect_about(loose, 50 * 4096, 50 * 4096);
+
+  const Problem windowed = with_window(cached({.tokens = 2048, .keys = 1 << 17}), 4096);
+  expect_about(windowed, 3 * 2048, 3 * (2048 + 4096));
+  expect_about(packed(with_ring(windowed)), 3 * 2048, 3 * (2048 + 4096));
+}
+
+TEST(QuantizePlan, GivesWayWhereALooseBoundWouldOutgrowTheCache) {
+  Problem p = in_8_bits(cached({.batch = 256, .keys = 1 << 17}));
+  p.page_table.pages = 1 << 15;
+  EXPECT_FALSE(plan_call(p, kHopper).quantize);
+  EXPECT_EQ(plan_call(p, kHopper).hopper.value().variant.features.products, Element::kNone);
+  EXPECT_TRUE(plan_call(invariant(p), kHopper).quantize);
+  p.max_kv_len = 2048;
+  EXPECT_TRUE(plan_call(p, kHopper).quantize);
+}
+
+TEST(QuantizePlan, StatisticsFillTheGpuUnlessTheirOrderIsFixed) {
+  const Problem few = uncached({.batch = 1, .keys = 1 << 14, .kv_heads = 3}), many = uncached({.batch = 64});
+  EXPECT_GE(quantize_for(few).survey_ctas, 132U);
+  EXPECT_EQ(quantize_for(many).statistics.most_parts, 1);
+  EXPECT_EQ(quantize_for(invariant(few)).statistics.most_parts, quantize_for(invariant(many)).statistics.most_parts);
+}
+
+TEST(QuantizePlan, EveryHeadSizeFitsTheSmallestGpu) {
+  for (const int arch : {86, 89}) {
+    GpuInfo gpu = kSmall;
+    gpu.arch = arch;
+    for (int i = 0; i < 72 * 72; ++i) {
+      Problem p = in_8_bits(uncached({.dim = 8 + i / 72 * 8, .v_dim = 8 + i % 72 * 8}));
+      p.features.mask = Element::kFloat32;
+      const Plan plan = plan_call(p, {gpu, false});
+      ASSERT_GT(plan.portable.value().variant.ctas_per_sm, 0) << p.dim << ", " << p.v_dim;
+      ASSERT_LE(plan.quantize.value().variant.shared_bytes(), gpu.shared_bytes);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace foveal::cuda

@@ -14,6 +14,7 @@ class Backend:
     name: str
     device: str
     emulated: bool = False
+    arch: int | None = None  # of the emulated GPU, if not the backend's usual one
 
     @property
     def reports_faults(self) -> bool:
@@ -24,7 +25,7 @@ class Backend:
         if self.emulated:
             from emulator import emulate
 
-            return emulate(self.name)
+            return emulate(self.name, arch=self.arch)
         return foveal.use_backend(self.name)
 
 

@@ -96,7 +96,8 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   const Work work = claim_work(params);
   if (work.tokens.empty()) return;
   Shared& shared = ptx::shared_memory<Shared>();
-  request_queries(shared.q, p, work);
+  QuantizedOperands quantized(params, work);
+  kQuantized ? quantized.request_queries(shared.q) : request_queries(shared.q, p, work);
 
   const bool faulty = has_bad_page(p, work.sequence);
   if (faulty && ptx::thread() == 0) report(params.state, rules::kBadPage);
@@ -104,30 +105,33 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   const Work& kept = keep_for_patterns(shared, work);
   KeyTiles tiles(params, kept, keys);
   WarpRows rows(params, kept, shared.masks);
+  const auto request = [&](Stage& to, KeyTile tile) {
+    kQuantized ? quantized.request_keys(to.k, to.v, tile.index) : request_keys(to, p, work, keys, tile);
+  };
 
   KeyTile tile = tiles.next();
-  request_keys(shared.stages[0], p, work, keys, tile);
+  request(shared.stages[0], tile);
   rows.request_mask(tile);
+  if (kQuantized) quantized.read_row_scales(rows.first_row());
   await_copies();
   const Queries queries(shared.q, rows.first_row());
 
   for (u32 step = 0; tile.index >= 0; ++step) {
     const KeyTile next = tiles.next();
     Stage &stage = shared.stages[step % kStages], &next_stage = shared.stages[(step + 1) % kStages];
-    if (kStages > 1) request_keys(next_stage, p, work, keys, next);
+    if (kStages > 1) request(next_stage, next);
 
     if (rows.sees(tile)) {
       Scores scores = {};
-      add_scores(scores, queries, stage.k);
+      kQuantized ? quantized.find_scores(scores, queries, stage.k, tile.index) : add_scores(scores, queries, stage.k);
       rows.apply_rules(scores, tile);
       rows.request_mask(next);
-      rows.weigh(scores);
-      add_values(rows.output, scores, stage.v, p);
+      rows.attend(scores, stage.v);
     }
 
     if (kStages == 1) {
       ptx::sync_cta();
-      request_keys(next_stage, p, work, keys, next);
+      request(next_stage, next);
     }
     await_copies();
     tile = next;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/mask_summary.h"
+#include "cuda/kernels/quantized.h"
 #include "cuda/kernels/state.h"
 
 namespace foveal::cuda {
@@ -29,6 +30,9 @@ struct PortableVariant {
   int ctas_per_sm;
   bool rows_are_heads;  // a CTA's rows are one token of several heads of a group, rather than tokens of one head
   bool aligned_inputs, aligned_output;
+  rules::Element codes, values;  // as in QuantizeVariant, or kNone if the kernel reads q, k and v themselves
+
+  constexpr bool quantized() const { return codes != rules::Element::kNone; }
 
   // A warp's registers hold only so many channels of the output, so each slice of a wider V goes to a CTA of its own.
   constexpr int slices() const { return ceil_div(v_dim, kMostSliceChannels); }
@@ -44,11 +48,18 @@ struct PortableVariant {
     return min(65536 / (ctas_per_sm * tiling.threads()), 256) * eighths / 8;
   }
 
+  constexpr int k_row_bytes() const { return quantized() ? dim : dim * rules::bytes_of(features.element); }
+
+  // A quantised tile of V has a row for each channel.
+  constexpr int v_rows() const { return quantized() ? round_up(slice_channels(), 32) : tiling.keys; }
+  constexpr int v_row_bytes() const {
+    return quantized() ? tiling.keys * rules::bytes_of(values) : slice_channels() * rules::bytes_of(features.element);
+  }
+
   constexpr int shared_bytes() const {
-    const int bytes = rules::bytes_of(features.element);
-    const int k_row = round_up(dim * bytes, kPanelBytes), v_row = round_up(slice_channels() * bytes, kPanelBytes);
+    const int k_row = round_up(k_row_bytes(), kPanelBytes), v_tile = v_rows() * round_up(v_row_bytes(), kPanelBytes);
     const int mask = tiling.rows() * staged_mask_pitch(features.mask, tiling.keys);
-    return tiling.rows() * k_row + tiling.stages * tiling.keys * (k_row + v_row) + mask + kWorkBytes;
+    return tiling.rows() * k_row + tiling.stages * (tiling.keys * k_row + v_tile) + mask + kWorkBytes;
   }
 
   bool operator==(const PortableVariant&) const = default;
@@ -68,6 +79,7 @@ struct PortableParams {
   Range q_lens;
   PortableGrid grid;
   MaskSummary summary;
+  Quantized quantized;
   State* state;
 };
 

@@ -68,7 +68,7 @@ FOVEAL_KERNEL(exact_arithmetic, Params, 256, 1) {
 FOVEAL_KERNEL(bits, Params, 32, 1) {
   const char* from = params.inputs<char>() + 16 * ptx::lane();
   ptx::pin(from);
-  const uint4 x = *reinterpret_cast<const uint4*>(from);
+  const uint4 x = ptx::load_for_last_time(reinterpret_cast<const uint4*>(from));
   ptx::assume(x.x > 0);
   params.outputs<uint2>()[ptx::lane()] = {ptx::permute_bytes(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w))};
 }

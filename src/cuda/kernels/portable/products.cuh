@@ -7,16 +7,16 @@
 namespace foveal::cuda {
 
 constexpr int kBlocks = kVariant.tiling.blocks, kKeys = kVariant.tiling.keys, kChannels = kVariant.slice_channels();
-constexpr bool kSingle = kElement == Element::kFloat32;
+constexpr bool kQuantized = kVariant.quantized(), kSingle = kElement == Element::kFloat32 && !kQuantized;
 
 // A product takes 32 bytes of each row at a time. A long one is a loop over panels, to keep the code small.
 constexpr int kStepBytes = 32;
-constexpr bool kLoopsOverPanels = kSingle || kVariant.dim > 256;
-constexpr int kDepthBytes = round_up(kVariant.dim * kElementBytes, kLoopsOverPanels ? kPanelBytes : kStepBytes);
+constexpr bool kLoopsOverPanels = kSingle || (kVariant.dim > 256 && !kQuantized);
+constexpr int kDepthBytes = round_up(kVariant.k_row_bytes(), kLoopsOverPanels ? kPanelBytes : kStepBytes);
 
 using QTile = SharedTile<kVariant.tiling.rows(), kDepthBytes>;
 using KTile = SharedTile<kKeys, kDepthBytes>;
-using VTile = SharedTile<kKeys, kChannels * kElementBytes>;
+using VTile = SharedTile<kVariant.v_rows(), kVariant.v_row_bytes()>;
 using Scores = float[kBlocks][kKeys / 2];
 using Output = float[kBlocks][kChannels / 2];
 
@@ -40,9 +40,10 @@ FOVEAL_INLINE void multiply_add(float* c, uint4 a, u32 b0, u32 b1) {
     FOVEAL_UNROLL
     for (int i = 0; i < 4; ++i) c[i] += product[i];
   } else {
-    ptx::mma<kElement>(c, a, {b0, b1});
+    ptx::mma<kQuantized ? Element::kE4M3 : kElement>(c, a, {b0, b1});
   }
 }
+FOVEAL_INLINE void multiply_add(int* c, uint4 a, u32 b0, u32 b1) { ptx::mma_int8(c, a, {b0, b1}); }
 
 // The warp's rows of Q: in registers if the accumulators leave room, and else read again for each tile.
 class Queries {
@@ -72,7 +73,8 @@ class Queries {
   uint4 held_[kHeld ? kBlocks * kSteps : 1];
 };
 
-FOVEAL_INLINE void add_scores(Scores& scores, const Queries& queries, const KTile& keys, int byte) {
+template <class Sums>
+FOVEAL_INLINE void add_scores(Sums& scores, const Queries& queries, const KTile& keys, int byte) {
   uint4 q[kBlocks];
   FOVEAL_UNROLL
   for (int block = 0; block < kBlocks; ++block) q[block] = queries.operand(block, byte);
@@ -87,7 +89,8 @@ FOVEAL_INLINE void add_scores(Scores& scores, const Queries& queries, const KTil
   }
 }
 
-FOVEAL_INLINE void add_scores(Scores& scores, const Queries& queries, const KTile& keys) {
+template <class Sums>
+FOVEAL_INLINE void add_scores(Sums& scores, const Queries& queries, const KTile& keys) {
   constexpr int kUnrolledBytes = kLoopsOverPanels ? kPanelBytes : kDepthBytes;
   FOVEAL_NO_UNROLL
   for (int first = 0; first < kDepthBytes; first += kUnrolledBytes) {
@@ -96,19 +99,21 @@ FOVEAL_INLINE void add_scores(Scores& scores, const Queries& queries, const KTil
   }
 }
 
-FOVEAL_INLINE void add_16_bit_values(Output& output, const Scores& weights, const VTile& values) {
+// `operands_at(key, channel)` is V's part of two products.
+template <Element kType, class OperandsAt>
+FOVEAL_INLINE void add_16_bit_values(Output& output, const Scores& weights, OperandsAt operands_at) {
   FOVEAL_UNROLL
   for (int key = 0; key < kKeys; key += 16) {
     uint4 w[kBlocks];
     FOVEAL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) w[block] = as_operand<kElement>(weights[block], key / 16);
+    for (int block = 0; block < kBlocks; ++block) w[block] = as_operand<kType>(weights[block], key / 16);
     FOVEAL_UNROLL
     for (int channel = 0; channel < kChannels; channel += 16) {
-      const uint4 v = values.transposed_operands(key, 2 * channel);
+      const uint4 v = operands_at(key, channel);
       FOVEAL_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
-        multiply_add(&output[block][channel / 2], w[block], v.x, v.y);
-        if (channel + 8 < kChannels) multiply_add(&output[block][channel / 2 + 4], w[block], v.z, v.w);
+        ptx::mma<kType>(&output[block][channel / 2], w[block], {v.x, v.y});
+        if (channel + 8 < kChannels) ptx::mma<kType>(&output[block][channel / 2 + 4], w[block], {v.z, v.w});
       }
     }
   }
@@ -140,7 +145,8 @@ FOVEAL_INLINE void add_values(Output& output, const Scores& weights, const VTile
     add_32_bit_values(output, weights, values, {0, kMiddle});
     if (p.v_dim > kMiddle) add_32_bit_values(output, weights, values, {kMiddle, kChannels});
   } else {
-    add_16_bit_values(output, weights, values);
+    add_16_bit_values<kElement>(output, weights,
+                                [&](int key, int channel) { return values.transposed_operands(key, 2 * channel); });
   }
 }
 

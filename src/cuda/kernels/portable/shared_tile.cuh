@@ -85,6 +85,16 @@ class alignas(kPanelBytes) SharedTile {
     }
   }
 
+  // The same for rows that are all there. `chunk_at(row, byte)` is where 16 bytes lie.
+  template <class ChunkAt>
+  FOVEAL_INLINE void request_chunks(ChunkAt chunk_at) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kPasses * kPanels; ++i) {
+      const int row = i / kPanels * kPassRows + team(), byte = i % kPanels * kPanelBytes + 16 * place_in_team();
+      if (byte < kRowBytes) ptx::copy_async(start() + offset(row, byte), chunk_at(row, byte), 16);
+    }
+  }
+
   // 16 rows by 32 bytes, from a multiple of each, as the first operand of a product.
   FOVEAL_INLINE uint4 rows_operand(int row, int byte) const {
     return ptx::load_matrices(start() + offset(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte));

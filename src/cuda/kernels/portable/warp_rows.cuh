@@ -1,8 +1,7 @@
 // What a warp keeps for its rows from one tile of keys to the next.
 #pragma once
 
-#include "cuda/kernels/portable/products.cuh"
-#include "cuda/kernels/portable/work.cuh"
+#include "cuda/kernels/portable/products_8_bit.cuh"
 #include "cuda/kernels/prefill/dense_mask.cuh"
 #include "cuda/kernels/prefill/output.cuh"
 #include "cuda/kernels/prefill/score_rules.cuh"
@@ -84,19 +83,20 @@ class WarpRows {
     }
   }
 
-  // From scores to weights. Most tiles move no reference, and pay one vote to find that out.
-  FOVEAL_INLINE void weigh(Scores& scores) {
-    const float octaves = rules::octaves_per_score(kFeatures, p_);
-    bool behind = false;
-    FOVEAL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) behind |= is_behind(softmax_[block], scores[block], octaves);
-    if (ptx::any(behind)) {
+  // Adds a tile to the softmax and to the output.
+  FOVEAL_INLINE void attend(Scores& scores, const VTile& values) {
+    if constexpr (kVariant.values == Element::kE4M3) {
+      const float octaves = rules::octaves_per_score(kFeatures, p_);
+      CodedWeights weights[kBlocks];
       FOVEAL_UNROLL
-      for (int block = 0; block < kBlocks; ++block)
-        softmax_[block].follow(scores[block], octaves).apply_to(output[block]);
+      for (int block = 0; block < kBlocks; ++block) {
+        weights[block] = CodedWeights::of(scores[block], softmax_[block], output_[block], octaves);
+      }
+      add_e4m3_values(output_, weights, values);
+    } else {
+      weigh(scores);
+      kQuantized ? add_float16_values(output_, scores, values) : add_values(output_, scores, values, p_);
     }
-    FOVEAL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) softmax_[block].weigh<0, kKeys / 2>(scores[block], octaves);
   }
 
   FOVEAL_INLINE void store(bool faulty) {
@@ -105,6 +105,10 @@ class WarpRows {
       const int row = first_row_ + kWarpRows * block;
       if (row >= work_.rows()) break;
       softmax_[block].total_up();
+      if (kQuantized) {
+        const float* scales = params_.quantized.value_scales(p_, work_.sequence.index, work_.kv_head);
+        scale_columns(output_[block], scales + work_.channels.begin);
+      }
       const Destination to{.sequence = work_.sequence.index,
                            .head = work_.heads.begin + (kVariant.rows_are_heads ? row : 0),
                            .first_token = work_.sequence.q_start + first_token(block),
@@ -112,11 +116,9 @@ class WarpRows {
                            .channels = work_.channels,
                            .faulty = faulty,
                            .rows_are_heads = kVariant.rows_are_heads};
-      store_rows<kElement, kVariant.aligned_output>(kFeatures, p_, to, softmax_[block], output[block]);
+      store_rows<kElement, kVariant.aligned_output>(kFeatures, p_, to, softmax_[block], output_[block]);
     }
   }
-
-  Output output = {};
 
  private:
   FOVEAL_INLINE int first_token(int block) const {
@@ -130,6 +132,21 @@ class WarpRows {
   FOVEAL_INLINE int head_of(int block, int row) const {
     if (!kVariant.rows_are_heads) return work_.heads.begin;
     return min(work_.heads.begin + first_row_ + kWarpRows * block + row, work_.heads.end - 1);
+  }
+
+  // From scores to weights. Most tiles move no reference, and pay one vote to find that out.
+  FOVEAL_INLINE void weigh(Scores& scores) {
+    const float octaves = rules::octaves_per_score(kFeatures, p_);
+    bool behind = false;
+    FOVEAL_UNROLL
+    for (int block = 0; block < kBlocks; ++block) behind |= is_behind(softmax_[block], scores[block], octaves);
+    if (ptx::any(behind)) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kBlocks; ++block)
+        softmax_[block].follow(scores[block], octaves).apply_to(output_[block]);
+    }
+    FOVEAL_UNROLL
+    for (int block = 0; block < kBlocks; ++block) softmax_[block].weigh<0, kKeys / 2>(scores[block], octaves);
   }
 
   // Whether Softmax::follow would have work to do for this thread's scores.
@@ -149,6 +166,7 @@ class WarpRows {
   rules::Band band_;
   Range seen_, clear_;  // the keys that some row sees, and that all do
   Softmax softmax_[kBlocks];
+  Output output_ = {};
 };
 
 }  // namespace foveal::cuda

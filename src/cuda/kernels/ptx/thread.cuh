@@ -100,4 +100,7 @@ inline float4 load_through_l2(const float4* from) { return __ldcg(from); }
 inline uint4 load_through_l2(const uint4* from) { return __ldcg(from); }
 inline void store_through_l2(float4* to, float4 x) { __stcg(to, x); }
 
+// Caches give up its line before any other.
+inline uint4 load_for_last_time(const uint4* from) { return __ldcs(from); }
+
 }  // namespace foveal::ptx

@@ -75,5 +75,6 @@ u32 arrivals(const u32* counter);
 inline float4 load_through_l2(const float4* from) { return *from; }
 inline uint4 load_through_l2(const uint4* from) { return *from; }
 inline void store_through_l2(float4* to, float4 x) { *to = x; }
+inline uint4 load_for_last_time(const uint4* from) { return *from; }
 
 }  // namespace foveal::ptx

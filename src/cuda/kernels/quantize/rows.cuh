@@ -1,0 +1,232 @@
+// How a CTA reads a tile of 128 rows of Q, K or V.
+//
+// Each warp takes 16 rows. A team of 8 lanes takes four of those, and a lane 8 channels in each column of 64.
+#pragma once
+
+#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/ptx/thread.cuh"
+#include "cuda/kernels/quantize.h"
+#include "rules/quantize.h"
+
+namespace foveal::cuda {
+
+using rules::Half;
+
+constexpr rules::Features kFeatures = kVariant.features;
+constexpr Element kQueryType = kFeatures.input != Element::kNone ? kFeatures.input : kFeatures.element;
+constexpr Element kKeyType = kFeatures.stored != Element::kNone ? kFeatures.stored : kQueryType;  // and the values'
+
+constexpr int kThreads = QuantizeVariant::kThreads, kColumnChannels = QuantizeVariant::kColumnChannels;
+constexpr int kTeamRows = 4, kLaneChannels = 8;
+
+FOVEAL_INLINE int warp() { return u32(ptx::thread()) / 32; }
+FOVEAL_INLINE int team() { return u32(ptx::lane()) / 8; }
+FOVEAL_INLINE int place_in_team() { return u32(ptx::lane()) % 8; }
+FOVEAL_INLINE int first_channel_in(int column) { return column * kColumnChannels + place_in_team() * kLaneChannels; }
+
+// A team's rows of a tile are those that lie side by side in the order of value_column.
+FOVEAL_INLINE int row_in_tile(int row) { return 16 * warp() + 2 * team() + row / 2 * 8 + row % 2; }
+
+struct Sum {
+  FOVEAL_INLINE float operator()(float a, float b) const { return a + b; }
+};
+struct Larger {  // ignores a NaN
+  FOVEAL_INLINE float operator()(float a, float b) const { return ptx::fmax(a, b); }
+};
+
+// Combines the lanes whose numbers differ in the bits from kFirst up to kEnd. All get the same result.
+template <int kFirst, int kEnd, class Combine>
+FOVEAL_INLINE float over_lanes(float x, Combine combine) {
+  FOVEAL_UNROLL
+  for (int bit = kFirst; bit < kEnd; bit *= 2) x = combine(x, ptx::shuffle_xor(x, bit));
+  return x;
+}
+
+// A lane's channels of one row and column, as they are stored.
+template <Element kType>
+struct Chunk {
+  static constexpr int kBytes = rules::bytes_of(kType), kWords = kLaneChannels * kBytes / 4;
+
+  u32 words[kWords];
+
+  // Channels from `count` on are zeros.
+  FOVEAL_INLINE static Chunk load(const char* from, i64 stride, int count) {
+    Chunk chunk{};
+    if constexpr (kVariant.aligned) {
+      if (count > 0) chunk.load_whole(from);
+    } else {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kLaneChannels; ++i) {
+        if (i < count) chunk.words[i * kBytes / 4] |= bits_at(from + i * stride) << i * kBytes % 4 * 8;
+      }
+    }
+    return chunk;
+  }
+
+  FOVEAL_INLINE float operator[](int i) const {
+    const u32 word = words[i * kBytes / 4];
+    const auto pick = [&](float2 pair) { return i % 2 ? pair.y : pair.x; };
+    if constexpr (kBytes == 4) {
+      return ptx::as_float(word);
+    } else if constexpr (kBytes == 2) {
+      return pick(ptx::unpack<kType>(word));
+    } else if constexpr (kType == Element::kE4M3 && kVariant.values == Element::kE4M3) {
+      const uint2 pairs = ptx::widen_e4m3(word);
+      return pick(ptx::unpack<Element::kFloat16>(i % 4 < 2 ? pairs.x : pairs.y));
+    } else {
+      return rules::from_code(kType, u8(word >> i % 4 * 8));
+    }
+  }
+
+ private:
+  FOVEAL_INLINE static u32 bits_at(const char* from) {
+    return kBytes == 4   ? *reinterpret_cast<const u32*>(from)
+           : kBytes == 2 ? *reinterpret_cast<const u16*>(from)
+                         : u8(*from);
+  }
+
+  // What the second pass has read leaves L2 first, so that what the first pass left there stays until it is read.
+  FOVEAL_INLINE void load_whole(const char* from) {
+    if constexpr (kWords == 2) {
+      const uint2 x = *reinterpret_cast<const uint2*>(from);
+      words[0] = x.x, words[1] = x.y;
+    } else {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4* at = reinterpret_cast<const uint4*>(from) + i / 4;
+        const uint4 x = kVariant.surveys ? *at : ptx::load_for_last_time(at);
+        words[i] = x.x, words[i + 1] = x.y, words[i + 2] = x.z, words[i + 3] = x.w;
+      }
+    }
+  }
+};
+
+// Where a team's rows start. One that is not `present` is not read, and counts as zeros.
+struct RowStarts {
+  const char* start[kTeamRows];
+  bool present[kTeamRows];
+  i64 channel_stride;
+};
+
+// A thread's share of its team's rows. If it fits in registers, all of it is requested at once.
+template <Element kType, int kMostChannels>
+class Rows {
+ public:
+  using Column = Chunk<kType>[kTeamRows];
+
+  FOVEAL_INLINE Rows(const RowStarts& starts, Range channels) : starts_(starts), channels_(channels) {
+    FOVEAL_UNROLL
+    for (int column = 0; kHeld && column < kColumns; ++column) load(held_[column], column);
+  }
+
+  // Calls visit(column, chunks) for each column.
+  template <class Visit>
+  FOVEAL_INLINE void sweep(Visit visit) {
+    if constexpr (kHeld) {
+      FOVEAL_UNROLL
+      for (int column = 0; column < kColumns; ++column) {
+        pin(held_[column]);  // or the floats of one sweep would be kept for the next
+        visit(column, held_[column]);
+      }
+    } else {
+      FOVEAL_NO_UNROLL
+      for (int column = 0; column < kColumns; ++column) {
+        load(held_[0], column);
+        visit(column, held_[0]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kColumns = ceil_div(kMostChannels, kColumnChannels);
+  static constexpr bool kHeld = kColumns * kTeamRows * Chunk<kType>::kWords <= QuantizeVariant::kMostHeldWords;
+
+  FOVEAL_INLINE void load(Column& to, int column) const {
+    const int channel = channels_.begin + first_channel_in(column);
+    const i64 stride = kVariant.aligned ? Chunk<kType>::kBytes : starts_.channel_stride;
+    FOVEAL_UNROLL
+    for (int row = 0; row < kTeamRows; ++row) {
+      const int count = starts_.present[row] ? channels_.end - channel : 0;
+      to[row] = Chunk<kType>::load(starts_.start[row] + channel * stride, stride, count);
+    }
+  }
+
+  FOVEAL_INLINE static void pin(Column& chunks) {
+    FOVEAL_UNROLL
+    for (Chunk<kType>& chunk : chunks) {
+      FOVEAL_UNROLL
+      for (u32& word : chunk.words) ptx::pin(word);
+    }
+  }
+
+  const RowStarts& starts_;
+  Range channels_;
+  Column held_[kHeld ? kColumns : 1];
+};
+
+// The keys and values of one sequence and KV head.
+struct KeyHead {
+  const rules::Problem& p;
+  rules::Sequence s;
+  int kv_head;
+  Range live;
+
+  FOVEAL_INLINE static KeyHead of(const rules::Problem& p, int sequence, int kv_head) {
+    const rules::Sequence s = rules::sequence_of(kFeatures, p, sequence);
+    return {p, s, kv_head, rules::live_keys(kFeatures, p, s)};
+  }
+
+  FOVEAL_INLINE int tiles() const {
+    return live.empty() ? 0 : quotient(live.end - 1, kQuantizedKeys) - quotient(live.begin, kQuantizedKeys) + 1;
+  }
+  // `tile` counts from the first with a live key.
+  FOVEAL_INLINE int first_key(int tile) const { return (quotient(live.begin, kQuantizedKeys) + tile) * kQuantizedKeys; }
+
+  // A key's two pages count as one.
+  FOVEAL_INLINE bool has_bad_page(int key) const {
+    const auto is_missing = [&](Half half) {
+      return !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, key, half));
+    };
+    return kFeatures.paged && live.contains(key) &&
+           (is_missing(Half::kKey) || (kFeatures.two_tables && is_missing(Half::kValue)));
+  }
+
+  // Whether the mask, which is the same for every row, hides a key from every head of the group.
+  FOVEAL_INLINE bool is_padding(int key) const {
+    if (kFeatures.mask == Element::kNone) return false;
+    const int first = kv_head * p.group, end = first + (p.mask.head ? p.group : 1);
+    int cover = 0;
+    FOVEAL_NO_UNROLL
+    for (int head = first; head < end; ++head) {
+      const char* entry = rules::mask_entry(p, s.index, head, 0, s.index_of(kFeatures, key));
+      cover |= kFeatures.mask == Element::kBool
+                   ? rules::cover_of_flag(*entry)
+                   : rules::cover_of_bias(Math<Element::kFloat32>::load(kFeatures.mask, entry));
+    }
+    return cover == rules::kHidden;
+  }
+
+  // `key_of(row)` is the key of each of the team's rows.
+  template <class KeyOf>
+  FOVEAL_INLINE RowStarts find(Half half, KeyOf key_of) const {
+    RowStarts starts;
+    starts.channel_stride = half == Half::kKey ? p.k.channel : p.v.channel;
+    FOVEAL_UNROLL
+    for (int row = 0; row < kTeamRows; ++row) {
+      const int key = clamp(key_of(row), live.begin, live.end - 1);
+      starts.start[row] = rules::stored_row(kFeatures, p, rules::slot_of(kFeatures, p, s, key, half), kv_head, half);
+      starts.present[row] = !(has_bad_page(key) | is_padding(key)) && key == key_of(row);
+    }
+    return starts;
+  }
+
+  // What the stored numbers are multiplied by.
+  FOVEAL_INLINE float given_scale(Half half) const {
+    if (rules::bytes_of(kKeyType) > 1) return 1;
+    return kFeatures.stored != Element::kNone
+               ? rules::stored_scale(p, kv_head, half)
+               : rules::scale_of(half == Half::kKey ? p.scales.k : p.scales.v, s.index, kv_head);
+  }
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,92 @@
+// The mean of each channel of K and the largest magnitude in each channel of V, over the keys that are no padding.
+//
+// Part n takes the tiles n, n + most_parts and so on. So all parts move along the keys together, and the last keys are
+// still in L2 when the second pass starts with them. Every sum has a fixed order.
+#pragma once
+
+#include "cuda/kernels/quantize/rows.cuh"
+
+namespace foveal::cuda {
+
+constexpr int kSliceChannels = kVariant.slice_channels(), kCountIndex = kVariant.slices() * kSliceChannels;
+
+// Otherwise every live key counts. A bad page makes the count NaN.
+constexpr bool kCountsKeys = kFeatures.paged || kFeatures.mask != Element::kNone;
+
+template <Half kHalf>
+FOVEAL_INLINE float combine(float a, float b) {
+  return kHalf == Half::kKey ? a + b : rules::larger_magnitude(a, b);
+}
+
+FOVEAL_INLINE float* part_of(const Statistics& statistics, const KeyHead& head, Half half, int part) {
+  const i64 slot = statistics.slots.first(head.s.index) + part;
+  return statistics.data + ((slot * head.p.kv_heads + head.kv_head) * 2 + int(half)) * kVariant.part_pitch();
+}
+
+template <Half kHalf>
+FOVEAL_INLINE void survey_part(const QuantizeParams& params, const KeyHead& head, int part, int slice) {
+  const Range channels{slice * kSliceChannels, kHalf == Half::kKey ? kVariant.dim : kVariant.v_dim};
+  if (channels.empty()) return;
+  float totals[kSliceChannels / kColumnChannels][kLaneChannels] = {}, count = 0;
+  FOVEAL_NO_UNROLL
+  for (int tile = part; tile < head.tiles(); tile += params.statistics.most_parts) {
+    const auto key_of = [&](int row) { return head.first_key(tile) + row_in_tile(row); };
+    const RowStarts starts = head.find(kHalf, key_of);
+    Rows<kKeyType, kSliceChannels>(starts, channels).sweep([&](int column, const auto& chunks) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kTeamRows * kLaneChannels; ++i) {
+        float& total = totals[column][i % kLaneChannels];
+        total = combine<kHalf>(total, chunks[i / kLaneChannels][i % kLaneChannels]);
+      }
+    });
+    FOVEAL_UNROLL
+    for (int row = 0; kCountsKeys && row < kTeamRows; ++row) {
+      count += head.has_bad_page(key_of(row)) ? ptx::as_float(0x7fc00000) : float(starts.present[row]);
+    }
+  }
+
+  auto& of_warps = ptx::shared_memory<float[QuantizeVariant::kWarps][kSliceChannels + 1]>();
+  FOVEAL_UNROLL
+  for (int i = 0; i < kSliceChannels / kColumnChannels * kLaneChannels; ++i) {
+    const int column = i / kLaneChannels, channel = i % kLaneChannels;
+    const float total =
+        over_lanes<8, 32>(totals[column][channel], [](float a, float b) { return combine<kHalf>(a, b); });
+    if (team() == 0) of_warps[warp()][first_channel_in(column) + channel] = total;
+  }
+  count = over_lanes<8, 32>(count, Sum{});
+  if (ptx::lane() == 0) of_warps[warp()][kSliceChannels] = count;
+  ptx::sync_cta();
+
+  const bool counts = ptx::thread() == kSliceChannels && slice == 0;
+  if (ptx::thread() >= kSliceChannels && !counts) return;
+  float total = 0;
+  FOVEAL_UNROLL
+  for (const auto& of_warp : of_warps) {
+    total = counts ? total + of_warp[ptx::thread()] : combine<kHalf>(total, of_warp[ptx::thread()]);
+  }
+  part_of(params.statistics, head, kHalf, part)[counts ? kCountIndex : channels.begin + ptx::thread()] = total;
+  if (kFeatures.paged && counts && rules::is_nan(total)) ptx::atomic_or(&params.state->faults, rules::kBadPage);
+}
+
+// Of all a head's parts: a channel's mean, or its largest magnitude. Either is NaN after a bad page.
+template <Half kHalf>
+FOVEAL_INLINE float statistic_of(const Statistics& statistics, const KeyHead& head, int channel) {
+  constexpr int kAtOnce = 12;
+  const int parts = min(head.tiles(), statistics.most_parts);
+  const float* first_part = part_of(statistics, head, kHalf, 0);
+  const i64 stride = i64{head.p.kv_heads} * 2 * kVariant.part_pitch();
+  float total = 0, count = kCountsKeys ? 0 : float(head.live.size());
+  FOVEAL_NO_UNROLL
+  for (int first = 0; first < parts; first += kAtOnce) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float* part = first_part + min(first + i, parts - 1) * stride;
+      const float own_total = part[channel], own_count = kCountsKeys ? part[kCountIndex] : 0;
+      total = combine<kHalf>(total, first + i < parts ? own_total : 0);
+      count += first + i < parts ? own_count : 0;
+    }
+  }
+  return rules::is_nan(count) ? count : kHalf == Half::kKey ? total * ptx::reciprocal(ptx::fmax(count, 1)) : total;
+}
+
+}  // namespace foveal::cuda

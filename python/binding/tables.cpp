@@ -15,7 +15,7 @@ namespace foveal::python {
 namespace {
 
 namespace nb = nanobind;
-using nb::literals::operator""_a;
+using namespace nb::literals;
 using std::int64_t;
 
 void define_scalings(nb::module_& module) {

@@ -23,7 +23,8 @@ def _is_capturing(device: int) -> bool:
 def _stream_state(q: Tensor, device: int, stream: int, keep: bool) -> Tensor:
     state = _stream_states.get((device, stream))
     if state is None:
-        state = new_state(q)
+        with torch.inference_mode(False):  # it outlives the mode, and a caller may clear its status
+            state = new_state(q)
         # Memory taken during a capture belongs to the graph, and is not zero before a replay.
         if keep and not (q.is_cuda and _is_capturing(device)):
             _stream_states[device, stream] = state

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,10 +87,12 @@ def _pack(options: Options) -> tuple[str, list[Tensor], list[int], list[float]]:
                 tensors[name] = value
         elif name == "out_dtype":
             integers[name] = _results.OUT_DTYPES.index(value)
-        elif isinstance(value, (float, torch.SymFloat)):
-            reals[name] = value
+        elif isinstance(value, bool):
+            integers[name] = int(value)
+        elif isinstance(value, (int, torch.SymInt, np.integer)):
+            integers[name] = value
         else:
-            integers[name] = int(value) if isinstance(value, bool) else value
+            reals[name] = value
     names = " ".join([*tensors, *integers, *reals])
     return names, list(tensors.values()), list(integers.values()), list(reals.values())
 
@@ -140,9 +143,6 @@ merge = _define_forward_only(
 
 
 def attend(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options, return_lse: bool) -> _Results:
-    results: _Results
-    if "cache.k" in options:
-        results = cached_attention(q, k, v, return_lse, *_pack(options), *[options.get(x) for x in _MUTATED_NAMES])
-    else:
-        results = attention(q, k, v, return_lse, *_pack(options))
+    mutated = [options.get(name) for name in _MUTATED_NAMES] if "cache.k" in options else []
+    results: _Results = (cached_attention if mutated else attention)(q, k, v, return_lse, *_pack(options), *mutated)
     return results

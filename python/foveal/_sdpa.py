@@ -39,7 +39,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None and attn_mask.ndim > 3:
         attn_mask = attn_mask.expand(*batch, -1, -1, -1).flatten(0, -4)
     out = _attend(query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), attn_mask, is_causal, scale)
-    return out.unflatten(0, batch)
+    return torch.unflatten(out, 0, batch)
 
 
 def refuse_dropout(name: str, probability: float) -> None:

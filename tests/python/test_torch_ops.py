@@ -2,6 +2,7 @@
 
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -145,6 +146,13 @@ def test_a_traced_call_checks_out_too(backend):
         foveal.attention(q.requires_grad_(), k, v, out=torch.empty_like(q, dtype=torch.float32))
     with pytest.raises(ValueError, match=r"out has shape \[2, 3, 2, 64\]"):
         foveal.attention(q, k, v, out=q.new_empty(2, 3, 2, 64))
+
+
+def test_numpy_scalars_keep_their_values_through_the_op(backend):
+    q, k, v = operands(backend, 3, 5)
+    expected = foveal.attention(q, k, v, scale=0.25, window=2)
+    out = foveal.attention(q.requires_grad_(), k, v, scale=np.float32(0.25), window=np.int64(2))
+    assert_same_bits(out.detach(), expected)
 
 
 def test_make_fx_records_the_call(backend):

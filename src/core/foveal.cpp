@@ -44,9 +44,6 @@ void refuse_missing(Family family, const rules::Features& f) {
     if (family != lacking || feature == rules::Element::kNone) return;
     refuse("this backend does not take ", what, "; choose the reference");
   };
-  lacks(Family::kCpu, f.products, "a precision or 8-bit inputs");
-  lacks(Family::kCpu, f.stored, "an 8-bit cache");
-  lacks(Family::kCpu, f.output, "an output of 8 or 4 bits");
 
   lacks(Family::kCuda, f.stored, "an 8-bit cache");
 

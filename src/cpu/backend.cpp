@@ -8,6 +8,7 @@
 
 #include "cpu/machine.h"
 #include "cpu/plan.h"
+#include "rules/quantize.h"
 
 namespace foveal::cpu {
 namespace {
@@ -20,14 +21,18 @@ Scratch& thread_scratch() {
 }
 
 void clear_tokens(const rules::Problem& p, int sequence, Range tokens) {
-  const int bytes = rules::bytes_of(p.features.element);
+  const bool nvfp4 = p.features.output == rules::Element::kNvfp4;
+  const int bytes = rules::bytes_of(output_element(p.features)), count = nvfp4 ? p.v_dim / 2 : p.v_dim;
   for (int token = tokens.begin; token < tokens.end; ++token) {
     for (int head = 0; head < p.heads; ++head) {
       char* out = p.out.row(sequence, token, head);
       if (p.out.channel == bytes) {
-        std::memset(out, 0, std::size_t(p.v_dim) * bytes);
+        std::memset(out, 0, std::size_t(count) * bytes);
       } else {
-        for (int channel = 0; channel < p.v_dim; ++channel) std::memset(out + channel * p.out.channel, 0, bytes);
+        for (int i = 0; i < count; ++i) std::memset(out + i * p.out.channel, 0, bytes);
+      }
+      for (int channel = 0; nvfp4 && channel < p.v_dim; channel += rules::kNvfp4Block) {
+        *rules::nvfp4_scale_address(p, sequence, token, head, channel) = 0;
       }
       constexpr float kNoKeys = -kInfinity;
       if (p.lse.data) std::memcpy(p.lse.row(sequence, token, head), &kNoKeys, sizeof kNoKeys);
@@ -63,13 +68,16 @@ void attend(const rules::Problem& p) {
   const InstructionSet& set = instruction_set();
   const Plan work = plan(p, set, omp_get_max_threads());
   const auto partials = std::make_unique_for_overwrite<float[]>(work.partial_rows * partial_floats(p));
+  std::vector<float> statistics(work.surveys.empty() ? 0 : statistics_offset(p, p.batch, 0));
   clear_padding(p);
 #pragma omp parallel if (work.parallel)
   {
     const auto append = [&](const Append& each) { set.append(p, each.sequence, each.tokens); };
     if (!appends_last(p)) share(work.appends, append);
+    share(work.surveys, [&](const Survey& each) { set.survey(p, each.sequence, each.kv_head, statistics.data()); });
     share(work.tasks, [&](const Task& task) {
-      (task.kernel == Task::Kernel::kDecode ? set.decode : set.prefill)(p, task, partials.get(), thread_scratch());
+      if (task.kernel == Task::Kernel::kDecode) return set.decode(p, task, partials.get(), thread_scratch());
+      set.prefill(p, task, statistics.data(), partials.get(), thread_scratch());
     });
     share(work.joins, [&](const Join& join) { set.join(p, join, partials.get()); });
     if (appends_last(p)) share(work.appends, append);
@@ -93,7 +101,14 @@ std::string explain(const rules::Problem& p) {
   text += decodes ? "decode: sequences of up to " : "not decode: it takes sequences of up to ";
   text += queries;
   text += prefills ? "prefill: sequences of more than " : "not prefill: it takes sequences of more than ";
-  return text + queries;
+  text += queries;
+  if (p.features.products == rules::Element::kNone) return text;
+  if (decodes) text += "decode's products: float32, with nothing rounded to 8 bits\n";
+  if (prefills) {
+    text += p.features.products == rules::Element::kInt8 ? "prefill's products: INT8" : "prefill's products: E4M3";
+    text += " for Q K and E4M3 for P V, rounded as on a GPU and multiplied in float32\n";
+  }
+  return text;
 }
 
 std::string describe_machine() {

@@ -11,7 +11,8 @@ struct InstructionSet {
   int panel_rows;  // that prefill multiplies at once
 
   void (*append)(const rules::Problem&, const rules::Sequence&, Range tokens);
-  void (*prefill)(const rules::Problem&, const Task&, float* partials, Scratch&);
+  void (*survey)(const rules::Problem&, const rules::Sequence&, int kv_head, float* statistics);
+  void (*prefill)(const rules::Problem&, const Task&, const float* statistics, float* partials, Scratch&);
   void (*decode)(const rules::Problem&, const Task&, float* partials, Scratch&);
   void (*join)(const rules::Problem&, const Join&, const float* partials);
   void (*merge)(const rules::MergeProblem&, int sequence, int token);

@@ -89,6 +89,9 @@ Plan plan(const rules::Problem& p, const InstructionSet& set, int threads) {
     }
     if (s.q_len == 0) continue;
     const Task& whole = wholes.emplace_back(whole_task(p, set, s));
+    if (whole.kernel == Task::Kernel::kPrefill && needs_statistics(p.features)) {
+      for (int head = 0; head < p.kv_heads; ++head) plan.surveys.push_back({s, head});
+    }
     total_work += work(p, whole);
     total_keys += whole.keys.size();
   }

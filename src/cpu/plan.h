@@ -13,9 +13,16 @@ struct Append {
   Range tokens;
 };
 
-// The three lists run one after another (but see appends_last), and the entries of each in any order.
+// A KV head whose statistics are needed.
+struct Survey {
+  rules::Sequence sequence;
+  int kv_head;
+};
+
+// The lists run one after another (but see appends_last), and the entries of each in any order.
 struct Plan {
   std::vector<Append> appends;
+  std::vector<Survey> surveys;
   std::vector<Task> tasks;  // the costliest first
   std::vector<Join> joins;
   i64 partial_rows = 0;

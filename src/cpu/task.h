@@ -62,6 +62,19 @@ FOVEAL_INLINE i64 partial_floats(const rules::Problem& p) { return p.v_dim + 2; 
 // A ring's new tokens may overwrite keys that the same call sees, so kernels read them from new_k and new_v.
 FOVEAL_INLINE bool appends_last(const rules::Problem& p) { return p.features.cyclic && p.new_k.data != nullptr; }
 
+FOVEAL_INLINE rules::Element output_element(rules::Features f) {
+  return f.output != rules::Element::kNone ? f.output : f.element;
+}
+
+// Before prefill rounds its operands to 8 bits, each KV head's *statistics* are taken: the keys' mean, and then the
+// values' largest magnitude, for each channel.
+FOVEAL_INLINE bool needs_statistics(rules::Features f) {
+  return f.products != rules::Element::kNone && f.input == rules::Element::kNone;
+}
+FOVEAL_INLINE i64 statistics_offset(const rules::Problem& p, int sequence, int kv_head) {
+  return (i64(sequence) * p.kv_heads + kv_head) * (p.dim + p.v_dim);
+}
+
 // What the kernels can hold at once.
 constexpr int kDecodeRows = 64;           // over all the KV heads of a task
 constexpr int kPrefillRows = 384;         // at any head size

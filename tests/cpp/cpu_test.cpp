@@ -1,75 +1,21 @@
 // The CPU backend against the reference, in every instruction set that this machine has.
-#include <gtest/gtest.h>
-#include <omp.h>
-
-#include "cpu/machine.h"
-#include "random_call.h"
+#include "cpu_checks.h"
 
 namespace foveal::test {
 namespace {
 
-constexpr Context kReference{.backend = Backend::kReference};
-
-bool same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
-
-// Inputs are of order 1, so a value may differ by the tolerance times one more than its size.
-void expect_close(const Tensor& actual, const Tensor& expected, double tolerance) {
-  const std::vector<double> a = values_of(actual), e = values_of(expected);
-  for (std::size_t i = 0; i < a.size(); ++i) {
-    if (same(a[i], e[i])) continue;
-    ASSERT_TRUE(std::isfinite(e[i]) && std::abs(a[i] - e[i]) <= tolerance * (1 + std::abs(e[i])))
-        << "element " << i << " is " << a[i] << ", not " << e[i];
-  }
-}
-
-double tolerance(DType dtype) { return dtype == DType::kFloat32 ? 4e-6 : dtype == DType::kFloat16 ? 1e-3 : 8e-3; }
-
-template <class Check>
-void in_every_instruction_set(Check check) {
-  for (const cpu::InstructionSet* set : cpu::supported_instruction_sets()) {
-    SCOPED_TRACE(set->name);
-    const cpu::UseInstructionSet use(*set);
-    check();
-  }
-}
-
 TEST(Cpu, RandomCallsMatchTheReference) {
   for (unsigned seed = 0; seed < 450 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    RandomCall call(seed);
-    const RandomCall::Result expected = call.run(kReference);
-    const double limit = tolerance(expected.out.dtype);
-    // A kernel may round the inputs that it has changed to 16 bits. The reference rounds only what a cache stores.
-    const double roundings = call.changes_inputs() && expected.out.dtype != DType::kFloat32 ? 2 : 1;
-    in_every_instruction_set([&] {
-      const RandomCall::Result actual = call.run();
-      expect_close(actual.out, expected.out, roundings * limit);
-      expect_close(actual.lse, expected.lse, roundings * limit);
-      for (std::size_t i = 0; i < expected.key_pools.size(); ++i) {
-        expect_close(actual.key_pools[i], expected.key_pools[i], limit);
-      }
-      for (std::size_t i = 0; i < expected.value_pools.size(); ++i) {
-        expect_close(actual.value_pools[i], expected.value_pools[i], call.changes_values() ? limit : 0);
-      }
-    });
+    expect_matches_reference(RandomCall(seed));
   }
 }
 
 TEST(Cpu, BitsDoNotDependOnTheNumberOfThreads) {
-  const int threads = omp_get_max_threads();
   for (unsigned seed = 1000; seed < 1060 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    RandomCall call(seed);
-    in_every_instruction_set([&] {
-      omp_set_num_threads(1);
-      const RandomCall::Result alone = call.run();
-      omp_set_num_threads(5);
-      const RandomCall::Result together = call.run();
-      expect_close(together.out, alone.out, 0);
-      expect_close(together.lse, alone.lse, 0);
-    });
+    expect_same_bits_on_any_threads(RandomCall(seed));
   }
-  omp_set_num_threads(threads);
 }
 
 // The mates are long enough to change how a call without the option splits its keys.

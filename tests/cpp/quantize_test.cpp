@@ -162,7 +162,7 @@ TEST_P(KnownCodes, Nvfp4) {
   EXPECT_EQ(bytes_in(scales), tiles);
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, KnownCodes, testing::Values(Backend::kReference));
+INSTANTIATE_TEST_SUITE_P(Host, KnownCodes, testing::Values(Backend::kReference, Backend::kCpu));
 
 }  // namespace
 }  // namespace foveal::test

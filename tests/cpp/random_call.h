@@ -12,7 +12,9 @@ class RandomCall {
     std::vector<Tensor> key_pools{}, value_pools{};
   };
 
-  explicit RandomCall(unsigned seed) : data_(seed), dtype_(kDTypes[seed % 3]) {
+  // A cache holds `codes`, if that is given.
+  explicit RandomCall(unsigned seed, std::optional<DType> codes = {}, Precision precision = Precision::kNative)
+      : data_(seed), dtype_(kDTypes[seed % 3]), codes_(codes) {
     choose_sizes();
     choose_queries();
     choose_band();
@@ -22,6 +24,7 @@ class RandomCall {
     choose_score();
     choose_inputs();
     if (dim_ > 1 && data_.one_in(2)) choose_rope();
+    options_.quantization.precision = precision;
     options_.batch_invariant = sometimes();
   }
 
@@ -54,10 +57,13 @@ class RandomCall {
   bool changes_values() const { return bool(options_.inputs.v_bias); }
   bool changes_inputs() const {
     const Inputs& in = options_.inputs;
-    return options_.rope.table || in.q_bias || in.k_bias || in.v_bias || in.q_norm || in.k_norm || in.logn;
+    return cache_.k_scale || options_.rope.table || in.q_bias || in.k_bias || in.v_bias || in.q_norm || in.k_norm ||
+           in.logn;
   }
 
  private:
+  static constexpr double kCodeSpread = 45;  // some new tokens saturate INT8
+
   // Some calls have most of the rarer features, and others few.
   bool sometimes() { return data_.one_in(rarity_); }
   Int or_broadcast(Int size, int odds = 2) { return data_.one_in(odds) ? 1 : size; }
@@ -191,10 +197,14 @@ class RandomCall {
     const bool paged = data_.one_in(2);
     const Int page_size = paged ? data_.pick({1, 3, 16, 200}) : slots, width = blocks(slots, page_size);
     const auto pool = [&](Int channels) {
-      return data_.blank(dtype_, {batch_ * width, page_size, kv_heads_, channels});
+      return data_.blank(codes_.value_or(dtype_), {batch_ * width, page_size, kv_heads_, channels});
     };
     cache_.k = pool(dim_);
     cache_.v = pool(v_dim_);
+    if (codes_) {
+      cache_.k_scale = data_.uniform({or_broadcast(kv_heads_)}, 0.8 / kCodeSpread, 1.2 / kCodeSpread);
+      if (!latent_) cache_.v_scale = data_.uniform({or_broadcast(kv_heads_)}, 0.8 / kCodeSpread, 1.2 / kCodeSpread);
+    }
     if (!paged) return;
     cache_.page_table = data_.blank(DType::kInt32, {batch_, width}, scattered_);
     if (!latent_ && sometimes()) cache_.v_page_table = data_.blank(DType::kInt32, {batch_, width}, scattered_);
@@ -240,7 +250,8 @@ class RandomCall {
       const Tensor& pool = id < 0 ? (is_value ? cache_.second_v : cache_.second_k) : (is_value ? cache_.v : cache_.k);
       for (Int head = 0; filled && head < kv_heads_; ++head) {
         for (Int c = 0; c < pool.shape[3]; ++c) {
-          reference::store(pool, {id & std::numeric_limits<int>::max(), slot % page_size, head, c}, data_.normal());
+          reference::store(pool, {id & std::numeric_limits<int>::max(), slot % page_size, head, c},
+                           data_.normal() * (codes_ ? kCodeSpread : 1));
         }
       }
     }
@@ -378,6 +389,7 @@ class RandomCall {
   Data data_;
   std::deque<Data> pools_;
   DType dtype_;
+  std::optional<DType> codes_;
   int rarity_ = data_.pick({3, 6, 12});
   Int batch_ = 0, heads_ = 0, kv_heads_ = 0, dim_ = 0, v_dim_ = 0, max_q_ = 0, max_kv_ = 0, q_rows_ = 0;
   bool cached_ = false, packed_ = false, scattered_ = false, latent_ = false;

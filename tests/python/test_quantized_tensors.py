@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import foveal
-from backends import REFERENCE, on
+from backends import HOST, on
 from oracle import assert_same_bits, indices, operands
 
 FP8, NVFP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 
-pytestmark = on(REFERENCE)
+pytestmark = on(HOST)
 
 
 def empty_cache(backend, dtype, **scales):

@@ -114,13 +114,12 @@ class Kernel {
     }
   }
 
-  Tile in_place(const Source& source, const char* const* rows, int head) const {
-    return {rows, source.offset_of(head), p_.features.element, source.channels()};
+  static Tile in_place(const Source& source, const char* const* rows, int head) {
+    return {rows, source.offset_of(head), source.element(), source.channels()};
   }
 
   // Rows that have to be made, or are strided or shorter than a vector, are replaced by copies.
-  Tile loadable(const Source& source, const char* const* rows, int head, Range keys, Copy& copy) const {
-    const Element element = p_.features.element;
+  static Tile loadable(const Source& source, const char* const* rows, int head, Range keys, Copy& copy) {
     if (source.in_place(keys) && source.is_contiguous() && source.channels() >= kLanes) {
       return in_place(source, rows, head);
     }
@@ -128,7 +127,7 @@ class Kernel {
     for (int i = 0; i < keys.size(); ++i) {
       Channels room;
       const Strided row = source.read(keys.begin + i, head, rows[i], room);
-      read_row(element, row.data, row.stride, source.channels(), reinterpret_cast<float*>(copy.floats + i * vectors));
+      row.read(source.channels(), reinterpret_cast<float*>(copy.floats + i * vectors));
       copy.rows[i] = reinterpret_cast<const char*>(copy.floats + i * vectors);
     }
     for (int i = keys.size(); i % kLanes != 0; ++i) copy.rows[i] = copy.rows[0];

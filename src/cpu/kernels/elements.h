@@ -2,11 +2,23 @@
 #pragma once
 
 #include "cpu/kernels/simd.h"
-#include "rules/problem.h"
+#include "rules/quantize.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
 using rules::Element;
+
+// rules::from_e4m3, for a code in each word.
+FOVEAL_INLINE Floats from_e4m3(Words codes) {
+  const auto size = Ints(codes & 0x7F);
+  const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-9F;
+  const Ints magnitude = size < 8                  ? Ints(subnormal)
+                         : size == rules::kNanE4M3 ? Ints{} + 0x7FFFFFFF
+                                                   : (size << 20) + (120 << 23);
+  return Floats(Words(magnitude) | codes >> 7 << 31);
+}
+
+FOVEAL_INLINE Floats from_int8(Words codes) { return __builtin_convertvector(Ints(codes << 24) >> 24, Floats); }
 
 // kLanes adjacent elements. A bool is a mask's entry, and becomes the bias that has the same effect.
 template <Element kElement>
@@ -15,6 +27,8 @@ FOVEAL_INLINE Floats load_elements(const char* from) {
   if constexpr (kElement == Element::kFloat16) return from_float16(load<Halves>(from));
   if constexpr (kElement == Element::kBFloat16) return from_bfloat16(load<Halves>(from));
   if constexpr (kElement == Element::kFloat32) return load(from);
+  if constexpr (kElement == Element::kE4M3) return from_e4m3(widen_bytes(from));
+  if constexpr (kElement == Element::kInt8) return from_int8(widen_bytes(from));
 }
 
 // The nearest bfloat16, in the low half of each word. Ties go to even.
@@ -85,6 +99,8 @@ inline void read_row(Element element, const char* from, i64 stride, int count, f
   if (element == Element::kFloat32) return read_row<Element::kFloat32>(from, stride, count, to);
   if (element == Element::kBFloat16) return read_row<Element::kBFloat16>(from, stride, count, to);
   if (element == Element::kFloat16) return read_row<Element::kFloat16>(from, stride, count, to);
+  if (element == Element::kE4M3) return read_row<Element::kE4M3>(from, stride, count, to);
+  if (element == Element::kInt8) return read_row<Element::kInt8>(from, stride, count, to);
   read_row<Element::kBool>(from, stride, count, to);
 }
 
@@ -92,7 +108,8 @@ inline void read_row(Element element, const char* from, i64 stride, int count, f
 inline void write_row(Element element, const float* from, float factor, int count, char* to, i64 stride) {
   if (element == Element::kFloat32) return write_row<Element::kFloat32>(from, factor, count, to, stride);
   if (element == Element::kBFloat16) return write_row<Element::kBFloat16>(from, factor, count, to, stride);
-  write_row<Element::kFloat16>(from, factor, count, to, stride);
+  if (element == Element::kFloat16) return write_row<Element::kFloat16>(from, factor, count, to, stride);
+  for (int i = 0; i < count; ++i) store(to + i * stride, rules::to_code(element, from[i] * factor));
 }
 
 inline void fill(float* to, int count, float value) {

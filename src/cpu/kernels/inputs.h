@@ -16,17 +16,26 @@ using rules::Sequence;
 FOVEAL_INLINE const rules::View& storage_of(const Problem& p, Half half) { return half == Half::kKey ? p.k : p.v; }
 FOVEAL_INLINE int channels_of(const Problem& p, Half half) { return half == Half::kKey ? p.dim : p.v_dim; }
 
-// The channels of one head, in the call's element type.
+// Of the call's own q, k and v; and of Problem::k and v.
+FOVEAL_INLINE Element given_element(rules::Features f) { return f.input != Element::kNone ? f.input : f.element; }
+FOVEAL_INLINE Element stored_element(rules::Features f) {
+  return f.stored != Element::kNone ? f.stored : given_element(f);
+}
+
+// The channels of one head.
 struct Strided {
+  Element element;
   const char* data;
   i64 stride;
+
+  FOVEAL_INLINE void read(int count, float* to) const { read_row(element, data, stride, count, to); }
 };
 
 // One head of one token, in floats. A step that the call does not ask for does nothing.
 class Head {
  public:
   Head(const Problem& p, Strided from, int count, Channels& channels) : p_(p), count_(count), x_(channels.at) {
-    read_row(p.features.element, from.data, from.stride, count, x_);
+    from.read(count, x_);
   }
 
   void add_bias(const rules::View& bias, int head) {
@@ -62,10 +71,9 @@ class Head {
     for (int i = 0; i < count_; ++i) x_[i] *= factor;
   }
 
-  Strided rounded_into(Channels& room) const {
-    const int bytes = rules::bytes_of(p_.features.element);
-    write_row(p_.features.element, x_, 1, count_, reinterpret_cast<char*>(room.at), bytes);
-    return {reinterpret_cast<const char*>(room.at), bytes};
+  Strided rounded_into(Channels& room, Element element) const {
+    write_row(element, x_, 1, count_, reinterpret_cast<char*>(room.at), rules::bytes_of(element));
+    return {element, reinterpret_cast<const char*>(room.at), rules::bytes_of(element)};
   }
 
  private:
@@ -89,15 +97,22 @@ class Head {
   float* x_;
 };
 
-// A query is left unrounded, since most products take floats.
-inline void read_query(const Problem& p, const Sequence& s, Query query, Channels& to) {
-  Head q(p, {p.q.row(s.index, s.q_start + query.token, query.head), p.q.channel}, p.dim, to);
-  if (!p.features.transforms()) return;
+inline void transform_query(const Problem& p, const Sequence& s, Query query, Head& q) {
   const int position = rules::query_position(p.features, p, s, query.token);
   q.add_bias(p.inputs.q_bias, query.head);
   q.normalise(p.inputs.q_norm);
   q.rotate(s, position, query.token);
   if (p.features.logn) q.scale(rules::logn_factor(p, position));
+}
+
+// A query is left unrounded, since most products take floats. It takes on the scale of 8-bit keys, as the output does
+// that of 8-bit values, so that kernels can use their codes as they are.
+inline void read_query(const Problem& p, const Sequence& s, Query query, Channels& to) {
+  const char* row = p.q.row(s.index, s.q_start + query.token, query.head);
+  Head q(p, {given_element(p.features), row, p.q.channel}, p.dim, to);
+  if (p.features.transforms()) transform_query(p, s, query, q);
+  if (p.scales.q.data) q.scale(rules::scale_of(p.scales.q, s.index, query.head));
+  if (p.scales.k.data) q.scale(rules::scale_of(p.scales.k, s.index, query.head / p.group));
 }
 
 // Whether a cache would store something other than the caller's k, or v.
@@ -120,15 +135,20 @@ inline Strided as_stored(const Problem& p, const Sequence& s, Half half, Strided
     x.normalise(p.inputs.k_norm);
     if (!p.features.shift) x.rotate(s, position, token);
   }
-  return x.rounded_into(room);
+  return x.rounded_into(room, p.features.element);
 }
 
-// The same for a token that the call appends.
+// The same for a token that the call appends, as codes if the cache has 8 bits.
 inline Strided new_row(const Problem& p, const Sequence& s, Half half, int token, int head, Channels& room) {
   if (p.features.latent) half = Half::kKey;
   const rules::View& view = half == Half::kKey ? p.new_k : p.new_v;
-  return as_stored(p, s, half, {view.row(s.index, s.new_start + token, head), view.channel}, head,
-                   rules::new_key_position(p.features, p, s, token), token, room);
+  const Strided given{p.features.element, view.row(s.index, s.new_start + token, head), view.channel};
+  const Strided row = as_stored(p, s, half, given, head, rules::new_key_position(p.features, p, s, token), token, room);
+  if (p.features.stored == Element::kNone) return row;
+  Channels channels;
+  Head x(p, row, channels_of(p, half), channels);
+  x.scale(rules::storing_factor<Math>(p, head, half));
+  return x.rounded_into(room, p.features.stored);
 }
 
 inline void append(const Problem& p, const Sequence& s, Range tokens) {
@@ -137,7 +157,7 @@ inline void append(const Problem& p, const Sequence& s, Range tokens) {
     for (int head = 0; head < p.kv_heads; ++head) {
       Channels room;
       const Strided row = new_row(p, s, half, token, head, room);
-      copy_elements(p.features.element, rules::stored_row(p.features, p, slot, head, half), storage_of(p, half).channel,
+      copy_elements(row.element, rules::stored_row(p.features, p, slot, head, half), storage_of(p, half).channel,
                     row.data, row.stride, channels_of(p, half));
     }
   };

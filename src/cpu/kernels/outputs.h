@@ -16,11 +16,34 @@ struct Totals {
   float highest, weights;
 };
 
+inline void write_nvfp4(const Problem& p, int sequence, int token, int head, const float* values, float factor) {
+  char* out = p.out.row(sequence, token, head);
+  for (int first = 0; first < p.v_dim; first += rules::kNvfp4Block) {
+    float block[rules::kNvfp4Block], largest = 0;
+    for (int i = 0; i < rules::kNvfp4Block; ++i) {
+      block[i] = values[first + i] * factor;
+      largest = rules::larger_magnitude(largest, block[i]);
+    }
+    const u8 code = *rules::nvfp4_scale_address(p, sequence, token, head, first) = rules::nvfp4_scale(largest);
+    const float scale = rules::from_e4m3(code);
+    for (int i = 0; i < rules::kNvfp4Block; i += 2, out += p.out.channel) {
+      store(out, u8(rules::to_e2m1(block[i], scale) | rules::to_e2m1(block[i + 1], scale) << 4));
+    }
+  }
+}
+
 inline void write_output(const Problem& p, const Sequence& s, Query query, Totals totals) {
-  const auto [factor, lse] = rules::finish_row<Math>(p.features, p, query.head, totals.highest, totals.weights);
+  const auto [share, lse] = rules::finish_row<Math>(p.features, p, query.head, totals.highest, totals.weights);
+  const float* values = share == 0 ? kZeros.at : totals.values;
+  const float value_scale = p.scales.v.data ? rules::scale_of(p.scales.v, s.index, query.head / p.group) : 1;
+  const float factor = share * value_scale * rules::output_scale(p);
   const int token = s.q_start + query.token;
-  write_row(p.features.element, factor == 0 ? kZeros.at : totals.values, factor, p.v_dim,
-            p.out.row(s.index, token, query.head), p.out.channel);
+  if (p.features.output == Element::kNvfp4) {
+    write_nvfp4(p, s.index, token, query.head, values, factor);
+  } else {
+    write_row(output_element(p.features), values, factor, p.v_dim, p.out.row(s.index, token, query.head),
+              p.out.channel);
+  }
   if (p.lse.data) store(p.lse.row(s.index, token, query.head), lse);
 }
 

@@ -5,6 +5,7 @@
 // while tiles of keys pass by, and each tile is used by one panel of queries after another.
 #pragma once
 
+#include "cpu/kernels/eight_bit.h"
 #include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/mask.h"
 #include "cpu/kernels/outputs.h"
@@ -15,14 +16,15 @@ namespace foveal::cpu::FOVEAL_ISA {
 template <class Format>
 class Prefill {
  public:
-  static void run(const Problem& p, const Task& task, float* partials, Scratch& scratch) {
+  static void run(const Problem& p, const Task& task, const float* statistics, float* partials, Scratch& scratch) {
     static_assert(sizeof(Buffers) <= sizeof(Scratch));
-    Prefill(p, task, reinterpret_cast<Buffers&>(scratch)).attend(partials);
+    Prefill(p, task, statistics, reinterpret_cast<Buffers&>(scratch)).attend(partials);
   }
 
  private:
   static constexpr int kPerWord = Format::kPerWord;
   static constexpr int kTileKeys = 128;
+  static_assert(kTileKeys == cuda::kQuantizedKeys);
   static_assert(kPanelRows * 2 * kMaxHeadSize <= kPrefillFloats);
 
   struct Panel {
@@ -31,6 +33,7 @@ class Prefill {
     Range seen_by_any, seen_by_all;
     Ints seen_begin[kPanelVectors], seen_end[kPanelVectors];
     Line highest, weights;  // the online softmax
+    Line shifts;            // see Rounder::round_query
     Line *queries, *values;
   };
 
@@ -44,31 +47,31 @@ class Prefill {
     float tiles[2 * kTileKeys * (kMaxHeadSize + 16)];
   };
 
-  Prefill(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
+  Prefill(const Problem& p, const Task& task, const float* statistics, Buffers& buffers)
+      : p_(p), task_(task), statistics_(statistics), buffers_(buffers) {}
 
   void attend(float* partials) {
     for (int i = 0; i < panels_; ++i) begin_panel(i);
 
     // Tiles start at fixed keys, so that a row's sums do not depend on the task that it is in.
-    const int padding = task_.sequence.keys.begin;
-    for (tile_ = padding + (task_.keys.begin - padding) / kTileKeys * kTileKeys; tile_ < task_.keys.end;
-         tile_ += kTileKeys) {
+    for (tile_ = task_.keys.begin / kTileKeys * kTileKeys; tile_ < task_.keys.end; tile_ += kTileKeys) {
       const Range tile = overlap({tile_, tile_ + kTileKeys}, task_.keys);
       bool copied = false;
       for (int i = 0; i < panels_; ++i) {
         Panel& panel = buffers_.panels[i];
         const Range keys = visible_keys(panel, tile);
         if (keys.empty()) continue;
-        if (!copied) copy_tile(tile), copied = true;
+        if (!copied) load_tile(tile), copied = true;
 
         const Range blocks = whole_blocks(keys);
         Line correction;
         score(panel, blocks);
         for (int v = 0; v < panel.vectors; ++v) {
+          if (rounds_) add_shifts(panel, v, keys);
           if (p_.features.logits) make_logits(v, keys);
           if (buffers_.mask.has_effect()) add_mask(panel, v, keys);
           hide_unseen(panel, v, keys);
-          correction[v] = weigh(panel, v, blocks);
+          correction[v] = codes_weights() ? weigh_in_codes(panel, v, blocks) : weigh(panel, v, blocks);
         }
         accumulate(panel, blocks, correction);
       }
@@ -91,11 +94,12 @@ class Prefill {
     Query query = panel.rows.first;
     for (int v = 0; v < panel.vectors; ++v) {
       panel.highest[v] = splat(rules::kNoScore);
-      panel.weights[v] = Floats{};
+      panel.weights[v] = panel.shifts[v] = Floats{};
       panel.seen_begin[v] = panel.seen_end[v] = Ints{};
       const int rows = min(kLanes, panel.rows.count - v * kLanes);
       for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
         read_query(p_, task_.sequence, query, buffers_.rows[lane]);
+        if (rounds_) panel.shifts[v][lane] = rounder().round_query(buffers_.rows[lane].at);
         const Range seen = band.seen_by(p_.features, p_, query.token);
         panel.seen_begin[v][lane] = seen.begin;
         panel.seen_end[v][lane] = seen.end;
@@ -120,13 +124,23 @@ class Prefill {
     return keys.empty() ? keys : buffers_.mask.read(p_, task_.sequence, panel.rows, keys);
   }
 
+  void load_tile(Range keys) {
+    if (rounds_) {  // keys share their scales with those that this task does not take
+      keys = overlap({tile_, tile_ + kTileKeys}, rules::live_keys(p_.features, p_, task_.sequence));
+    }
+    copy_tile(keys);
+    if (rounds_) rounder().round_tile(keys, {key_words(tile_), key_pitch_}, {value_words(tile_), value_pitch_});
+    const Range next = overlap({tile_ + kTileKeys, tile_ + 2 * kTileKeys}, task_.keys);
+    buffers_.lookahead.begin(k_, v_, kv_head_, next, panels_ * (kTileKeys + p_.v_dim) / kBlockLines);
+  }
+
   // The copy takes care of storage, strides and dtypes. Keys that only fill a block become zero, since their slots may
   // hold NaN.
   void copy_tile(Range keys) {
     const char* located[kTileKeys];
     const auto read = [&](const Source& source, int key, Channels& room) {
       if (keys.contains(key)) return source.read(key, kv_head_, located[key - keys.begin], room);
-      return Strided{reinterpret_cast<const char*>(&kZeros), rules::bytes_of(p_.features.element)};
+      return Strided{p_.features.element, reinterpret_cast<const char*>(&kZeros), rules::bytes_of(p_.features.element)};
     };
     const Range blocks = whole_blocks(keys);
 
@@ -140,9 +154,6 @@ class Prefill {
       for (int i = 0; i < kPerWord; ++i) values[i] = read(v_, key + i, buffers_.rows[i]);
       Format::copy_values(p_, values, value_words(key));
     }
-
-    const Range next = overlap({tile_ + kTileKeys, tile_ + 2 * kTileKeys}, task_.keys);
-    buffers_.lookahead.begin(k_, v_, kv_head_, next, panels_ * (kTileKeys + p_.v_dim) / kBlockLines);
   }
 
   auto look_ahead() {
@@ -154,6 +165,10 @@ class Prefill {
     multiply<Format>({key_words(blocks.begin), key_pitch_, 1}, panel.queries, panel.vectors, blocks.size(),
                      ceil_div(p_.dim, kPerWord), look_ahead(),
                      [=](int key, int v, Floats dot) { scores[key][v] = dot; });
+  }
+
+  void add_shifts(const Panel& panel, int v, Range keys) {
+    for (int key = keys.begin; key < keys.end; ++key) scores_of(key)[v] += panel.shifts[v];
   }
 
   void make_logits(int v, Range keys) {
@@ -195,16 +210,19 @@ class Prefill {
     test({clear.end, blocks.end});
   }
 
+  Floats highest_score(int v, Range blocks, Floats highest) {
+    for (int key = blocks.begin; key < blocks.end; key += 4) {
+      const Line* four = &scores_of(key);
+      highest = higher(higher(higher(four[0][v], four[1][v]), higher(four[2][v], four[3][v])), highest);
+    }
+    return highest;
+  }
+
   // Turns scores into weights, in place. Returns the factor by which the earlier tiles' weights have shrunk.
   Floats weigh(Panel& panel, int v, Range blocks) {
     Line* scores = &scores_of(blocks.begin);
     const int count = blocks.size();
-    Floats highest = panel.highest[v];
-    for (int i = 0; i < count; i += 4) {
-      highest =
-          higher(higher(higher(scores[i][v], scores[i + 1][v]), higher(scores[i + 2][v], scores[i + 3][v])), highest);
-    }
-
+    const Floats highest = highest_score(v, blocks, panel.highest[v]);
     const float octaves = rules::octaves_per_score(p_.features, p_);
     Floats sum{};
     for (int i = 0; i < count; i += 4) {
@@ -216,8 +234,24 @@ class Prefill {
       FOVEAL_UNROLL
       for (int j = 0; j < 4; j += kPerWord) scores[(i + j) / kPerWord][v] = Format::pack(weights + j);
     }
+    return add_weights(panel, v, highest, sum);
+  }
 
-    const Floats correction = Math::exp2((panel.highest[v] - highest) * octaves);
+  // The same, with weights that E4M3 holds.
+  Floats weigh_in_codes(Panel& panel, int v, Range blocks) {
+    const Floats top = highest_score(v, blocks, splat(rules::kNoScore)), highest = higher(top, panel.highest[v]);
+    const float octaves = rules::octaves_per_score(p_.features, p_);
+    const Floats top_weight = Math::exp2((top - highest) * octaves);
+    Floats sum{};
+    for (int key = blocks.begin; key < blocks.end; ++key) {
+      Floats& score = scores_of(key)[v];
+      sum += score = coded_weight((score - top) * octaves) * top_weight;
+    }
+    return add_weights(panel, v, highest, sum);
+  }
+
+  Floats add_weights(Panel& panel, int v, Floats highest, Floats sum) {
+    const Floats correction = Math::exp2((panel.highest[v] - highest) * rules::octaves_per_score(p_.features, p_));
     panel.highest[v] = highest;
     panel.weights[v] = fma(panel.weights[v], correction, sum);
     return correction;
@@ -250,32 +284,37 @@ class Prefill {
     }
   }
 
-  Range whole_blocks(Range keys) const {
-    return {keys.begin - (keys.begin - tile_) % kBlockLines, tile_ + round_up(keys.end - tile_, kBlockLines)};
+  static Range whole_blocks(Range keys) {
+    return {keys.begin / kBlockLines * kBlockLines, round_up(keys.end, kBlockLines)};
   }
 
   // An odd number of cache lines, so that a tile's rows spread over all of the cache's sets.
   static int pitch(int words) { return (ceil_div(words, 16) | 1) * 16; }
 
+  bool codes_weights() const { return kPerWord == 1 && p_.features.products != Element::kNone; }
+  Rounder rounder() const { return {p_, task_.sequence, kv_head_, statistics_}; }
   Line& scores_of(int key) { return buffers_.scores[key - tile_]; }
   float* key_words(int key) { return buffers_.tiles + (key - tile_) * key_pitch_; }
   float* value_words(int key) { return key_words(tile_ + kTileKeys) + (key - tile_) / kPerWord * value_pitch_; }
 
   const Problem& p_;
   const Task& task_;
+  const float* statistics_;
   Buffers& buffers_;
   const Source k_{p_, task_.sequence, Half::kKey}, v_{p_, task_.sequence, Half::kValue};
   const int kv_head_ = task_.kv_heads.begin, panels_ = ceil_div(task_.rows, kPanelRows);
   const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_lines_ = round_up(p_.v_dim, kChannelStep);
   const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_lines_);
+  const bool rounds_ = kPerWord == 1 && needs_statistics(p_.features);
   int tile_ = 0;  // the first key of the current tile
 };
 
-inline void prefill(const Problem& p, const Task& task, float* partials, Scratch& scratch) {
+inline void prefill(const Problem& p, const Task& task, const float* statistics, float* partials, Scratch& scratch) {
 #ifdef __AVX512BF16__
-  if (p.features.element == Element::kBFloat16) return Prefill<Pairs>::run(p, task, partials, scratch);
+  const bool in_pairs = p.features.element == Element::kBFloat16 && p.features.products == Element::kNone;
+  if (in_pairs) return Prefill<Pairs>::run(p, task, statistics, partials, scratch);
 #endif
-  Prefill<Singles>::run(p, task, partials, scratch);
+  Prefill<Singles>::run(p, task, statistics, partials, scratch);
 }
 
 }  // namespace foveal::cpu::FOVEAL_ISA

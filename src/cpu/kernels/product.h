@@ -60,16 +60,13 @@ struct Singles {
   static FOVEAL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fma(a, b, c); }
   static FOVEAL_INLINE Floats pack(const Floats* x) { return *x; }
 
-  static void copy_key(const Problem& p, Strided key, float* to) {
-    read_row(p.features.element, key.data, key.stride, p.dim, to);
-  }
-  static void copy_values(const Problem& p, const Strided* values, float* to) {
-    read_row(p.features.element, values->data, values->stride, p.v_dim, to);
-  }
+  static void copy_key(const Problem& p, Strided key, float* to) { key.read(p.dim, to); }
+  static void copy_values(const Problem& p, const Strided* values, float* to) { values->read(p.v_dim, to); }
 };
 
 #ifdef __AVX512BF16__
 // A word is two bfloat16 that are neighbours in the sum: two channels of a key, or one channel of two values.
+// Every 8-bit code is a bfloat16 too.
 struct Pairs {
   static constexpr int kPerWord = 2;
 
@@ -78,12 +75,16 @@ struct Pairs {
 
   static void copy_key(const Problem& p, Strided key, float* to) {
     if (p.dim % 2) to[p.dim / 2] = 0;
-    copy_elements(Element::kBFloat16, reinterpret_cast<char*>(to), 2, key.data, key.stride, p.dim);
+    char* halves = reinterpret_cast<char*>(to);
+    if (key.element == Element::kBFloat16) return copy_elements(key.element, halves, 2, key.data, key.stride, p.dim);
+    Channels codes;
+    key.read(p.dim, codes.at);
+    write_row<Element::kBFloat16>(codes.at, 1, p.dim, halves, 2);
   }
   static void copy_values(const Problem& p, const Strided* values, float* to) {
     Channels second;
-    read_row<Element::kBFloat16>(values[0].data, values[0].stride, p.v_dim, to);
-    read_row<Element::kBFloat16>(values[1].data, values[1].stride, p.v_dim, second.at);
+    values[0].read(p.v_dim, to);
+    values[1].read(p.v_dim, second.at);
     for (int i = 0; i < p.v_dim; i += kLanes) store(to + i, load<Words>(to + i) >> 16 | load<Words>(second.at + i));
   }
 };

@@ -25,8 +25,9 @@ class Source {
   }
 
   i64 offset_of(int head) const { return head * storage_of(p_, half_).head; }
+  Element element() const { return stored_element(p_.features); }
   i64 stride() const { return storage_of(p_, half_).channel; }
-  bool is_contiguous() const { return stride() == rules::bytes_of(p_.features.element); }
+  bool is_contiguous() const { return stride() == rules::bytes_of(element()); }
   int channels() const { return channels_of(p_, half_); }
 
   // Whether these rows are used as they lie.
@@ -34,8 +35,15 @@ class Source {
 
   // `located` is what `locate` gave for the key. A row that has to be made is put in `room`.
   FOVEAL_INLINE Strided read(int key, int head, const char* located, Channels& room) const {
-    const Strided row{located + offset_of(head), stride()};
+    const Strided row{element(), located + offset_of(head), stride()};
     return in_place({key, key + 1}) ? row : make(key, head, row, room);
+  }
+
+  void read_floats(int key, int head, Channels& to) const {
+    const char* located = nullptr;
+    Channels room;
+    locate({key, key + 1}, &located);
+    read(key, head, located, room).read(channels(), to.at);
   }
 
  private:
@@ -50,7 +58,7 @@ class Source {
     Channels channels;
     Head k(p_, row, p_.dim, channels);
     k.rotate(s_, position, token);
-    return k.rounded_into(room);
+    return k.rounded_into(room, p_.features.element);
   }
 
   const Problem& p_;

@@ -40,7 +40,7 @@ struct QuantizeVariant {
 
 // The first pass deals each sequence's tiles out to a few parts, and the second adds those up in order.
 struct Statistics {
-  float* data;  // [slot, KV head, K or V, part_pitch]
+  float* data;  // [KV head, K or V, slot, part_pitch]
   TileSlots slots;
   int most_parts;
 };

@@ -20,7 +20,7 @@ FOVEAL_INLINE float combine(float a, float b) {
 
 FOVEAL_INLINE float* part_of(const Statistics& statistics, const KeyHead& head, Half half, int part) {
   const i64 slot = statistics.slots.first(head.s.index) + part;
-  return statistics.data + ((slot * head.p.kv_heads + head.kv_head) * 2 + int(half)) * kVariant.part_pitch();
+  return statistics.data + (i64{head.kv_head * 2 + int(half)} * statistics.slots.count + slot) * kVariant.part_pitch();
 }
 
 template <Half kHalf>
@@ -71,20 +71,20 @@ FOVEAL_INLINE void survey_part(const QuantizeParams& params, const KeyHead& head
 // Of all a head's parts: a channel's mean, or its largest magnitude. Either is NaN after a bad page.
 template <Half kHalf>
 FOVEAL_INLINE float statistic_of(const Statistics& statistics, const KeyHead& head, int channel) {
-  constexpr int kAtOnce = 12;
+  constexpr int kAtOnce = 12, kPitch = kVariant.part_pitch();
   const int parts = min(head.tiles(), statistics.most_parts);
-  const float* first_part = part_of(statistics, head, kHalf, 0);
-  const i64 stride = i64{head.p.kv_heads} * 2 * kVariant.part_pitch();
   float total = 0, count = kCountsKeys ? 0 : float(head.live.size());
   FOVEAL_NO_UNROLL
   for (int first = 0; first < parts; first += kAtOnce) {
+    const float* from = part_of(statistics, head, kHalf, first);
+    float totals[kAtOnce], counts[kAtOnce];
     FOVEAL_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      const float* part = first_part + min(first + i, parts - 1) * stride;
-      const float own_total = part[channel], own_count = kCountsKeys ? part[kCountIndex] : 0;
-      total = combine<kHalf>(total, first + i < parts ? own_total : 0);
-      count += first + i < parts ? own_count : 0;
+      totals[i] = first + i < parts ? from[i * kPitch + channel] : 0;
+      counts[i] = kCountsKeys && first + i < parts ? from[i * kPitch + kCountIndex] : 0;
     }
+    FOVEAL_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) total = combine<kHalf>(total, totals[i]), count += counts[i];
   }
   return rules::is_nan(count) ? count : kHalf == Half::kKey ? total * ptx::reciprocal(ptx::fmax(count, 1)) : total;
 }

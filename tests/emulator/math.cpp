@@ -73,6 +73,8 @@ u32 pack_int8(float a, float b, float c, float d) {
   return round_to_int8(a) | round_to_int8(b) << 8 | round_to_int8(c) << 16 | round_to_int8(d) << 24;
 }
 
+bool converts_e4m3() { return grid->gpu.arch >= 89; }
+
 u32 pack_e4m3(float a, float b, float c, float d) {
   require_sm89("a conversion to E4M3");
   return round_to_e4m3(a) | round_to_e4m3(b) << 8 | round_to_e4m3(c) << 16 | round_to_e4m3(d) << 24;

@@ -5,13 +5,32 @@
 #include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/ptx/thread.cuh"
 #include "cuda/kernels/state.h"
-#include "rules/sequence.h"
+#include "rules/quantize.h"
 
 namespace foveal::cuda {
 
 struct Crew {
   int thread, threads;
 };
+
+// The kType of the functions below.
+FOVEAL_INLINE constexpr Element output_type(rules::Features f) {
+  return f.output == Element::kNone ? f.element : f.output;
+}
+
+template <Element kType>
+FOVEAL_INLINE void blank_channel(const rules::Problem& p, int batch, int token, int head, int channel, bool faulty) {
+  char* row = p.out.row(batch, token, head);
+  const u8 code = faulty ? rules::kNanE4M3 : 0;
+  if constexpr (kType == Element::kNvfp4) {
+    if (channel % 2 == 0) row[channel / 2 * p.out.channel] = 0;
+    if (channel % rules::kNvfp4Block == 0) *rules::nvfp4_scale_address(p, batch, token, head, channel) = code;
+  } else if constexpr (kType == Element::kE4M3) {
+    row[channel * p.out.channel] = static_cast<char>(code);
+  } else {
+    store_element<kType>(row + channel * p.out.channel, faulty ? ptx::as_float(0x7fc00000) : 0);
+  }
+}
 
 // Fills these tokens and heads of a batch entry with zeros and an LSE of -infinity, or else with NaN.
 template <Element kType>
@@ -22,10 +41,9 @@ void blank_rows(const rules::Problem& p, int batch, Range tokens, Range heads, b
   for (int head = heads.begin; head < heads.end; ++head) {
     FOVEAL_NO_UNROLL
     for (int token = tokens.begin + crew.thread / team_size; token < tokens.end; token += teams) {
-      char* row = p.out.row(batch, token, head);
       FOVEAL_NO_UNROLL
       for (int channel = crew.thread % team_size; channel < p.v_dim; channel += team_size) {
-        store_element<kType>(row + channel * p.out.channel, faulty ? nan : 0);
+        blank_channel<kType>(p, batch, token, head, channel, faulty);
       }
       if (p.lse.data && crew.thread % team_size == 0) {
         store_element<Element::kFloat32>(p.lse.row(batch, token, head), faulty ? nan : -kInfinity);

@@ -1,6 +1,7 @@
 // Adjacent channels of a row, moved with the widest access that their size allows.
 #pragma once
 
+#include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/ptx/thread.cuh"
 
@@ -11,12 +12,14 @@ namespace foveal::cuda {
 template <Element kType, int kCount>
 struct Channels {
   static constexpr int kBytes = kCount * rules::bytes_of(kType);
-  static_assert(kBytes == 2 || kBytes == 4 || kBytes == 8 || kBytes % 16 == 0);
+  static_assert(kBytes == 1 || kBytes == 2 || kBytes == 4 || kBytes == 8 || kBytes % 16 == 0);
 
   u32 words[ceil_div(kBytes, 4)];
 
   static Channels load(const char* from) {
-    if constexpr (kBytes == 2) {
+    if constexpr (kBytes == 1) {
+      return {{u8(*from)}};
+    } else if constexpr (kBytes == 2) {
       return {{*reinterpret_cast<const u16*>(from)}};
     } else if constexpr (kBytes == 4) {
       return {{*reinterpret_cast<const u32*>(from)}};
@@ -35,7 +38,9 @@ struct Channels {
   }
 
   void store(char* to) const {
-    if constexpr (kBytes == 2) {
+    if constexpr (kBytes == 1) {
+      *to = static_cast<char>(words[0]);
+    } else if constexpr (kBytes == 2) {
       *reinterpret_cast<u16*>(to) = static_cast<u16>(words[0]);
     } else if constexpr (kBytes == 4) {
       *reinterpret_cast<u32*>(to) = words[0];
@@ -55,6 +60,9 @@ struct Channels {
     for (int i = 0; i < ceil_div(kBytes, 4); ++i) {
       if constexpr (kType == Element::kFloat32) {
         all.words[i] = ptx::as_bits(x[i]);
+      } else if constexpr (rules::bytes_of(kType) == 1) {
+        const auto at = [&](int byte) { return byte < kCount ? x[4 * i + byte] : 0; };
+        all.words[i] = pack_codes<kType>(at(0), at(1), at(2), at(3));
       } else {
         all.words[i] = ptx::pack<kType>(x[2 * i], kCount > 1 ? x[2 * i + 1] : 0);
       }
@@ -67,6 +75,8 @@ struct Channels {
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kType == Element::kFloat32) {
         x[i] = ptx::as_float(words[i]);
+      } else if constexpr (rules::bytes_of(kType) == 1) {
+        x[i] = unpack_code<kType>(words[i / 4], i % 4);
       } else {
         const float2 pair = ptx::unpack<kType>(words[i / 2]);
         x[i] = i % 2 ? pair.y : pair.x;

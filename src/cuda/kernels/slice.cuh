@@ -55,6 +55,20 @@ struct Slice {
     second.unpack(x + kPairs);
   }
 
+  // As an 8-bit cache holds it. `factor` is the head's rules::storing_factor.
+  FOVEAL_INLINE auto quantized(float factor) const {
+    Floats x;
+    unpack_times(x, factor);
+    return Slice<kFeatures, kPairs, kFeatures.stored>::pack(x);
+  }
+
+  // With rules::stored_scale, this dequantises.
+  FOVEAL_INLINE void unpack_times(Floats& x, float factor) const {
+    unpack(x);
+    FOVEAL_UNROLL
+    for (float& entry : x) entry = ptx::multiply_unfused(entry, factor);
+  }
+
   FOVEAL_INLINE static Slice filled_with(float value) {
     Floats x;
     FOVEAL_UNROLL

@@ -77,7 +77,9 @@ inline u32 pack_int8(float a, float b, float c, float d) {
       : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)), "r"(__float2int_rn(d)));
   return four;
 }
-// The same in E4M3, clamped to 448. A NaN gives 0x7f. Needs sm_89.
+// Whether the GPU has the next two.
+constexpr bool converts_e4m3() { return __CUDA_ARCH__ >= 890; }
+// Four bytes of E4M3, the first lowest, clamped to 448. A NaN gives 0x7f. Needs sm_89.
 inline u32 pack_e4m3(float a, float b, float c, float d) {
   u32 four;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"

@@ -44,6 +44,7 @@ float2 unpack(u32 pair) {
 }
 
 [[gnu::const]] u32 pack_int8(float a, float b, float c, float d);
+[[gnu::pure]] bool converts_e4m3();
 u32 pack_e4m3(float a, float b, float c, float d);
 uint2 widen_e4m3(u32 four);
 

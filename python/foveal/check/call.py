@@ -1,5 +1,6 @@
 """A case as the arguments of a call."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,15 +9,16 @@ import torch
 from torch import Tensor
 
 import foveal
+from foveal.check import formats
 from foveal.check.case import Case
 from foveal.check.data import NORM_EPSILON
 from foveal.check.memory import duplicate
 from foveal.check.storage import Writes, slots
 
-_PLAIN_OPTIONS = "scale", "causal", "window", "softcap", "chunk", "sink_tokens", "batch_invariant"
-_TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths"
+_PLAIN_OPTIONS = "scale", "causal", "window", "softcap", "chunk", "sink_tokens", "batch_invariant", "precision"
+_TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths", "out_scale"
 _LENGTHS = "q_offsets", "kv_offsets", "q_lengths", "kv_lengths"
-_IN_QS_DTYPE = ["q", "k", "v", "qkv", "out", "q_bias", "k_bias", "v_bias", "k_cache", "v_cache", "k_second", "v_second"]
+_IN_QS_DTYPE = ["q", "k", "v", "qkv", "q_bias", "k_bias", "v_bias", "k_cache", "v_cache", "k_second", "v_second"]
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,32 @@ class Call:
         return replace(self, tensors={name: duplicate(x, device) for name, x in self.tensors.items()})
 
     def in_float64(self) -> "Call":
-        def widened(x: Tensor) -> Tensor:
-            return x.to(torch.float64, memory_format=torch.contiguous_format)
+        """Inputs and caches of 8 bits stay as they are."""
 
-        tensors = {name: widened(x) if name in _IN_QS_DTYPE else x.clone() for name, x in self.tensors.items()}
-        return replace(self, tensors=tensors)
+        def widened(name: str, x: Tensor) -> Tensor:
+            is_wide = name in _IN_QS_DTYPE and x.element_size() > 1
+            return x.to(torch.float64, memory_format=torch.contiguous_format) if is_wide else x.clone()
+
+        t = {name: widened(name, x) for name, x in self.tensors.items() if name not in ("out_scale", "block_scales")}
+        t["out"] = torch.full((*t["out"].shape[:-1], self.case.v_dim), math.nan, dtype=torch.float64)
+        return replace(self, case=replace(self.case, output=None), tensors=t)
+
+    def outputs(self) -> dict[str, Tensor]:
+        """By the rows of `out`: "out" itself, "lse" [..., H] and "block_scales" [..., H, Dv / 16]."""
+        t = self.tensors
+        outputs = {"out": t["out"]} | ({"lse": t["lse"].mT} if self.case.lse else {})
+        if "block_scales" in t:
+            outputs["block_scales"] = t["block_scales"].flatten()[self.block_scale_places()]
+        return outputs
 
     def results(self) -> dict[str, Tensor]:
-        """Of each query in order: "out" is [queries, H, Dv], and "lse" [queries, H]."""
-        t = self.tensors
-        return {
-            name: (t[name].mT if name == "lse" else t[name])[self.query_rows] for name in ("out", "lse") if name in t
-        }
+        """The outputs of each query, in order."""
+        return {name: x[self.query_rows] for name, x in self.outputs().items()}
+
+    def block_scale_places(self) -> Tensor:
+        *rows, heads, _ = self.tensors["out"].shape
+        blocks = self.case.v_dim // formats.NVFP4_BLOCK
+        return formats.swizzled(math.prod(rows), heads * blocks)[0].reshape(*rows, heads, blocks)
 
     def run(self) -> None:
         if self.case.cache:
@@ -71,6 +87,8 @@ class Call:
             ring=self._ring(),
             position_shift=case.position_shift,
             beams=foveal.Beams(t["indirection"], t.get("prompt_lengths")) if case.beam_width else None,
+            k_scale=t.get("k_scale"),
+            v_scale=t.get("v_scale"),
         )
 
     def _ring(self) -> foveal.Ring | None:
@@ -86,11 +104,19 @@ class Call:
         qkv = foveal.split_qkv(t["qkv"], case.heads, case.kv_heads) if case.fused else map(t.get, "qkv")
         return [*qkv, *([self.cache] if case.cache else [])]
 
+    def _target(self) -> Any:
+        t = self.tensors
+        if self.case.output == "nvfp4":
+            return t["out"].view(torch.float4_e2m1fn_x2), t["block_scales"].view(formats.E4M3)
+        return t["out"].view(formats.E4M3) if self.case.output else t["out"]
+
     def _options(self) -> dict[str, Any]:
         case, t = self.case, self.tensors
         options: dict[str, Any] = {name: getattr(case, name) for name in _PLAIN_OPTIONS}
         options |= {name: t[name] for name in (*_TENSOR_OPTIONS, *_LENGTHS) if name in t}
-        options |= {"return_lse": case.lse, "out": (t["out"], t["lse"]) if case.lse else t["out"]}
+        options |= {"return_lse": case.lse, "out": (self._target(), t["lse"]) if case.lse else self._target()}
+        if case.has_e4m3_inputs:
+            options["qkv_scales"] = t.get("q_scale"), t.get("k_scale"), t.get("v_scale")
         if case.bounds and case.rows != "dense":
             options["max_q_len"] = max(case.q_lens)
         if case.bounds and case.keys_are_ragged:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 FloatName = Literal["float16", "bfloat16", "float32"]
 Layout = Literal["contiguous", "heads_first", "sliced", "mixed"]
 MaskPattern = Literal["random", "bias", "blocks", "first_keys", "last_keys", "rows"]
-Scores = Literal["normal", "peaked", "rising", "falling", "rising_rows", "spike", "low"]
+Scores = Literal["normal", "peaked", "offset", "rising", "falling", "rising_rows", "spike", "low"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -75,6 +75,11 @@ class Case:
     lse: bool = True
     batch_invariant: bool = False
 
+    precision: Literal["8bit", "fp8"] | None = None
+    stored: Literal["float8_e4m3fn", "int8"] | None = None  # the dtype of the cache or, with none, of q, k and v
+    output: Literal["e4m3", "nvfp4"] | None = None
+    scale_axes: Literal["", "h", "bh"] | None = "h"  # None passes no scales; those of a cache have no "b"
+
     layout: Layout = "contiguous"  # none of these costs a row its alignment
     misaligned: tuple[str, ...] = ()  # of "q", "k", "v", "out" and "mask": those whose rows start at odd addresses
     transposed: tuple[str, ...] = ()  # those whose last axis is not contiguous
@@ -115,8 +120,12 @@ class Case:
         return bool(self.qkv_bias or self.qk_norm or self.rope or self.logn)
 
     @property
+    def has_e4m3_inputs(self) -> bool:
+        return bool(self.stored and not self.cache)
+
+    @property
     def has_huge_scores(self) -> bool:
-        return self.scores not in ("normal", "peaked")
+        return self.scores not in ("normal", "peaked", "offset")
 
     @property
     def q_extent(self) -> int:

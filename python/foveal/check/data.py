@@ -8,16 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.check import formats
 from foveal.check.case import Case
 from foveal.check.geometry import Geometry
 
 NORM_EPSILON = 0.1  # large enough to show
 POSITION_AXES = 3
 MOST_OFFSET = 9
+HUGE = 300  # would ruin any scale that counted it, and still gives scores that fit float16
 
 # What the first axes of a tensor count: sequences (b), queries (q), keys (k) or heads (h).
 _AXES = {"q": "bq", "k": "bk", "v": "bk", "beams": "bk", "positions": "bq", "tree": "bqq", "depths": "bq"}
 _AXES |= {"mask": "bhqk", "bits": "bhqk", "block_map": "b", "rope_table": "b", "position_offsets": "b", "slopes": "b"}
+_AXES |= {"q_scale": "b", "k_scale": "b", "v_scale": "b"}
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,33 @@ class Data:
     slopes: Tensor | None = None
     relative_bias: Tensor | None = None
 
+    # They broadcast to [B, heads]. q, k and v above are not yet rounded to their 8 bits.
+    q_scale: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    out_scale: Tensor | None = None
+
     @cached_property
     def geometry(self) -> Geometry:
         return Geometry(self.case, self.q.device)
+
+    @cached_property
+    def is_padding(self) -> Tensor:
+        """[B, Sk, Hkv, 1]: whether a dense mask that broadcasts over the queries hides a key from its whole group."""
+        case, mask = self.case, self.mask
+        if mask is None or "q" in case.mask_axes:
+            return torch.zeros_like(self.k[..., :1], dtype=torch.bool)
+        hidden = (mask == -math.inf if mask.is_floating_point() else ~mask).expand(case.batch, case.heads, 1, -1)
+        return hidden.unflatten(1, (-1, case.group)).all(2).permute(0, 3, 1, 2).expand_as(self.k[..., :1])
+
+    def codes(self, name: str, x: Tensor) -> Tensor:
+        """Rounds values of "q", "k" or "v" to the case's dtype, and then to the numbers that 8-bit tensors hold."""
+        dtype = getattr(torch, str(self.case.stored))
+        return formats.encode(x.to(self.k.dtype), getattr(self, f"{name}_scale"), dtype)
+
+    def as_stored(self, name: str, x: Tensor) -> Tensor:
+        """What those numbers stand for."""
+        return formats.decode(self.codes(name, x), getattr(self, f"{name}_scale")).to(x.dtype)
 
     def to(self, device: str) -> "Data":
         if self.q.device == torch.device(device):
@@ -88,7 +115,11 @@ class _Dice:
 def generate(case: Case) -> Data:
     dice, geometry = _Dice(case.seed), Geometry(case)
     values = _tokens(case, geometry, dice) | _biases_and_norms(case, dice) | _positions(case, geometry, dice)
-    return Data(case, **values, **_masks(case, geometry, dice), **_score_terms(case, geometry, dice))
+    values |= _masks(case, geometry, dice) | _score_terms(case, geometry, dice) | _scales(case, values, dice)
+    data = Data(case, **values)
+    if case.precision and not case.beam_width:  # another beam may see the key
+        return replace(data, k=data.k.masked_fill(data.is_padding, HUGE), v=data.v.masked_fill(data.is_padding, HUGE))
+    return data
 
 
 def _tokens(case: Case, geometry: Geometry, dice: _Dice) -> dict[str, Tensor]:
@@ -112,6 +143,8 @@ def _shape_scores(case: Case, q: Tensor, k: Tensor, dice: _Dice) -> None:
     """Channel 0 adds a chosen amount to the logit of each key, far beyond what exp can take."""
     if case.scores == "peaked":
         q *= 4
+    if case.scores == "offset":
+        k += 8 * dice.normal(case.batch, 1, case.kv_heads, case.dim)
     if not case.has_huge_scores:
         return
     keys, lengths = torch.arange(case.kv_extent), torch.tensor(case.kv_lens)[:, None].clamp(min=1)
@@ -160,6 +193,20 @@ def _score_terms(case: Case, geometry: Geometry, dice: _Dice) -> dict[str, Tenso
         count = geometry.count_positions()
         shape = case.buckets[:1] if case.buckets else (count, count)
         values["relative_bias"] = dice.normal(case.heads, *shape).to(getattr(torch, case.relative_bias))
+    return values
+
+
+def _scales(case: Case, tokens: dict[str, Tensor], dice: _Dice) -> dict[str, Tensor]:
+    """Some are small enough that the largest values saturate."""
+    if case.scale_axes is None:
+        return {}
+    values = {"out_scale": 2 ** (10 * dice.chance(1) - 1)} if case.output else {}
+    for name in "" if not case.stored else "k" if case.latent else "kv" if case.cache else "qkv":
+        largest = tokens[name].abs().amax((1, 3)).float()
+        largest = largest if "b" in case.scale_axes and not case.cache else largest.amax(0, keepdim=True)
+        largest = largest if "h" in case.scale_axes else largest.amax(1, keepdim=True)
+        scale = largest * (0.7 + 2 * dice.chance(*largest.shape)) / formats.LARGEST[getattr(torch, str(case.stored))]
+        values[f"{name}_scale"] = 2 ** scale.log2().round() if case.has_huge_scores else scale  # as with a bias
     return values
 
 

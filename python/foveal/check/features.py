@@ -83,4 +83,12 @@ FEATURES = {
     "batch invariance": _alone(
         _PROMPT, _STEP, replace(_STEP, group=1, rows="packed", q_lens=(1, 130)), batch_invariant=True
     ),
+    # Quantisation.
+    "8-bit products": _alone(_PROMPT, precision="8bit", scores="offset", mask="bool", mask_axes="bk"),
+    "FP8 products": _alone(_PROMPT, precision="fp8", causal=True),
+    "E4M3 inputs": _alone(_PROMPT, stored="float8_e4m3fn", scale_axes="bh"),
+    "E4M3 cache": _cached(**_ROPE, stored="float8_e4m3fn"),
+    "INT8 cache": _cached(stored="int8"),
+    "E4M3 output": _alone(output="e4m3"),
+    "NVFP4 output": _alone(output="nvfp4"),
 }

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 import foveal
-from foveal.check import limits, plain
+from foveal.check import formats, limits, plain
 from foveal.check.call import Call
 from foveal.check.case import Case
 from foveal.check.data import Data, generate
@@ -19,6 +20,9 @@ REFERENCE_BUDGET = 50_000_000
 
 # The contract's accuracy rule compares two errors, and over fewer rows than this their ratio is mostly luck.
 FEWEST_ROWS = 32
+
+# With 8-bit products a row may be 5 standard deviations off, and all rows together this many.
+TYPICAL_SIGMAS = 1.25
 
 
 class ConformanceError(AssertionError):
@@ -34,7 +38,7 @@ def verify(case: Case, device: str = "cpu") -> str:
         plan = call.explain()
         call.run()
         after = call.copy_to("cpu")
-        faults = [*_repeat_faults(before, call, after), *_value_faults(data.to(device), before, after, device)]
+        faults = [*_repeat_faults(before, call, after), *_value_faults(data.to(device), before, after, plan)]
         if case.batch_invariant:
             faults += _invariance_faults(data, after, device)
         faults += _memory_faults(before, after)
@@ -45,8 +49,11 @@ def verify(case: Case, device: str = "cpu") -> str:
     return plan
 
 
-def _reference_faults(call: Call, out: Tensor, lse: Tensor) -> Iterator[str]:
+def _reference_faults(data: Data, exact: plain.Plain, call: Call) -> Iterator[str]:
     """The two definitions, which share no code, must agree."""
+    if data.case.stored and data.case.transforms:  # in float64, an append rounds to 8 bits alone
+        exact = plain.attend(replace(data, k=data.k.double()), torch.float64)
+    out, lse = (x[data.geometry.is_query].cpu() for x in (exact.out, exact.lse))
     wide = call.in_float64()
     with foveal.use_backend("reference"):
         wide.run()
@@ -58,7 +65,7 @@ def _reference_faults(call: Call, out: Tensor, lse: Tensor) -> Iterator[str]:
 
 def _repeat_faults(before: Call, call: Call, first: Call) -> Iterator[str]:
     """The second run meets the counters that the first one left. An invariant call makes it from a CUDA graph."""
-    for name in {"out", "lse", *call.writes} & call.tensors.keys():
+    for name in {"out", "lse", "block_scales", *call.writes} & call.tensors.keys():
         memory_of(call.tensors[name]).copy_(memory_of(before.tensors[name]))
     if call.case.batch_invariant and call.tensors["out"].is_cuda:
         graph = torch.cuda.CUDAGraph()
@@ -96,6 +103,8 @@ def _memory_faults(before: Call, after: Call) -> Iterator[str]:
         original = before.tensors[name]
         if name in ("out", "lse"):
             bits(tensor).copy_(bits(original))
+        if name == "block_scales":
+            tensor.view(-1)[after.block_scale_places()] = 0xFF
         if writes := after.writes.get(name):
             bits(tensor)[writes.slots] = bits(original)[writes.slots]
         if not torch.equal(memory_of(tensor), memory_of(original)):
@@ -104,35 +113,52 @@ def _memory_faults(before: Call, after: Call) -> Iterator[str]:
             yield f"{len(changed)} stray bytes were written in or around {name}, from element {element} on"
 
 
-def _value_faults(data: Data, before: Call, after: Call, device: str) -> Iterator[str]:
+def _value_faults(data: Data, before: Call, after: Call, plan: str) -> Iterator[str]:
     case, dtype, is_query = data.case, data.q.dtype, data.geometry.is_query
     exact = plain.attend(data, torch.float64)
-    out_limit, lse_limit = (limit[is_query] for limit in limits.row_limits(data, exact))
+    eight_bit_products = any(line.startswith(("quantize:", "prefill's products:")) for line in plan.splitlines())
+    limit = limits.row_limits(data, exact, eight_bit_products)
     expected, expected_lse = exact.out[is_query], exact.lse[is_query]
     if case.heads * int(data.geometry.band.sum()) * (case.dim + case.v_dim) <= REFERENCE_BUDGET:
-        yield from _reference_faults(before, expected.cpu(), expected_lse.cpu())
+        yield from _reference_faults(data, exact, before)
 
-    results = after.results()
-    out = results["out"].to(device)
+    results = {name: x.to(expected.device) for name, x in after.results().items()}
     sees_keys = (expected != 0).any(-1)
     underflow = sees_keys.double() * math.sqrt(case.v_dim) * limits.smallest_step(dtype)
-    errors = (out - expected).norm(dim=-1)
-    yield from _row_faults("out", data, errors, out_limit + underflow)
+    errors, allowed = _row_errors(data, results, expected), limit.out[is_query] + underflow
+    yield from _row_faults("out", data, errors, allowed)
 
-    if int(sees_keys.sum()) >= FEWEST_ROWS:
+    is_large = int(sees_keys.sum()) >= FEWEST_ROWS
+    if is_large and eight_bit_products:
+        if (sigmas := limits.SIGMAS * float((errors / allowed)[sees_keys].square().mean().sqrt())) > TYPICAL_SIGMAS:
+            yield f"the error is {sigmas:.2f} times what the rounding of 8-bit products explains"
+    elif is_large:
         size = float(expected.norm())
         yardstick = float((plain.attend(data, dtype).out[is_query] - expected).norm())
-        error, limit = float(errors.norm()), 2 * yardstick + torch.finfo(dtype).eps * size + float(underflow.norm())
-        if error > limit:
+        slack = torch.finfo(dtype).eps * size + float((underflow + limit.doubt[is_query]).norm())
+        if (error := float(errors.norm())) > 2 * yardstick + slack:
             yield f"the relative L2 error is {error / size:.2e}, and that of plain PyTorch {yardstick / size:.2e}"
 
     if case.lse:
-        lse = results["lse"].to(device)
+        lse = results["lse"]
         errors = torch.where(lse == expected_lse, 0, (lse - expected_lse).abs())
-        yield from _row_faults("lse", data, errors, lse_limit.nan_to_num(posinf=0))
+        yield from _row_faults("lse", data, errors, limit.lse[is_query].nan_to_num(posinf=0))
     yield from _blank_row_faults(after)
     if case.appends:
         yield from _append_faults(data, exact.inputs, after)
+
+
+def _row_errors(data: Data, results: dict[str, Tensor], expected: Tensor) -> Tensor:
+    """L2 errors. An output of 8 or 4 bits counts as the best result that would round to it."""
+    out, of_scales = results["out"], torch.zeros_like(expected[..., 0])
+    scale = 1 if data.out_scale is None else data.out_scale
+    expected = expected * scale
+    if data.case.output == "e4m3":
+        out = formats.nearest_to_e4m3(out, expected)
+    if data.case.output == "nvfp4":
+        out, of_scales = formats.nearest_to_nvfp4(out, results["block_scales"], expected)
+        of_scales = of_scales.amax(-1)
+    return torch.maximum((out - expected).norm(dim=-1), of_scales) / scale
 
 
 def _row_faults(name: str, data: Data, errors: Tensor, limits: Tensor) -> Iterator[str]:
@@ -148,19 +174,18 @@ def _row_faults(name: str, data: Data, errors: Tensor, limits: Tensor) -> Iterat
 
 
 def _blank_row_faults(after: Call) -> Iterator[str]:
-    out = after.tensors["out"]
-    blank = torch.ones(out.shape[:-2], dtype=torch.bool)
+    blank = torch.ones(after.tensors["out"].shape[:-2], dtype=torch.bool)
     blank[after.query_rows] = False
-    if (out[blank] != 0).any():
-        yield "out is not zero in the rows that hold no query"
-    if after.case.lse and (after.tensors["lse"].transpose(-1, -2)[blank] != -math.inf).any():
-        yield "lse is not -inf in the rows that hold no query"
+    for name, x in after.outputs().items():
+        if (x[blank] != (-math.inf if name == "lse" else 0)).any():
+            yield f"{name} is not {'-inf' if name == 'lse' else 'zero'} in the rows that hold no query"
 
 
 def _append_faults(data: Data, exact: plain.Inputs, after: Call) -> Iterator[str]:
     for name, writes in after.writes.items():
         half = name[0]
-        stored = after.tensors[name][writes.slots].to(data.k.device)
-        expected = (exact.stored_k if half == "k" else exact.v)[writes.tokens]
-        if wrong := int((~((stored - expected).abs() <= limits.stored_limits(data, half, expected))).sum()):
+        pool = after.tensors[name]
+        stored = bits(pool)[writes.slots].view(pool.dtype).to(data.k.device).double()
+        least, most = (x[writes.tokens] for x in limits.stored_range(data, exact, half))
+        if wrong := int((~((least <= stored) & (stored <= most))).sum()):
             yield f"{wrong} of {stored.numel()} elements appended to the {half.upper()} cache are wrong"

@@ -1,13 +1,13 @@
 """Lays the values of a case out in memory, with NaN and nonsense wherever the contract allows them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import torch
 from torch import Tensor
 
-from foveal.check import words
+from foveal.check import formats, words
 from foveal.check.call import Call
 from foveal.check.case import Case
 from foveal.check.data import Data
@@ -36,27 +36,49 @@ class _Rows:
 
 def lay_out(data: Data) -> Call:
     case = data.case
+    if case.has_e4m3_inputs:
+        data = replace(data, q=data.codes("q", data.q), k=data.codes("k", data.k), v=data.codes("v", data.v))
     queries = _Rows.of(case, case.q_lens, case.q_extent)
     t = _queries(data, queries) | _keys(data, queries) | _tables(data, queries) | _masks(data, queries)
+    t |= _outputs(case, queries) | _scales(data)
     if case.fused:
         t["qkv"] = torch.cat([t.pop(name).flatten(-2) for name in "qkv"], -1)
     writes: dict[str, Writes] = {}
     if case.cache:
         cache, writes = lay_out_cache(data, Random(case.seed))
         t |= cache
+    for name in t.keys() & (writes or ("q", "k", "v", "qkv")) if case.stored else ():
+        t[name] = t[name].nan_to_num(127).to(torch.int8) if case.stored == "int8" else t[name].to(formats.E4M3)
     return Call(case, {name: _placed(case, name, x) for name, x in t.items()}, queries.where, writes)
 
 
 def _queries(data: Data, rows: _Rows) -> dict[str, Tensor]:
     case = data.case
     t = {"q": rows.holding(data.q[data.geometry.is_query])}
-    t["out"] = data.q.new_full((*rows.axes, case.heads, case.v_dim), math.nan)
-    if case.lse:
-        t["lse"] = torch.full((*rows.axes[:-1], case.heads, rows.axes[-1]), math.nan)
     if case.rows == "packed":
         t["q_offsets"] = _offsets(case.q_lens, case.spare)
     if case.rows == "padded":
         t["q_lengths"] = torch.tensor(case.q_lens)
+    return t
+
+
+def _outputs(case: Case, rows: _Rows) -> dict[str, Tensor]:
+    """Those of 8 and 4 bits are kept as bytes, on which torch has every operation."""
+    t = {"lse": torch.full((*rows.axes[:-1], case.heads, rows.axes[-1]), math.nan)} if case.lse else {}
+    shape = *rows.axes, case.heads, case.v_dim // (2 if case.output == "nvfp4" else 1)
+    if not case.output:
+        return t | {"out": torch.full(shape, math.nan, dtype=getattr(torch, case.dtype))}
+    if case.output == "nvfp4":
+        _, extents = formats.swizzled(math.prod(rows.axes), case.heads * case.v_dim // formats.NVFP4_BLOCK)
+        t["block_scales"] = torch.full(extents, 0xFF, dtype=torch.uint8)
+    return t | {"out": torch.full(shape, 0xFF, dtype=torch.uint8)}
+
+
+def _scales(data: Data) -> dict[str, Tensor]:
+    t = {} if data.out_scale is None else {"out_scale": data.out_scale}
+    for name in "q_scale", "k_scale", "v_scale":
+        if (scale := getattr(data, name)) is not None:
+            t[name] = scale[0] if len(scale) == 1 else scale
     return t
 
 
@@ -129,7 +151,7 @@ def _placed(case: Case, name: str, values: Tensor) -> Tensor:
     """Gaps differ from tensor to tensor, so that no stride can stand in for another. Two pools share theirs."""
     values = values.int() if values.dtype == torch.int64 else values
     order, gaps = list(range(values.ndim)), [0] * values.ndim
-    if name in ("rope_table", "qkv") or (name == "bits" and case.bit_mask == "tensorrt_llm"):
+    if name in ("rope_table", "qkv", "block_scales") or (name == "bits" and case.bit_mask == "tensorrt_llm"):
         return guarded(values, order, gaps)
 
     name = name.replace("_second", "_cache")

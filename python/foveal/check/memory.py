@@ -33,7 +33,7 @@ def duplicate(tensor: Tensor, device: str) -> Tensor:
 
 def bits(tensor: Tensor) -> Tensor:
     """A view that compares and copies NaN like any other value."""
-    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
 
 
 def scattered(values: Tensor, where: tuple[Tensor, ...], axes: tuple[int, ...]) -> Tensor:

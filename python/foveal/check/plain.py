@@ -17,7 +17,7 @@ class Inputs:
     q: Tensor  # [B, Sq, H, D]
     k: Tensor  # [B, Sk, Hkv, D]
     v: Tensor
-    stored_k: Tensor  # which differs from k under a position shift
+    to_store: dict[str, Tensor]  # "k" and "v" as an append gets them: before any 8 bits, and any position shift
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,11 @@ def attend(data: Data, dtype: torch.dtype) -> Plain:
 
 
 def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor] = lambda x: x) -> Inputs:
-    """Applies bias, norm, RoPE and logn. `rounded` is called wherever the contract rounds to the case's dtype."""
+    """Applies bias, norm, RoPE and logn. `rounded` is called wherever a kernel may round to the case's dtype."""
     case, g = data.case, data.geometry
     q, k, v = data.q.to(dtype), data.k.to(dtype), data.v.to(dtype)
+    if case.has_e4m3_inputs:
+        q, k, v = data.as_stored("q", q), data.as_stored("k", k), data.as_stored("v", v)
     q_positions = g.position_of((g.first_query if case.cache else g.diagonal) + _depths(data)).clamp(min=0)
 
     def where_new(changed: Tensor, stored: Tensor) -> Tensor:
@@ -62,10 +64,13 @@ def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor
     if data.logn is not None:
         q = q * _entries(data.logn, q_positions).to(dtype)[:, :, None, None]
     new_k = _biased_and_normed(k, data.k_bias, data.k_norm)
-    stored_k = where_new(new_k if case.position_shift else rotated_keys(new_k), k)
-    k = rounded(rotated_keys(stored_k)) if case.position_shift else stored_k
-    v = stored_k[..., : case.v_dim] if case.latent else where_new(_biased_and_normed(v, data.v_bias, None), v)
-    return Inputs(rounded(q), k, v, stored_k)
+    k = where_new(new_k if case.position_shift else rotated_keys(new_k), k)
+    v = where_new(_biased_and_normed(v, data.v_bias, None), v)
+    to_store = {"k": k, "v": v}
+    if case.stored and case.cache:
+        k, v = rounded(data.as_stored("k", k)), rounded(data.as_stored("v", v))
+    v = k[..., : case.v_dim] if case.latent else v
+    return Inputs(rounded(q), rounded(rotated_keys(k)) if case.position_shift else k, v, to_store)
 
 
 def _biased_and_normed(x: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:

@@ -54,11 +54,12 @@ def lay_out_cache(data: Data, random: Random) -> tuple[dict[str, Tensor], dict[s
     for half in "k" if case.latent else "kv":
         if half == "v" and case.v_table:
             table = t["v_page_table"] = _page_table(in_use, pools, random)
-        ids = table[holders, entries]
+        ids, tokens = table[holders, entries], getattr(data, half)
+        tokens = data.codes(half, tokens) if case.stored else tokens
         for pool, count in pools.items():
             pages, in_pool = ids % 2**31, (ids < 0) == (pool == "second")
             old, new = is_read & in_pool, is_written & in_pool
-            t[f"{half}_{pool}"] = scattered(getattr(data, half)[old], (pages[old], rows[old]), (count, page_size))
+            t[f"{half}_{pool}"] = scattered(tokens[old], (pages[old], rows[old]), (count, page_size))
             sequences, indices = new.nonzero(as_tuple=True)
             writes[f"{half}_{pool}"] = Writes((sequences, indices), (pages[new], rows[new]))
     return t, writes

@@ -296,6 +296,37 @@ def logn(d, _):
     return {"logn": True}
 
 
+@feature(OFF, "8bit", "fp8")
+def precision(d, choice):
+    return {"precision": choice}
+
+
+def stored_can(variant, choice):
+    if choice != "e4m3_inputs":
+        return cached(variant)
+    transforms = {variant[axis] for axis in ("rope", "qkv_bias", "qk_norm", "logn")} != {OFF}
+    return not (cached(variant) or transforms or decodes(variant))
+
+
+@feature(OFF, "e4m3_cache", "int8_cache", "e4m3_inputs", needs=stored_can)
+def stored(d, choice):
+    return {
+        "stored": "int8" if choice == "int8_cache" else "float8_e4m3fn",
+        "dtype": "bfloat16" if choice == "e4m3_inputs" and d.case.dtype == "float32" else d.case.dtype,
+    }
+
+
+@feature(OFF, "e4m3_out", "nvfp4_out")
+def output(d, choice):
+    whole_blocks = d.case.v_dim // 16 * 16
+    return {"output": "nvfp4", "v_dim": whole_blocks} if choice == "nvfp4_out" and whole_blocks else {"output": "e4m3"}
+
+
+@feature()
+def scales(d, _):
+    return {"scale_axes": d.one_of("h", "bh", "", None)} if d.case.stored or d.case.output else {}
+
+
 @feature()
 def fused(d, _):
     case = d.case
@@ -435,8 +466,10 @@ def invariant(d, _):
 
 @feature()
 def values(d, _):
-    """A norm would undo huge scores, and the rounding after logn would drown all else in them."""
+    """A norm would undo huge scores, and the rounding after logn would drown all else in them, as 8 bits do."""
     huge = () if d.case.qk_norm or d.case.logn else get_args(Scores)
+    if d.case.precision and not decodes(d.variant):
+        huge = "offset", "offset", *(kind for kind in huge if kind in ("spike", "low"))
     return {
         "scores": d.one_of("normal", "normal", "normal", "peaked", *huge),
         "lse": d.one_of(True, True, True, False),

@@ -1,0 +1,55 @@
+"""The formats of 8 and 4 bits, in plain PyTorch operations."""
+
+import math
+
+import torch
+from torch import Tensor
+
+E4M3 = torch.float8_e4m3fn
+LARGEST = {E4M3: 448, torch.int8: 127}
+NVFP4_BLOCK = 16
+
+# The magnitude that each code stands for. The last one of E4M3 is NaN.
+_E4M3_VALUES = torch.arange(128, dtype=torch.uint8).view(E4M3).double()
+_E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+
+
+def encode(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The codes of [B, S, H, D] under a scale that broadcasts to [B, H], as float32 numbers."""
+    x = x.float() if scale is None else x.float() * (1 / scale)[:, None, :, None]
+    return x.clamp(-448, 448).to(E4M3).float() if dtype == E4M3 else x.clamp(-128, 127).round()
+
+
+def decode(codes: Tensor, scale: Tensor | None) -> Tensor:
+    return codes.double() if scale is None else codes.double() * scale[:, None, :, None]
+
+
+def nearest_to_e4m3(codes: Tensor, exact: Tensor) -> Tensor:
+    """Of all numbers that round to these bytes, those nearest to `exact`."""
+    return torch.where(codes % 128 == 127, math.nan, _nearest(codes, exact, _E4M3_VALUES[:-1], sign=128))
+
+
+def nearest_to_nvfp4(pairs: Tensor, block_scales: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for the codes of NVFP4, and how far the largest magnitude of each block is from one with its scale."""
+    codes = torch.stack([pairs % 16, pairs // 16], -1).view(*block_scales.shape, NVFP4_BLOCK)
+    blocks, scales = exact.reshape(codes.shape), block_scales.view(E4M3).double()[..., None]
+    largest = blocks.abs().amax(-1)
+    nearest = scales * _nearest(codes, blocks / scales, _E2M1_VALUES, sign=8)
+    nearest = torch.where(scales == 0, torch.where(codes == 0, blocks, math.nan), nearest)
+    return nearest.flatten(-2), (6 * nearest_to_e4m3(block_scales, largest / 6) - largest).abs()
+
+
+def _nearest(codes: Tensor, exact: Tensor, values: Tensor, sign: int) -> Tensor:
+    """A zero of either sign stands for small numbers of both."""
+    between = (values[:-1] + values[1:]) / 2
+    edges = torch.cat([-between[:1], between, torch.tensor([math.inf])]).to(exact.device)
+    index, signs = (codes % sign).long().clamp(max=len(between)), torch.where(codes < sign, 1, -1)
+    return signs * (signs * exact).clamp(edges[index], edges[index + 1])
+
+
+def swizzled(tokens: int, blocks: int) -> tuple[Tensor, tuple[int, int]]:
+    """The byte of each token's and block's scale in an NVFP4 result, and the shape of the tensor of scales."""
+    rows, columns = math.ceil(tokens / 128), math.ceil(blocks / 4)
+    tiles = torch.arange(rows * columns * 512).view(rows, columns, 32, 4, 4)
+    shape = 128 * rows, 4 * columns
+    return tiles.permute(0, 3, 2, 1, 4).reshape(shape)[:tokens, :blocks], shape

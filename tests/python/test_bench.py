@@ -10,11 +10,11 @@ import foveal
 from foveal import bench
 from foveal.bench import workloads
 from foveal.bench.contenders import foveal_on
-from foveal.bench.features import FEATURES, Feature, baseline_of
+from foveal.bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
 from foveal.bench.inputs import Inputs
 from foveal.bench.measure import measure
 
-CACHE_FEATURES = "ring", "beams", "latent"
+CACHE_FEATURES = "ring", "beams", "latent", *CACHE_DTYPES
 ROWS = """\
 suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask
 {0},full,2,48,80,4,2,32,32,none
@@ -31,8 +31,13 @@ suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask
 FEATURE_ROWS = "suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature\n" + "".join(
     [f"{{0}},prefill-{name},1,96,96,4,2,32,32,causal,{name}\n" for name in FEATURES if name not in CACHE_FEATURES]
     + [f"{{0}},decode-{name},4,{5 if name == 'tree' else 1},70,4,2,32,16,causal,{name}\n" for name in FEATURES]
-    + ["{0},ragged,3,1,300,4,2,32,32,ragged,invariant\n"]
+    + [f"{{0}},ragged-{name},3,1,300,4,2,32,32,ragged,{name}\n" for name in ("invariant", "fp8-cache")]
 )
+EIGHT_BIT_ROWS = """\
+suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature
+{0},full,2,100,300,2,2,64,64,none,8-bit
+{0},prompt,1,200,200,4,2,64,64,causal,8-bit
+"""
 BUILT_IN = {workload.name: workload for workload in workloads.read(workloads.BUILT_IN)}
 NEEDS_GPU = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -72,7 +77,17 @@ def test_every_feature_is_checked_and_timed_beside_a_plain_call(run_bench, capsy
     assert "% for invariant over 2 decode rows" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("invariant", "latent")])
+@pytest.mark.parametrize("suite", ["cpu", pytest.param("gpu", marks=NEEDS_GPU)])
+def test_each_precision_is_timed_beside_16_bits(run_bench, capsys, suite):
+    status, results = run_bench(suite, "--peers", "math", suite=suite, rows=EIGHT_BIT_ROWS)
+    assert status == 0
+    for row in "full", "prompt":
+        errors = {name: float(results[row, name]["error"]) for name in ("foveal", "math", "8bit", "fp8")}
+        assert max(errors["foveal"], errors["math"]) < 0.01 < errors["8bit"] < errors["fp8"]
+    assert "x best peer over 2 rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("invariant", "latent", *CACHE_DTYPES)])
 def test_a_call_without_its_feature_is_wrong(feature):
     batch, q_len = (4, 1) if feature in CACHE_FEATURES else (1, 96)
     inputs = Inputs(workloads.Workload("cpu", "row", batch, q_len, 96, 4, 2, 32, 32, "causal", feature), torch.bfloat16)

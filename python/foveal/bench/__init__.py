@@ -9,11 +9,21 @@ import torch
 
 from foveal import _core
 from foveal.bench import workloads
-from foveal.bench.contenders import PEER_NAMES, Contender, foveal_on, installed_peers
+from foveal.bench.contenders import FP8_PEER, PEER_NAMES, Contender, foveal_on, installed_peers
 from foveal.bench.features import baseline_of
 from foveal.bench.measure import Entry, compile_ahead, measure
-from foveal.bench.report import CostTable, CsvFile, Table, begin_row, name_of, plain_of
-from foveal.bench.workloads import Workload
+from foveal.bench.report import (
+    PRECISIONS,
+    CostTable,
+    CsvFile,
+    PrecisionTable,
+    Table,
+    begin_row,
+    name_of,
+    plain_of,
+    with_precision,
+)
+from foveal.bench.workloads import EIGHT_BIT, Workload
 
 __all__ = ["add_arguments", "run"]
 
@@ -63,17 +73,17 @@ def run(args: argparse.Namespace) -> int:
                 dict.fromkeys((e, dtype) for w, dtype in rows if w.device == "cuda" for e in entries[w].values())
             )
         for suite, device in dict.fromkeys((w.suite, w.device) for w in chosen):
-            has_features = any(w.feature for w in known if w.suite == suite)
-            rivals = {} if has_features else peers[device]
-            table = (
-                CostTable(suite, list(ours[device])) if has_features else Table(suite, list(ours[device]), list(rivals))
-            )
+            features = {w.feature for w in known if w.suite == suite}
+            table, rivals = _table(suite, features, list(ours[device]), peers[device])
             for number, (workload, dtype) in enumerate(rows, 1):
                 if workload.suite != suite:
                     continue
                 label = f"{workload.name} {name_of(dtype)}"
                 begin_row(f"{number:2}/{len(rows)} {label}")
-                race = entries[workload] | {name: (workload, peer) for name, peer in rivals.items()}
+                race = entries[workload] | {
+                    name: (workload if name == FP8_PEER else baseline_of(workload), peer)
+                    for name, peer in rivals.items()
+                }
                 results = measure(race, dtype, args.rounds, args.round_ms)
                 table.end_row(workload, dtype, results)
                 results_file.add(workload, dtype, results)
@@ -102,18 +112,39 @@ def _choose(known: list[Workload], patterns: list[str]) -> list[Workload]:
     return chosen
 
 
-def _ours(backends: list[str], device: str) -> dict[str, Contender]:
+def _ours(backends: list[str], device: str) -> dict[str, str]:
+    """The backends that run on the device, by the names of their columns."""
     fitting = [backend for backend in backends if backend == "auto" or backend.startswith(device)]
     if not fitting:
         raise ValueError(f"--backends is {' '.join(backends)}, but some rows run on {device}; add auto")
-    return {"foveal" if backend == "auto" else backend: partial(foveal_on, backend) for backend in fitting}
+    return {"foveal" if backend == "auto" else backend: backend for backend in fitting}
 
 
-def _entries(workload: Workload, ours: dict[str, Contender]) -> dict[str, Entry]:
-    entries = {name: (workload, contender) for name, contender in ours.items()}
-    if (baseline := baseline_of(workload)) != workload:
-        entries |= {plain_of(name): (baseline, contender) for name, contender in ours.items()}
+def _entries(workload: Workload, backends: dict[str, str]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    baseline = baseline_of(workload)
+    for name, backend in backends.items():
+        contender = partial(foveal_on, backend)
+        if workload.feature == EIGHT_BIT:
+            entries |= {with_precision(name, p): (workload, partial(contender, precision=p)) for p in PRECISIONS}
+            entries[name] = baseline, contender
+        else:
+            entries[name] = workload, contender
+            if baseline != workload:
+                entries[plain_of(name)] = baseline, contender
     return entries
+
+
+def _table(
+    suite: str, features: set[str], ours: list[str], peers: dict[str, Contender]
+) -> tuple[Table | PrecisionTable | CostTable, dict[str, Contender]]:
+    """The table of a suite whose rows have these features, and the peers that run in it."""
+    if EIGHT_BIT in features:
+        return PrecisionTable(suite, ours, list(peers)), peers
+    if any(features):
+        return CostTable(suite, ours), {}
+    peers = {name: peer for name, peer in peers.items() if name != FP8_PEER}
+    return Table(suite, ours, list(peers)), peers
 
 
 def _peers(names: list[str] | None, devices: set[str]) -> dict[str, dict[str, Contender]]:

@@ -20,9 +20,9 @@ Contender = Callable[[Inputs], Runner]
 MOST_STORED_SCORES = 2**30
 
 
-def foveal_on(backend: str, inputs: Inputs) -> Runner:
+def foveal_on(backend: str, inputs: Inputs, precision: str | None = None) -> Runner:
     w, feature, (q, k, v) = inputs.workload, inputs.feature, inputs.given
-    options: dict[str, Any] = {"window": w.window} | feature.options
+    options: dict[str, Any] = {"window": w.window, "precision": precision} | feature.options
     calls: list[Callable[[], Any]]
     if w.decodes:
         step = inputs.step
@@ -113,7 +113,27 @@ def _flash_fused(module: str, inputs: Inputs) -> Runner:
     return lambda copy: attend(q, *kv[copy], **options)
 
 
-PEER_NAMES = ("cudnn", "flash", "efficient", "math", "flex", "fa2", "fa3", "fa3-fused")
+def _flash_fp8(module: str, inputs: Inputs) -> Runner:
+    """From the same 16-bit tensors as Foveal, with one scale for each and the quantisation compiled."""
+    attend, options, w = importlib.import_module(module).flash_attn_func, _flash_options(inputs), inputs.workload
+    torch.compiler.reset()  # after a few shapes it would stop compiling
+
+    @torch.compile(dynamic=False, fullgraph=True)
+    def quantize(qkv: tuple[Tensor, ...]) -> tuple[list[Tensor], list[Tensor]]:
+        scales = [x.abs().amax().float() / 448 for x in qkv]
+        codes = [(x.float() * (1 / scale)).to(torch.float8_e4m3fn) for x, scale in zip(qkv, scales, strict=True)]
+        return codes, [scale.repeat(w.batch, w.kv_heads) for scale in scales]
+
+    def run(_: int) -> Tensor:
+        codes, (q_scale, k_scale, v_scale) = quantize(inputs.given)
+        out: Tensor = attend(*codes, q_descale=q_scale, k_descale=k_scale, v_descale=v_scale, **options)
+        return out
+
+    return run
+
+
+FP8_PEER = "fa3-fp8"
+PEER_NAMES = ("cudnn", "flash", "efficient", "math", "flex", "fa2", "fa3", "fa3-fused", FP8_PEER)
 
 
 def installed_peers(device: str) -> dict[str, Contender]:
@@ -131,4 +151,5 @@ def installed_peers(device: str) -> dict[str, Contender]:
     # FlashAttention-3's own module, or that of its forward-only build on PyPI.
     if module := next(filter(importlib.util.find_spec, ("flash_attn_interface", "fa3_fwd_interface")), None):
         peers |= {"fa3": partial(_flash, module), "fa3-fused": partial(_flash_fused, module)}
+        peers[FP8_PEER] = partial(_flash_fp8, module)
     return peers

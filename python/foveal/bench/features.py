@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal.bench.workloads import Workload
-from foveal.check import plain, words
+from foveal.bench.workloads import EIGHT_BIT, Workload
+from foveal.check import formats, plain, words
+
+CACHE_DTYPES = {"fp8-cache": formats.E4M3, "int8-cache": torch.int8}
+CACHE_SCALE = 2**-5  # a power of two, so that every dtype holds the stored values exactly
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,27 @@ class Feature:
     before_rope: Callable[[str, Tensor], Tensor] = lambda name, x: x
     depths: Tensor | None = None
     slot: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda sequence, key: (sequence, key)
+    stored: torch.dtype | None = None  # of an 8-bit cache
+
+    def codes(self, x: Tensor) -> Tensor:
+        """A new tensor, as the cache holds it."""
+        return formats.encode(x / CACHE_SCALE, None, self.stored).to(self.stored) if self.stored else x.clone()
+
+    def as_stored(self, x: Tensor) -> Tensor:
+        return self.codes(x).to(x.dtype) * CACHE_SCALE if self.stored else x
 
 
 def feature_of(w: Workload, dtype: torch.dtype) -> Feature:
-    if not w.feature:
+    if w.feature in ("", EIGHT_BIT):
         return Feature()
     if w.feature not in FEATURES:
-        raise ValueError(f"the feature of {w.name} is {w.feature!r}; use one of {', '.join(FEATURES)}")
-    if w.mask != "causal" and (w.mask, w.feature) != ("ragged", "invariant"):
+        raise ValueError(f"the feature of {w.name} is {w.feature!r}; use one of {', '.join([*FEATURES, EIGHT_BIT])}")
+    if w.mask != "causal" and (w.mask != "ragged" or w.feature not in ("invariant", *CACHE_DTYPES)):
         raise ValueError(f"the mask of {w.name} is {w.mask!r}; a row with a feature must be causal")
     if w.feature in ("ring", "beams", "latent") and w.q_len > 1:
         raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on steps of 1 token")
+    if w.feature in CACHE_DTYPES and not w.decodes:
+        raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on decode")
     return FEATURES[w.feature](w, dtype)
 
 
@@ -178,6 +191,11 @@ def _beams(w: Workload, _: torch.dtype) -> Feature:
     return Feature(cache_options={"beams": foveal.Beams((holders % width).int())}, slot=slot)
 
 
+def _eight_bit_cache(w: Workload, _: torch.dtype) -> Feature:
+    scale = torch.full((w.kv_heads,), CACHE_SCALE, device=w.device)
+    return Feature(cache_options={"k_scale": scale, "v_scale": scale}, stored=CACHE_DTYPES[w.feature])
+
+
 FEATURES: dict[str, Callable[[Workload, torch.dtype], Feature]] = {
     "sinks": _sinks,
     "window": _window,
@@ -195,6 +213,8 @@ FEATURES: dict[str, Callable[[Workload, torch.dtype], Feature]] = {
     "qkv-bias": _qkv_bias,
     "ring": _ring,
     "beams": _beams,
+    "fp8-cache": _eight_bit_cache,
+    "int8-cache": _eight_bit_cache,
     "invariant": lambda w, dtype: Feature({"batch_invariant": True}),
     "latent": lambda w, dtype: Feature(),  # only the cache differs, which inputs.py builds
 }

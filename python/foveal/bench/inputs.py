@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from foveal.bench.features import feature_of
-from foveal.bench.workloads import Workload
+from foveal.bench.workloads import EIGHT_BIT, Workload
 
 PAGE_SIZE = 16
 ROTATED_BYTES = 300_000_000  # of caches that decode visits in turn, so that no processor cache holds the next one
 MOST_COPIES = 256
+MOST_EIGHT_BIT_ERROR = 0.08  # beyond the rounding of any kernel with 8-bit products, on normal inputs
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class Inputs:
         q, k, v = (self.feature.before_rope(name, x.float()) for name, x in zip("qkv", self.given, strict=True))
         if w.decodes:
             self.step = self._new_step()
-            pools = self.step.k_pages.nbytes + (0 if w.latent else self.step.v_pages.nbytes)
-            self.copies = min(rotated_bytes // pools + 1, MOST_COPIES)
+            elements = self.step.k_pages.numel() + (0 if w.latent else self.step.v_pages.numel())
+            self.copies = min(rotated_bytes // (elements * (self.feature.stored or dtype).itemsize) + 1, MOST_COPIES)
             q, k = self._rotated(q), self._rotated(k)
-        self.q, self._kv = q.to(dtype), [k.to(dtype), v.to(dtype)]
+        self.q, self._kv = q.to(dtype), [self.feature.as_stored(x.to(dtype)) for x in (k, v)]
         if w.decodes:
             slots = self._slots(self._range(w.batch)[:, None], self.step.stored[:, None] + self._range(w.q_len))
             k = self.step.k_pages.index_put(slots, self._kv[0])
@@ -61,10 +62,14 @@ class Inputs:
         first_rotated = w.v_dim if w.latent else 0
         pairs = (w.head_dim - first_rotated) // 2
         angles = self._range(max(counts) * PAGE_SIZE)[:, None] * 5e5 ** -(self._range(pairs) / pairs)
-        k_pages = self._normal(sum(counts), PAGE_SIZE, w.kv_heads, w.head_dim)
+
+        def pool(dim: int) -> Tensor:
+            return self.feature.as_stored(self._normal(sum(counts), PAGE_SIZE, w.kv_heads, dim))
+
+        k_pages = pool(w.head_dim)
         return Step(
             k_pages=k_pages,
-            v_pages=k_pages[..., : w.v_dim] if w.latent else self._normal(*k_pages.shape[:3], w.v_dim),
+            v_pages=k_pages[..., : w.v_dim] if w.latent else pool(w.v_dim),
             page_table=table.to(self.device, torch.int32),
             stored=(w.lengths() - w.q_len).to(self.device, torch.int32),
             rope_table=torch.stack([angles.cos(), angles.sin()], -1),
@@ -106,8 +111,9 @@ class Inputs:
 
     def paged_kv(self) -> list[list[Tensor]]:
         """Fresh pools, so that no contender finds the new tokens appended by another."""
-        w, pools = self.workload, (self.step.k_pages.clone() for _ in range(self.copies))
-        return [[k, k[..., : w.v_dim] if w.latent else self.step.v_pages.clone()] for k in pools]
+        w, codes = self.workload, self.feature.codes
+        pools = (codes(self.step.k_pages) for _ in range(self.copies))
+        return [[k, k[..., : w.v_dim] if w.latent else codes(self.step.v_pages)] for k in pools]
 
     @cached_property
     def dense_mask(self) -> Tensor | None:
@@ -120,10 +126,11 @@ class Inputs:
         )
 
     def error(self, out: Tensor) -> tuple[float, float]:
-        """The relative L2 error on a sample of rows, and the most that Foveal's contract allows there."""
+        """The relative L2 error on a sample of rows, and the most that is right there."""
         (sequences, rows, heads), expected, limit = self._sample
         found = out[sequences][:, rows][:, :, heads] if out.isfinite().all() else math.inf
-        return float((found - expected).norm() / expected.norm()), limit
+        error = float((found - expected).norm() / expected.norm())
+        return error, MOST_EIGHT_BIT_ERROR if self.workload.feature == EIGHT_BIT else limit
 
     @cached_property
     def _sample(self) -> tuple[list[Tensor], Tensor, float]:

@@ -8,11 +8,13 @@ from typing import TextIO
 
 import torch
 
+from foveal.bench.contenders import FP8_PEER
 from foveal.bench.features import baseline_of
 from foveal.bench.measure import Result
 from foveal.bench.workloads import Workload
 
 BEST = "best peer"
+PRECISIONS = "8bit", "fp8"
 LABEL_WIDTH = 46
 COLUMNS = "suite", "name", "dtype", "contender", "status", "microseconds", "rate", "unit", "error", "note"
 
@@ -27,12 +29,8 @@ class Table:
         print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {ours[0]}")
 
     def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
-        times = {name: result.microseconds for name, result in results.items() if result.microseconds}
-        if peer_times := [times[name] for name in self.peers if name in times]:
-            times[BEST] = min(peer_times)
+        times, cells = _times(results, self.peers), _time_cells(results, self.ours, self.peers)
         self.rows.append(times)
-        cells = [_time_cell(results[name]) for name in self.ours]
-        cells += ["-" if results[name].status == "failed" else _time_cell(results[name]) for name in self.peers]
         cells += [f"{times[BEST] / times[name]:.2f}x" if {BEST, name} <= times.keys() else "-" for name in self.ours]
         print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
 
@@ -45,6 +43,38 @@ class Table:
                     means.append(f"{statistics.geometric_mean(speedups):.2f}x {peer}{count}")
             if means:
                 print(f"geometric mean, {name}: {', '.join(means)}")
+
+
+class PrecisionTable:
+    """A suite of 8-bit rows. The speedups are those of "8bit", and the best peer is one of 16 bits."""
+
+    def __init__(self, suite: str, ours: Sequence[str], peers: Sequence[str]) -> None:
+        fp8_peers = [name for name in peers if name == FP8_PEER]
+        quantized = [with_precision(name, precision) for name in ours for precision in PRECISIONS]
+        self.ours, self.peers = [*quantized, *ours], peers
+        self.rounders = [*quantized, *fp8_peers]
+        self.speedups: dict[tuple[str, str], list[float]] = {
+            (with_precision(name, "8bit"), rival): [] for name in ours for rival in (name, BEST, *fp8_peers)
+        }
+        self.columns = [*self.ours, *peers, *(f"{name} / {rival}" for name, rival in self.speedups)]
+        self.columns += [f"{name} error" for name in self.rounders]
+        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {self.ours[0]}")
+
+    def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
+        times = _times(results, [name for name in self.peers if name != FP8_PEER])
+        cells = _time_cells(results, self.ours, self.peers)
+        for (name, rival), speedups in self.speedups.items():
+            if both_ran := {name, rival} <= times.keys():
+                speedups.append(times[rival] / times[name])
+            cells.append(f"{speedups[-1]:.2f}x" if both_ran else "-")
+        cells += ["-" if (error := results[name].error) is None else f"{error:.3f}" for name in self.rounders]
+        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
+
+    def print_means(self) -> None:
+        for (name, rival), speedups in self.speedups.items():
+            if speedups:
+                mean = statistics.geometric_mean(speedups)
+                print(f"geometric mean, {name}: {mean:.2f}x {rival} over {len(speedups)} rows")
 
 
 class CostTable:
@@ -101,12 +131,29 @@ def plain_of(name: str) -> str:
     return "plain" if name == "foveal" else f"{name} plain"
 
 
+def with_precision(name: str, precision: str) -> str:
+    return precision if name == "foveal" else f"{name} {precision}"
+
+
 def begin_row(label: str) -> None:
     print(f"{label:{LABEL_WIDTH}}", end="", flush=True)
 
 
 def _line(columns: Sequence[str], cells: Sequence[str]) -> str:
     return "".join(f"{cell:>{max(len(column), 8) + 2}}" for column, cell in zip(columns, cells, strict=True))
+
+
+def _times(results: dict[str, Result], peers: Sequence[str]) -> dict[str, float]:
+    """Of those that ran, and of the best of these peers."""
+    times = {name: result.microseconds for name, result in results.items() if result.microseconds}
+    peer_times = [times[name] for name in peers if name in times]
+    return times | ({BEST: min(peer_times)} if peer_times else {})
+
+
+def _time_cells(results: dict[str, Result], ours: Sequence[str], peers: Sequence[str]) -> list[str]:
+    """A peer may refuse a row."""
+    refused = {name for name in peers if results[name].status == "failed"}
+    return ["-" if name in refused else _time_cell(results[name]) for name in (*ours, *peers)]
 
 
 def _time_cell(result: Result) -> str:

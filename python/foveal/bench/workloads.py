@@ -12,6 +12,7 @@ BUILT_IN = Path(__file__).with_name("workloads.csv")
 MASKS = ("none", "causal", "window", "padding", "documents", "bias", "ragged")
 DOCUMENTS = 8
 MOST_DECODE_TOKENS = 16
+EIGHT_BIT = "8-bit"  # the feature of a row that runs with each precision
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Workload:
     head_dim: int
     v_dim: int
     mask: str  # one of MASKS; "window" is followed by its size
-    feature: str = ""  # one of features.FEATURES
+    feature: str = ""  # EIGHT_BIT, or one of features.FEATURES
 
     @property
     def device(self) -> str:
@@ -91,4 +92,7 @@ def read(path: Path) -> list[Workload]:
     for workload in workloads:
         if ("window" if workload.window else workload.mask) not in MASKS:
             raise ValueError(f"the mask of {workload.name} is {workload.mask!r}; use one of {', '.join(MASKS)}")
+    for suite in {workload.suite for workload in workloads if workload.feature == EIGHT_BIT}:
+        if others := [w.name for w in workloads if w.suite == suite and w.feature != EIGHT_BIT]:
+            raise ValueError(f"the suite {suite} has {EIGHT_BIT} rows, but {others[0]} is none; give it another suite")
     return workloads

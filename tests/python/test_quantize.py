@@ -30,7 +30,8 @@ def assert_is_near_the_reference(backend, make_call, precision="8bit"):
     with foveal.use_backend("reference"):
         exact, exact_lse = (foveal.cached_attention if "cache" in call else foveal.attention)(**call, return_lse=True)
     assert (out - exact).norm() <= LIMITS[precision] * exact.double().norm()
-    assert not out[~exact.any(-1)].any() and not out[..., ~exact.flatten(0, -2).any(0)].any()
+    assert not out[~exact.any(-1)].any()
+    assert not out[..., ~exact.flatten(0, -2).any(0)].any()
     assert torch.equal(lse.isinf(), exact_lse.isinf())
     assert (lse - exact_lse)[~lse.isinf()].abs().mean() < 0.02
 
@@ -125,3 +126,15 @@ def test_a_bad_page_spoils_only_its_sequence(backend):
     out, lse = attend(make.tokens(2, 40) | {"cache": cache, "precision": "8bit"})
     assert cache.status == BAD_PAGE
     assert all(x[0].isnan().all() and x[1].isfinite().all() for x in (out, lse))
+
+
+@on_every_kernel
+def test_an_invariant_sequence_has_the_same_bits_alone(backend):
+    make = Maker(backend.device)
+    q, (_, k, v) = make.normal(140, HEADS, 64), make.tokens(1900).values()
+    options = {"precision": "8bit", "batch_invariant": True}
+    packed = attend(
+        {"q": q, "k": k, "v": v, "q_offsets": make.ints(0, 70, 140), "kv_offsets": make.ints(0, 50, 1900)} | options
+    )
+    alone = attend({"q": q[None, 70:], "k": k[None, 50:], "v": v[None, 50:]} | options)
+    assert_same_bits(packed[0][70:], alone[0][0])

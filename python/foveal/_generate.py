@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
     import transformers
 
-    import foveal.transformers  # noqa: F401
+    from foveal.transformers import fuse
 
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() and args.backend != "cpu" else "cpu"))
     dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
@@ -46,6 +46,11 @@ def run(args: argparse.Namespace) -> int:
     else:
         inputs = tokenizer(args.prompt, return_tensors="pt")
     model, inputs = model.to(device), inputs.to(device)
+    try:
+        fuse(model, cuda_graph=device.type == "cuda" and args.backend != "reference")
+        how = "fused"
+    except ValueError:
+        how = "not fused"  # its attention still runs on Foveal
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
     print(f"> {args.prompt}", flush=True)
@@ -55,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
         tokens = model.generate(**inputs, max_new_tokens=args.max_new_tokens, do_sample=False, streamer=streamer)
         seconds = time.perf_counter() - start
     count = tokens.shape[1] - inputs["input_ids"].shape[1]
-    print(f"[{args.model}, {dtype} on {device}: {count} tokens, {count / seconds:.1f} per second]", file=sys.stderr)
+    setting = f"{args.model}, {how}, {dtype} on {device}"
+    print(f"[{setting}: {count} tokens, {count / seconds:.1f} tokens per second]", file=sys.stderr)
     return 0
 
 

@@ -96,7 +96,7 @@ def test_packed_sequences_stay_apart(backend, positions, starts, told_by):
 def test_positions_with_three_axes_are_one_sequence(backend):
     q, k, v = torch.randn(3, 1, 2, 16, 16, device=backend.device)
     positions = (torch.arange(16, device=backend.device) % 4).expand(3, 1, 16)
-    out, _ = adapter._attend(torch.nn.Module(), q, k, v, None, position_ids=positions)
+    out, _ = adapter._interface._attend(torch.nn.Module(), q, k, v, None, position_ids=positions)
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
@@ -145,7 +145,7 @@ def test_generate_compiles_the_steps_of_a_static_cache(backend):
 def test_what_cannot_be_honoured_is_refused(backend, keyword):
     x = torch.zeros(1, 2, 4, 16, device=backend.device)
     with pytest.raises(ValueError, match=next(iter(keyword))):
-        adapter._attend(torch.nn.Module(), x, x, x, None, **keyword)
+        adapter._interface._attend(torch.nn.Module(), x, x, x, None, **keyword)
 
 
 def test_a_model_that_calls_no_backend_is_refused(backend):

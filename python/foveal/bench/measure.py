@@ -33,7 +33,7 @@ def measure(entries: Mapping[str, Entry], dtype: torch.dtype, rounds: int, round
     runners = []  # they own the memory that their graphs use
     workloads = {workload for workload, _ in entries.values()}
     (device,) = {workload.device for workload in workloads}
-    with _side_stream(device), warnings.catch_warnings():
+    with side_stream(device), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of every backend that it passes over
         inputs_of = {workload: Inputs(workload, dtype) for workload in workloads}
         for name, (workload, contender) in entries.items():
@@ -66,7 +66,7 @@ def compile_ahead(calls: Iterable[tuple[Entry, torch.dtype]]) -> None:
     torch.cuda.synchronize()
 
 
-def _side_stream(device: str) -> AbstractContextManager[Any]:
+def side_stream(device: str) -> AbstractContextManager[Any]:
     if device == "cpu":
         return nullcontext()
     torch.cuda.empty_cache()  # the last workload's graphs left pools that nothing else can use

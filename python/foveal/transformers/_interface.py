@@ -20,8 +20,6 @@ from transformers.utils.import_utils import is_tracing
 from foveal._attention import attention
 from foveal._sdpa import autocast, refuse_dropout
 
-__all__: list[str] = []
-
 _BAND_DTYPE = torch.int8
 
 

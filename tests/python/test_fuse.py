@@ -1,0 +1,297 @@
+"""A fused model gives the results of its eager twin, in float32."""
+
+import copy
+
+import pytest
+import torch
+
+from backends import CPU, GPU, on
+from tiny_models import TINY, assert_close, tiny_model, transformers
+
+fuse = pytest.importorskip("foveal.transformers").fuse
+CACHE = pytest.importorskip("foveal.transformers._fuse").CACHE_KEYWORD
+
+FP8 = torch.float8_e4m3fn
+everywhere = on(CPU + GPU[:1])  # float32 runs on the same kernels under both CUDA backends
+SLIDING = {"use_sliding_window": True, "sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]}
+YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}}
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def causal_model(kind="qwen3", device="cpu", **settings):
+    return tiny_model(kind, "eager", transformers.AutoModelForCausalLM, **settings).to(device)
+
+
+def twins(backend, kind="qwen3", cache_dtype=None, **settings):
+    """Fused and eager. On a GPU the steps of one token are graphs."""
+    eager = causal_model(kind, backend.device, **settings)
+    return fuse(copy.deepcopy(eager), cache_dtype=cache_dtype, cuda_graph=backend.device == "cuda"), eager
+
+
+def prompts(backend, lengths):
+    real = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
+    tokens = torch.randint(1, TINY["vocab_size"], real.shape)
+    return {"input_ids": tokens.to(backend.device), "attention_mask": real.long().to(backend.device)}
+
+
+def generate(model, inputs, **options):
+    torch.manual_seed(2)
+    return model.generate(**inputs, **{"max_new_tokens": 5} | options, output_logits=True, return_dict_in_generate=True)
+
+
+def assert_alike(ours, eager):
+    assert ours.sequences.tolist() == eager.sequences.tolist()
+    assert_close(ours.logits, eager.logits)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("mistral", {}), ("qwen2", {}), ("qwen2", SLIDING), ("qwen3", {}), ("qwen3", YARN)],
+    ids=["llama", "mistral", "qwen2", "qwen2-sliding", "qwen3", "qwen3-yarn"],
+)
+def test_each_family_generates_alike_call_after_call(backend, kind, settings):
+    ours, eager = twins(backend, kind, **settings)
+    for lengths in [6], [6, 2], [1]:
+        inputs = prompts(backend, lengths)
+        assert_alike(generate(ours, inputs), generate(eager, inputs))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "num_return_sequences": 2},
+        {"num_beams": 3},
+        {"use_cache": False},
+        {"prefill_chunk_size": 4},
+        {"output_hidden_states": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_each_way_to_generate(backend, options):
+    inputs = prompts(backend, [6, 3])
+    ours, eager = (generate(model, inputs, **options) for model in twins(backend))
+    assert_alike(ours, eager)
+    if options.get("output_hidden_states"):
+        assert_close(ours.hidden_states[1:], eager.hidden_states[1:])  # padding differs in the prompt's
+
+
+@everywhere
+def test_a_static_cache(backend):
+    ours, eager = twins(backend, "mistral")
+    inputs = prompts(backend, [6, 3])
+    assert_alike(generate(ours, inputs, cache_implementation="static"), generate(eager, inputs))
+
+
+@everywhere
+def test_rejected_drafts_leave_the_cache(backend):
+    ours, eager = twins(backend)
+    inputs = prompts(backend, [5])
+    draft = fuse(causal_model("llama", backend.device))
+    assert_alike(generate(ours, inputs, assistant_model=draft), generate(eager, inputs))
+
+
+@everywhere
+def test_streaming(backend):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append(torch.tensor(-1))
+
+    inputs, streamer = prompts(backend, [4]), Streamer()
+    ours, eager = twins(backend)
+    ours.generate(**inputs, max_new_tokens=3, streamer=streamer)
+    expected = eager.generate(**inputs, max_new_tokens=3)[0].tolist()
+    assert torch.cat([part.flatten() for part in streamer]).tolist() == [*expected, -1]
+
+
+@everywhere
+def test_a_callers_cache_is_copied_and_continued(backend):
+    ours, eager = twins(backend)
+    cache = transformers.DynamicCache(config=ours.config)
+    with torch.inference_mode():
+        start = generate(ours, prompts(backend, [4]), **{CACHE: cache}).sequences
+    assert cache.get_seq_length() == start.shape[1] - 1
+    for continued in copy.deepcopy(cache), cache:
+        tokens = torch.cat([start, prompts(backend, [3])["input_ids"]], 1)
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        assert_alike(generate(ours, inputs, **{CACHE: continued}), generate(eager, inputs))
+
+
+@everywhere
+@pytest.mark.parametrize("cache_dtype", [None, FP8], ids=["plain", "fp8"])
+def test_a_cache_grows_and_changes_its_batch(backend, cache_dtype):
+    ours, _ = twins(backend, cache_dtype=cache_dtype)
+    tokens = prompts(backend, [6, 6])["input_ids"]
+    results = []
+    for capacity in 3, 8:
+        cache = transformers.StaticCache(ours.config, capacity)
+        ours(tokens[:, :2], **{CACHE: cache})
+        ours(tokens[:, 2:3], **{CACHE: cache})
+        cache.batch_repeat_interleave(2)
+        cache.batch_select_indices(torch.tensor([3, 0, 1]))
+        results.append(torch.cat([ours(tokens[[1, 0, 0], i, None], **{CACHE: cache}).logits for i in (3, 4, 5)], 1))
+    assert_close(*results)
+    if cache_dtype is None:
+        assert_close(results[0], ours(tokens[[1, 0, 0]], use_cache=False).logits[:, 3:])
+
+
+@everywhere
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"attention_mask": torch.tensor([[1, 0, 0, 1, 1, 0]])},
+        {"attention_mask": torch.arange(36.0).sin().view(1, 1, 6, 6)},
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])},
+        {"position_ids": torch.tensor([[3, 4, 5, 6, 7, 8]])},
+    ],
+    ids=["plain", "gaps", "own-mask", "packed", "shifted"],
+)
+def test_a_forward_pass(backend, given, use_cache):
+    given = {name: tensor.to(backend.device) for name, tensor in given.items()}
+    tokens = prompts(backend, [6])["input_ids"]
+    ours, eager = (model(tokens, use_cache=use_cache, **given) for model in twins(backend, "qwen3", **SLIDING))
+    assert_close(ours.logits, eager.logits)
+    assert (CACHE in ours) == use_cache
+
+
+@on(CPU)
+def test_positions_may_pass_the_first_table(backend):
+    ours, _ = twins(backend)
+    tokens, near = prompts(backend, [4])["input_ids"], torch.arange(4)[None]
+    assert_close(ours(tokens, position_ids=near + 5000).logits, ours(tokens, position_ids=near).logits)
+
+
+@on(CPU)
+def test_a_fused_model_is_still_a_module(backend, tmp_path):
+    ours, eager = twins(backend)
+    tokens = prompts(backend, [5])["input_ids"]
+    ours(tokens)
+    for weight in eager.parameters():
+        weight *= 0.9
+    clone = copy.deepcopy(ours)
+    clone.load_state_dict(eager.state_dict())
+    with torch.enable_grad():
+        assert_close(clone.requires_grad_()(tokens).logits, eager(tokens).logits)
+    clone.save_pretrained(tmp_path)
+    assert_close(type(eager).from_pretrained(tmp_path)(tokens).logits, eager(tokens).logits)
+
+
+@everywhere
+def test_a_step_compiles_as_one_graph(backend):
+    ours, eager = twins(backend)
+    tokens = prompts(backend, [6])["input_ids"]
+    cache = ours(tokens[:, :4])[CACHE]
+    step = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    logits = [step(tokens[:, i, None], **{CACHE: cache}).logits for i in (4, 5)]
+    assert_close(torch.cat(logits, 1), eager(tokens).logits[:, 4:])
+
+
+@everywhere
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("gain", [1e-4, 1e4])
+def test_an_fp8_cache_suits_values_of_any_size(backend, kind, gain):
+    eager = causal_model(kind, backend.device, initializer_range=0.05)
+    for attention in (layer.self_attn for layer in eager.model.layers):
+        for parameter in attention.v_proj.parameters():
+            parameter *= gain
+        attention.o_proj.weight /= gain
+    tokens = prompts(backend, [12, 12])["input_ids"]
+    ours = fuse(copy.deepcopy(eager), cache_dtype=FP8)(tokens)
+    expected = eager(tokens).logits
+    assert ours[CACHE].layers[0].layers[0].cache.k.dtype == FP8
+    assert (ours.logits - expected).norm() / expected.norm() < torch.finfo(FP8).eps / 2  # one rounding's worst
+
+
+@on(GPU[:1])
+@pytest.mark.parametrize("lengths", [[6], [6, 2]], ids=["plain", "padded"])
+def test_a_graph_runs_the_layers_only_to_capture_them(backend, lengths):
+    plain = fuse(causal_model(device="cuda").bfloat16())
+    graphed = fuse(copy.deepcopy(plain), cuda_graph=True)
+    calls = []
+    graphed.model.norm.register_forward_hook(lambda *_: calls.append(None))
+    inputs = prompts(backend, lengths)
+    ours, expected = (generate(model, inputs, max_new_tokens=20) for model in (graphed, plain))
+    assert len(calls) == 3  # the prompt, a first run and the capture
+    assert torch.equal(torch.stack(ours.logits), torch.stack(expected.logits))
+
+
+@everywhere
+def test_a_pretrained_model_gives_the_same_greedy_text(backend):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", attn_implementation="eager")
+    except OSError:
+        pytest.skip(f"{name} is not on this machine, and could not be downloaded")
+    texts = ["The part of the retina that sees most sharply is called the", "Once upon a"]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(backend.device)
+    expected = generate(model.to(backend.device), inputs, max_new_tokens=12).sequences
+    fuse(model, cuda_graph=backend.device == "cuda")
+    assert generate(model, inputs, max_new_tokens=12).sequences.tolist() == expected.tolist()
+
+
+def _with_own_attention():
+    model = causal_model()
+    attention = model.model.layers[1].self_attn
+    attention.__class__ = type("Patched", (type(attention),), {})
+    return model
+
+
+def _with_wrapped_projection():
+    model = causal_model()
+    attention = model.model.layers[1].self_attn
+    attention.v_proj = torch.nn.Sequential(attention.v_proj)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (lambda: causal_model("gemma2"), {}, "cannot fuse Gemma2ForCausalLM: its model_type is 'gemma2'"),
+        (lambda: causal_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "rope_type is 'dynamic'"),
+        (_with_own_attention, {}, "its Patched is not transformers' own"),
+        (_with_wrapped_projection, {"cache_dtype": FP8}, "it has a Sequential"),
+        (lambda: causal_model(device="meta"), {}, "weights are on meta"),
+        (lambda: torch.nn.Linear(1, 1), {}, "cannot fuse Linear"),
+        (causal_model, {"cache_dtype": torch.int8}, "cache_dtype is torch.int8"),
+        (causal_model, {"cuda_graph": True}, "the model is on cpu"),
+    ],
+)
+def test_a_refused_model_is_left_as_it_was(build, options, message):
+    model = build()
+    before = [set(vars(module)) for module in model.modules()]
+    with pytest.raises(ValueError, match=message):
+        fuse(model, **options)
+    assert [set(vars(module)) for module in model.modules()] == before
+
+
+@on(CPU)
+def test_bad_calls_are_refused_and_leave_the_cache(backend):
+    ours, eager = twins(backend)
+    tokens = prompts(backend, [3])["input_ids"]
+    cache = ours(tokens)[CACHE]
+    for keywords, message in [
+        ({"output_attentions": True}, "output_attentions is True"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3])}, "cu_seq_lens_q"),
+        ({"attention_mask": torch.ones(1, 3)}, r"attention_mask has shape \[1, 3\]"),
+        ({"position_ids": torch.tensor([[-1, 0, 1]])}, "position_ids holds -1"),
+        ({"position_ids": torch.tensor([[0]])}, r"position_ids has shape \[1, 1\]"),
+        ({"input_ids": tokens.repeat(2, 1)}, "the batch has 2 sequences"),
+        ({CACHE: eager(tokens)[CACHE]}, "not fused"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ours(**{"input_ids": tokens, CACHE: cache} | keywords)
+    with pytest.raises(ValueError, match="belongs to a fused model"):
+        eager(tokens, **{CACHE: cache})
+    assert_close(ours(tokens, **{CACHE: cache}).logits, eager(tokens.repeat(1, 2)).logits[:, 3:])

@@ -68,7 +68,7 @@ void attend(const rules::Problem& p) {
   const InstructionSet& set = instruction_set();
   const Plan work = plan(p, set, omp_get_max_threads());
   const auto partials = std::make_unique_for_overwrite<float[]>(work.partial_rows * partial_floats(p));
-  std::vector<float> statistics(work.surveys.empty() ? 0 : statistics_offset(p, p.batch, 0));
+  std::vector<float> statistics(work.surveys.empty() ? 0 : Statistics<float>::floats(p) * p.batch * p.kv_heads);
   clear_padding(p);
 #pragma omp parallel if (work.parallel)
   {

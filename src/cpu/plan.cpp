@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "rules/visibility.h"
+#include "rules/eight_bit.h"
 
 namespace foveal::cpu {
 namespace {
@@ -108,13 +108,16 @@ Plan plan(const rules::Problem& p, const InstructionSet& set, int threads) {
       cut(whole);
       continue;
     }
-    const int splits = ceil_div(whole.keys.size(), span);
+    // Weights are rounded to 8 bits tile by tile, so no split may then cut a tile.
+    const bool by_tiles = whole.kernel == Task::Kernel::kPrefill && p.features.products != rules::Element::kNone;
+    const int first = whole.keys.begin - (by_tiles ? whole.keys.begin % rules::kCodeTileKeys : 0);
+    const int splits = ceil_div(whole.keys.end - first, span);
     for (int head = 0; head < p.kv_heads; ++head) {
       plan.joins.push_back({whole.sequence, head, whole.rows, splits, plan.partial_rows + i64(head) * whole.rows});
     }
-    for (int key = whole.keys.begin; key < whole.keys.end; key += span) {
+    for (int key = first; key < whole.keys.end; key += span) {
       Task split = whole;
-      split.keys = {key, min(key + span, whole.keys.end)};
+      split.keys = overlap({key, key + span}, whole.keys);
       split.partial = plan.partial_rows;
       plan.partial_rows += i64(p.kv_heads) * whole.rows;
       cut(split);

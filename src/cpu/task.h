@@ -66,20 +66,31 @@ FOVEAL_INLINE rules::Element output_element(rules::Features f) {
   return f.output != rules::Element::kNone ? f.output : f.element;
 }
 
-// Before prefill rounds its operands to 8 bits, each KV head's *statistics* are taken: the keys' mean, and then the
-// values' largest magnitude, for each channel.
-FOVEAL_INLINE bool needs_statistics(rules::Features f) {
-  return f.products != rules::Element::kNone && f.input == rules::Element::kNone;
-}
-FOVEAL_INLINE i64 statistics_offset(const rules::Problem& p, int sequence, int kv_head) {
-  return (i64(sequence) * p.kv_heads + kv_head) * (p.dim + p.v_dim);
-}
-
 // What the kernels can hold at once.
 constexpr int kDecodeRows = 64;           // over all the KV heads of a task
 constexpr int kPrefillRows = 384;         // at any head size
 constexpr int kPrefillFloats = 64 << 10;  // of queries and outputs, which should stay in a core's L2 cache
 constexpr int kChannelStep = 32;          // buffers round a head size up to this
+
+FOVEAL_INLINE bool needs_statistics(rules::Features f) {
+  return f.products != rules::Element::kNone && f.input == rules::Element::kNone;
+}
+
+// What prefill must know of a KV head before it rounds its operands to 8 bits. Each array has a number for each
+// channel, and then zeros up to a multiple of kChannelStep.
+template <class Float>
+struct Statistics {
+  Float *key_means, *value_factors, *value_scales;
+
+  FOVEAL_INLINE static i64 floats(const rules::Problem& p) {
+    return round_up(p.dim, kChannelStep) + 2 * round_up(p.v_dim, kChannelStep);
+  }
+  FOVEAL_INLINE static Statistics of(const rules::Problem& p, Float* all, int sequence, int kv_head) {
+    Float* means = all + (i64(sequence) * p.kv_heads + kv_head) * floats(p);
+    Float* factors = means + round_up(p.dim, kChannelStep);
+    return {means, factors, factors + round_up(p.v_dim, kChannelStep)};
+  }
+};
 
 // A thread's buffers. Kernels assume nothing of what it holds.
 struct alignas(64) Scratch {

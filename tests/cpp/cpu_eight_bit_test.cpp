@@ -1,5 +1,6 @@
 // The CPU backend's 8-bit caches, inputs, products and outputs.
 #include "cpu_checks.h"
+#include "rules/quantize.h"
 
 namespace foveal::test {
 namespace {
@@ -106,6 +107,45 @@ TEST(CpuEightBit, EveryCodeIsReadExactly) {
       expect_close(out, cache.v, 0);
     });
   }
+}
+
+// The floats are every bfloat16, which includes every tie between two codes, and their neighbours.
+TEST(CpuEightBit, AnAppendStoresTheCodesOfTheRules) {
+  constexpr Int kChannels = 3 * 128, kTokens = 512;
+  std::vector<std::uint32_t> bits;
+  for (std::uint32_t i = 0; i < 1 << 16; ++i) bits.insert(bits.end(), {(i << 16) - 1, i << 16, (i << 16) + 1});
+  const Tensor floats = contiguous(bits.data(), DType::kFloat32, {1, kTokens, 1, kChannels});
+  Data data(9);
+  const Tensor q = data.normal(DType::kFloat32, {1, 1, 1, kChannels});
+  for (const DType dtype : kCodes) {
+    const auto element = dtype == DType::kInt8 ? rules::Element::kInt8 : rules::Element::kE4M3;
+    std::vector<std::uint8_t> expected(bits.size());
+    std::ranges::transform(bits, expected.begin(), [&](auto x) { return rules::to_code(element, rules::float_of(x)); });
+    in_every_instruction_set([&] {
+      std::vector<std::uint8_t> k(bits.size()), v(bits.size());
+      const KVCache cache{.k = contiguous(k.data(), dtype, {1, kTokens, 1, kChannels}),
+                          .v = contiguous(v.data(), dtype, {1, kTokens, 1, kChannels}),
+                          .lengths = data.indices({0})};
+      cached_attention({.q = q, .k = floats, .v = floats, .out = data.copy(q)}, cache);
+      EXPECT_TRUE(k == expected && v == expected);
+    });
+  }
+}
+
+// Here the LSE is one product. A scale that went into a bfloat16 query would round it again.
+TEST(CpuEightBit, TheKeysScaleCostsNoAccuracy) {
+  Data data(10);
+  const Tensor q = data.normal(DType::kBFloat16, {1, 40, 1, 32});
+  const KVCache cache{.k = data.normal(DType::kFloat8E4M3, {1, 1, 1, 32}),
+                      .v = data.normal(DType::kFloat8E4M3, {1, 1, 1, 32}),
+                      .lengths = data.indices({1}),
+                      .k_scale = data.uniform({1}, 1.1, 1.9)};
+  const auto lse_of = [&](const Context& context) {
+    const Tensor lse = data.blank(DType::kFloat32, {1, 1, 40});
+    cached_attention({.q = q, .out = data.copy(q), .lse = lse}, cache, {}, context);
+    return lse;
+  };
+  in_every_instruction_set([&] { expect_close(lse_of({}), lse_of(kReference), tolerance(DType::kFloat32)); });
 }
 
 // One key again, so that no rounding of the softmax moves a code. The batch has prefill, decode and blank rows.

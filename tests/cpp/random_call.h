@@ -57,8 +57,7 @@ class RandomCall {
   bool changes_values() const { return bool(options_.inputs.v_bias); }
   bool changes_inputs() const {
     const Inputs& in = options_.inputs;
-    return cache_.k_scale || options_.rope.table || in.q_bias || in.k_bias || in.v_bias || in.q_norm || in.k_norm ||
-           in.logn;
+    return options_.rope.table || in.q_bias || in.k_bias || in.v_bias || in.q_norm || in.k_norm || in.logn;
   }
 
  private:

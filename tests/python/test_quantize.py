@@ -49,6 +49,24 @@ def test_offsets_of_k_and_ranges_of_v_cost_nothing(backend, precision):
     assert_is_near_the_reference(backend, make_call, precision)
 
 
+@on(GPU[1:] + EMULATED[1:])
+@pytest.mark.parametrize("precision", LIMITS)
+def test_the_cpu_rounds_as_hopper_does(backend, precision):
+    """Two schemes that rounded differently would lie as far from each other as from the exact result."""
+
+    def make_call(make):
+        call = make.tokens(1, 900) | {"q": make.normal(1, 70, HEADS, 64), "causal": True, "window": 750}
+        call["k"] += 8 * make.normal(KV_HEADS, 64)
+        return call | {"mask": make.below(9, 900) > 0, "precision": precision}
+
+    hopper = attend(make_call(Maker(backend.device)))[0].cpu().double()
+    with foveal.use_backend("cpu"):
+        cpu = foveal.attention(**make_call(Maker("cpu")))
+    with foveal.use_backend("reference"):
+        exact = foveal.attention(**make_call(Maker("cpu")))
+    assert (cpu - hopper).norm() < 0.1 * (exact - hopper).norm()
+
+
 @on_portable
 @pytest.mark.parametrize(("dim", "v_dim", "dtype"), [(37, 21, torch.bfloat16), (576, 512, torch.float32)])
 def test_any_head_size_and_strides(backend, dim, v_dim, dtype):

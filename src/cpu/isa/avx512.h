@@ -28,6 +28,12 @@ FOVEAL_INLINE Floats higher(Floats a, Floats b) { return _mm512_maskz_max_ps(kAl
 FOVEAL_INLINE Words widen_bytes(const char* bytes) {
   return Words(_mm512_maskz_cvtepu8_epi32(kAll, _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(bytes))));
 }
+FOVEAL_INLINE Halves int8_as_halves(const char* bytes) {
+  return Halves(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(bytes))));
+}
+FOVEAL_INLINE Words int8_as_words(const char* bytes) {
+  return Words(_mm512_maskz_cvtepi8_epi32(kAll, _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(bytes))));
+}
 FOVEAL_INLINE Floats from_bfloat16(Halves x) {
   return Floats(Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))) << 16);
 }

@@ -21,6 +21,22 @@ FOVEAL_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); 
 FOVEAL_INLINE Words widen_bytes(const char* bytes) {
   return Words{u8(bytes[0]), u8(bytes[1]), u8(bytes[2]), u8(bytes[3])};
 }
+
+// Each byte is repeated until it fills its lane, and then shifted down with its sign.
+FOVEAL_INLINE Halves int8_as_halves(const char* bytes) {
+  using Eight = u8 __attribute__((vector_size(8)));
+  using Signed = short __attribute__((vector_size(8)));
+  u32 four;
+  __builtin_memcpy(&four, bytes, sizeof four);
+  const auto x = Eight(u64{four});
+  return Halves(Signed(__builtin_shufflevector(x, x, 0, 0, 1, 1, 2, 2, 3, 3)) >> 8);
+}
+FOVEAL_INLINE Words int8_as_words(const char* bytes) {
+  using Signed = int __attribute__((vector_size(16)));
+  const Halves x = int8_as_halves(bytes);
+  return Words(Signed(__builtin_shufflevector(x, x, 0, 0, 1, 1, 2, 2, 3, 3)) >> 16);
+}
+
 FOVEAL_INLINE Floats from_bfloat16(Halves x) { return Floats(widen(x) << 16); }
 
 // float16 has 13 fewer bits of fraction than float, and an exponent bias that is lower by 112. Its subnormals are

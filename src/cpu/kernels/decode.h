@@ -23,6 +23,7 @@ class Kernel {
     Floats weights;  // to be added up across the lanes
     Query query;
     Range seen;
+    float scale;  // of its products
   };
 
   // Where a tile's keys and values are in KV head 0. The last is repeated to the end, for loops that overshoot.
@@ -65,7 +66,8 @@ class Kernel {
   void begin_row(int index) {
     const Query query = Query::of(p_, task_.kv_heads.begin + index / task_.rows, index % task_.rows);
     const Range seen = rules::Band::of(p_, task_.sequence).seen_by(p_.features, p_, query.token);
-    buffers_.rows[index] = Row{splat(rules::kNoScore), Floats{}, query, seen};
+    buffers_.rows[index] =
+        Row{splat(rules::kNoScore), Floats{}, query, seen, product_scale(p_, task_.sequence, query.head)};
     for (int i = 0; i < value_vectors_; ++i) buffers_.values[index * value_vectors_ + i] = Floats{};
 
     Channels channels;
@@ -142,7 +144,7 @@ class Kernel {
     Block& block = buffers_.block;
     Floats highest = row.highest;
     for (int i = 0; i < keys.size(); i += kLanes) {
-      Floats scores = sum_each(block.products[in_block] + i);
+      Floats scores = sum_each(block.products[in_block] + i) * row.scale;
       if (p_.features.logits) scores = rules::logit<Math>(p_.features, p_, scores);
       if (biased) scores += load(buffers_.mask.biases(index % task_.rows, keys.begin + i));
       if (!seen.covers({keys.begin + i, keys.begin + i + kLanes})) {

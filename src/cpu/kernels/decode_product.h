@@ -21,6 +21,16 @@ struct Tile {
 // So that no load runs past a row, its last vector ends with it, and may repeat channels of the one before.
 FOVEAL_INLINE int first_channel(int vector, int channels) { return min(vector * kLanes, channels - kLanes); }
 
+// The loops leave E4M3 short of its last factor, which their sums then make up.
+template <Element kElement>
+FOVEAL_INLINE Floats load_operand(const char* from) {
+  return kElement == Element::kE4M3 ? e4m3_as_float16(int8_as_halves(from)) : load_elements<kElement>(from);
+}
+template <Element kElement>
+FOVEAL_INLINE Floats in_full(Floats sum) {
+  return kElement == Element::kE4M3 ? sum * kE4M3PerFloat16 : sum;
+}
+
 // How many sums each row of a block can keep in registers.
 constexpr int block_width(int rows) {
   const int fit = kRegisters * 3 / 4 / rows;
@@ -56,7 +66,7 @@ template <Element kElement, int kRows>
       }
       FOVEAL_UNROLL
       for (int key = 0; key < kKeys; ++key) {
-        const Floats channels = load_elements<kElement>(k.rows[first + key] + k.offset + byte);
+        const Floats channels = load_operand<kElement>(k.rows[first + key] + k.offset + byte);
         FOVEAL_UNROLL
         for (int row = 0; row < kRows; ++row) {
           sums[row][key] = fma(block.queries[row * vectors + i], channels, sums[row][key]);
@@ -66,7 +76,7 @@ template <Element kElement, int kRows>
     FOVEAL_UNROLL
     for (int row = 0; row < kRows; ++row) {
       FOVEAL_UNROLL
-      for (int key = 0; key < kKeys; ++key) block.products[row][first + key] = sums[row][key];
+      for (int key = 0; key < kKeys; ++key) block.products[row][first + key] = in_full<kElement>(sums[row][key]);
     }
   }
 }
@@ -86,7 +96,7 @@ template <Element kElement, int kRows, int kVectors = block_width(kRows)>
       const char* from = v.rows[key] + v.offset + byte;
       FOVEAL_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        const Floats channels = load_elements<kElement>(from + i * kLanes * kBytes);
+        const Floats channels = load_operand<kElement>(from + i * kLanes * kBytes);
         FOVEAL_UNROLL
         for (int row = 0; row < kRows; ++row)
           sums[row][i] = fma(splat(block.weights[row][key]), channels, sums[row][i]);
@@ -96,7 +106,8 @@ template <Element kElement, int kRows, int kVectors = block_width(kRows)>
     for (int row = 0; row < kRows; ++row) {
       Floats* values = block.values + row * vectors + first;
       FOVEAL_UNROLL
-      for (int i = 0; i < kVectors; ++i) values[i] = fma(values[i], block.corrections[row], sums[row][i]);
+      for (int i = 0; i < kVectors; ++i)
+        values[i] = fma(values[i], block.corrections[row], in_full<kElement>(sums[row][i]));
     }
   }
   if constexpr (kVectors > 1) {

@@ -1,24 +1,11 @@
 // Between the caller's elements, at any stride, and floats.
 #pragma once
 
-#include "cpu/kernels/simd.h"
-#include "rules/quantize.h"
+#include "cpu/kernels/codes.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
 using rules::Element;
-
-// rules::from_e4m3, for a code in each word.
-FOVEAL_INLINE Floats from_e4m3(Words codes) {
-  const auto size = Ints(codes & 0x7F);
-  const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-9F;
-  const Ints magnitude = size < 8                  ? Ints(subnormal)
-                         : size == rules::kNanE4M3 ? Ints{} + 0x7FFFFFFF
-                                                   : (size << 20) + (120 << 23);
-  return Floats(Words(magnitude) | codes >> 7 << 31);
-}
-
-FOVEAL_INLINE Floats from_int8(Words codes) { return __builtin_convertvector(Ints(codes << 24) >> 24, Floats); }
 
 // kLanes adjacent elements. A bool is a mask's entry, and becomes the bias that has the same effect.
 template <Element kElement>
@@ -27,15 +14,14 @@ FOVEAL_INLINE Floats load_elements(const char* from) {
   if constexpr (kElement == Element::kFloat16) return from_float16(load<Halves>(from));
   if constexpr (kElement == Element::kBFloat16) return from_bfloat16(load<Halves>(from));
   if constexpr (kElement == Element::kFloat32) return load(from);
-  if constexpr (kElement == Element::kE4M3) return from_e4m3(widen_bytes(from));
-  if constexpr (kElement == Element::kInt8) return from_int8(widen_bytes(from));
+  if constexpr (kElement == Element::kE4M3) return e4m3_as_float16(int8_as_halves(from)) * kE4M3PerFloat16;
+  if constexpr (kElement == Element::kInt8) return from_int8(Ints(int8_as_words(from)));
 }
 
 // The nearest bfloat16, in the low half of each word. Ties go to even.
 FOVEAL_INLINE Words to_bfloat16(Floats x) {
   const auto bits = Words(x);
-  const auto is_nan = Ints(bits & 0x7FFFFFFF) > 0x7F800000;
-  return is_nan ? Words{} + 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return is_nan(x) ? Words{} + 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
 template <Element kElement>
@@ -43,6 +29,8 @@ FOVEAL_INLINE void store_elements(char* to, Floats x) {
   if constexpr (kElement == Element::kFloat16) store(to, to_float16(x));
   if constexpr (kElement == Element::kBFloat16) store(to, __builtin_convertvector(to_bfloat16(x), Halves));
   if constexpr (kElement == Element::kFloat32) store(to, x);
+  if constexpr (kElement == Element::kE4M3) store(to, __builtin_convertvector(to_e4m3(x), Bytes));
+  if constexpr (kElement == Element::kInt8) store(to, __builtin_convertvector(to_int8(x), Bytes));
 }
 
 template <int kBytes>
@@ -109,7 +97,8 @@ inline void write_row(Element element, const float* from, float factor, int coun
   if (element == Element::kFloat32) return write_row<Element::kFloat32>(from, factor, count, to, stride);
   if (element == Element::kBFloat16) return write_row<Element::kBFloat16>(from, factor, count, to, stride);
   if (element == Element::kFloat16) return write_row<Element::kFloat16>(from, factor, count, to, stride);
-  for (int i = 0; i < count; ++i) store(to + i * stride, rules::to_code(element, from[i] * factor));
+  if (element == Element::kE4M3) return write_row<Element::kE4M3>(from, factor, count, to, stride);
+  write_row<Element::kInt8>(from, factor, count, to, stride);
 }
 
 inline void fill(float* to, int count, float value) {

@@ -105,14 +105,17 @@ inline void transform_query(const Problem& p, const Sequence& s, Query query, He
   if (p.features.logn) q.scale(rules::logn_factor(p, position));
 }
 
-// A query is left unrounded, since most products take floats. It takes on the scale of 8-bit keys, as the output does
-// that of 8-bit values, so that kernels can use their codes as they are.
+// A query is left unrounded, since most products take floats.
 inline void read_query(const Problem& p, const Sequence& s, Query query, Channels& to) {
   const char* row = p.q.row(s.index, s.q_start + query.token, query.head);
   Head q(p, {given_element(p.features), row, p.q.channel}, p.dim, to);
   if (p.features.transforms()) transform_query(p, s, query, q);
-  if (p.scales.q.data) q.scale(rules::scale_of(p.scales.q, s.index, query.head));
-  if (p.scales.k.data) q.scale(rules::scale_of(p.scales.k, s.index, query.head / p.group));
+}
+
+// Kernels use 8-bit codes as they are, so a query's products with the keys must be multiplied by this.
+FOVEAL_INLINE float product_scale(const Problem& p, const Sequence& s, int head) {
+  const float key_scale = p.scales.k.data ? rules::scale_of(p.scales.k, s.index, head / p.group) : 1;
+  return rules::scale_of(p.scales.q, s.index, head) * key_scale;
 }
 
 // Whether a cache would store something other than the caller's k, or v.

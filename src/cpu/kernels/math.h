@@ -9,6 +9,7 @@ struct Math {
   static FOVEAL_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
   static FOVEAL_INLINE float exp2(float x) { return __builtin_exp2f(x); }
   static FOVEAL_INLINE float log2(float x) { return __builtin_log2f(x); }
+  static FOVEAL_INLINE float reciprocal(float x) { return 1 / x; }
   static FOVEAL_INLINE float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 
   static FOVEAL_INLINE float load(Element element, const char* from) {

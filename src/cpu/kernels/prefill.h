@@ -24,7 +24,7 @@ class Prefill {
  private:
   static constexpr int kPerWord = Format::kPerWord;
   static constexpr int kTileKeys = 128;
-  static_assert(kTileKeys == cuda::kQuantizedKeys);
+  static_assert(kTileKeys == rules::kCodeTileKeys);
   static_assert(kPanelRows * 2 * kMaxHeadSize <= kPrefillFloats);
 
   struct Panel {
@@ -33,7 +33,7 @@ class Prefill {
     Range seen_by_any, seen_by_all;
     Ints seen_begin[kPanelVectors], seen_end[kPanelVectors];
     Line highest, weights;  // the online softmax
-    Line shifts;            // see Rounder::round_query
+    Line shifts, scales;    // see Rounder::round_query and product_scale
     Line *queries, *values;
   };
 
@@ -67,7 +67,7 @@ class Prefill {
         Line correction;
         score(panel, blocks);
         for (int v = 0; v < panel.vectors; ++v) {
-          if (rounds_) add_shifts(panel, v, keys);
+          if (rounds_ || p_.scales.q.data || p_.scales.k.data) restore_products(panel, v, keys);
           if (p_.features.logits) make_logits(v, keys);
           if (buffers_.mask.has_effect()) add_mask(panel, v, keys);
           hide_unseen(panel, v, keys);
@@ -94,12 +94,13 @@ class Prefill {
     Query query = panel.rows.first;
     for (int v = 0; v < panel.vectors; ++v) {
       panel.highest[v] = splat(rules::kNoScore);
-      panel.weights[v] = panel.shifts[v] = Floats{};
+      panel.weights[v] = panel.shifts[v] = panel.scales[v] = Floats{};
       panel.seen_begin[v] = panel.seen_end[v] = Ints{};
       const int rows = min(kLanes, panel.rows.count - v * kLanes);
       for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
         read_query(p_, task_.sequence, query, buffers_.rows[lane]);
-        if (rounds_) panel.shifts[v][lane] = rounder().round_query(buffers_.rows[lane].at);
+        if (rounds_) panel.shifts[v][lane] = rounder().round_query(buffers_.rows[lane]);
+        panel.scales[v][lane] = product_scale(p_, task_.sequence, query.head);
         const Range seen = band.seen_by(p_.features, p_, query.token);
         panel.seen_begin[v][lane] = seen.begin;
         panel.seen_end[v][lane] = seen.end;
@@ -167,8 +168,9 @@ class Prefill {
                      [=](int key, int v, Floats dot) { scores[key][v] = dot; });
   }
 
-  void add_shifts(const Panel& panel, int v, Range keys) {
-    for (int key = keys.begin; key < keys.end; ++key) scores_of(key)[v] += panel.shifts[v];
+  void restore_products(const Panel& panel, int v, Range keys) {
+    const Floats shift = panel.shifts[v], scale = panel.scales[v];
+    for (int key = keys.begin; key < keys.end; ++key) scores_of(key)[v] = (scores_of(key)[v] + shift) * scale;
   }
 
   void make_logits(int v, Range keys) {

@@ -32,6 +32,7 @@ struct Math {
   static float fma(float a, float b, float c) { return ptx::fma(a, b, c); }
   static float exp2(float x) { return ptx::exp2(x); }
   static float log2(float x) { return ptx::log2(x); }
+  static float reciprocal(float x) { return ptx::reciprocal(x); }
   static float rsqrt(float x) { return ptx::rsqrt(x); }
 
   static float load(Element element, const char* from) {

@@ -8,11 +8,11 @@
 // RowScales::shift.
 #pragma once
 
-#include "rules/visibility.h"
+#include "rules/eight_bit.h"
 
 namespace foveal::cuda {
 
-constexpr int kQuantizedRows = 64, kQuantizedKeys = 128, kQuantizedPanelBytes = 128;
+constexpr int kQuantizedRows = 64, kQuantizedKeys = rules::kCodeTileKeys, kQuantizedPanelBytes = 128;
 
 // Where a byte of a row lies, in panels that have `rows` rows.
 constexpr int code_offset(u32 rows, u32 row, u32 byte) {
@@ -24,9 +24,6 @@ struct alignas(8) RowScales {
   float scale;
   float shift;  // the query times the mean that was taken from the keys
 };
-
-// A key's scale is shared by the 16 keys that one thread's accumulators hold in one half of a tile.
-constexpr int key_scale_index(int key_in_tile) { return key_in_tile % 8 / 2 * 2 + key_in_tile / 64; }
 
 // A tile of V has a row for each channel. Its keys are in the order in which threads hold their weights.
 // On a GPU with no FP8 they are float16 instead, in their own order.
@@ -42,9 +39,9 @@ struct QuantizedSizes {
   constexpr int query_code_bytes() const { return panels() * kQuantizedRows * kQuantizedPanelBytes; }
   constexpr int key_code_bytes() const { return panels() * kQuantizedKeys * kQuantizedPanelBytes; }
 
-  // The codes, and then one RowScales for each row, or the 8 scales of the keys.
+  // The codes, and then one RowScales for each row, or the scales of the keys.
   constexpr int query_bytes() const { return query_code_bytes() + kQuantizedRows * int(sizeof(RowScales)); }
-  constexpr int key_bytes() const { return key_code_bytes() + 8 * int(sizeof(float)); }
+  constexpr int key_bytes() const { return key_code_bytes() + rules::kKeyScalesPerTile * int(sizeof(float)); }
   constexpr int value_rows() const { return round_up(v_dim, 8); }
   constexpr int value_bytes() const { return value_rows() * kQuantizedKeys * value_element_bytes; }
 

@@ -52,7 +52,7 @@ class QuantizedOperands {
   // scores = Q K^T. Integers are added to the bits of a float whose last place is 1, which saves their conversion.
   FOVEAL_INLINE void find_scores(Scores& scores, const Queries& queries, const KTile& k, int tile) const {
     const auto* key_scales = reinterpret_cast<const float*>(keys_of(tile) + kSizes.key_code_bytes());
-    const float key_scale = key_scales[key_scale_index(first_key_in_whole(tile) + thread_column())];
+    const float key_scale = key_scales[rules::key_scale_index(first_key_in_whole(tile) + thread_column())];
     if constexpr (kVariant.codes == Element::kInt8) {
       constexpr float kAnchor = kVariant.dim * 127 * 127 < 1 << 22 ? 0x1.8p23F : 0;
       int dots[kBlocks][kKeys / 2];

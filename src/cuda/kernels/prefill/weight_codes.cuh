@@ -1,16 +1,18 @@
 // A tile's weights in E4M3, with no exponential.
 //
-// An E4M3 code is nearly 8 log2(value) + 56, so the code of a weight is a linear function of its score, rounded. Each
-// row of a tile gives its maximum the top code, and a factor undoes that when the tile's P V joins the row's totals.
-// The denominator adds up the same rounded weights.
+// The codes are those of rules/eight_bit.h. Each row of a tile gives its maximum the top code, and a factor undoes that
+// when the tile's P V joins the row's totals.
 #pragma once
 
 #include "cuda/kernels/prefill/softmax.cuh"
+#include "rules/eight_bit.h"
 
 namespace foveal::cuda {
 
 // The bits of n * kCodeUnit, in float16, are the integer n. So one conversion rounds two codes.
-constexpr float kCodeUnit = 0x1p-24F, kCodesPerOctave = 8 * kCodeUnit, kTopCode = 126 * kCodeUnit;
+constexpr float kCodeUnit = 0x1p-24F;
+constexpr float kCodesPerOctave = rules::kWeightCodesPerOctave * kCodeUnit,
+                kTopCode = rules::kTopWeightCode * kCodeUnit;
 constexpr float kTopWeightOctaves = 8.80735492F;  // log2(448)
 
 // Two codes to a word. `code_of(i)` is that of score i, in kCodeUnit, before it is rounded.

@@ -191,19 +191,9 @@ struct KeyHead {
            (is_missing(Half::kKey) || (kFeatures.two_tables && is_missing(Half::kValue)));
   }
 
-  // Whether the mask, which is the same for every row, hides a key from every head of the group.
+  // The variant has a mask only if that is the same for every row.
   FOVEAL_INLINE bool is_padding(int key) const {
-    if (kFeatures.mask == Element::kNone) return false;
-    const int first = kv_head * p.group, end = first + (p.mask.head ? p.group : 1);
-    int cover = 0;
-    FOVEAL_NO_UNROLL
-    for (int head = first; head < end; ++head) {
-      const char* entry = rules::mask_entry(p, s.index, head, 0, s.index_of(kFeatures, key));
-      cover |= kFeatures.mask == Element::kBool
-                   ? rules::cover_of_flag(*entry)
-                   : rules::cover_of_bias(Math<Element::kFloat32>::load(kFeatures.mask, entry));
-    }
-    return cover == rules::kHidden;
+    return rules::is_padding<Math<Element::kFloat32>>(kFeatures, p, s, kv_head, key);
   }
 
   // `key_of(row)` is the key of each of the team's rows.

@@ -23,17 +23,9 @@ FOVEAL_INLINE Channels<Element::kFloat32, kLaneChannels> of_channels_in(int colu
       reinterpret_cast<const char*>(shared().of_channels + first_channel_in(column)));
 }
 
-// A number times `factor` is its code, and that times `scale` is the number again.
-struct Scaling {
-  float factor = 1, scale = 1;
-
-  // Gives the top code to a number of this magnitude.
-  FOVEAL_INLINE static Scaling to_fit(float largest, Element codes) {
-    if (kVariant.copies()) return {};
-    const float top = rules::largest_of(codes);
-    return {top * ptx::reciprocal(ptx::fmax(largest, 0x1p-118F)), largest * (1 / top)};
-  }
-};
+FOVEAL_INLINE rules::Scaling scaling_to_fit(float largest, Element codes) {
+  return kVariant.copies() ? rules::Scaling{} : rules::Scaling::to_fit<Math<Element::kFloat32>>(largest, codes);
+}
 
 // The codes of number(first) and the next three.
 template <class Number>
@@ -100,7 +92,7 @@ FOVEAL_INLINE void quantize_queries(const QuantizeParams& params, const KeyHead&
   float factor[kTeamRows];
   FOVEAL_UNROLL
   for (int row = 0; row < kTeamRows; ++row) {
-    const Scaling scaling = Scaling::to_fit(over_lanes<1, 8>(largest[row], Larger{}), kVariant.codes);
+    const rules::Scaling scaling = scaling_to_fit(over_lanes<1, 8>(largest[row], Larger{}), kVariant.codes);
     const float whole_shift = over_lanes<1, 8>(shift[row], Sum{}) * given * keys.given_scale(Half::kKey);
     factor[row] = scaling.factor;
     auto* scales = reinterpret_cast<RowScales*>(to + kVariant.sizes().query_code_bytes());
@@ -142,7 +134,7 @@ FOVEAL_INLINE void quantize_keys(const QuantizeParams& params, const KeyHead& he
       for (int channel = 0; channel < kLaneChannels; ++channel) largest = ptx::fmax(largest, ptx::abs(number(channel)));
     });
   }
-  const Scaling scaling = Scaling::to_fit(over_lanes<1, 32>(largest, Larger{}), kVariant.codes);
+  const rules::Scaling scaling = scaling_to_fit(over_lanes<1, 32>(largest, Larger{}), kVariant.codes);
 
   char* to = params.quantized.keys(head.kv_head, params.quantized.key_slots.first(head.s.index) + tile);
   auto* scales = reinterpret_cast<float*>(to + kVariant.sizes().key_code_bytes());
@@ -159,7 +151,7 @@ FOVEAL_INLINE void share_value_factors(const QuantizeParams& params, const KeyHe
   for (int channel = ptx::thread(); channel < kVariant.sizes().value_scale_pitch(); channel += kThreads) {
     const bool has_largest = !kVariant.copies() && channel < kVariant.v_dim;
     const float largest = has_largest ? statistic_of<Half::kValue>(params.statistics, head, channel) : 0;
-    const Scaling scaling = Scaling::to_fit(largest, Element::kE4M3);
+    const rules::Scaling scaling = scaling_to_fit(largest, Element::kE4M3);
     if (channel < kVariant.widest()) shared().of_channels[channel] = scaling.factor;
     if (tile == 0) scales[channel] = scaling.scale * head.given_scale(Half::kValue);
   }

@@ -38,21 +38,8 @@ void check_alignment(const char* name, const void* memory, std::uintptr_t bytes)
   }
 }
 
-// What a backend cannot do yet.
-void refuse_missing(Family family, const rules::Features& f) {
-  const auto lacks = [&](Family lacking, rules::Element feature, const char* what) {
-    if (family != lacking || feature == rules::Element::kNone) return;
-    refuse("this backend does not take ", what, "; choose the reference");
-  };
-
-  lacks(Family::kCuda, f.stored, "an 8-bit cache");
-
-  lacks(Family::kCuda, f.output, "an output of 8 or 4 bits");
-}
-
-rules::Problem problem_of(const Call& call, const Sizes& sizes, Family family) {
+rules::Problem problem_of(const Call& call, const Sizes& sizes) {
   const rules::Problem problem = lower(call, sizes);
-  refuse_missing(family, problem.features);
   check_fixed_lengths(problem);
   return problem;
 }
@@ -63,7 +50,7 @@ void attend(const Call& call, const Context& context) {
   const Family family = choose_family(context.backend, device);
   if (is_empty(call.tensors.out)) return;
 
-  const rules::Problem problem = problem_of(call, sizes, family);
+  const rules::Problem problem = problem_of(call, sizes);
   if (family == Family::kCuda) {
     check_alignment("workspace", context.workspace, 16);
     check_alignment("state", context.state, alignof(int));
@@ -77,7 +64,7 @@ std::size_t workspace_bytes(const Call& call, const Context& context) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kPlan);
   if (choose_family(context.backend, device) != Family::kCuda || is_empty(call.tensors.out)) return 0;
-  return cuda::workspace_bytes(problem_of(call, sizes, Family::kCuda), device, context);
+  return cuda::workspace_bytes(problem_of(call, sizes), device, context);
 }
 
 std::string explain(const Call& call, const Context& context) {
@@ -86,7 +73,7 @@ std::string explain(const Call& call, const Context& context) {
   const Family family = choose_family(context.backend, device);
   if (is_empty(call.tensors.out)) return join("nothing to run: out has shape ", shape_of(call.tensors.out));
 
-  const rules::Problem problem = problem_of(call, sizes, family);
+  const rules::Problem problem = problem_of(call, sizes);
   std::string text = family == Family::kCuda  ? cuda::explain(problem, device, context)
                      : family == Family::kCpu ? cpu::explain(problem)
                                               : "reference: float64 loops";

@@ -189,6 +189,8 @@ const char* decode_obstacle(const rules::Problem& p, const Target& target) {
     view.data = data;
     return aligned(view, 0);
   };
+  if (f.stored != rules::Element::kNone || f.output != rules::Element::kNone)
+    return "it takes no 8-bit cache or output";
   if (!has_wide_slices(p)) {
     return "head sizes and RoPE's must be multiples of 8, and tables, biases and norms aligned to 16 bytes";
   }

@@ -67,6 +67,17 @@ bool has_aligned_rows(const rules::View& view, int channels, rules::Element elem
   return view.channel == bytes && (address | view.batch | view.token | view.head | channels * bytes) % 16 == 0;
 }
 
+bool has_aligned_codes(const rules::View& view, int bytes) {
+  const auto address = static_cast<i64>(reinterpret_cast<std::uintptr_t>(view.data));
+  return view.channel == 1 && (address | view.batch | view.token | view.head) % bytes == 0;
+}
+
+bool has_aligned_output(const rules::Problem& p) {
+  const rules::Features& f = p.features;
+  if (f.output == rules::Element::kNone) return has_aligned_rows(p.out, p.v_dim, f.element);
+  return p.v_dim % 8 == 0 && has_aligned_codes(p.out, f.output == rules::Element::kNvfp4 ? 4 : 8);
+}
+
 Field::Field(std::string_view name, int value) : text(designate(name, std::to_string(value))) {}
 
 Field::Field(std::string_view name, bool value) : text(designate(name, value ? "true" : "false")) {}

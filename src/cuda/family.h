@@ -42,6 +42,12 @@ struct Runtime {
 // Whether `channels` elements of every row can be moved 16 bytes at a time. An absent view can.
 bool has_aligned_rows(const rules::View& view, int channels, rules::Element element);
 
+// Whether the bytes of every row of an 8-bit or 4-bit tensor can be moved `bytes` at a time.
+bool has_aligned_codes(const rules::View& view, int bytes);
+
+// Whether 8 channels of the output, or 4 of float32, can be stored at once.
+bool has_aligned_output(const rules::Problem& problem);
+
 // A field of a variant, with its value as C++.
 struct Field {
   Field(std::string_view name, int value);

@@ -138,8 +138,12 @@ const char* hopper_obstacle(const rules::Problem& problem, const Target& target)
   const bool inputs_suit = suits_copy_engine(problem.q, problem.dim, element) &&
                            suits_copy_engine(problem.k, problem.dim, element) &&
                            suits_copy_engine(problem.v, problem.v_dim, element);
-  if (reads_inputs && problem.features.stored != rules::Element::kNone) return "it cannot read an 8-bit cache";
-  if ((reads_inputs && !inputs_suit) || !suits_copy_engine(problem.out, problem.v_dim, element)) {
+  if (reads_inputs && problem.features.stored != rules::Element::kNone)
+    return "it reads an 8-bit cache only from a copy, of at most 512 MiB and without batch_invariant";
+  const bool output_suits = problem.features.output == rules::Element::kNone
+                                ? suits_copy_engine(problem.out, problem.v_dim, element)
+                                : has_aligned_output(problem);
+  if ((reads_inputs && !inputs_suit) || !output_suits) {
     return "rows must be contiguous and aligned to 16 bytes, and strides not negative";
   }
   if (reads_inputs && problem.features.two_pools &&

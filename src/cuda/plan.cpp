@@ -16,10 +16,14 @@ Range decode_share(const rules::Problem& problem, const Target& target) {
 }
 
 // The two prefill kernels round differently. So in an invariant call, a layout of the keys that would keep Hopper's
-// from running is staged away.
+// from running is staged away. So is an 8-bit cache, for Hopper's speed, unless loose bounds make the copy large; and
+// since they do, an invariant call leaves it to the portable kernel.
 bool should_stage(const rules::Problem& problem, const Target& target) {
   if (needs_staging(problem)) return true;
-  if (!problem.features.invariant) return false;
+  constexpr double kMostDequantizedBytes = 512 << 20;
+  const rules::Features& f = problem.features;
+  const bool reads_codes = f.stored != rules::Element::kNone;
+  if (reads_codes ? f.invariant || staged_cache_bytes(problem) > kMostDequantizedBytes : !f.invariant) return false;
   rules::Problem alone = problem;
   alone.batch = 1;
   const auto suits_hopper = [&](bool stages) {

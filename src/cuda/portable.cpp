@@ -48,10 +48,11 @@ bool stacks_heads(const rules::Problem& p, int tokens) {
 
 bool has_aligned_inputs(const rules::Problem& p) {
   const rules::Element element = p.features.element;
+  const rules::Element stored = p.features.stored == rules::Element::kNone ? element : p.features.stored;
   const auto address = [](const char* pool) { return reinterpret_cast<std::uintptr_t>(pool); };
   if (p.features.two_pools && (address(p.cache.second_k) | address(p.cache.second_v)) % 16 != 0) return false;
-  return has_aligned_rows(p.q, p.dim, element) && has_aligned_rows(p.k, p.dim, element) &&
-         has_aligned_rows(p.v, p.v_dim, element);
+  return has_aligned_rows(p.q, p.dim, element) && has_aligned_rows(p.k, p.dim, stored) &&
+         has_aligned_rows(p.v, p.v_dim, stored);
 }
 
 PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, int tokens, const GpuInfo& gpu) {
@@ -79,7 +80,6 @@ PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, in
 }
 
 PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInfo& gpu) {
-  const rules::Element element = p.features.element;
   const Arithmetic arithmetic = Arithmetic::of(p.features, gpu);
   const bool quantized = arithmetic.codes != rules::Element::kNone;
   PortableVariant variant{.features = p.features,
@@ -89,7 +89,7 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
                           .ctas_per_sm = 0,
                           .rows_are_heads = !quantized && stacks_heads(p, tokens),
                           .aligned_inputs = quantized || has_aligned_inputs(p),
-                          .aligned_output = has_aligned_rows(p.out, p.v_dim, element),
+                          .aligned_output = has_aligned_output(p),
                           .codes = arithmetic.codes,
                           .values = arithmetic.values};
   const int rows = variant.rows_are_heads ? p.group : tokens;
@@ -143,6 +143,7 @@ std::string describe(const PortablePlan& plan) {
                      " keys";
   if (variant.slices() > 1) line += ", V in " + to_string(variant.slices()) + " slices";
   if (!variant.aligned_inputs) line += ", slow loads (rows of q, k or v are not aligned to 16 bytes)";
+  if (variant.widens()) line += ", dequantised in shared memory";
   if (variant.quantized()) {
     line += core::join("; ", variant.codes == rules::Element::kInt8 ? "INT8" : "FP8", " QK, ",
                        variant.values == rules::Element::kE4M3 ? "FP8" : "float16", " PV");

@@ -90,17 +90,20 @@ rules::View view_in(char* workspace, const std::optional<CopyLayout>& copy, rule
 }
 
 bool has_aligned_operands(const Problem& p, Range operands) {
-  const auto aligned = [&](const rules::View& view, const char* second_pool = nullptr) {
-    return has_aligned_rows(view, 0, p.features.element) && reinterpret_cast<std::uintptr_t>(second_pool) % 16 == 0;
+  const auto aligned = [&](const rules::View& view) { return has_aligned_rows(view, 0, p.features.element); };
+  const auto aligned_pools = [&](const rules::View& view, const char* second) {
+    const auto address = reinterpret_cast<std::uintptr_t>(second);
+    if (p.features.stored == rules::Element::kNone) return aligned(view) && address % 16 == 0;
+    return has_aligned_codes(view, kWidePairs) && address % kWidePairs == 0;
   };
   return (!operands.contains(kQueries) || aligned(p.q)) &&
-         (!operands.contains(kKeys) || (aligned(p.new_k) && aligned(p.k, p.cache.second_k))) &&
-         (!operands.contains(kValues) || (aligned(p.new_v) && aligned(p.v, p.cache.second_v)));
+         (!operands.contains(kKeys) || (aligned(p.new_k) && aligned_pools(p.k, p.cache.second_k))) &&
+         (!operands.contains(kValues) || (aligned(p.new_v) && aligned_pools(p.v, p.cache.second_v)));
 }
 
 // Calls that differ only in their scores share a variant.
 rules::Features features_that_matter(rules::Features f, bool stages) {
-  f.mask = rules::Element::kNone;
+  f.mask = f.products = f.output = rules::Element::kNone;
   f.softcap = f.logits = f.alibi = f.block_sparse = f.block_map = f.latent = f.invariant = false;
   if (f.bits == rules::BitLayout::kRows) f.bits = rules::BitLayout::kNone;
   if (!stages) f.left_bound = f.right_bound = f.chunked = false;
@@ -133,6 +136,13 @@ PrepareLaunch plan_gather(const Problem& p, const GpuInfo& gpu, int history) {
 bool needs_staging(const Problem& p) {
   const rules::Features& f = p.features;
   return f.cyclic || f.beams || (f.shift && rotates(p)) || (f.sink_tokens && !starts_at_first_key(p));
+}
+
+double staged_cache_bytes(const Problem& p) {
+  const double history = most_history(p);
+  const double keys =
+      p.q_offsets ? p.q_rows + p.batch * history : p.batch * min<double>(history + p.max_q_len, p.max_kv_len);
+  return keys * p.kv_heads * (p.dim + (p.features.latent ? 0 : p.v_dim)) * rules::bytes_of(p.features.element);
 }
 
 bool has_wide_slices(const Problem& p) {
@@ -191,6 +201,7 @@ Problem prepared(const PreparePlan& plan, const Problem& problem, char* workspac
   f.own_positions = f.input_bias = f.norm = false;
   if (plan.stages) {
     f.staged = true;
+    f.stored = rules::Element::kNone;
     f.paged = f.two_tables = f.two_pools = f.beams = false;
     rest.cache.staged_history = plan.staged_history;
   }
@@ -207,8 +218,9 @@ std::string describe(const PreparePlan& plan) {
   add(f.norm, "norm");
   add(f.rope != RopeStyle::kNone, "RoPE");
   add(f.logn, "logn");
-  add(plan.appends, "append");
-  add(plan.stages, "a copy of the live keys");
+  add(plan.appends, f.stored == rules::Element::kNone ? "append" : "quantising append");
+  const bool widens = plan.stored && plan.stored->variant.features.stored != rules::Element::kNone;
+  add(plan.stages, widens ? "a dequantised copy of the live keys" : "a copy of the live keys");
   add(steps.empty(), "a check of the tree's depths");
   const auto is_wide = [](const std::optional<PrepareLaunch>& step) { return !step || step->variant.pairs > 1; };
   return core::join("prepare: ", steps,

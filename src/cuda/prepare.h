@@ -34,6 +34,9 @@ struct PreparePlan {
 // Whether the prefill kernels are unable to read the keys where they lie.
 bool needs_staging(const rules::Problem& problem);
 
+// The size of a cache's staged copy, short of the padding of its rows. It may be too large for an integer.
+double staged_cache_bytes(const rules::Problem& problem);
+
 // Whether rows can be transformed in slices of kWidePairs pairs, as far as head sizes, tables and weights decide.
 bool has_wide_slices(const rules::Problem& problem);
 

@@ -104,6 +104,16 @@ void e4m3_inputs(Call& c) {
   for (Tensor* input : {&c.tensors.q, &c.tensors.k, &c.tensors.v}) input->dtype = kFloat8E4M3;
   c.options.quantization.q_scale = c.tensor(kFloat32, {c.p.batch, c.p.heads});
 }
+void e4m3_cache(Call& c) { c.cache.k.dtype = c.cache.v.dtype = kFloat8E4M3; }
+void int8_cache(Call& c) {
+  c.cache.k.dtype = c.cache.v.dtype = kInt8;
+  c.cache.k_scale = c.cache.v_scale = c.tensor(kFloat32, {c.p.kv_heads});
+}
+void e4m3_output(Call& c) { c.tensors.out.dtype = kFloat8E4M3; }
+void nvfp4_output(Call& c) {
+  c.tensors.out = c.tensor(kFloat4E2M1x2, {c.p.batch, c.p.q_len, c.p.heads, c.p.v_dim / 2});
+  c.options.quantization.out_block_scales = c.tensor(kFloat8E4M3, {c.p.batch * c.p.q_len, c.p.heads * c.p.v_dim / 16});
+}
 
 // ---- Problems ----
 
@@ -170,6 +180,14 @@ const Problem kProblems[] = {
     {.name = "8 bits, head size 256, paged", .storage = kPagedCache, .q_len = 512, .dim = 256, .features = {eight_bit}},
     {.name = "8 bits, float32, odd head sizes", .dtype = kFloat32, .dim = 571, .v_dim = 21, .features = {fp8}},
     {.name = "8 bits, E4M3 inputs", .storage = kPacked, .dim = 64, .features = {causal, e4m3_inputs}},
+
+    {.name = "codes: E4M3 cache and output", .everywhere = true, .storage = kPagedCache, .q_len = 512,
+     .features = {mixed, neox, e4m3_cache, e4m3_output}},
+    {.name = "codes: INT8 cache, NVFP4 output", .storage = kPagedCache, .dtype = kFloat16, .q_len = 512,
+     .features = {mixed, qk_norm, int8_cache, nvfp4_output}},
+    {.name = "codes: odd head sizes", .storage = kLinearCache, .q_len = 512, .dim = 59, .v_dim = 21,
+     .features = {e4m3_cache, e4m3_output}},
+    {.name = "codes: 8 bits into NVFP4", .dim = 80, .features = {eight_bit, nvfp4_output}},
 };
 // clang-format on
 

@@ -261,6 +261,30 @@ TEST(CallPlan, AnInvariantCallStagesPagesThatHopperCannotRead) {
   EXPECT_FALSE(plan_call(invariant(too_large_to_stage), kConsumer).prepare.value().stages);
 }
 
+Problem with_codes(Problem p) {
+  p.features.stored = Element::kE4M3;
+  p.k = p.v = view(p.page_table.page_size, p.kv_heads, p.dim, Element::kE4M3);
+  return p;
+}
+
+TEST(CallPlan, DequantisesACacheForHopperIfTheCopyIsSmall) {
+  const Problem p = with_codes(cached());
+  const Plan plan = plan_call(p, kHopper);
+  EXPECT_TRUE(plan.hopper);
+  EXPECT_EQ(plan.prepare.value().workspace_bytes, 2 * kKeyBytes * 3 * 4096);
+  EXPECT_EQ(staged_cache_bytes(p), 2.0 * kKeyBytes * 3 * 4096);
+  EXPECT_TRUE(plan_call(with_window(with_codes(packed(cached({.batch = 256, .keys = 32768}))), 255), kHopper).hopper);
+}
+
+TEST(CallPlan, ReadsAnEightBitCacheInPlaceOtherwise) {
+  const Problem server = with_codes(packed(cached({.batch = 256, .keys = 32768})));
+  for (const Plan& plan : {plan_call(server, kHopper), plan_call(with_codes(cached()), kConsumer),
+                           plan_call(invariant(with_codes(cached())), kHopper)}) {
+    EXPECT_EQ(plan.prepare.value().workspace_bytes, 0U);
+    EXPECT_TRUE(plan.portable.value().variant.widens() && plan.portable->variant.aligned_inputs);
+  }
+}
+
 TEST(CallPlan, OnlyTheSummaryGrowsFasterThanTheLengths) {
   const auto bytes = [](int length, const Target& target) {
     Problem p = with_bits(with_rope(with(cached({.tokens = length, .keys = length}), &rules::Features::beams)));

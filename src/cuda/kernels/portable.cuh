@@ -79,8 +79,23 @@ FOVEAL_INLINE void request_keys(Stage& to, const rules::Problem& p, const Work& 
       return StridedRows(row, view.token);
     }
   };
-  to.k.request(rows_of(rules::Half::kKey, p.k, 0), present, kVariant.dim, p.k.channel);
-  to.v.request(rows_of(rules::Half::kValue, p.v, work.channels.begin), present, work.channels.size(), p.v.channel);
+  const auto request = [&](auto& into, auto rows, int channels, i64 stride) {
+    kVariant.widens() ? into.request_codes(rows, present, channels, stride)
+                      : into.request(rows, present, channels, stride);
+  };
+  request(to.k, rows_of(rules::Half::kKey, p.k, 0), kVariant.dim, p.k.channel);
+  request(to.v, rows_of(rules::Half::kValue, p.v, work.channels.begin), work.channels.size(), p.v.channel);
+}
+
+// Copies that any thread of the CTA has started become visible to all, with the tile's keys ready for the products.
+FOVEAL_INLINE void await_copies(Stage& stage, const rules::Problem& p, const Work& work, KeyTile tile) {
+  ptx::commit_copies();
+  ptx::wait_copies<0>();
+  if (kVariant.widens() && tile.index >= 0) {
+    stage.k.widen(rules::stored_scale(p, work.kv_head, rules::Half::kKey));
+    stage.v.widen(rules::stored_scale(p, work.kv_head, rules::Half::kValue));
+  }
+  ptx::sync_cta();
 }
 
 // Patterns are worked out for few tiles. Read from shared memory, what they need takes no register between those.
@@ -113,7 +128,7 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   request(shared.stages[0], tile);
   rows.request_mask(tile);
   if (kQuantized) quantized.read_row_scales(rows.first_row());
-  await_copies();
+  await_copies(shared.stages[0], p, work, tile);
   const Queries queries(shared.q, rows.first_row());
 
   for (u32 step = 0; tile.index >= 0; ++step) {
@@ -133,7 +148,7 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
       ptx::sync_cta();
       request(next_stage, next);
     }
-    await_copies();
+    await_copies(next_stage, p, work, next);
     tile = next;
   }
   rows.store(faulty);

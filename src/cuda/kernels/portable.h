@@ -33,10 +33,13 @@ struct PortableVariant {
   rules::Element codes, values;  // as in QuantizeVariant, or kNone if the kernel reads q, k and v themselves
 
   constexpr bool quantized() const { return codes != rules::Element::kNone; }
+  constexpr bool widens() const { return features.stored != rules::Element::kNone && !quantized(); }  // a cache's codes
 
   // A warp's registers hold only so many channels of the output, so each slice of a wider V goes to a CTA of its own.
   constexpr int slices() const { return ceil_div(v_dim, kMostSliceChannels); }
-  constexpr int slice_channels() const { return round_up(ceil_div(v_dim, slices()), 8); }
+  constexpr int slice_channels() const {
+    return round_up(ceil_div(v_dim, slices()), widens() || features.output == rules::Element::kNvfp4 ? 16 : 8);
+  }
 
   constexpr int tile_tokens() const { return rows_are_heads ? 1 : tiling.rows(); }
   constexpr int tile_heads() const { return rows_are_heads ? tiling.rows() : 1; }

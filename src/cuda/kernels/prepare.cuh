@@ -1,5 +1,5 @@
 // What comes before a prefill: transforms q into the workspace, and transforms k and v and appends them to the cache.
-// With no cache they too go to the workspace.
+// With no cache they too go to the workspace. An 8-bit cache gets codes, and its staged copy what they stand for.
 //
 // Where the prefill kernels cannot read the cache as it lies, the live keys are staged in the workspace. One launch
 // gathers the stored ones. The next adds the new ones as it appends them, so a ring loses nothing that the call needs.
@@ -10,10 +10,6 @@
 #include "rules/visibility.h"
 
 namespace foveal::cuda::preparing {
-
-FOVEAL_INLINE rules::Half half_of(Operand operand) {
-  return operand == kValues ? rules::Half::kValue : rules::Half::kKey;
-}
 
 // A token's slot in the cache, or none if its key or its value has none. `slot_of` takes a rules::Half.
 template <class SlotOf>
@@ -133,13 +129,12 @@ FOVEAL_INLINE void gather_stored_tokens(const PrepareParams& params, Operand ope
     if (p.new_k.data && s.index_of(kFeatures, key) >= s.first_new_index()) break;
     const Heads stored =
         in_cache(params, operand, [&](auto half) { return rules::slot_of(kFeatures, p, s, key, half); });
-    const Heads staged = in_staged_copy(params, s, operand, key);
     carry_out(params, s,
               {.operand = operand,
                .position = rules::key_position(kFeatures, p, s, key),
                .token = 0,
-               .from = stored.data ? stored : staged,
-               .staged = staged,
+               .from = stored,
+               .staged = in_staged_copy(params, s, operand, key),
                .lost = !stored.data});
   }
 }

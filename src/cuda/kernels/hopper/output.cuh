@@ -31,7 +31,7 @@ FOVEAL_INLINE void write_rows(const HopperParams& params, int warp, const Destin
   constexpr int kPanels = ceil_div(2 * kCount, kPanelChannels), kAtOnce = kVariant.out_panels;
   const rules::Problem& p = params.problem;
   if constexpr (kAtOnce == 0) {
-    store_rows<kType, true>(kFeatures, p, to, softmax, values);
+    store_rows<kFeatures, true>(p, to, softmax, values);
   } else {
     const float factor[2] = {finish_row<kType>(kFeatures, p, to, softmax, 0),
                              finish_row<kType>(kFeatures, p, to, softmax, 1)};

@@ -5,6 +5,7 @@
 // twice.
 #pragma once
 
+#include "cuda/kernels/channels.cuh"
 #include "cuda/kernels/portable.h"
 #include "cuda/kernels/ptx/copy.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
@@ -16,13 +17,6 @@ constexpr rules::Features kFeatures = kVariant.features;
 constexpr rules::Element kElement = kFeatures.element;
 constexpr int kElementBytes = rules::bytes_of(kElement), kThreads = kVariant.tiling.threads();
 constexpr int kPanelBytes = PortableVariant::kPanelBytes;
-
-// Copies that any thread of the CTA has started become visible to all.
-FOVEAL_INLINE void await_copies() {
-  ptx::commit_copies();
-  ptx::wait_copies<0>();
-  ptx::sync_cta();
-}
 
 // A team of eight threads copies a row, so the CTA copies a tile in passes of this many rows.
 constexpr int kPassRows = kThreads / 8;
@@ -85,7 +79,46 @@ class alignas(kPanelBytes) SharedTile {
     }
   }
 
-  // The same for rows that are all there. `chunk_at(row, byte)` is where 16 bytes lie.
+  // The same for the rows of an 8-bit cache. A thread puts 16 codes where the first of their values will lie, so that
+  // it can `widen` them with no barrier and no more memory.
+  template <class Rows>
+  FOVEAL_INLINE void request_codes(Rows rows, Range present, int channels, i64 channel_stride) {
+    FOVEAL_UNROLL
+    for (int row = team(), pass = 0; pass < kPasses; ++pass, row += kPassRows) {
+      const char* from = rows.next();
+      const int count = present.contains(row) ? channels : 0;
+      for_own_codes([&](int channel) {
+        const u32 to = offset(row, channel * kElementBytes);
+        if constexpr (kVariant.aligned_inputs) {
+          ptx::copy_async(start() + to, from + (channel - own_offset()), channel < count ? kOwnCodes : 0);
+        } else {
+          FOVEAL_NO_UNROLL
+          for (int i = 0; i < kOwnCodes; ++i)
+            bytes_[to + i] = channel + i < count ? from[(channel + i) * channel_stride] : 0;
+        }
+      });
+    }
+  }
+
+  // Once this thread's codes have arrived.
+  FOVEAL_INLINE void widen(float scale) {
+    constexpr int kChunkChannels = 16 / kElementBytes;
+    FOVEAL_UNROLL
+    for (int row = team(), pass = 0; pass < kPasses; ++pass, row += kPassRows) {
+      for_own_codes([&](int channel) {
+        const auto place = [&](int i) { return bytes_ + offset(row, (channel + i) * kElementBytes); };
+        float x[kOwnCodes];
+        Channels<kVariant.widens() ? kFeatures.stored : kElement, kOwnCodes>::load(place(0)).unpack(x);
+        FOVEAL_UNROLL
+        for (float& value : x) value *= scale;
+        FOVEAL_UNROLL
+        for (int i = 0; i < kOwnCodes; i += kChunkChannels)
+          Channels<kElement, kChunkChannels>::pack(x + i).store(place(i));
+      });
+    }
+  }
+
+  // Requests rows that are all there. `chunk_at(row, byte)` is where 16 bytes lie.
   template <class ChunkAt>
   FOVEAL_INLINE void request_chunks(ChunkAt chunk_at) {
     FOVEAL_UNROLL
@@ -116,6 +149,17 @@ class alignas(kPanelBytes) SharedTile {
  private:
   static constexpr int kPanels = ceil_div(kRowBytes, kPanelBytes), kPasses = kRows / kPassRows;
   static_assert(kRows % kPassRows == 0);
+  static constexpr int kOwnCodes = 16;
+
+  // Calls `visit` with the first channel of each run of codes that this thread has in a row.
+  template <class Visit>
+  FOVEAL_INLINE static void for_own_codes(Visit visit) {
+    FOVEAL_UNROLL
+    for (int first = 0; first * kElementBytes < kRowBytes; first += 8 * kOwnCodes) {
+      const int channel = first + kOwnCodes * place_in_team();
+      if (channel * kElementBytes < kRowBytes) visit(channel);
+    }
+  }
 
   FOVEAL_INLINE static u32 offset(u32 row, u32 byte) {
     return (byte / kPanelBytes * kRows + row) * kPanelBytes + (byte % kPanelBytes ^ row % 8 * 16);

@@ -116,7 +116,7 @@ class WarpRows {
                            .channels = work_.channels,
                            .faulty = faulty,
                            .rows_are_heads = kVariant.rows_are_heads};
-      store_rows<kElement, kVariant.aligned_output>(kFeatures, p_, to, softmax_[block], output_[block]);
+      store_rows<kFeatures, kVariant.aligned_output>(p_, to, softmax_[block], output_[block]);
     }
   }
 

@@ -51,8 +51,8 @@ FOVEAL_INLINE int sequence_with_tile(const rules::Problem& p, int tile) {
 FOVEAL_INLINE void blank_padding_of(const PortableParams& params, int sequence, Range heads, int rank, int count) {
   const rules::Sequence s = rules::sequence_of(kFeatures, params.problem, sequence);
   if (rank < count && params.q_lens.contains(s.q_len)) {
-    blank_padding<kElement>(params.problem, s, heads, params.state,
-                            {rank * kThreads + ptx::thread(), count * kThreads});
+    blank_padding<output_type(kFeatures)>(params.problem, s, heads, params.state,
+                                          {rank * kThreads + ptx::thread(), count * kThreads});
   }
 }
 
@@ -75,8 +75,8 @@ FOVEAL_INLINE Work claim_work(const PortableParams& params) {
 
   if constexpr (kFeatures.ragged) {
     if (params.q_lens.contains(0) && ptx::cta() < kMostHelpers) {
-      blank_unowned_rows<kElement>(p,
-                                   {ptx::cta() * kThreads + ptx::thread(), min(ptx::ctas(), kMostHelpers) * kThreads});
+      blank_unowned_rows<output_type(kFeatures)>(
+          p, {ptx::cta() * kThreads + ptx::thread(), min(ptx::ctas(), kMostHelpers) * kThreads});
     }
     if (grid.spans_batch) {
       // By number, since offsets that fall could hide a sequence from the search.

@@ -1,6 +1,7 @@
 // From a warp's accumulators to the output and the LSE.
 #pragma once
 
+#include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/prefill/softmax.cuh"
 #include "cuda/kernels/ptx/copy.cuh"
 
@@ -81,20 +82,125 @@ FOVEAL_INLINE float finish_row(rules::Features f, const rules::Problem& p, const
   return result.factor;
 }
 
-// kAligned: the output's rows pass has_aligned_rows.
-template <Element kType, bool kAligned, int kCount>
-FOVEAL_INLINE void store_rows(rules::Features f, const rules::Problem& p, const Destination& to, const Softmax& softmax,
+template <int kCount>
+FOVEAL_INLINE u32 e4m3_pairs(const float (&y)[kCount], int i) {
+  return i < kCount ? pack_codes<Element::kE4M3>(y[i], y[i + 1], y[i + 2], y[i + 3]) : 0;
+}
+
+// The scale of one row's block of 16 channels, whose accumulators start at `i`.
+template <int kCount>
+FOVEAL_INLINE Nvfp4Scale nvfp4_scale_of(const float (&y)[kCount], int i, int row) {
+  const auto of_pair = [&](int j) { return rules::larger_magnitude(y[j + 2 * row], y[j + 2 * row + 1]); };
+  float largest = rules::larger_magnitude(of_pair(i), of_pair(i + 4));
+  largest = rules::larger_magnitude(largest, ptx::shuffle_xor(largest, 1));
+  return Nvfp4Scale::of(rules::larger_magnitude(largest, ptx::shuffle_xor(largest, 2)));
+}
+
+// A thread's two rows of an E4M3 or NVFP4 output.
+template <Element kType, bool kAligned>
+class CodeRows {
+ public:
+  FOVEAL_INLINE CodeRows(const rules::Problem& p, const Destination& to) : p_(p), to_(to) {}
+
+  // `y` has been scaled.
+  template <int kCount>
+  FOVEAL_INLINE void store(const float (&y)[kCount]) const {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; i += 16) {
+      const uint2 low = encode_block(y, i), high = encode_block(y, i + 8);
+      if constexpr (kAligned) {
+        store_runs(column_of(i) + 4 * thread_column(), transpose_among_four({low.x, low.y, high.x, high.y}));
+      } else {
+        const u32 pairs[4] = {low.x, low.y, high.x, high.y};
+        FOVEAL_UNROLL
+        for (int j = 0; j < 4; ++j) store_pairs(column_of(i + 4 * j) + thread_column(), pairs[j]);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kNvfp4 = kType == Element::kNvfp4;
+
+  // Channels count from to_.channels.begin.
+  FOVEAL_INLINE bool has(int row, int channel) const {
+    return OutputRow::of(to_, row).exists & (channel < to_.channels.size());
+  }
+  FOVEAL_INLINE char* address(int row, int channel) const {
+    const OutputRow at = OutputRow::of(to_, row);
+    const int byte = (to_.channels.begin >> kNvfp4) + (channel >> kNvfp4);
+    return p_.out.row(to_.sequence, at.token, at.head) + byte * (kAligned ? 1 : p_.out.channel);
+  }
+
+  // This thread's two pairs of the 16 channels from accumulator `i` on. Each word has row 0's pair in its low half, and
+  // row 1's in its high half. NVFP4's scales are stored on the way.
+  template <int kCount>
+  FOVEAL_INLINE uint2 encode_block(const float (&y)[kCount], int i) const {
+    if constexpr (!kNvfp4) return {e4m3_pairs(y, i), e4m3_pairs(y, i + 4)};
+    uint2 pairs{0, 0};
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2 && i + 8 <= kCount; ++row) {
+      const Nvfp4Scale scale = nvfp4_scale_of(y, i, row);
+      const OutputRow at = OutputRow::of(to_, row);
+      ptx::store_if(has(row, column_of(i)) & (thread_column() == 0),
+                    rules::nvfp4_scale_address(p_, to_.sequence, at.token, at.head, to_.channels.begin + column_of(i)),
+                    scale.code);
+      pairs.x |= scale.pack(y[i + 2 * row], y[i + 2 * row + 1]) << 16 * row;
+      pairs.y |= scale.pack(y[i + 2 * row + 4], y[i + 2 * row + 5]) << 16 * row;
+    }
+    return pairs;
+  }
+
+  // Four adjacent pairs of each row.
+  FOVEAL_INLINE void store_runs(int channel, uint4 pairs) const {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const u32 halves = row ? 0x7632 : 0x5410;
+      const uint2 run{ptx::permute_bytes(pairs.x, pairs.y, halves), ptx::permute_bytes(pairs.z, pairs.w, halves)};
+      if constexpr (kNvfp4) {
+        ptx::store_if(has(row, channel), address(row, channel), ptx::permute_bytes(run.x, run.y, 0x6420));
+      } else {
+        ptx::store_if(has(row, channel), address(row, channel), run);
+      }
+    }
+  }
+
+  FOVEAL_INLINE void store_pairs(int channel, u32 pairs) const {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      ptx::store_if(has(row, channel), address(row, channel), u8(pairs >> 16 * row));
+      if (!kNvfp4) ptx::store_if(has(row, channel + 1), address(row, channel + 1), u8(pairs >> (16 * row + 8)));
+    }
+  }
+
+  const rules::Problem& p_;
+  const Destination& to_;
+};
+
+// kAligned: the problem passes has_aligned_output.
+template <rules::Features kFeatures, bool kAligned, int kCount>
+FOVEAL_INLINE void store_rows(const rules::Problem& p, const Destination& to, const Softmax& softmax,
                               const float (&values)[kCount]) {
-  FOVEAL_UNROLL
-  for (int row = 0; row < 2; ++row) {
-    const float factor = finish_row<kType>(f, p, to, softmax, row);
-    const OutputRow at = OutputRow::of(to, row);
-    const int channels = at.exists ? to.channels.size() : 0;
-    char* out = p.out.row(to.sequence, at.token, at.head) + to.channels.begin * p.out.channel;
-    if constexpr (kAligned && kType != Element::kFloat32) {
-      store_chunks<kType>(out, channels, values, row, factor);
-    } else {
-      store_elements<kType>(out, p.out.channel, channels, values, row, factor);
+  constexpr Element kType = kFeatures.element;
+  if constexpr (kFeatures.output != Element::kNone) {
+    const float factor[2] = {finish_row<kType>(kFeatures, p, to, softmax, 0),
+                             finish_row<kType>(kFeatures, p, to, softmax, 1)};
+    const float scale = rules::output_scale(p);
+    float y[kCount];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) y[i] = values[i] * factor[row_of(i)] * scale;
+    CodeRows<kFeatures.output, kAligned>(p, to).store(y);
+  } else {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const float factor = finish_row<kType>(kFeatures, p, to, softmax, row);
+      const OutputRow at = OutputRow::of(to, row);
+      const int channels = at.exists ? to.channels.size() : 0;
+      char* out = p.out.row(to.sequence, at.token, at.head) + to.channels.begin * p.out.channel;
+      if constexpr (kAligned && kType != Element::kFloat32) {
+        store_chunks<kType>(out, channels, values, row, factor);
+      } else {
+        store_elements<kType>(out, p.out.channel, channels, values, row, factor);
+      }
     }
   }
 }

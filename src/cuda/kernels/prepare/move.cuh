@@ -23,6 +23,13 @@ constexpr rules::Features kTransforms = pending_transforms(kFeatures);
 using RowTransform = Transform<kTransforms, kPairs>;
 using RowSlice = RowTransform::RowSlice;
 
+constexpr bool kStoresCodes = kFeatures.stored != Element::kNone;
+using StoredSlice = Slice<kTransforms, kPairs, kStoresCodes ? kFeatures.stored : kFeatures.element>;
+
+FOVEAL_INLINE rules::Half half_of(Operand operand) {
+  return operand == kValues ? rules::Half::kValue : rules::Half::kKey;
+}
+
 // One token of a tensor. Absent if `data` is null.
 struct Heads {
   char* data;
@@ -43,15 +50,78 @@ struct Move {
   bool lost = false;  // its slot does not exist, so `staged` gets NaN
 };
 
-FOVEAL_INLINE void deliver(const rules::Problem& p, const Move& move, Part part, int head, RowSlice slice,
+FOVEAL_INLINE StoredSlice as_stored(const rules::Problem& p, Part part, int head, auto slice) {
+  if constexpr (kStoresCodes) {
+    return slice.quantized(rules::storing_factor<Math<kFeatures.element>>(p, head, half_of(part.operand)));
+  } else {
+    return slice;
+  }
+}
+
+// Dequantised, and then turned by a shifted RoPE.
+FOVEAL_INLINE RowSlice ready_for_scores(const rules::Problem& p, Part part, int head, auto stored,
+                                        const RowTransform& transform) {
+  const bool rotates = kFeatures.shift && RowTransform::place_of(p, part).rotates;
+  if constexpr (kStoresCodes) {
+    RowSlice::Floats x;
+    stored.unpack_times(x, rules::stored_scale(p, head, half_of(part.operand)));
+    if (rotates) RowSlice::rotate(x, transform.turns);
+    return RowSlice::pack(x);
+  } else {
+    if (rotates) stored.rotate(transform.turns);
+    return stored;
+  }
+}
+
+FOVEAL_INLINE void deliver(const rules::Problem& p, const Move& move, Part part, int head, StoredSlice stored,
                            const RowTransform& transform) {
   const SlicePlace place = RowTransform::place_of(p, part);
   const int channels = RowTransform::channels_of(p, part);
-  if (!kVariant.stages || move.to.data) slice.store(move.to.row(head), move.to.channel, place, channels);
+  if (!kVariant.stages || move.to.data) stored.store(move.to.row(head), move.to.channel, place, channels);
   if (!kVariant.stages || !move.staged.data) return;
-  if (kFeatures.shift && place.rotates) slice.rotate(transform.turns);
-  if (move.lost) slice = RowSlice::filled_with(ptx::as_float(kNanBits));
-  slice.store(move.staged.row(head), move.staged.channel, place, channels);
+  RowSlice ready = ready_for_scores(p, part, head, stored, transform);
+  if (move.lost) ready = RowSlice::filled_with(ptx::as_float(kNanBits));
+  ready.store(move.staged.row(head), move.staged.channel, place, channels);
+}
+
+// Takes this lane's slice of up to kHeadsInFlight heads, `step` apart, through their transforms.
+FOVEAL_INLINE void move_given(const rules::Problem& p, const Move& move, Part part, Range heads, int step,
+                              const RowTransform& transform, int team_size) {
+  const auto head_at = [&](int i) { return heads.begin + i * step; };
+  const auto row_at = [&](int i) {
+    const int head = min(head_at(i), heads.end - 1);
+    return InputRow{move.from.row(head), move.from.channel, head};
+  };
+  RowTransform::Input held[kHeadsInFlight];
+  FOVEAL_UNROLL
+  for (int i = 0; i < kHeadsInFlight; ++i) held[i] = RowTransform::load(p, part, row_at(i));
+  FOVEAL_UNROLL
+  for (int i = 0; i < kHeadsInFlight; ++i) {
+    const RowSlice slice = transform.apply(p, part, row_at(i), held[i], team_size);
+    const int head = head_at(i);
+    if (head >= heads.end) continue;
+    if (kStoresCodes && part.operand == kQueries) {
+      slice.store(move.to.row(head), move.to.channel, RowTransform::place_of(p, part), p.dim);
+    } else {
+      deliver(p, move, part, head, as_stored(p, part, head, slice), transform);
+    }
+  }
+}
+
+// The same for heads that the cache holds.
+FOVEAL_INLINE void move_stored(const rules::Problem& p, const Move& move, Part part, Range heads, int step,
+                               const RowTransform& transform) {
+  const SlicePlace place = RowTransform::place_of(p, part);
+  StoredSlice held[kHeadsInFlight] = {};
+  FOVEAL_UNROLL
+  for (int i = 0; i < kHeadsInFlight && !move.lost; ++i) {
+    const char* row = move.from.row(min(heads.begin + i * step, heads.end - 1));
+    held[i] = StoredSlice::load(row, move.from.channel, place, RowTransform::channels_of(p, part));
+  }
+  FOVEAL_UNROLL
+  for (int i = 0; i < kHeadsInFlight; ++i) {
+    if (const int head = heads.begin + i * step; head < heads.end) deliver(p, move, part, head, held[i], transform);
+  }
 }
 
 // The warp splits into teams that each span a row. A norm needs all lanes to take the same way through the loops.
@@ -70,18 +140,10 @@ FOVEAL_INLINE void carry_out(const PrepareParams& params, const rules::Sequence&
     if (transform.bad_position) report(params.state, rules::kBadPosition);
     FOVEAL_NO_UNROLL
     for (int first_head = 0; first_head < heads; first_head += teams * kHeadsInFlight) {
-      const auto head_at = [&](int i) { return first_head + i * teams + team; };
-      const auto row_at = [&](int i) {
-        const int head = min(head_at(i), heads - 1);
-        return InputRow{move.from.row(head), move.from.channel, head};
-      };
-      RowTransform::Input held[kHeadsInFlight];
-      FOVEAL_UNROLL
-      for (int i = 0; i < kHeadsInFlight; ++i) held[i] = RowTransform::load(p, part, row_at(i));
-      FOVEAL_UNROLL
-      for (int i = 0; i < kHeadsInFlight; ++i) {
-        const RowSlice slice = transform.apply(p, part, row_at(i), held[i], team_size);
-        if (head_at(i) < heads) deliver(p, move, part, head_at(i), slice, transform);
+      if (kVariant.gathers) {
+        move_stored(p, move, part, {first_head + team, heads}, teams, transform);
+      } else {
+        move_given(p, move, part, {first_head + team, heads}, teams, transform, team_size);
       }
     }
   }

@@ -35,6 +35,18 @@ inline void store_if(bool wanted, void* to, uint4 x) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5}; }" ::"r"(u32(wanted)),
                "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
 }
+inline void store_if(bool wanted, void* to, uint2 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2,%3}; }" ::"r"(u32(wanted)), "l"(to),
+               "r"(x.x), "r"(x.y));
+}
+inline void store_if(bool wanted, void* to, u32 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to),
+               "r"(x));
+}
+inline void store_if(bool wanted, void* to, u8 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u8 [%1], %2; }" ::"r"(u32(wanted)), "l"(to),
+               "r"(u32(x)));
+}
 inline void store_if(bool wanted, void* to, float x) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to),
                "f"(x));

@@ -23,6 +23,15 @@ void wait_copies() {
 inline void store_if(bool wanted, void* to, uint4 x) {
   if (wanted) *static_cast<uint4*>(to) = x;
 }
+inline void store_if(bool wanted, void* to, uint2 x) {
+  if (wanted) *static_cast<uint2*>(to) = x;
+}
+inline void store_if(bool wanted, void* to, u32 x) {
+  if (wanted) *static_cast<u32*>(to) = x;
+}
+inline void store_if(bool wanted, void* to, u8 x) {
+  if (wanted) *static_cast<u8*>(to) = x;
+}
 inline void store_if(bool wanted, void* to, float x) {
   if (wanted) *static_cast<float*>(to) = x;
 }

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -40,7 +41,9 @@ def test_generate_streams_the_greedy_text_of_a_folder(tmp_path, capsys):
     expected = tokenizer.decode(model.generate(torch.tensor([[1, 2]]), max_new_tokens=5, do_sample=False)[0, 2:])
 
     assert main(["generate", "b c", "--model", str(tmp_path), "--max-new-tokens", "5", "--backend", "cpu"]) == 0
-    assert capsys.readouterr().out == f"> b c\n{expected}\n"
+    printed = capsys.readouterr()
+    assert printed.out == f"> b c\n{expected}\n"
+    assert re.search(r", fused, float32 on cpu: 5 tokens, [\d.]+ tokens per second", printed.err)
 
 
 def test_generate_says_in_one_line_that_it_has_no_model(tmp_path, capsys):

@@ -86,7 +86,12 @@ def test_each_way_to_generate(backend, options):
 def test_a_static_cache(backend):
     ours, eager = twins(backend, "mistral")
     inputs = prompts(backend, [6, 3])
-    assert_alike(generate(ours, inputs, cache_implementation="static"), generate(eager, inputs))
+    expected = generate(eager, inputs)
+    assert_alike(generate(ours, inputs, cache_implementation="static"), expected)
+    cache = transformers.StaticCache(ours.config, 16)
+    generate(ours, prompts(backend, [4]), **{CACHE: cache})
+    cache.reset()
+    assert_alike(generate(ours, inputs, **{CACHE: cache}), expected)
 
 
 @everywhere
@@ -162,6 +167,15 @@ def test_a_forward_pass(backend, given, use_cache):
     ours, eager = (model(tokens, use_cache=use_cache, **given) for model in twins(backend, "qwen3", **SLIDING))
     assert_close(ours.logits, eager.logits)
     assert (CACHE in ours) == use_cache
+
+
+@on(CPU)
+def test_under_autocast_the_cache_has_the_projections_dtype(backend):
+    inputs = prompts(backend, [5])
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, eager = (model(**inputs).logits.float() for model in twins(backend))
+    exact = twins(backend)[1](**inputs).logits
+    assert (ours - exact).norm() < 2 * (eager - exact).norm()
 
 
 @on(CPU)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import capture_outputs
@@ -67,7 +68,7 @@ def _prepare_cache(model: Any, generation_config: Any, inputs: dict[str, Any], *
     """Takes over the cache before `generate` can see a static one, for which it would build masks and compile."""
     type(model)._prepare_cache_for_generation(model, generation_config, inputs, *args, **kwargs)
     if inputs.get(CACHE_KEYWORD) is not None:
-        Store.inside(inputs[CACHE_KEYWORD])
+        Store.inside(inputs[CACHE_KEYWORD]).graphs.clear()  # weights may have moved since an earlier call
 
 
 @capture_outputs  # type: ignore[untyped-decorator]
@@ -92,7 +93,7 @@ def _forward(
 
     cache = keywords.get("past_key_values", cache)
     if cache is None and (config.use_cache if use_cache is None else use_cache):
-        cache = Store.new_cache()
+        cache = DynamicCache()
     store = None if cache is None else Store.inside(cache)
     keys = tokens + (0 if store is None else store.length)
     options = mask_options(attention_mask, position_ids, hidden, keys, may_be_packed=store is None)

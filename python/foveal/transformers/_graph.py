@@ -1,5 +1,6 @@
 """Steps of one token as CUDA graphs. A graph holds the addresses of a cache, and so lives and dies with them."""
 
+import threading
 from functools import cache
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from foveal import _backend
 from foveal.transformers._step import Step
+
+_capturing = threading.Lock()  # torch allows one capture at a time
 
 
 class Graphs:
@@ -19,12 +22,16 @@ class Graphs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, ()  # a copy of a cache has other addresses
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
     def run(self, decoder: Any, hidden: Tensor, step: Step, capacity: int) -> Tensor:
         options = step.options
         form = (decoder, options["rope"], options["mask"] is None, options["positions"] is None, _backend.chosen.get())
         with torch.cuda.device(hidden.device), torch.no_grad():
             if form not in self._graphs:
-                self._graphs[form] = _Graph(decoder, hidden, step, capacity)
+                with _capturing:
+                    self._graphs[form] = _Graph(decoder, hidden, step, capacity)
             return self._graphs[form].replay(hidden, options)
 
 

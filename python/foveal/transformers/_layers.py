@@ -78,9 +78,9 @@ def fp8_scales(layer: Any) -> dict[str, Tensor]:
             channels += projection.bias.abs()
         return channels.view(-1, module.head_dim).amax(1)
 
-    norm = norm_of(module)
-    keys = (
-        bound(module.k_proj) if norm is None else module.k_norm.weight.float().abs().amax()[None] * module.head_dim**0.5
-    )
+    if hasattr(module, "k_norm"):
+        keys = module.k_norm.weight.float().abs().amax(0, keepdim=True) * module.head_dim**0.5
+    else:
+        keys = bound(module.k_proj)
     bounds = {"k_scale": 2 * keys, "v_scale": bound(module.v_proj)}  # RoPE mixes two channels, and YaRN enlarges them
     return {name: (each / torch.finfo(torch.float8_e4m3fn).max).clamp(min=2**-60) for name, each in bounds.items()}

@@ -26,8 +26,8 @@ class Step:
     def run(self, decoder: Any, hidden: Tensor) -> Tensor:
         for layer in decoder.layers[: decoder.config.num_hidden_layers]:
             hidden = layer(hidden, step=self)
-        hidden = decoder.norm(hidden)
-        return hidden
+        out: Tensor = decoder.norm(hidden)
+        return out
 
 
 def mask_options(mask: Any, positions: Tensor | None, hidden: Tensor, keys: int, may_be_packed: bool) -> dict[str, Any]:

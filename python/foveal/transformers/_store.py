@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, StaticCache
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, StaticCache
 
 from foveal._cache import KVCache
 from foveal.transformers import _layers
@@ -23,15 +23,11 @@ class Store(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, capacity: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.capacity = capacity
         self.length = 0  # what `lengths` holds, so that the host never reads it
         self.layers: list[LayerState] = []
         self.graphs = Graphs()
-
-    @staticmethod
-    def new_cache() -> Cache:
-        return DynamicCache()
 
     @staticmethod
     def inside(cache: Any) -> "Store":
@@ -75,7 +71,8 @@ class Store(CacheLayerMixin):
         device = hidden.device
         usual = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
         lengths = torch.zeros(len(hidden), dtype=torch.int32, device=device)
-        self.capacity, self.layers, self.graphs = capacity, [], Graphs()
+        self.reset()
+        self.capacity = capacity
         for layer in decoder.layers:
             shape = (len(hidden), capacity, decoder.config.num_key_value_heads, layer.self_attn.head_dim)
             k, v = (torch.empty(shape, dtype=dtype or usual, device=device) for _ in "kv")
@@ -87,7 +84,8 @@ class Store(CacheLayerMixin):
     def _move(self, sequences: Tensor, capacity: int) -> None:
         """Keeps these sequences, in new tensors. Only one layer is held twice at a time."""
         lengths = self.lengths[sequences]
-        self.capacity, self.graphs = capacity, Graphs()
+        self.capacity = capacity
+        self.graphs.clear()
         for index, layer in enumerate(self.layers):
             k, v = (old.new_empty(len(sequences), capacity, *old.shape[2:]) for old in (layer.cache.k, layer.cache.v))
             self._gather(layer.cache, sequences, k, v)
@@ -110,7 +108,8 @@ class Store(CacheLayerMixin):
         return self.length + query_length, 0
 
     def reset(self) -> None:
-        self.length, self.layers, self.graphs = 0, [], Graphs()
+        self.length, self.layers = 0, []
+        self.graphs.clear()
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
@@ -120,9 +119,10 @@ class Store(CacheLayerMixin):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """In place, so that a graph stays valid."""
-        if self.length > 0 and len(beam_idx) != len(self.lengths):
+        if self.length == 0 or len(beam_idx) != len(self.lengths):
             self.batch_select_indices(beam_idx)
             return
+        beam_idx = beam_idx.to(self.lengths.device)
         for layer in self.layers:
             self._gather(layer.cache, beam_idx, layer.cache.k, layer.cache.v)
 

@@ -43,7 +43,7 @@ def quarter_turns(make, channels):
     return foveal.Rope(turns[make.below(4, 512, channels // 2)])
 
 
-@on([*GPU, *EMULATED, SM_89])
+@on([*GPU, *EMULATED])
 @pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
 def test_a_mixed_batch(backend, dtype):
     def make_call(make):
@@ -52,6 +52,32 @@ def test_a_mixed_batch(backend, dtype):
         return make.tokens(140) | packing | {"rope": quarter_turns(make, 32), "cache": cache}
 
     assert_matches_the_reference(backend, make_call)
+
+
+@on([*GPU, EMULATED[0], SM_89])
+def test_every_code_is_read_exactly(backend):
+    codes = torch.arange(256, dtype=torch.uint8, device=backend.device).view(2, 1, 2, 64).view(FP8)
+    cache = foveal.KVCache(torch.zeros_like(codes), codes, Maker(backend.device).ints(1, 1), v_scale=0.5)
+    q = torch.zeros(2, 70, 2, 64, dtype=torch.float16, device=backend.device)
+    out = foveal.cached_attention(q, None, None, cache, causal=False)
+    torch.testing.assert_close(out, (codes.half() / 2).expand_as(out), rtol=0, atol=0, equal_nan=True)
+
+
+@on([*GPU, EMULATED[1]])
+@pytest.mark.parametrize("precision", [None, "8bit"])
+def test_a_latent_cache_of_codes(backend, precision):
+    def make_call(make):
+        pool = make.normal(2, 128, 1, 96).to(FP8)
+        cache = foveal.KVCache(pool, pool[..., :64], make.ints(50, 7), k_scale=0.7)
+        tokens = {"q": make.normal(2, 70, HEADS, 96), "k": make.normal(2, 70, 1, 96), "v": None}
+        return tokens | {"cache": cache, "precision": precision}
+
+    (out, _, pool, _), (wanted, _, wanted_pool, _) = (
+        attend(make_call(Maker(backend.device))),
+        on_the_reference(make_call),
+    )
+    assert (out.cpu() - wanted).norm() <= (0.045 if precision else 2**-10) * wanted.norm()
+    assert_same_bits(pool.cpu(), wanted_pool)
 
 
 @on_portable
@@ -64,7 +90,7 @@ def test_codes_of_any_head_size(backend, dim, dtype):
     assert_matches_the_reference(backend, make_call)
 
 
-@on_both_kernels
+@on_portable
 def test_a_shifted_ring_of_codes(backend):
     def make_call(make):
         cache = make.paged_cache(200, 0, page_size=7, width=6, ring=foveal.Ring(), position_shift=True)
@@ -98,7 +124,7 @@ def values_and_steps(result, v_dim):
     return units * scale, 2 * scale
 
 
-@on_both_kernels
+@on([*GPU, EMULATED[1]])  # which falls back on the portable kernel for odd and wide heads
 @pytest.mark.parametrize(
     ("dtype", "v_dim", "precision"),
     [(FP8, 40, None), (FP8, 21, None), (NVFP4, 48, None), (NVFP4, 272, None), (NVFP4, 144, "8bit")],
@@ -115,7 +141,7 @@ def test_outputs_are_rounded_results(backend, dtype, v_dim, precision):
     assert values[2].isnan().all()
 
 
-@on_both_kernels
+@on([*GPU, EMULATED[0]])
 @pytest.mark.parametrize("dtype", [FP8, NVFP4], ids=str)
 @pytest.mark.parametrize("stride", [1, 2], ids=["contiguous", "strided"])
 def test_outputs_have_the_references_bits(backend, dtype, stride):

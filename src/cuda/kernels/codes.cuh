@@ -14,9 +14,17 @@ FOVEAL_INLINE u32 pack_codes(float a, float b, float c, float d) {
   return rules::to_e4m3(a) | rules::to_e4m3(b) << 8 | rules::to_e4m3(c) << 16 | u32{rules::to_e4m3(d)} << 24;
 }
 
+// One of two pairs of codes, read as float16, whose exponent has one more bit. Only a NaN carries into that bit.
+FOVEAL_INLINE float2 e4m3_over_256(u32 four, int pair) {
+  const u32 spread = ptx::permute_bytes(four, 0, pair ? 0x3424 : 0x1404), sizes = spread >> 1 & 0x3f803f80;
+  return ptx::unpack<rules::Element::kFloat16>((spread & 0x80008000) | sizes | ((sizes + 0x00800080) & 0x40004000));
+}
+
 template <rules::Element kCode>
 FOVEAL_INLINE float unpack_code(u32 four, int byte) {
-  if (kCode == rules::Element::kInt8 || !ptx::converts_e4m3()) return rules::from_code(kCode, u8(four >> 8 * byte));
+  if (kCode == rules::Element::kInt8) return rules::from_int8(u8(four >> 8 * byte));
+  if (!ptx::converts_e4m3())
+    return 256 * (byte % 2 ? e4m3_over_256(four, byte / 2).y : e4m3_over_256(four, byte / 2).x);
   const uint2 pairs = ptx::widen_e4m3(four);
   const float2 pair = ptx::unpack<rules::Element::kFloat16>(byte < 2 ? pairs.x : pairs.y);
   return byte % 2 ? pair.y : pair.x;

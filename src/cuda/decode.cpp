@@ -45,7 +45,8 @@ int most_row_tiles(const rules::Problem& p) {
 std::optional<DecodeVariant> with_ring(DecodeVariant variant, int shared_bytes) {
   constexpr int kEnoughBytes = 150 * 1024;
   const bool invariant = variant.features.invariant;
-  const int most_stages = invariant || variant.team > 1 ? 4 : variant.clustered ? 2 : 3;
+  const int most_wide_stages = invariant || variant.team > 1 ? 4 : variant.clustered ? 2 : 3;
+  const int most_stages = variant.has_codes() ? most_wide_stages + 2 : most_wide_stages;
   for (int warps = invariant ? kInvariantWarps : 8; warps >= (invariant ? kInvariantWarps : variant.team); warps /= 2) {
     for (int stages = most_stages; stages >= (warps == 8 ? 2 : 1); --stages) {
       variant.warps = warps;
@@ -185,18 +186,19 @@ const char* decode_obstacle(const rules::Problem& p, const Target& target) {
   const auto aligned = [&](const rules::View& view, int channels) {
     return has_aligned_rows(view, channels, f.element);
   };
-  const auto aligned_pool = [&](rules::View view, char* data) {
-    view.data = data;
-    return aligned(view, 0);
+  const bool has_codes = f.stored != rules::Element::kNone;
+  const auto aligned_pools = [&](rules::View view, char* second, int channels) {
+    const rules::Element stored = has_codes ? f.stored : f.element;
+    const bool first_is = has_aligned_rows(view, channels, stored);
+    view.data = second;
+    return first_is && has_aligned_rows(view, 0, stored);
   };
-  if (f.stored != rules::Element::kNone || f.output != rules::Element::kNone)
-    return "it takes no 8-bit cache or output";
+  if (has_codes && f.element == rules::Element::kFloat32) return "an 8-bit cache needs 16-bit queries";
   if (!has_wide_slices(p)) {
     return "head sizes and RoPE's must be multiples of 8, and tables, biases and norms aligned to 16 bytes";
   }
-  if (!aligned(p.q, p.dim) || !aligned(p.k, p.dim) || !aligned(p.new_k, p.dim) || !aligned(p.v, p.v_dim) ||
-      !aligned(p.new_v, p.v_dim) || !aligned(p.out, p.v_dim) || !aligned_pool(p.k, p.cache.second_k) ||
-      !aligned_pool(p.v, p.cache.second_v)) {
+  if (!aligned(p.q, p.dim) || !aligned(p.new_k, p.dim) || !aligned(p.new_v, p.v_dim) || !has_aligned_output(p) ||
+      !aligned_pools(p.k, p.cache.second_k, p.dim) || !aligned_pools(p.v, p.cache.second_v, p.v_dim)) {
     return "rows must be contiguous and aligned to 16 bytes";
   }
   const bool rotates = f.rope != rules::RopeStyle::kNone;

@@ -188,6 +188,12 @@ const Problem kProblems[] = {
     {.name = "codes: odd head sizes", .storage = kLinearCache, .q_len = 512, .dim = 59, .v_dim = 21,
      .features = {e4m3_cache, e4m3_output}},
     {.name = "codes: 8 bits into NVFP4", .dim = 80, .features = {eight_bit, nvfp4_output}},
+    {.name = "codes: decode, E4M3 cache", .everywhere = true, .storage = kPagedCache, .batch = 64, .q_len = 1,
+     .features = {neox, e4m3_cache}},
+    {.name = "codes: decode, INT8, ring, shift", .storage = kLinearCache, .batch = 1, .q_len = 1,
+     .features = {neox, window, ring, shift, int8_cache, nvfp4_output}},
+    {.name = "codes: decode, latent", .storage = kPagedCache, .batch = 64, .q_len = 1, .heads = 32, .kv_heads = 1,
+     .dim = 576, .v_dim = 512, .page_size = 64, .features = {latent, e4m3_cache}},
 };
 // clang-format on
 

@@ -117,6 +117,12 @@ def rounding(dtype):
     return Case(f"round_{name_of(dtype)}", x, x.to(dtype).float(), {"grid": (512, 1, 1), "threads": 256})
 
 
+def fma_pairs(dtype):
+    x = torch.randint(-200, 200, (3, 512)).float()
+    x[:, :2] = torch.tensor([[torch.finfo(dtype).tiny / 8, math.nan], [256, 1], [0, 0]])
+    return Case(f"fma_{name_of(dtype)}", x.to(dtype), (x[0] * x[1] + x[2]).to(dtype), {"threads": 256})
+
+
 def round_positive():
     x = torch.cat([torch.tensor(SPECIAL), (torch.arange(506) - 100) * 2**-26])
     return Case("round_positive", x, x.relu().half(), {"threads": 256})
@@ -258,7 +264,7 @@ every_case = pytest.mark.parametrize(
     [
         *each(PORTABLE, identity, exchanges, meetings, atomics, copies, fragments),
         *each(PORTABLE, exact_arithmetic, bits, special_functions, inverse_root, rough_tanh, mma_rounds_towards_zero),
-        *each(PORTABLE, rounding, dtypes=HALVES),
+        *each(PORTABLE, rounding, fma_pairs, dtypes=HALVES),
         *each(PORTABLE, mma, dtypes=(*HALVES, torch.float32)),
         *each(PORTABLE, round_positive, round_int8, round_e4m3),
         *each(PORTABLE, mma_bytes, dtypes=(torch.int8, E4M3)),

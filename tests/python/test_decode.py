@@ -80,6 +80,41 @@ def test_teams_of_warps(backend, case, sms):
     assert_decodes(backend, case, sms)
 
 
+FP8 = "float8_e4m3fn"
+RING = replace(PAGED, window=(99, 0), sink_tokens=4, ring=(98, 7), position_shift=True)
+
+CODES = {
+    "E4M3, cut among CTAs": of_lengths(700, 1, 1500, 40, stored=FP8, output="e4m3", dim=128, v_dim=128),
+    "E4M3, float16, a cluster": of_lengths(300, tokens=3, stored=FP8, dtype="float16", dim=80, v_dim=48),
+    "INT8 into NVFP4, a cluster": of_lengths(300, stored="int8", output="nvfp4", v_dim=48, group=5),
+    "NVFP4 from the workspace": of_lengths(1500, 3, 0, 200, 9, output="nvfp4", group=3, cache="linear", append=False),
+    "INT8, float16, position shift": of_lengths(3, 103, 777, tokens=3, like=RING, stored="int8", dtype="float16"),
+    "E4M3, latent": of_lengths(1, 300, 45, like=LATENT, group=16, stored=FP8),
+}
+
+
+@on(GPU + EMULATED)
+@pytest.mark.parametrize("case", CODES.values(), ids=CODES)
+def test_narrow_caches_and_outputs(backend, case):
+    assert_decodes(backend, case, sms=16)
+
+
+@on(GPU + EMULATED)
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_code_is_read_exactly(backend, stored, dtype):
+    """Sequence i has one key, whose value is all codes i, as is the one channel of it that the query sees."""
+    codes = torch.arange(256, device=backend.device).byte()
+    sees = torch.eye(16, device=backend.device).repeat(16, 1).view(256, 1, 1, 16)
+    v = codes.view(256, 1, 1, 1).expand_as(sees).contiguous()
+    cache = foveal.KVCache((v * sees.byte()).view(stored), v.view(stored), torch.ones_like(codes).int())
+    assert foveal.explain(sees.to(dtype), None, None, cache).startswith("decode")
+    out, lse = foveal.cached_attention(sees.to(dtype), None, None, cache, scale=1, return_lse=True)
+    values = v.view(stored).float()
+    torch.testing.assert_close(out.float(), values, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(lse.flatten(), values[..., 0].flatten(), rtol=0, atol=0, equal_nan=True)
+
+
 @on(GPU + PORTABLE)
 def test_trees_of_up_to_64_tokens(backend):
     case = replace(TREE, rows="packed", bounds=True, q_lens=(64, 17, 1, 0, 50), kv_lens=(1100, 17, 40, 9, 131))
@@ -88,8 +123,7 @@ def test_trees_of_up_to_64_tokens(backend):
 
 @on(GPU + PORTABLE)
 def test_a_ring_with_just_enough_room(backend):
-    case = of_lengths(3, 90, 103, 777, 1000, tokens=3, window=(99, 0), sink_tokens=4, ring=(98, 7), position_shift=True)
-    assert_decodes(backend, case, sms=7)
+    assert_decodes(backend, of_lengths(3, 90, 103, 777, 1000, tokens=3, like=RING), sms=7)
 
 
 @on(GPU + EMULATED)

@@ -74,7 +74,8 @@ FOVEAL_INLINE void blank_sequences(const Column& column, Range sequences) {
   FOVEAL_NO_UNROLL
   for (int i = sequences.begin + ptx::cta(0) * kWarps + warp(); i < sequences.end; i += ptx::ctas(0) * kWarps) {
     const rules::Sequence s = column.sequence(i);
-    if (column.blanks(s)) blank_padding<kType>(column.p, s, heads, column.params.state, {ptx::lane(), 32});
+    if (column.blanks(s))
+      blank_padding<output_type(kFeatures)>(column.p, s, heads, column.params.state, {ptx::lane(), 32});
   }
 }
 
@@ -92,7 +93,7 @@ FOVEAL_KERNEL(foveal_decode, DecodeParams, kThreads, 1) {
   if (schedule.has_blank_rows() && column.leads()) blank_sequences(column, schedule.sequences());
   if (blanks_unowned_rows(column)) {
     const int cta = ptx::cta(1) * ptx::ctas(0) + ptx::cta(0), ctas = ptx::ctas(1) * ptx::ctas(0);
-    blank_unowned_rows<kType>(column.p, {cta * kThreads + ptx::thread(), ctas * kThreads});
+    blank_unowned_rows<output_type(kFeatures)>(column.p, {cta * kThreads + ptx::thread(), ctas * kThreads});
   }
 }
 

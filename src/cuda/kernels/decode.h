@@ -35,19 +35,32 @@ struct DecodeVariant {
   constexpr int step_keys() const { return kDecodeTileKeys * teams(); }
   constexpr int most_balanced_sequences() const { return 2 * threads(); }
 
+  constexpr bool has_codes() const { return features.stored != rules::Element::kNone; }
+  constexpr rules::Element stored() const { return has_codes() ? features.stored : features.element; }
+  constexpr bool shifts_keys() const { return features.shift && features.rope != rules::RopeStyle::kNone; }
+
   // Of a row in shared memory, and of one row's partial result.
-  constexpr int row_bytes(int channels) const { return round_up(channels * rules::bytes_of(features.element), 128); }
+  static constexpr int row_bytes(int channels, rules::Element element) {
+    return round_up(channels * rules::bytes_of(element), 128);
+  }
   constexpr int partial_bytes() const { return 4 * v_dim + 16; }
   constexpr int tile_bytes() const {
-    return kDecodeTileKeys * (row_bytes(dim) + (features.latent ? 0 : row_bytes(v_dim)));
+    return kDecodeTileKeys * (row_bytes(dim, stored()) + (features.latent ? 0 : row_bytes(v_dim, stored())));
   }
+
+  // Codes cannot be rotated in place, so each team has this much room for their 16-bit copy.
+  constexpr int spare_tiles() const {
+    return has_codes() && shifts_keys() ? ceil_div(kDecodeTileKeys * row_bytes(dim, features.element), tile_bytes())
+                                        : 0;
+  }
+  constexpr int tiles() const { return teams() * (stages + spare_tiles()) + new_tiles; }
 
   // The kernel checks that its layout fits.
   constexpr int shared_bytes() const {
-    const int tiles = (teams() * stages + new_tiles) * tile_bytes() + rows() * row_bytes(dim);
+    const int operands = tiles() * tile_bytes() + rows() * row_bytes(dim, features.element);
     const int partials = teams() * kDecodeTileRows + (clustered ? round_up(rows(), stripes) : 1);
     const int plan = stripes > 1 ? 0 : 8 * most_balanced_sequences();
-    return tiles + partials * partial_bytes() + plan + 256;
+    return operands + partials * partial_bytes() + plan + 256;
   }
 };
 

@@ -95,6 +95,14 @@ void round_trip(const Params& params) {
 FOVEAL_KERNEL(round_float16, Params, 256, 1) { round_trip<Element::kFloat16>(params); }
 FOVEAL_KERNEL(round_bfloat16, Params, 256, 1) { round_trip<Element::kBFloat16>(params); }
 
+template <Element kType>
+void multiply_add_pairs(const Params& params) {
+  const u32* x = params.input + ptx::thread();
+  params.output[ptx::thread()] = ptx::fma_pairs<kType>(x[0], x[256], x[512]);
+}
+FOVEAL_KERNEL(fma_float16, Params, 256, 1) { multiply_add_pairs<Element::kFloat16>(params); }
+FOVEAL_KERNEL(fma_bfloat16, Params, 256, 1) { multiply_add_pairs<Element::kBFloat16>(params); }
+
 FOVEAL_KERNEL(round_positive, Params, 256, 1) {
   const float2 x = params.inputs<float2>()[ptx::thread()];
   params.output[ptx::thread()] = ptx::pack_positive(x.x, x.y);

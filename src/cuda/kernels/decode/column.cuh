@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/decode/layout.cuh"
-#include "rules/address.h"
+#include "rules/quantize.h"
 #include "rules/visibility.h"
 
 namespace foveal::cuda::decoding {
@@ -46,14 +46,21 @@ struct Query {
 
 struct Column {
   const DecodeParams& params;
-  const rules::Problem p;
+  rules::Problem p;  // its scale includes k_scale
   int kv_head, first_row;
+  float k_scale = 1, v_scale = 1;  // of the codes
 
   FOVEAL_INLINE explicit Column(const DecodeParams& params)
       : params(params),
         p(specialised(params.problem)),
         kv_head(params.by_row_blocks.divide(ptx::cta(1))),
-        first_row((ptx::cta(1) - kv_head * params.row_blocks) * kRows) {}
+        first_row((ptx::cta(1) - kv_head * params.row_blocks) * kRows) {
+    if constexpr (kHasCodes) {
+      k_scale = rules::stored_scale(p, kv_head, rules::Half::kKey);
+      v_scale = rules::stored_scale(p, kv_head, rules::Half::kValue);
+      p.scale *= k_scale;
+    }
+  }
 
   // Of a KV head's columns, only this one writes to the cache, and blanks rows.
   bool leads() const { return first_row == 0; }

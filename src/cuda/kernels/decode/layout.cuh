@@ -10,6 +10,9 @@ namespace foveal::cuda::decoding {
 constexpr rules::Features kFeatures = kVariant.features;
 constexpr Element kType = kFeatures.element;
 constexpr int kElementBytes = rules::bytes_of(kType);
+constexpr Element kStored = kVariant.stored();
+constexpr bool kHasCodes = kVariant.has_codes(), kShiftsKeys = kVariant.shifts_keys();
+constexpr bool kMultipliesKeyCodes = kHasCodes && !kShiftsKeys;
 constexpr int kDim = kVariant.dim, kValueDim = kVariant.v_dim;
 constexpr int kWarps = kVariant.warps, kThreads = kVariant.threads(), kStages = kVariant.stages;
 constexpr int kTeam = kVariant.team, kTeams = kVariant.teams();
@@ -30,9 +33,10 @@ inline void sync_team() { kTeam > 1 ? ptx::sync_named(1 + team(), 32 * kTeam) : 
 
 // Rows of channels, stored as panels that are 128 bytes wide. An XOR spreads the same 16 bytes of 8 rows over all
 // banks.
-template <int kHeight, int kChannels>
+template <int kHeight, int kChannels, Element kElement>
 struct Matrix {
-  static constexpr int kPanels = kVariant.row_bytes(kChannels) / 128, kRowBytes = kChannels * kElementBytes;
+  static constexpr int kPanels = DecodeVariant::row_bytes(kChannels, kElement) / 128;
+  static constexpr int kChannelBytes = rules::bytes_of(kElement), kRowBytes = kChannels * kChannelBytes;
 
   alignas(128) char bytes[kPanels * kHeight * 128];
 
@@ -43,13 +47,14 @@ struct Matrix {
   static constexpr u32 moved(u32 address, u32 rows, u32 bytes) {
     return (address ^ (offset(rows, bytes) & 0x70)) + (offset(rows, bytes) & ~0x70);
   }
-  char* channel(u32 row, u32 channel) { return &bytes[0] + offset(row, channel * kElementBytes); }
+  char* channel(u32 row, u32 channel) { return &bytes[0] + offset(row, channel * kChannelBytes); }
   u32 address(int row, int byte) const { return ptx::shared_address(bytes) + offset(row, byte); }
 };
 
-using Queries = Matrix<kRows, kDim>;
-using Keys = Matrix<kTileKeys, kDim>;
-using Values = Matrix<kTileKeys, kValueDim>;
+using Queries = Matrix<kRows, kDim, kType>;
+using Keys = Matrix<kTileKeys, kDim, kStored>;
+using Values = Matrix<kTileKeys, kValueDim, kStored>;
+using WideKeys = Matrix<kTileKeys, kDim, kType>;  // the same as Keys, unless those are codes
 
 template <bool kLatent>
 struct TileOf {
@@ -96,7 +101,7 @@ union TeamSpace {
 };
 
 struct Shared {
-  Tile tiles[kTeams * kStages + kNewTiles];
+  Tile tiles[kVariant.tiles()];
   Queries q;
   TeamSpace of_team[kTeams];
   union {
@@ -106,6 +111,12 @@ struct Shared {
 
   Tile& stage(u32 step) { return tiles[team() * kStages + step % kStages]; }
   Tile& new_tile(u32 index) { return tiles[kTeams * kStages + (kNewTiles > 1 ? index : u32(kNewTiles - 1))]; }
+
+  // A tile's keys, if they are no codes, and else where their copy goes.
+  WideKeys& wide_keys(Tile& tile) {
+    const int spare = kTeams * kStages + kNewTiles + team() * kVariant.spare_tiles();
+    return reinterpret_cast<WideKeys&>(kVariant.spare_tiles() > 0 ? tiles[spare].k : tile.k);
+  }
 };
 static_assert(sizeof(Shared) <= kVariant.shared_bytes());
 

@@ -58,6 +58,8 @@ class NewTokens {
   static constexpr int kHeldRounds = kHasSpareRegisters ? min(kUsualRounds, kFeatures.norm ? 1 : 2) : 0;
   static constexpr int kRoundsInFlight = kTeam > 1 || kNewTiles > 1 ? 3 : 1;
 
+  using StoredSlice = Slice<kFeatures, kWidePairs, kStored>;
+
   struct Task {
     Part part;
     int row;  // of q in shared memory
@@ -125,15 +127,16 @@ class NewTokens {
     if (x.transform.bad_position && task.token < s.q_len) report(column_.params.state, rules::kBadPosition);
     const bool has_room = 8 * task.part.slice < (task.is_v() ? kValueDim : kPaddedDim);
     if (task.is_q()) {
-      if (has_room) put(shared.q, task.row, place, task.in_row() ? slice : RowSlice{});
+      if (has_room) put_query(shared.q, task.row, place, task.in_row() ? slice : RowSlice{});
       return false;
     }
+    const StoredSlice stored = as_stored(slice, task.is_v() ? column_.v_scale : column_.k_scale);
 
     // Like a stored key, a new one that is not live may hold anything. Values are laid out like Keys.
     const bool live = task.in_row() && rules::live_keys(kFeatures, p, s).contains(s.first_new_key() + task.token);
     Tile& tile = shared.new_tile(static_cast<u32>(task.token) / kTileKeys);
     Keys& matrix = task.is_v() ? reinterpret_cast<Keys&>(tile.v) : tile.k;
-    if (has_room) put(matrix, static_cast<u32>(task.token) % kTileKeys, place, live ? slice : RowSlice{});
+    if (has_room) put(matrix, static_cast<u32>(task.token) % kTileKeys, place, live ? stored : StoredSlice{});
 
     if (!task.in_row() || task.token >= s.q_len || !rules::is_stored(kFeatures, p, s, task.token)) return false;
     if (!rules::exists(kFeatures, p, x.slot)) {
@@ -141,14 +144,27 @@ class NewTokens {
       return true;
     }
     if (column_.leads()) {
-      slice.store(column_.stored_row(x.slot, task.half()), kElementBytes, place,
-                  RowTransform::channels_of(p, task.part));
+      stored.store(column_.stored_row(x.slot, task.half()), Keys::kChannelBytes, place,
+                   RowTransform::channels_of(p, task.part));
     }
     return false;
   }
 
-  template <class Layout>
-  static void put(Layout& matrix, int row, SlicePlace place, const RowSlice& slice) {
+  template <class Wide>
+  FOVEAL_INLINE static StoredSlice as_stored(const Wide& slice, float scale) {
+    if constexpr (kHasCodes) {
+      return slice.quantized(rules::exact_reciprocal<Math<kType>>(scale));
+    } else {
+      return slice;
+    }
+  }
+
+  static void put_query(Queries& q, int row, SlicePlace place, const RowSlice& slice) {
+    put_query_run(q, row, place.first, slice.first);
+    put_query_run(q, row, place.second, slice.second);
+  }
+
+  static void put(Keys& matrix, int row, SlicePlace place, const StoredSlice& slice) {
     slice.first.store(matrix.channel(row, place.first));
     slice.second.store(matrix.channel(row, place.second));
   }

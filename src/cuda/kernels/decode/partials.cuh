@@ -45,15 +45,46 @@ FOVEAL_INLINE Partial combine(const rules::Problem& p, PartAt part_at) {
   return total;
 }
 
-FOVEAL_INLINE void write_output(const Column& column, const rules::Sequence& s, int row, int quad, Partial total) {
+// The four lanes that have a block of NVFP4 agree on its scale, so then whole warps call write_output. These give the
+// end of a loop over the quads of some rows, and say whether a row in that loop exists.
+constexpr bool kWritesBlocks = kFeatures.output == Element::kNvfp4;
+inline int quads_of(int rows) { return kWritesBlocks ? round_up(rows * kQuads, 32) : rows * kQuads; }
+inline bool is_among(int row, int rows) { return !kWritesBlocks || row < rows; }
+
+FOVEAL_INLINE void write_block(const Column& column, const rules::Sequence& s, Query query, int quad,
+                               const float (&x)[4], bool exists) {
+  float largest = rules::larger_magnitude(rules::larger_magnitude(x[0], x[1]), rules::larger_magnitude(x[2], x[3]));
+  FOVEAL_UNROLL
+  for (int other = 1; other < 4; other *= 2)
+    largest = rules::larger_magnitude(largest, ptx::shuffle_xor(largest, other));
+  if (!exists) return;
+  const Nvfp4Scale scale = Nvfp4Scale::of(largest);
+  const int token = s.q_start + query.token;
+  const u32 codes = scale.pack(x[0], x[1]) | scale.pack(x[2], x[3]) << 8;
+  reinterpret_cast<u16*>(row_of(column.p.out, s.index, token, query.head))[quad] = static_cast<u16>(codes);
+  if (quad % 4 == 0) *rules::nvfp4_scale_address(column.p, s.index, token, query.head, 4 * quad) = scale.code;
+}
+
+FOVEAL_INLINE void write_output(const Column& column, const rules::Sequence& s, int row, int quad, Partial total,
+                                bool exists) {
   const rules::Problem& p = column.p;
-  const auto [token, head] = column.query(row);
+  const auto [token, head] = column.query(exists ? row : 0);
   const auto [factor, lse] = rules::finish_row<Math<kType>>(kFeatures, p, head, total.reference, total.sum);
   float x[4] = {total.values.x, total.values.y, total.values.z, total.values.w};
   FOVEAL_UNROLL
-  for (float& value : x) value = factor == 0 ? 0 : value * factor;
-  Channels<kType, 4>::pack(x).store(row_of(p.out, s.index, s.q_start + token, head) + 4 * kElementBytes * quad);
-  if (p.lse.data && quad == 0) *reinterpret_cast<float*>(row_of(p.lse, s.index, s.q_start + token, head)) = lse;
+  for (float& value : x) {
+    value = factor == 0 ? 0 : value * factor;
+    if constexpr (kHasCodes) value *= column.v_scale;
+    if constexpr (kFeatures.output != Element::kNone) value *= rules::output_scale(p);
+  }
+  if constexpr (kWritesBlocks) {
+    write_block(column, s, {token, head}, quad, x, exists);
+  } else {
+    using Quad = Channels<kWritesBlocks ? kType : output_type(kFeatures), 4>;
+    Quad::pack(x).store(row_of(p.out, s.index, s.q_start + token, head) + Quad::kBytes * quad);
+  }
+  if (exists && p.lse.data && quad == 0)
+    *reinterpret_cast<float*>(row_of(p.lse, s.index, s.q_start + token, head)) = lse;
 }
 
 // The CTAs of a cluster send each row to the inbox of the one that merges it. This needs no fence.
@@ -79,12 +110,13 @@ struct ClusterMerge {
 
   FOVEAL_INLINE static void merge(const Column& column, const Piece& piece, Inbox& inbox, int rows) {
     FOVEAL_NO_UNROLL
-    for (u32 i = ptx::thread(); i < static_cast<u32>(own_rows(rows) * kQuads); i += kThreads) {
-      const int own_row = i / kQuads, quad = i % kQuads;
+    for (u32 i = ptx::thread(); i < static_cast<u32>(quads_of(own_rows(rows))); i += kThreads) {
+      const bool exists = is_among(i / kQuads, own_rows(rows));
+      const int own_row = exists ? i / kQuads : 0, quad = i % kQuads;
       ptx::wait_for_inbox(inbox.barrier);
       const auto part_at = [&](int cta) { return Partial::of(inbox.rows[own_row][cta], quad); };
-      write_output(column, piece.sequence, own_row * kCluster + ptx::cta(0), quad,
-                   combine<kCluster>(column.p, part_at));
+      write_output(column, piece.sequence, own_row * kCluster + ptx::cta(0), quad, combine<kCluster>(column.p, part_at),
+                   exists);
     }
   }
 };
@@ -129,7 +161,7 @@ struct WorkspaceMerge {
           return member < members ? Partial::of(member ? others[2 * kRows * spacing * member] : own, quad) : Partial{};
         });
         if (kFanIn * spacing >= piece.ctas) {
-          if (row < rows) write_output(column, piece.sequence, row, quad, total);
+          if (kWritesBlocks || row < rows) write_output(column, piece.sequence, row, quad, total, is_among(row, rows));
         } else {
           ptx::sync_cta();  // the result replaces the first member, whose totals other threads read
           if (row < rows) total.store(own, quad);
@@ -150,18 +182,20 @@ FOVEAL_INLINE void finish(const Column& column, const Piece& piece, const WarpAt
     }
     attention.save(n, shared.of_team[team()].rows);
     ptx::sync_cta();
+    const int tile_rows = min(rows - kTileRows * n, kTileRows);
     FOVEAL_NO_UNROLL
-    for (int i = ptx::thread(); i < min(rows - kTileRows * n, kTileRows) * kQuads; i += kThreads) {
-      const int in_tile = static_cast<u32>(i) / kQuads, quad = static_cast<u32>(i) % kQuads;
+    for (int i = ptx::thread(); i < quads_of(tile_rows); i += kThreads) {
+      const bool exists = is_among(static_cast<u32>(i) / kQuads, tile_rows);
+      const int in_tile = exists ? static_cast<u32>(i) / kQuads : 0, quad = static_cast<u32>(i) % kQuads;
       const int row = kTileRows * n + in_tile;
       const Partial part =
           combine<kTeams>(column.p, [&](int t) { return Partial::of(shared.of_team[t].rows[in_tile], quad); });
       if constexpr (kCluster > 1) {
-        ClusterMerge::send(shared.inbox, row, quad, part);
+        if (exists) ClusterMerge::send(shared.inbox, row, quad, part);
       } else if (piece.ctas > 1) {
-        part.store(WorkspaceMerge::rows_of(column, piece, ptx::cta(0) - piece.first_cta)[row], quad);
+        if (exists) part.store(WorkspaceMerge::rows_of(column, piece, ptx::cta(0) - piece.first_cta)[row], quad);
       } else {
-        write_output(column, piece.sequence, row, quad, part);
+        write_output(column, piece.sequence, row, quad, part, exists);
       }
     }
   }

@@ -8,15 +8,19 @@
 // 1,400.
 //
 // float32 keeps that layout but uses plain FMAs, which are exact, and fast enough for its doubled bytes.
+//
+// The codes of an 8-bit cache are widened in the lane that loads them. So the channels of each block of 16 are
+// permuted: q's are stored in the order in which K's arrive, and the sums are saved from the order in which V's do.
 #pragma once
 
 #include "cuda/kernels/decode/layout.cuh"
+#include "cuda/kernels/decode/widen.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
 
 namespace foveal::cuda::decoding {
 
 constexpr int kKeyBlocks = ceil_div(kDim, 16 * kTeam), kValueBlocks = ceil_div(kValueDim, 16 * kTeam);  // of a warp
-constexpr int kBlockStride = 32 * kTeam;                                                                // in bytes
+constexpr int kBlockStride = 32 * kTeam, kCodeBlockStride = 16 * kTeam;                                 // in bytes
 
 using Scores = float[kRowTiles][4];
 using Sums = float[kRowTiles][kValueBlocks][4];
@@ -24,17 +28,73 @@ using Sums = float[kRowTiles][kValueBlocks][4];
 inline int lane_key(int i) { return ptx::lane() / 4 + 8 * (i / 2); }
 inline int lane_row(int i) { return 2 * (ptx::lane() % 4) + i % 2; }
 
-FOVEAL_INLINE void multiply_keys_on_tensor_cores(Scores& dots, const Keys& k, const Queries& q) {
+// Within its block, the channel of a lane's sum i.
+inline int lane_channel(int i) { return kHasCodes ? ptx::lane() / 4 * 2 + i / 2 : lane_key(i); }
+
+// Stores the four channels of q from a multiple of 4. A lane gets K's codes four at a time, and mma.sync expects its
+// two pairs 8 channels apart.
+FOVEAL_INLINE void put_query_run(Queries& q, int row, u32 channel, const RowSlice::Run& run) {
+  if constexpr (kMultipliesKeyCodes) {
+    const uint2 pairs = interleave(run.words[0], run.words[1]);
+    const u32 first = channel / 16 * 16 + channel % 16 / 2;
+    *reinterpret_cast<u32*>(q.channel(row, first)) = pairs.x;
+    *reinterpret_cast<u32*>(q.channel(row, first + 8)) = pairs.y;
+  } else {
+    run.store(q.channel(row, channel));
+  }
+}
+
+// The operands of two blocks, the second of which may lie in the padding of the rows.
+struct TwoBlocks {
+  uint4 first, second;
+};
+
+// The address from which a lane loads two blocks of codes, each as two matrices of 8 keys.
+template <class Codes>
+FOVEAL_INLINE u32 address_of_codes(const Codes& codes, int block) {
+  const u32 own = codes.address(ptx::lane() % 16, 16 * member() + ptx::lane() / 16 * kCodeBlockStride);
+  return Codes::moved(own, 0, kCodeBlockStride * block);
+}
+
+FOVEAL_INLINE TwoBlocks load_key_codes(const Keys& k, int block) {
+  const auto operand = [](u32 upper_keys, u32 lower_keys) {
+    const uint2 a = widen<kStored, kType>(upper_keys), b = widen<kStored, kType>(lower_keys);
+    return uint4{a.x, b.x, a.y, b.y};
+  };
+  const uint4 codes = ptx::load_matrices(address_of_codes(k, block));
+  return {operand(codes.x, codes.y), operand(codes.z, codes.w)};
+}
+
+// V's codes become float16 whatever q is, since that is cheapest, and so do the weights.
+constexpr Element kWeightType = kHasCodes ? Element::kFloat16 : kType;
+
+// A word has two channels of two keys.
+FOVEAL_INLINE TwoBlocks load_value_codes(const Values& v, int block) {
+  const auto operand = [](u32 upper_keys, u32 lower_keys) {
+    const uint2 a = widen<kStored, kWeightType>(upper_keys), b = widen<kStored, kWeightType>(lower_keys);
+    return uint4{a.x, a.y, b.x, b.y};
+  };
+  const uint4 codes = ptx::load_matrices_transposed(address_of_codes(v, block));
+  return {operand(codes.x, codes.y), operand(codes.z, codes.w)};
+}
+
+FOVEAL_INLINE TwoBlocks load_keys(Shared& shared, Tile& tile, int block) {
+  if constexpr (kMultipliesKeyCodes) return load_key_codes(tile.k, block);
+  const u32 own = shared.wide_keys(tile).address(ptx::lane() % 16, 32 * member() + ptx::lane() / 16 * 16);
+  const auto load = [&](int i) { return ptx::load_matrices(WideKeys::moved(own, 0, kBlockStride * i)); };
+  const uint4 first = load(block);
+  return {first, block + 1 < kKeyBlocks ? load(block + 1) : first};
+}
+
+FOVEAL_INLINE void multiply_keys_on_tensor_cores(Scores& dots, Shared& shared, Tile& tile) {
   constexpr int kChains = kRowTiles > 2 || kFeatures.invariant ? 1 : 2;  // two halve the latency, and round otherwise
   const int lane = ptx::lane(), own = 32 * member();
-  const u32 k_address = k.address(lane % 16, own + lane / 16 * 16);
-  const u32 q_address = q.address(lane % 8, own + lane / 8 * 16 + lane / 16 * (kBlockStride - 32));
+  const u32 q_address = shared.q.address(lane % 8, own + lane / 8 * 16 + lane / 16 * (kBlockStride - 32));
   Scores chains[kChains] = {};
   FOVEAL_UNROLL
   for (int i = 0; i < kKeyBlocks; i += 2) {
     const bool both = i + 1 < kKeyBlocks;
-    const uint4 first = ptx::load_matrices(Keys::moved(k_address, 0, kBlockStride * i));
-    const uint4 second = both ? ptx::load_matrices(Keys::moved(k_address, 0, kBlockStride * (i + 1))) : first;
+    const auto [first, second] = load_keys(shared, tile, i);
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {  // without `both`, half of this load lies past the rows and is not used
       const uint4 rows = ptx::load_matrices(Queries::moved(q_address, kTileRows * n, kBlockStride * i));
@@ -56,14 +116,22 @@ FOVEAL_INLINE void add_values_on_tensor_cores(Sums& sums, const Scores& weights,
   uint2 by_row[kRowTiles];
   FOVEAL_UNROLL
   for (int n = 0; n < kRowTiles; ++n) {
-    by_row[n] = {ptx::transpose(ptx::pack<kType>(weights[n][0], weights[n][1])),
-                 ptx::transpose(ptx::pack<kType>(weights[n][2], weights[n][3]))};
+    by_row[n] = {ptx::transpose(ptx::pack<kWeightType>(weights[n][0], weights[n][1])),
+                 ptx::transpose(ptx::pack<kWeightType>(weights[n][2], weights[n][3]))};
   }
-  FOVEAL_UNROLL
-  for (int block = 0; block < kValueBlocks; ++block) {
-    const uint4 channels = ptx::load_matrices_transposed(Values::moved(v_address, 0, kBlockStride * block));
+  const auto add = [&](int block, uint4 channels) {
     FOVEAL_UNROLL
-    for (int n = 0; n < kRowTiles; ++n) ptx::mma<kType>(sums[n][block], channels, by_row[n]);
+    for (int n = 0; n < kRowTiles; ++n) ptx::mma<kWeightType>(sums[n][block], channels, by_row[n]);
+  };
+  FOVEAL_UNROLL
+  for (int block = 0; block < kValueBlocks; block += kHasCodes ? 2 : 1) {
+    if constexpr (kHasCodes) {
+      const auto [first, second] = load_value_codes(v, block);
+      add(block, first);
+      if (block + 1 < kValueBlocks) add(block + 1, second);
+    } else {
+      add(block, ptx::load_matrices_transposed(Values::moved(v_address, 0, kBlockStride * block)));
+    }
   }
 }
 
@@ -122,10 +190,10 @@ FOVEAL_INLINE void add_up_team(Scores& dots, TeamSpace& space) {
 }
 
 // dots = k q^T
-FOVEAL_INLINE void multiply_keys(Scores& dots, const Keys& k, Shared& shared) {
+FOVEAL_INLINE void multiply_keys(Scores& dots, Shared& shared, Tile& tile) {
   static_assert(kType != Element::kFloat32 || kRowTiles * kTeam == 1);
-  kType == Element::kFloat32 ? multiply_keys_by_fma(dots, k, shared.q)
-                             : multiply_keys_on_tensor_cores(dots, k, shared.q);
+  kType == Element::kFloat32 ? multiply_keys_by_fma(dots, tile.k, shared.q)
+                             : multiply_keys_on_tensor_cores(dots, shared, tile);
   if constexpr (kTeam > 1) add_up_team(dots, shared.of_team[team()]);
 }
 

@@ -146,7 +146,8 @@ class Balanced {
  private:
   using Span = BalancedPlan::Span;
   static constexpr int kPerThread = kVariant.most_balanced_sequences() / kThreads;
-  static constexpr int kSwitchCost = 16 / kWarps;  // moving on to another sequence takes as long as 2 steps of 8 warps
+  // Moving on to another sequence takes as long as 2 steps of 8 warps, or 4 that have half the bytes.
+  static constexpr int kSwitchCost = (kHasCodes ? 32 : 16) / kWarps;
 
   static Span plus(Span a, Span b) { return {a.steps + b.steps, a.cost + b.cost}; }
 

@@ -32,9 +32,10 @@ class WarpAttention {
 
   // The tile holds `keys`, as far as they go. Unless it is `mixed`, the pattern hides none of them.
   FOVEAL_INLINE void attend(Shared& shared, Tile& tile, Range keys, bool mixed) {
-    if constexpr (kShiftsKeys) rotate_keys(column_, s_, tile.k, keys.begin);
+    if constexpr (kShiftsKeys && kHasCodes) widen_keys(shared.wide_keys(tile), tile.k);
+    if constexpr (kShiftsKeys) rotate_keys(column_, s_, shared.wide_keys(tile), keys.begin);
     Scores scores;
-    score(scores, shared, tile.k, keys, mixed);
+    score(scores, shared, tile, keys, mixed);
     if (ptx::any(overtakes_reference(scores))) raise_reference(scores);
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
@@ -70,7 +71,7 @@ class WarpAttention {
     float sum = 0;  // of this lane's weights
   };
 
-  FOVEAL_INLINE void score(Scores& scores, Shared& shared, const Keys& k, Range keys, bool mixed) const {
+  FOVEAL_INLINE void score(Scores& scores, Shared& shared, Tile& tile, Range keys, bool mixed) const {
     Scores biases;  // their loads overlap the product
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
@@ -85,7 +86,7 @@ class WarpAttention {
     }
     if (kFeatures.patterned() && mixed) rules_.hide(biases, keys.begin);
     if constexpr (kFeatures.biased()) rules_.add_bias(biases, keys.begin);
-    multiply_keys(scores, k, shared);
+    multiply_keys(scores, shared, tile);
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
       FOVEAL_UNROLL
@@ -136,9 +137,10 @@ class WarpAttention {
     for (int other = 4; other < 32; other *= 2) sum += ptx::shuffle_xor(sum, other);
     FOVEAL_UNROLL
     for (int half = 0; half < 2 * kValueBlocks; ++half) {
-      const int channel = 16 * (half / 2 * kTeam + member()) + half % 2 * 8;
-      if (channel < kValueDim)
-        reinterpret_cast<float*>(to.values)[channel + lane_key(0)] = sums_[n][half / 2][half % 2 * 2 + r];
+      const int first = 16 * (half / 2 * kTeam + member()), i = half % 2 * 2 + r;
+      if (first + half % 2 * 8 < kValueDim) {
+        reinterpret_cast<float*>(to.values)[first + lane_channel(i)] = sums_[n][half / 2][i];
+      }
     }
     if (lane_key(0) == 0 && member() == 0) to.totals = {rows_[n][r].reference, sum, 0, 0};
   }

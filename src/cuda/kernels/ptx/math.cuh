@@ -69,6 +69,17 @@ float2 unpack(u32 pair) {
   return x;
 }
 
+// a b + c in each half of a word. Subnormals count.
+template <Element kType>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  if constexpr (kType == Element::kFloat16) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
 // Four bytes, the first lowest, rounded to nearest and clamped to -128..127. A NaN gives zero.
 inline u32 pack_int8(float a, float b, float c, float d) {
   u32 four;

@@ -43,6 +43,13 @@ float2 unpack(u32 pair) {
   return {emulator::widen(kType, u16(pair)), emulator::widen(kType, u16(pair >> 16))};
 }
 
+// Rounds twice, which is the same wherever a float holds the result.
+template <Element kType>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const float2 x = unpack<kType>(a), y = unpack<kType>(b), z = unpack<kType>(c);
+  return pack<kType>(fma(x.x, y.x, z.x), fma(x.y, y.y, z.y));
+}
+
 [[gnu::const]] u32 pack_int8(float a, float b, float c, float d);
 [[gnu::pure]] bool converts_e4m3();
 u32 pack_e4m3(float a, float b, float c, float d);

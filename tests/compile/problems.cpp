@@ -112,7 +112,8 @@ void int8_cache(Call& c) {
 void e4m3_output(Call& c) { c.tensors.out.dtype = kFloat8E4M3; }
 void nvfp4_output(Call& c) {
   c.tensors.out = c.tensor(kFloat4E2M1x2, {c.p.batch, c.p.q_len, c.p.heads, c.p.v_dim / 2});
-  c.options.quantization.out_block_scales = c.tensor(kFloat8E4M3, {c.p.batch * c.p.q_len, c.p.heads * c.p.v_dim / 16});
+  const std::int64_t padded_rows = (c.p.batch * c.p.q_len + 127) / 128 * 128;
+  c.options.quantization.out_block_scales = c.tensor(kFloat8E4M3, {padded_rows, c.p.heads * c.p.v_dim / 16});
 }
 
 // ---- Problems ----

@@ -26,7 +26,7 @@ struct Plan {
 };
 
 Plan plan_call(const rules::Problem& problem, const Target& target);
-void run(const Plan& plan, const rules::Problem& problem, const Runtime& runtime);
+void run(const Plan& plan, const rules::Problem& given, const Runtime& runtime);
 std::string describe(const Plan& plan);
 
 }  // namespace foveal::cuda

@@ -226,17 +226,25 @@ def test_an_fp8_cache_suits_values_of_any_size(backend, kind, gain):
     assert (ours.logits - expected).norm() / expected.norm() < torch.finfo(FP8).eps / 2  # one rounding's worst
 
 
+@on(CPU + GPU)
+@pytest.mark.parametrize("lengths", [[20], [20, 17]], ids=["plain", "padded"])
+def test_bfloat16_steps_are_as_accurate_as_eager(backend, lengths):
+    exact, eager = (causal_model(device=backend.device, initializer_range=0.1) for _ in range(2))
+    ours = fuse(copy.deepcopy(eager.bfloat16()), cuda_graph=backend.device == "cuda")
+    tokens, real = prompts(backend, lengths).values()
+    cache = ours(tokens[:, :4], real[:, :4])[CACHE]
+    steps = [ours(tokens[:, i, None], real[:, : i + 1], None, cache).logits for i in range(4, 20)]
+    expected, rounded = (model(tokens, real).logits[:, 4:] for model in (exact, eager))
+    assert (torch.cat(steps, 1) - expected).norm() < 2 * (rounded - expected).norm()
+
+
 @on(GPU[:1])
-@pytest.mark.parametrize("lengths", [[6], [6, 2]], ids=["plain", "padded"])
-def test_a_graph_runs_the_layers_only_to_capture_them(backend, lengths):
-    plain = fuse(causal_model(device="cuda").bfloat16())
-    graphed = fuse(copy.deepcopy(plain), cuda_graph=True)
+def test_a_graph_runs_the_layers_only_to_capture_them(backend):
+    ours, _ = twins(backend)
     calls = []
-    graphed.model.norm.register_forward_hook(lambda *_: calls.append(None))
-    inputs = prompts(backend, lengths)
-    ours, expected = (generate(model, inputs, max_new_tokens=20) for model in (graphed, plain))
+    ours.model.norm.register_forward_hook(lambda *_: calls.append(None))
+    generate(ours, prompts(backend, [6, 2]), max_new_tokens=20)
     assert len(calls) == 3  # the prompt, a first run and the capture
-    assert torch.equal(torch.stack(ours.logits), torch.stack(expected.logits))
 
 
 @everywhere

@@ -31,17 +31,18 @@ int team_size(const rules::Problem& p) {
   return p.v_dim > 256 && p.features.element != rules::Element::kFloat32 ? 4 : 1;
 }
 
-// A thread holds a quarter of its warp's channels for each row tile. Masks, biases and scattered keys need registers
-// too.
+// A thread holds a quarter of its warp's channels for each row tile. Masks, biases, scattered keys and the codes of a
+// wide head need registers too.
 int most_row_tiles(const rules::Problem& p) {
   const rules::Features& f = p.features;
   if (f.element == rules::Element::kFloat32) return 1;  // without tensor cores, more rows share no work
-  const int sums = f.mask != rules::Element::kNone || f.biased() || is_scattered(p) ? 96 : 128;
+  const bool widens_many = f.stored != rules::Element::kNone && max(p.dim, p.v_dim) > 128;
+  const int sums = f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || widens_many ? 96 : 128;
   return clamp(sums / (4 * ceil_div(p.v_dim, 16 * team_size(p))), 1, 4);
 }
 
 // Gives a variant the best ring of tiles that fits. 8 warps of 2 stages beat 4 warps or 1 stage by 1-3%, and a deeper
-// ring gains nothing once 150 KB are in flight.
+// ring gains nothing once 150 KB are in flight. A tile of codes has half the bytes, so it takes more stages.
 std::optional<DecodeVariant> with_ring(DecodeVariant variant, int shared_bytes) {
   constexpr int kEnoughBytes = 150 * 1024;
   const bool invariant = variant.features.invariant;

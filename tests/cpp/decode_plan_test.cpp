@@ -20,7 +20,7 @@ alignas(16) char memory[32];  // planning reads no tensor
 
 struct Shape {
   int batch = 1, tokens = 1, keys = 4096, kv_heads = 8, group = 4, dim = 128, page_size = 16;
-  Element element = Element::kBFloat16;
+  Element element = Element::kBFloat16, stored = Element::kNone;
 };
 
 rules::View view(int tokens, int heads, int dim, Element element) {
@@ -36,7 +36,8 @@ Problem problem_of(const Shape& s) {
   p.dim = p.v_dim = p.rope_dim = s.dim;
   p.q = p.out = view(s.tokens, p.heads, s.dim, s.element);
   p.new_k = p.new_v = view(s.tokens, s.kv_heads, s.dim, s.element);
-  p.k = p.v = view(s.page_size, s.kv_heads, s.dim, s.element);
+  p.features.stored = s.stored;
+  p.k = p.v = view(s.page_size, s.kv_heads, s.dim, s.stored == Element::kNone ? s.element : s.stored);
   p.q_rows = p.max_q_len = s.tokens;
   p.kv_rows = p.max_kv_len = p.rope_positions = s.keys;
   p.cache_lengths = {reinterpret_cast<const int*>(memory), 1};
@@ -126,6 +127,30 @@ TEST(DecodePlan, EveryPlanFitsTheDeviceAndCoversTheCall) {
   }
 }
 
+TEST(DecodePlan, AnEightBitCacheKeepsAsManyBytesInFlight) {
+  const auto in_flight = [](const Shape& s, const Target& target) {
+    expect_a_sound_plan(s, target);
+    const DecodeVariant v = plan_of(s, target).variant;
+    return v.teams() * v.stages * v.tile_bytes();
+  };
+  for (const Target& target : {kHopper, kConsumer}) {
+    for (const int batch : {1, 64}) {
+      EXPECT_EQ(in_flight({.batch = batch, .stored = Element::kE4M3}, target), in_flight({.batch = batch}, target));
+    }
+  }
+}
+
+TEST(DecodePlan, ShiftedCodesHaveRoomToBeWidened) {
+  for (const int dim : {16, 128, 208, 512}) {
+    Problem p = problem_of({.dim = dim, .stored = Element::kInt8});
+    p.features.shift = true;
+    ASSERT_EQ(decode_obstacle(p, kConsumer), nullptr);
+    const DecodeVariant v = plan_for(p, kConsumer).variant;
+    EXPECT_GE(v.spare_tiles() * v.tile_bytes(), kDecodeTileKeys * dim * 2);
+    EXPECT_LE(v.shared_bytes(), kSmall.shared_bytes);
+  }
+}
+
 TEST(DecodePlan, NamesWhatItCannotTake) {
   const auto obstacle = [](const Problem& p) -> std::string {
     const char* text = decode_obstacle(p, kConsumer);
@@ -138,6 +163,8 @@ TEST(DecodePlan, NamesWhatItCannotTake) {
   EXPECT_TRUE(mentions(problem_of({.dim = 36}), "multiples of 8"));
   EXPECT_TRUE(mentions(problem_of({.dim = 576, .element = Element::kFloat32}), "shared memory"));
   EXPECT_TRUE(mentions(problem_of({.keys = 0}), "no keys"));
+  EXPECT_TRUE(mentions(problem_of({.dim = 72, .stored = Element::kInt8}), "aligned"));
+  EXPECT_TRUE(mentions(problem_of({.element = Element::kFloat32, .stored = Element::kE4M3}), "16-bit queries"));
   Problem shifted = problem_of({});
   shifted.new_v.data += 2;
   EXPECT_TRUE(mentions(shifted, "aligned"));

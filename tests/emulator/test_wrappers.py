@@ -264,7 +264,8 @@ every_case = pytest.mark.parametrize(
     [
         *each(PORTABLE, identity, exchanges, meetings, atomics, copies, fragments),
         *each(PORTABLE, exact_arithmetic, bits, special_functions, inverse_root, rough_tanh, mma_rounds_towards_zero),
-        *each(PORTABLE, rounding, fma_pairs, dtypes=HALVES),
+        *each(PORTABLE, rounding, dtypes=HALVES),
+        *each(PORTABLE, fma_pairs, dtypes=HALVES),
         *each(PORTABLE, mma, dtypes=(*HALVES, torch.float32)),
         *each(PORTABLE, round_positive, round_int8, round_e4m3),
         *each(PORTABLE, mma_bytes, dtypes=(torch.int8, E4M3)),

@@ -164,7 +164,7 @@ FOVEAL_KERNEL(mma_int8, Params, 32, 1) { warp_product<Element::kInt8>(params); }
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
 FOVEAL_KERNEL(round_float8_e4m3fn, Params, 256, 1) {
   const auto [a, b, c, d] = params.inputs<float4>()[ptx::thread()];
-  params.outputs<uint2>()[ptx::thread()] = ptx::widen_e4m3(ptx::pack_e4m3(a, b, c, d));
+  if (ptx::converts_e4m3()) params.outputs<uint2>()[ptx::thread()] = ptx::widen_e4m3(ptx::pack_e4m3(a, b, c, d));
 }
 
 FOVEAL_KERNEL(mma_float8_e4m3fn, Params, 32, 1) { warp_product<Element::kE4M3>(params); }

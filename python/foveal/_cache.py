@@ -84,3 +84,10 @@ class KVCache:
         result are NaN. The bits stay until `status.zero_()`. On the CPU a bad value raises ValueError instead.
         """
         return self._state[0, ...]
+
+
+class CacheOfOneCall(KVCache):
+    """For adapters, whose callers keep no KVCache. It allocates nothing, and faults go to `foveal.status`."""
+
+    def __post_init__(self) -> None:
+        self._state = None

@@ -16,6 +16,9 @@ from foveal._rope import Rope
 # Adds a value, which is not None, to the options under a name.
 _Adder: TypeAlias = Callable[[Options, str, Any, ModuleType], None]
 
+# The values of foveal::Causal.
+NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = range(3)
+
 _SCALES = ("qkv_scales.q", "qkv_scales.k", "qkv_scales.v", "out_scale", "cache.k_scale", "cache.v_scale")
 
 
@@ -30,7 +33,8 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: M
             options[name] = value
     if cache is not None:
         _ADDERS["cache"](options, "cache", cache, framework)
-        options["state"] = cache._state
+        if cache._state is not None:
+            options["state"] = cache._state
     for name in _SCALES:
         if name in options:
             options[name] = framework.as_scale(options[name], q)
@@ -62,9 +66,9 @@ def _choice(*names: str | None) -> _Adder:
 
 def _causal(options: Options, name: str, value: bool | str, framework: ModuleType) -> None:
     if not isinstance(value, str):
-        options[name] = 1 if value else 0
+        options[name] = BOTTOM_RIGHT if value else NOT_CAUSAL
     elif value in ("bottom_right", "top_left"):
-        options[name] = 1 if value == "bottom_right" else 2
+        options[name] = BOTTOM_RIGHT if value == "bottom_right" else TOP_LEFT
     else:
         raise ValueError(f"causal is {value!r}; use True, False, 'bottom_right' or 'top_left'")
 

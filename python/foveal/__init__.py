@@ -30,7 +30,8 @@ __all__ = [
 ]
 
 if _frameworks.HAS_TORCH:
+    from foveal._backend import cross_check
     from foveal._launch import status
     from foveal._sdpa import scaled_dot_product_attention
 
-    __all__ += ["scaled_dot_product_attention", "status"]
+    __all__ += ["cross_check", "scaled_dot_product_attention", "status"]

@@ -15,7 +15,7 @@ def new_state(like: Tensor) -> Tensor:
     return like.new_zeros(_core.STATE_BYTES // 4, dtype=torch.int32)
 
 
-def _is_capturing(device: int) -> bool:
+def is_capturing(device: int) -> bool:
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
@@ -26,13 +26,13 @@ def _stream_state(q: Tensor, device: int, stream: int, keep: bool) -> Tensor:
         with torch.inference_mode(False):  # it outlives the mode, and a caller may clear its status
             state = new_state(q)
         # Memory taken during a capture belongs to the graph, and is not zero before a replay.
-        if keep and not (q.is_cuda and _is_capturing(device)):
+        if keep and not (q.is_cuda and is_capturing(device)):
             _stream_states[device, stream] = state
     return state
 
 
 def status(device: torch.device | str = "cuda") -> Tensor:
-    """What `KVCache.status` is, for the calls with no cache that run on the device's current stream.
+    """What `KVCache.status` is, for the calls with no KVCache that run on the device's current stream.
 
     Fetch it before those calls if they are compiled, or captured in a graph on this stream.
     """
@@ -54,7 +54,7 @@ def _device_index(tensor: Tensor) -> int:
     return tensor.get_device() if tensor.is_cuda else -1
 
 
-def _to_host(arguments: Any, device: torch.device) -> Any:
+def to_host(arguments: Any, device: torch.device) -> Any:
     """Copies the tensors in `arguments` for the reference, which reads host memory. Views of one storage stay so."""
     storages: dict[int, torch.UntypedStorage] = {}
 
@@ -69,7 +69,7 @@ def _to_host(arguments: Any, device: torch.device) -> Any:
             raise ValueError(f"a tensor is on {value.device}, but the first is on {device}; move them to one device")
         storage = value.untyped_storage()
         if storage.data_ptr() not in storages:
-            storages[storage.data_ptr()] = storage.cpu()
+            storages[storage.data_ptr()] = storage.clone() if device.type == "cpu" else storage.cpu()
         view = torch.empty(0, dtype=value.dtype, device="cpu")
         return view.set_(storages[storage.data_ptr()], value.storage_offset(), value.shape, value.stride())
 
@@ -89,7 +89,9 @@ def attend(
     out, lse = _results.allocate(q, v, options, return_lse, out, lse)
     backend = _backend.chosen.get()
     device = _device_index(q)
-    if device < 0 and backend < _backend.CUDA_PORTABLE:
+    if (checker := _backend.checker.get()) and backend != _backend.REFERENCE:
+        checker.attend(q, k, v, out, lse, options, keep_state)
+    elif device < 0 and backend < _backend.CUDA_PORTABLE:
         _core.attend(q, k, v, out, lse, options, backend, 0, None)
     elif backend == _backend.REFERENCE:
         _attend_on_host(q, k, v, out, lse, options)
@@ -104,7 +106,7 @@ def attend(
 def _attend_on_host(
     q: Tensor, k: Tensor | None, v: Tensor | None, out: Tensor, lse: Tensor | None, options: Options
 ) -> None:
-    host_q, host_k, host_v, host_out, host_lse, host_options = _to_host((q, k, v, out, lse, options), q.device)
+    host_q, host_k, host_v, host_out, host_lse, host_options = to_host((q, k, v, out, lse, options), q.device)
     _core.attend(host_q, host_k, host_v, host_out, host_lse, host_options, _backend.REFERENCE, 0, None)
     _results.deliver(host_out, out)
     if lse is not None:
@@ -126,7 +128,7 @@ def explain(
     backend = _backend.chosen.get()
     arguments = (q, k, v, out, lse, options)
     if backend == _backend.REFERENCE and q.is_cuda:
-        arguments = _to_host(arguments, q.device)
+        arguments = to_host(arguments, q.device)
     return _core.explain(*arguments, backend)
 
 
@@ -136,8 +138,11 @@ def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tenso
     lse = first.new_empty(lse_shape(first), dtype=torch.float32) if lse is None else lse
     backend = _backend.chosen.get()
     if backend == _backend.REFERENCE and first.is_cuda:
-        host_outs, host_lses, host_out, host_lse = _to_host((outs, lses, out, lse), first.device)
+        host_outs, host_lses, host_out, host_lse = to_host((outs, lses, out, lse), first.device)
         _core.merge(host_outs, host_lses, host_out, host_lse, backend, 0)
         return out.copy_(host_out), lse.copy_(host_lse)
-    _core.merge(outs, lses, out, lse, backend, _current_stream(_device_index(first)))
+    if checker := _backend.checker.get():
+        checker.merge(outs, lses, out, lse)
+    else:
+        _core.merge(outs, lses, out, lse, backend, _current_stream(_device_index(first)))
     return out, lse

@@ -59,7 +59,10 @@ def attend(
     lse: Array | None,
 ) -> tuple[Array, Array | None]:
     out, lse = _results(q, v, options, return_lse, out, lse)
-    _core.attend(q, k, v, out, lse, options, _backend.chosen.get(), 0, None)
+    if checker := _backend.checker.get():
+        checker.attend(q, k, v, out, lse, options)
+    else:
+        _core.attend(q, k, v, out, lse, options, _backend.chosen.get(), 0, None)
     return out, lse
 
 
@@ -78,5 +81,8 @@ def explain(
 
 def merge(outs: list[Array], lses: list[Array], out: Array | None, lse: Array | None) -> tuple[Array, Array]:
     out, lse = _results(outs[0], outs[0], {}, True, out, lse)
-    _core.merge(outs, lses, out, lse, _backend.chosen.get(), 0)
+    if checker := _backend.checker.get():
+        checker.merge(outs, lses, out, lse)
+    else:
+        _core.merge(outs, lses, out, lse, _backend.chosen.get(), 0)
     return out, lse

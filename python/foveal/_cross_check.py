@@ -1,0 +1,188 @@
+"""Runs each call on the reference too, and raises where the two disagree. docs/debugging.md gives the limits."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal import _backend, _core, _launch
+from foveal._arguments import CACHE_POOLS, Array, Options, lse_shape, out_shape
+from foveal._results import FP8, NVFP4
+from foveal.check import formats
+
+_LEAST_TOLERANCE = 1e-4
+_EIGHT_BIT_TOLERANCE, _EIGHT_BIT_SCORE_ERROR = 0.2, 0.04
+_ROUNDED_INPUTS = frozenset(("qkv_bias.q", "qkv_bias.k", "qk_norm.q", "qk_norm.k", "rope.table", "logn"))
+
+
+class _DisagreementError(Exception):
+    pass
+
+
+class Checker:
+    """Takes over the calls of `_launch` and `_numpy`, once their results are allocated."""
+
+    def __init__(self, tolerance: float | None) -> None:
+        self._tolerance = tolerance
+        self._calls = 0
+
+    def attend(
+        self, q: Array, k: Array, v: Array, out: Array, lse: Array, options: Options, keep_state: bool = False
+    ) -> None:
+        arguments = _as_tensors([q, k, v, out, lse, options])
+        q, k, v, out, lse, options = arguments
+        name = "cached_attention" if "cache.k" in options else "attention"
+        with self._checking(name, {"q": q, "k": k, "v": v, **options, "out": out}, arguments):
+            host_q, host_k, host_v, host_options = _launch.to_host((q, k, v, options), q.device)
+            host_options.pop("out_block_scales", None)
+            out_scale = host_options.pop("out_scale", 1)
+            exact, exact_lse = _exact_results(out_shape(q, v, options), q)
+            _core.attend(host_q, host_k, host_v, exact, exact_lse, host_options, _backend.REFERENCE, 0, None)
+            _launch.attend(q, k, v, dict(options), False, out, lse, keep_state)
+
+            pools = [pool for pool in CACHE_POOLS if pool in options]
+            doubt = max((_compare_pool(pool, options[pool].cpu(), host_options[pool]) for pool in pools), default=0)
+            limits = self._limits(q.dtype, options, exact_lse, doubt)
+            exact *= out_scale
+            _compare_results(_decode(out, options, exact), lse, exact, exact_lse, limits)
+
+    def merge(self, outs: list[Array], lses: list[Array], out: Array, lse: Array) -> None:
+        outs, lses, out, lse = _as_tensors([outs, lses, out, lse])
+        with self._checking("merge", {"parts": len(outs), "outs[0]": outs[0], "out": out}, None):
+            exact, exact_lse = _exact_results(outs[0].shape, outs[0])
+            host_outs, host_lses = _launch.to_host((outs, lses), outs[0].device)
+            _core.merge(host_outs, host_lses, exact, exact_lse, _backend.REFERENCE, 0)
+            _launch.merge(outs, lses, out, lse)
+            _compare_results(out.cpu().double(), lse, exact, exact_lse, self._limits(out.dtype, {}, exact_lse, 0))
+
+    @contextmanager
+    def _checking(self, function: str, shown: Options, arguments: list[Any] | None) -> Iterator[None]:
+        out = shown["out"]
+        if getattr(out, "is_cuda", False) and _launch.is_capturing(out.get_device()):
+            raise RuntimeError("cross_check reads every result, which a CUDA graph cannot; capture outside of it")
+        self._calls += 1
+        token = _backend.checker.set(None)
+        try:
+            with torch.no_grad():
+                yield
+        except _DisagreementError as disagreement:
+            lines = [f"{name}: {_describe(x)}" for name, x in shown.items() if x is not None and name != "state"]
+            if arguments is not None:
+                q, k, v, out, lse, options = arguments
+                lines.append(_core.explain(q, k, v, out, lse, options, _backend.chosen.get()))
+            details = textwrap.indent("\n".join(lines), "  ")
+            raise AssertionError(
+                f"call {self._calls}, {function}, disagrees with the reference: {disagreement}\n{details}"
+            ) from None
+        finally:
+            _backend.checker.reset(token)
+
+    def _limits(self, dtype: torch.dtype, options: Options, lse: Tensor, doubt: float) -> Tensor:
+        """Of each row's relative error, laid out like the LSE."""
+        if self._tolerance is not None:
+            return torch.full_like(lse, self._tolerance)
+        epsilon = torch.finfo(dtype).eps
+        tolerance = max(4 * epsilon, _LEAST_TOLERANCE)
+        # A weight's relative error is the absolute error of its score, and the LSE tells how large the scores are.
+        score_error = 16 * torch.finfo(torch.float32).eps + doubt
+        if not _ROUNDED_INPUTS.isdisjoint(options):
+            score_error += epsilon / 2
+        if dtype == FP8 or options.get("precision"):
+            tolerance, score_error = _EIGHT_BIT_TOLERANCE, score_error + _EIGHT_BIT_SCORE_ERROR
+        sizes = lse.abs().nan_to_num(math.nan, math.nan)
+        sizes = sizes.fmax(sizes.nanmedian()).nan_to_num(0)  # one score may be small by luck
+        return tolerance + doubt + score_error * sizes
+
+
+def _as_tensors(value: Any) -> Any:
+    """An array that a call can write keeps its memory."""
+    if isinstance(value, dict):
+        return {name: _as_tensors(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_tensors(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value if value.flags.writeable and min(value.strides, default=0) >= 0 else value.copy())
+    return value
+
+
+def _exact_results(shape: tuple[int, ...], q: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = (torch.empty(each, dtype=torch.float64, device="cpu") for each in (shape, lse_shape(q)))
+    return out, lse
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return str(value)
+    text = f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)} on {value.device}"
+    if not value.is_contiguous():
+        text += f", strides {list(value.stride())}"
+    return f"{text} = {value.tolist()}" if value.dtype == torch.int32 and value.numel() <= 16 else text
+
+
+def _decode(out: Tensor, options: Options, exact: Tensor) -> Tensor:
+    """A code of 8 or 4 bits counts as the number, of all that round to it, that is nearest to the exact one."""
+    if out.dtype not in (FP8, NVFP4):
+        return out.cpu().double()
+    codes = out.view(torch.uint8).cpu()
+    if out.dtype == FP8:
+        return formats.nearest_to_e4m3(codes, exact)
+    blocks = math.prod(exact.shape[-2:]) // formats.NVFP4_BLOCK
+    places, _ = formats.swizzled(math.prod(exact.shape[:-2]), blocks)
+    block_scales = options["out_block_scales"].view(torch.uint8).cpu().flatten()[places]
+    values, scale_errors = formats.nearest_to_nvfp4(codes.contiguous(), block_scales, exact)
+    return (values + scale_errors.repeat_interleave(formats.NVFP4_BLOCK, -1)).view(exact.shape)
+
+
+def _compare_results(out: Tensor, lse: Tensor | None, exact: Tensor, exact_lse: Tensor, limits: Tensor) -> None:
+    # Where values cancel, a row is short but its error is not. So no row counts as shorter than a typical one.
+    lengths = exact.norm(dim=-1)
+    lengths = lengths.clamp(min=lengths.square().nan_to_num(math.nan, math.nan).nanmean().sqrt().nan_to_num(0))
+    errors = _differences(out, exact).norm(dim=-1) / lengths.nan_to_num(1, 1).clamp(min=1e-30)
+    _require_within("out", errors, limits.transpose(-1, -2), out, exact)
+    if lse is not None:
+        lse = lse.cpu().double()
+        _require_within("lse", _differences(lse, exact_lse).abs(), limits, lse, exact_lse)
+
+
+def _compare_pool(name: str, pool: Tensor, exact: Tensor) -> float:
+    """Returns the largest relative difference of a stored head, whose values may have been rounded the other way."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[pool.element_size()]
+    places = (pool.view(bits) != exact.view(bits)).any(-1).nonzero()
+    if len(places) == 0:
+        return 0
+    ours, theirs = (x.view(bits)[places.unbind(1)].view(x.dtype).double() for x in (pool, exact))
+    lengths = theirs.norm(dim=-1).nan_to_num(1, 1).clamp(min=1e-30)
+    errors = _differences(ours, theirs).norm(dim=-1) / lengths
+    if pool.dtype == torch.int8:
+        limits = math.sqrt(pool.shape[-1]) / lengths
+    else:
+        limits = torch.full_like(errors, max(torch.finfo(pool.dtype).eps, _LEAST_TOLERANCE))
+    _require_within(name, errors, limits, ours, theirs, places)
+    return float(errors.max())
+
+
+def _differences(ours: Tensor, exact: Tensor) -> Tensor:
+    agree = (ours == exact) | (ours.isnan() & exact.isnan())
+    return (ours - exact).nan_to_num(math.inf, math.inf, math.inf).masked_fill(agree, 0)
+
+
+def _require_within(
+    name: str, errors: Tensor, limits: Tensor, ours: Tensor, exact: Tensor, places: Tensor | None = None
+) -> None:
+    """`places` say where each of a list of errors lies in its tensor."""
+    wrong = (errors > limits).nonzero()
+    if len(wrong) == 0:
+        return
+    first = tuple(wrong[0].tolist())
+    place = list(first) if places is None else places[first].tolist()
+    worst = _differences(ours[first], exact[first]).abs().argmax()
+    got, expected = (float(x[first].flatten()[worst]) for x in (ours, exact))
+    raise _DisagreementError(
+        f"{name}{place} is off by {errors[first]:.2g}, and the limit is {limits[first]:.2g}. "
+        f"It has {got:.6g} in place of {expected:.6g}. Wrong rows: {len(wrong)}."
+    )

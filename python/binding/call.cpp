@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace foveal::python {
@@ -185,6 +186,14 @@ std::optional<KVCache> read_cache(Given& given, bool appends) {
                  .v_scale = given.input("cache.v_scale")};
 }
 
+// From [B, H, S, D]. It takes torch microseconds to make each such view.
+void put_tokens_first(Tensors& tensors) {
+  for (Tensor* tensor : {&tensors.q, &tensors.k, &tensors.v, &tensors.out}) {
+    std::swap(tensor->shape[1], tensor->shape[2]);
+    std::swap(tensor->strides[1], tensor->strides[2]);
+  }
+}
+
 }  // namespace
 
 Call read_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, const nb::dict& options,
@@ -198,6 +207,7 @@ Call read_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::han
             .options = read_options(given),
             .cache = read_cache(given, !k.is_none()),
             .state = given.tensor("state", true).data};
+  if (given.flag("heads_first")) put_tokens_first(call.tensors);
   given.check_all_read();
   return call;
 }

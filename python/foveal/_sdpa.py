@@ -5,7 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from foveal import _backend, _launch
+from foveal._arguments import Options
 from foveal._attention import attention
+from foveal._flatten import TOP_LEFT
+from foveal._torch import is_observed
 
 
 def scaled_dot_product_attention(
@@ -26,7 +30,7 @@ def scaled_dot_product_attention(
     """
     refuse_dropout("dropout_p", dropout_p)
     query, key, value = autocast(query, key, value)
-    if query.ndim == 4 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+    if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
         return _attend(query, key, value, attn_mask, is_causal, scale)
 
     rank = max(query.ndim, key.ndim, value.ndim)
@@ -57,8 +61,38 @@ def autocast(*operands: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands)
 
 
+def _is_usual(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    """Whether operands of these shapes are [B, H, S, D] already, with nothing to broadcast."""
+    if not len(q) == len(k) == len(v) == 4:
+        return False
+    return q[0] == k[0] == v[0] and k[1] == v[1] and (q[1] == k[1] or (enable_gqa and q[1] != 1))
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
-    # As in torch, a contiguous query gives a contiguous result, on which models call view().
+    """As in torch, a contiguous query gives a contiguous result, on which models call view()."""
+    if is_observed((q, k, v, mask, scale)) or q.is_meta or _backend.checker.get():
+        return _attend_on_views(q, k, v, mask, is_causal, scale)
+
+    # Five transposed views would cost more than all the rest of the call, so the binding swaps the axes.
+    (batch, heads, tokens, _), channels = q.shape, v.shape[3]
+    if q.is_contiguous():
+        out = q.new_empty(size=(batch, heads, tokens, channels))
+    else:
+        token = heads * channels
+        out = q.new_empty_strided((batch, heads, tokens, channels), (tokens * token, channels, token, 1))
+    options: Options = {"heads_first": True}
+    if mask is not None:
+        options["mask"] = mask
+    if is_causal:
+        options["causal"] = TOP_LEFT
+    if scale is not None:
+        options["scale"] = scale
+    return _launch.attend(q, k, v, options, False, out, None, keep_state=True)[0]
+
+
+def _attend_on_views(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
     target = q.new_empty((*q.shape[:-1], v.shape[-1])).transpose(1, 2) if q.is_contiguous() else None
     out: Tensor = attention(
         q.transpose(1, 2),

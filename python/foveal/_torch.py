@@ -22,6 +22,7 @@ __all__ = [
     "as_scale",
     "attend",
     "explain",
+    "is_observed",
     "merge",
     "move_beside",
     "new_accumulator",
@@ -63,7 +64,7 @@ def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dic
         options[name] = copies[name, q.device]
 
 
-def _is_observed(operands: Sequence[Any]) -> bool:
+def is_observed(operands: Sequence[Any]) -> bool:
     if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
@@ -107,7 +108,7 @@ def attend(
 ) -> tuple[Array, Tensor | None]:
     if out is not None or "out_dtype" in options:
         out = _results.take_target(out, options)
-    if _is_observed((q, k, v, *options.values())) or q.is_meta:
+    if is_observed((q, k, v, *options.values())) or q.is_meta:
         return _attend_by_op(q, k, v, options, return_lse, out, lse)
     out, lse = _launch.attend(q, k, v, options, return_lse, out, lse, keep_state=True)
     return (out, options["out_block_scales"]) if "out_block_scales" in options else out, lse
@@ -136,7 +137,7 @@ def _attend_by_op(
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    if not (_is_observed(outs + lses) or outs[0].is_meta):
+    if not (is_observed(outs + lses) or outs[0].is_meta):
         return _launch.merge(outs, lses, out, lse)
     first = outs[0]
     dtype = first.dtype if out is None else out.dtype

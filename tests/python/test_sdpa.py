@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import foveal
+from oracle import normal, operands
 
 
 def compare(q, k, v, **options):
@@ -58,3 +59,13 @@ def test_refusals():
         foveal.scaled_dot_product_attention(q, kv, kv)
     with pytest.raises(ValueError, match=r"key has shape \[8\]"):
         foveal.scaled_dot_product_attention(q, q[0, 0, 0], q)
+
+
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_an_eager_call_equals_one_through_the_op(backend, contiguous):
+    q, k, v = (x.transpose(1, 2) for x in operands(backend, 5, 7, batch=2, heads=4, v_dim=32))
+    q = q.contiguous() if contiguous else q
+    options = {"attn_mask": normal(backend, 4, 5, 7), "is_causal": True, "scale": 0.3, "enable_gqa": True}
+    out = foveal.scaled_dot_product_attention(q, k, v, **options)
+    expected = foveal.scaled_dot_product_attention(q.requires_grad_(), k, v, **options)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, check_stride=True)

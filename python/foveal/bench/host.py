@@ -1,0 +1,80 @@
+"""The host's time for one eager call on a GPU: Foveal's entry points against torch's SDPA."""
+
+import argparse
+import csv
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import foveal
+from foveal import flash_attn
+
+SUITE = "host"
+CALLS = 200  # in a burst. They fit in CUDA's queue of launches, so that the host never waits for the GPU.
+SHAPES = {"decode": (1, 128), "prefill": (128, 128)}  # queries and keys
+HEADS, DIM = 8, 64
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.rows != [SUITE] or args.compile or args.peers is not None or args.dtypes or args.backends != ["auto"]:
+        raise ValueError(f"suite {SUITE} runs alone, and races SDPA in bfloat16; pass only --rounds, --round-ms, --csv")
+    if not torch.cuda.is_available():
+        raise ValueError(f"suite {SUITE} needs a GPU, and torch finds none")
+
+    with args.csv.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["shape", "call", "host_us", "of_sdpa"])
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{'':<48}{'host us':>8}{'of sdpa':>9}")
+        for shape, lengths in SHAPES.items():
+            times = measure(calls_on(*lengths, "cuda"), "cuda", args.rounds, args.round_ms)
+            for name, microseconds in times.items():
+                ratio = microseconds / times["sdpa"]
+                writer.writerow([shape, name, microseconds, ratio])
+                print(f"{shape:<9}{name:<39}{microseconds:8.1f}{ratio:8.2f}x", flush=True)
+    print(f"\nWrote {args.csv}.")
+    return 0
+
+
+def calls_on(q_len: int, kv_len: int, device: str) -> dict[str, Callable[[], object]]:
+    """Each computes the same attention, from tensors in its own layout. The cached ones append too."""
+    q, k, v = (torch.randn(1, n, HEADS, DIM, device=device, dtype=torch.bfloat16) for n in (q_len, kv_len, kv_len))
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    new_k, new_v = k[:, -q_len:].clone(), v[:, -q_len:].clone()
+    lengths = q.new_full((1,), kv_len - q_len, dtype=torch.int32)
+    cache = foveal.KVCache(k, v, lengths)
+    return {
+        "sdpa": partial(torch.nn.functional.scaled_dot_product_attention, *heads_first),
+        "foveal.attention": partial(foveal.attention, q, k, v),
+        "foveal.cached_attention": partial(foveal.cached_attention, q, new_k, new_v, cache, causal=False),
+        "foveal.scaled_dot_product_attention": partial(foveal.scaled_dot_product_attention, *heads_first),
+        "flash_attn_func": partial(flash_attn.flash_attn_func, q, k, v),
+        "flash_attn_with_kvcache": partial(
+            flash_attn.flash_attn_with_kvcache, q, k, v, new_k, new_v, cache_seqlens=lengths
+        ),
+    }
+
+
+def measure(calls: dict[str, Callable[[], object]], device: str, rounds: int, round_ms: float) -> dict[str, float]:
+    """The median microseconds until a call returns, with the GPU's queue emptied before every burst of them."""
+
+    def burst(call: Callable[[], object]) -> float:
+        torch.get_device_module(device).synchronize()
+        begin = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        return 1e6 * (time.perf_counter() - begin) / CALLS
+
+    for call in calls.values():
+        call()
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in random.sample(list(calls.items()), len(calls)):
+            end = time.perf_counter() + round_ms / 1e3
+            times[name].append(burst(call))
+            while time.perf_counter() < end:
+                times[name].append(burst(call))
+    return {name: statistics.median(each) for name, each in times.items()}

@@ -157,6 +157,7 @@ bool has_wide_slices(const Problem& p) {
 }
 
 PreparePlan plan_prepare(const Problem& p, const Target& target, Range q_lens, bool stages) {
+  if (p.features.input != rules::Element::kNone) return {};  // the quantise pass skips tokens and checks depths itself
   PreparePlan plan{.q_lens = q_lens, .appends = p.new_k.data != nullptr, .stages = stages};
   if (stages && p.cache_lengths) {
     plan.staged_history = most_history(p);

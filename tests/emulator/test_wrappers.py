@@ -254,8 +254,11 @@ def inboxes():
 def each(file, *makers, dtypes=None):
     if dtypes is None:
         return [pytest.param(file, make, id=make.__name__) for make in makers]
-    (make,) = makers
-    return [pytest.param(file, partial(make, dtype), id=f"{make.__name__}-{name_of(dtype)}") for dtype in dtypes]
+    return [
+        pytest.param(file, partial(make, dtype), id=f"{make.__name__}-{name_of(dtype)}")
+        for make in makers
+        for dtype in dtypes
+    ]
 
 
 HALVES = (torch.float16, torch.bfloat16)

@@ -49,6 +49,15 @@ def test_offsets_of_k_and_ranges_of_v_cost_nothing(backend, precision):
     assert_is_near_the_reference(backend, make_call, precision)
 
 
+@on_hopper
+def test_e4m3_inputs_are_read_in_place_behind_sink_tokens(backend):
+    def make_call(make):
+        call = make.tokens(1, 400) | {"q": make.normal(1, 70, HEADS, 64)}
+        return {name: x.to(E4M3) for name, x in call.items()} | {"window": 100, "sink_tokens": 4}
+
+    assert_is_near_the_reference(backend, make_call, "fp8")
+
+
 @on(GPU[1:] + EMULATED[1:])
 @pytest.mark.parametrize("precision", LIMITS)
 def test_the_cpu_rounds_as_hopper_does(backend, precision):

@@ -20,13 +20,13 @@ class Steps16 {
     const Stage v = warp_.advance(task);
     warp_.take_turn();
     issue_dots(scores, warp_, task);
-    warp_.wait_for_values(v);
-    issue_values(v);
-    warp_.pass_turn();
-
     warp_.read_note(task);
     const BiasLines lines = warp_.bias_lines(task);
+    warp_.wait_for_values(v);
+    issue_values(v);
+
     ptx::wait_products<1>();
+    warp_.pass_turn();
     pin(scores);
     warp_.release_keys(task);
     const bool loses_hope = kVariant.hopeful() && (task.careful | rows_.softmax.far);

@@ -32,22 +32,19 @@ class Steps8 {
   // this overlap takes, so variants with them leave it to the other warpgroup.
   FOVEAL_INLINE void weigh_next_tile(Task& task) {
     Dots dots;
-    Codes codes;
     if constexpr (kVariant.overlap > 0) {
       const Stage v = warp_.advance(task);
       issue_dots(dots, warp_, task);
       warp_.wait_for_values(v);
-      issue_values(v);
       warp_.read_note(task);
+      const Shortcut shortcut = find_shortcut(task);
+      issue_values(v);
       ptx::wait_products<1>();
-      const float2 top = weigh(codes, dots, task);
-      pin(codes);
-
-      warp_.wait_for_values(v);  // without a loop here, ptxas lifts the next wait above the weights
-      ptx::wait_products<0>();
-      pin(product_);
-      warp_.release_values(v);
-      keep(codes, top);
+      weigh(dots, task, shortcut, [&] {
+        ptx::wait_products<0>();
+        pin(product_);
+        warp_.release_values(v);
+      });
     } else {
       warp_.wait_for_values(task.stage);
       issue_values(task.stage);
@@ -56,14 +53,14 @@ class Steps8 {
       warp_.advance(task);
       issue_dots(dots, warp_, task);
       warp_.read_note(task);
+      const Shortcut shortcut = find_shortcut(task);
       ptx::wait_products<0>();
-      keep(codes, weigh(codes, dots, task));
+      weigh(dots, task, shortcut, [] {});
     }
   }
 
   FOVEAL_INLINE void weigh_first_tile(const Task& task, Dots& dots) {
-    Codes codes;
-    keep(codes, weigh(codes, dots, task));
+    weigh(dots, task, find_shortcut(task), [] {});
   }
 
   // dots = Q K^T, plus kBias if they are integers.
@@ -101,8 +98,6 @@ class Steps8 {
   }
 
  private:
-  using Codes = u32[kKeys / 4];
-
   // One more product, of bytes of 255, makes every integer dot positive. Its bits are then already a float, the
   // subnormal dot * 2^-149, and no score needs a conversion.
   static constexpr bool kIntegers = kOperand == Element::kInt8;
@@ -126,22 +121,69 @@ class Steps8 {
     return {{{upper.x * key.x, upper.x * key.y}, {lower.x * key.x, lower.x * key.y}}, {upper.y, lower.y}};
   }
 
-  // Returns the maxima of the thread's rows.
-  FOVEAL_INLINE float2 weigh(Codes& codes, Dots& dots, const Task& task) {
+  // In a tile that no rule touches, one FMA takes the bits of a dot to its code.
+  struct Shortcut {
+    bool exists;
+    float slope[2][2], shift[2];  // the slope is in codes for each unit of those bits, read as a float
+  };
+
+  FOVEAL_INLINE float codes_per_score() const { return warp_.octaves() * kCodesPerOctave; }
+
+  // It needs no dot, so it runs while they are under way. Past 2^20 codes that FMA's rounding would show.
+  FOVEAL_INLINE Shortcut find_shortcut(const Task& task) const {
+    constexpr float kLargestDot = kIntegers ? kBias : 448.0F * 448 * kVariant.dim;
+    if (kFeatures.logits) return {};
     const Scales scales = read_scales(task);
-    pin(dots);
-    warp_.release_keys(task);
-    const float unit = warp_.octaves() * kCodesPerOctave;
-
-    if (!kFeatures.logits && !task.note.tile.mixed && !task.at_edge()) {
-      const float top[2] = {top_of(dots, scales, 0), top_of(dots, scales, 1)};
-      if (!ptx::any(largest_term(scales, top) * unit > kLargestTerm)) {
-        warp_.request_mask(task, task.note.next);
-        encode_dots(codes, dots, scales, top, unit);
-        return {top[0] + scales.shift[0], top[1] + scales.shift[1]};
-      }
+    Shortcut shortcut{.exists = false, .slope = {}, .shift = {scales.shift[0], scales.shift[1]}};
+    float steepest = 0;
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float slope = scales.slope[i / 2][i % 2] * codes_per_score();
+      steepest = ptx::fmax(steepest, slope);
+      shortcut.slope[i / 2][i % 2] = kIntegers ? slope * 0x1p75F * 0x1p74F : slope;
     }
+    shortcut.exists = !ptx::any(steepest > 0x1p20F * kCodeUnit / kLargestDot) & !task.note.tile.mixed & !task.at_edge();
+    return shortcut;
+  }
 
+  // `free_weights` waits until P V has read the weights of the tile before.
+  template <class FreeWeights>
+  FOVEAL_INLINE void weigh(Dots& dots, const Task& task, const Shortcut& shortcut, FreeWeights free_weights) {
+    u32 codes[kKeys / 4];
+    pin(dots);
+    weights_top_ = shortcut.exists ? encode_dots(codes, dots, task, shortcut) : encode_scores(codes, dots, task);
+    free_weights();
+    FOVEAL_UNROLL
+    for (int step = 0; step < kKeys / 32; ++step) weights_[step] = codes_as_operand(codes, step);
+    pin(weights_);
+  }
+
+  // Both return the maxima of the thread's rows.
+  FOVEAL_INLINE float2 encode_dots(u32 (&codes)[kKeys / 4], const Dots& dots, const Task& task,
+                                   const Shortcut& shortcut) const {
+    warp_.release_keys(task);
+    warp_.request_mask(task, task.note.next);
+    const auto unbiased = [&](int row, int half) {
+      return kIntegers ? shortcut.slope[row][half] * -ptx::as_float(kBias) : 0;
+    };
+    const auto top_of = [&](int row) {
+      const auto best = [&](int half) {
+        return ptx::fma(ptx::as_float(largest(dots, row, half)), shortcut.slope[row][half], unbiased(row, half));
+      };
+      return max_over_row(ptx::fmax(best(0), best(1)));
+    };
+    const float top[2] = {top_of(0), top_of(1)};
+    encode(codes, [&](int i) {
+      const int row = row_of(i), half = half_of(i);
+      return ptx::fma(ptx::as_float(dots[i]), shortcut.slope[row][half], (unbiased(row, half) + kTopCode) - top[row]);
+    });
+    const float scores_per_code = ptx::reciprocal(codes_per_score());
+    return {ptx::fma(top[0], scores_per_code, shortcut.shift[0]), ptx::fma(top[1], scores_per_code, shortcut.shift[1])};
+  }
+
+  FOVEAL_INLINE float2 encode_scores(u32 (&codes)[kKeys / 4], const Dots& dots, const Task& task) const {
+    const Scales scales = read_scales(task);
+    warp_.release_keys(task);
     Scores scores;
     FOVEAL_UNROLL
     for (int i = 0; i < kKeys / 2; ++i) {
@@ -150,7 +192,7 @@ class Steps8 {
     warp_.apply_rules(scores, task, warp_.bias_lines(task));
     warp_.hide_edges(scores, task);
     const float2 top = subtract_maxima(scores);
-    encode(codes, [&](int i) { return ptx::fma(scores[i], unit, kTopCode); });
+    encode(codes, [&](int i) { return ptx::fma(scores[i], codes_per_score(), kTopCode); });
     return top;
   }
 
@@ -168,38 +210,8 @@ class Steps8 {
     return best;
   }
 
-  // A row's maximum, less its shift.
-  FOVEAL_INLINE static float top_of(const Dots& dots, const Scales& scales, int row) {
-    const auto best = [&](int half) { return value_of(largest(dots, row, half)) * scales.slope[row][half]; };
-    return max_over_row(ptx::fmax(best(0), best(1)));
-  }
-
-  // Of those that encode_dots adds up, in scores. Past kLargestTerm codes their rounding would show.
-  static constexpr float kLargestTerm = 0x1p20F * kCodeUnit;
-  FOVEAL_INLINE static float largest_term(const Scales& scales, const float (&top)[2]) {
-    const auto steepest = [&](int row) { return ptx::fmax(scales.slope[row][0], scales.slope[row][1]); };
-    return ptx::fma(ptx::fmax(steepest(0), steepest(1)), kBias, ptx::fmax(ptx::abs(top[0]), ptx::abs(top[1])));
-  }
-
-  // One FMA takes the bits of a dot to its code.
-  FOVEAL_INLINE static void encode_dots(Codes& codes, const Dots& dots, const Scales& scales, const float (&top)[2],
-                                        float unit) {
-    encode(codes, [&](int i) {
-      const float slope = scales.slope[row_of(i)][half_of(i)] * unit;
-      const float offset = ptx::fma(slope, -kBias, ptx::fma(top[row_of(i)], -unit, kTopCode));
-      return ptx::fma(ptx::as_float(dots[i]), kIntegers ? slope * 0x1p75F * 0x1p74F : slope, offset);
-    });
-  }
-
-  FOVEAL_INLINE void keep(const Codes& codes, float2 top) {
-    FOVEAL_UNROLL
-    for (int step = 0; step < kKeys / 32; ++step) weights_[step] = codes_as_operand(codes, step);
-    pin(weights_);
-    weights_top_ = top;
-    follow_maxima(rows_.softmax, top, warp_.octaves()).apply_to(rows_.values);
-  }
-
   FOVEAL_INLINE void collect() {
+    follow_maxima(rows_.softmax, product_top_, warp_.octaves()).apply_to(rows_.values);
     const float factor[2] = {tile_factor(rows_.softmax, 0, product_top_.x, warp_.octaves()),
                              tile_factor(rows_.softmax, 1, product_top_.y, warp_.octaves())};
     FOVEAL_UNROLL

@@ -96,7 +96,12 @@ FOVEAL_INLINE void quantize_queries(const QuantizeParams& params, const KeyHead&
     const float whole_shift = over_lanes<1, 8>(shift[row], Sum{}) * given * keys.given_scale(Half::kKey);
     factor[row] = scaling.factor;
     auto* scales = reinterpret_cast<RowScales*>(to + kVariant.sizes().query_code_bytes());
-    if (place_in_team() == 0) scales[row_in_tile(row) % kQuantizedRows] = {scaling.scale * given, whole_shift};
+    const int token = tile * kQuantizedKeys + row_in_tile(row);
+    const bool bad_depth =
+        kFeatures.input != Element::kNone && token < s.q_len && rules::depth_of(kFeatures, p, s, token) < 0;
+    if (bad_depth) ptx::atomic_or(&params.state->faults, rules::kBadPosition);
+    const float scale = bad_depth ? ptx::as_float(0x7fc00000) : scaling.scale * given;
+    if (place_in_team() == 0) scales[row_in_tile(row) % kQuantizedRows] = {scale, whole_shift};
   }
   rows.sweep([&](int column, const auto& chunks) {
     FOVEAL_UNROLL

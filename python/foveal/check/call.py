@@ -12,7 +12,7 @@ import foveal
 from foveal.check import formats
 from foveal.check.case import Case
 from foveal.check.data import NORM_EPSILON
-from foveal.check.memory import duplicate
+from foveal.check.memory import duplicates
 from foveal.check.storage import Writes, slots
 
 _PLAIN_OPTIONS = "scale", "causal", "window", "softcap", "chunk", "sink_tokens", "batch_invariant", "precision"
@@ -29,7 +29,7 @@ class Call:
     writes: dict[str, Writes]  # by the name of the tensor
 
     def copy_to(self, device: str) -> "Call":
-        return replace(self, tensors={name: duplicate(x, device) for name, x in self.tensors.items()})
+        return replace(self, tensors=dict(zip(self.tensors, duplicates(self.tensors.values(), device), strict=True)))
 
     def in_float64(self) -> "Call":
         """Inputs and caches of 8 bits stay as they are."""

@@ -1,7 +1,7 @@
 """The values of a case, with every sequence padded to one length. Where they lie in memory is call.py's business."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -83,7 +83,8 @@ class Data:
     def to(self, device: str) -> "Data":
         if self.q.device == torch.device(device):
             return self
-        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        tensors = {field.name: x for field in fields(self) if isinstance(x := getattr(self, field.name), Tensor)}
+        moved: dict[str, Any] = {name: x.to(device, non_blocking=True) for name, x in tensors.items()}
         return replace(self, **moved)
 
     def part(self, sequences: slice, **changes: Any) -> "Data":

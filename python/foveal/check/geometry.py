@@ -11,7 +11,7 @@ class Geometry:
 
     def __init__(self, case: Case, device: torch.device | str = "cpu") -> None:
         def column(values: tuple[int, ...] | None) -> Tensor:
-            return torch.tensor(values or (0,) * case.batch, device=device)[:, None]
+            return torch.tensor(values or (0,) * case.batch).to(device, non_blocking=True)[:, None]
 
         self.case = case
         self.rows, self.keys = torch.arange(case.q_extent, device=device), torch.arange(case.kv_extent, device=device)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -34,11 +35,12 @@ def verify(case: Case, device: str = "cpu") -> str:
     data = generate(case)
     before = lay_out(data)
     try:
-        call = before.copy_to(device)
+        start = before.copy_to(device)
+        call = start.copy_to(device)
         plan = call.explain()
         call.run()
         after = call.copy_to("cpu")
-        faults = [*_repeat_faults(before, call, after), *_value_faults(data.to(device), before, after, plan)]
+        faults = [*_repeat_faults(start, call, device), *_value_faults(data.to(device), before, after, plan)]
         if case.batch_invariant:
             faults += _invariance_faults(data, after, device)
         faults += _memory_faults(before, after)
@@ -49,11 +51,11 @@ def verify(case: Case, device: str = "cpu") -> str:
     return plan
 
 
-def _reference_faults(data: Data, exact: plain.Plain, call: Call) -> Iterator[str]:
+def _reference_faults(data: Data, exact: plain.Plain, queries: tuple[Tensor, ...], call: Call) -> Iterator[str]:
     """The two definitions, which share no code, must agree."""
     if data.case.stored and data.case.transforms:  # in float64, an append rounds to 8 bits alone
         exact = plain.attend(replace(data, k=data.k.double()), torch.float64)
-    out, lse = (x[data.geometry.is_query].cpu() for x in (exact.out, exact.lse))
+    out, lse = (x[queries].cpu() for x in (exact.out, exact.lse))
     wide = call.in_float64()
     with foveal.use_backend("reference"):
         wide.run()
@@ -63,22 +65,33 @@ def _reference_faults(data: Data, exact: plain.Plain, call: Call) -> Iterator[st
             yield f"the reference backend and plain PyTorch, in float64, differ in {wrong} elements of {name}"
 
 
-def _repeat_faults(before: Call, call: Call, first: Call) -> Iterator[str]:
+def _repeat_faults(start: Call, call: Call, device: str) -> Iterator[str]:
     """The second run meets the counters that the first one left. An invariant call makes it from a CUDA graph."""
+    first = call.copy_to(device)
     for name in {"out", "lse", "block_scales", *call.writes} & call.tensors.keys():
-        memory_of(call.tensors[name]).copy_(memory_of(before.tensors[name]))
+        memory_of(call.tensors[name]).copy_(memory_of(start.tensors[name]))
     if call.case.batch_invariant and call.tensors["out"].is_cuda:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call.run()
+        graph = _captured(call)
         graph.replay()
     else:
         call.run()
-    for name, tensor in call.tensors.items():
-        if not torch.equal(memory_of(tensor).cpu(), memory_of(first.tensors[name])):
-            yield f"{name} has other bits after a second run"
+    differs = torch.stack([(memory_of(x) != memory_of(first.tensors[name])).any() for name, x in call.tensors.items()])
+    for name in compress(call.tensors, differs.tolist()):
+        yield f"{name} has other bits after a second run"
     if call.case.cache and (status := int(call.cache.status)):
         yield f"the cache's status is {status}"
+
+
+def _captured(call: Call) -> torch.cuda.CUDAGraph:
+    """Unlike torch.cuda.graph, it leaves the allocator's cache alone, which is slow to fill again."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            call.run()
+        finally:
+            graph.capture_end()
+    return graph
 
 
 def _invariance_faults(data: Data, together: Call, device: str) -> Iterator[str]:
@@ -91,8 +104,8 @@ def _invariance_faults(data: Data, together: Call, device: str) -> Iterator[str]
         alone = lay_out(part).copy_to(device)
         alone.run()
         start = sum(case.q_lens[:first])
-        for name, x in alone.results().items():
-            if not torch.equal(bits(x.cpu()), bits(together.results()[name][start : start + len(x)])):
+        for name, x in alone.copy_to("cpu").results().items():
+            if not torch.equal(bits(x), bits(together.results()[name][start : start + len(x)])):
                 pages = f", on pages of {page_size}" if case.cache == "paged" else ""
                 yield f"{name} of sequence {first} has other bits when it runs alone{pages}, by\n{alone.explain()}"
 
@@ -114,18 +127,18 @@ def _memory_faults(before: Call, after: Call) -> Iterator[str]:
 
 
 def _value_faults(data: Data, before: Call, after: Call, plan: str) -> Iterator[str]:
-    case, dtype, is_query = data.case, data.q.dtype, data.geometry.is_query
+    case, dtype, queries = data.case, data.q.dtype, data.geometry.is_query.nonzero(as_tuple=True)
     exact = plain.attend(data, torch.float64)
     eight_bit_products = any(line.startswith(("quantize:", "prefill's products:")) for line in plan.splitlines())
     limit = limits.row_limits(data, exact, eight_bit_products)
-    expected, expected_lse = exact.out[is_query], exact.lse[is_query]
+    expected, expected_lse = exact.out[queries], exact.lse[queries]
     if case.heads * int(data.geometry.band.sum()) * (case.dim + case.v_dim) <= REFERENCE_BUDGET:
-        yield from _reference_faults(data, exact, before)
+        yield from _reference_faults(data, exact, queries, before)
 
-    results = {name: x.to(expected.device) for name, x in after.results().items()}
+    results = {name: x.to(expected.device, non_blocking=True) for name, x in after.results().items()}
     sees_keys = (expected != 0).any(-1)
     underflow = sees_keys.double() * math.sqrt(case.v_dim) * limits.smallest_step(dtype)
-    errors, allowed = _row_errors(data, results, expected), limit.out[is_query] + underflow
+    errors, allowed = _row_errors(data, results, expected), limit.out[queries] + underflow
     yield from _row_faults("out", data, errors, allowed)
 
     is_large = int(sees_keys.sum()) >= FEWEST_ROWS
@@ -134,15 +147,15 @@ def _value_faults(data: Data, before: Call, after: Call, plan: str) -> Iterator[
             yield f"the error is {sigmas:.2f} times what the rounding of 8-bit products explains"
     elif is_large:
         size = float(expected.norm())
-        yardstick = float((plain.attend(data, dtype).out[is_query] - expected).norm())
-        slack = torch.finfo(dtype).eps * size + float((underflow + limit.doubt[is_query]).norm())
+        yardstick = float((plain.attend(data, dtype).out[queries] - expected).norm())
+        slack = torch.finfo(dtype).eps * size + float((underflow + limit.doubt[queries]).norm())
         if (error := float(errors.norm())) > 2 * yardstick + slack:
             yield f"the relative L2 error is {error / size:.2e}, and that of plain PyTorch {yardstick / size:.2e}"
 
     if case.lse:
         lse = results["lse"]
         errors = torch.where(lse == expected_lse, 0, (lse - expected_lse).abs())
-        yield from _row_faults("lse", data, errors, limit.lse[is_query].nan_to_num(posinf=0))
+        yield from _row_faults("lse", data, errors, limit.lse[queries].nan_to_num(posinf=0))
     yield from _blank_row_faults(after)
     if case.appends:
         yield from _append_faults(data, exact.inputs, after)
@@ -185,7 +198,8 @@ def _append_faults(data: Data, exact: plain.Inputs, after: Call) -> Iterator[str
     for name, writes in after.writes.items():
         half = name[0]
         pool = after.tensors[name]
-        stored = bits(pool)[writes.slots].view(pool.dtype).to(data.k.device).double()
-        least, most = (x[writes.tokens] for x in limits.stored_range(data, exact, half))
+        stored = bits(pool)[writes.slots].view(pool.dtype).double().to(data.k.device, non_blocking=True)
+        tokens = tuple(x.to(data.k.device, non_blocking=True) for x in writes.tokens)
+        least, most = (x[tokens] for x in limits.stored_range(data, exact, half))
         if wrong := int((~((least <= stored) & (stored <= most))).sum()):
             yield f"{wrong} of {stored.numel()} elements appended to the {half.upper()} cache are wrong"

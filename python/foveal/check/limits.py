@@ -97,7 +97,7 @@ def _logit_limits(data: Data, exact: Plain, rounded: Inputs) -> Tensor:
         dq2, dk2 = (exact.inputs.q - rounded.q).square(), (exact.inputs.k - rounded.k).square()
         noise += SIGMAS * scale * (dots(dq2, k2) + dots(q2, dk2)).sqrt()
     if case.softcap and data.q.element_size() == 2:
-        noise += 2**-11 * exact.logits.abs()  # a GPU's tanh instruction
+        noise += 2**-11 * exact.logits.abs()  # the documented error of a GPU's tanh instruction
     for bias in exact.biases:
         size = bias.double().abs()
         noise += torch.where(size < 1e30, EPS32 * size, 0)  # a larger one swallows the score in float64 as well

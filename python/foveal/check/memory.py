@@ -1,7 +1,7 @@
 """Strided tensors between guard bands. Every byte around and between their elements is 0xFF, which is NaN."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -25,10 +25,15 @@ def memory_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def duplicate(tensor: Tensor, device: str) -> Tensor:
-    """A copy with the same strides, gaps and guard bands."""
-    memory = memory_of(tensor).to(device, copy=True)
-    return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+def duplicates(tensors: Collection[Tensor], device: str) -> list[Tensor]:
+    """Copies with the same strides, gaps and guard bands. They travel together: each wait for a shared GPU is long."""
+    memories = [memory_of(x) for x in tensors]
+    if memories[0].device.type != torch.device(device).type:
+        memories = list(torch.cat(memories).to(device).split([len(memory) for memory in memories]))
+    return [
+        memory.clone().view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+        for x, memory in zip(tensors, memories, strict=True)
+    ]
 
 
 def bits(tensor: Tensor) -> Tensor:

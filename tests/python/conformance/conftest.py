@@ -14,9 +14,9 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def _share_the_cores():
-    """Workers that each spin a thread per core would mostly wait for one another."""
+    """Workers that each spin several threads would mostly wait for one another, most of all under a CPU quota."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(max(threads // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")), 1))
+    torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else threads)
     yield
     torch.set_num_threads(threads)
 

@@ -447,7 +447,7 @@ def alibi(d, _):
     return {
         "alibi": d.one_of("h", "bh"),
         "alibi_scaled": d.one_of(False, True),
-        "alibi_symmetric": d.one_of(False, True),
+        "alibi_symmetric": d.fixed(False, True),
     }
 
 
@@ -501,4 +501,8 @@ def variants(count: int, seed: int = 0) -> list[Variant]:
     varied = "dtype", "head_size", "band"
     prompt_axes = {name: replace(a, choices=a.choices[: None if name in varied else 1]) for name, a in AXES.items()}
     prompts = islice(pairwise(prompt_axes, [plainest], seed), count // 12 + 1)
-    return list(islice(chain(pairwise(AXES, [step, *prompts], seed), candidates(AXES, seed, mostly_off=True)), count))
+    # Where products or outputs have 8 bits, limits are too wide to count as a test of the other pairs.
+    fine = {"precision": (OFF,), "stored": (OFF, "e4m3_cache", "int8_cache"), "output": (OFF,)}
+    fine_axes = AXES | {name: replace(AXES[name], choices=choices) for name, choices in fine.items()}
+    every_pair = pairwise(AXES, list(pairwise(fine_axes, [step, *prompts], seed)), seed)
+    return list(islice(chain(every_pair, candidates(AXES, seed, mostly_off=True)), count))

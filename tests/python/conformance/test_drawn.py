@@ -21,10 +21,10 @@ class Scale:
 
 
 SCALES = {
-    "test_reference": Scale(variants=44, shapes=3, budget=4_000_000),
+    "test_reference": Scale(variants=60, shapes=2, budget=4_000_000),
     "test_cpu": Scale(variants=64, shapes=6, budget=30_000_000),
-    "test_emulated": Scale(variants=44, shapes=5, budget=30_000_000),
-    "test_gpu": Scale(variants=48, shapes=10, budget=500_000_000),
+    "test_emulated": Scale(variants=60, shapes=4, budget=30_000_000),
+    "test_gpu": Scale(variants=60, shapes=10, budget=500_000_000),
 }
 
 

@@ -68,7 +68,9 @@ class Data:
         case, mask = self.case, self.mask
         if mask is None or "q" in case.mask_axes:
             return torch.zeros_like(self.k[..., :1], dtype=torch.bool)
-        hidden = (mask == -math.inf if mask.is_floating_point() else ~mask).expand(case.batch, case.heads, 1, -1)
+        hidden: Tensor = (mask == -math.inf if mask.is_floating_point() else ~mask).expand(
+            case.batch, case.heads, 1, -1
+        )
         return hidden.unflatten(1, (-1, case.group)).all(2).permute(0, 3, 1, 2).expand_as(self.k[..., :1])
 
     def codes(self, name: str, x: Tensor) -> Tensor:

@@ -101,7 +101,10 @@ HEAD_SIZES = {
 @feature(*HEAD_SIZES)
 def head_size(d, choice):
     huge = choice == "awkward" and d.variant["kernel"] == "hopper_decode"
-    dim, v_dim = d.fixed(*(HUGE_HEAD_SIZES if huge else HEAD_SIZES[choice]))
+    sizes = HUGE_HEAD_SIZES if huge else HEAD_SIZES[choice]
+    if must_decode(d.variant) and d.variant["stored"] != OFF:  # half a row must be a multiple of 16 bytes, for `rope`
+        sizes = [(dim, v_dim) for dim, v_dim in sizes if dim % 32 == v_dim % 32 == 0]
+    dim, v_dim = d.fixed(*sizes)
     return {"dim": dim, "v_dim": v_dim}
 
 
@@ -303,7 +306,7 @@ def precision(d, choice):
 
 def stored_can(variant, choice):
     if choice != "e4m3_inputs":
-        return cached(variant)
+        return cached(variant) and not (must_decode(variant) and variant["dtype"] == "float32")
     transforms = {variant[axis] for axis in ("rope", "qkv_bias", "qk_norm", "logn")} != {OFF}
     return not (cached(variant) or transforms or decodes(variant))
 
@@ -459,7 +462,13 @@ def relative_bias(d, choice):
     return fields | {"buckets": d.one_of((32, 128), (16, 40), (64, 1000)), "bidirectional": d.one_of(False, True)}
 
 
-@feature(OFF, "invariant")
+def invariant_can(variant, _):
+    """Hopper's kernel gets an invariant call on an 8-bit cache only if its keys are copied anyway."""
+    is_copied = variant["ring"] != OFF or variant["beams"] != OFF
+    return variant["kernel"] != "hopper" or not variant["stored"].endswith("cache") or is_copied
+
+
+@feature(OFF, "invariant", needs=invariant_can)
 def invariant(d, _):
     return {"batch_invariant": True}
 

@@ -85,6 +85,33 @@ def key_appended_unrotated(attend, q, k, v, cache, **options):
     attend(q, k, v, cache)
 
 
+def out_scale_a_little_wrong(attend, *tensors, out_scale, **options):
+    attend(*tensors, out_scale=1.05 * out_scale, **options)
+
+
+def nibbles_swapped(attend, *tensors, out, **options):
+    attend(*tensors, out=out, **options)
+    pairs = out[0].view(torch.uint8)
+    pairs.copy_(pairs << 4 | pairs >> 4)
+
+
+def spare_block_scale_written(attend, *tensors, out, **options):
+    attend(*tensors, out=out, **options)
+    out[1].view(torch.uint8)[-1, -1] = 0
+
+
+def values_a_little_noisy(attend, q, k, v, **options):
+    attend(q, k, v * (1 + 0.08 * torch.randn(v.shape, generator=torch.Generator())).to(v.dtype), **options)
+
+
+def padding_counted_in_scales(attend, *tensors, mask, **options):
+    attend(*tensors, mask=mask.expand(40, -1).clone(), **options)
+
+
+def k_scale_a_little_wrong(attend, q, k, v, cache, **options):
+    attend(q, k, v, replace(cache, k_scale=1.02 * cache.k_scale), **options)
+
+
 @pytest.mark.parametrize(
     ("fault", "case", "message"),
     [
@@ -101,6 +128,13 @@ def key_appended_unrotated(attend, q, k, v, cache, **options):
         (tiny_rows_doubled, UNDER_A_SINK, "out is wrong"),
         (bits_follow_the_batch, replace(STEP, batch_invariant=True, lse=False), "other bits when it runs alone"),
         (key_appended_unrotated, STEP, "appended to the K cache"),
+        (k_scale_a_little_wrong, replace(STEP, stored="int8"), "(?s)lse is wrong.*appended to the K cache"),
+        (out_scale_a_little_wrong, replace(PROMPT, output="e4m3"), "out is wrong"),
+        (out_scale_a_little_wrong, replace(PROMPT, output="nvfp4"), "out is wrong"),
+        (nibbles_swapped, replace(PROMPT, output="nvfp4"), "out is wrong"),
+        (spare_block_scale_written, replace(PROMPT, output="nvfp4"), "in or around block_scales"),
+        (values_a_little_noisy, replace(PROMPT, precision="8bit"), "8-bit products explains"),
+        (padding_counted_in_scales, replace(PROMPT, precision="8bit", mask="bool", mask_axes="k"), "out is wrong"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

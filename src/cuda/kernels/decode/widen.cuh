@@ -9,14 +9,21 @@ using rules::Element;
 
 constexpr u32 in_both_halves(u32 half) { return half * 0x10001; }
 
-// The codes are the low bytes of the two halves. Seven bits go under the exponent of a number whose last place is 1,
-// and the sign bit, which counts -128, goes into the number that is then subtracted.
+// Each byte goes under the top byte of a number whose last place is 1, and that number is then subtracted. float16 has
+// room for a code plus 128. bfloat16 has seven bits, so the sign bit, which counts -128, joins what is subtracted.
 template <Element kTo>
-FOVEAL_INLINE u32 pair_of_int8(u32 codes) {
-  constexpr bool kHalf = kTo == Element::kFloat16;
-  constexpr u32 kAnchor = in_both_halves(kHalf ? 0x6400 : 0x4300), kOne = in_both_halves(kHalf ? 0x3c00 : 0x3f80);
-  const u32 negated = (codes & in_both_halves(0x80)) | kAnchor | in_both_halves(0x8000);
-  return ptx::fma_pairs<kTo>((codes & in_both_halves(0x7f)) | kAnchor, kOne, negated);
+FOVEAL_INLINE uint2 widen_int8(u32 four) {
+  const auto pair = [&](u32 selector) {
+    const auto under = [&](u32 top, u32 bytes) { return ptx::permute_bytes(top, bytes, selector); };
+    if constexpr (kTo == Element::kFloat16) {
+      constexpr u32 kOne = in_both_halves(0x3c00), kMinus1152 = in_both_halves(0xe480);
+      return ptx::fma_pairs<kTo>(under(0x64, four ^ 0x80808080), kOne, kMinus1152);
+    } else {
+      constexpr u32 kOne = in_both_halves(0x3f80);
+      return ptx::fma_pairs<kTo>(under(0x43, four & 0x7f7f7f7f), kOne, under(0xc3, four & 0x80808080));
+    }
+  };
+  return {pair(0x0604), pair(0x0705)};
 }
 
 // The codes are the high bytes. Moved down a bit, they are float16 numbers 256 times too small, subnormals included.
@@ -32,7 +39,7 @@ FOVEAL_INLINE u32 pair_of_e4m3(u32 codes) {
 template <Element kCode, Element kTo>
 FOVEAL_INLINE uint2 widen(u32 four) {
   if constexpr (kCode == Element::kInt8) {
-    return {pair_of_int8<kTo>(four), pair_of_int8<kTo>(four >> 8)};
+    return widen_int8<kTo>(four);
   } else if constexpr (kTo == Element::kFloat16) {
     if (ptx::converts_e4m3()) return ptx::widen_e4m3(ptx::permute_bytes(four, 0, 0x3120));
     return {pair_of_e4m3(four << 8), pair_of_e4m3(four)};

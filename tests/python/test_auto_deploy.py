@@ -65,7 +65,7 @@ def test_a_gap_between_sequences_is_a_fault(backend):
     arguments = arguments_of(backend, [5, 9, 1])
     arguments[3][0] = 4
     if backend.reports_faults:
-        status = foveal.status().zero_()
+        status = foveal.status(backend.device).zero_()
         cached_attention_with_cache(*arguments, None)
         assert status.item() == 1
         status.zero_()

@@ -195,7 +195,7 @@ def test_refusals_name_the_argument(backend):
 def test_a_bad_length_is_reported(backend):
     q, k, v = operands(backend, 1, 8)
     if backend.reports_faults:
-        status = foveal.status().zero_()
+        status = foveal.status(backend.device).zero_()
         assert flash_attn_with_kvcache(q, k, v, cache_seqlens=9).isnan().all()
         assert status.item() == 1
         status.zero_()

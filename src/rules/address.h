@@ -19,7 +19,7 @@ FOVEAL_INLINE int page_index(const PageTable& table, int place) {
 }
 
 // A sequence's slots are its *places*, which are below kv_rows.
-FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, int sequence, int kv_start, int place,
+FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, int sequence, int kv_start, int place,
                            Half half = Half::kKey) {
   if (!f.paged) return {sequence, kv_start + place};
   const PageTable& table = p.page_table;
@@ -31,14 +31,14 @@ FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, int sequence, int kv_st
 }
 
 // Left padding has no place in a ring: it counts as the first token.
-FOVEAL_INLINE int place_of(Features f, const Problem& p, const Sequence& s, int index) {
+FOVEAL_INLINE int place_of(const Features& f, const Problem& p, const Sequence& s, int index) {
   if (!f.cyclic) return index;
   const int position = max(index - s.keys.begin, 0), past_sinks = position - p.pattern.sink_tokens;
   return past_sinks < 0 ? position : p.cache.ring_start + int(u32(past_sinks) % u32(p.cache.ring_size));
 }
 
 // Where a key below s.keys.end is read. In a ring that the call wraps around, new tokens must be read from new_k.
-FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, const Sequence& s, int key, Half half = Half::kKey) {
+FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, const Sequence& s, int key, Half half = Half::kKey) {
   if (f.staged) return {s.index, s.kv_start + key};
   const int index = s.index_of(f, key), place = place_of(f, p, s, index);
   int holder = s.index;
@@ -54,48 +54,51 @@ FOVEAL_INLINE Slot slot_of(Features f, const Problem& p, const Sequence& s, int 
 }
 
 // A ring stores no padding, and no token that a later one of the same call overwrites.
-FOVEAL_INLINE bool is_stored(Features f, const Problem& p, const Sequence& s, int token) {
+FOVEAL_INLINE bool is_stored(const Features& f, const Problem& p, const Sequence& s, int token) {
   if (!f.cyclic) return true;
   const int position = s.first_new_index() + token - s.keys.begin;
   return position >= 0 && (position < p.pattern.sink_tokens || s.new_len - token <= p.cache.ring_size);
 }
 
 // Where a new token is written, if it is_stored.
-FOVEAL_INLINE Slot new_slot_of(Features f, const Problem& p, const Sequence& s, int token, Half half = Half::kKey) {
+FOVEAL_INLINE Slot new_slot_of(const Features& f, const Problem& p, const Sequence& s, int token,
+                               Half half = Half::kKey) {
   return slot_of(f, p, s.index, 0, place_of(f, p, s, s.first_new_index() + token), half);
 }
 
-FOVEAL_INLINE bool in_second_pool(Features f, Slot slot) { return f.two_pools && slot.page < 0; }
-FOVEAL_INLINE int page_in_pool(Features f, Slot slot) { return f.two_pools ? slot.page & 0x7fffffff : slot.page; }
+FOVEAL_INLINE bool in_second_pool(const Features& f, Slot slot) { return f.two_pools && slot.page < 0; }
+FOVEAL_INLINE int page_in_pool(const Features& f, Slot slot) {
+  return f.two_pools ? slot.page & 0x7fffffff : slot.page;
+}
 
-FOVEAL_INLINE bool exists(Features f, const Problem& p, Slot slot) {
+FOVEAL_INLINE bool exists(const Features& f, const Problem& p, Slot slot) {
   if (f.beams && slot.token == Slot::kNoBeam) return false;
   const int pages = in_second_pool(f, slot) ? p.cache.second_pages : p.page_table.pages;
   return !f.paged || u32(page_in_pool(f, slot)) < u32(pages);
 }
 
 // Why a slot does not exist.
-FOVEAL_INLINE int fault_of(Features f, Slot slot) {
+FOVEAL_INLINE int fault_of(const Features& f, Slot slot) {
   return f.beams && slot.token == Slot::kNoBeam ? kBadBeam : kBadPage;
 }
 
-FOVEAL_INLINE View pool_of(Features f, const Problem& p, Slot slot, Half half) {
+FOVEAL_INLINE View pool_of(const Features& f, const Problem& p, Slot slot, Half half) {
   View view = half == Half::kKey ? p.k : p.v;
   if (in_second_pool(f, slot)) view.data = half == Half::kKey ? p.cache.second_k : p.cache.second_v;
   return view;
 }
 
-FOVEAL_INLINE char* stored_row(Features f, const Problem& p, Slot slot, int kv_head, Half half) {
+FOVEAL_INLINE char* stored_row(const Features& f, const Problem& p, Slot slot, int kv_head, Half half) {
   return pool_of(f, p, slot, half).row(page_in_pool(f, slot), slot.token, kv_head);
 }
 
 // How many places, from this slot on, lie one token stride apart.
-FOVEAL_INLINE int run_from(Features f, const Problem& p, Slot slot) {
+FOVEAL_INLINE int run_from(const Features& f, const Problem& p, Slot slot) {
   return f.paged ? p.page_table.page_size - slot.token : kMaxTokens;
 }
 
 // The same for the keys from `key`, which lies in that slot.
-FOVEAL_INLINE int run_from(Features f, const Problem& p, const Sequence& s, int key, Slot slot) {
+FOVEAL_INLINE int run_from(const Features& f, const Problem& p, const Sequence& s, int key, Slot slot) {
   if (f.staged) return kMaxTokens;
   if (f.beams) return 1;
   const int run = run_from(f, p, slot);

@@ -18,7 +18,7 @@ struct Line {
 template <class Math>
 class RowBias {
  public:
-  FOVEAL_INLINE RowBias(Features f, const Problem& p, const Sequence& s, int head, int any_row)
+  FOVEAL_INLINE RowBias(const Features& f, const Problem& p, const Sequence& s, int head, int any_row)
       : f_(f), p_(p), s_(s), head_(head) {
     const int depth = max(depth_of(f, p, s, clamp(any_row, 0, s.q_len - 1)), 0);
     position_ = s.position_of(f, (p.top_left ? 0 : s.first_new_key()) + depth);

@@ -30,7 +30,7 @@ struct Scaling {
 // Whether a dense mask, which must be the same for every row, hides a key from every head of the group. Such a key and
 // its value may hold anything, and are taken as zeros.
 template <class Math>
-FOVEAL_INLINE bool is_padding(Features f, const Problem& p, const Sequence& s, int kv_head, int key) {
+FOVEAL_INLINE bool is_padding(const Features& f, const Problem& p, const Sequence& s, int kv_head, int key) {
   if (f.mask == Element::kNone) return false;
   int head = kv_head * p.group;
   for (const int end = head + (p.mask.head ? p.group : 1); head < end; ++head) {

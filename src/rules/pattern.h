@@ -38,7 +38,7 @@ FOVEAL_INLINE u32 word_of_fragments(const Problem& p, i64 row, int word) {
 }
 
 // A word of the caller's bit mask.
-FOVEAL_INLINE u32 word_of_bits(Features f, const Problem& p, int sequence, int head, int row, int word) {
+FOVEAL_INLINE u32 word_of_bits(const Features& f, const Problem& p, int sequence, int head, int row, int word) {
   if (f.bits == BitLayout::kRows) return word_of_row(p.pattern.bits, sequence, row, head, word);
   return word_of_fragments(p, clamp<i64>(first_bit_row(p, sequence) + row, 0, p.pattern.bit_rows - 1), word);
 }
@@ -47,7 +47,8 @@ FOVEAL_INLINE u32 word_of_bits(Features f, const Problem& p, int sequence, int h
 // answer means nothing.
 class Pattern {
  public:
-  FOVEAL_INLINE Pattern(Features f, const Problem& p, const Sequence& s, int head) : f_(f), p_(p), s_(s), head_(head) {}
+  FOVEAL_INLINE Pattern(const Features& f, const Problem& p, const Sequence& s, int head)
+      : f_(f), p_(p), s_(s), head_(head) {}
 
   // Bit i says whether the row sees first_key + i.
   FOVEAL_INLINE u32 shown_from(int any_row, int first_key) const {

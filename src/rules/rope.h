@@ -12,7 +12,7 @@ FOVEAL_INLINE int rope_position(const Sequence& s, int token) {
 
 // The row of the table that turns a pair of the token at `position` (see rules/inputs.h), which is that token of the
 // call. Negative if there is no such row: the pair then becomes NaN, and kBadPosition is reported.
-FOVEAL_INLINE int rope_row(Features f, const Problem& p, const Sequence& s, int position, int token, int pair) {
+FOVEAL_INLINE int rope_row(const Features& f, const Problem& p, const Sequence& s, int position, int token, int pair) {
   if (!f.own_positions || position < 0) return position;
   i64 row = position;
   if (p.rope.positions.data) {
@@ -28,7 +28,7 @@ FOVEAL_INLINE int rope_row(Features f, const Problem& p, const Sequence& s, int 
 FOVEAL_INLINE const float* rope_turns(const Problem& p, int position) {
   return p.rope_table + i64(position) * p.rope_dim;
 }
-FOVEAL_INLINE const float* rope_turns(Features f, const Problem& p, const Sequence& s, int row) {
+FOVEAL_INLINE const float* rope_turns(const Features& f, const Problem& p, const Sequence& s, int row) {
   return rope_turns(p, row) + (f.own_positions ? s.index * p.rope.table_stride : 0);
 }
 
@@ -37,7 +37,7 @@ struct ChannelPair {
 };
 
 // Counted from rope.first_channel. Channels outside the rope_dim from there on are in no pair, and pass unchanged.
-FOVEAL_INLINE ChannelPair rope_channels(Features f, const Problem& p, int pair) {
+FOVEAL_INLINE ChannelPair rope_channels(const Features& f, const Problem& p, int pair) {
   return f.rope == RopeStyle::kGptj ? ChannelPair{2 * pair, 2 * pair + 1} : ChannelPair{pair, pair + p.rope_dim / 2};
 }
 

@@ -12,21 +12,21 @@ constexpr float kNoScore = -3.4028234663852886e38F;
 
 // The two factors of a logit.
 template <class Math, class Value>
-FOVEAL_INLINE Value squashed(Features f, const Problem& p, Value dot) {
+FOVEAL_INLINE Value squashed(const Features& f, const Problem& p, Value dot) {
   return f.softcap ? Math::tanh(dot * (p.scale / p.softcap)) : dot;
 }
-FOVEAL_INLINE float gain(Features f, const Problem& p) { return f.softcap ? p.softcap : p.scale; }
+FOVEAL_INLINE float gain(const Features& f, const Problem& p) { return f.softcap ? p.softcap : p.scale; }
 
 // With features.logits, a kernel passes each q . k through this and then adds any float mask. Logits stay in natural
 // units, since a mask may hold the lowest float, which log2(e) would turn into -infinity.
 template <class Math, class Value>
-FOVEAL_INLINE Value logit(Features f, const Problem& p, Value dot) {
+FOVEAL_INLINE Value logit(const Features& f, const Problem& p, Value dot) {
   return squashed<Math>(f, p, dot) * gain(f, p);
 }
 
 // A kernel's softmax works on *scores*: logits with features.logits, and else q . k as it is.
-FOVEAL_INLINE float logits_per_score(Features f, const Problem& p) { return f.logits ? 1.0F : p.scale; }
-FOVEAL_INLINE float octaves_per_score(Features f, const Problem& p) { return logits_per_score(f, p) * kLog2E; }
+FOVEAL_INLINE float logits_per_score(const Features& f, const Problem& p) { return f.logits ? 1.0F : p.scale; }
+FOVEAL_INLINE float octaves_per_score(const Features& f, const Problem& p) { return logits_per_score(f, p) * kLog2E; }
 
 struct RowResult {
   float factor;  // turns the weighted sum of values into the output. If 0, the output is 0 whatever that sum is.
@@ -35,7 +35,7 @@ struct RowResult {
 
 // Ends a row whose weights, measured from the score `reference`, add up to `sum` over all its keys.
 template <class Math>
-FOVEAL_INLINE RowResult finish_row(Features f, const Problem& p, int head, float reference, float sum) {
+FOVEAL_INLINE RowResult finish_row(const Features& f, const Problem& p, int head, float reference, float sum) {
   const float sink = p.sinks.data ? *reinterpret_cast<const float*>(p.sinks.row(0, 0, head)) : -kInfinity;
   if (sum == 0) return {0, sink};
   const float base = reference * logits_per_score(f, p);

@@ -14,7 +14,7 @@ namespace foveal::rules {
 constexpr int kBadLength = 1, kBadPage = 2, kBadPosition = 4, kBadBeam = 8;
 
 // The index of the first token that a window and a chunk show to the query at `index`, sink tokens aside.
-FOVEAL_INLINE int left_edge(Features f, const Problem& p, int padding, int index) {
+FOVEAL_INLINE int left_edge(const Features& f, const Problem& p, int padding, int index) {
   const int edge = index - p.reach_left;
   if (!f.chunked) return edge;
   return max(edge, padding + quotient(max(index - padding, 0), p.pattern.chunk) * p.pattern.chunk);
@@ -38,10 +38,12 @@ struct Sequence {
   FOVEAL_INLINE int first_new_key() const { return keys.end - q_len; }
   FOVEAL_INLINE int first_new_index() const { return keys.end + skipped - new_len; }
 
-  FOVEAL_INLINE int index_of(Features f, int key) const {
+  FOVEAL_INLINE int index_of(const Features& f, int key) const {
     return f.sink_tokens && key >= sink_end ? key + skipped : key;
   }
-  FOVEAL_INLINE int position_of(Features f, int key) const { return (f.shift ? key : index_of(f, key)) - keys.begin; }
+  FOVEAL_INLINE int position_of(const Features& f, int key) const {
+    return (f.shift ? key : index_of(f, key)) - keys.begin;
+  }
 };
 
 // The tokens between two offsets, cut to the tensor.
@@ -71,7 +73,7 @@ FOVEAL_INLINE void read_queries(const Problem& p, Sequence& s) {
   if (u32(s.q_len) > u32(p.max_q_len)) s.fault |= kBadLength;
 }
 
-FOVEAL_INLINE void read_keys(Features f, const Problem& p, Sequence& s) {
+FOVEAL_INLINE void read_keys(const Features& f, const Problem& p, Sequence& s) {
   s.new_start = s.q_start;
   s.new_len = s.q_len;
   if (p.cache_lengths) {
@@ -100,12 +102,12 @@ FOVEAL_INLINE void read_keys(Features f, const Problem& p, Sequence& s) {
 }
 
 // The index of the first token that any query sees, sink tokens aside.
-FOVEAL_INLINE int first_seen_index(Features f, const Problem& p, const Sequence& s) {
+FOVEAL_INLINE int first_seen_index(const Features& f, const Problem& p, const Sequence& s) {
   const int first_query = p.top_left ? 0 : s.first_new_key() + s.skipped;
   return f.left_bound ? max(s.keys.begin, left_edge(f, p, s.keys.begin, first_query)) : s.keys.begin;
 }
 
-FOVEAL_INLINE void skip_unseen_tokens(Features f, const Problem& p, Sequence& s) {
+FOVEAL_INLINE void skip_unseen_tokens(const Features& f, const Problem& p, Sequence& s) {
   s.sink_end = s.keys.begin + p.pattern.sink_tokens;
   s.skipped = max(first_seen_index(f, p, s) - s.sink_end, 0);
   s.keys.end -= s.skipped;
@@ -113,7 +115,7 @@ FOVEAL_INLINE void skip_unseen_tokens(Features f, const Problem& p, Sequence& s)
 }
 
 // Whether the ring has overwritten a stored token that a query sees.
-FOVEAL_INLINE bool has_lost_tokens(Features f, const Problem& p, const Sequence& s) {
+FOVEAL_INLINE bool has_lost_tokens(const Features& f, const Problem& p, const Sequence& s) {
   const int stored_end = p.new_k.data ? s.first_new_index() : s.keys.end + s.skipped;
   const int first_seen = max(first_seen_index(f, p, s), s.keys.begin + p.pattern.sink_tokens);
   return s.q_len > 0 && stored_end - first_seen > p.cache.ring_size;
@@ -121,7 +123,7 @@ FOVEAL_INLINE bool has_lost_tokens(Features f, const Problem& p, const Sequence&
 
 // Whether the tables that are indexed by position are long enough. Positions that a caller gives are checked one by
 // one.
-FOVEAL_INLINE bool fits_tables(Features f, const Problem& p, const Sequence& s) {
+FOVEAL_INLINE bool fits_tables(const Features& f, const Problem& p, const Sequence& s) {
   const int keys = s.keys.size() + (f.shift ? 0 : s.skipped);
   const int aligned_queries = p.top_left ? s.q_len - s.keys.begin : keys;
   const int queries = p.cache_lengths ? keys : aligned_queries;
@@ -142,7 +144,7 @@ FOVEAL_INLINE int first_staged_token(const Problem& p, const Sequence& s) {
 }
 
 // Without features.ragged no fault can arise: the host has refused the call.
-FOVEAL_INLINE Sequence sequence_of(Features f, const Problem& p, int index) {
+FOVEAL_INLINE Sequence sequence_of(const Features& f, const Problem& p, int index) {
   Sequence s{.index = index,
              .q_start = 0,
              .q_len = p.q_rows,
@@ -175,7 +177,7 @@ FOVEAL_INLINE Range owned_packed_rows(const Problem& p) {
 }
 
 // How far a query stands from the first. In a tree that is its depth, and -1 if the tree cannot be that deep.
-FOVEAL_INLINE int depth_of(Features f, const Problem& p, const Sequence& s, int row) {
+FOVEAL_INLINE int depth_of(const Features& f, const Problem& p, const Sequence& s, int row) {
   if (!f.tree || !p.pattern.depths.data) return row;
   const int depth = p.pattern.depths.at(s.index, s.q_start + row);
   return u32(depth) < u32(s.q_len) ? depth : -1;

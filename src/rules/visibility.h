@@ -16,7 +16,7 @@ struct Band {
   }
 
   // Neither end of this range falls as the row grows. It may be empty.
-  FOVEAL_INLINE Range seen_by(Features f, const Problem& p, int row) const {
+  FOVEAL_INLINE Range seen_by(const Features& f, const Problem& p, int row) const {
     const int own = diagonal + row, reach = own + p.reach_right + 1;
     // Sink tokens and trees leave the rows' own left edges to the pattern.
     const int edge = left_edge(f, p, padding, f.tree ? diagonal : own);
@@ -25,19 +25,19 @@ struct Band {
   }
 
   // Tiles outside this range can be skipped.
-  FOVEAL_INLINE Range seen_by_any(Features f, const Problem& p, Range rows) const {
+  FOVEAL_INLINE Range seen_by_any(const Features& f, const Problem& p, Range rows) const {
     return {seen_by(f, p, rows.begin).begin, seen_by(f, p, rows.end - 1).end};
   }
 
   // Tiles inside this range need no test per score.
-  FOVEAL_INLINE Range seen_by_all(Features f, const Problem& p, Range rows) const {
+  FOVEAL_INLINE Range seen_by_all(const Features& f, const Problem& p, Range rows) const {
     return {seen_by(f, p, rows.end - 1).begin, seen_by(f, p, rows.begin).end};
   }
 };
 
 // The keys that a call may use. Every other slot may hold NaN and every other page id may be stale, as when a server
 // has freed the pages behind a window.
-FOVEAL_INLINE Range live_keys(Features f, const Problem& p, const Sequence& s) {
+FOVEAL_INLINE Range live_keys(const Features& f, const Problem& p, const Sequence& s) {
   return Band::of(p, s).seen_by_any(f, p, {0, s.q_len});
 }
 

@@ -14,7 +14,7 @@ struct Crew {
 };
 
 // The kType of the functions below.
-FOVEAL_INLINE constexpr Element output_type(rules::Features f) {
+FOVEAL_INLINE constexpr Element output_type(const rules::Features& f) {
   return f.output == Element::kNone ? f.element : f.output;
 }
 

@@ -6,10 +6,10 @@
 namespace foveal::cuda {
 
 // Whether a prefill kernel must find out what masks do to each tile inside the band.
-constexpr bool has_masks(rules::Features f) { return f.mask != rules::Element::kNone || f.patterned(); }
+constexpr bool has_masks(const rules::Features& f) { return f.mask != rules::Element::kNone || f.patterned(); }
 
 // Whether a summary tells it. Sink tokens move the keys off the summary's tiles, and a ring has lost most of its keys.
-constexpr bool has_summary(rules::Features f) {
+constexpr bool has_summary(const rules::Features& f) {
   return (f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone) && !f.sink_tokens && !f.cyclic;
 }
 

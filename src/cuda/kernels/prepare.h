@@ -37,7 +37,7 @@ struct TokenRows {
   rules::Indices offsets;
   int rows;
 
-  FOVEAL_INLINE static TokenRows of(rules::Features f, const rules::Problem& p, Operand operand) {
+  FOVEAL_INLINE static TokenRows of(const rules::Features& f, const rules::Problem& p, Operand operand) {
     if (operand == kQueries || (p.cache_lengths && !f.own_new_len)) return {p.q_offsets, p.q_rows};
     return {p.kv_offsets, p.cache_lengths ? p.cache.new_rows : p.kv_rows};
   }

@@ -88,7 +88,7 @@ struct Quantized {
     return i64{kBlocksPerSlot} * query_slots.first(s.index);
   }
   // Where the tile of key 0 would be, if it were live.
-  FOVEAL_INLINE i64 first_tile(rules::Features f, const rules::Problem& p, const rules::Sequence& s) const {
+  FOVEAL_INLINE i64 first_tile(const rules::Features& f, const rules::Problem& p, const rules::Sequence& s) const {
     return key_slots.first(s.index) - quotient(rules::live_keys(f, p, s).begin, kQuantizedKeys);
   }
 

@@ -14,7 +14,8 @@ struct MaskRows {
   int q_len, end_key;             // nothing is read from these on
   int sink_end = 0, skipped = 0;  // as in rules::Sequence
 
-  FOVEAL_INLINE static MaskRows of(rules::Features f, const rules::Sequence& s, int head, int first_row, int end_key) {
+  FOVEAL_INLINE static MaskRows of(const rules::Features& f, const rules::Sequence& s, int head, int first_row,
+                                   int end_key) {
     return {s.index, head, first_row, s.q_len, end_key, s.sink_end, f.sink_tokens ? s.skipped : 0};
   }
 };
@@ -38,7 +39,7 @@ struct alignas(16) StagedMask {
 
   // Takes the place of to_logits in a mixed tile.
   template <Element kType>
-  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], rules::Features f, const rules::Problem& p) const {
+  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], const rules::Features& f, const rules::Problem& p) const {
     to_logits<kType>(scores, f, p);
     if constexpr (kEntryBytes == 2) {
       const u32 from = ptx::shared_address(&bytes[ptx::lane() % 16][ptx::lane() / 16 * 16]);
@@ -121,7 +122,7 @@ template <int kKeys>
 struct StagedMask<Element::kNone, kKeys> {
   FOVEAL_INLINE void request(const rules::Problem&, const MaskRows&, int, bool) {}
   template <Element kType>
-  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], rules::Features f, const rules::Problem& p) const {
+  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], const rules::Features& f, const rules::Problem& p) const {
     to_logits<kType>(scores, f, p);
   }
 };

@@ -71,7 +71,7 @@ struct OutputRow {
 
 // Stores a row's LSE, and returns what turns its accumulators into the output. The softmax has been totalled up.
 template <Element kType>
-FOVEAL_INLINE float finish_row(rules::Features f, const rules::Problem& p, const Destination& to,
+FOVEAL_INLINE float finish_row(const rules::Features& f, const rules::Problem& p, const Destination& to,
                                const Softmax& softmax, int row) {
   const OutputRow at = OutputRow::of(to, row);
   const float sum = to.faulty ? ptx::as_float(0x7fc00000) : softmax.sum[row];

@@ -24,7 +24,7 @@ struct BiasLines {
 
 // From q . k straight to what Softmax::exponentiate takes, in the fewest instructions. The lines exist.
 template <Element kType, int kCount>
-FOVEAL_INLINE void dots_to_exponents(float (&scores)[kCount], rules::Features f, const rules::Problem& p,
+FOVEAL_INLINE void dots_to_exponents(float (&scores)[kCount], const rules::Features& f, const rules::Problem& p,
                                      const BiasLines& bias, float2 offsets) {
   const float octaves = rules::gain(f, p) * kLog2E;
   FOVEAL_UNROLL

@@ -48,7 +48,7 @@ FOVEAL_INLINE uint4 as_operand(const float (&tile)[kCount], int step) {
 }
 
 template <Element kType, int kCount>
-FOVEAL_INLINE void to_logits(float (&scores)[kCount], rules::Features f, const rules::Problem& p) {
+FOVEAL_INLINE void to_logits(float (&scores)[kCount], const rules::Features& f, const rules::Problem& p) {
   if (!f.logits) return;
   FOVEAL_UNROLL
   for (float& score : scores) score = rules::logit<Math<kType>>(f, p, score);
@@ -57,7 +57,7 @@ FOVEAL_INLINE void to_logits(float (&scores)[kCount], rules::Features f, const r
 // Sets the scores outside the band to -infinity, whatever they were. `clear` is what all the warp's rows see, so that
 // a tile inside it costs two comparisons.
 template <int kCount>
-FOVEAL_INLINE void hide_outside_band(float (&scores)[kCount], rules::Features f, const rules::Problem& p,
+FOVEAL_INLINE void hide_outside_band(float (&scores)[kCount], const rules::Features& f, const rules::Problem& p,
                                      const rules::Band& band, Range clear, int first_row, int first_key) {
   const auto seen = [&](int row) { return band.seen_by(f, p, first_row + thread_row() + 8 * row); };
   const int key = first_key + thread_column();

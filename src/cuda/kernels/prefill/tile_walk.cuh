@@ -14,7 +14,7 @@ struct KeyTile {
 };
 
 // What all the masks do to a tile. `scanned` is its entry of the summary, which is read only if there is one.
-FOVEAL_INLINE rules::Cover cover_of_tile(rules::Features f, const rules::Pattern& pattern, const u8* scanned,
+FOVEAL_INLINE rules::Cover cover_of_tile(const rules::Features& f, const rules::Pattern& pattern, const u8* scanned,
                                          Range rows, Range keys) {
   const bool has_entries = f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone;
   const auto cover = has_summary(f) ? rules::Cover(*scanned) : has_entries ? rules::kMixed : rules::kShown;

@@ -161,11 +161,19 @@ class Prefill {
     return [&lookahead = buffers_.lookahead] { lookahead.step(); };
   }
 
+  // One chain of sums over a very wide head would have twice the rounding error of a BLAS, so it is cut.
   void score(const Panel& panel, Range blocks) {
+    constexpr int kLongestChain = 256;
     Line* scores = &scores_of(blocks.begin);
-    multiply<Format>({key_words(blocks.begin), key_pitch_, 1}, panel.queries, panel.vectors, blocks.size(),
-                     ceil_div(p_.dim, kPerWord), look_ahead(),
-                     [=](int key, int v, Floats dot) { scores[key][v] = dot; });
+    const int words = ceil_div(p_.dim, kPerWord);
+    const auto chain = [&](int first, auto finish) {
+      multiply<Format>({key_words(blocks.begin) + first, key_pitch_, 1}, panel.queries + first, panel.vectors,
+                       blocks.size(), min(words - first, kLongestChain), look_ahead(), finish);
+    };
+    chain(0, [=](int key, int v, Floats dot) { scores[key][v] = dot; });
+    for (int first = kLongestChain; first < words; first += kLongestChain) {
+      chain(first, [=](int key, int v, Floats dot) { scores[key][v] += dot; });
+    }
   }
 
   void restore_products(const Panel& panel, int v, Range keys) {

@@ -68,10 +68,8 @@ class Data:
         case, mask = self.case, self.mask
         if mask is None or "q" in case.mask_axes:
             return torch.zeros_like(self.k[..., :1], dtype=torch.bool)
-        hidden: Tensor = (mask == -math.inf if mask.is_floating_point() else ~mask).expand(
-            case.batch, case.heads, 1, -1
-        )
-        return hidden.unflatten(1, (-1, case.group)).all(2).permute(0, 3, 1, 2).expand_as(self.k[..., :1])
+        hidden = (mask == -math.inf if mask.is_floating_point() else ~mask).expand(case.batch, case.heads, 1, -1)
+        return torch.unflatten(hidden, 1, (-1, case.group)).all(2).permute(0, 3, 1, 2).expand_as(self.k[..., :1])
 
     def codes(self, name: str, x: Tensor) -> Tensor:
         """Rounds values of "q", "k" or "v" to the case's dtype, and then to the numbers that 8-bit tensors hold."""

@@ -33,7 +33,7 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 
 def _raise_for_gradient(*_: Any) -> Tensor:
-    raise RuntimeError("Foveal computes no gradients. Train with another attention, or detach its result.")
+    raise RuntimeError("Foveal is for inference and computes no gradients. Train with another attention, or detach.")
 
 
 # A backward pass is traced whenever weights require gradients, even if none will run. So the error is an op.

@@ -136,7 +136,7 @@ def test_a_backward_pass_raises_only_when_it_runs(backend, compiled, call):
     expected = function(q)
     out = (torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function)(q.requires_grad_())
     assert_same_bits(out.detach(), expected)
-    with pytest.raises(RuntimeError, match="Foveal computes no gradients"):
+    with pytest.raises(RuntimeError, match="Foveal is for inference"):
         out.sum().backward()
 
 

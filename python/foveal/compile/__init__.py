@@ -1,0 +1,13 @@
+"""Finds attention in a traced model and hands it to Foveal: `torch.compile(model, backend="foveal")`."""
+
+import torch
+import torch._dynamo
+
+from foveal.compile._backend import backend, report
+from foveal.compile._pass import Finding, rewrite
+
+__all__ = ["Finding", "report", "rewrite"]
+
+# An installed package has an entry point, and torch refuses a name that is registered twice.
+if "foveal" not in torch.compiler.list_backends():
+    torch._dynamo.register_backend(backend, name="foveal")

@@ -1,0 +1,196 @@
+"""Puts one call to Foveal in the place of a match."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from foveal import _ops, _torch
+from foveal._flatten import flatten
+from foveal.compile._axes import PERMUTATIONS, RESHAPES, Labelled, Layout, finest, order_of
+from foveal.compile._builder import Builder, aten, size_of
+from foveal.compile._forms import Form
+from foveal.compile._match import DTYPES, Added, Attention, Filled
+from foveal.compile._nodes import CASTS, COPIES, Mismatch, is_tensor, kind, same, same_sizes, value
+
+_MAX_HEAD_SIZE = 576
+
+
+def replace(attention: Attention) -> str:
+    """Returns a description of the call. If it raises Mismatch, it has added only nodes that nothing uses."""
+    _check(attention)
+    scores, result = attention.scores, attention.result.node
+    leaving = {each.node for each in attention.inner}
+    # torch's ops with several results are replaced where they stand, ahead of the nodes that pick those results.
+    start = result.args[0] if result.target is operator.getitem else result
+    assert isinstance(start, Node)
+    build = Builder(start, result, leaving)
+
+    # Heads along which k and v only repeat go last, where they form the groups of GQA.
+    kv_heads = [x for x in finest(attention.heads) if scores.k.varies_along([x]) or attention.v.varies_along([x])]
+    heads = kv_heads + [x for x in finest(attention.heads) if x not in kv_heads]
+    q_layout = [attention.batch, attention.queries, heads, scores.channels]
+    q = build.arrange(scores.q, q_layout)
+    k = build.arrange(scores.k, [attention.batch, attention.keys, kv_heads, scores.channels])
+    v = build.arrange(attention.v, [attention.batch, attention.keys, kv_heads, attention.v_channels])
+    mask = _mask(build, scores.masks, [attention.batch, heads, attention.queries, attention.keys])
+
+    for op, factor in scores.q_factors:
+        q = build.call(op, q, _factor(build, factor, q_layout))
+    if mask is not None and scores.flat_below is not None:
+        is_flat = build.call(aten.le.Scalar, build.call(aten.amax.default, mask, [3], True), scores.flat_below)
+        q = build.call(aten.masked_fill.Scalar, q, build.permute(is_flat, [0, 2, 1, 3]), 0)
+    dtype = _dtype(attention)
+    q, k, v = (_with_adjacent_channels(build, build.cast(x, dtype)) for x in (q, k, v))
+
+    options = {"scale": scores.scale, "softcap": scores.softcap, "causal": attention.causal or None}
+    names, _, integers, reals = _ops._pack(flatten(options | {"mask": mask and value(mask)}, None, value(q), _torch))
+    call = build.call(_ops.attention, q, k, v, bool(attention.lse), names, [mask] if mask else [], integers, reals)
+
+    out = Labelled(build.call(operator.getitem, call, 0), [*q_layout[:3], attention.v_channels])
+    arranged = build.cast(build.arrange(out, attention.result.layout), value(result).dtype)
+    successors = {result: _with_strides_of(build, arranged, result)}
+    if attention.lse:
+        lse = Labelled(build.call(operator.getitem, call, 1), [attention.batch, heads, attention.queries])
+        rows = build.arrange(lse, attention.result.layout[:-1])
+        successors[attention.lse[0]] = _lse(build, rows, *attention.lse)
+    _swap(attention, successors)
+    return _describe({"q": q, "k": k, "v": v, "mask": mask}, options)
+
+
+def _check(attention: Attention) -> None:
+    result = value(attention.result.node)
+    if result.dtype not in DTYPES:
+        raise Mismatch(f"it is in {result.dtype}")
+    if result.device.type not in ("cpu", "cuda", "meta"):
+        raise Mismatch(f"it is on {result.device}")
+    for size in size_of(attention.scores.channels), size_of(attention.v_channels):
+        if guard_or_false(size > _MAX_HEAD_SIZE) or same(size, 0):
+            raise Mismatch(f"a head has {size} channels, and Foveal takes 1 to {_MAX_HEAD_SIZE}")
+
+
+def _dtype(attention: Attention) -> torch.dtype:
+    """Foveal sums in float32, so operands that were only widened stay narrow, if the result is narrowed again."""
+
+    def narrower(node: Node, dtype: torch.dtype) -> torch.dtype:
+        own: torch.dtype = value(node).dtype
+        return own if own in DTYPES and own.itemsize < dtype.itemsize else dtype
+
+    node = attention.result.node
+    product = value(node).dtype
+    while len(users := [user for user in node.users if is_tensor(user) or user.op == "output"]) == 1:
+        if kind(users[0]) not in PERMUTATIONS | RESHAPES | COPIES | CASTS or users[0].args[0] is not node:
+            break
+        node = users[0]
+    scores = attention.scores
+    dtypes = {narrower(x.node, scores.dtype) for x in (scores.q, scores.k)}
+    dtypes |= {narrower(x, product) for x in (attention.v.node, node)}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
+def _factor(build: Builder, factor: Labelled | Node, layout: Layout) -> Node:
+    return build.arrange(factor, layout, broadcasts=True) if isinstance(factor, Labelled) else factor
+
+
+def _mask(build: Builder, masks: list[Added | Filled], layout: Layout) -> Node | None:
+    """Combines the masks into one, which is boolean if they all hide keys with -inf."""
+    boolean = all(isinstance(mask, Filled) and mask.filler == -math.inf for mask in masks)
+    total = None
+    for mask in masks:
+        if isinstance(mask, Added):
+            term = build.cast(build.arrange(mask.term, layout, broadcasts=True), mask.dtype)
+            term = term if mask.weight == 1 else build.call(aten.mul.Tensor, term, mask.weight)
+            total = build.call(aten.add.Tensor, total, term) if total else term
+            continue
+        keep = build.arrange(mask.condition, layout, broadcasts=True)
+        keep = build.call(aten.logical_not.default, keep) if mask.when else keep
+        if boolean:
+            total = build.call(aten.logical_and.default, total, keep) if total else keep
+        else:
+            kept = build.cast(total, torch.float32) if total else _scalar(build, 0.0, keep)
+            total = build.call(aten.where.self, keep, kept, _scalar(build, mask.filler, keep))
+    return total
+
+
+def _scalar(build: Builder, number: float, beside: Node) -> Node:
+    number = -math.inf if number < torch.finfo(torch.float32).min else number
+    return build.call(aten.scalar_tensor.default, number, dtype=torch.float32, device=value(beside).device)
+
+
+def _with_adjacent_channels(build: Builder, node: Node) -> Node:
+    """The kernels take any strides, but load whole vectors only from these."""
+    return node if same(value(node).stride(-1), 1) else build.contiguous(node)
+
+
+def _with_strides_of(build: Builder, node: Node, original: Node) -> Node:
+    """Later views were traced with the original's strides, so the result is copied unless none depends on them."""
+    new, old = value(node), value(original)
+    if all(same(size, 1) or same(a, b) for size, a, b in zip(old.shape, new.stride(), old.stride(), strict=True)):
+        return node
+    if all(_forgets_strides(user, new) for user in original.users):
+        return node
+    order = sorted(range(old.ndim), key=lambda dim: -_hint(old.stride(dim)))
+    dense = build.contiguous(build.permute(node, order))
+    return build.permute(dense, [order.index(dim) for dim in range(old.ndim)])
+
+
+def _forgets_strides(user: Node, new: torch.Tensor) -> bool:
+    """Whether this is the usual `transpose(1, 2).contiguous()`, and finds its work done."""
+    if kind(user) not in PERMUTATIONS or not all(kind(x) in ("contiguous", "reshape", "flatten") for x in user.users):
+        return False
+    step: Any = 1
+    for dim in reversed(order_of(user)):
+        if not (same(new.shape[dim], 1) or same(new.stride(dim), step)):
+            return False
+        step = step * new.shape[dim]
+    return True
+
+
+def _hint(size: Any) -> float:
+    return size if isinstance(size, int) else size.node.hint or math.inf
+
+
+def _lse(build: Builder, lse: Node, original: Node, form: Form) -> Node:
+    """From Foveal's [B, H, Sq] to an op's own conventions."""
+    if form.empty_row_lse != -math.inf:
+        lse = build.call(aten.masked_fill.Scalar, lse, build.call(aten.eq.Scalar, lse, -math.inf), form.empty_row_lse)
+    if value(original).ndim == 4:
+        lse = build.call(aten.unsqueeze.default, lse, 3)
+    if not same_sizes(value(lse).shape, value(original).shape):
+        rows = build.call(aten.sym_size.int, lse, 2)
+        padding = build.call(operator.mod, build.call(operator.neg, rows), form.lse_multiple)
+        lse = build.call(aten.constant_pad_nd.default, lse, [0, padding], math.inf)
+    return _with_strides_of(build, lse, original)
+
+
+def _swap(attention: Attention, successors: dict[Node, Node]) -> None:
+    leaving = {each.node for each in attention.inner} | set(successors)
+    # What still uses an inner node wants only its shape and dtype.
+    stand_ins = {}
+    for each in attention.inner:
+        if not leaving.issuperset(each.node.users):
+            build, like = Builder(each.node, each.node, leaving), value(each.node)
+            one = build.call(aten.empty.memory_format, [], dtype=like.dtype, device=like.device)
+            stand_ins[each.node] = build.call(aten.expand.default, one, build.shape(each.layout))
+
+    for old, new in (successors | stand_ins).items():
+        old.replace_all_uses_with(new)
+    for old in sorted(leaving, reverse=True):
+        for check in [user for user in stand_ins.get(old, old).users if kind(user) == "_assert_tensor_metadata"]:
+            old.graph.erase_node(check)
+        old.graph.erase_node(old)
+    for old, new in successors.items():
+        new.name = old.name  # an exported program knows its outputs by name
+
+
+def _describe(tensors: dict[str, Node | None], options: dict[str, Any]) -> str:
+    parts = [
+        f"{name}={str(value(node).dtype).removeprefix('torch.')}{list(value(node).shape)}"
+        for name, node in tensors.items()
+        if node
+    ]
+    parts += [f"{name}={x:.6g}" if isinstance(x, float) else f"{name}={x!r}" for name, x in options.items() if x]
+    return f"attention({', '.join(parts)})"

@@ -173,12 +173,12 @@ def test_the_workspace_may_hold_any_bits(backend, monkeypatch):
 
     def run(filler):
         def attend_on_filled_workspace(*arguments):
-            attend(*arguments[:-1], lambda size: arguments[-1](size).view(torch.uint8).fill_(filler))
+            attend(*arguments[:-1], lambda size: arguments[-1](size).view(torch.int8).fill_(filler))
 
         monkeypatch.setattr(foveal._core, "attend", attend_on_filled_workspace)
         return [foveal.attention(*call) for call in calls]
 
-    for dirty, clean in zip(run(0xFF), run(0), strict=True):
+    for dirty, clean in zip(run(-1), run(0), strict=True):
         assert_same_bits(dirty, clean)
 
 

@@ -203,7 +203,7 @@ def test_a_pretrained_model_keeps_its_embeddings(backend, minilm, monkeypatch):
                 attend(q, k, v, precision, **options) if precision else foveal.attention(q, k, v, **options)
             ).float()
 
-        monkeypatch.setattr("foveal.transformers.attention", attention)
+        monkeypatch.setattr("foveal.transformers._interface.attention", attention)
         return (model.to(backend.device)(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1)
 
     native = embeddings(None)

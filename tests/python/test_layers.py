@@ -132,10 +132,11 @@ def test_an_image_patch_has_a_row_and_a_column(backend):
     config = transformers.Qwen2VLVisionConfig(embed_dim=32, num_heads=2)
     q, k, v = normal(backend, 3, 1, 35, 2, 16, dtype=torch.float32)
     patches = torch.cartesian_prod(torch.arange(5), torch.arange(7)).to(backend.device)
-    rotated = qwen.apply_rotary_pos_emb_vision(q[0], k[0], *qwen.Qwen2VLVisionRotaryEmbedding(config)(q, patches))
+    embedding = qwen.Qwen2VLVisionRotaryEmbedding(config).to(backend.device)
+    rotated = qwen.apply_rotary_pos_emb_vision(q[0], k[0], *embedding(q, patches))
 
-    half = foveal.Rope.from_config({"head_dim": 8, "rope_theta": 1e4}, positions=7).table
-    rope = foveal.Rope(half.repeat(1, 2, 1), axes=torch.arange(8) // 4)
+    half = foveal.Rope.from_config({"head_dim": 8, "rope_theta": 1e4}, positions=7, device=backend.device).table
+    rope = foveal.Rope(half.repeat(1, 2, 1), axes=torch.arange(8, device=backend.device) // 4)
     out = foveal.attention(q, k, v, rope=rope, positions=patches.T[:, None])
     assert_close(out, foveal.attention(rotated[0][None], rotated[1][None], v))
 

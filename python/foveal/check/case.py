@@ -124,6 +124,11 @@ class Case:
         return bool(self.stored and not self.cache)
 
     @property
+    def share_of_hard_rows(self) -> float:
+        """Those that get the scores which `scores` names. Where these are huge, they carry all of the error."""
+        return 0.03 if self.scores == "rising_rows" else 1
+
+    @property
     def has_huge_scores(self) -> bool:
         return self.scores not in ("normal", "peaked", "offset")
 

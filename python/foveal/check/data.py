@@ -152,8 +152,7 @@ def _shape_scores(case: Case, q: Tensor, k: Tensor, dice: _Dice) -> None:
     ramp = (keys / lengths).clamp(max=1)
     spike = keys == (dice.chance(case.batch, 1) * lengths).long()
     added = {"falling": -600 * ramp, "spike": 300.0 * spike, "low": 0 * ramp - 2000}.get(case.scores, 600 * ramp)
-    share_of_rows = 0.03 if case.scores == "rising_rows" else 1
-    q[..., 0] = 16 * (dice.chance(*q.shape[:3]) < share_of_rows)
+    q[..., 0] = 16 * (dice.chance(*q.shape[:3]) < case.share_of_hard_rows)
     k[..., 0] = added[:, :, None] / (16 * (abs(case.effective_scale) or 1))
 
 

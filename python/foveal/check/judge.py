@@ -141,7 +141,7 @@ def _value_faults(data: Data, before: Call, after: Call, plan: str) -> Iterator[
     errors, allowed = _row_errors(data, results, expected), limit.out[queries] + underflow
     yield from _row_faults("out", data, errors, allowed)
 
-    is_large = int(sees_keys.sum()) >= FEWEST_ROWS
+    is_large = int(sees_keys.sum()) * case.share_of_hard_rows >= FEWEST_ROWS
     if is_large and eight_bit_products:
         if (sigmas := limits.SIGMAS * float((errors / allowed)[sees_keys].square().mean().sqrt())) > TYPICAL_SIGMAS:
             yield f"the error is {sigmas:.2f} times what the rounding of 8-bit products explains"

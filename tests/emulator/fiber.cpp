@@ -28,7 +28,7 @@ Fiber* Fiber::take(void (*entry)()) {
   return fiber;
 }
 
-void Fiber::give_back(Fiber* fiber) { spare.push_back(fiber); }
+void Fiber::recycle(Fiber* fiber) { spare.push_back(fiber); }
 
 Fiber::Fiber() {
   void* stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);

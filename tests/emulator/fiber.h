@@ -20,7 +20,7 @@ class Fiber {
   // A fiber that will run `entry`, which must not return. Fibers are costly to make, so they are kept and used again.
   static Fiber* take(void (*entry)());
   // Whatever it was running is dropped without unwinding.
-  static void give_back(Fiber* fiber);
+  static void recycle(Fiber* fiber);
 
   bool stack_holds(const void* address) const { return std::uintptr_t(address) - stack_ < kStackBytes; }
 

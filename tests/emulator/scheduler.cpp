@@ -72,7 +72,7 @@ void start(Cta& cta) {
 
 void end(Cta& cta) {
   for (Warp& warp : cta.warps) {
-    for (Thread& thread : warp.threads) Fiber::give_back(thread.fiber);
+    for (Thread& thread : warp.threads) Fiber::recycle(thread.fiber);
   }
   cta = Cta{};
   cta.has_ended = true;

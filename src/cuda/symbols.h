@@ -18,6 +18,8 @@ inline void* find_symbol(void* library, const char* name) {
 
 // Declares a member that points to `function` in the member `library`. Macros in the argument are expanded first, since
 // cuda.h maps a name to the version that it declares: cuCtxPushCurrent is cuCtxPushCurrent_v2.
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is a declared name
 #define FOVEAL_IMPORT(member, function) \
   decltype(&(function)) member = reinterpret_cast<decltype(&(function))>(find_symbol(library, FOVEAL_QUOTE(function)))
+// NOLINTEND(bugprone-macro-parentheses)
 #define FOVEAL_QUOTE(text) #text

@@ -23,4 +23,7 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(foveal_tests ${sources} ../compile/sass.cpp)
 target_link_libraries(foveal_tests PRIVATE foveal_internal GTest::gtest_main OpenMP::OpenMP_CXX)
 target_compile_options(foveal_tests PRIVATE -O1)  # the tests take longer to optimise than to run
+if(FOVEAL_SANITIZE)  # GCC then finds uninitialised reads in <regex> that are not there
+  target_compile_options(foveal_tests PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endif()
 add_test(NAME unit_tests COMMAND foveal_tests --gtest_brief=1)

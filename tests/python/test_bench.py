@@ -2,19 +2,21 @@ import argparse
 import copy
 import csv
 import math
+import re
 
 import pytest
 import torch
 
 import foveal
 from foveal import bench
-from foveal.bench import workloads
+from foveal.bench import mixed, workloads
 from foveal.bench.contenders import foveal_on
 from foveal.bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
 from foveal.bench.inputs import Inputs
 from foveal.bench.measure import measure
 
 CACHE_FEATURES = "ring", "beams", "latent", *CACHE_DTYPES
+PROMPT_FEATURES = workloads.PAGED_READ, workloads.PAGED_APPEND, workloads.MIXED
 ROWS = """\
 suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask
 {0},full,2,48,80,4,2,32,32,none
@@ -29,14 +31,29 @@ suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask
 {0},ragged,3,1,300,4,2,32,32,ragged
 """
 FEATURE_ROWS = "suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature\n" + "".join(
-    [f"{{0}},prefill-{name},1,96,96,4,2,32,32,causal,{name}\n" for name in FEATURES if name not in CACHE_FEATURES]
-    + [f"{{0}},decode-{name},4,{5 if name == 'tree' else 1},70,4,2,32,16,causal,{name}\n" for name in FEATURES]
+    [
+        f"{{0}},prefill-{name},1,96,96,4,2,32,32,causal,{name}\n"
+        for name in FEATURES
+        if name not in (*CACHE_FEATURES, *PROMPT_FEATURES)
+    ]
+    + [f"{{0}},chunk-{name},3,40,100,4,2,32,32,causal,{name}\n" for name in PROMPT_FEATURES]
+    + [
+        f"{{0}},decode-{name},4,{5 if name == 'tree' else 1},70,4,2,32,16,causal,{name}\n"
+        for name in FEATURES
+        if name not in PROMPT_FEATURES
+    ]
     + [f"{{0}},ragged-{name},3,1,300,4,2,32,32,ragged,{name}\n" for name in ("invariant", "fp8-cache")]
 )
 EIGHT_BIT_ROWS = """\
 suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature
 {0},full,2,100,300,2,2,64,64,none,8-bit
 {0},prompt,1,200,200,4,2,64,64,causal,8-bit
+"""
+GROWTH_ROWS = """\
+suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature
+{0},short,1,64,64,2,2,64,64,causal,paged-append
+{0},long,1,128,128,2,2,64,64,causal,paged-append
+{0},rounded,1,128,128,2,2,64,64,causal,8-bit
 """
 BUILT_IN = {workload.name: workload for workload in workloads.read(workloads.BUILT_IN)}
 NEEDS_GPU = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -87,7 +104,29 @@ def test_each_precision_is_timed_beside_16_bits(run_bench, capsys, suite):
     assert "x best peer over 2 rows" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("invariant", "latent", *CACHE_DTYPES)])
+@pytest.mark.parametrize("suite", ["cpu-growth", pytest.param("growth", marks=NEEDS_GPU)])
+def test_growth_is_relative_to_the_first_row_of_its_kind(run_bench, capsys, suite):
+    status, results = run_bench(suite, suite=suite, rows=GROWTH_ROWS)
+    assert status == 0
+    rates = {name: float(line["rate"]) for (name, _), line in results.items()}
+    printed = [float(ratio) for ratio in re.findall(r"(\d+\.\d{3})x", capsys.readouterr().out)]
+    assert printed == pytest.approx([1, rates["short"] / rates["long"], 1], abs=2e-3, rel=2e-3)
+    assert float(results["rounded", "foveal"]["error"]) > 0.01
+
+
+@pytest.mark.parametrize("token", [0, -1])
+def test_both_parts_of_a_mixed_batch_are_checked(token):
+    workload = workloads.Workload("cpu", "row", 3, 40, 100, 4, 2, 32, 32, "causal", workloads.MIXED)
+    inputs = mixed.MixedInputs(workload, torch.float32, rotated_bytes=0)
+    out = mixed.together("cpu", inputs)(0)
+    out[token] = 0
+    error, limit = inputs.error(out)
+    assert error > limit
+
+
+@pytest.mark.parametrize(
+    "feature", [name for name in FEATURES if name not in ("invariant", "latent", *CACHE_DTYPES, *PROMPT_FEATURES)]
+)
 def test_a_call_without_its_feature_is_wrong(feature):
     batch, q_len = (4, 1) if feature in CACHE_FEATURES else (1, 96)
     inputs = Inputs(workloads.Workload("cpu", "row", batch, q_len, 96, 4, 2, 32, 32, "causal", feature), torch.bfloat16)

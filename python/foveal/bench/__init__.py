@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from foveal import _core
-from foveal.bench import host, models, workloads
+from foveal.bench import host, mixed, models, workloads
 from foveal.bench.contenders import FP8_PEER, PEER_NAMES, Contender, foveal_on, installed_peers
 from foveal.bench.features import baseline_of
 from foveal.bench.measure import Entry, compile_ahead, measure
@@ -16,6 +16,7 @@ from foveal.bench.report import (
     PRECISIONS,
     CostTable,
     CsvFile,
+    GrowthTable,
     PrecisionTable,
     Table,
     begin_row,
@@ -23,7 +24,7 @@ from foveal.bench.report import (
     plain_of,
     with_precision,
 )
-from foveal.bench.workloads import EIGHT_BIT, Workload
+from foveal.bench.workloads import EIGHT_BIT, MIXED, Workload
 
 __all__ = ["add_arguments", "run"]
 
@@ -78,8 +79,7 @@ def run(args: argparse.Namespace) -> int:
                 dict.fromkeys((e, dtype) for w, dtype in rows if w.device == "cuda" for e in entries[w].values())
             )
         for suite, device in dict.fromkeys((w.suite, w.device) for w in chosen):
-            features = {w.feature for w in known if w.suite == suite}
-            table, rivals = _table(suite, features, list(ours[device]), peers[device])
+            table, rivals = _table([w for w in known if w.suite == suite], list(ours[device]), peers[device])
             for number, (workload, dtype) in enumerate(rows, 1):
                 if workload.suite != suite:
                     continue
@@ -130,7 +130,12 @@ def _entries(workload: Workload, backends: dict[str, str]) -> dict[str, Entry]:
     baseline = baseline_of(workload)
     for name, backend in backends.items():
         contender = partial(foveal_on, backend)
-        if workload.feature == EIGHT_BIT:
+        if workload.feature == MIXED:
+            entries[name] = workload, partial(mixed.together, backend)
+            entries[plain_of(name)] = workload, partial(mixed.apart, backend)
+        elif workload.grows:
+            entries[name] = workload, partial(contender, precision="8bit" if workload.feature == EIGHT_BIT else None)
+        elif workload.feature == EIGHT_BIT:
             entries |= {with_precision(name, p): (workload, partial(contender, precision=p)) for p in PRECISIONS}
             entries[name] = baseline, contender
         else:
@@ -141,9 +146,12 @@ def _entries(workload: Workload, backends: dict[str, str]) -> dict[str, Entry]:
 
 
 def _table(
-    suite: str, features: set[str], ours: list[str], peers: dict[str, Contender]
-) -> tuple[Table | PrecisionTable | CostTable, dict[str, Contender]]:
-    """The table of a suite whose rows have these features, and the peers that run in it."""
+    rows: list[Workload], ours: list[str], peers: dict[str, Contender]
+) -> tuple[Table | PrecisionTable | CostTable | GrowthTable, dict[str, Contender]]:
+    """The table of a suite with these rows, and the peers that run in it."""
+    suite, features = rows[0].suite, {row.feature for row in rows}
+    if rows[0].grows:
+        return GrowthTable(suite, ours), {}
     if EIGHT_BIT in features:
         return PrecisionTable(suite, ours, list(peers)), peers
     if any(features):

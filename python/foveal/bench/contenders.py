@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal.bench.inputs import Inputs
+from foveal.bench.workloads import PAGED_READ
 
 # Takes the index of a copy of the cache, and returns [B, S, H, Dv].
 Runner = Callable[[int], Tensor]
@@ -24,7 +25,11 @@ def foveal_on(backend: str, inputs: Inputs, precision: str | None = None) -> Run
     w, feature, (q, k, v) = inputs.workload, inputs.feature, inputs.given
     options: dict[str, Any] = {"window": w.window, "precision": precision} | feature.options
     calls: list[Callable[[], Any]]
-    if w.decodes:
+    if w.feature == PAGED_READ:
+        k_pages, v_pages = inputs.appended_kv()
+        cache = foveal.KVCache(k_pages, v_pages, inputs.step.stored + w.q_len, page_table=inputs.step.page_table)
+        calls = [partial(foveal.cached_attention, inputs.q, None, None, cache, **options)]
+    elif w.cached:
         step = inputs.step
         cache_of = partial(foveal.KVCache, lengths=step.stored, page_table=step.page_table, **feature.cache_options)
         rope = foveal.Rope(step.rope_table, first_channel=step.first_rotated)

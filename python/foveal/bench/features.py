@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal.bench.workloads import EIGHT_BIT, Workload
+from foveal.bench.workloads import EIGHT_BIT, MIXED, PAGED_APPEND, PAGED_READ, Workload
 from foveal.check import formats, plain, words
 
 CACHE_DTYPES = {"fp8-cache": formats.E4M3, "int8-cache": torch.int8}
@@ -49,6 +49,10 @@ def feature_of(w: Workload, dtype: torch.dtype) -> Feature:
         raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on steps of 1 token")
     if w.feature in CACHE_DTYPES and not w.decodes:
         raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on decode")
+    if w.feature in (PAGED_READ, PAGED_APPEND, MIXED) and w.decodes:
+        raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on prompts")
+    if w.feature == MIXED and w.batch < 2:
+        raise ValueError(f"the batch of {w.name} is {w.batch}; {MIXED} needs a prompt and at least one decode")
     return FEATURES[w.feature](w, dtype)
 
 
@@ -57,7 +61,7 @@ def baseline_of(w: Workload) -> Workload:
     """Plain causal attention with as many queries, which see as many keys on average."""
     sees = feature_of(w, torch.float32).sees
     if sees is None:
-        return w if w.feature == "latent" else replace(w, feature="")
+        return w if w.feature in ("latent", MIXED) else replace(w, feature="")
     seen = int(sees(_own_keys(w), _range(w, w.kv_len)).sum()) / w.q_len
     batch, q_len = w.batch, w.q_len
     while q_len > 2 * seen:  # even with no earlier keys, a causal query would see more
@@ -216,5 +220,6 @@ FEATURES: dict[str, Callable[[Workload, torch.dtype], Feature]] = {
     "fp8-cache": _eight_bit_cache,
     "int8-cache": _eight_bit_cache,
     "invariant": lambda w, dtype: Feature({"batch_invariant": True}),
-    "latent": lambda w, dtype: Feature(),  # only the cache differs, which inputs.py builds
+    # Only the cache differs, which inputs.py builds.
+    **dict.fromkeys(("latent", PAGED_READ, PAGED_APPEND, MIXED), lambda w, dtype: Feature()),
 }

@@ -18,7 +18,7 @@ MOST_EIGHT_BIT_ERROR = 0.08  # beyond the rounding of any kernel with 8-bit prod
 
 @dataclass(frozen=True)
 class Step:
-    """The cache of a decode step, before the append."""
+    """The cache of a call, before the append."""
 
     k_pages: Tensor  # [pages, PAGE_SIZE, Hkv, D]
     v_pages: Tensor
@@ -37,20 +37,21 @@ class Inputs:
         self.feature = feature_of(w, dtype)
         self.bias = self._normal(1, w.q_heads, w.q_len, w.kv_len) if w.mask == "bias" else None
         self.copies = 1
-        keys = w.batch, w.q_len if w.decodes else w.kv_len, w.kv_heads
+        keys = w.batch, w.q_len if w.cached else w.kv_len, w.kv_heads
         self.given = (
             self._normal(w.batch, w.q_len, w.q_heads, w.head_dim),
             self._normal(*keys, w.head_dim),
             self._normal(*keys, w.v_dim),
         )
         q, k, v = (self.feature.before_rope(name, x.float()) for name, x in zip("qkv", self.given, strict=True))
-        if w.decodes:
+        if w.cached:
             self.step = self._new_step()
+            q, k = self._rotated(q), self._rotated(k)
+        if w.decodes:
             elements = self.step.k_pages.numel() + (0 if w.latent else self.step.v_pages.numel())
             self.copies = min(rotated_bytes // (elements * (self.feature.stored or dtype).itemsize) + 1, MOST_COPIES)
-            q, k = self._rotated(q), self._rotated(k)
         self.q, self._kv = q.to(dtype), [self.feature.as_stored(x.to(dtype)) for x in (k, v)]
-        if w.decodes:
+        if w.cached:
             slots = self._slots(self._range(w.batch)[:, None], self.step.stored[:, None] + self._range(w.q_len))
             k = self.step.k_pages.index_put(slots, self._kv[0])
             self._kv = [k, k[..., : w.v_dim] if w.latent else self.step.v_pages.index_put(slots, self._kv[1])]
@@ -94,7 +95,7 @@ class Inputs:
         return torch.arange(size, device=self.device)
 
     def _kv_of(self, sequences: slice, length: int) -> list[Tensor]:
-        if not self.workload.decodes:
+        if not self.workload.cached:
             return [x[sequences] for x in self._kv]
         slots = self._slots(self._range(self.workload.batch)[sequences, None], self._range(length))
         return [pages[slots] for pages in self._kv]
@@ -104,7 +105,7 @@ class Inputs:
         """k and v, once for each copy. A decode cache keeps the tokens of a head together, as transformers does."""
         if self.workload.mask == "ragged":
             raise ValueError("needs sequences of one length")
-        if not self.workload.decodes:
+        if not self.workload.cached:
             return [self._kv]
         kv = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in self._kv_of(slice(None), self.workload.kv_len)]
         return [kv] + [[x.clone() for x in kv] for _ in range(self.copies - 1)]
@@ -114,6 +115,10 @@ class Inputs:
         w, codes = self.workload, self.feature.codes
         pools = (codes(self.step.k_pages) for _ in range(self.copies))
         return [[k, k[..., : w.v_dim] if w.latent else codes(self.step.v_pages)] for k in pools]
+
+    def appended_kv(self) -> list[Tensor]:
+        """Pools that hold the new tokens already."""
+        return [pages.clone() for pages in self._kv]
 
     @cached_property
     def dense_mask(self) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Checks and times the contenders of one row."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,13 +11,14 @@ from typing import Any, Literal
 import torch
 
 from foveal.bench import timing
-from foveal.bench.contenders import Contender
-from foveal.bench.inputs import Inputs
-from foveal.bench.workloads import Workload
+from foveal.bench.contenders import Runner
+from foveal.bench.inputs import ROTATED_BYTES, Inputs
+from foveal.bench.mixed import MixedInputs
+from foveal.bench.workloads import MIXED, Workload
 
 COMPILING_THREADS = 12
 
-Entry = tuple[Workload, Contender]
+Entry = tuple[Workload, Callable[[Any], Runner]]  # which takes the inputs of that workload
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Result:
     microseconds: float | None = None
     error: float | None = None
     note: str = ""
+    workspace_bytes: int | None = None
 
 
 def measure(entries: Mapping[str, Entry], dtype: torch.dtype, rounds: int, round_ms: float) -> dict[str, Result]:
@@ -35,15 +37,16 @@ def measure(entries: Mapping[str, Entry], dtype: torch.dtype, rounds: int, round
     (device,) = {workload.device for workload in workloads}
     with side_stream(device), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of every backend that it passes over
-        inputs_of = {workload: Inputs(workload, dtype) for workload in workloads}
+        inputs_of = {workload: _inputs_of(workload, dtype, ROTATED_BYTES) for workload in workloads}
         for name, (workload, contender) in entries.items():
             inputs = inputs_of[workload]
             try:
                 runners.append(contender(inputs))
                 error, limit = inputs.error(runners[-1](0))
                 if error <= limit:
+                    workspace_bytes = _workspace_bytes(runners[-1]) if device == "cuda" else None
                     laps[name] = timing.lap_of(runners[-1], inputs.copies, device)
-                    results[name] = Result("ok", error=error)
+                    results[name] = Result("ok", error=error, workspace_bytes=workspace_bytes)
                 else:
                     results[name] = Result("wrong", error=error, note=f"the error is {error:.1e}, above {limit:.1e}")
             except Exception as failure:  # peers refuse a workload in every way
@@ -54,15 +57,28 @@ def measure(entries: Mapping[str, Entry], dtype: torch.dtype, rounds: int, round
     return results
 
 
+def _inputs_of(workload: Workload, dtype: torch.dtype, rotated_bytes: int) -> Inputs | MixedInputs:
+    return (MixedInputs if workload.feature == MIXED else Inputs)(workload, dtype, rotated_bytes)
+
+
+def _workspace_bytes(runner: Runner) -> int:
+    """The most memory that a call takes from torch's allocator, less its result."""
+    torch.cuda.reset_peak_memory_stats()
+    _result = runner(0)
+    requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
+    return int(requested["peak"] - requested["current"])
+
+
 def compile_ahead(calls: Iterable[tuple[Entry, torch.dtype]]) -> None:
     """Makes each call once, in threads, so that kernels compile side by side. `measure` meets any failure again."""
 
-    def call(workload: Workload, dtype: torch.dtype, contender: Contender) -> None:
-        contender(Inputs(workload, dtype, rotated_bytes=0))(0)
+    def call(entry: Entry, dtype: torch.dtype) -> None:
+        workload, contender = entry
+        contender(_inputs_of(workload, dtype, rotated_bytes=0))(0)
 
     with ThreadPoolExecutor(COMPILING_THREADS) as pool:
-        for (workload, contender), dtype in calls:
-            pool.submit(call, workload, dtype, contender)
+        for entry, dtype in calls:
+            pool.submit(call, entry, dtype)
     torch.cuda.synchronize()
 
 

@@ -4,6 +4,7 @@ import csv
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TextIO
 
 import torch
@@ -103,6 +104,32 @@ class CostTable:
             if len(ratios) > 1:
                 mean = statistics.geometric_mean(ratios) - 1
                 print(f"geometric mean, {name}: {mean:+.1%} for {feature} over {len(ratios)} decode rows")
+
+
+class GrowthTable:
+    """A suite of lengths. Time per unit of work is relative to the first row that differs only in its lengths."""
+
+    def __init__(self, suite: str, ours: Sequence[str]) -> None:
+        self.ours = ours
+        self.first_rates: dict[object, float] = {}
+        self.columns = [column for name in ours for column in (name, "time / work", "workspace B / token")]
+        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {ours[0]}")
+
+    def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
+        series = replace(workload, name="", q_len=0, kv_len=0), workload.decodes, dtype
+        cells = []
+        for name in self.ours:
+            result = results[name]
+            cells += [_time_cell(result), "-", "-"]
+            if result.microseconds:
+                rate, _ = baseline_of(workload).rate(result.microseconds, dtype)
+                cells[-2] = f"{self.first_rates.setdefault((name, series), rate) / rate:.3f}x"
+            if result.workspace_bytes is not None:
+                cells[-1] = f"{result.workspace_bytes / int(workload.lengths().sum()):.1f}"
+        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
+
+    def print_means(self) -> None:
+        pass
 
 
 class CsvFile:

@@ -13,6 +13,7 @@ MASKS = ("none", "causal", "window", "padding", "documents", "bias", "ragged")
 DOCUMENTS = 8
 MOST_DECODE_TOKENS = 16
 EIGHT_BIT = "8-bit"  # the feature of a row that runs with each precision
+PAGED_READ, PAGED_APPEND, MIXED = "paged-read", "paged-append", "mixed"  # the features of prompts in a cache
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,12 @@ class Workload:
 
     @property
     def device(self) -> str:
-        return "cpu" if self.suite == "cpu" else "cuda"
+        return "cpu" if self.suite.startswith("cpu") else "cuda"
+
+    @property
+    def grows(self) -> bool:
+        """Whether its suite compares lengths with each other."""
+        return self.suite.endswith("growth")
 
     @property
     def window(self) -> int | None:
@@ -45,6 +51,10 @@ class Workload:
     @property
     def decodes(self) -> bool:
         return self.mask == "ragged" or (self.causal and self.q_len <= MOST_DECODE_TOKENS)
+
+    @property
+    def cached(self) -> bool:
+        return self.decodes or self.feature in (PAGED_READ, PAGED_APPEND)
 
     @property
     def latent(self) -> bool:
@@ -75,7 +85,7 @@ class Workload:
     def rate(self, microseconds: float, dtype: torch.dtype) -> tuple[float, str]:
         """Bytes of the cache for decode, and else the operations of the visible pairs."""
         channels = self.head_dim + (0 if self.latent else self.v_dim)
-        if self.decodes:
+        if self.decodes or self.feature == MIXED:
             return int(self.lengths().sum()) * self.kv_heads * channels * dtype.itemsize / microseconds / 1e3, "GB/s"
         begin, end = self.key_range(torch.arange(self.batch)[:, None], torch.arange(self.q_len))
         pairs = int(torch.as_tensor(end - begin).clamp(min=0).expand(self.batch, self.q_len).sum())
@@ -92,7 +102,7 @@ def read(path: Path) -> list[Workload]:
     for workload in workloads:
         if ("window" if workload.window else workload.mask) not in MASKS:
             raise ValueError(f"the mask of {workload.name} is {workload.mask!r}; use one of {', '.join(MASKS)}")
-    for suite in {workload.suite for workload in workloads if workload.feature == EIGHT_BIT}:
+    for suite in {workload.suite for workload in workloads if workload.feature == EIGHT_BIT and not workload.grows}:
         if others := [w.name for w in workloads if w.suite == suite and w.feature != EIGHT_BIT]:
             raise ValueError(f"the suite {suite} has {EIGHT_BIT} rows, but {others[0]} is none; give it another suite")
     return workloads

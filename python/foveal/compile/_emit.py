@@ -16,7 +16,7 @@ from foveal.compile._forms import Form
 from foveal.compile._match import DTYPES, Added, Attention, Filled
 from foveal.compile._nodes import CASTS, COPIES, Mismatch, is_tensor, kind, same, same_sizes, value
 
-_MAX_HEAD_SIZE = 576
+MAX_HEAD_SIZE = 576
 
 
 def replace(attention: Attention) -> str:
@@ -68,8 +68,8 @@ def _check(attention: Attention) -> None:
     if result.device.type not in ("cpu", "cuda", "meta"):
         raise Mismatch(f"it is on {result.device}")
     for size in size_of(attention.scores.channels), size_of(attention.v_channels):
-        if guard_or_false(size > _MAX_HEAD_SIZE) or same(size, 0):
-            raise Mismatch(f"a head has {size} channels, and Foveal takes 1 to {_MAX_HEAD_SIZE}")
+        if guard_or_false(size > MAX_HEAD_SIZE) or same(size, 0):
+            raise Mismatch(f"a head has {size} channels, and Foveal takes 1 to {MAX_HEAD_SIZE}")
 
 
 def _dtype(attention: Attention) -> torch.dtype:

@@ -42,7 +42,7 @@ def attend(module: Any, hidden_states: Tensor, *, step: Step, **_: Any) -> tuple
     refuse_dropout("attention_dropout", module.attention_dropout if module.training else 0.0)
     projections = (module.q_proj, module.k_proj, module.v_proj)
     q, k, v = (project(hidden_states).unflatten(-1, (-1, module.head_dim)) for project in projections)
-    options = {"scale": module.scaling, "window": _window(module) if step.options["causal"] else None, **step.options}
+    options = {"scale": module.scaling, "window": window_of(module) if step.options["causal"] else None, **step.options}
     if step.layers is None:
         out = attention(q, k, v, qk_norm=norm_of(module), **options)
     else:
@@ -51,7 +51,7 @@ def attend(module: Any, hidden_states: Tensor, *, step: Step, **_: Any) -> tuple
     return module.o_proj(out.flatten(-2)), None
 
 
-def _window(module: Any) -> int | None:
+def window_of(module: Any) -> int | None:
     """Mistral has one for all layers, and Qwen one for each."""
     return getattr(module.config if module.config.model_type == "mistral" else module, "sliding_window", None)
 

@@ -1,0 +1,91 @@
+"""A transformers decoder as a function of tokens and caches, which is what an engine can hold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal._arguments import check_positive
+from foveal._rope import Rope
+from foveal._sdpa import refuse_dropout
+from foveal.tensorrt._op import xqa_attn
+
+
+class Decoder(torch.nn.Module):
+    rope: Tensor
+
+    def __init__(self, model: Any, capacity: int) -> None:
+        super().__init__()
+        decoder = model.base_model
+        self.embed_tokens, self.norm, self.lm_head = decoder.embed_tokens, decoder.norm, model.lm_head
+        self.layers = decoder.layers[: decoder.config.num_hidden_layers]
+        self._heads = decoder.config.num_attention_heads, decoder.config.num_key_value_heads
+        self._head_dim = decoder.layers[0].self_attn.head_dim
+        table = Rope.from_config(decoder.config, positions=capacity, device=decoder.device).table
+        self.register_buffer("rope", table.mT.flatten(1)[None])
+
+    def new_caches(self, batch: int) -> list[Tensor]:
+        """An empty cache for each layer."""
+        check_positive("batch", batch)
+        shape = batch, 2, self._heads[1], self.rope.shape[1], self._head_dim
+        return [self.norm.weight.new_zeros(shape) for _ in self.layers]
+
+    def forward(self, input_ids: Tensor, lengths: Tensor, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Returns each token's logits, and new caches with `input_ids` written after the first `lengths` tokens."""
+        if input_ids.ndim != 2 or lengths.shape != input_ids.shape[:1]:
+            raise ValueError(
+                f"input_ids and lengths have shapes {list(input_ids.shape)} and {list(lengths.shape)}; "
+                "they must be [B, S] and [B]"
+            )
+        if len(caches) != len(self.layers):
+            raise ValueError(f"caches has {len(caches)} tensors; pass one for each of the {len(self.layers)} layers")
+        # The op counts stored tokens only if S is 1. Tensors make that choice, so one exported program serves every S.
+        tokens = torch.ones_like(input_ids, dtype=lengths.dtype).sum(1, dtype=lengths.dtype)
+        ctx_len = torch.where(tokens == 1, lengths + 1, tokens)
+
+        hidden, updated = self.embed_tokens(input_ids), []
+        for layer, cache in zip(self.layers, caches, strict=True):
+            qkv = _project(layer.self_attn, layer.input_layernorm(hidden))
+            out, cache = xqa_attn(qkv, cache, ctx_len, self.rope, lengths, *self._heads, self._head_dim)
+            hidden = hidden + layer.self_attn.o_proj(out.flatten(2))
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+            updated.append(cache)
+        return self.lm_head(self.norm(hidden)), updated
+
+
+def _project(module: Any, hidden: Tensor) -> Tensor:
+    refuse_dropout("attention_dropout", module.attention_dropout if module.training else 0.0)
+    q, k, v = (project(hidden) for project in (module.q_proj, module.k_proj, module.v_proj))
+    if hasattr(module, "q_norm"):
+        q = module.q_norm(q.unflatten(2, (-1, module.head_dim))).flatten(2)
+        k = module.k_norm(k.unflatten(2, (-1, module.head_dim))).flatten(2)
+    return torch.cat([q, k, v], 2)
+
+
+def rewrite(model: torch.nn.Module, *, capacity: int) -> Decoder:
+    """Returns a module for `torch.export` whose attention is `xqa_attn`. It shares the weights, and leaves `model` be.
+
+    Args:
+        model: a Llama, Mistral, Qwen 2 or Qwen 3 causal language model, already in its final dtype.
+        capacity: the most tokens that a sequence will have.
+    """
+    check_positive("capacity", capacity)
+    if obstacle := _obstacle(model, capacity):
+        raise ValueError(f"cannot rewrite {type(model).__name__}: {obstacle}")
+    return Decoder(model, capacity)
+
+
+def _obstacle(model: Any, capacity: int) -> str | None:
+    from foveal.transformers import _layers
+
+    if obstacle := _layers.obstacle(model, quantizes=False):
+        return obstacle
+    if not hasattr(model, "lm_head"):
+        return "it has no lm_head; load it with AutoModelForCausalLM"
+    if getattr(model.config, "is_causal", None) is False:
+        return "its config has is_causal=False, but the op is causal"
+    window = min(_layers.window_of(layer.self_attn) or capacity for layer in model.base_model.layers)
+    if window < capacity:
+        return f"it has a window of {window} keys, and the op has none; use a capacity of at most {window}"
+    return None

@@ -22,7 +22,7 @@ RUN = PATH="$$('$(PYTHON)' -c 'import sysconfig; print(sysconfig.get_path("scrip
 CONFIGURE = $(RUN) cmake --log-level=NOTICE -DFOVEAL_TESTS=ON $(CMAKE_FLAGS) \
             -DPython_EXECUTABLE="$$('$(PYTHON)' -c 'import sys; print(sys.executable)')"
 CTEST = $(RUN) ctest --output-on-failure --no-tests=error
-CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
+CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
 # Kernels are linted as the emulator builds them: as host code, with the twins of the PTX wrappers.
 TIDY_KERNEL = xargs -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
               -I'$(CURDIR)/src' -include builtins.h
@@ -59,7 +59,7 @@ lint: configure
 	@find tests/emulator/kernels -name '*.cuh' ! -name common.cuh \
 	    | $(TIDY_KERNEL) -include '$(CURDIR)/tests/emulator/kernels/common.cuh'
 	@run-clang-tidy -quiet -j $(JOBS) -p build -extra-arg=-Wno-unknown-warning-option \
-	    '$(CURDIR)/(src|python|tests|examples)/'
+	    '$(CURDIR)/(src|tensorrt|python|tests|examples)/'
 
 configure: $(ENVIRONMENT)
 	@$(CONFIGURE) -B build -DFOVEAL_PYTHON=ON

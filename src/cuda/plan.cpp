@@ -20,7 +20,6 @@ Range decode_share(const rules::Problem& problem, const Target& target) {
 // since they do, an invariant call leaves it to the portable kernel.
 bool should_stage(const rules::Problem& problem, const Target& target) {
   if (needs_staging(problem)) return true;
-  constexpr double kMostDequantizedBytes = 512 << 20;
   const rules::Features& f = problem.features;
   const bool reads_codes = f.stored != rules::Element::kNone;
   if (reads_codes ? f.invariant || staged_cache_bytes(problem) > kMostDequantizedBytes : !f.invariant) return false;

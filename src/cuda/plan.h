@@ -11,6 +11,8 @@
 
 namespace foveal::cuda {
 
+constexpr double kMostDequantizedBytes = 512 << 20;  // of the 16-bit copy that Hopper reads an 8-bit cache from
+
 // The launches, in order. Decode takes the sequences with few queries, and one of the prefill kernels the others.
 struct Plan {
   std::optional<DecodePlan> decode{};

@@ -20,6 +20,8 @@ using Shape = std::vector<std::int64_t>;
 using Axes = std::initializer_list<std::int64_t>;
 inline constexpr std::int64_t kAny = -1;
 
+std::size_t bytes_of(Type type, std::int64_t elements);
+
 struct Buffer {
   void* data = nullptr;
   Type type = Type::kFloat32;
@@ -30,7 +32,7 @@ struct Buffer {
   explicit operator bool() const { return !name.empty(); }
   int rank() const { return static_cast<int>(shape.size()); }
   std::int64_t elements() const;
-  std::size_t bytes() const;
+  std::size_t bytes() const { return bytes_of(type, elements()); }
   DType dtype() const;  // kFloat4 gives the dtype of its pairs, which the views below then count
 
   // Refuses another rank or size, by name.

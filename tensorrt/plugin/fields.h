@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
-#include <optional>
 #include <ostream>
 #include <span>
 #include <string_view>
@@ -15,6 +14,7 @@ namespace foveal::trt {
 // Numbered as nvinfer1::PluginFieldType.
 enum class FieldType { kFloat32 = 1, kFloat64 = 2, kInt8 = 3, kInt16 = 4, kInt32 = 5, kInt64 = 10 };
 std::ostream& operator<<(std::ostream& out, FieldType type);
+int bytes_of(FieldType type);
 
 // Inclusive. NaN is never within them.
 struct Limits {
@@ -28,9 +28,12 @@ struct Field {
   FieldType type;  // int8, int32 or float32, as advertised. A number of the same kind is taken in any width.
   Limits limits{};
   const char* meaning = "";
-  std::optional<double> fallback{};  // without one, the field is required
-  bool is_list = false;              // of any length
+  bool optional = false;  // if it is not given, its setting keeps its default
+  bool is_list = false;   // of any length
 };
+
+// Its limits, within those of 32 bits.
+Limits range_of(const Field& field);
 
 // A field as a caller gives it. Its data need not be aligned.
 struct GivenField {
@@ -40,7 +43,7 @@ struct GivenField {
   std::int64_t length;
 };
 
-// The numbers of each row of a table. A double holds every type above that a table may name.
+// The numbers of each row of a table, of which a field that was left out has none.
 using Values = std::vector<std::vector<double>>;
 
 // Refuses a field that is missing, unknown, repeated, of the wrong kind or length, or out of range. `note` ends the

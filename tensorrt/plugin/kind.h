@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -33,6 +34,9 @@ class Logic {
   Logic(const Logic&) = delete;
   Logic& operator=(const Logic&) = delete;
   virtual ~Logic() = default;
+
+  // Before the first enqueue, and again for each clone.
+  virtual void initialize() const {}
 
   // `inputs` are those that are present, in order, and their ranks have not been checked.
   virtual Extents output_shape(std::string_view output, std::span<const Extents> inputs) const = 0;
@@ -76,7 +80,7 @@ struct FieldOf {
     store = [member](Settings& settings, const std::vector<double>& numbers) {
       if constexpr (kIsList) {
         settings.*member = Member(numbers.begin(), numbers.end());
-      } else if constexpr (std::is_floating_point_v<Member>) {
+      } else if constexpr (std::is_floating_point_v<Member> || std::is_same_v<Member, std::optional<double>>) {
         settings.*member = static_cast<Member>(numbers[0]);
       } else {
         settings.*member = static_cast<Member>(static_cast<int>(numbers[0]));
@@ -102,7 +106,9 @@ Kind describe(const Kind::Identity& identity, const std::vector<FieldOf<Settings
               const std::vector<PortOf<Settings>>& inputs, const std::vector<PortOf<Settings>>& outputs) {
   const auto instantiate = [=](const Values& values) {
     Settings settings{};
-    for (std::size_t row = 0; row < fields.size(); ++row) fields[row].store(settings, values[row]);
+    for (std::size_t row = 0; row < fields.size(); ++row) {
+      if (!values[row].empty()) fields[row].store(settings, values[row]);
+    }
     const auto present = [&](const std::vector<PortOf<Settings>>& table) {
       std::vector<Port> ports;
       for (const PortOf<Settings>& row : table) {

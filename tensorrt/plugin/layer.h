@@ -19,6 +19,7 @@ class Layer {
   const std::vector<Port>& inputs() const { return instance_.inputs; }
   const std::vector<Port>& outputs() const { return instance_.outputs; }
 
+  void initialize() const { instance_.logic->initialize(); }
   void check_input_count(std::size_t count) const;
 
   // Whether the last of these types suits those before it. They are the first inputs', and then the outputs'.
@@ -34,6 +35,8 @@ class Layer {
   void enqueue(Buffers buffers, Device device, const Context& context) const;
 
  private:
+  const Port& port_at(std::size_t position) const;  // among the inputs and then the outputs
+  std::span<const Type> types_of(const Port& port, std::span<const Type> input_types) const;
   void check_and_name(Buffers& buffers, Device device) const;
 
   const Kind* kind_;

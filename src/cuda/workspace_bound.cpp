@@ -1,0 +1,64 @@
+// Each term grows with every size, and covers one use of the workspace whatever the planner chooses.
+#include "cuda/workspace_bound.h"
+
+#include "cuda/plan.h"
+
+namespace foveal::cuda {
+namespace {
+
+using rules::Element;
+using rules::Problem;
+
+// A CTA whose keys are cut keeps two partial results: a float for each channel of each row, and the row's statistics.
+i64 partial_bytes(i64 ctas, int rows, int v_dim) { return ctas * 2 * rows * (4 * round_up(v_dim, 32) + 32); }
+
+// Each group of sequences that is balanced together has at most a CTA for each SM, and each CTA a counter.
+i64 decode_bytes(const Problem& p, const GpuInfo& gpu) {
+  constexpr int kMostRows = 4 * kDecodeTileRows, kFewestBalanced = 31;
+  const i64 groups = p.features.invariant ? State::kCounters : ceil_div(p.batch, kFewestBalanced);
+  return partial_bytes(min<i64>(groups * gpu.sms, State::kCounters), kMostRows, p.v_dim);
+}
+
+i64 hopper_bytes(const Problem& p, const Target& target) {
+  constexpr int kMostRows = 4 * kGroupRows, kMostChannels = 256;
+  if (!target.hopper || p.features.element == Element::kFloat32) return 0;
+  return partial_bytes(target.gpu.sms, kMostRows, min(p.v_dim, kMostChannels));
+}
+
+// For the smallest tiles. Those of one token are taken only where a group's heads fill more rows than the tokens.
+i64 summary_bytes(const Problem& p) {
+  constexpr int kSmallestTile = 16, kLargeGroup = 32;
+  Problem stacked = p;
+  if (p.group <= kLargeGroup) stacked.max_q_len = min(p.max_q_len, p.group);
+  return max(plan_mask_summary(p, kSmallestTile, kSmallestTile).workspace_bytes,
+             plan_mask_summary(stacked, 1, kSmallestTile).workspace_bytes);
+}
+
+// A small batch cuts its statistics into more parts, until there are a few for each SM.
+i64 quantize_bytes(const Problem& p, const Target& target) {
+  if (p.features.products == Element::kNone) return 0;
+  constexpr int kMostPartsPerSm = 4;
+  const QuantizePlan plan = plan_quantize(p, target, kEveryLength);
+  return plan.workspace_bytes + sizeof(float) * plan.variant.part_pitch() * kMostPartsPerSm * target.gpu.sms;
+}
+
+i64 prefill_bytes(const Problem& p, const Target& target, bool stages) {
+  const PreparePlan prepare = plan_prepare(p, target, kEveryLength, stages);
+  const Problem rest = prepared(prepare, p, nullptr);
+  return prepare.workspace_bytes + quantize_bytes(rest, target) + summary_bytes(rest) + hopper_bytes(rest, target);
+}
+
+}  // namespace
+
+std::size_t workspace_bound(const Problem& largest, const Target& target) {
+  const rules::Features& f = largest.features;
+  i64 prefill = prefill_bytes(largest, target, false);
+  if (needs_staging(largest) || f.sink_tokens || f.invariant) {
+    prefill = max(prefill, prefill_bytes(largest, target, true));
+  } else if (f.stored != Element::kNone && target.hopper) {
+    prefill += static_cast<i64>(min(staged_cache_bytes(largest), kMostDequantizedBytes));
+  }
+  return max(decode_bytes(largest, target.gpu), prefill);
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,129 @@
+#include "plugin/layer.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/errors.h"
+#include "plugin/blob.h"
+#include "rules/basics.h"
+
+namespace foveal::trt {
+namespace {
+
+using core::refuse;
+
+template <class Items, class Print>
+std::string listed(const Items& items, const char* separator, Print print) {
+  std::string text;
+  for (const auto& item : items) text += core::join(text.empty() ? "" : separator, std::invoke(print, item));
+  return text;
+}
+
+std::int64_t evaluate(const Extent& extent, std::span<const Buffer> inputs) {
+  if (extent.op == Extent::Op::kConstant) return extent.value;
+  if (extent.op == Extent::Op::kInput) return inputs[extent.input].shape[extent.value];
+  const std::int64_t a = evaluate(extent.operands[0], inputs), b = evaluate(extent.operands[1], inputs);
+  return extent.op == Extent::Op::kSum ? a + b : extent.op == Extent::Op::kProduct ? a * b : ceil_div(a, b);
+}
+
+}  // namespace
+
+Layer::Layer(const Kind& kind, std::span<const GivenField> fields) : kind_(&kind) {
+  const Values values = parse_fields(kind.fields, fields, kind.identity.note);
+  instance_ = kind.instantiate(values);
+  blob_ = write_blob(kind, values);
+}
+
+Layer Layer::restore(const Kind& kind, std::string_view blob) { return {kind, read_blob(kind, blob)}; }
+
+void Layer::check_input_count(std::size_t count) const {
+  if (count == inputs().size()) return;
+  const std::string_view note = kind_->identity.note;
+  refuse("there are ", count, " inputs; with these fields there must be ", inputs().size(), ": ",
+         listed(inputs(), ", ", &Port::name), note.empty() ? "" : ". ", note);
+}
+
+std::span<const Type> Layer::types_of(const Port& port, std::span<const Type> input_types) const {
+  if (!port.like) return port.types;
+  const auto model = std::ranges::find(inputs(), std::string_view(port.like), &Port::name);
+  return input_types.subspan(model - inputs().begin(), 1);
+}
+
+const Port& Layer::port_at(std::size_t position) const {
+  return position < inputs().size() ? inputs()[position] : outputs().at(position - inputs().size());
+}
+
+bool Layer::accepts(std::span<const Type> types) const {
+  return std::ranges::count(types_of(port_at(types.size() - 1), types), types.back()) > 0;
+}
+
+Type Layer::output_type(std::size_t output, std::span<const Type> input_types) const {
+  check_input_count(input_types.size());
+  return types_of(outputs().at(output), input_types).front();
+}
+
+Extents Layer::output_shape(std::size_t output, std::span<const int> input_ranks) const {
+  check_input_count(input_ranks.size());
+  std::vector<Extents> shapes(input_ranks.size());
+  for (int input = 0; input < std::ssize(shapes); ++input) {
+    for (int axis = 0; axis < input_ranks[input]; ++axis) shapes[input].push_back(Extent::of_input(input, axis));
+  }
+  return instance_.logic->output_shape(outputs().at(output).name, shapes);
+}
+
+std::vector<Buffer> Layer::outputs_for(std::span<const Buffer> inputs) const {
+  std::vector<Type> types;
+  std::vector<int> ranks;
+  for (const Buffer& input : inputs) {
+    types.push_back(input.type);
+    ranks.push_back(input.rank());
+  }
+  std::vector<Buffer> results;
+  for (std::size_t i = 0; i < outputs().size(); ++i) {
+    results.push_back({.type = output_type(i, types), .name = outputs()[i].name});
+    for (const Extent& extent : output_shape(i, ranks)) results.back().shape.push_back(evaluate(extent, inputs));
+  }
+  return results;
+}
+
+void Layer::check_and_name(Buffers& buffers, Device device) const {
+  check_input_count(buffers.inputs.size());
+  if (buffers.outputs.size() != outputs().size()) {
+    refuse("there are ", buffers.outputs.size(), " outputs; there must be ", outputs().size());
+  }
+  std::vector<Type> types;
+  for (std::vector<Buffer>* side : {&buffers.inputs, &buffers.outputs}) {
+    for (Buffer& buffer : *side) {
+      const Port& port = port_at(types.size());
+      buffer.name = port.name;
+      buffer.device = port.on_host ? Device{} : device;
+      types.push_back(buffer.type);
+      if (accepts(types)) continue;
+      refuse<TypeError>(port.name, " is ", buffer.type, "; it must be ",
+                        listed(types_of(port, types), " or ", std::identity()));
+    }
+  }
+}
+
+std::size_t Layer::workspace_bytes(Buffers largest, Device device, Backend backend) const {
+  check_and_name(largest, device);
+  for (Buffer& input : largest.inputs) input.data = nullptr;
+  for (Buffer& output : largest.outputs) output.data = nullptr;
+  std::size_t bytes = 0;
+  Run run = Run::rehearsal(device, backend, bytes);
+  instance_.logic->rehearse(largest, run);
+  return bytes;
+}
+
+void Layer::enqueue(Buffers buffers, Device device, const Context& context) const {
+  check_and_name(buffers, device);
+  Run run(device, context);
+  instance_.logic->enqueue(buffers, run);
+}
+
+std::span<const Kind* const> all_kinds() {
+  static const std::array kinds{&foveal_attention(), &edge_llm_attention()};
+  return kinds;
+}
+
+}  // namespace foveal::trt

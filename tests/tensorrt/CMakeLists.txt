@@ -1,0 +1,19 @@
+if(NOT FOVEAL_SANITIZE)
+  add_library(foveal_plugin_probe SHARED tools/probe.cpp)
+  target_link_libraries(foveal_plugin_probe PRIVATE foveal_plugins)
+  target_link_options(foveal_plugin_probe PRIVATE -Wl,--exclude-libs,ALL)  # Python's extension has Foveal too
+endif()
+
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(foveal_plugin_cases OBJECT ${sources})
+target_link_libraries(foveal_plugin_cases PUBLIC foveal_plugins GTest::gtest_main)
+target_compile_options(foveal_plugin_cases PUBLIC -O1)
+
+add_executable(foveal_plugin_tests drivers/logic.cpp)
+target_link_libraries(foveal_plugin_tests PRIVATE foveal_plugin_cases)
+add_test(NAME plugin_tests COMMAND foveal_plugin_tests --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

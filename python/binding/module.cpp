@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -29,24 +30,17 @@ void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle
             int backend, std::uintptr_t stream, nb::handle allocate) {
   Arrays arrays;
   const Call call = read_call(q, k, v, out, lse, options, arrays);
-  Context context{.backend = Backend{backend}, .stream = pointer<void>(stream), .state = call.state};
-
   nb::object workspace;
-  if (!allocate.is_none()) {
-    context.workspace_size = call.cache ? workspace_bytes(call.tensors, *call.cache, call.options, context)
-                                        : workspace_bytes(call.tensors, call.options, context);
-    if (context.workspace_size > 0) {
-      workspace = allocate(context.workspace_size);
-      context.workspace = arrays.output(workspace, "the workspace").data;
-    }
-  }
+  const auto new_workspace = [&](std::size_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    workspace = allocate(bytes);
+    return arrays.output(workspace, "the workspace").data;
+  };
 
   const nb::gil_scoped_release unlocked;
-  if (call.cache) {
-    cached_attention(call.tensors, *call.cache, call.options, context);
-  } else {
-    attention(call.tensors, call.options, context);
-  }
+  core::attend({call.tensors, call.cache ? &*call.cache : nullptr, call.options},
+               {.backend = Backend{backend}, .stream = pointer<void>(stream), .state = call.state},
+               std::cref(new_workspace));
 }
 
 std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,

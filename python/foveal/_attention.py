@@ -29,16 +29,17 @@ def _runs(body: Callable[..., Any]) -> Callable[[_Function], _Function]:
 
 
 def _attention(q: Array, k: Array, v: Array, **given: Any) -> Any:
-    return _attend(q, k, v, None, given)
+    return attend(q, k, v, None, given)
 
 
 def _cached_attention(q: Array, k: Array | None, v: Array | None, cache: KVCache, **given: Any) -> Any:
     if cache is None:
         raise TypeError("cache is None; pass a foveal.KVCache, or call foveal.attention")
-    return _attend(q, k, v, cache, given)
+    return attend(q, k, v, cache, given)
 
 
-def _attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
+def attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
+    """Either call, for an adapter that has its keywords in a dict already. It may change the dict."""
     framework = framework_of(q, "q")
     return_lse, out, lse = _take_results(given)
     results = framework.attend(q, k, v, flatten(given, cache, q, framework), return_lse, out, lse)
@@ -51,7 +52,7 @@ def _take_results(given: dict[str, Any]) -> tuple[bool, Array | None, Array | No
         if name not in _KEYWORDS:
             raise TypeError(f"{name} is not an option; the keywords are {', '.join(_KEYWORDS)}")
     return_lse = given.pop("return_lse", False)
-    out, lse = _targets(given.pop("out", None), return_lse)
+    out, lse = _targets(given.pop("out"), return_lse) if "out" in given else (None, None)
     return return_lse, out, lse
 
 

@@ -19,7 +19,7 @@ _Adder: TypeAlias = Callable[[Options, str, Any, ModuleType], None]
 # The values of foveal::Causal.
 NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = range(3)
 
-_SCALES = ("qkv_scales.q", "qkv_scales.k", "qkv_scales.v", "out_scale", "cache.k_scale", "cache.v_scale")
+_SCALES = ("qkv_scales.q", "qkv_scales.k", "qkv_scales.v", "out_scale")
 
 
 def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: ModuleType) -> Options:
@@ -32,12 +32,11 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: M
         else:
             options[name] = value
     if cache is not None:
-        _ADDERS["cache"](options, "cache", cache, framework)
-        if cache._state is not None:
-            options["state"] = cache._state
-    for name in _SCALES:
-        if name in options:
-            options[name] = framework.as_scale(options[name], q)
+        _add_cache(options, cache, framework)
+    if "qkv_scales" in given or "out_scale" in given:
+        for name in _SCALES:
+            if name in options:
+                options[name] = framework.as_scale(options[name], q)
     if "rope.table" in options:
         framework.move_beside(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
     if "alibi.slopes" in options:
@@ -121,12 +120,43 @@ def _group(name: str, kind: type, **adders: _Adder) -> _Adder:
     return add
 
 
-_ring_parts = _group("cache.ring", Ring)
+_ring = _group("cache.ring", Ring)
+_beams = _group("cache.beams", Beams, indirection=_indices, prompt_lengths=_indices)
 
 
-def _ring(options: Options, name: str, ring: Ring, framework: ModuleType) -> None:
-    _ring_parts(options, name, ring, framework)
-    options[name] = True
+def _add_cache(options: Options, cache: KVCache, framework: ModuleType) -> None:
+    """Every step of decode pays for this, and a loop over the fields takes three times as long."""
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache is a {type(cache).__name__}; pass a foveal.KVCache")
+    if cache.k is None or cache.v is None or cache.lengths is None:
+        missing = "k" if cache.k is None else "v" if cache.v is None else "lengths"
+        raise TypeError(f"cache.{missing} is None; a KVCache needs it")
+    options["cache.k"] = cache.k
+    options["cache.v"] = cache.v
+    options["cache.lengths"] = framework.as_int32(cache.lengths)
+    if cache.page_table is not None:
+        options["cache.page_table"] = framework.as_int32(cache.page_table)
+    if cache.left_padding is not None:
+        options["cache.left_padding"] = framework.as_int32(cache.left_padding)
+    if cache.lengths_include_new:
+        options["cache.lengths_include_new"] = True
+    if cache.v_page_table is not None:
+        options["cache.v_page_table"] = framework.as_int32(cache.v_page_table)
+    if cache.second_k is not None or cache.second_v is not None:
+        _add_parts(options, ("cache.second_k", "cache.second_v"), (cache.second_k, cache.second_v))
+    if cache.ring is not None:
+        _ring(options, "cache.ring", cache.ring, framework)
+        options["cache.ring"] = True
+    if cache.position_shift:
+        options["cache.position_shift"] = True
+    if cache.beams is not None:
+        _beams(options, "cache.beams", cache.beams, framework)
+    if cache.k_scale is not None:
+        options["cache.k_scale"] = framework.as_scale(cache.k_scale, cache.k)
+    if cache.v_scale is not None:
+        options["cache.v_scale"] = framework.as_scale(cache.v_scale, cache.k)
+    if cache._state is not None:
+        options["state"] = cache._state
 
 
 _ADDERS: dict[str, _Adder] = {
@@ -152,14 +182,4 @@ _ADDERS: dict[str, _Adder] = {
     "tree": _group("tree", Tree, depths=_indices),
     "precision": _choice(None, "8bit", "fp8"),
     "qkv_scales": _qkv("scales"),
-    "cache": _group(
-        "cache",
-        KVCache,
-        lengths=_indices,
-        page_table=_indices,
-        left_padding=_indices,
-        v_page_table=_indices,
-        ring=_ring,
-        beams=_group("cache.beams", Beams, indirection=_indices, prompt_lengths=_indices),
-    ),
 }

@@ -51,9 +51,10 @@ def allocate(
     dtype = options.pop("out_dtype", None) or plain_dtype(q)
     if out is None:
         shape = out_shape(q, v, options)
-        out = q.new_empty(size=codes_shape(shape, dtype), dtype=dtype)  # torch parses a keyword faster
-        if dtype == NVFP4:  # a matrix product reads whole tiles, so their padding must not be NaN
+        if dtype is NVFP4:  # a matrix product reads whole tiles, so their padding must not be NaN
             options["out_block_scales"] = q.new_zeros(block_scales_shape(shape), dtype=FP8)
+            shape = codes_shape(shape, dtype)
+        out = q.new_empty(size=shape, dtype=dtype)  # torch parses a keyword faster
     if lse is None and return_lse:
         lse = q.new_empty(lse_shape(q), dtype=torch.float32)
     return out, lse

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal._attention import attention, cached_attention
+from foveal._attention import attend
 from foveal._cache import CacheOfOneCall, KVCache
 from foveal._options import Alibi
 from foveal._results import FP8
@@ -118,16 +118,15 @@ def flash_attn_with_kvcache(
     v_descale: Tensor | None = None,
 ) -> Any:
     """Writes k and v to the cache from `cache_seqlens` on, and attends to all that it then holds."""
-    _check_rank("q", q, "B, S, H, D")
-    _check_rank("k_cache", k_cache, "pages, page size, Hkv, D")
-    batch = q.shape[0]
+    batch, tokens, _, _ = _four_axes("q", q, "B, S, H, D")
+    pages, page_size, _, _ = _four_axes("k_cache", k_cache, "pages, page size, Hkv, D")
     table = _either_table(block_table, page_table)
     if cache_batch_idx is not None:
         table = cache_batch_idx[:, None] if table is None else table[cache_batch_idx]
-    elif table is None and k_cache.shape[0] > batch:
+    elif table is None and pages > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
 
-    capacity = k_cache.shape[1] * (1 if table is None else table.shape[-1])
+    capacity = page_size * (1 if table is None else table.shape[-1])
     if cache_seqlens is None and k is not None:
         raise ValueError("cache_seqlens is None, so the cache is full; pass the lengths at which k and v are written")
     if not isinstance(cache_seqlens, Tensor):
@@ -140,7 +139,7 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:
             raise ValueError("k is None, but rotary_cos and rotary_sin turn new tokens; pass k and v, or neither table")
-        options["rope"] = _rope(rotary_cos, rotary_sin, rotary_interleaved, capacity + q.shape[1])
+        options["rope"] = _rope(rotary_cos, rotary_sin, rotary_interleaved, capacity + tokens)
         options["position_offsets"] = cache_leftpad  # flash_attn turns a token by its slot
     out, lse = _attend_to_cache(q, k, v, cache, (q_descale, k_descale, v_descale), options)
     return out if lse is None else (out, lse)
@@ -231,7 +230,11 @@ def _options(
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window_size is {window!r}; pass a pair (left, right), with -1 for an open side")
     left, right = window
-    options: _Keywords = {"scale": scale, "causal": causal, "return_lse": return_lse}
+    options: _Keywords = {"causal": causal}
+    if scale is not None:
+        options["scale"] = scale
+    if return_lse:
+        options["return_lse"] = True
     if left >= 0 or right >= 0:
         options["window"] = left if left >= 0 else None, right if right >= 0 else None
     if softcap > 0:
@@ -241,9 +244,11 @@ def _options(
     return options
 
 
-def _check_rank(name: str, tensor: Tensor, axes: str) -> None:
-    if tensor.ndim != axes.count(",") + 1:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{axes}]")
+def _four_axes(name: str, tensor: Tensor, axes: str) -> torch.Size:
+    shape = tensor.shape
+    if len(shape) != 4:
+        raise ValueError(f"{name} has shape {list(shape)}; it must be [{axes}]")
+    return shape
 
 
 def _unstack(name: str, stacked: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -268,13 +273,6 @@ def _rope(cos: Tensor | None, sin: Tensor | None, interleaved: bool, rows: int) 
         shapes = " and ".join("None" if x is None else str(list(x.shape)) for x in (cos, sin))
         raise ValueError(f"rotary_cos and rotary_sin are {shapes}; both must be [positions, pairs]")
     return Rope(torch.stack([cos[:rows], sin[:rows]], -1).float(), "gptj" if interleaved else "neox")
-
-
-def _out_and_lse(results: Any, options: _Keywords) -> tuple[Tensor, Tensor | None]:
-    if not options["return_lse"]:
-        return results, None
-    out, lse = results
-    return out, lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
 
 
 def _with_probs(out: Tensor, lse: Tensor | None) -> Any:
@@ -302,6 +300,15 @@ def _batch(q: Tensor, options: _Keywords) -> int:
 # The calls.
 
 
+def _call(
+    q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache | None, options: _Keywords
+) -> tuple[Tensor, Tensor | None]:
+    if "return_lse" not in options:
+        return attend(q, k, v, cache, options), None
+    out, lse = attend(q, k, v, cache, options)
+    return out, lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, descales: _Descales, options: _Keywords) -> tuple[Tensor, Tensor | None]:
     q_descale, k_descale, v_descale = descales
     if q_descale is not None or k_descale is not None or v_descale is not None:
@@ -309,7 +316,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, descales: _Descales, options: _Keyw
         if q_descale is not None:
             q_descale = q_descale.repeat_interleave(q.shape[-2] // k.shape[-2], 1)
         options["qkv_scales"] = q_descale, k_descale, v_descale
-    return _out_and_lse(attention(q, k, v, **options), options)
+    return _call(q, k, v, None, options)
 
 
 def _attend_to_cache(
@@ -355,9 +362,9 @@ def _append_and_attend(
         # Where that is not their own tokens' place, k is appended by a call of its own, whose queries see one key.
         tokens, is_masked = q.shape[1], options["causal"] or "window" in options
         if k.shape[1] != tokens or (tokens > 1 and not is_masked):
-            cached_attention(q, k, v, cache, **options, chunk=1)
+            attend(q, k, v, cache, options | {"chunk": 1})
             del options["position_offsets"]
             steps = torch.arange(tokens, dtype=torch.int32, device=q.device)
             options["positions"] = cache.lengths[:, None] + (steps if is_masked else torch.zeros_like(steps))
             cache, k, v = replace(cache, lengths=cache.lengths + k.shape[1]), None, None
-    return _out_and_lse(cached_attention(q, k, v, cache, **options), options)
+    return _call(q, k, v, cache, options)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 
@@ -16,6 +17,12 @@ struct Call {
   const KVCache* cache;
   const Options& options;
 };
+
+// Gives a workspace of this many bytes, in place of the context's. It spares a caller that has an allocator from asking
+// workspace_bytes, which validates and plans the call once more.
+using Allocate = std::function<void*(std::size_t bytes)>;
+
+void attend(const Call& call, const Context& context, const Allocate& allocate = {});
 
 }  // namespace foveal::core
 
@@ -34,7 +41,7 @@ std::string describe_machine();  // one line: the instruction set in use, and th
 }  // namespace foveal::cpu
 
 namespace foveal::cuda {
-void attend(const rules::Problem& problem, Device device, const Context& context);
+void attend(const rules::Problem& problem, Device device, const Context& context, const core::Allocate& allocate);
 void merge(const rules::MergeProblem& problem, Device device, const Context& context);
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context);
 std::string explain(const rules::Problem& problem, Device device, const Context& context);

@@ -44,22 +44,6 @@ rules::Problem problem_of(const Call& call, const Sizes& sizes) {
   return problem;
 }
 
-void attend(const Call& call, const Context& context) {
-  const Device device = call.tensors.q.device;
-  const Sizes sizes = validate(call, context.backend, Purpose::kRun);
-  const Family family = choose_family(context.backend, device);
-  if (is_empty(call.tensors.out)) return;
-
-  const rules::Problem problem = problem_of(call, sizes);
-  if (family == Family::kCuda) {
-    check_alignment("workspace", context.workspace, 16);
-    check_alignment("state", context.state, alignof(int));
-    return cuda::attend(problem, device, context);
-  }
-  check_values(call, sizes, problem);
-  return family == Family::kCpu ? cpu::attend(problem) : reference::attend(call);
-}
-
 std::size_t workspace_bytes(const Call& call, const Context& context) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kPlan);
@@ -84,6 +68,23 @@ std::string explain(const Call& call, const Context& context) {
 }
 
 }  // namespace
+
+void attend(const Call& call, const Context& context, const Allocate& allocate) {
+  const Device device = call.tensors.q.device;
+  const Sizes sizes = validate(call, context.backend, Purpose::kRun);
+  const Family family = choose_family(context.backend, device);
+  if (is_empty(call.tensors.out)) return;
+
+  const rules::Problem problem = problem_of(call, sizes);
+  if (family == Family::kCuda) {
+    check_alignment("workspace", context.workspace, 16);
+    check_alignment("state", context.state, alignof(int));
+    return cuda::attend(problem, device, context, allocate);
+  }
+  check_values(call, sizes, problem);
+  return family == Family::kCpu ? cpu::attend(problem) : reference::attend(call);
+}
+
 }  // namespace core
 
 void attention(const Tensors& tensors, const Options& options, const Context& context) {

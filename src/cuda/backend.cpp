@@ -25,16 +25,19 @@ Target target_of(const Gpu& gpu, Backend backend) {
 
 }  // namespace
 
-void attend(const rules::Problem& problem, Device device, const Context& context) {
+void attend(const rules::Problem& problem, Device device, const Context& context, const core::Allocate& allocate) {
   Gpu& gpu = gpu_of(device, problem.out.data);
   const Plan plan = plan_call(problem, target_of(gpu, context.backend));
   if (!context.state) core::refuse("state is null; pass ", kStateBytes, " bytes of device memory, zeroed once");
-  const std::size_t given = context.workspace ? context.workspace_size : 0;
-  if (given < plan.workspace_bytes) {
-    core::refuse("workspace has ", given, " bytes, but this call needs ", plan.workspace_bytes,
-                 "; ask workspace_bytes");
+  void* workspace = context.workspace;
+  if (const std::size_t given = workspace ? context.workspace_size : 0; given < plan.workspace_bytes) {
+    if (!allocate) {
+      core::refuse("workspace has ", given, " bytes, but this call needs ", plan.workspace_bytes,
+                   "; ask workspace_bytes");
+    }
+    workspace = allocate(plan.workspace_bytes);
   }
-  run(plan, problem, {gpu, context.stream, static_cast<char*>(context.workspace), static_cast<State*>(context.state)});
+  run(plan, problem, {gpu, context.stream, static_cast<char*>(workspace), static_cast<State*>(context.state)});
 }
 
 void merge(const rules::MergeProblem& problem, Device device, const Context& context) {

@@ -9,7 +9,6 @@
 import argparse
 import math
 from collections import Counter
-from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -19,13 +18,15 @@ from torch.nn.functional import pad
 
 import foveal
 from foveal.bench import timing
+from foveal.bench.contenders import Runner
 from foveal.bench.measure import side_stream
 
 TILE_KEYS, WARP_ROWS, PIECE_ROWS = 128, 16, 192
 FAR = 1024  # octaves of a reference, past which its warp keeps a running maximum
 MOST_SUM, MOST_FLOAT16_SUM, SHRUNK_OCTAVES = 2.0**90, 2.0**15, 12
 DTYPES = torch.bfloat16, torch.float16
-TOKENS = {"HuggingFaceTB/SmolLM2-135M": 4096, "openai-community/gpt2": 1024, "facebook/dinov2-small": 1370}
+TOKENS = {"HuggingFaceTB/SmolLM2-135M": 2048, "openai-community/gpt2": 1024, "facebook/dinov2-small": 1370}
+TIMED_SHAPES = (4, 4096, 32), (1, 1024, 12)  # one that fills the GPU, and GPT-2's, whose pieces all run at once
 
 
 def count(q: Tensor, k: Tensor, scale: float, causal: bool) -> tuple[Counter[str], float]:
@@ -101,32 +102,31 @@ def count_in(name: str) -> None:
         )
 
 
-def time_fallbacks(dtype: torch.dtype) -> None:
+def time_fallbacks(dtype: torch.dtype, batch: int, tokens: int, heads: int) -> None:
     """Channel 0 adds the same ramp or step to the scores of every row, or of one head's rows."""
-    q, k, v = torch.randn(3, 4, 4096, 32, 64, dtype=dtype, device="cuda")
+    q, k, v = torch.randn(3, batch, tokens, heads, 64, dtype=dtype, device="cuda")
     q[..., 0] = 8 * math.log(2)  # so that k's channel is in octaves
-    keys, heads = torch.arange(4096, device="cuda")[:, None], torch.arange(32, device="cuda")
+    tile, head = torch.arange(tokens, device="cuda")[:, None] // TILE_KEYS, torch.arange(heads, device="cuda")
     ramps = {
-        "no fallback": 0 * keys,
-        "one jump of 20 octaves": 20 * (keys >= TILE_KEYS),
-        "4 octaves more in every tile": 4 * (keys // TILE_KEYS - 16).clamp(min=0),
-        "one head of 32 redone": 200 * (keys >= TILE_KEYS) * (heads == 11),
-        "every piece redone": 200 * (keys >= TILE_KEYS),
+        "no fallback": 0 * tile,
+        "one jump of 20 octaves": 20 * (tile > 0),
+        "2 octaves more in every tile": 2 * tile,
+        "one head redone": 200 * (tile > 0) * (head == 0),
+        "every piece redone": 200 * (tile > 0),
     }
 
-    def run(k: Tensor, _: int) -> Tensor:
-        out: Tensor = foveal.attention(q, k, v, causal=True)
-        return out
+    def runner_with(ramp: Tensor) -> Runner:
+        ramped = k.clone()
+        ramped[..., 0] = ramp
+        return lambda _: foveal.attention(q, ramped, v, causal=True)
 
-    runners = {name: partial(run, k.clone()) for name in ramps}
-    for name, ramp in ramps.items():
-        runners[name].args[0][..., 0] = ramp
+    runners = {name: runner_with(ramp) for name, ramp in ramps.items()}
     runners["no fallback"](0)
     torch.cuda.synchronize()
     with side_stream("cuda"):
         times = timing.race({name: timing.lap_of(run, 1, "cuda") for name, run in runners.items()}, "cuda", 5, 8)
     for name, microseconds in times.items():
-        print(f"{dtype}, {name}: {microseconds:.0f} us, {microseconds / times['no fallback'] - 1:+.1%}")
+        print(f"{list(q.shape)}, {dtype}, {name}: {microseconds:.0f} us, {microseconds / times['no fallback'] - 1:+.1%}")
 
 
 @torch.no_grad()
@@ -138,7 +138,8 @@ def main() -> None:
             count_in(name)
     else:
         for dtype in DTYPES:
-            time_fallbacks(dtype)
+            for shape in TIMED_SHAPES:
+                time_fallbacks(dtype, *shape)
 
 
 if __name__ == "__main__":

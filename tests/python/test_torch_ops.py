@@ -54,6 +54,25 @@ def test_opcheck(backend):
         torch.library.opcheck(op, arguments, test_utils="test_autograd_registration")
 
 
+def test_opcheck_in_fp8(backend, monkeypatch):
+    """The schema's test finds mutations with torch.allclose, which takes no FP8 tensor. So it gets their bytes."""
+    fp8, allclose = torch.float8_e4m3fn, torch.allclose
+
+    def allclose_or_same_bytes(a, b, **options):
+        return a.view(torch.uint8).equal(b.view(torch.uint8)) if a.dtype == fp8 else allclose(a, b, **options)
+
+    monkeypatch.setattr(torch, "allclose", allclose_or_same_bytes)
+    q, k, v = operands(backend, 2, 2, heads=4, dtype=torch.bfloat16)
+    pools = (x.to(fp8) for x in operands(backend, 1, 32)[1:])
+    cache = foveal.KVCache(*pools, indices(backend, [20]), k_scale=0.5, v_scale=2.0)
+    with RecordedOps() as recorded:
+        foveal.attention(q.to(fp8), k.to(fp8), v.to(fp8), qkv_scales=(0.5, None, 2.0))
+        foveal.cached_attention(q, k, v, cache, out_dtype=fp8)
+    assert len(recorded.calls) == 2
+    for op, arguments in recorded.calls:
+        torch.library.opcheck(op, arguments)
+
+
 @pytest.mark.parametrize("q_len", [1, 20])
 def test_compile_and_export_keep_values_and_strides(backend, q_len):
     def function(q, k, v):

@@ -30,7 +30,7 @@ TIMED_SHAPES = (4, 4096, 32), (1, 1024, 12)  # one that fills the GPU, and GPT-2
 
 
 def count(q: Tensor, k: Tensor, scale: float, causal: bool) -> tuple[Counter[str], float]:
-    """What befalls [heads, tokens, channels], and the most octaves by which a score passes its row's first reference."""
+    """What befalls [heads, tokens, channels], and the most octaves by which a score passes its first reference."""
     heads, tokens, _ = q.shape
     pieces = math.ceil(tokens / PIECE_ROWS)
     rows = torch.arange(pieces * PIECE_ROWS)[:, None]
@@ -126,7 +126,9 @@ def time_fallbacks(dtype: torch.dtype, batch: int, tokens: int, heads: int) -> N
     with side_stream("cuda"):
         times = timing.race({name: timing.lap_of(run, 1, "cuda") for name, run in runners.items()}, "cuda", 5, 8)
     for name, microseconds in times.items():
-        print(f"{list(q.shape)}, {dtype}, {name}: {microseconds:.0f} us, {microseconds / times['no fallback'] - 1:+.1%}")
+        print(
+            f"{list(q.shape)}, {dtype}, {name}: {microseconds:.0f} us, {microseconds / times['no fallback'] - 1:+.1%}"
+        )
 
 
 @torch.no_grad()

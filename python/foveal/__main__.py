@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args = parser.parse_args(arguments)
         return int(args.run(args))
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "transformers"):
+        if error.name not in ("torch", "transformers", "matplotlib"):
             raise
         parser.exit(1, f"foveal {arguments[0]} needs {error.name}: pip install {error.name}\n")
 

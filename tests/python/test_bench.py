@@ -9,7 +9,7 @@ import torch
 
 import foveal
 from foveal import bench
-from foveal.bench import mixed, workloads
+from foveal.bench import limits, mixed, series, timing, workloads
 from foveal.bench.contenders import foveal_on
 from foveal.bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
 from foveal.bench.inputs import Inputs
@@ -60,8 +60,10 @@ NEEDS_GPU = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), r
 
 
 @pytest.fixture
-def run_bench(tmp_path):
+def run_bench(tmp_path, monkeypatch):
     """Returns the exit status, and the lines of the CSV file by row and contender."""
+    monkeypatch.setattr(limits, "GEMM_SIZE", {"cpu": 64, "cuda": 64})
+    monkeypatch.setattr(limits, "READ_BYTES", {"cpu": 4096, "cuda": 4096})
 
     def run(*arguments, suite="cpu", rows=ROWS):
         (tmp_path / "rows.csv").write_text(rows.format(suite))
@@ -150,6 +152,18 @@ def test_the_plain_call_sees_as_many_keys(feature, shape, plain_shape):
     rest = 4, 2, 32, 32, "causal"
     expected = workloads.Workload("cpu", "row", *plain_shape, *rest)
     assert baseline_of(workloads.Workload("cpu", "row", *shape, *rest, feature)) == expected
+
+
+def test_a_share_is_of_the_limit_that_bounds_the_row(run_bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "race", lambda laps, *_: dict.fromkeys(laps, 1.0))
+    _, results = run_bench("prefill-sinks", "decode-fp8-cache", rows=FEATURE_ROWS)
+    operations, cache_bytes = 2 * 4 * 64 * 96 * 97 // 2, 4 * 70 * 2 * 48
+    prefill, decode = operations / (2 * 64**3), cache_bytes / 4096
+    assert [float(line["share"]) for line in results.values()] == pytest.approx(
+        [prefill, prefill, decode, 2 * decode], rel=1e-3
+    )
+    (costs,) = series.read([tmp_path / "results.csv"]).series.values()
+    assert [bar.ratio for bar in costs.bars.values()] == [1, 1]
 
 
 def test_a_wrong_result_is_not_timed(run_bench, monkeypatch, capsys):

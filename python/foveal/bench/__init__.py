@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from foveal import _core
-from foveal.bench import host, mixed, models, workloads
+from foveal.bench import host, mixed, models, series, workloads
 from foveal.bench.contenders import FP8_PEER, PEER_NAMES, Contender, foveal_on, installed_peers
 from foveal.bench.features import baseline_of
-from foveal.bench.measure import Entry, compile_ahead, measure
+from foveal.bench.limits import Limits
+from foveal.bench.measure import Entry, Result, compile_ahead, measure
 from foveal.bench.report import (
     PRECISIONS,
     CostTable,
@@ -47,11 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compile", action="store_true", help="suite models only: torch.compile both sides, which takes minutes")
     add("--workloads", type=Path, default=workloads.BUILT_IN, help="a CSV file of rows to use in place of Foveal's")
     add("--csv", type=Path, default=Path("foveal-bench.csv"), help="where results go (default: foveal-bench.csv)")
+    add("--draw", type=Path, nargs="+", metavar="CSV", help="run nothing, and draw charts of these results")
+    add("--into", type=Path, metavar="FOLDER", help="where --draw writes (default: the current folder)")
 
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if Foveal failed or was wrong on any row."""
     try:
+        if args.draw or args.into:
+            return _draw(args)
         if args.rounds < 1:
             raise ValueError(f"--rounds is {args.rounds}; use at least 1")
         if host.SUITE in args.rows:
@@ -70,6 +75,7 @@ def run(args: argparse.Namespace) -> int:
     rows = [(w, getattr(torch, dtype)) for w in chosen for dtype in args.dtypes or DEFAULT_DTYPES[w.device]]
 
     failures = []
+    limits = Limits(args.rounds, args.round_ms)
     with file:
         results_file = CsvFile(file)
         print(_core.describe_machine().strip(), f"torch {torch.__version__}", sep="\n", flush=True)
@@ -90,14 +96,35 @@ def run(args: argparse.Namespace) -> int:
                     for name, peer in rivals.items()
                 }
                 results = measure(race, dtype, args.rounds, args.round_ms)
+                _add_rates(results, race, dtype, limits)
                 table.end_row(workload, dtype, results)
                 results_file.add(workload, dtype, results)
                 failures += [
                     f"{label}, {name}: {results[name].note}" for name in entries[workload] if results[name].note
                 ]
             table.print_means()
-    print("", *failures, f"Wrote {args.csv}, which also says why a peer has no time.", sep="\n")
+    print("", limits, *failures, f"Wrote {args.csv}, which also says why a peer has no time.", sep="\n")
     return 1 if failures else 0
+
+
+def _draw(args: argparse.Namespace) -> int:
+    if not args.draw or args.rows or args.peers is not None or args.dtypes or args.compile or args.backends != ["auto"]:
+        raise ValueError("--draw runs nothing, and --into needs it; pass only --draw CSV ... and --into")
+    from foveal.bench import charts  # matplotlib is optional
+
+    paths = charts.draw(series.read(args.draw), args.into or Path())
+    if not paths:
+        raise ValueError(f"no row of {', '.join(map(str, args.draw))} has a rival's time; run some rows with a peer")
+    print(*(f"Wrote {path}." for path in paths), sep="\n")
+    return 0
+
+
+def _add_rates(results: dict[str, Result], race: dict[str, Entry], dtype: torch.dtype, limits: Limits) -> None:
+    for name, (workload, _) in race.items():
+        result = results[name]
+        if result.microseconds:
+            result.rate, result.unit = baseline_of(workload).rate(result.microseconds, dtype)
+            result.share = result.rate / limits.of(workload, dtype, result.unit)
 
 
 def _choose(known: list[Workload], patterns: list[str]) -> list[Workload]:

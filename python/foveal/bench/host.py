@@ -17,6 +17,7 @@ SUITE = "host"
 CALLS = 200  # in a burst. They fit in CUDA's queue of launches, so that the host never waits for the GPU.
 SHAPES = {"decode": (1, 128), "prefill": (128, 128)}  # queries and keys
 HEADS, DIM = 8, 64
+COLUMNS = "shape", "call", "host_us", "of_sdpa"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
     with args.csv.open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["shape", "call", "host_us", "of_sdpa"])
+        writer.writerow(COLUMNS)
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{'':<48}{'host us':>8}{'of sdpa':>9}")
         for shape, lengths in SHAPES.items():
             times = measure(calls_on(*lengths, "cuda"), "cuda", args.rounds, args.round_ms)

@@ -28,6 +28,9 @@ class Result:
     error: float | None = None
     note: str = ""
     workspace_bytes: int | None = None
+    rate: float = 0
+    unit: str = ""
+    share: float = 0  # of the hardware's limit
 
 
 def measure(entries: Mapping[str, Entry], dtype: torch.dtype, rounds: int, round_ms: float) -> dict[str, Result]:

@@ -5,19 +5,32 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TextIO
 
 import torch
 
+from foveal import _core
 from foveal.bench.contenders import FP8_PEER
-from foveal.bench.features import baseline_of
 from foveal.bench.measure import Result
 from foveal.bench.workloads import Workload
 
 BEST = "best peer"
 PRECISIONS = "8bit", "fp8"
 LABEL_WIDTH = 46
-COLUMNS = "suite", "name", "dtype", "contender", "status", "microseconds", "rate", "unit", "error", "note"
+ROW_COLUMNS = "hardware", "suite", "name", "feature", "kv_len", "keys", "dtype"
+COLUMNS = (
+    *ROW_COLUMNS,
+    "contender",
+    "status",
+    "microseconds",
+    "rate",
+    "unit",
+    "share",
+    "workspace_bytes",
+    "error",
+    "note",
+)
 
 
 class Table:
@@ -33,7 +46,7 @@ class Table:
         times, cells = _times(results, self.peers), _time_cells(results, self.ours, self.peers)
         self.rows.append(times)
         cells += [f"{times[BEST] / times[name]:.2f}x" if {BEST, name} <= times.keys() else "-" for name in self.ours]
-        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
+        print(f"{_line(self.columns, cells)}  {_rate_cell(results[self.ours[0]])}", flush=True)
 
     def print_means(self) -> None:
         for name in self.ours:
@@ -69,7 +82,7 @@ class PrecisionTable:
                 speedups.append(times[rival] / times[name])
             cells.append(f"{speedups[-1]:.2f}x" if both_ran else "-")
         cells += ["-" if (error := results[name].error) is None else f"{error:.3f}" for name in self.rounders]
-        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
+        print(f"{_line(self.columns, cells)}  {_rate_cell(results[self.ours[0]])}", flush=True)
 
     def print_means(self) -> None:
         for (name, rival), speedups in self.speedups.items():
@@ -97,7 +110,7 @@ class CostTable:
                 cells[-1] = f"{ratio - 1:+.1%}"
                 if workload.decodes:
                     self.decode_costs[name, workload.feature].append(ratio)
-        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
+        print(f"{_line(self.columns, cells)}  {_rate_cell(results[self.ours[0]])}", flush=True)
 
     def print_means(self) -> None:
         for (name, feature), ratios in self.decode_costs.items():
@@ -122,11 +135,10 @@ class GrowthTable:
             result = results[name]
             cells += [_time_cell(result), "-", "-"]
             if result.microseconds:
-                rate, _ = baseline_of(workload).rate(result.microseconds, dtype)
-                cells[-2] = f"{self.first_rates.setdefault((name, series), rate) / rate:.3f}x"
+                cells[-2] = f"{self.first_rates.setdefault((name, series), result.rate) / result.rate:.3f}x"
             if result.workspace_bytes is not None:
                 cells[-1] = f"{result.workspace_bytes / int(workload.lengths().sum()):.1f}"
-        print(f"{_line(self.columns, cells)}  {_rate_cell(workload, dtype, results[self.ours[0]])}", flush=True)
+        print(f"{_line(self.columns, cells)}  {_rate_cell(results[self.ours[0]])}", flush=True)
 
     def print_means(self) -> None:
         pass
@@ -138,14 +150,15 @@ class CsvFile:
         self.writer.writerow(COLUMNS)
 
     def add(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
+        w = workload
+        row = _hardware(w.device), w.suite, w.name, w.feature, w.kv_len, int(w.lengths().sum()), name_of(dtype)
         for name, result in results.items():
-            figures = ["", "", ""]
+            figures = ["", "", "", ""]
             if result.microseconds:
-                rate, unit = baseline_of(workload).rate(result.microseconds, dtype)
-                figures = [f"{result.microseconds:.2f}", f"{rate:.4g}", unit]
+                figures = [f"{result.microseconds:.2f}", f"{result.rate:.4g}", result.unit, f"{result.share:.4g}"]
             error = "" if result.error is None else f"{result.error:.2e}"
-            row = workload.suite, workload.name, name_of(dtype), name, result.status
-            self.writer.writerow([*row, *figures, error, result.note.partition("\n")[0]])
+            note = result.note.partition("\n")[0]
+            self.writer.writerow([*row, name, result.status, *figures, result.workspace_bytes, error, note])
         self.file.flush()
 
 
@@ -189,5 +202,12 @@ def _time_cell(result: Result) -> str:
     return result.status.upper()
 
 
-def _rate_cell(workload: Workload, dtype: torch.dtype, result: Result) -> str:
-    return "{:.0f} {}".format(*baseline_of(workload).rate(result.microseconds, dtype)) if result.microseconds else "-"
+def _rate_cell(result: Result) -> str:
+    return f"{result.rate:.0f} {result.unit}, {result.share:.0%} of the limit" if result.microseconds else "-"
+
+
+@cache
+def _hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return _core.describe_machine().partition("\n")[0].replace("cpu:", "CPU:")

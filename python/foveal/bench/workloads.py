@@ -13,6 +13,7 @@ MASKS = ("none", "causal", "window", "padding", "documents", "bias", "ragged")
 DOCUMENTS = 8
 MOST_DECODE_TOKENS = 16
 EIGHT_BIT = "8-bit"  # the feature of a row that runs with each precision
+GROWTH = "growth"  # how the name of a suite of lengths ends
 PAGED_READ, PAGED_APPEND, MIXED = "paged-read", "paged-append", "mixed"  # the features of prompts in a cache
 
 
@@ -37,7 +38,7 @@ class Workload:
     @property
     def grows(self) -> bool:
         """Whether its suite compares lengths with each other."""
-        return self.suite.endswith("growth")
+        return self.suite.endswith(GROWTH)
 
     @property
     def window(self) -> int | None:

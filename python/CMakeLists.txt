@@ -15,3 +15,10 @@ else()
   # Beside the sources, so that PYTHONPATH=python is all that a developer needs.
   set_target_properties(foveal_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/foveal)
 endif()
+
+if(TARGET foveal_tensorrt)
+  add_dependencies(foveal_python foveal_tensorrt)
+  if(NOT SKBUILD)
+    set_target_properties(foveal_tensorrt PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/foveal)
+  endif()
+endif()

@@ -4,3 +4,29 @@ add_library(foveal_plugins STATIC ${sources})
 target_link_libraries(foveal_plugins PUBLIC foveal_internal ${CMAKE_DL_LIBS})
 target_include_directories(foveal_plugins PUBLIC .)
 target_include_directories(foveal_plugins SYSTEM PUBLIC ${FOVEAL_CUDA_INCLUDE_DIR})
+
+if(NOT FOVEAL_TENSORRT_INCLUDE_DIR)
+  return()
+endif()
+
+# TensorRT's headers include the CUDA runtime's, whose crt/ folder is a wheel of its own.
+find_path(FOVEAL_CUDA_CRT_INCLUDE_DIR crt/host_defines.h HINTS ${FOVEAL_CUDA_INCLUDE_DIR} REQUIRED)
+add_library(foveal_tensorrt_headers INTERFACE)
+target_include_directories(foveal_tensorrt_headers SYSTEM INTERFACE
+                           ${FOVEAL_TENSORRT_INCLUDE_DIR} ${FOVEAL_CUDA_CRT_INCLUDE_DIR})
+target_compile_options(foveal_tensorrt_headers INTERFACE -Wno-deprecated-declarations)  # as IPluginV2 is
+
+# It links neither TensorRT nor CUDA, and stays loaded, since a captured graph may still name its kernels.
+add_library(foveal_tensorrt SHARED shell/library.cpp shell/shell.cpp shell/v2.cpp shell/v3.cpp)
+target_link_libraries(foveal_tensorrt PRIVATE foveal_plugins foveal_tensorrt_headers)
+target_link_options(foveal_tensorrt PRIVATE
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/shell/exports.map LINKER:-z,nodelete)
+
+if(SKBUILD)
+  # Where NVRTC's wheels lie, seen from the package.
+  set_target_properties(foveal_tensorrt PROPERTIES
+                        INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cuda_nvrtc/lib")
+  install(TARGETS foveal_tensorrt LIBRARY DESTINATION foveal COMPONENT python)
+else()
+  install(TARGETS foveal_tensorrt)
+endif()

@@ -36,14 +36,14 @@ CUcontext context_in_use() {
   return context;
 }
 
-}  // namespace
-
 Device current_gpu() {
   const cuda::ContextScope context(context_in_use());
   CUdevice device = 0;
   driver().check(memory().context_device(&device), "tell the current GPU");
   return Device::cuda(device);
 }
+
+}  // namespace
 
 void copy_on_stream(void* to, const void* from, std::size_t bytes, void* stream) {
   const cuda::ContextScope context(context_in_use());

@@ -7,9 +7,6 @@
 
 namespace foveal::trt {
 
-// The GPU that TensorRT has made current, or else the first.
-Device current_gpu();
-
 void copy_on_stream(void* to, const void* from, std::size_t bytes, void* stream);
 
 // Context::state, on the current GPU. It is zero, for every stream, once the constructor returns.

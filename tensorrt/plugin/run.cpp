@@ -16,13 +16,15 @@ using core::shape_of;
 
 constexpr std::size_t kScratchAlignment = 256;
 
+// An engine may run on another GPU than it was built on, and is never asked again. So this covers the largest Hopper,
+// and any other GPU of up to 256 SMs, among which those without FP8 keep wider operands.
 std::size_t workspace_bound(const core::Call& call, Device device, Backend backend) {
+  static const cuda::GpuInfo hopper{.name = "", .arch = 90, .sms = 144}, other{.name = "", .arch = 80, .sms = 256};
   const core::Sizes sizes = core::validate(call, backend, core::Purpose::kPlan);
-  const bool on_gpu = device.kind == Device::Kind::kCuda;
   const bool emulated = backend == Backend::kCudaPortable || backend == Backend::kCudaHopper;
-  if ((!on_gpu && !emulated) || core::is_empty(call.tensors.out)) return 0;
-  const cuda::GpuInfo& gpu = (on_gpu ? cuda::open_gpu(device, nullptr) : *cuda::host_gpu()).info();
-  return cuda::workspace_bound(core::lower(call, sizes), {gpu, gpu.arch == 90 && backend != Backend::kCudaPortable});
+  if ((device.kind == Device::Kind::kCpu && !emulated) || core::is_empty(call.tensors.out)) return 0;
+  const rules::Problem problem = core::lower(call, sizes);
+  return max(cuda::workspace_bound(problem, {hopper, true}), cuda::workspace_bound(problem, {other, false}));
 }
 
 void check_broadcast(const Tensor& to, const Tensor& from) {

@@ -121,6 +121,11 @@ std::vector<Buffer> Plugin::enqueue(const Named& inputs, const Named& bound) {
   return buffers.outputs;
 }
 
+void run_on_cpu(const std::function<void(Run&, const Rig::View&)>& steps) {
+  Run run({}, {});
+  steps(run, [](const Buffer& buffer) { return buffer.view(); });
+}
+
 void enqueue_on_cpu(const Layer& layer, const Buffers& buffers, const Buffers& largest) {
   std::vector<char> workspace(layer.workspace_bytes(largest, {}), char(0xFF));
   layer.enqueue(buffers, {}, {.workspace = workspace.data(), .workspace_size = workspace.size()});

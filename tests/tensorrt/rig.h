@@ -52,6 +52,10 @@ class Rig {
   // Where a plugin finds this memory, for an input that holds addresses.
   std::int64_t address_of(const void* data);
 
+  // Takes steps where plugins run, on views that `view` makes.
+  using View = std::function<Tensor(const Buffer&)>;
+  void run(const std::function<void(Run&, const View& view)>& steps);  // the driver's
+
   std::deque<Block>& blocks() { return blocks_; }
 
  private:
@@ -97,6 +101,8 @@ class Plugin {
 // Also the driver's. It is null if plugins run on host memory.
 void* allocate_twin(std::size_t bytes);
 void free_twin(void* twin);
+
+void run_on_cpu(const std::function<void(Run&, const Rig::View&)>& steps);
 
 // Runs the layer on the CPU backend, in a workspace of exactly the size that it asks for and full of NaN.
 void enqueue_on_cpu(const Layer& layer, const Buffers& buffers, const Buffers& largest);

@@ -25,6 +25,8 @@ std::unique_ptr<Plugin::Driver> Plugin::driver_for(const Kind& kind, std::span<c
   return std::make_unique<LogicDriver>(Layer(kind, fields));
 }
 
+void Rig::run(const std::function<void(Run&, const View&)>& steps) { run_on_cpu(steps); }
+
 void* allocate_twin(std::size_t) { return nullptr; }
 void free_twin(void*) {}
 

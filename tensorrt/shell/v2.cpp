@@ -1,0 +1,107 @@
+// The shell of the plugins whose networks call addPluginV2.
+#include <cstring>
+
+#include "shell/shell.h"
+
+namespace foveal::trt {
+namespace {
+
+class PluginV2 final : public nv::IPluginV2DynamicExt {
+ public:
+  PluginV2(const Shell& shell, std::string name_space) : shell_(shell), name_space_(std::move(name_space)) {}
+
+  const char* getPluginType() const noexcept override { return shell_.identity().name; }
+  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginNamespace() const noexcept override { return name_space_.c_str(); }
+  void setPluginNamespace(const char* name_space) noexcept override { name_space_ = name_space ? name_space : ""; }
+
+  nv::IPluginV2DynamicExt* clone() const noexcept override {
+    return shell_.guard(nullptr, [&] { return new PluginV2(shell_, name_space_); });
+  }
+  void destroy() noexcept override { delete this; }
+
+  std::size_t getSerializationSize() const noexcept override { return shell_.layer().blob().size(); }
+  void serialize(void* buffer) const noexcept override {
+    std::memcpy(buffer, shell_.layer().blob().data(), getSerializationSize());
+  }
+
+  int getNbOutputs() const noexcept override { return shell_.output_count(); }
+  nv::DataType getOutputDataType(int output, const nv::DataType* types, int inputs) const noexcept override {
+    return shell_.guard(nv::DataType::kFLOAT, [&] { return shell_.output_type(output, types, inputs); });
+  }
+  nv::DimsExprs getOutputDimensions(int output, const nv::DimsExprs* shapes, int inputs,
+                                    nv::IExprBuilder& builder) noexcept override {
+    return shell_.guard({}, [&] { return shell_.output_shape(output, shapes, inputs, builder); });
+  }
+  bool supportsFormatCombination(int position, const nv::PluginTensorDesc* all, int inputs, int) noexcept override {
+    return shell_.supports(position, all, inputs);
+  }
+  void configurePlugin(const nv::DynamicPluginTensorDesc*, int, const nv::DynamicPluginTensorDesc*,
+                       int) noexcept override {}
+  std::size_t getWorkspaceSize(const nv::PluginTensorDesc* inputs, int input_count, const nv::PluginTensorDesc* outputs,
+                               int output_count) const noexcept override {
+    return shell_.workspace_bytes(Described{inputs, input_count}, {outputs, output_count});
+  }
+
+  int initialize() noexcept override {
+    return shell_.guard(kFailed, [&] {
+      shell_.layer().initialize();
+      return kSucceeded;
+    });
+  }
+  void terminate() noexcept override {}
+
+  // It cannot fail, so the first enqueue tries again.
+  void attachToContext(cudnnContext*, cublasContext*, nv::IGpuAllocator*) noexcept override {
+    shell_.guard(kFailed, [&] {
+      shell_.attach();
+      return kSucceeded;
+    });
+  }
+
+  int enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
+              const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
+    return shell_.enqueue(input_descriptions, output_descriptions, inputs, outputs, workspace, stream);
+  }
+
+ private:
+  Shell shell_;
+  std::string name_space_;
+};
+
+class CreatorV2 final : public nv::IPluginCreator {
+ public:
+  explicit CreatorV2(const Kind& kind) : kind_(kind), fields_(kind), name_space_(kind.identity.name_space) {}
+
+  const char* getPluginName() const noexcept override { return kind_.identity.name; }
+  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginNamespace() const noexcept override { return name_space_.c_str(); }
+  void setPluginNamespace(const char* name_space) noexcept override { name_space_ = name_space ? name_space : ""; }
+  const nv::PluginFieldCollection* getFieldNames() noexcept override { return fields_.collection(); }
+
+  nv::IPluginV2* createPlugin(const char* name, const nv::PluginFieldCollection* fields) noexcept override {
+    return guarded(kind_, name, nullptr, [&] {
+      return new PluginV2({{kind_, given_fields(fields)}, name}, name_space_);
+    });
+  }
+
+  nv::IPluginV2* deserializePlugin(const char* name, const void* data, std::size_t size) noexcept override {
+    const std::string_view blob(static_cast<const char*>(data), data ? size : 0);
+    return guarded(kind_, name, nullptr, [&] {
+      return new PluginV2({Layer::restore(kind_, blob), name}, name_space_);
+    });
+  }
+
+ private:
+  const Kind& kind_;
+  AdvertisedFields fields_;
+  std::string name_space_;
+};
+
+}  // namespace
+
+std::unique_ptr<nv::IPluginCreatorInterface> make_v2_creator(const Kind& kind) {
+  return std::make_unique<CreatorV2>(kind);
+}
+
+}  // namespace foveal::trt

@@ -1,0 +1,311 @@
+// The test host. It opens the built library as TensorRT would, and takes each plugin through the calls of a builder and
+// then of a runtime. With no GPU it stops short of enqueue, and runs the layer that the library stored on the CPU.
+#include <NvInferRuntime.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "../rig.h"
+#include "gpu.h"
+
+namespace foveal::trt {
+namespace {
+
+namespace nv = nvinfer1;
+
+// Keeps the errors, until a call's result says that there are some.
+class Log final : public nv::ILogger, public nv::ILoggerFinder {
+ public:
+  nv::ILogger* findLogger() override { return this; }
+  void log(Severity, const char* message) noexcept override { text_ += message; }
+
+  void check(bool succeeded) {
+    if (succeeded && text_.empty()) return;
+    if (text_.empty()) throw std::logic_error("a call failed, and logged nothing");
+    throw std::invalid_argument(std::exchange(text_, {}));
+  }
+
+ private:
+  std::string text_;
+};
+
+Log errors;
+
+std::span<nv::IPluginCreatorInterface* const> open_library() {
+  const char* path = std::getenv("FOVEAL_TENSORRT_LIBRARY");
+  void* library = dlopen(path ? path : FOVEAL_TENSORRT_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+  if (!library) throw std::runtime_error(dlerror());
+  reinterpret_cast<void (*)(nv::ILoggerFinder*)>(cuda::find_symbol(library, "setLoggerFinder"))(&errors);
+  std::int32_t count = 0;
+  const auto get_creators = reinterpret_cast<nv::IPluginCreatorInterface* const* (*)(std::int32_t&)>(
+      cuda::find_symbol(library, "getCreators"));
+  nv::IPluginCreatorInterface* const* first = get_creators(count);
+  return {first, std::size_t(count)};
+}
+
+template <class Creator>
+Creator& creator_of(const Kind& kind, std::string_view interface) {
+  static const auto creators = open_library();
+  for (nv::IPluginCreatorInterface* each : creators) {
+    if (each->getInterfaceInfo().kind != interface) continue;
+    auto& creator = static_cast<Creator&>(*each);
+    if (creator.getPluginName() != std::string_view(kind.identity.name)) continue;
+    EXPECT_STREQ(creator.getPluginNamespace(), kind.identity.name_space);
+    EXPECT_STREQ(creator.getPluginVersion(), "1");
+    EXPECT_EQ(creator.getFieldNames()->nbFields, std::ssize(kind.fields));
+    return creator;
+  }
+  throw std::logic_error(std::string("the library has no ") + kind.identity.name);
+}
+
+// Works expressions out at once, since every size is known.
+class Builder final : public nv::IExprBuilder, nv::apiv::VExprBuilder {
+ public:
+  Builder() { mImpl = this; }
+
+  const nv::IDimensionExpr* constant(std::int64_t value) override { return &sizes_.emplace_back(value); }
+  const nv::IDimensionExpr* operation(nv::DimensionOperation op, const nv::IDimensionExpr& first,
+                                      const nv::IDimensionExpr& second) override {
+    const std::int64_t a = first.getConstantValue(), b = second.getConstantValue();
+    if (op == nv::DimensionOperation::kCEIL_DIV) return constant((a + b - 1) / b);
+    EXPECT_TRUE(op == nv::DimensionOperation::kSUM || op == nv::DimensionOperation::kPROD);
+    return constant(op == nv::DimensionOperation::kSUM ? a + b : a * b);
+  }
+  const nv::IDimensionExpr* declareSizeTensor(int, const nv::IDimensionExpr&, const nv::IDimensionExpr&) override {
+    return nullptr;
+  }
+
+ private:
+  struct Size final : nv::IDimensionExpr, nv::apiv::VDimensionExpr {
+    explicit Size(std::int64_t size) : value(size) { mImpl = this; }
+    bool isConstant() const override { return true; }
+    std::int64_t getConstantValue() const override { return value; }
+    bool isSizeTensor() const override { return false; }
+    std::int64_t value;
+  };
+  std::deque<Size> sizes_;
+};
+
+// Of the inputs, and then of the outputs.
+struct Descriptions {
+  explicit Descriptions(const Buffers& buffers)
+      : inputs(int(buffers.inputs.size())), outputs(int(buffers.outputs.size())) {
+    for (const std::vector<Buffer>* side : {&buffers.inputs, &buffers.outputs}) {
+      for (const Buffer& buffer : *side) {
+        nv::Dims dims{buffer.rank(), {}}, open = dims;
+        std::ranges::copy(buffer.shape, dims.d);
+        std::fill_n(open.d, open.nbDims, -1);
+        plain.push_back({dims, nv::DataType(buffer.type), nv::TensorFormat::kLINEAR, 1});
+        dynamic.push_back(
+            {.desc = {open, plain.back().type, plain.back().format, 1}, .min = dims, .max = dims, .opt = dims});
+      }
+    }
+  }
+
+  int inputs, outputs;
+  std::vector<nv::PluginTensorDesc> plain;
+  std::vector<nv::DynamicPluginTensorDesc> dynamic;
+};
+
+class Host : public Plugin::Driver {
+ public:
+  explicit Host(const Kind& kind) : kind_(kind) {}
+
+  std::vector<Buffer> outputs_for(const std::vector<Buffer>& inputs) final {
+    Builder builder;
+    std::vector<nv::DataType> types;
+    std::vector<nv::DimsExprs> shapes;
+    for (const Buffer& input : inputs) {
+      types.push_back(nv::DataType(input.type));
+      nv::DimsExprs& shape = shapes.emplace_back();
+      for (const std::int64_t size : input.shape) shape.d[shape.nbDims++] = builder.constant(size);
+    }
+    std::vector<Buffer> outputs;
+    for (const auto& [type, shape] : infer(types, shapes, builder)) {
+      Buffer& output = outputs.emplace_back(Buffer{.type = Type(type)});
+      for (int axis = 0; axis < shape.nbDims; ++axis) output.shape.push_back(shape.d[axis]->getConstantValue());
+    }
+    return outputs;
+  }
+
+  void enqueue(Rig& rig, const Buffers& buffers, const Buffers& largest) final {
+    const Descriptions now(buffers);
+    bool supported = true;
+    for (int position = 0; position < now.inputs + now.outputs; ++position) {
+      Descriptions strided = now;
+      strided.plain[position].format = strided.dynamic[position].desc.format = nv::TensorFormat::kHWC8;
+      EXPECT_FALSE(supports(position, strided));
+      supported &= supports(position, now);
+    }
+    const Layer layer = Layer::restore(kind_, blob_);
+    if (has_gpu()) {
+      enqueue_on_gpu(rig, layer, buffers, Descriptions(largest));
+    } else {
+      enqueue_on_cpu(layer, buffers, largest);
+      EXPECT_EQ(workspace_bytes(Descriptions(largest)), layer.workspace_bytes(largest, Device::cuda()));
+    }
+    EXPECT_TRUE(supported) << "it ran on types that it says it does not support";
+  }
+
+ protected:
+  using Inferred = std::vector<std::pair<nv::DataType, nv::DimsExprs>>;
+  virtual Inferred infer(const std::vector<nv::DataType>& types, const std::vector<nv::DimsExprs>& shapes,
+                         Builder& builder) = 0;
+  virtual bool supports(int position, const Descriptions& all) = 0;
+  virtual std::size_t workspace_bytes(const Descriptions& largest) = 0;
+  virtual int launch(const Descriptions& all, void* const* addresses, void* workspace, cudaStream_t stream) = 0;
+
+  static std::vector<nv::PluginField> fields_of(std::span<const GivenField> given) {
+    std::vector<nv::PluginField> fields;
+    for (const GivenField& x : given)
+      fields.emplace_back(std::data(x.name), x.data, nv::PluginFieldType(x.type), x.length);
+    return fields;
+  }
+
+  const Kind& kind_;
+  std::string blob_;
+
+ private:
+  void enqueue_on_gpu(Rig& rig, const Layer& layer, const Buffers& buffers, const Descriptions& largest) {
+    std::vector<void*> addresses;
+    const auto twin_of = [&](const Buffer& x) {
+      return x.data ? reinterpret_cast<void*>(rig.address_of(x.data)) : nullptr;
+    };
+    for (const Buffer& x : buffers.inputs)
+      addresses.push_back(layer.inputs()[addresses.size()].on_host ? x.data : twin_of(x));
+    bool is_apart = false;  // some output after the first, as a cache is, has memory of its own
+    for (const Buffer& x : buffers.outputs) {
+      is_apart |= &x != buffers.outputs.data() && std::ranges::count(addresses, twin_of(x)) == 0;
+      addresses.push_back(twin_of(x));
+    }
+    const std::size_t bytes = workspace_bytes(largest);
+    errors.check(true);
+    const int copies = run_captured_and_eager(rig, bytes, [&](void* workspace, CUstream stream) {
+      errors.check(launch(Descriptions(buffers), addresses.data(), workspace, stream) == 0);
+    });
+    EXPECT_LE(copies, is_apart ? 1 : 0) << "a cache is copied in vain";
+  }
+};
+
+class HostV2 final : public Host {
+ public:
+  HostV2(const Kind& kind, std::span<const GivenField> given) : Host(kind) {
+    auto& creator = creator_of<nv::IPluginCreator>(kind, "PLUGIN CREATOR_V1");
+    const std::vector<nv::PluginField> fields = fields_of(given);
+    const nv::PluginFieldCollection collection{int(fields.size()), fields.data()};
+    built_ = checked(checked(creator.createPlugin("layer", &collection))->clone());
+    blob_.resize(built_->getSerializationSize());
+    built_->serialize(blob_.data());
+
+    const Owned restored = checked(creator.deserializePlugin("layer", blob_.data(), blob_.size()));
+    errors.check(restored->initialize() == 0);
+    running_ = checked(restored->clone());
+    EXPECT_STREQ(running_->getPluginType(), kind.identity.name);
+    EXPECT_STREQ(running_->getPluginNamespace(), kind.identity.name_space);
+    if (has_gpu()) running_->attachToContext(nullptr, nullptr, nullptr);
+    errors.check(true);
+  }
+
+ private:
+  struct Destroy {
+    void operator()(nv::IPluginV2* plugin) const { plugin->destroy(); }
+  };
+  using Owned = std::unique_ptr<nv::IPluginV2DynamicExt, Destroy>;
+
+  static Owned checked(nv::IPluginV2* plugin) {
+    errors.check(plugin != nullptr);
+    return Owned(static_cast<nv::IPluginV2DynamicExt*>(plugin));
+  }
+
+  Inferred infer(const std::vector<nv::DataType>& types, const std::vector<nv::DimsExprs>& shapes,
+                 Builder& builder) override {
+    Inferred outputs(built_->getNbOutputs());
+    for (int i = 0; i < std::ssize(outputs); ++i) {
+      outputs[i] = {built_->getOutputDataType(i, types.data(), int(types.size())),
+                    built_->getOutputDimensions(i, shapes.data(), int(shapes.size()), builder)};
+    }
+    errors.check(true);
+    return outputs;
+  }
+  bool supports(int position, const Descriptions& all) override {
+    return built_->supportsFormatCombination(position, all.plain.data(), all.inputs, all.outputs);
+  }
+  std::size_t workspace_bytes(const Descriptions& all) override {
+    built_->configurePlugin(all.dynamic.data(), all.inputs, &all.dynamic[all.inputs], all.outputs);
+    return built_->getWorkspaceSize(all.plain.data(), all.inputs, &all.plain[all.inputs], all.outputs);
+  }
+  int launch(const Descriptions& all, void* const* addresses, void* workspace, cudaStream_t stream) override {
+    return running_->enqueue(all.plain.data(), &all.plain[all.inputs], addresses, addresses + all.inputs, workspace,
+                             stream);
+  }
+
+  Owned built_, running_;
+};
+
+class HostV3 final : public Host {
+ public:
+  HostV3(const Kind& kind, std::span<const GivenField> given) : Host(kind) {
+    auto& creator = creator_of<nv::IPluginCreatorV3One>(kind, "PLUGIN CREATOR_V3ONE");
+    const std::vector<nv::PluginField> fields = fields_of(given);
+    const nv::PluginFieldCollection collection{int(fields.size()), fields.data()};
+    built_ = checked(checked(creator.createPlugin("layer", &collection, nv::TensorRTPhase::kBUILD))->clone());
+    nv::PluginField stored = runtime_of(built_).getFieldsToSerialize()->fields[0];
+    stored.data = blob_.assign(static_cast<const char*>(stored.data), stored.length).data();
+
+    const nv::PluginFieldCollection in_engine{1, &stored};
+    const Owned restored = checked(creator.createPlugin("layer", &in_engine, nv::TensorRTPhase::kRUNTIME));
+    running_ = checked(has_gpu() ? runtime_of(restored).attachToContext(nullptr) : restored->clone());
+    const auto* core =
+        static_cast<nv::IPluginV3OneCore*>(running_->getCapabilityInterface(nv::PluginCapabilityType::kCORE));
+    EXPECT_STREQ(core->getPluginName(), kind.identity.name);
+  }
+
+ private:
+  using Owned = std::unique_ptr<nv::IPluginV3>;
+
+  static Owned checked(nv::IPluginV3* plugin) {
+    errors.check(plugin != nullptr);
+    return Owned(plugin);
+  }
+  static nv::IPluginV3OneRuntime& runtime_of(const Owned& plugin) {
+    return *static_cast<nv::IPluginV3OneRuntime*>(plugin->getCapabilityInterface(nv::PluginCapabilityType::kRUNTIME));
+  }
+  nv::IPluginV3OneBuild& build() const {
+    return *static_cast<nv::IPluginV3OneBuild*>(built_->getCapabilityInterface(nv::PluginCapabilityType::kBUILD));
+  }
+
+  Inferred infer(const std::vector<nv::DataType>& types, const std::vector<nv::DimsExprs>& shapes,
+                 Builder& builder) override {
+    EXPECT_EQ(build().getNbOutputs(), 1);
+    Inferred outputs(1);
+    errors.check(build().getOutputDataTypes(&outputs[0].first, 1, types.data(), int(types.size())) == 0);
+    errors.check(
+        build().getOutputShapes(shapes.data(), int(shapes.size()), nullptr, 0, &outputs[0].second, 1, builder) == 0);
+    return outputs;
+  }
+  bool supports(int position, const Descriptions& all) override {
+    return build().supportsFormatCombination(position, all.dynamic.data(), all.inputs, all.outputs);
+  }
+  std::size_t workspace_bytes(const Descriptions& all) override {
+    errors.check(build().configurePlugin(all.dynamic.data(), all.inputs, &all.dynamic[all.inputs], all.outputs) == 0);
+    return build().getWorkspaceSize(all.dynamic.data(), all.inputs, &all.dynamic[all.inputs], all.outputs);
+  }
+  int launch(const Descriptions& all, void* const* addresses, void* workspace, cudaStream_t stream) override {
+    nv::IPluginV3OneRuntime& runtime = runtime_of(running_);
+    errors.check(runtime.onShapeChange(all.plain.data(), all.inputs, &all.plain[all.inputs], all.outputs) == 0);
+    return runtime.enqueue(all.plain.data(), &all.plain[all.inputs], addresses, addresses + all.inputs, workspace,
+                           stream);
+  }
+
+  Owned built_, running_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plugin::Driver> Plugin::driver_for(const Kind& kind, std::span<const GivenField> fields) {
+  if (kind.identity.interface == Kind::Interface::kV2) return std::make_unique<HostV2>(kind, fields);
+  return std::make_unique<HostV3>(kind, fields);
+}
+
+}  // namespace foveal::trt

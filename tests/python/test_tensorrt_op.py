@@ -11,6 +11,7 @@ from foveal.tensorrt import xqa_attn
 from oracle import assert_accurate, assert_same_bits, indices, normal
 
 HEADS, KV_HEADS, DIM, CAPACITY = 4, 2, 32, 24
+UNUSUAL = {"dtype": torch.bfloat16, "tables": 2, "rotated": 16}
 
 # The tokens in a row of qkv, ctx_len and kv_cache_start_idx; and what they mean: the first slots and the new tokens.
 MODES = {
@@ -60,9 +61,7 @@ def assert_right(given, mode, out, kv_out):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    "settings", [{}, {"dtype": torch.bfloat16, "tables": 2, "rotated": 16}], ids=["usual", "own-partial-tables"]
-)
+@pytest.mark.parametrize("settings", [{}, UNUSUAL], ids=["usual", "unusual"])
 def test_each_mode_computes_and_leaves_its_inputs_alone(backend, mode, settings):
     given = arguments(backend, mode, **settings)
     before = {name: x.clone() for name, x in given.items() if isinstance(x, torch.Tensor) and x.numel()}

@@ -57,7 +57,8 @@ def _convert_sdpa(
     roles = ("q", "k", "v", "mask") if has_mask else ("q", "k", "v")
     inputs = [_tensor(ctx, getattr(call, role), f"{name}_{role}") for role in roles]
     out = _plugins.add_layer(ctx.net, _plugins.SDPA, name, fields, inputs).get_output(0)
-    return out if len(target._schema.returns) == 1 else (out,)
+    unused = [None] * (len(target._schema.returns) - 1)
+    return (out, *unused) if unused else out
 
 
 def _convert_xqa_attn(ctx: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:

@@ -13,7 +13,7 @@ from foveal.compile._forms import translate
 from foveal.compile._match import DTYPES
 from foveal.compile._nodes import Mismatch, arguments, is_tensor, same, same_sizes, value
 
-_EDGE_LLM_DTYPES = (torch.float16,)
+_EDGE_LLM_DTYPES = torch.float16, torch.bfloat16
 
 _logger = logging.getLogger("foveal.tensorrt")
 
@@ -41,10 +41,8 @@ def takes_xqa_attn(node: Node) -> None:
 @_validator
 def takes_sdpa(node: Node) -> None:
     call = translate(node.target, node.args, node.kwargs)
-    if not is_tensor(node) and any(user.target is not operator.getitem or user.args[1] != 0 for user in node.users):
+    if not is_tensor(node) and not all(map(_needs_only_the_output, node.users)):
         raise Mismatch("a result other than the output is used")
-    if isinstance(call.scale, Node):
-        raise Mismatch("its scale is known only when it runs")
     q = _check_tensor("query", call.q, range(4, 5), DTYPES)
     k, v = (_check_tensor(name, x, range(4, 5), (q.dtype,)) for name, x in (("key", call.k), ("value", call.v)))
     if call.mask is not None:
@@ -52,6 +50,10 @@ def takes_sdpa(node: Node) -> None:
     if not (same(q.shape[0], k.shape[0]) and same_sizes(k.shape[:3], v.shape[:3])):
         raise Mismatch("its query, key and value may broadcast against each other")
     _check_heads(q.shape[1], k.shape[1], q.shape[3], v.shape[3])
+
+
+def _needs_only_the_output(user: Node) -> bool:
+    return user.target is operator.getitem and (user.args[1] == 0 or not user.users)
 
 
 def _check_tensor(name: str, argument: Any, ranks: range, dtypes: tuple[torch.dtype, ...]) -> Any:

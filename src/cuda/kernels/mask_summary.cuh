@@ -9,7 +9,8 @@
 
 namespace foveal::cuda {
 
-constexpr Element kMask = kVariant.mask == Element::kNone ? Element::kBool : kVariant.mask;
+// Before 12.8, NVRTC finds a const and a plain operand incompatible here.
+constexpr Element kMask = kVariant.mask == Element::kNone ? Element::kBool : Element{kVariant.mask};
 constexpr int kChunkEntries = 16 / rules::bytes_of(kMask);
 
 FOVEAL_INLINE u32 cover_of_entry(const char* entry) {

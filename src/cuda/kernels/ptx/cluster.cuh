@@ -12,9 +12,13 @@ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "m
 // Starts a barrier whose first phase ends when `bytes` have been sent to it. Cheaper than the fenced arrive_expecting.
 inline void open_inbox(Barrier& barrier, int bytes) {
   init_barrier(barrier, 1);
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8
+  arrive_expecting(barrier, bytes);  // these know no relaxed arrival
+#else
   asm volatile("mbarrier.arrive.expect_tx.relaxed.cta.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
                "r"(bytes)
                : "memory");
+#endif
   publish_barriers();
 }
 

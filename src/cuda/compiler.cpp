@@ -9,12 +9,16 @@
 #include <vector>
 
 #include "cuda/kernel_headers.h"
-#include "cuda/symbols.h"
 
 namespace foveal::cuda {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr Version kOldestNvrtc{12, 4};  // the first with mma.sync for E4M3
+constexpr const char* kAdvice =
+    "Run `pip install --upgrade nvidia-cuda-nvrtc` (for a CUDA 12 driver, nvidia-cuda-nvrtc-cu12), or set FOVEAL_NVRTC "
+    "to the path of a libnvrtc.so.12 or .13.";
 
 std::mutex folders_mutex;
 std::vector<fs::path> folders;
@@ -32,9 +36,7 @@ void* open_nvrtc() {
       if (void* library = dlopen((folder / name).c_str(), RTLD_LAZY)) return library;
     }
   }
-  throw std::runtime_error(
-      "NVRTC, which compiles the GPU kernels, was not found. Run `pip install nvidia-cuda-nvrtc` (for a CUDA 12 "
-      "driver, nvidia-cuda-nvrtc-cu12), or set FOVEAL_NVRTC to the path of libnvrtc.so.12 or .13.");
+  throw std::runtime_error(std::string("NVRTC, which compiles the GPU kernels, was not found. ") + kAdvice);
 }
 
 struct Nvrtc {
@@ -48,20 +50,19 @@ struct Nvrtc {
   FOVEAL_IMPORT(get_log, nvrtcGetProgramLog);
   FOVEAL_IMPORT(cubin_size, nvrtcGetCUBINSize);
   FOVEAL_IMPORT(get_cubin, nvrtcGetCUBIN);
-  int major = 0, minor = 0;
-  std::string version;
-  fs::path path;
+  Version version;
+  fs::path path = path_of(get_version);
 
   Nvrtc() {
-    check(get_version(&major, &minor));
-    version = std::to_string(major) + "." + std::to_string(minor);
-    Dl_info found{};
-    dladdr(reinterpret_cast<void*>(get_version), &found);
-    path = found.dli_fname;
-    if (major < 12) throw std::runtime_error(path.string() + " is NVRTC " + version + ". Foveal needs 12 or later.");
+    check(get_version(&version.major, &version.minor));
+    if (version < kOldestNvrtc) {
+      throw std::runtime_error(describe() + " is too old: Foveal needs " + kOldestNvrtc.text() + ". " + kAdvice);
+    }
     // NVRTC opens its built-ins by name, which finds a copy outside the loader's path only if that is already open.
-    dlopen((path.parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_LAZY);
+    dlopen((path.parent_path() / ("libnvrtc-builtins.so." + version.text())).c_str(), RTLD_LAZY);
   }
+
+  std::string describe() const { return "NVRTC " + version.text() + " (" + path.string() + ")"; }
 
   void check(nvrtcResult status) const {
     if (status != NVRTC_SUCCESS) throw std::runtime_error(std::string("NVRTC failed: ") + error_string(status));
@@ -78,12 +79,13 @@ std::vector<std::string> options_for(int arch) {
       "-arch=sm_" + std::to_string(arch) + (arch == 90 ? "a" : ""), "-std=c++20", "-default-device", "-Xptxas=-v",
       "--prec-div=false"};  // precise division is a subroutine call, which serialises wgmma
   // NVRTC's own cache would start the driver, keep a second copy, and leave the assembler's report out of the log.
-  if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 9)) options.emplace_back("--no-cache");
+  if (nvrtc().version >= Version{12, 9}) options.emplace_back("--no-cache");
   return options;
 }
 
-Binary run_nvrtc(const KernelSource& source, const std::vector<std::string>& options) {
+Binary run_nvrtc(const KernelSource& source, int arch) {
   const Nvrtc& api = nvrtc();
+  const std::vector<std::string> options = options_for(arch);
   std::vector<const char*> paths, texts, words;
   for (const KernelHeader& header : kernel_headers()) {
     paths.push_back(header.path);
@@ -108,7 +110,7 @@ Binary run_nvrtc(const KernelSource& source, const std::vector<std::string>& opt
   std::erase(log, '\0');
   if (status == NVRTC_ERROR_INVALID_OPTION) {
     throw std::runtime_error(describe_compiler() + " refuses " + options.front() +
-                             ". Set FOVEAL_NVRTC to the path of a version that knows this GPU.\n" + log);
+                             ", so this GPU needs another version. " + kAdvice + "\n" + log);
   }
   if (status != NVRTC_SUCCESS) {
     throw std::runtime_error(describe_compiler() + " could not compile " + source.name + " (" +
@@ -123,6 +125,14 @@ Digest digest_of_headers() {
   return digest;
 }
 
+std::string key_of(const KernelSource& source, int arch) {
+  static const Digest headers = digest_of_headers();
+  Digest digest = headers;
+  digest.add(nvrtc().version.text()).add(source.text);
+  for (const std::string& option : options_for(arch)) digest.add(option);
+  return source.name + "-" + digest.hex();
+}
+
 }  // namespace
 
 void add_nvrtc_directory(std::string folder) {
@@ -131,19 +141,28 @@ void add_nvrtc_directory(std::string folder) {
 }
 
 Binary compile(const KernelSource& source, int arch, const KernelCache& cache) {
-  static const Digest headers = digest_of_headers();
-  const std::vector<std::string> options = options_for(arch);
-  Digest digest = headers;
-  digest.add(nvrtc().version).add(source.text);
-  for (const std::string& option : options) digest.add(option);
-  const std::string key = source.name + "-" + digest.hex();
-
+  const std::string key = key_of(source, arch);
   if (std::optional<Binary> cached = cache.find(key)) return std::move(*cached);
-  Binary binary = run_nvrtc(source, options);
+  Binary binary = run_nvrtc(source, arch);
   cache.store(key, binary);
   return binary;
 }
 
-std::string describe_compiler() { return "NVRTC " + nvrtc().version + " (" + nvrtc().path.string() + ")"; }
+bool precompile(const KernelSource& source, int arch, const KernelCache& cache) {
+  const std::string key = key_of(source, arch);
+  if (cache.find(key)) return false;
+  if (cache.store(key, run_nvrtc(source, arch))) return true;
+  throw std::runtime_error("could not write to the kernel cache (" + cache.describe() + ")");
+}
+
+void check_compiler_fits(Version driver) {
+  if (nvrtc().version.major <= driver.major) return;
+  throw std::runtime_error("the driver, which is for CUDA " + driver.text() + ", cannot load kernels from " +
+                           describe_compiler() +
+                           ". Run `pip install nvidia-cuda-nvrtc-cu12` and set FOVEAL_NVRTC to "
+                           "the path of its libnvrtc.so.12, or install a newer driver.");
+}
+
+std::string describe_compiler() { return nvrtc().describe(); }
 
 }  // namespace foveal::cuda

@@ -3,19 +3,28 @@
 namespace foveal::cuda {
 namespace {
 
+constexpr const char* kAdvice = "To use a GPU, install NVIDIA's driver 525 or later, for CUDA 12 or 13.";
+
 void* open_driver() {
   if (void* library = dlopen("libcuda.so.1", RTLD_LAZY)) return library;
-  throw std::runtime_error(std::string("no NVIDIA driver was found (") + dlerror() +
-                           "). To use a GPU, install one for CUDA 12 or later.");
+  throw std::runtime_error(std::string("no NVIDIA driver was found (") + dlerror() + "). " + kAdvice);
+}
+
+Version version_of(void* library) {
+  FOVEAL_IMPORT(get_version, cuDriverGetVersion);
+  int number = 0;
+  if (get_version(&number) != CUDA_SUCCESS) {
+    throw std::runtime_error(path_of(get_version) + " is no working driver; it may be a toolkit's stub. " + kAdvice);
+  }
+  const Version version{number / 1000, number % 1000 / 10};
+  if (version.major < 12) throw std::runtime_error("the NVIDIA driver is for CUDA " + version.text() + ". " + kAdvice);
+  return version;
 }
 
 }  // namespace
 
-Driver::Driver() : library(open_driver()) {
+Driver::Driver() : library(open_driver()), version(version_of(library)) {
   check(init(0), "start");
-  int number = 0;
-  check(get_version(&number), "tell its version");
-  version = std::to_string(number / 1000) + "." + std::to_string(number % 1000 / 10);
   check(device_count(&devices), "count the GPUs");
 }
 

@@ -14,8 +14,8 @@ struct Driver {
   void check(CUresult status, const char* what) const;
 
   void* library;
+  Version version;  // of CUDA. It is checked first, since an old driver lacks some of these functions.
   FOVEAL_IMPORT(init, cuInit);
-  FOVEAL_IMPORT(get_version, cuDriverGetVersion);
   FOVEAL_IMPORT(error_name, cuGetErrorName);
   FOVEAL_IMPORT(error_string, cuGetErrorString);
 
@@ -39,7 +39,6 @@ struct Driver {
   FOVEAL_IMPORT(encode_tensor_map, cuTensorMapEncodeTiled);
   FOVEAL_IMPORT(launch, cuLaunchKernelEx);
 
-  std::string version;  // of CUDA
   int devices = 0;
 };
 

@@ -11,11 +11,11 @@
 // also clears the packed rows that belong to no sequence.
 #pragma once
 
+#include <deque>
 #include <initializer_list>
 #include <mutex>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "cuda/gpu.h"
 #include "cuda/kernels/state.h"
@@ -69,22 +69,25 @@ KernelSource variant_source(std::string_view kernel, std::string_view type, std:
 template <class Variant>
 Gpu::Kernel kernel_of(Gpu& gpu, const Variant& variant) {
   struct Entry {
+    Entry(const Gpu* gpu, const Variant& variant) : gpu(gpu), variant(variant) {}
     const Gpu* gpu;
     Variant variant;
-    Gpu::Kernel kernel;
+    Gpu::Kernel kernel = nullptr;
+    std::mutex loading;  // so that one thread compiles it, while those that need others go on
   };
   static std::mutex mutex;
-  static std::vector<Entry> entries;
+  static auto& entries = *new std::deque<Entry>;  // never destroyed: other threads may call while the process exits
 
-  std::unique_lock lock(mutex);
-  for (const Entry& entry : entries) {
-    if (entry.gpu == &gpu && entry.variant == variant) return entry.kernel;
-  }
-  lock.unlock();  // other threads go on while this one compiles
-  Gpu::Kernel kernel = gpu.load(source_of(variant));
-  lock.lock();
-  entries.push_back({&gpu, variant, kernel});
-  return kernel;
+  Entry& entry = [&]() -> Entry& {
+    const std::lock_guard lock(mutex);
+    for (Entry& known : entries) {
+      if (known.gpu == &gpu && known.variant == variant) return known;
+    }
+    return entries.emplace_back(&gpu, variant);
+  }();
+  const std::lock_guard lock(entry.loading);
+  if (!entry.kernel) entry.kernel = gpu.load(source_of(variant));
+  return entry.kernel;
 }
 
 }  // namespace foveal::cuda

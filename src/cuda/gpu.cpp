@@ -58,11 +58,7 @@ class DriverGpu final : public Gpu {
 
     CUmodule module = nullptr;
     const CUresult status = api_.load_module(&module, binary.cubin.data());
-    if (status == CUDA_ERROR_INVALID_IMAGE || status == CUDA_ERROR_NO_BINARY_FOR_GPU) {
-      const std::string what = "load a kernel from " + describe_compiler() + ", whose major version must not exceed " +
-                               "the driver's, " + api_.version + " (FOVEAL_NVRTC chooses another)";
-      api_.check(status, what.c_str());
-    }
+    if (status == CUDA_ERROR_INVALID_IMAGE || status == CUDA_ERROR_NO_BINARY_FOR_GPU) check_compiler_fits(api_.version);
     api_.check(status, "load a kernel");
     CUfunction kernel = nullptr;
     api_.check(api_.get_function(&kernel, module, source.name.c_str()), "find a kernel in its module");
@@ -147,7 +143,7 @@ struct OpenGpus {
 };
 
 std::string describe_gpus() {
-  std::string lines = "for CUDA " + driver().version;
+  std::string lines = "for CUDA " + driver().version.text();
   for (int index = 0; index < driver().devices; ++index) {
     const GpuInfo gpu = info_of(index);
     lines += "\ncuda:" + std::to_string(index) + ": " + gpu.name + ", sm_" + std::to_string(gpu.arch) + ", " +

@@ -67,17 +67,19 @@ std::optional<Binary> KernelCache::find(const std::string& key) const {
 }
 
 // Readers see a whole entry or none. One that a crash cuts short fails its digest, so nothing waits for the disk.
-void KernelCache::store(const std::string& key, const Binary& binary) const {
-  if (!make_writable()) return;
+bool KernelCache::store(const std::string& key, const Binary& binary) const {
+  if (!make_writable()) return false;
   const std::string path = folder_ + "/" + key, body = binary.log + '\0' + binary.cubin;
   const std::string entry = Digest().add(body).hex() + body;
 
   std::string draft = path + ".XXXXXX";
   const int file = mkstemp(draft.data());
-  if (file < 0) return;
+  if (file < 0) return false;
   fchmod(file, S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH);  // the folder decides who may read
   const bool written = write(file, entry.data(), entry.size()) == static_cast<ssize_t>(entry.size());
-  if (close(file) != 0 || !written || std::rename(draft.c_str(), path.c_str()) != 0) unlink(draft.c_str());
+  const bool published = close(file) == 0 && written && std::rename(draft.c_str(), path.c_str()) == 0;
+  if (!published) unlink(draft.c_str());
+  return published;
 }
 
 std::string KernelCache::describe() const {

@@ -34,7 +34,7 @@ class KernelCache {
   static KernelCache from_environment();
 
   std::optional<Binary> find(const std::string& key) const;
-  void store(const std::string& key, const Binary& binary) const;
+  bool store(const std::string& key, const Binary& binary) const;  // whether it could
   std::string describe() const;
 
  private:

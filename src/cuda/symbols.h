@@ -3,10 +3,26 @@
 
 #include <dlfcn.h>
 
+#include <compare>
 #include <stdexcept>
 #include <string>
 
 namespace foveal::cuda {
+
+struct Version {
+  int major = 0, minor = 0;
+
+  auto operator<=>(const Version&) const = default;
+  std::string text() const { return std::to_string(major) + "." + std::to_string(minor); }
+};
+
+// The file of the library that holds this function.
+template <class Function>
+std::string path_of(Function* function) {
+  Dl_info found{};
+  dladdr(reinterpret_cast<void*>(function), &found);
+  return found.dli_fname;
+}
 
 inline void* find_symbol(void* library, const char* name) {
   void* symbol = dlsym(library, name);
@@ -16,8 +32,8 @@ inline void* find_symbol(void* library, const char* name) {
 
 }  // namespace foveal::cuda
 
-// Declares a member that points to `function` in the member `library`. Macros in the argument are expanded first, since
-// cuda.h maps a name to the version that it declares: cuCtxPushCurrent is cuCtxPushCurrent_v2.
+// Declares `member`, which points to `function` in `library`. Macros in the argument are expanded first, since cuda.h
+// maps a name to the version that it declares: cuCtxPushCurrent is cuCtxPushCurrent_v2.
 // NOLINTBEGIN(bugprone-macro-parentheses): `member` is a declared name
 #define FOVEAL_IMPORT(member, function) \
   decltype(&(function)) member = reinterpret_cast<decltype(&(function))>(find_symbol(library, FOVEAL_QUOTE(function)))

@@ -1,13 +1,17 @@
 #include "cuda/compiler.h"
 
 #include <gtest/gtest.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <future>
+#include <thread>
 #include <vector>
 
 #include "core/backend.h"
@@ -136,6 +140,59 @@ TEST_F(Compiler, WorksWithNoWritableFolder) {
   std::ofstream(root / "nested") << "a file where the folder would be";
   EXPECT_TRUE(compile(storing("1"), 80, cache).cubin.starts_with("\177ELF"));
   EXPECT_TRUE(compile(storing("1"), 80, KernelCache("")).cubin.starts_with("\177ELF"));
+}
+
+TEST_F(Compiler, ReadsAFolderThatItCannotWriteTo) {
+  const Binary first = compile(storing("1"), 80, cache);
+  const auto serve = [&] {
+    using enum fs::perms;
+    for (const fs::path& path : {root, root / "nested"}) fs::permissions(path, owner_all | group_exec | others_exec);
+    fs::permissions(folder, all & ~(owner_write | group_write | others_write));
+    constexpr uid_t kNobody = 65534;
+    if (geteuid() == 0 && seteuid(kNobody) != 0) std::_Exit(2);
+    const bool worked = !precompile(storing("1"), 80, cache) && compile(storing("2"), 80, cache).cubin != first.cubin;
+    std::_Exit(worked ? 0 : 1);
+  };
+  EXPECT_EXIT(serve(), testing::ExitedWithCode(0), "");
+  fs::permissions(folder, fs::perms::owner_all);
+  EXPECT_EQ(entries().size(), 1);
+}
+
+TEST_F(Compiler, WorksOnAFullDiskButDoesNotPrecompileThere) {
+  const auto serve = [&] {
+    const rlimit room{.rlim_cur = 100, .rlim_max = 100};
+    std::signal(SIGXFSZ, SIG_IGN);
+    if (setrlimit(RLIMIT_FSIZE, &room) != 0 || compile(storing("1"), 80, cache).cubin.empty()) std::_Exit(2);
+    try {
+      precompile(storing("1"), 80, cache);
+    } catch (const std::runtime_error& error) {
+      std::_Exit(std::string_view(error.what()).starts_with("could not write to the kernel cache") ? 0 : 1);
+    }
+  };
+  EXPECT_EXIT(serve(), testing::ExitedWithCode(0), "");
+  EXPECT_TRUE(entries().empty());
+}
+
+TEST_F(Compiler, EightProcessesShareAnEmptyCacheWhileOneIsKilled) {
+  const Binary expected = compile(storing("1"), 80, KernelCache(""));
+  const auto works = [&] { return compile(storing("1"), 80, cache).cubin == expected.cubin; };
+  const pid_t victim = fork();
+  ASSERT_GE(victim, 0);
+  while (victim == 0) cache.store("a", expected);  // so that it dies in the middle of an entry
+  std::vector<pid_t> survivors(7);
+  for (pid_t& process : survivors) {
+    if ((process = fork()) == 0) std::_Exit(works() ? 0 : 1);
+  }
+  while (!cache.find("a")) std::this_thread::yield();
+  kill(victim, SIGKILL);
+  waitpid(victim, nullptr, 0);
+  for (const pid_t process : survivors) {
+    int status = -1;
+    EXPECT_EQ(waitpid(process, &status, 0), process);
+    EXPECT_EQ(status, 0);
+  }
+  EXPECT_EQ(cache.find("a"), expected);
+  EXPECT_FALSE(precompile(storing("1"), 80, cache));
 }
 
 TEST_F(Compiler, SaysWhatWentWrong) {

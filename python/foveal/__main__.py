@@ -10,7 +10,7 @@ _COMMANDS = {
     "info": ("foveal._info", "show the versions, the CPU, the GPUs and the kernel cache"),
     "generate": ("foveal._generate", "stream text from a transformers model"),
     "bench": ("foveal.bench", "race the other attention libraries on this machine"),
-    "check": ("foveal.check", "test each feature on each backend of this machine"),
+    "check": ("foveal._self_test", "test each feature on each backend of this machine"),
 }
 
 

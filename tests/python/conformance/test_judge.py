@@ -1,6 +1,5 @@
 """The judge must notice small faults. Each here is planted around a correct backend."""
 
-import argparse
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,8 @@ from backends import CPU, EMULATED, GPU, on
 from conformance.strategies import AXES, variants
 from conformance.test_drawn import SCALES
 from conformance.variants import candidates, pairs_of
-from foveal import check
+from foveal.__main__ import main
+from foveal._self_test import with_torch
 from foveal.check import Case, ConformanceError, plain, verify
 from foveal.check.data import generate
 from foveal.check.features import FEATURES
@@ -174,23 +174,17 @@ def test_every_backend_gets_every_possible_pair_of_choices():
     assert wanted - set().union(*map(pairs_of, variants(fewest))) == set()
 
 
-def run_check(*arguments):
-    parser = argparse.ArgumentParser()
-    check.add_arguments(parser)
-    return check.run(parser.parse_args(arguments))
-
-
 def test_the_command_prints_a_verdict_for_each_feature(capsys):
-    assert run_check("--backends", "cpu") == 0
+    assert main(["check", "--backends", "cpu"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert [line.removesuffix("ok").strip() for line in lines[1:-2]] == list(FEATURES)
+    assert [line.removesuffix("ok").strip() for line in lines[-2 - len(FEATURES) : -2]] == list(FEATURES)
     assert lines[-1] == f"{len(FEATURES)} of {len(FEATURES)} passed"
 
 
 def test_the_command_reports_a_failure(monkeypatch, capsys):
-    monkeypatch.setattr(check, "FEATURES", {"causal": [PROMPT]})
+    monkeypatch.setattr(with_torch, "FEATURES", {"causal": [PROMPT]})
     monkeypatch.setattr(foveal, "attention", lambda *tensors, **options: None)
-    assert run_check("--backends", "cpu") == 1
+    assert main(["check", "--backends", "cpu"]) == 1
     printed = capsys.readouterr().out
     assert "FAILED" in printed
     assert repr(PROMPT) in printed

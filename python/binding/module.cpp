@@ -14,6 +14,7 @@
 #include "cuda/compiler.h"
 #include "cuda/gpu.h"
 #include "foveal/foveal.h"
+#include "kernels.h"
 #include "tables.h"
 
 namespace foveal::python {
@@ -88,6 +89,7 @@ void define(nb::module_& module) {
              "options"_a, "backend"_a);
   module.def("merge", merge_parts, "outs"_a, "lses"_a, "out"_a, "lse"_a.none(), "backend"_a, "stream"_a);
   define_tables(module);
+  define_kernels(module);
 
   module.def("describe_machine", [] { return cpu::describe_machine() + "\n" + cuda::describe_machine(); });
   module.def("add_nvrtc_directory", cuda::add_nvrtc_directory);

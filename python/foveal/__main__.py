@@ -9,6 +9,7 @@ from collections.abc import Sequence
 _COMMANDS = {
     "info": ("foveal._info", "show the versions, the CPU, the GPUs and the kernel cache"),
     "generate": ("foveal._generate", "stream text from a transformers model"),
+    "precompile": ("foveal._precompile", "fill the kernel cache, so that serving a model compiles nothing"),
     "bench": ("foveal.bench", "race the other attention libraries on this machine"),
     "check": ("foveal._self_test", "test each feature on each backend of this machine"),
 }

@@ -51,6 +51,8 @@ class Gpu {
 
   virtual const GpuInfo& info() const = 0;
   virtual Kernel load(const KernelSource& source) = 0;
+  // Whether a launch should also load the variants that lost to its own on cost. Some win at only a few odd lengths.
+  virtual bool wants_candidates() const { return false; }
   virtual TensorMap encode(const TensorMapLayout& layout) = 0;
   // `params` is the kernel's one argument.
   virtual void launch(Kernel kernel, const Launch& launch, const void* params, void* stream) = 0;
@@ -59,8 +61,8 @@ class Gpu {
 // The GPU, in the context that owns `memory`, which may be null. It lives as long as the process.
 Gpu& open_gpu(Device device, const void* memory);
 
-// For tests: `gpu` runs the calls that name a CUDA backend on host tensors, which are otherwise refused. It must live
-// as long as the process. Null detaches it.
+// For tests and dry runs: `gpu` takes the calls that name a CUDA backend on host tensors, which are otherwise refused.
+// It must live as long as the process. Null detaches it.
 void attach_host_gpu(Gpu* gpu);
 Gpu* host_gpu();
 

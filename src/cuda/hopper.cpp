@@ -85,6 +85,16 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
   return variant;
 }
 
+// Visits each shape that suits the problem, whatever its lengths, with its variant.
+template <class Visit>
+void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit visit) {
+  for (const TileShape& shape : tile_shapes(problem)) {
+    const HopperVariant variant = variant_for(shape, problem, gpu);
+    const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(problem.features);
+    if (suits && variant.shared_bytes() <= gpu.shared_bytes) visit(shape, variant);
+  }
+}
+
 constexpr int kFewestBoxKeys = 8;  // one period of the swizzle
 
 // Where keys may start inside a box, its size moves the tiles (see key_tiles_of), and so the last bits.
@@ -162,11 +172,7 @@ const char* hopper_obstacle(const rules::Problem& problem, const Target& target)
 HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens) {
   HopperPlan plan{};
   double lowest_cost = std::numeric_limits<double>::infinity();
-  for (const TileShape& shape : tile_shapes(problem)) {
-    const HopperVariant variant = variant_for(shape, problem, target.gpu);
-    if (!shape.v_dims.contains(variant.v_dim) || shape.load < load_of(problem.features)) continue;
-    if (variant.shared_bytes() > target.gpu.shared_bytes) continue;
-
+  for_each_candidate(problem, target.gpu, [&](const TileShape& shape, const HopperVariant& variant) {
     const DealPlan dealt = plan_deal(variant, problem, min(target.gpu.sms, State::kCounters / (4 * variant.groups)));
     // A piece's start and end cost about as much as 128 more keys.
     const double keys = static_cast<double>(dealt.steps) * (variant.keys + 128.0 / dealt.deal.job_steps);
@@ -177,7 +183,7 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
       plan.deal = dealt.deal;
       plan.ctas = variant.queued() ? min(dealt.deal.items, target.gpu.sms) : dealt.ctas;
     }
-  }
+  });
 
   const HopperVariant& variant = plan.variant;
   plan.q_lens = q_lens;
@@ -194,6 +200,9 @@ void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& r
   Gpu& gpu = runtime.gpu;
   const Gpu::Kernel kernel = kernel_of(gpu, plan.variant);
   const rules::Features& f = problem.features;
+  if (gpu.wants_candidates() && !f.invariant) {
+    for_each_candidate(problem, gpu.info(), [&](const TileShape&, const HopperVariant& each) { kernel_of(gpu, each); });
+  }
   const int pages = f.paged ? problem.page_table.pages : problem.batch;
   const int tokens = f.paged ? problem.page_table.page_size : f.staged ? kMaxTokens : problem.kv_rows;
   const auto maps = [&](const rules::View& view, Extents extents, int box_rows) {

@@ -19,11 +19,13 @@
 #include <map>
 #include <numeric>
 #include <regex>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "cuda/compiler.h"
+#include "cuda/dry_run.h"
 #include "problems.h"
 #include "sass.h"
 
@@ -49,45 +51,26 @@ struct Job {
   }
 };
 
-// Notes each kernel that the backend asks for, and checks the limits that a driver would.
-class RecordingGpu final : public cuda::Gpu {
- public:
-  explicit RecordingGpu(cuda::GpuInfo info) : info_(std::move(info)) {}
-
-  std::vector<cuda::KernelSource> kernels_of(const Problem& problem) try {
-    cuda::attach_host_gpu(this);
-    call(problem, info_.arch == 90 ? Backend::kCudaHopper : Backend::kCudaPortable);
-    return std::exchange(loaded_, {});
-  } catch (const std::exception& error) {
-    throw std::runtime_error(std::string(problem.name) + ", on " + info_.name + ": " + error.what());
-  }
-
-  const cuda::GpuInfo& info() const override { return info_; }
-  Kernel load(const cuda::KernelSource& source) override {
-    loaded_.push_back(source);
-    return this;
-  }
-  cuda::TensorMap encode(const cuda::TensorMapLayout&) override { return {}; }
-  void launch(Kernel, const cuda::Launch& launch, const void*, void*) override {
-    if (launch.shared_bytes > info_.shared_bytes) throw std::runtime_error("a kernel wants too much shared memory");
-  }
-
- private:
-  cuda::GpuInfo info_;
-  std::vector<cuda::KernelSource> loaded_;
-};
+std::vector<cuda::KernelSource> kernels_of(const Problem& problem, const cuda::GpuInfo& gpu) try {
+  return cuda::dry_run(gpu, cuda::Variants::kLaunched, [&](Backend backend) { call(problem, backend); });
+} catch (const std::exception& error) {
+  throw std::runtime_error(std::string(problem.name) + ", on " + gpu.name + ": " + error.what());
+}
 
 std::vector<Job> plan_jobs(const Arguments& arguments) {
-  static RecordingGpu hopper({"H100", 90, 132, 227 << 10, 50 << 20});
-  static RecordingGpu others[] = {
-      RecordingGpu({"A100", 80, 108, 163 << 10, 40 << 20}), RecordingGpu({"Jetson Orin", 87, 16, 163 << 10, 4 << 20}),
-      RecordingGpu({"RTX 4090", 89, 128, 99 << 10, 72 << 20}), RecordingGpu({"B200", 100, 148, 227 << 10, 126 << 20}),
-      RecordingGpu({"RTX 5090", 120, 170, 99 << 10, 96 << 20})};
+  const cuda::GpuInfo hopper{"H100", 90, 132, 227 << 10, 50 << 20};
+  const cuda::GpuInfo others[] = {{"A100", 80, 108, 163 << 10, 40 << 20},
+                                  {"Jetson Orin", 87, 16, 163 << 10, 4 << 20},
+                                  {"RTX 4090", 89, 128, 99 << 10, 72 << 20},
+                                  {"B200", 100, 148, 227 << 10, 126 << 20},
+                                  {"RTX 5090", 120, 170, 99 << 10, 96 << 20}};
 
   std::vector<Job> jobs;
-  const auto plan = [&](const Problem& problem, RecordingGpu& gpu) {
-    for (cuda::KernelSource& source : gpu.kernels_of(problem)) {
-      Job job{&problem, gpu.info().arch, std::move(source)};
+  std::set<std::pair<int, std::string>> met;
+  const auto plan = [&](const Problem& problem, const cuda::GpuInfo& gpu) {
+    for (cuda::KernelSource& source : kernels_of(problem, gpu)) {
+      if (!met.emplace(gpu.arch, source.text).second) continue;
+      Job job{&problem, gpu.arch, std::move(source)};
       if (job.kernel().find(arguments.kernel) != std::string::npos) jobs.push_back(std::move(job));
     }
   };
@@ -95,9 +78,9 @@ std::vector<Job> plan_jobs(const Arguments& arguments) {
     const std::string_view name = problem.name;
     if (name.find(arguments.problem) == std::string::npos) continue;
     // By name, so that a new problem moves no other to another GPU.
-    const RecordingGpu& chosen = others[std::accumulate(name.begin(), name.end(), 0U) % std::size(others)];
+    const cuda::GpuInfo& chosen = others[std::accumulate(name.begin(), name.end(), 0U) % std::size(others)];
     plan(problem, hopper);
-    for (RecordingGpu& gpu : others) {
+    for (const cuda::GpuInfo& gpu : others) {
       if (arguments.all || problem.everywhere || &gpu == &chosen) plan(problem, gpu);
     }
   }

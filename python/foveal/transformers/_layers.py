@@ -15,18 +15,24 @@ _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
+def config_obstacle(config: Any) -> str | None:
+    """Why no model with this config can be fused, if none can."""
+    if (kind := getattr(config, "model_type", None)) not in _MODEL_TYPES:
+        return f"its model_type is {kind!r}, and not one of {', '.join(_MODEL_TYPES)}"
+    if (rope_type := config.rope_parameters["rope_type"]) not in _FIXED_ROPE_TYPES:
+        return f"its rope_type is {rope_type!r}, and not one of {', '.join(_FIXED_ROPE_TYPES)}"
+    return None
+
+
 def obstacle(model: Any, quantizes: bool) -> str | None:
     """Why the model cannot be fused, if it cannot."""
     decoder: Any = getattr(model, "base_model", None)
-    kind = getattr(getattr(decoder, "config", None), "model_type", None)
-    if kind not in _MODEL_TYPES:
-        return f"its model_type is {kind!r}, and not one of {', '.join(_MODEL_TYPES)}"
-    layers = getattr(decoder, "layers", [])
+    if reason := config_obstacle(getattr(decoder, "config", None)):
+        return reason
+    kind, layers = decoder.config.model_type, getattr(decoder, "layers", [])
     for module in (decoder, *layers, *(getattr(layer, "self_attn", layer) for layer in layers)):
         if type(module).__module__ != f"transformers.models.{kind}.modeling_{kind}":
             return f"its {type(module).__name__} is not transformers' own code for {kind}"
-    if (rope_type := decoder.config.rope_parameters["rope_type"]) not in _FIXED_ROPE_TYPES:
-        return f"its rope_type is {rope_type!r}, and not one of {', '.join(_FIXED_ROPE_TYPES)}"
     devices = sorted({str(parameter.device) for parameter in decoder.parameters()})
     if len(devices) > 1 or devices == ["meta"]:
         return f"its weights are on {' and '.join(devices)}, and not all loaded on one device"

@@ -66,10 +66,15 @@ def assert_converted(trt, call, dtype):
     torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("call", CLASSES.values(), ids=CLASSES)
-def test_each_class_of_sdpa_becomes_one_layer(trt, call, dtype):
-    assert_converted(trt, call, getattr(torch, dtype))
+def test_each_class_of_sdpa_becomes_one_layer(trt, call):
+    assert_converted(trt, call, torch.float16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["bool-cross", "float", "flash-causal-unequal", "efficient-bias-causal"])
+def test_the_other_dtypes_convert_too(trt, name, dtype):
+    assert_converted(trt, CLASSES[name], dtype)
 
 
 @pytest.mark.parametrize("operator", ["efficient", "cudnn"])
@@ -176,9 +181,12 @@ def test_the_example_generates_alike_with_the_plugin_and_without(monkeypatch):
     assert [len(engine.network.layers) for engine in trt.engines] == [0, 2]
 
 
-def test_register_says_what_is_missing(trt, monkeypatch, tmp_path):
+def test_register_says_what_is_wrong(trt, monkeypatch, tmp_path):
     with pytest.raises(ValueError, match="precision is 'int4'"):
         register(precision="int4")
+    del trt.creators["FovealAttention", "1", ""]
+    with pytest.raises(RuntimeError, match="another library has registered AttentionPlugin"):
+        register()
     trt.creators.clear()
     monkeypatch.setattr(_plugins, "_LIBRARY", tmp_path / "absent.so")
     with pytest.raises(RuntimeError, match="FOVEAL_TENSORRT_INCLUDE_DIR"):

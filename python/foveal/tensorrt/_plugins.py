@@ -18,6 +18,8 @@ def load() -> None:
     """Opens the library, which registers itself, unless the caller has already opened one."""
     if _creator(SDPA) is not None:
         return
+    if _creator(EDGE_LLM) is not None:
+        raise RuntimeError(f"another library has registered {EDGE_LLM}; Foveal's takes its place, so do not load it")
     if not _LIBRARY.exists():
         raise RuntimeError(
             f"{_LIBRARY} is missing; install Foveal with "

@@ -53,7 +53,7 @@ def takes_sdpa(node: Node) -> None:
 
 
 def _needs_only_the_output(user: Node) -> bool:
-    return user.target is operator.getitem and (user.args[1] == 0 or not user.users)
+    return user.target is operator.getitem and (user.args[1:] == (0,) or not user.users)
 
 
 def _check_tensor(name: str, argument: Any, ranks: range, dtypes: tuple[torch.dtype, ...]) -> Any:

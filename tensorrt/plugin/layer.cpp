@@ -122,7 +122,7 @@ void Layer::enqueue(Buffers buffers, Device device, const Context& context) cons
 }
 
 std::span<const Kind* const> all_kinds() {
-  static const std::array kinds{&foveal_attention(), &edge_llm_attention()};
+  static const std::array kinds{&foveal_attention(), &edge_llm_attention(), &gpt_attention()};
   return kinds;
 }
 

@@ -61,6 +61,7 @@ Tensor Run::scratch(DType dtype, Axes shape) {
     return tensor;
   }
   if (taken_bytes_ > context_.workspace_size) {
+    if (!writes_) return tensor;  // `fits` will say no
     refuse("the workspace has ", context_.workspace_size, " bytes, but these shapes need at least ", taken_bytes_);
   }
   tensor.data = static_cast<char*>(context_.workspace) + first;
@@ -89,8 +90,10 @@ void Run::attend(const Tensors& tensors, const KVCache* cache, const Options& op
   return cache ? cached_attention(tensors, *cache, options, rest) : attention(tensors, options, rest);
 }
 
-bool Run::fits(const Tensors& tensors, const KVCache& cache, const Options& options) const {
-  return rehearses() || taken_bytes_ + workspace_bytes(tensors, cache, options, context_) <= context_.workspace_size;
+bool Run::fits(const Tensors& tensors, const KVCache* cache, const Options& options) const {
+  const std::size_t bytes =
+      cache ? workspace_bytes(tensors, *cache, options, context_) : workspace_bytes(tensors, options, context_);
+  return rehearses() || taken_bytes_ + bytes <= context_.workspace_size;
 }
 
 void Run::merge(std::span<const Partial> parts, const Partial& result) {

@@ -33,7 +33,7 @@ class Run {
 
   void attend(const Tensors& tensors, const Options& options);
   void attend(const Tensors& tensors, const KVCache& cache, const Options& options);
-  bool fits(const Tensors& tensors, const KVCache& cache, const Options& options) const;  // in the workspace left
+  bool fits(const Tensors& tensors, const KVCache* cache, const Options& options) const;  // in the workspace left
   void merge(std::span<const Partial> parts, const Partial& result);
 
   // to = from + addend + step * the last index, with any strides. `from` broadcasts. A plain copy takes any dtype.

@@ -14,8 +14,14 @@ add_library(foveal_plugin_cases OBJECT ${sources})
 target_link_libraries(foveal_plugin_cases PUBLIC foveal_plugins GTest::gtest_main)
 target_compile_options(foveal_plugin_cases PUBLIC -O1)
 
+add_library(foveal_stand_in SHARED tools/tensorrt_llm.cpp)
+set_target_properties(foveal_stand_in PROPERTIES OUTPUT_NAME tensorrt_llm)
+set_source_files_properties(gpt_session_test.cpp PROPERTIES
+                            COMPILE_DEFINITIONS FOVEAL_STAND_IN="$<TARGET_FILE:foveal_stand_in>")
+
 add_executable(foveal_plugin_tests drivers/logic.cpp)
 target_link_libraries(foveal_plugin_tests PRIVATE foveal_plugin_cases)
+add_dependencies(foveal_plugin_tests foveal_stand_in)
 add_test(NAME plugin_tests COMMAND foveal_plugin_tests --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 if(TARGET foveal_tensorrt)

@@ -64,7 +64,9 @@ TEST(RunSteps, ADryRunRefusesAndWritesNothing) {
         run.attend({x.view(), x.view(), x.view(), slice(out.view(), 3, 0, 4)}, {});
       },
       "out has shape"));
-  EXPECT_TRUE(refuses([&] { run.scratch(DType::kInt32, {1}); }, "the workspace has 0 bytes"));
+  run.scratch(DType::kInt32, {1});
+  EXPECT_FALSE(run.fits({x.view(), x.view(), x.view(), out.view()}, nullptr, {}));
+  EXPECT_TRUE(refuses([&] { trt::Run({}, {}).scratch(DType::kInt32, {1}); }, "the workspace has 0 bytes"));
   EXPECT_TRUE(refuses([&] { x.view({2, 8}, 1); }, "it must hold at least 17 elements"));
 }
 

@@ -1,0 +1,265 @@
+#include "gpt/call.h"
+
+#include <cmath>
+
+#include "core/errors.h"
+#include "gpt/cache.h"
+#include "gpt/for_each.h"
+#include "gpt/rope.h"
+#include "rules/quantize.h"
+
+namespace foveal::trt::gpt {
+namespace {
+
+Size rows_of(const Buffer& tokens) { return tokens.shape[0] * (tokens.rank() == 3 ? tokens.shape[1] : 1); }
+Size last_size(const Buffer& buffer) { return buffer.rank() > 0 ? buffer.shape.back() : 1; }
+
+// [rows, heads, D] of a buffer whose rows hold heads side by side.
+Tensor heads_of(const Buffer& buffer, Size first, Size count, Size dim) {
+  return buffer.view({rows_of(buffer), count, dim}, {buffer.shape.back(), dim, 1}, first * dim);
+}
+
+// Cuts the first axis in two.
+Tensor unflatten(Tensor tensor, Size outer, Size inner) {
+  for (int axis = tensor.rank++; axis > 0; --axis) {
+    tensor.shape[axis] = tensor.shape[axis - 1];
+    tensor.strides[axis] = tensor.strides[axis - 1];
+  }
+  tensor.shape[0] = outer;
+  tensor.shape[1] = inner;
+  tensor.strides[0] *= inner;
+  return tensor;
+}
+
+class Call {
+ public:
+  // Queues the steps that its arguments need.
+  Call(const Batch& batch, const Part& part, const Tensors& tokens, Run& run) : batch_(batch), part_(part), run_(run) {
+    set_queries(tokens);
+    s_.cross ? set_encoder_keys() : set_own_keys(tokens);
+    set_mask();
+    if (part_.drafts && !s_.cross) set_tree();
+    set_inputs();
+    set_score();
+    set_quantization();
+    if (s_.rotates()) options_.rope = rope_of(batch_, part_, rows_, options_.mask.tree.depths, run_);
+    if (s_.cached) cache_ = cache_of(batch_, part_, run_);
+  }
+
+  bool fits() const { return run_.fits(tensors_, s_.cached ? &cache_ : nullptr, options_); }
+  void attend() const { return s_.cached ? run_.attend(tensors_, cache_, options_) : run_.attend(tensors_, options_); }
+
+ private:
+  // A tensor whose first axis is the part's rows, as the call takes it.
+  Tensor by_sequence(const Tensor& rows) const {
+    return part_.ragged ? rows : unflatten(rows, part_.count, part_.max_q_len);
+  }
+  Tensor own_rows(const Tensor& all) const { return by_sequence(slice(all, 0, part_.first_token, part_.tokens)); }
+
+  // The entries of an input from the first sequence to the part's last, of which offsets are sums.
+  Tensor up_to_last(std::string_view input) const { return batch_[input].view({part_.first + part_.count}); }
+
+  Tensor running_sums(const Tensor& lengths) {
+    const Tensor sums = run_.scratch(DType::kInt32, {lengths.shape[0] + 1});
+    run_.running_sums(sums, lengths);
+    return sums;
+  }
+
+  void set_queries(const Tensors& tokens) {
+    tensors_.q = own_rows(tokens.q);
+    tensors_.out = own_rows(tokens.out);
+    Tensor lengths;
+    if (part_.prefill) lengths = batch_.per_sequence(kContextLengths, part_);
+    if (part_.drafts && (part_.ragged || s_.variable_drafts))
+      lengths = batch_[kDraftLengths].view({part_.count}, ordinal_);
+    Sequences& sequences = options_.sequences;
+    if (part_.ragged) {
+      sequences.q_offsets = running_sums(lengths);
+    } else {
+      sequences.q_lengths = lengths;
+    }
+    sequences.max_q_len = part_.max_q_len;
+    rows_ = {data_of<int>(sequences.q_offsets), data_of<int>(sequences.q_lengths), int(part_.count),
+             int(part_.max_q_len)};
+  }
+
+  void set_own_keys(const Tensors& tokens) {
+    tensors_.k = own_rows(tokens.k);
+    tensors_.v = own_rows(tokens.v);
+    options_.sequences.max_kv_len = part_.max_kv_len;
+    if (!s_.cached) options_.sequences.kv_lengths = options_.sequences.q_lengths;
+  }
+
+  void set_encoder_keys() {
+    Sequences& sequences = options_.sequences;
+    sequences.max_kv_len = part_.max_kv_len;
+    if (!part_.prefill) return;
+    const Buffer& encoded = batch_[kCrossKv];
+    tensors_.k = heads_of(encoded, 0, s_.kv_heads, s_.head_size);
+    tensors_.v = heads_of(encoded, s_.kv_heads, s_.kv_heads, s_.head_size);
+    if (s_.packed) {
+      sequences.kv_offsets = slice(running_sums(up_to_last(kEncoderLengths)), 0, part_.first, part_.count + 1);
+    } else {
+      for (Tensor* half : {&tensors_.k, &tensors_.v}) {
+        *half = slice(unflatten(*half, encoded.shape[0], encoded.shape[1]), 0, part_.first, part_.count);
+      }
+      sequences.kv_lengths = batch_.per_sequence(kEncoderLengths, part_);
+    }
+    if (part_.later_chunks) append_only_in_first_chunks();
+  }
+
+  // Offsets cannot skip rows, so a packed part has a single sequence here.
+  void append_only_in_first_chunks() {
+    Sequences& sequences = options_.sequences;
+    Tensor spans = run_.scratch(DType::kInt32, {2 * part_.count});
+    for_each(run_, part_.count,
+             EncoderSpans{.spans = data_of<int>(spans),
+                          .starts = data_of<int>(sequences.kv_offsets),
+                          .encoder_lengths = data_of<int>(batch_.per_sequence(kEncoderLengths, part_)),
+                          .lengths = data_of<int>(batch_.per_sequence(kLengths, part_)),
+                          .chunk_lengths = data_of<int>(batch_.per_sequence(kContextLengths, part_))});
+    if (s_.packed) {
+      sequences.kv_offsets = spans;
+    } else {
+      sequences.kv_lengths = slice(spans, 0, 1, 2 * part_.count - 1);
+      sequences.kv_lengths.shape[0] = part_.count;
+      sequences.kv_lengths.strides[0] = 2;
+    }
+  }
+
+  void set_mask() {
+    Mask& mask = options_.mask;
+    const bool unordered = s_.cross || s_.mask == MaskType::kPadding || s_.has_custom_mask();
+    mask.causal = unordered ? Causal::kNone : Causal::kBottomRight;
+    if (has_window(batch_, part_)) mask.window.left = batch_.window - 1;
+    if (mask.window.left || ring_start(batch_, part_)) mask.sink_tokens = batch_.sink_tokens;
+
+    if (s_.has_bool_mask() && (!part_.prefill || s_.fused_prefill == 0)) {
+      set_bool_mask();
+    } else if (s_.has_custom_mask() && part_.prefill) {
+      set_packed_mask();
+    } else if (s_.mask == MaskType::kBlockSparse) {
+      const Size head_step = s_.heads_share_blocks ? 0 : max<Size>(s_.vertical_stride / s_.own_heads(), 1);
+      mask.block_sparse = {s_.block_size, s_.local_blocks, s_.vertical_stride, head_step};
+    } else if ((s_.mask == MaskType::kBidirectional || s_.mask == MaskType::kGlm) && part_.prefill && !s_.cross) {
+      mask.prefix_lengths = run_.scratch(DType::kInt32, {part_.count});
+      run_.copy(mask.prefix_lengths, batch_.per_sequence(s_.cached ? kLengths : kContextLengths, part_), -1);
+    }
+  }
+
+  void set_packed_mask() {
+    const Buffer& words = batch_[kPackedMask];
+    if (words.rank() != 2 || words.shape[0] % kMaskRows != 0 || words.shape[1] % (kMaskKeys / 32) != 0) {
+      core::refuse(kPackedMask, " has shape ", core::shape_of(words.view()), "; it must be two multiples of [",
+                   kMaskRows, ", ", kMaskKeys / 32, "]");
+    }
+    const Tensor lengths = up_to_last(kContextLengths), first_rows = run_.scratch(DType::kInt32, {lengths.shape[0]});
+    for_each(run_, lengths.shape[0],
+             RoundedSums{data_of<int>(first_rows), data_of<int>(lengths), kMaskRows, kMaskRows});
+    options_.mask.bits = {words.view(), BitMask::Layout::kTensorRtLlm, slice(first_rows, 0, part_.first, part_.count)};
+  }
+
+  void set_bool_mask() {
+    const Size keys = last_size(batch_[kBoolMask]);
+    const Tensor given = batch_[kBoolMask].view({part_.tokens, 1, keys}, part_.first_token * keys);
+    if (!part_.ragged) {
+      options_.mask.dense = permute(by_sequence(given), {0, 2, 1, 3});
+      return;
+    }
+    const Size rows = round_up<Size>(part_.tokens, kMaskRows), words = round_up<Size>(keys, kMaskKeys) / 32;
+    const Tensor bits = run_.scratch(DType::kInt32, {rows, words});
+    for_each(run_, rows * words, MaskBits{data_of<u32>(bits), data_of<u8>(given), part_.tokens, keys, words});
+    options_.mask.bits = {bits, BitMask::Layout::kTensorRtLlm, slice(options_.sequences.q_offsets, 0, 0, part_.count)};
+  }
+
+  void set_tree() {
+    Tree& tree = options_.mask.tree;
+    const Size first_row = ordinal_ * part_.max_q_len, words = last_size(batch_[kDraftMask]);
+    tree.words = by_sequence(batch_[kDraftMask].view({part_.tokens, words}, first_row * words));
+    tree.depths = batch_[kDraftDepths].view({part_.count, part_.max_q_len}, first_row);
+    if (!part_.ragged) return;
+    const Tensor packed = run_.scratch(DType::kInt32, {part_.tokens});
+    for_each(run_, part_.tokens, PackedDepths{data_of<int>(packed), data_of<int>(tree.depths), rows_});
+    tree.depths = packed;
+  }
+
+  void set_inputs() {
+    const auto bias = [&](Size first_head, Size heads) {
+      return batch_[kBias].view({heads, s_.head_size}, first_head * s_.head_size);
+    };
+    Inputs& inputs = options_.inputs;
+    inputs.q_bias = bias(s_.first_own_head(), s_.own_heads());
+    inputs.k_bias = bias(s_.heads + s_.first_own_kv_head(), s_.own_kv_heads());
+    inputs.v_bias = bias(s_.heads + s_.kv_heads + s_.first_own_kv_head(), s_.own_kv_heads());
+    inputs.logn = batch_[kLogn].view({batch_[kLogn].elements()});
+  }
+
+  void set_score() {
+    Score& score = options_.score;
+    score.scale = 1 / (s_.q_scaling * std::sqrt(s_.head_size));
+    score.softcap = s_.softcap;
+    if (s_.has_alibi()) {
+      const Tensor given = batch_[kSlopes].view({s_.own_heads()}, s_.first_own_head());
+      score.alibi.slopes = s_.type == Type::kFloat32 ? given : run_.scratch(DType::kFloat32, {s_.own_heads()});
+      if (s_.type != Type::kFloat32) run_.copy(score.alibi.slopes, given);
+    }
+    if (const Buffer& table = batch_[kRelativeBias]) {
+      s_.max_distance > 0 ? table.expect({s_.heads, kAny}) : table.expect({s_.heads, kAny, kAny});
+      score.relative_bias = {slice(table.view(), 0, s_.first_own_head(), s_.own_heads()), s_.max_distance};
+    }
+  }
+
+  void set_quantization() {
+    Quantization& quantization = options_.quantization;
+    if (s_.computes_in_fp8()) {
+      if (part_.prefill) quantization.precision = Precision::kFp8;
+      quantization.out_scale = batch_[kFp8Scale].view({1});
+    }
+    if (!s_.fp4_output) return;
+    const Tensor fp8_scale = quantization.out_scale, fp4_scale = batch_[kFp4Scale].view({1});
+    quantization.out_scale = fp8_scale ? run_.scratch(DType::kFloat32, {1}) : fp4_scale;
+    if (fp8_scale) {
+      for_each(run_, 1,
+               Product{data_of<float>(quantization.out_scale), data_of<float>(fp8_scale), data_of<float>(fp4_scale)});
+    }
+    const Size rows = round_up<Size>(part_.first_token + part_.tokens, rules::kNvfp4TileTokens);
+    const Size blocks = round_up<Size>(Size{s_.heads} * s_.head_size / rules::kNvfp4Block, rules::kNvfp4TileBlocks);
+    quantization.out_block_scales = batch_.buffers.output(kOutputScales).view({rows, blocks});
+    quantization.first_out_token = part_.first_token;
+  }
+
+  const Batch& batch_;
+  const Part& part_;
+  Run& run_;
+  const Settings& s_ = batch_.settings;
+  const Size ordinal_ = part_.first - part_.first_of_phase;
+  Tensors tensors_{};
+  KVCache cache_{};
+  Options options_{};
+  Rows rows_{};
+};
+
+}  // namespace
+
+Tensors tokens_of(const Batch& batch) {
+  const Settings& s = batch.settings;
+  const Buffer &qkv = batch[kQkv], &out = batch.buffers.output(kOutput);
+  const auto keys = [&](std::string_view own_input, Size first_head) {
+    return heads_of(s.unfused ? batch[own_input] : qkv, s.unfused ? 0 : first_head, s.kv_heads, s.head_size);
+  };
+  return {.q = heads_of(qkv, 0, s.heads, s.head_size),
+          .k = keys(kK, s.heads),
+          .v = keys(kV, s.heads + s.kv_heads),
+          .out = out.view({rows_of(qkv), s.heads, s.fp4_output ? s.head_size / 2 : s.head_size})};
+}
+
+void attend(const Batch& batch, const Part& part, const Tensors& tokens, Run run) {
+  if (part.tokens > 0) Call(batch, part, tokens, run).attend();
+}
+
+bool fits(const Batch& batch, const Part& part, const Tensors& tokens, const Run& run) {
+  Run dry = run.dry();
+  return part.tokens == 0 || Call(batch, part, tokens, dry).fits();
+}
+
+}  // namespace foveal::trt::gpt

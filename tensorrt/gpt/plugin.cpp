@@ -1,0 +1,110 @@
+#include "gpt/plugin.h"
+
+#include <cstdlib>
+#include <optional>
+
+#include "core/errors.h"
+#include "gpt/call.h"
+#include "gpt/ulysses.h"
+#include "rules/quantize.h"
+
+namespace foveal::trt::gpt {
+namespace {
+
+using core::refuse;
+
+// TensorRT-LLM's builder sets this, since TensorRT then enqueues made-up inputs, and some of ours hold addresses.
+bool is_building() {
+  const char* value = std::getenv("IS_BUILDING");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+// A phase, planned and checked before anything is written. It is one call, unless the workspace is too small for that:
+// some calls copy each sequence's keys, and the workspace has room only for the longest request's.
+class Phase {
+ public:
+  Phase(const Batch& batch, const Part& whole, const Tensors& given, const Run& run)
+      : batch_(batch), given_(given), tokens_(given), run_(run) {
+    Part part = whole;
+    if (batch.settings.cp_size > 1) {
+      tokens_ = ulysses_.emplace(batch, whole, run_).tokens();
+      part.first_token = 0;
+    }
+    add(part);
+  }
+
+  void enqueue(const Exchange* exchange) {
+    if (ulysses_) ulysses_->gather(given_, *exchange, run_);
+    for (const Part& part : parts_) attend(batch_, part, tokens_, run_);
+    if (ulysses_) ulysses_->scatter(given_, *exchange, run_);
+  }
+
+ private:
+  void add(const Part& part) {
+    const bool skips_rows = batch_.settings.cross && part.ragged && part.later_chunks && part.count > 1;
+    if (!skips_rows && fits(batch_, part, tokens_, run_)) return parts_.push_back(part);
+    if (!can_halve(batch_, part)) {
+      refuse("the workspace is too small for the ", part.prefill ? "prefill" : "decode", " of ", part.count,
+             " sequences from ", part.first, " on; it must have the size that the plugin asks for",
+             part.ragged && part.drafts ? ", and fewer drafts of variable length may wrap around the cache" : "");
+    }
+    const auto [front, back] = halve(batch_, part);
+    add(front);
+    add(back);
+  }
+
+  const Batch& batch_;
+  Tensors given_, tokens_;
+  Run run_;
+  std::optional<Ulysses> ulysses_;
+  std::vector<Part> parts_;
+};
+
+}  // namespace
+
+Plugin::Plugin(Settings settings) : s_(std::move(settings)) { check(s_); }
+
+Extents Plugin::output_shape(std::string_view output, std::span<const Extents> inputs) const {
+  if (output == kPresentCache) return inputs[index_of_input(s_, kPastCache)];
+  Extents shape = inputs[0];
+  const std::size_t rank = s_.packed ? 2 : 3;
+  if (shape.size() != rank) {
+    refuse(kQkv, " has ", shape.size(), " axes; it must have ", rank, ", since remove_input_padding is ", s_.packed);
+  }
+  const Size width = Size{s_.heads} * s_.head_size;
+  shape.back() = width;
+  if (output == kOutputScales) {
+    shape[rank - 2] = divide_up(shape[rank - 2], rules::kNvfp4TileTokens) * rules::kNvfp4TileTokens;
+    shape.back() = round_up<Size>(width / rules::kNvfp4Block, rules::kNvfp4TileBlocks);
+  }
+  return shape;
+}
+
+void Plugin::initialize() const {
+  if (!is_building()) exchange();
+}
+
+const Exchange* Plugin::exchange() const {
+  if (s_.cp_size == 1) return nullptr;
+  const std::lock_guard lock(mutex_);
+  if (!exchange_) exchange_ = open_exchange(s_.cp_group);
+  return exchange_.get();
+}
+
+void Plugin::enqueue(const Buffers& buffers, Run& run) const {
+  if (is_building() || (s_.skippable && host_values<char>(buffers.input(kSkip), 1)[0] != 0)) return;
+  const Batch batch = read_batch(s_, buffers);
+  const Tensors tokens = tokens_of(batch);
+  std::optional<Phase> prefill, decode;
+  for (const Part& part : batch.phases) (part.prefill ? prefill : decode).emplace(batch, part, tokens, run);
+  const Size progress = prefill ? host_values<Size>(batch[kProgress], 1)[0] : 0;
+  const RecordProgress record = progress != 0 ? bind_progress(reinterpret_cast<void*>(progress)) : nullptr;
+  const Exchange* ranks = exchange();
+
+  if (s_.has_linear_cache()) run.copy_unless_same(buffers.output(kPresentCache), batch[kPastCache]);
+  if (prefill) prefill->enqueue(ranks);
+  if (record) record(s_.layer, run.stream());
+  if (decode) decode->enqueue(ranks);
+}
+
+}  // namespace foveal::trt::gpt

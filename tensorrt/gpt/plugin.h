@@ -1,0 +1,33 @@
+// TensorRT-LLM's GPTAttention.
+#pragma once
+
+#include <mutex>
+
+#include "gpt/session.h"
+#include "gpt/settings.h"
+#include "plugin/kind.h"
+
+namespace foveal::trt::gpt {
+
+class Plugin final : public Logic {
+ public:
+  explicit Plugin(Settings settings);
+  const Settings& settings() const { return s_; }
+
+  Extents output_shape(std::string_view output, std::span<const Extents> inputs) const override;
+  void initialize() const override;
+  void enqueue(const Buffers& buffers, Run& run) const override;
+  void rehearse(const Buffers& largest, Run& run) const override;
+
+ private:
+  const Exchange* exchange() const;  // null unless there is a cp_size
+
+  Settings s_;
+  mutable std::mutex mutex_;
+  mutable std::unique_ptr<Exchange> exchange_;
+};
+
+// The place of an input that is present with these settings.
+std::size_t index_of_input(const Settings& settings, std::string_view name);
+
+}  // namespace foveal::trt::gpt

@@ -92,9 +92,15 @@ class DriverGpu final : public Gpu {
   }
 
   void launch(Kernel kernel, const Launch& launch, const void* params, void* stream) override {
-    CUlaunchAttribute cluster{};
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {u32(launch.cluster), 1, 1};
+    CUlaunchAttribute attributes[2]{};
+    u32 count = 0;
+    const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+      attributes[count].id = id;
+      return attributes[count++].value;
+    };
+    if (launch.cluster > 1) add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {u32(launch.cluster), 1, 1};
+    if (launch.early)
+      add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
     const CUlaunchConfig config{.gridDimX = launch.grid[0],
                                 .gridDimY = launch.grid[1],
                                 .gridDimZ = launch.grid[2],
@@ -103,8 +109,8 @@ class DriverGpu final : public Gpu {
                                 .blockDimZ = 1,
                                 .sharedMemBytes = u32(launch.shared_bytes),
                                 .hStream = static_cast<CUstream>(stream),
-                                .attrs = &cluster,
-                                .numAttrs = launch.cluster > 1 ? 1U : 0U};
+                                .attrs = attributes,
+                                .numAttrs = count};
     void* arguments[] = {const_cast<void*>(params)};
     const ContextScope context(context_);
     api_.check(api_.launch(&config, static_cast<CUfunction>(kernel), arguments, nullptr), "launch a kernel");

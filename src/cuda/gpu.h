@@ -37,7 +37,8 @@ struct Launch {
   std::array<u32, 3> grid{1, 1, 1};
   int threads = 0;
   int shared_bytes = 0;
-  int cluster = 1;  // CTAs along the grid's first axis
+  int cluster = 1;     // CTAs along the grid's first axis
+  bool early = false;  // it may start before the stream's last kernel ends: see ptx::await_earlier_kernels
 };
 
 class Gpu {

@@ -18,7 +18,13 @@ class Buffer(ctypes.Structure):
 
 
 class Launch(ctypes.Structure):
-    _fields_ = (("grid", c_uint32 * 3), ("threads", c_int), ("shared_bytes", c_int), ("cluster", c_int))
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("threads", c_int),
+        ("shared_bytes", c_int),
+        ("cluster", c_int),
+        ("early", c_bool),
+    )
 
 
 class TensorMapLayout(ctypes.Structure):

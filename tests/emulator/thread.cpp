@@ -105,6 +105,9 @@ bool elect() {
   return self->lane() == 0;
 }
 
+void await_earlier_kernels() { require_sm90("griddepcontrol"); }
+void admit_next_kernel() { require_sm90("griddepcontrol"); }
+
 int poll_shared(const int& word) { return poll(&word, "shared"); }
 u32 arrivals(const u32* counter) { return poll(counter, "global"); }
 

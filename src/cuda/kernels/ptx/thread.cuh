@@ -77,6 +77,15 @@ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
+// ---- A stream. Needs sm_90. ----
+
+// Returns once the kernels before this one have ended and their writes can be seen. With Launch::early, nothing that
+// they use may be touched until then.
+inline void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Once every CTA has called it or ended, a next kernel with Launch::early may start.
+inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 // ---- A grid ----
 
 inline u32 atomic_add(u32* word, u32 x) { return atomicAdd(word, x); }

@@ -67,6 +67,9 @@ void grow_registers() {
   emulator::grow_registers(kCount);
 }
 
+void await_earlier_kernels();
+void admit_next_kernel();
+
 u32 atomic_add(u32* word, u32 x);
 void atomic_or(u32* word, u32 bits);
 u32 count_arrival(u32* counter, u32 last);

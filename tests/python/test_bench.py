@@ -218,7 +218,7 @@ def test_rates_count_only_visible_work(name, work, unit):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["nothing"], "no row matches 'nothing'; use a suite \\(cpu, models, host\\)"),
+        (["nothing"], "no row matches 'nothing'; use a suite \\(cpu, models, host, video, scaling\\)"),
         (["--peers", "cudnn"], "peer cudnn is not installed for these rows; use some of flash, math, flex"),
         (["--backends", "cuda-hopper"], "some rows run on cpu"),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from foveal import _core
-from foveal.bench import host, mixed, models, series, workloads
+from foveal.bench import host, mixed, models, series, video, workloads
 from foveal.bench.contenders import FP8_PEER, PEER_NAMES, Contender, foveal_on, installed_peers
 from foveal.bench.features import baseline_of
 from foveal.bench.limits import Limits
@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--rounds is {args.rounds}; use at least 1")
         if host.SUITE in args.rows:
             return host.run(args)
+        if any(suite in args.rows for suite in video.SUITES):
+            return video.run(args)
         if args.compile or any(map(models.matching, args.rows)):
             return models.run(args)
         known = workloads.read(args.workloads)
@@ -135,7 +137,9 @@ def _choose(known: list[Workload], patterns: list[str]) -> list[Workload]:
 
     for pattern in patterns:
         if not any(matches(workload, pattern) for workload in known):
-            suites = ", ".join(dict.fromkeys([*(workload.suite for workload in known), models.SUITE, host.SUITE]))
+            suites = ", ".join(
+                dict.fromkeys([*(workload.suite for workload in known), models.SUITE, host.SUITE, *video.SUITES])
+            )
             raise ValueError(f"no row matches {pattern!r}; use a suite ({suites}) or a row such as {known[0].name}")
     chosen = [w for w in known if any(matches(w, pattern) for pattern in patterns)]
     chosen = chosen or [w for w in known if w.device == ("cuda" if has_gpu else "cpu")] or known

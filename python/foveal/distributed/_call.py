@@ -1,0 +1,118 @@
+"""From the arguments of a call to one rank's part in it. Nothing here needs a process group."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _torch
+from foveal._arguments import Scale
+from foveal._attention import Causal, Precision, explain
+from foveal._ops import _WithoutGradient
+from foveal.distributed import _schemes
+from foveal.distributed._axis import Axis
+from foveal.distributed._local import Call, Keys
+
+
+def run(
+    axes: Sequence[Axis],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: Causal = False,
+    key_mask: Tensor | None = None,
+    precision: Precision | None = None,
+    qkv_scales: tuple[Scale | None, Scale | None, Scale | None] | None = None,
+    q_splits: Sequence[int] | None = None,
+    kv_splits: Sequence[int] | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """The last axis is that of Ulysses. One more before it is a ring, and two more are a grid."""
+    *outer, last = axes
+    options: dict[str, Any] = {"scale": scale, "precision": precision}
+    _check_operands(q, k, v, key_mask, last.size)
+    mask = None if key_mask is None else key_mask[:, None, None]
+    explain(q, k, v, causal=causal, mask=mask, qkv_scales=qkv_scales, **options)  # refuses what `attention` would
+
+    rank = sum(axis.index * math.prod(a.size for a in axes[n + 1 :]) for n, axis in enumerate(axes))
+    if q_splits is not None:
+        kv_splits = q_splits if kv_splits is None else kv_splits
+        ranks = math.prod(axis.size for axis in axes)
+        _check_splits("q_splits", q_splits, ranks, rank, q)
+        _check_splits("kv_splits", kv_splits, ranks, rank, k)
+    elif kv_splits is not None:
+        raise ValueError("kv_splits is given without q_splits; pass both, or neither")
+    else:
+        alike = {"causal": causal, "key_mask": key_mask is not None, "return_lse": return_lse, **options}
+        q_splits, kv_splits = _ask_for_splits(axes, q, v, alike)
+
+    call = Call(
+        rank=rank,
+        q_runs=_runs(q_splits),
+        kv_runs=_runs(kv_splits),
+        diagonal=None if not causal else 0 if causal == "top_left" else sum(kv_splits) - sum(q_splits),
+        scales=qkv_scales and tuple(map(_scale_of_each_head, qkv_scales, (q, k, v))),
+        options=options,
+    )
+    inner = partial((_schemes.alone, _schemes.ring, _schemes.grid)[len(outer)], *outer)
+
+    def results() -> tuple[Tensor, Tensor]:
+        out, *lse = _schemes.ulysses(last, inner, call, q, Keys(k, v, key_mask), return_lse)
+        return out.contiguous(), lse[0].mT.contiguous() if lse else out.new_empty(0)
+
+    # A transfer would cut the graph, and a backward pass would then miss the error that it must raise.
+    trained = [x for x in (q, k, v) if x.requires_grad and torch.is_grad_enabled()]
+    out, lse = _WithoutGradient.apply(results, *trained) if trained else results()
+    return (out, lse) if return_lse else out
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, head_ranks: int) -> None:
+    for name, x in ("q", q), ("k", k), ("v", v):
+        if x.ndim != 4:
+            raise ValueError(f"{name} has shape {list(x.shape)}; it must be [B, this rank's tokens, heads, channels]")
+    if q.shape[2] % head_ranks != 0:
+        raise ValueError(
+            f"q has {q.shape[2]} heads, which {head_ranks} ranks of Ulysses cannot share equally; "
+            "give Ulysses a divisor of the heads, and the other ranks to ring or attention2d"
+        )
+    if key_mask is not None and key_mask.shape != k.shape[:2]:
+        raise ValueError(
+            f"key_mask has shape {list(key_mask.shape)}; it covers this rank's keys, so it must be {list(k.shape[:2])}"
+        )
+
+
+def _check_splits(name: str, splits: Sequence[int], ranks: int, rank: int, x: Tensor) -> None:
+    if not isinstance(splits, (list, tuple)) or not all(isinstance(count, int) for count in splits):
+        raise TypeError(f"{name} is {splits!r}; pass a list of ints")
+    if len(splits) != ranks or min(splits) < 0:
+        raise ValueError(f"{name} is {splits}; pass a count of tokens for each of the mesh's {ranks} ranks")
+    if splits[rank] != x.shape[1]:
+        raise ValueError(f"{name}[{rank}] is {splits[rank]}, but rank {rank} holds {x.shape[1]} such tokens")
+
+
+def _ask_for_splits(axes: Sequence[Axis], q: Tensor, v: Tensor, alike: dict[str, Any]) -> tuple[list[int], list[int]]:
+    """The same message shows whether the ranks make the same call, so that all raise if they do not."""
+    alike = {"B": q.shape[0], "H, D": tuple(q.shape[2:]), "Hkv, Dv": tuple(v.shape[2:]), "dtype": q.dtype, **alike}
+    table = torch.tensor([[[q.shape[1], v.shape[1], zlib.crc32(repr(alike).encode())]]], device=q.device)
+    for axis in reversed(axes):
+        table = axis.gather(table, [table.shape[1]] * axis.size)()
+    q_splits, kv_splits, digests = table[0].T.tolist()
+    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise ValueError(f"ranks 0 and {others[0]} make different calls; all must agree on these, here {alike}")
+    return q_splits, kv_splits
+
+
+def _runs(splits: Sequence[int]) -> list[range]:
+    return [range(*ends) for ends in pairwise(accumulate(splits, initial=0))]
+
+
+def _scale_of_each_head(scale: Scale | None, x: Tensor) -> Tensor | None:
+    tensor = _torch.as_scale(scale, x)
+    return None if tensor is None else tensor.expand(x.shape[0], x.shape[2])

@@ -1,0 +1,170 @@
+"""Foveal as an attention backend of TensorRT-LLM's VisualGen. It does not need TensorRT-LLM."""
+
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal._attention import Precision, attention, explain
+
+__all__ = ["FovealAttention"]
+
+# By the (qk_dtype, v_dtype) of a QuantAttentionConfig.
+_PRECISIONS: dict[tuple[str, str], Precision] = {("int8", "fp8"): "8bit", ("fp8", "fp8"): "fp8"}
+_KEYS_OF_A_SCALE = 16
+
+_OTHER_ALGORITHMS = "sparse_attention_config", "sparse_params", "sage_attention_config"
+
+
+class _Layout(str, Enum):
+    """Compares equal to VisualGen's own."""
+
+    NHD = "NHD"
+
+
+class FovealAttention:
+    """Attention with no cache, on [B, S, H, D]. As VisualGen asks, keywords meant for other backends are ignored.
+
+    Args:
+        dtype: of the computation. Inputs of another are converted, and the result is converted back.
+        precision: as in `foveal.attention`. VisualGen passes a `quant_attention_config` in its place.
+        device: where it will run, to be checked now. By default the current GPU, or with none the CPU.
+    """
+
+    def __init__(
+        self,
+        layer_idx: int = 0,
+        num_heads: int = 8,
+        head_dim: int = 64,
+        num_kv_heads: int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: Precision | None = None,
+        quant_attention_config: Any = None,
+        device: torch.device | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        for name in _OTHER_ALGORITHMS:
+            if kwargs.get(name) is not None:
+                raise ValueError(f"{name} is {kwargs[name]!r}; Foveal does not have that algorithm, so pass None")
+        if quant_attention_config is not None:
+            if precision is not None:
+                raise ValueError(f"precision is {precision!r}, and there is a quant_attention_config; pass only one")
+            precision = _precision_of(quant_attention_config)
+        self.layer_idx, self.dtype, self.precision = layer_idx, dtype, precision
+        self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads or num_heads, head_dim
+        self._check_on(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+
+    def _check_on(self, device: torch.device) -> None:
+        if device.type != "cpu" and not (device.type == "cuda" and torch.cuda.is_available()):
+            raise ValueError(f"device is {device}; use the CPU, or a CUDA device that torch can find")
+        if self.dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
+            raise TypeError(f"dtype is {self.dtype}; use float16, bfloat16 or float32, and for 8 bits a precision")
+        sizes = f"num_heads is {self.num_heads}, num_kv_heads {self.num_kv_heads} and head_dim {self.head_dim}"
+        if min(self.num_heads, self.num_kv_heads, self.head_dim) < 1:
+            raise ValueError(f"{sizes}; each must be at least 1")
+        q, k = (
+            torch.zeros(1, 1, heads, self.head_dim, dtype=self.dtype or torch.bfloat16, device=device)
+            for heads in (self.num_heads, self.num_kv_heads)
+        )
+        try:
+            explain(q, k, k, precision=self.precision)
+        except ValueError as error:
+            raise ValueError(f"{sizes}, on {device}: {error}") from None
+
+    @property
+    def preferred_layout(self) -> str:
+        return _Layout.NHD
+
+    @classmethod
+    def support_fused_qkv(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_lse(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_key_padding_mask(cls) -> bool:
+        return True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.forward(*args, **kwargs)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        *,
+        attention_mask: Any = None,
+        key_padding_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Without k and v, q is [B, S, 3, H, D].
+
+        Args:
+            attention_mask: None, FULL or CAUSAL, which lines up the first query with the first key as SDPA does.
+            key_padding_mask: bool [B, Sk]. True keeps a key.
+        """
+        out: Tensor = self._attend(q, k, v, attention_mask, key_padding_mask, return_lse=False)
+        return out.to(q.dtype)
+
+    def forward_with_lse(
+        self,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        *,
+        attention_mask: Any = None,
+        key_padding_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """Also returns the natural log-sum-exp, as float32 [B, H, S]."""
+        out, lse = self._attend(q, k, v, attention_mask, key_padding_mask, return_lse=True)
+        return out.to(q.dtype), lse
+
+    def _attend(
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, kind: Any, keep: Tensor | None, return_lse: bool
+    ) -> Any:
+        if k is None and v is None and q.ndim == 5 and q.shape[2] == 3:
+            q, k, v = q.unbind(2)
+        if k is None or v is None or q.ndim != 4 or q.shape[3] != self.head_dim:
+            raise ValueError(
+                f"q has shape {list(q.shape)}; pass [B, S, H, {self.head_dim}] with k and v, "
+                f"or [B, S, 3, H, {self.head_dim}] with neither"
+            )
+        if keep is not None and keep.dtype != torch.bool:
+            raise TypeError(f"key_padding_mask has dtype {keep.dtype}; it must be bool, with True for a valid key")
+        if keep is not None and keep.shape != k.shape[:2]:
+            raise ValueError(f"key_padding_mask has shape {list(keep.shape)}; it must be [B, Sk] = {list(k.shape[:2])}")
+        if self.dtype is not None:
+            q, k, v = q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
+        return attention(
+            q,
+            k,
+            v,
+            causal="top_left" if _is_causal(kind) else False,
+            mask=None if keep is None else keep[:, None, None],
+            precision=self.precision,
+            return_lse=return_lse,
+        )
+
+
+def _is_causal(attention_mask: Any) -> bool:
+    name = attention_mask.value if isinstance(attention_mask, Enum) else attention_mask
+    if name is not None and not (isinstance(name, str) and name.lower() in ("full", "causal")):
+        raise ValueError(f"attention_mask is {attention_mask!r}; use None, FULL or CAUSAL, and a key_padding_mask")
+    return name is not None and name.lower() == "causal"
+
+
+def _precision_of(config: Any) -> Precision:
+    """Foveal's own scales serve any recipe whose blocks are no smaller. A size of 0 is the whole tensor."""
+    dtypes = config.qk_dtype, config.v_dtype
+    if dtypes not in _PRECISIONS or 0 < config.k_block_size < _KEYS_OF_A_SCALE or getattr(config, "deco_attention", 0):
+        raise ValueError(
+            f"quant_attention_config is {config!r}; use a qk_dtype of 'int8' or 'fp8', a v_dtype of 'fp8', "
+            f"a k_block_size of 0 or at least {_KEYS_OF_A_SCALE}, and no DeCo"
+        )
+    return _PRECISIONS[dtypes]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveal import _backend, _launch
 from foveal._arguments import Options
-from foveal._attention import attention
+from foveal._attention import Precision, attention
 from foveal._flatten import TOP_LEFT
 from foveal._torch import is_observed
 
@@ -28,21 +28,37 @@ def scaled_dot_product_attention(
     Tensors are [..., H, S, D], their leading axes broadcast, `is_causal` lines up the first query with the first key,
     and autocast applies. Unlike in torch, a mask may be combined with `is_causal`.
     """
+    return sdpa_with(None, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def sdpa_with(
+    precision: Precision | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
     refuse_dropout("dropout_p", dropout_p)
     query, key, value = autocast(query, key, value)
     if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
-        return _attend(query, key, value, attn_mask, is_causal, scale)
+        return _attend(query, key, value, attn_mask, is_causal, scale, precision)
 
     rank = max(query.ndim, key.ndim, value.ndim)
     query, key, value = _broadcast(query, key, value, enable_gqa)
     if rank <= 4:
-        out = _attend(query, key, value, attn_mask, is_causal, scale)
+        out = _attend(query, key, value, attn_mask, is_causal, scale, precision)
         return out[(0,) * (4 - rank)]
 
     batch = query.shape[:-3]
     if attn_mask is not None and attn_mask.ndim > 3:
         attn_mask = attn_mask.expand(*batch, -1, -1, -1).flatten(0, -4)
-    out = _attend(query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), attn_mask, is_causal, scale)
+    out = _attend(
+        query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), attn_mask, is_causal, scale, precision
+    )
     return torch.unflatten(out, 0, batch)
 
 
@@ -68,10 +84,18 @@ def _is_usual(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> 
     return q[0] == k[0] == v[0] and k[1] == v[1] and (q[1] == k[1] or (enable_gqa and q[1] != 1))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    precision: Precision | None,
+) -> Tensor:
     """As in torch, a contiguous query gives a contiguous result, on which models call view()."""
-    if is_observed((q, k, v, mask, scale)) or q.is_meta or _backend.checker.get():
-        return _attend_on_views(q, k, v, mask, is_causal, scale)
+    if precision or is_observed((q, k, v, mask, scale)) or q.is_meta or _backend.checker.get():
+        return _attend_on_views(q, k, v, mask, is_causal, scale, precision)
 
     # Five transposed views would cost more than all the rest of the call, so the binding swaps the axes.
     (batch, heads, tokens, _), channels = q.shape, v.shape[3]
@@ -91,7 +115,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: boo
 
 
 def _attend_on_views(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    precision: Precision | None,
 ) -> Tensor:
     target = q.new_empty((*q.shape[:-1], v.shape[-1])).transpose(1, 2) if q.is_contiguous() else None
     out: Tensor = attention(
@@ -101,6 +131,7 @@ def _attend_on_views(
         mask=mask,
         causal="top_left" if is_causal else False,
         scale=scale,
+        precision=precision,
         out=target,
     )
     return out.transpose(1, 2)

@@ -1,0 +1,237 @@
+"""Tiny random diffusers models, on Foveal and on their default attention."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from backends import CPU, GPU, on
+
+diffusers = pytest.importorskip("diffusers", reason="diffusers is not installed; pip install '.[diffusers]'")
+
+from diffusers.hooks import HookRegistry, ModelHook  # noqa: E402
+from diffusers.models.attention_dispatch import attention_backend  # noqa: E402
+from diffusers.models.attention_processor import AttnProcessor  # noqa: E402
+
+from foveal import _launch  # noqa: E402
+from foveal.diffusers import disable, enable  # noqa: E402
+
+KEEP = torch.arange(8) < torch.tensor([[8], [3]])  # of the text
+
+
+def flux():
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=32,
+        pooled_projection_dim=32,
+        axes_dims_rope=(4, 4, 8),
+    )
+    return model, {
+        "hidden_states": torch.randn(2, 100, 4),
+        "encoder_hidden_states": torch.randn(2, 8, 32),
+        "pooled_projections": torch.randn(2, 32),
+        "timestep": torch.rand(2),
+        "img_ids": torch.randint(10, (100, 3)),
+        "txt_ids": torch.zeros(8, 3),
+    }
+
+
+def wan():
+    model = diffusers.WanTransformer3DModel(
+        num_attention_heads=2, attention_head_dim=24, in_channels=4, text_dim=32, ffn_dim=32, num_layers=1
+    )
+    return model, {
+        "hidden_states": torch.randn(2, 4, 3, 12, 12),
+        "encoder_hidden_states": torch.randn(2, 8, 32),
+        "timestep": torch.tensor([1, 500]),
+    }
+
+
+def sd3():
+    model = diffusers.SD3Transformer2DModel(
+        sample_size=20,
+        in_channels=4,
+        num_layers=2,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=32,
+        caption_projection_dim=32,
+        pooled_projection_dim=32,
+    )
+    return model, {
+        "hidden_states": torch.randn(2, 4, 20, 20),
+        "encoder_hidden_states": torch.randn(2, 8, 32),
+        "pooled_projections": torch.randn(2, 32),
+        "timestep": torch.tensor([1, 500]),
+    }
+
+
+def unet():
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(80,),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        cross_attention_dim=32,
+        attention_head_dim=2,  # which counts the heads, so each has 40 channels
+        norm_num_groups=8,
+    )
+    return model, {"sample": torch.randn(2, 4, 10, 10), "timestep": 1, "encoder_hidden_states": torch.randn(2, 8, 32)}
+
+
+CALLS = {flux: 2, wan: 2, sd3: 2, unet: 4}  # one for each attention layer
+
+
+def built(make, device="cpu"):
+    model, inputs = make()
+    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    return model.to(device).eval().requires_grad_(False), inputs
+
+
+@contextmanager
+def counted():
+    """The options of each call that reaches the engine."""
+    calls, attend = [], _launch.attend
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_launch, "attend", lambda *args, **named: calls.append(args[3]) or attend(*args, **named))
+        yield calls
+
+
+def difference(out, expected):
+    return float((out - expected).norm() / expected.norm())
+
+
+@on(CPU + GPU[:1])
+@pytest.mark.parametrize("make", CALLS, ids=lambda make: make.__name__)
+def test_a_model_agrees_with_its_default_attention(backend, make, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, inputs = built(make, backend.device)
+    expected = model(**inputs).sample
+    for precision, least, most in (None, 0, 1e-5), ("8bit", 1e-5, 0.02):
+        with counted() as calls:
+            out = enable(model, precision=precision)(**inputs).sample
+        assert ["precision" in options for options in calls] == [bool(precision)] * CALLS[make]
+        assert least <= difference(out, expected) <= most
+    with counted() as calls:
+        assert torch.equal(disable(model)(**inputs).sample, expected)
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    ("make", "masks"),
+    [
+        (unet, {"encoder_attention_mask": KEEP}),
+        (flux, {"joint_attention_kwargs": {"attention_mask": torch.cat([KEEP, torch.ones(2, 100).bool()], 1)}}),
+    ],
+    ids=["unet", "flux"],
+)
+def test_masks_are_kept(make, masks):
+    model, inputs = built(make)
+    expected = model(**inputs, **masks).sample
+    assert difference(model(**inputs).sample, expected) > 1e-3
+    with counted() as calls:
+        assert difference(enable(model)(**inputs, **masks).sample, expected) <= 1e-5
+    assert any("mask" in options for options in calls)
+
+
+def test_a_pipeline_has_its_denoiser_moved_and_its_autoencoder_left():
+    model, _ = built(unet)
+    vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=8)
+    absent = dict.fromkeys(["text_encoder", "tokenizer", "safety_checker", "feature_extractor"])
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipeline = diffusers.StableDiffusionPipeline(
+        vae=vae, unet=model, scheduler=scheduler, requires_safety_checker=False, **absent
+    )
+    inputs = {"prompt_embeds": torch.randn(1, 8, 32), "latents": torch.randn(1, 4, 8, 8), "height": 8, "width": 8}
+
+    def image_and_calls():
+        with counted() as calls:
+            return pipeline(**inputs, num_inference_steps=2, guidance_scale=1, output_type="pt").images, len(calls)
+
+    expected, _ = image_and_calls()
+    for change, count in (lambda: enable(pipeline), 8), (lambda: disable(pipeline), 0), (lambda: enable(vae), 1):
+        change()
+        image, calls = image_and_calls()
+        assert calls == count
+        assert difference(image, expected) <= 1e-4
+
+
+def test_an_attention_block_with_no_processor_is_found():
+    block = diffusers.models.autoencoders.autoencoder_kl_wan.WanAttentionBlock(16).requires_grad_(False)
+    video = torch.randn(1, 16, 2, 4, 4)
+    expected = block(video)
+    with counted() as calls:
+        torch.testing.assert_close(enable(block)(video), expected)
+    assert len(calls) == 1
+
+
+def test_other_models_and_copies_go_their_own_way():
+    model, inputs = built(wan)
+    twin = copy.deepcopy(enable(model))
+    disable(model).blocks[0].attn1.to_v.weight.zero_()
+    with counted() as calls:
+        out = twin(**inputs).sample
+    assert len(calls) == 2
+    assert difference(out, disable(twin)(**inputs).sample) <= 1e-5
+
+
+def test_another_backend_gives_way_and_comes_back():
+    model, inputs = built(flux)
+    processor = model.transformer_blocks[0].attn.processor
+    model.transformer_blocks[0].attn.set_attention_backend("flex")
+    with attention_backend("flex"), counted() as calls:
+        enable(model)(**inputs)
+    assert len(calls) == 2
+    disable(model)
+    assert processor._attention_backend == "flex"
+
+
+def test_a_later_hook_survives_and_an_error_leaves_torch_alone():
+    model, inputs = built(wan)
+    layer, hook = enable(model).blocks[0].attn1, ModelHook()
+    with pytest.raises(RuntimeError):
+        layer(torch.zeros(1, 1, 1))
+    assert not torch._C._is_torch_function_mode_enabled()
+
+    outputs = []
+    hook.post_forward = lambda _, output: outputs.append(output) or output
+    HookRegistry.check_if_exists_or_initialize(layer).register_hook(hook, "later")
+    with counted() as calls:
+        disable(model)(**inputs)
+    assert (len(outputs), len(calls)) == (1, 0)
+
+
+@pytest.mark.parametrize("make", [wan, sd3], ids=["wan", "sd3"])
+def test_a_compiled_model_has_one_graph_and_follows_the_switch(make):
+    model, inputs = built(make)
+    graphs = []
+
+    def note(graph, _):
+        graphs.append(sum("foveal" in str(node.target) for node in graph.graph.nodes))
+        return graph
+
+    torch.compiler.reset()
+    expected = enable(model, precision="8bit")(**inputs).sample
+    compiled = torch.compile(model, fullgraph=True, backend=note)
+    torch.testing.assert_close(compiled(**inputs).sample, expected)
+    disable(model)
+    compiled(**inputs)
+    assert graphs == [CALLS[make], 0]
+
+
+def test_what_cannot_be_moved_is_reported():
+    model, _ = built(unet)
+    with pytest.raises(ValueError, match="precision is 'int4'"):
+        enable(model, precision="int4")
+    with pytest.raises(ValueError, match="Linear has no attention module"):
+        enable(torch.nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="pass a diffusers pipeline or model"):
+        enable("flux")
+    model.set_attn_processor(AttnProcessor())
+    with pytest.warns(UserWarning, match="AttnProcessor do not call SDPA"):
+        enable(model)

@@ -216,12 +216,13 @@ def test_a_compiled_model_has_one_graph_and_follows_the_switch(make):
         return graph
 
     torch.compiler.reset()
-    expected = enable(model, precision="8bit")(**inputs).sample
     compiled = torch.compile(model, fullgraph=True, backend=note)
-    torch.testing.assert_close(compiled(**inputs).sample, expected)
-    disable(model)
     compiled(**inputs)
-    assert graphs == [CALLS[make], 0]
+    expected = enable(model, precision="8bit")(**inputs).sample
+    torch.testing.assert_close(compiled(**inputs).sample, expected)
+    assert not torch.equal(expected, disable(model)(**inputs).sample)
+    torch.testing.assert_close(compiled(**inputs).sample, model(**inputs).sample, rtol=0, atol=0)
+    assert graphs == [0, CALLS[make]]
 
 
 def test_what_cannot_be_moved_is_reported():

@@ -1,8 +1,13 @@
 """foveal.distributed, in real processes on gloo, and rank by rank on one device."""
 
+import contextlib
+import io
 import math
+import os
 import random
+import runpy
 from itertools import pairwise
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -238,6 +243,24 @@ def use_in_a_model():
 
 def test_a_compiled_model_runs_and_a_backward_pass_raises(world):
     world.run(use_in_a_model)
+
+
+def print_the_example():
+    main = runpy.run_path(Path(__file__).parents[2] / "examples/many_gpus.py")["main"]
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="1000"),  # more than the GPUs
+        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        mock.patch("sys.argv", ["many_gpus.py", "--tokens", "50", "--heads", "9", "--causal"]),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        main()
+    return output.getvalue().splitlines()
+
+
+def test_the_example_runs_every_scheme(world):
+    _, *rows = world.run(print_the_example)[0]
+    assert [row[:17].strip() for row in rows] == ["ulysses", "ring", "ring and ulysses", "attention2d"]
+    assert all(float(row.split()[-1]) <= torch.finfo(torch.bfloat16).eps for row in rows)
 
 
 # One device

@@ -110,7 +110,7 @@ class LoneRank:
         self.axes = [StandIn(size, index) for size, index in zip(shape, place, strict=True)]
         shards = [x.tensor_split(math.prod(shape), 1) for x in (q, k, v)]
         self._operands = [shard[rank] for shard in shards]
-        self._options = options | {"q_splits": [x.shape[1] for x in shards[0]]}
+        self._options: dict[str, Any] = options | {"q_splits": [x.shape[1] for x in shards[0]]}
 
     def __call__(self, _: int = 0) -> Any:
         for axis in self.axes:

@@ -53,7 +53,8 @@ def attention2d(q: Tensor, k: Tensor, v: Tensor, *, mesh: DeviceMesh, **options:
     return _run(("rows", "columns"), q, k, v, mesh, options)
 
 
-@torch.compiler.disable  # Dynamo cannot trace a transfer that overlaps other work
+# Dynamo cannot trace a transfer that overlaps other work.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(own_axes: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor, mesh: DeviceMesh, options: _Options) -> Any:
     for name in options:
         if name not in _Options.__annotations__:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -70,7 +70,7 @@ class GroupAxis(Axis):
     def gather_equal(self, x: Tensor) -> Arrival:
         return self._start(dist.all_gather_into_tensor, x, self.size * x.shape[1])
 
-    def _start(self, collective: Callable[..., dist.Work], x: Tensor, tokens: int, *splits: list[int]) -> Arrival:
+    def _start(self, collective: Callable[..., Any], x: Tensor, tokens: int, *splits: list[int]) -> Arrival:
         result = new_tokens(x, (x.shape[0], tokens, *x.shape[2:]))
         work = collective(_wire(result), _wire(x), *splits, group=self._group, async_op=True)
 

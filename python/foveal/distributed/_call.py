@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -16,7 +16,9 @@ from foveal._attention import Causal, Precision, explain
 from foveal._ops import _WithoutGradient
 from foveal.distributed import _schemes
 from foveal.distributed._axis import Axis
-from foveal.distributed._local import Call, Keys
+from foveal.distributed._local import Call, Keys, Partial
+
+_SCHEMES: tuple[Callable[..., Partial], ...] = _schemes.alone, _schemes.ring, _schemes.grid  # by their count of axes
 
 
 def run(
@@ -61,7 +63,7 @@ def run(
         scales=qkv_scales and tuple(map(_scale_of_each_head, qkv_scales, (q, k, v))),
         options=options,
     )
-    inner = partial((_schemes.alone, _schemes.ring, _schemes.grid)[len(outer)], *outer)
+    inner = partial(_SCHEMES[len(outer)], *outer)
 
     def results() -> tuple[Tensor, Tensor]:
         out, *lse = _schemes.ulysses(last, inner, call, q, Keys(k, v, key_mask), return_lse)

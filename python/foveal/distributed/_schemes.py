@@ -53,9 +53,9 @@ def grid(column: Axis, row: Axis, call: Call, q: Tensor, keys: Keys) -> Partial:
 
 def ulysses(axis: Axis, inner: Scheme, call: Call, q: Tensor, keys: Keys, with_lse: bool) -> list[Tensor]:
     """The ranks of the axis trade heads for tokens, so that to `inner` they are one rank with a longer run."""
-    wanted = slice(2 if with_lse else 1)
+    wanted = 2 if with_lse else 1
     if axis.size == 1:
-        return list(inner(call, q, keys)[wanted])
+        return list(inner(call, q, keys)[:wanted])
 
     q_groups, kv_groups = (_groups(runs, axis.size) for runs in (call.q_runs, call.kv_runs))
     q_counts, kv_counts = (_counts(groups[call.rank // axis.size]) for groups in (q_groups, kv_groups))
@@ -76,7 +76,7 @@ def ulysses(axis: Axis, inner: Scheme, call: Call, q: Tensor, keys: Keys, with_l
     )
     q, k, v = (arrival() for arrival in arrivals)
     result = inner(inner_call, q, Keys(k, v, mask))
-    return [x.flatten(2, 3) for x in _return_to_owners(axis, result[wanted], q_counts)]
+    return [x.flatten(2, 3) for x in _return_to_owners(axis, result[:wanted], q_counts)]
 
 
 def _repeat_heads(x: Tensor, heads: int, dim: int = 2) -> Tensor:

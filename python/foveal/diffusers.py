@@ -99,6 +99,7 @@ class _Forward:
 
     def __init__(self, module: Any, precision: Precision | None) -> None:
         self.__wrapped__, self.precision, self.is_on = module.forward, precision, True
+        self.wraps_a_hook = "forward" in vars(module)
         module.forward = module._foveal_forward = self
 
         # The dispatcher's other backends do not call SDPA.
@@ -115,7 +116,9 @@ class _Forward:
     def remove(self, module: Any) -> None:
         self.is_on = False  # a later hook may have wrapped this one, and will go on calling it
         if module.forward is self:
-            module.forward = self.__wrapped__
+            del module.forward
+            if self.wraps_a_hook:
+                module.forward = self.__wrapped__
         del module._foveal_forward
         self._choose(self.backend)
 

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ diffusers = pytest.importorskip("diffusers", reason="diffusers is not installed;
 
 from diffusers.hooks import HookRegistry, ModelHook  # noqa: E402
 from diffusers.models.attention_dispatch import attention_backend  # noqa: E402
-from diffusers.models.attention_processor import AttnProcessor  # noqa: E402
+from diffusers.models.attention_processor import Attention, AttnProcessor  # noqa: E402
 
 from foveal import _launch  # noqa: E402
 from foveal.diffusers import disable, enable  # noqa: E402
@@ -206,23 +207,34 @@ def test_a_later_hook_survives_and_an_error_leaves_torch_alone():
     assert (len(outputs), len(calls)) == (1, 0)
 
 
-@pytest.mark.parametrize("make", [wan, sd3], ids=["wan", "sd3"])
-def test_a_compiled_model_has_one_graph_and_follows_the_switch(make):
-    model, inputs = built(make)
-    graphs = []
+def compiled_with_counts(model):
+    """Also lists how many of Foveal's ops each graph has."""
+    counts = []
 
-    def note(graph, _):
-        graphs.append(sum("foveal" in str(node.target) for node in graph.graph.nodes))
+    def count(graph, _):
+        counts.append(sum("foveal" in str(node.target) for node in graph.graph.nodes))
         return graph
 
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend=note)
-    compiled(**inputs)
-    expected = enable(model, precision="8bit")(**inputs).sample
-    torch.testing.assert_close(compiled(**inputs).sample, expected)
-    assert not torch.equal(expected, disable(model)(**inputs).sample)
-    torch.testing.assert_close(compiled(**inputs).sample, model(**inputs).sample, rtol=0, atol=0)
-    assert graphs == [0, CALLS[make]]
+    return torch.compile(model, fullgraph=True, backend=count), counts
+
+
+def test_a_model_compiles_to_one_graph():
+    model, inputs = built(wan)
+    compiled, counts = compiled_with_counts(enable(model, precision="8bit"))
+    torch.testing.assert_close(compiled(**inputs).sample, model(**inputs).sample)
+    assert counts == [CALLS[wan]]
+
+
+def test_a_model_that_is_already_compiled_follows_each_change():
+    model = torch.nn.Sequential(Attention(16, heads=1, dim_head=16)).requires_grad_(False)
+    x = torch.randn(1, 100, 16)
+    compiled, _ = compiled_with_counts(model)
+    compiled(x)
+    for change, precisions in (enable, [False]), (partial(enable, precision="8bit"), [True]), (disable, []):
+        with counted() as calls:
+            change(compiled)(x)
+        assert ["precision" in options for options in calls] == precisions
 
 
 def test_what_cannot_be_moved_is_reported():

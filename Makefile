@@ -2,6 +2,8 @@
 # make test     the C++ and Python tests, and the GPU ones where there is a GPU
 # make lint     clang-format, clang-tidy, ruff and mypy
 # make sanitize the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+# make races    calls from many threads under ThreadSanitizer
+# make nvrtc12  each family of kernels with the oldest NVRTC that Foveal takes, which it always downloads
 #
 # Each makes .venv when it needs it. Add PYTHON=python3 to use an existing environment and download nothing.
 
@@ -27,7 +29,7 @@ CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' 
 TIDY_KERNEL = xargs -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
               -I'$(CURDIR)/src' -include builtins.h
 
-.PHONY: demo test lint sanitize all configure clean
+.PHONY: demo test lint sanitize races nvrtc12 all configure clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -47,6 +49,19 @@ sanitize: $(ENVIRONMENT)
 	@$(CONFIGURE) -B build-sanitize -DFOVEAL_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	@$(RUN) cmake --build build-sanitize --parallel $(JOBS)
 	@$(CTEST) --test-dir build-sanitize
+
+# ThreadSanitizer cannot see libgomp's synchronisation, so each caller gets one OpenMP thread.
+races: $(ENVIRONMENT)
+	@$(CONFIGURE) -B build-races -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1 -fsanitize=thread'
+	@$(RUN) cmake --build build-races --parallel $(JOBS) --target foveal_startup_tests
+	@OMP_NUM_THREADS=1 $(CTEST) --test-dir build-races/tests/startup --tests-regex Threads
+
+nvrtc12: configure
+	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_compile_check
+	@'$(PYTHON)' -m pip install --quiet --upgrade --target build/nvrtc12 'nvidia-cuda-nvrtc-cu12==12.4.*'
+	@for problem in 'paged mixed batch' 'decode, batch 1' 'float mask' '8 bits, float32' merge; do \
+	    FOVEAL_NVRTC=build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
+	    build/tests/compile/foveal_compile_check "$$problem" sm_90 || exit; done
 
 lint: configure
 	@$(RUN) ruff format --check
@@ -74,4 +89,4 @@ configure: $(ENVIRONMENT)
 	touch $@
 
 clean:
-	rm -rf build build-sanitize python/foveal/*.so
+	rm -rf build build-sanitize build-races python/foveal/*.so

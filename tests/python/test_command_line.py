@@ -16,7 +16,7 @@ def test_info_describes_the_machine(capsys):
     assert foveal._core.describe_machine().strip() in printed
 
 
-@pytest.mark.parametrize("command", ["info", "generate", "bench", "check"])
+@pytest.mark.parametrize("command", ["info", "generate", "precompile", "bench", "check"])
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

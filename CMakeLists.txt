@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(foveal VERSION 0.1.0 DESCRIPTION "Attention for inference" LANGUAGES CXX)
 
-option(FOVEAL_PYTHON "Build the Python extension" ${SKBUILD})
+option(FOVEAL_PYTHON "Build the Python extension, as pip always does" OFF)
 option(FOVEAL_TESTS "Build the C++ tests, the kernel compile check and the GPU emulator" OFF)
 option(FOVEAL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
@@ -60,7 +60,7 @@ if(FOVEAL_TESTS OR FOVEAL_TENSORRT_INCLUDE_DIR)
   add_subdirectory(tensorrt)
 endif()
 
-if(FOVEAL_PYTHON)
+if(FOVEAL_PYTHON OR SKBUILD)
   add_subdirectory(python)
 endif()
 

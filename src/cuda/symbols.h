@@ -12,7 +12,7 @@ namespace foveal::cuda {
 struct Version {
   int major = 0, minor = 0;
 
-  auto operator<=>(const Version&) const = default;
+  auto operator<=>(const Version&) const = default;  // NOLINT(modernize-use-nullptr): it compares with a literal 0
   std::string text() const { return std::to_string(major) + "." + std::to_string(minor); }
 };
 

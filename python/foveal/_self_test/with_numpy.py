@@ -7,7 +7,7 @@ import numpy as np
 import foveal
 
 _HEADS, _KV_HEADS, _DIM, _PAGE_SIZE, _PAGES = 4, 2, 64, 16, 20
-_TOLERANCES = {np.float32: 1e-5, np.float16: 2e-3}  # of the relative L2 error
+_TOLERANCES: dict[type[np.floating[Any]], float] = {np.float32: 1e-5, np.float16: 2e-3}  # of the relative error
 
 FEATURES: dict[str, dict[str, Any]] = {
     "full attention": {"causal": False},
@@ -40,7 +40,7 @@ def check(feature: str, device: str) -> None:
                 raise AssertionError(f"with {tokens} queries of {dtype.__name__} the relative error is {error:.2g}")
 
 
-def _results(dtype: type, tokens: int, options: dict[str, Any]) -> Any:
+def _results(dtype: type[np.floating[Any]], tokens: int, options: dict[str, Any]) -> Any:
     """Of the same inputs each time, with no cache and with a paged one."""
     draw = np.random.default_rng(0)
     q = draw.standard_normal((1, tokens, _HEADS, _DIM)).astype(dtype)

@@ -2,14 +2,13 @@
 #include <gtest/gtest.h>
 
 #include "cuda/hopper.h"
+#include "gpus.h"
 
 namespace foveal::cuda {
 namespace {
 
 using rules::Element;
 using rules::Problem;
-
-const GpuInfo kH100{.name = "H100", .arch = 90, .sms = 132, .shared_bytes = 227 * 1024, .l2_bytes = 50 << 20};
 
 struct Shape {
   int batch = 1, tokens = 4096, keys = tokens, heads = 16, dim = 128, v_dim = dim;
@@ -26,7 +25,7 @@ Problem problem_of(const Shape& s, rules::Features features = {}) {
   return p;
 }
 
-HopperPlan plan_of(const Problem& p) { return plan_hopper(p, {kH100, true}, kEveryLength); }
+HopperPlan plan_of(const Problem& p) { return plan_hopper(p, kHopper, kEveryLength); }
 
 TEST(HopperPlan, FitsEveryHeadSizeWithEveryKindOfRule) {
   const rules::Features kinds[] = {{},
@@ -91,7 +90,7 @@ TEST(HopperPlan, CopiesNoBoxAcrossAPage) {
     EXPECT_EQ(plan.variant.keys % plan.box_keys, 0);
   }
   p.page_table.page_size = 12;
-  EXPECT_STREQ(hopper_obstacle(p, {kH100, true}), "the page size must be a multiple of 8");
+  EXPECT_STREQ(hopper_obstacle(p, kHopper), "the page size must be a multiple of 8");
 }
 
 }  // namespace

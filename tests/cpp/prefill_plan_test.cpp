@@ -2,16 +2,13 @@
 #include <gtest/gtest.h>
 
 #include "cuda/plan.h"
+#include "gpus.h"
 
 namespace foveal::cuda {
 namespace {
 
 using rules::Element;
 using rules::Problem;
-
-const GpuInfo kH100{.name = "H100", .arch = 90, .sms = 132, .shared_bytes = 227 * 1024, .l2_bytes = 50 << 20};
-const GpuInfo kSmall{.name = "RTX 4060", .arch = 89, .sms = 24, .shared_bytes = 99 * 1024, .l2_bytes = 24 << 20};
-const Target kHopper{kH100, true}, kPortable{kH100, false}, kConsumer{kSmall, false};
 
 alignas(16) char memory[32];  // planning reads no tensor
 const rules::Indices kIndices{reinterpret_cast<const int*>(memory), 1};

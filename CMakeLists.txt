@@ -26,6 +26,7 @@ endif()
 
 add_library(foveal STATIC
   src/core/errors.cpp
+  src/core/footprint.cpp
   src/core/foveal.cpp
   src/core/limits.cpp
   src/core/lower.cpp

@@ -26,7 +26,8 @@ std::ostream& operator<<(std::ostream& out, DType dtype) {
 }
 
 std::ostream& operator<<(std::ostream& out, Device device) {
-  return device.kind == Device::Kind::kCpu ? out << "cpu" : out << "cuda:" << device.index;
+  print_name(out, device.kind, std::array{"cpu", "cuda"});
+  return device == Device{} ? out : out << ':' << device.index;
 }
 
 std::ostream& operator<<(std::ostream& out, Backend backend) {

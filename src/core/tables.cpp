@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "core/errors.h"
@@ -17,6 +18,7 @@ constexpr double kTurn = 2 * std::numbers::pi;
 void check_table(const char* name, const Tensor& table, std::initializer_list<Axis> shape) {
   TensorChecks("every table that is filled", Device{}, Backend::kCpu, Purpose::kRun)
       .check(name, table, {DType::kFloat32}, shape);
+  check_count(name, table.shape[0], shape.begin()->name, 0, kMaxCount);
   check_writable(name, table);
 }
 
@@ -35,6 +37,17 @@ struct Spectrum {
   std::vector<double> frequencies;
   double magnitude = 1;
 };
+
+// Settings that are each in range may still combine to numbers that are not.
+void check_spectrum(const Spectrum& spectrum, std::int64_t positions) {
+  if (!(spectrum.magnitude > 0 && spectrum.magnitude <= std::numeric_limits<float>::max())) {
+    refuse("magnitude is ", spectrum.magnitude, "; it must be above 0, and finite in float32");
+  }
+  for (const double frequency : spectrum.frequencies) {
+    if (std::isfinite(frequency * double(positions))) continue;
+    refuse("theta and the scaling give a frequency of ", frequency, "; they must give finite angles");
+  }
+}
 
 // Visits a scaling.
 struct Scale {
@@ -130,12 +143,13 @@ struct Scale {
 
 void fill_rope_table(const Tensor& table, const RopeFrequencies& frequencies) {
   core::check_table("table", table, {{"positions"}, {"R / 2"}, {"(cos, sin)", 2}});
+  core::check_count("table", table.shape[1], "pairs", 0, kMaxHeadSize / 2);
   core::check_above("theta", frequencies.theta);
   if (frequencies.length) core::check_above("length", double(*frequencies.length));
   const std::int64_t positions = table.shape[0], pairs = table.shape[1];
   const core::Spectrum spectrum =
       std::visit(core::Scale{frequencies.theta, pairs, frequencies.length.value_or(positions)}, frequencies.scaling);
-  core::check_above("magnitude", spectrum.magnitude);
+  core::check_spectrum(spectrum, positions);
 
   for (std::int64_t position = 0; position < positions; ++position) {
     for (std::int64_t pair = 0; pair < pairs; ++pair) {
@@ -148,7 +162,7 @@ void fill_rope_table(const Tensor& table, const RopeFrequencies& frequencies) {
 }
 
 void fill_alibi_slopes(const Tensor& slopes, const HeadShard& shard) {
-  core::check_table("slopes", slopes, {{"H"}});
+  core::check_table("slopes", slopes, {{"heads"}});
   const std::int64_t heads = slopes.shape[0];
   core::check_range("ranks", shard.ranks, 1, core::kMaxCount / std::max<std::int64_t>(heads, 1));
   core::check_range("rank", shard.rank, 0, shard.ranks - 1);

@@ -1,5 +1,6 @@
 #include "core/tensor_checks.h"
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,12 @@ bool fits(std::int64_t size, Axis axis) {
 
 }  // namespace
 
+TensorChecks::TensorChecks(const char* leader, Device device, Backend backend, Purpose purpose)
+    : leader_(leader), device_(device), takes_float64_(backend == Backend::kReference), purpose_(purpose) {
+  check_enumerator("the kind of a device", device.kind, Device::Kind::kCuda, "kCpu or kCuda");
+  if (device.index < 0) refuse(leader, " is on ", device, "; the index of a device must be at least 0");
+}
+
 void TensorChecks::check(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const {
   check_rank(name, tensor, shape);
   check_dtype(name, tensor, dtypes);
@@ -90,6 +97,26 @@ void TensorChecks::check_memory(const char* name, const Tensor& tensor) const {
   if ((reinterpret_cast<std::uintptr_t>(tensor.data) & (bytes - 1)) != 0) {
     refuse(name, " starts at address ", tensor.data, "; ", tensor.dtype, " must be aligned to ", bytes, " bytes");
   }
+  const Footprint footprint = footprint_of(name, tensor);
+  if (purpose_ == Purpose::kRun) footprints_.at(count_++) = footprint;
+}
+
+void TensorChecks::check_apart(const Tensor& written, std::initializer_list<const Tensor*> sharers) const {
+  const std::span checked(footprints_.data(), count_);
+  const auto own = std::ranges::find(checked, &written, &Footprint::tensor);
+  if (own == checked.end()) return;
+  for (const Footprint& other : checked) {
+    if (!own->meets(other) || other.tensor == &written || std::ranges::count(sharers, other.tensor) > 0) continue;
+    if (!overlap(*own, other)) continue;
+    refuse(own->name, " overlaps ", other.name, ", from the addresses ", written.data, " and ", other.tensor->data,
+           "; ", own->name, " must have memory of its own");
+  }
+}
+
+void TensorChecks::exempt(const Tensor& tensor) const {
+  for (Footprint& footprint : std::span(footprints_.data(), count_)) {
+    if (footprint.tensor == &tensor) footprint.begin = footprint.end = 0;
+  }
 }
 
 void check_range(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
@@ -124,6 +151,7 @@ void check_contiguous(const char* name, const Tensor& tensor, int last_axes) {
 
 // Each axis must step over all that the axes of smaller stride span.
 void check_writable(const char* name, const Tensor& tensor) {
+  if (is_empty(tensor)) return;
   for (int axis = 0; axis < tensor.rank; ++axis) {
     if (tensor.shape[axis] == 1) continue;
     const std::int64_t stride = tensor.strides[axis];
@@ -131,17 +159,10 @@ void check_writable(const char* name, const Tensor& tensor) {
     for (int inner = 0; inner < tensor.rank; ++inner) {
       if (inner != axis && tensor.strides[inner] <= stride) span += (tensor.shape[inner] - 1) * tensor.strides[inner];
     }
-    if ((stride <= 0 || stride <= span) && !is_empty(tensor)) {
+    if (stride <= 0 || stride <= span) {
       refuse(name, " has shape ", shape_of(tensor), " and strides ", strides_of(tensor),
              "; it is written, so its strides must be positive and its elements must not overlap");
     }
-  }
-}
-
-void check_distinct(const char* output_name, const Tensor& output, const char* input_name, const Tensor& input) {
-  if (output && input && output.data != nullptr && output.data == input.data && !is_empty(output) && !is_empty(input)) {
-    refuse(output_name, " and ", input_name, " both start at address ", output.data, "; ", output_name,
-           " must have memory of its own");
   }
 }
 

@@ -1,11 +1,14 @@
-// What is asked of each tensor on its own: dtype, device, shape, alignment and, if it is written, strides.
+// What is asked of each tensor: dtype, device, shape, alignment and, if it is written, memory of its own.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
 #include <span>
 
+#include "core/errors.h"
+#include "core/footprint.h"
 #include "foveal/foveal.h"
 #include "rules/basics.h"
 
@@ -86,8 +89,7 @@ enum class Purpose { kRun, kPlan };
 class TensorChecks {
  public:
   // Every tensor must be on the device of the one named `leader`.
-  TensorChecks(const char* leader, Device device, Backend backend, Purpose purpose)
-      : leader_(leader), device_(device), takes_float64_(backend == Backend::kReference), purpose_(purpose) {}
+  TensorChecks(const char* leader, Device device, Backend backend, Purpose purpose);
 
   void check(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const;
   void check(const char* name, const Tensor& tensor, DTypes dtypes, std::initializer_list<Axis> shape) const {
@@ -101,6 +103,12 @@ class TensorChecks {
   // The tensor may lack leading axes, and any axis may have size 1.
   void check_broadcast(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const;
 
+  // A tensor that is written may overlap none that has been checked so far, but for `sharers`.
+  void check_apart(const Tensor& written, std::initializer_list<const Tensor*> sharers = {}) const;
+
+  // Leaves a checked tensor out of those comparisons.
+  void exempt(const Tensor& tensor) const;
+
  private:
   void check_dtype(const char* name, const Tensor& tensor, DTypes dtypes) const;
   void check_memory(const char* name, const Tensor& tensor) const;
@@ -109,6 +117,10 @@ class TensorChecks {
   Device device_;
   bool takes_float64_;
   Purpose purpose_;
+
+  // Of the tensors that have been checked, if the call runs. A merge has the most.
+  mutable std::array<Footprint, 2 * (kMaxPartials + 1)> footprints_;
+  mutable std::size_t count_ = 0;
 };
 
 constexpr std::int64_t kMaxCount = kMaxTokens - 1;
@@ -118,6 +130,12 @@ void check_range(const char* name, std::int64_t value, std::int64_t least, std::
 void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most);
 void check_optional_bound(const char* name, std::optional<std::int64_t> bound, std::int64_t least = 0);
 
+// `names` are those of an enumeration, the last of which is `last`.
+template <class Enum>
+void check_enumerator(const char* name, Enum value, Enum last, const char* names) {
+  if (unsigned(value) > unsigned(last)) refuse(name, " is ", int(value), "; it must be ", names);
+}
+
 // `tensor` means nothing without `needed`.
 void check_companion(const char* name, const Tensor& tensor, const char* needed_name, const Tensor& needed);
 
@@ -125,8 +143,5 @@ void check_contiguous(const char* name, const Tensor& tensor, int last_axes = Te
 
 // No two elements of a tensor that is written may share an address.
 void check_writable(const char* name, const Tensor& tensor);
-
-// Catches a call made in place. Views that only interleave are legal, so no cheap test finds every overlap.
-void check_distinct(const char* output_name, const Tensor& output, const char* input_name, const Tensor& input);
 
 }  // namespace foveal::core

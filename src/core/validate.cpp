@@ -37,6 +37,7 @@ Sizes Validator::run() {
   check_inputs();
   check_rope();
   check_scales();
+  check_overlaps();
   return sizes_;
 }
 
@@ -100,17 +101,17 @@ void Validator::check_outputs() const {
   check_out_layout();
   check_block_scales();
   check_writable("out", out);
-  check_distinct("out", out, "q", tensors_.q);
-  check_distinct("out", out, "k", tensors_.k);
-  check_distinct("out", out, "v", tensors_.v);
-  if (cache_ != nullptr) {
-    check_distinct("out", out, "cache.k", cache_->k);
-    check_distinct("out", out, "cache.v", cache_->v);
-  }
   if (!lse) return;
   check_batched("lse", lse, kWideFloats, {batch(), heads(), rows()});
   check_writable("lse", lse);
-  check_distinct("lse", lse, "out", out);
+}
+
+// Last, since it compares the tensors that the other steps have checked.
+void Validator::check_overlaps() const {
+  if (cache_ != nullptr) check_pool_overlaps();
+  checks_.check_apart(tensors_.out);
+  if (tensors_.lse) checks_.check_apart(tensors_.lse);
+  if (const Tensor& scales = options_.quantization.out_block_scales) checks_.check_apart(scales);
 }
 
 // Lengths that vary are held to the same limits when they are read.
@@ -148,21 +149,20 @@ void validate_merge(std::span<const Partial> parts, const Partial& result, Backe
   if (result.lse) {
     checks.check_batched(packed, "result.lse", result.lse, kWideFloats, {batch, heads, rows});
     check_writable("result.lse", result.lse);
-    check_distinct("result.lse", result.lse, "result.out", result.out);
   }
   for (std::size_t i = 0; i < parts.size(); ++i) {
     // Numbering a part only once it has failed keeps text off the path that succeeds.
     try {
       checks.check_batched(packed, "out", parts[i].out, kFloats, {batch, rows, heads, v_dim});
       checks.check_batched(packed, "lse", parts[i].lse, kWideFloats, {batch, heads, rows});
-      check_distinct("result.out", result.out, "out", parts[i].out);
-      check_distinct("result.lse", result.lse, "lse", parts[i].lse);
     } catch (const TypeError& error) {
       refuse<TypeError>("parts[", i, "]: ", error.what());
     } catch (const std::invalid_argument& error) {
       refuse("parts[", i, "]: ", error.what());
     }
   }
+  checks.check_apart(result.out);
+  checks.check_apart(result.lse);
 }
 
 }  // namespace foveal::core

@@ -115,9 +115,6 @@ void Validator::check_new_tokens() {
   check_writable("cache.v", cache.v);
   check_writable("cache.second_k", cache.second_k);
   check_writable("cache.second_v", cache.second_v);
-  if (sizes_.latent || cache.v_page_table) return;
-  check_distinct("cache.v", cache.v, "cache.k", cache.k);
-  check_distinct("cache.second_v", cache.second_v, "cache.second_k", cache.second_k);
 }
 
 void Validator::check_ring() {
@@ -148,6 +145,23 @@ void Validator::check_beams() const {
            sizes_.ring_start + sizes_.ring_size, ", to the end of the ring");
   }
   check_if_given("cache.beams.prompt_lengths", prompt_lengths, kIndexTypes, {batch()});
+}
+
+void Validator::check_pool_overlaps() const {
+  const Tensor *k = &cache_->k, *v = &cache_->v, *second_k = &cache_->second_k, *second_v = &cache_->second_v;
+  for (const Tensor* pool : {k, v, second_k, second_v}) {
+    if (*pool && pool->shape[0] == kMaxPages) checks_.exempt(*pool);  // the caller does not know where it ends
+  }
+  if (!tensors_.k) return;
+  const bool one_memory = sizes_.latent || cache_->v_page_table;
+  const auto check = [&](const Tensor* pool, const Tensor* twin) {
+    if (!*pool) return;
+    one_memory ? checks_.check_apart(*pool, {k, v, second_k, second_v}) : checks_.check_apart(*pool, {twin});
+  };
+  check(v, second_v);
+  check(k, second_k);
+  check(second_v, v);
+  check(second_k, k);
 }
 
 }  // namespace foveal::core

@@ -16,6 +16,7 @@ constexpr double kLargest = std::numeric_limits<float>::max(), kSmallest = std::
 
 void Validator::check_mask() const {
   const Mask& mask = options_.mask;
+  if (mask.causal) check_enumerator("causal", *mask.causal, Causal::kTopLeft, "kNone, kBottomRight or kTopLeft");
   check_optional_bound("window.left", mask.window.left);
   check_optional_bound("window.right", mask.window.right);
   check_optional_bound("chunk", mask.chunk, 1);
@@ -54,6 +55,7 @@ void Validator::check_bits() const {
   const auto& [words, layout, first_rows] = options_.mask.bits;
   check_companion("bits.first_rows", first_rows, "bits.words", words);
   if (!words) return;
+  check_enumerator("bits.layout", layout, BitMask::Layout::kTensorRtLlm, "kRows or kTensorRtLlm");
   if (layout != BitMask::Layout::kTensorRtLlm) {
     if (first_rows) refuse("bits.first_rows is given with the layout of rows; only TensorRT-LLM's layout takes it");
     checks_.check_broadcast("bits.words", words, kIndexTypes,
@@ -157,6 +159,7 @@ void Validator::check_rope() const {
   check_companion("rope.axes", rope.axes, "rope.positions", rope.positions);
   if (!table) return;
 
+  check_enumerator("rope.style", rope.style, Rope::Style::kGptj, "kNeox or kGptj");
   const std::array shape{batch_or_one(), Axis{"positions"}, Axis{"R / 2"}, Axis{"(cos, sin)", 2}};
   checks_.check("rope.table", table, kWideFloats, std::span(shape).last(table.rank == 4 ? 4 : 3));
   check_count("rope.table", size_of(table, -3), "positions", 1, kMaxCount);

@@ -6,9 +6,7 @@
 namespace foveal::core {
 
 void Validator::check_quantized_inputs() const {
-  if (const Precision precision = options_.quantization.precision; unsigned(precision) > unsigned(Precision::kFp8)) {
-    refuse("precision is ", int(precision), "; it must be kNative, kEightBit or kFp8");
-  }
+  check_enumerator("precision", options_.quantization.precision, Precision::kFp8, "kNative, kEightBit or kFp8");
   const DType dtype = tensors_.q.dtype;
   if (!kQuantizedInputs.contains(dtype)) return;
   if (cache_ != nullptr) {
@@ -61,7 +59,6 @@ void Validator::check_block_scales() const {
            ": one for each token, up to a multiple of ", rules::kNvfp4TileTokens);
   }
   check_contiguous("out_block_scales", scales);
-  check_distinct("out_block_scales", scales, "out", out);
 }
 
 void Validator::check_scales() const {

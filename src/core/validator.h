@@ -25,6 +25,7 @@ class Validator {
   void take_kv_sizes(const char* k_name, const Tensor& k, const char* v_name, const Tensor& v);
   void check_outputs() const;
   void check_bounds() const;
+  void check_overlaps() const;
 
   // validate_cache.cpp
   void check_cache();
@@ -33,6 +34,7 @@ class Validator {
   void check_new_tokens();
   void check_ring();
   void check_beams() const;
+  void check_pool_overlaps() const;
 
   // validate_options.cpp
   void check_mask() const;

@@ -114,6 +114,10 @@ TEST_F(Tables, RefuseWhatHasNoTable) {
   EXPECT_TRUE(refused(rope({.scaling = Llama3Scaling{.high_freq_factor = 1}}), "high_freq_factor is 1"));
   EXPECT_TRUE(refused(rope({.scaling = LongRopeScaling{2, 8, {1, 1}}}), "short_factors has 2 entries; it must have 4"));
   EXPECT_TRUE(refused(rope({.scaling = LongRopeScaling{2, 8, {1, 1, 1, 1}, {1, 0, 1, 1}}}), "long_factors[1] is 0"));
+  EXPECT_TRUE(refused(rope({.scaling = LinearScaling{1e-320}}), "they must give finite angles"));
+  EXPECT_TRUE(refused(rope({.scaling = YarnScaling{.trained_length = 8, .magnitude = 1e39}}), "magnitude is 1e+39"));
+  EXPECT_TRUE(refused([] { fill_rope_table(contiguous(nullptr, kFloat32, {0, 1LL << 40, 2})); }, "from 0 to 288"));
+  EXPECT_TRUE(refused([] { fill_rope_table(contiguous(nullptr, kFloat32, {1LL << 60, 0, 2})); }, "positions; it must"));
   EXPECT_TRUE(refused([&] { slopes(2, {.rank = 2, .ranks = 2}); }, "rank is 2; it must be from 0 to 1"));
   EXPECT_TRUE(refused([&] { fill_logn_table(filled(kFloat32, {4}, 0), 1); }, "trained_length is 1"));
   EXPECT_TRUE(refused([&] { fill_rope_table(filled(kFloat16, {4, 2, 2}, 0)); }, "it must be float32"));

@@ -78,6 +78,45 @@ TEST_F(DenseRefusals, Limits) {
   EXPECT_TRUE(refused(tensors.q.shape[1], 1 << 29, "q has 536870912 tokens; it must have from 0 to 536870911"));
 }
 
+TEST_F(DenseRefusals, SizesThatOverflow) {
+  constexpr auto kLeast = std::numeric_limits<std::int64_t>::min(), kMost = std::numeric_limits<std::int64_t>::max();
+  for (const std::int64_t stride : {kLeast, kMost, std::int64_t{1} << 62, std::int64_t{-1} << 54}) {
+    EXPECT_TRUE(refused(tensors.k.strides[1], stride, "it must span less than 2^56 bytes")) << stride;
+    EXPECT_TRUE(refused(tensors.out.strides[0], stride, "it must span less than 2^56 bytes")) << stride;
+  }
+  EXPECT_TRUE(refused(tensors.k.shape[1], kMost, "k has shape [2, 9223372036854775807, 2, 8] and strides"));
+  EXPECT_THROW(contiguous(nullptr, kFloat32, {1 << 30, 1 << 30, 1 << 30}), std::invalid_argument);
+}
+
+TEST_F(DenseRefusals, Enumerations) {
+  EXPECT_TRUE(refused(options.mask.causal, Causal(3), "causal is 3; it must be kNone, kBottomRight or kTopLeft"));
+  EXPECT_TRUE(refused(options.rope, {zeros({5, 3, 2}), Rope::Style(2)}, "rope.style is 2"));
+  EXPECT_TRUE(refused(options.mask.bits, {zero_ints({3, 1}), BitMask::Layout(-1)}, "bits.layout is -1"));
+  EXPECT_TRUE(refused(options.quantization.precision, Precision(3), "precision is 3"));
+  EXPECT_TRUE(refused(context.backend, Backend(9), "backend is 9"));
+  EXPECT_TRUE(refused(tensors.q.device.kind, Device::Kind(2), "the kind of a device is 2"));
+  EXPECT_TRUE(refused(tensors.q.device, Device::cuda(-1), "q is on cuda:-1; the index of a device must be at least 0"));
+}
+
+TEST_F(DenseRefusals, Overlaps) {
+  auto* memory = static_cast<float*>(zeros({1000}).data);
+  tensors.out.data = memory + 500;  // and 144 elements on
+  EXPECT_TRUE(refused(tensors.q.data, memory + 643, "overlaps q"));
+  EXPECT_TRUE(refused(tensors.v.data, memory + 381, "overlaps v"));
+  EXPECT_TRUE(refused(tensors.lse.data, memory + 600, "overlaps lse"));
+  EXPECT_TRUE(refused(options.mask.dense, contiguous(memory + 510, kFloat32, {5}), "overlaps mask"));
+  EXPECT_TRUE(refused(options.sequences.kv_lengths, contiguous(memory + 643, kInt32, {2}), "overlaps kv_lengths"));
+  EXPECT_TRUE(refused(options.score.sinks, contiguous(tensors.lse.data, kFloat32, {4}), "lse must have memory of its"));
+
+  // Each token of one buffer holds q, and then out.
+  tensors.q.data = memory + 468;
+  tensors.q.strides = {168, 56, 8, 1};
+  tensors.out.strides = {168, 56, 6, 1};
+  EXPECT_NO_THROW(call());
+  EXPECT_TRUE(refused(tensors.q.data, memory + 469, "overlaps q"));
+  EXPECT_TRUE(refused(tensors.q.data, memory + 467, "overlaps q"));
+}
+
 TEST_F(DenseRefusals, DTypes) {
   EXPECT_TRUE(
       refused<TypeError>(tensors.q.dtype, kInt32, "q has dtype int32; it must be float16, bfloat16, float32 or"));
@@ -301,6 +340,23 @@ TEST_F(CachedRefusals, Arguments) {
   EXPECT_TRUE(refused(cache, {zeros({1, 9, 2, 8}), zeros({1, 9, 2, 8}), cache.lengths}, "a page for each of the 2"));
   EXPECT_TRUE(refused(options.sequences.kv_offsets, ints({0, 2, 4}), "kv_offsets is given without q_offsets"));
   EXPECT_TRUE(refused<TypeError>(cache.k.dtype, kFloat16, "cache.k has dtype float16; it must be float32"));
+}
+
+TEST_F(CachedRefusals, Overlaps) {
+  auto* pool = static_cast<float*>(cache.k.data);
+  EXPECT_TRUE(refused(tensors.out.data, pool + 100, "overlaps out"));
+  EXPECT_TRUE(refused(tensors.k.data, pool + 16, "overlaps k"));
+  EXPECT_TRUE(refused(cache.page_table.data, pool + 250, "overlaps cache.page_table"));
+
+  auto* both = static_cast<float*>(zeros({4, 2, 4, 16}).data);
+  cache.k.data = both;
+  cache.v.data = both + 64;
+  cache.k.strides[0] = cache.v.strides[0] = 128;
+  EXPECT_NO_THROW(call());
+  EXPECT_TRUE(refused(cache.v.data, both + 63, "cache.v must have memory of its own"));
+
+  cache.k.shape[0] = cache.v.shape[0] = std::numeric_limits<int>::max();  // which says that the size is not known
+  EXPECT_NO_THROW(call());
 }
 
 TEST_F(CachedRefusals, RopeTable) {

@@ -47,6 +47,7 @@ BAD_ARGUMENTS = [
     (lambda q: {"q_lengths": [3, 3]}, TypeError, "q_lengths is a list"),
     (lambda q: {"q_lengths": q.new_ones(2)}, TypeError, "q_lengths has dtype bfloat16"),
     (lambda q: {"out": q}, ValueError, "out .* q"),
+    (lambda q: {"q": q[:, 1:], "k": None, "v": None, "out": q[:, :2]}, ValueError, "out overlaps q"),
     (lambda q: {"out": q[:, :2].clone()}, ValueError, r"out has shape \[2, 2, 4, 64\]"),
     (lambda q: {"return_lse": True}, TypeError, r"out is a Tensor; .* pair \(out, lse\)"),
 ]

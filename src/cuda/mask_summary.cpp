@@ -1,5 +1,7 @@
 #include "cuda/mask_summary.h"
 
+#include "cuda/counts.h"
+
 namespace foveal::cuda {
 
 MaskSummaryPlan plan_mask_summary(const rules::Problem& problem, int tile_rows, int tile_keys) {
@@ -14,7 +16,8 @@ MaskSummaryPlan plan_mask_summary(const rules::Problem& problem, int tile_rows, 
   const bool by_row = mask.token || bits.token || fragments;
   const int heads = by_head ? problem.heads : 1, rows = by_row ? problem.max_q_len : 1;
   const int q_tiles = ceil_div(rows, tile_rows), key_tiles = ceil_div(problem.max_kv_len, tile_keys);
-  const i64 per_head = i64{q_tiles} * key_tiles, tiles = per_head * heads * (by_sequence ? problem.batch : 1);
+  const i64 per_head = i64{q_tiles} * key_tiles;
+  const i64 tiles = checked_count(double(per_head) * heads * (by_sequence ? problem.batch : 1), "tiles of its mask");
   plan.grid = {.rows = rows,
                .keys = problem.max_kv_len,
                .tile_rows = tile_rows,

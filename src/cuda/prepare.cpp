@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/errors.h"
+#include "cuda/counts.h"
 
 namespace foveal::cuda {
 namespace {
@@ -67,6 +67,7 @@ TokenRows staged_rows(const Problem& p, int history) {
 // Rows start at multiples of 16 bytes.
 CopyLayout add_copy(PreparePlan& plan, const Problem& p, TokenRows tokens, int heads, int channels) {
   const i64 bytes = rules::bytes_of(p.features.element), head = round_up<i64>(channels * bytes, 16);
+  check_workspace(double(tokens.in_batch(p.batch)) * heads * double(head));
   const i64 token = heads * head, batch = tokens.offsets ? 0 : tokens.rows * token;
   const CopyLayout layout{plan.workspace_bytes, {nullptr, batch, token, head, bytes}};
   plan.workspace_bytes += static_cast<std::size_t>(tokens.in_batch(p.batch) * token);
@@ -170,7 +171,8 @@ PreparePlan plan_prepare(const Problem& p, const Target& target, Range q_lens, b
   for (int operand = operands.begin; operand < operands.end; ++operand) {
     rows = max(rows, TokenRows::of(p.features, p, static_cast<Operand>(operand)).in_batch(p.batch));
   }
-  if (!operands.empty()) plan.given = launch_of(p, stages, operands, max<i64>(ceil_div<i64>(rows, kPrepareWarps), 1));
+  const int ctas = checked_count(double(ceil_div<i64>(rows, kPrepareWarps)), "groups of tokens to prepare");
+  if (!operands.empty()) plan.given = launch_of(p, stages, operands, max(ctas, 1));
   return plan;
 }
 

@@ -1,9 +1,8 @@
 #include "cuda/quantize.h"
 
-#include <climits>
 #include <cstdint>
 
-#include "core/errors.h"
+#include "cuda/counts.h"
 
 namespace foveal::cuda {
 namespace {
@@ -25,20 +24,14 @@ int most_key_tiles(const Problem& p) {
   return max(min(ceil_div(p.max_kv_len, kQuantizedKeys), ceil_div(history + p.max_q_len, kQuantizedKeys) + 1), 1);
 }
 
-int checked_count(i64 count) {
-  if (count > INT_MAX) {
-    core::refuse("in 8 bits this call has ", count,
-                 " tiles, and a GPU takes fewer than 2^31. Pass tighter bounds on the lengths, or split the batch.");
-  }
-  return static_cast<int>(count);
-}
+int checked_tiles(i64 count) { return checked_count(double(count), "tiles in 8 bits"); }
 
 // As many slots for each sequence as the longest needs, unless packed ones are fewer.
 TileSlots fewest_slots(const Problem& p, int most_tiles, TileSlots packed) {
   const i64 even = i64{p.batch} * most_tiles;
   const i64 by_offsets = (packed.rows + i64{p.batch} * packed.history) / kQuantizedKeys + i64{p.batch} * packed.each;
-  if (!packed.offsets || even <= by_offsets) return {.each = most_tiles, .count = checked_count(even)};
-  packed.count = checked_count(by_offsets);
+  if (!packed.offsets || even <= by_offsets) return {.each = most_tiles, .count = checked_tiles(even)};
+  packed.count = checked_tiles(by_offsets);
   return packed;
 }
 
@@ -125,8 +118,8 @@ QuantizePlan plan_quantize(const Problem& p, const Target& target, Range q_lens)
 
   const i64 query_tiles = i64{plan.query_slots.count} * p.heads, tiles = i64{plan.key_slots.count} * p.kv_heads;
   const i64 all_parts = i64{2} * plan.statistics.slots.count * p.kv_heads;
-  plan.survey_ctas = checked_count(all_parts * variant.slices());
-  plan.quantize_ctas = checked_count(query_tiles + 2 * tiles);
+  plan.survey_ctas = checked_tiles(all_parts * variant.slices());
+  plan.quantize_ctas = checked_tiles(query_tiles + 2 * tiles);
 
   const QuantizedSizes sizes = variant.sizes();
   const i64 scales = i64{p.batch} * p.kv_heads * sizes.value_scale_pitch();

@@ -15,9 +15,11 @@ namespace {
 
 constexpr i64 kParallelMergeElements = 1 << 15;
 
-Scratch& thread_scratch() {
-  thread_local const auto scratch = std::make_unique<Scratch>();
-  return *scratch;
+// One for each thread of the caller's team. They are made here, since no exception may leave a parallel region.
+std::span<const std::unique_ptr<Scratch>> team_scratch(int threads) {
+  thread_local std::vector<std::unique_ptr<Scratch>> scratch;
+  while (std::ssize(scratch) < threads) scratch.push_back(std::make_unique_for_overwrite<Scratch>());
+  return scratch;
 }
 
 void clear_tokens(const rules::Problem& p, int sequence, Range tokens) {
@@ -66,18 +68,21 @@ void share(const std::vector<Item>& items, Run run) {
 // A region takes all threads or one, because libgomp ends those that a smaller team leaves out, and torch needs them.
 void attend(const rules::Problem& p) {
   const InstructionSet& set = instruction_set();
-  const Plan work = plan(p, set, omp_get_max_threads());
+  const int threads = omp_get_max_threads();
+  const Plan work = plan(p, set, threads);
+  const auto all_scratch = team_scratch(work.parallel ? threads : 1);
   const auto partials = std::make_unique_for_overwrite<float[]>(work.partial_rows * partial_floats(p));
   std::vector<float> statistics(work.surveys.empty() ? 0 : Statistics<float>::floats(p) * p.batch * p.kv_heads);
   clear_padding(p);
 #pragma omp parallel if (work.parallel)
   {
+    Scratch& scratch = *all_scratch[omp_get_thread_num()];
     const auto append = [&](const Append& each) { set.append(p, each.sequence, each.tokens); };
     if (!appends_last(p)) share(work.appends, append);
     share(work.surveys, [&](const Survey& each) { set.survey(p, each.sequence, each.kv_head, statistics.data()); });
     share(work.tasks, [&](const Task& task) {
-      if (task.kernel == Task::Kernel::kDecode) return set.decode(p, task, partials.get(), thread_scratch());
-      set.prefill(p, task, statistics.data(), partials.get(), thread_scratch());
+      if (task.kernel == Task::Kernel::kDecode) return set.decode(p, task, partials.get(), scratch);
+      set.prefill(p, task, statistics.data(), partials.get(), scratch);
     });
     share(work.joins, [&](const Join& join) { set.join(p, join, partials.get()); });
     if (appends_last(p)) share(work.appends, append);

@@ -2,12 +2,17 @@
 
 import itertools
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import foveal
+from backends import EMULATED, GPU, HOST, on
 from oracle import assert_accurate, assert_all, assert_same_bits, indices, normal, operands, paged, ramp
 
 
@@ -111,6 +116,22 @@ class TestStaleMemoryAndZeroLengths:
         assert_same_bits(run(torch.nan), clean)
         assert_same_bits(run(torch.inf), clean)
 
+    @pytest.mark.parametrize("q_len", [1, 80])
+    @pytest.mark.parametrize("additive", [False, True])
+    def test_the_padding_of_e4m3_inputs_does_not_matter(self, backend, q_len, additive):
+        q, k, v = operands(backend, q_len, 300, batch=2)
+        keep = (torch.rand(2, 300) < 0.7).to(backend.device)
+        mask = (torch.where(keep, 0.0, -torch.inf) if additive else keep)[:, None, None]
+
+        def run(filler):
+            inputs = q, *(x.masked_fill(~keep[..., None, None], filler) for x in (k, v))
+            return foveal.attention(*(x.to(torch.float8_e4m3fn) for x in inputs), mask=mask)
+
+        clean = run(0)
+        assert clean.isfinite().all()
+        assert_same_bits(run(torch.nan), clean)
+        assert_same_bits(run(448), clean)
+
     def test_rows_past_the_last_packed_sequence_are_zero(self, backend):
         q, k, v = (x[0] for x in operands(backend, 64, 64))
         offsets = [0, 10, 40]
@@ -166,6 +187,7 @@ class TestIndexWidthsAndPages:
         cache = foveal.KVCache(k, v.fill_(1), lengths, page_table=table)
         assert_all(foveal.cached_attention(q, None, None, cache, out=torch.full_like(q, torch.nan)), 1)
 
+    @on(HOST + GPU + EMULATED[1:])  # the emulator reports a read past any tensor's end
     def test_nothing_past_the_page_table_is_read(self, backend):
         q, k, v = operands(backend, 1, 17)
         cache = paged(backend, k, v, [17], page_size=16)
@@ -275,3 +297,21 @@ class TestNumerics:
         scores = torch.arange(2000) / 4 if isinstance(keys, str) else 200.0 * (torch.arange(2000) == keys)
         k.copy_((scores.flip(0) if keys == "falling" else scores)[:, None, None])
         assert_accurate(foveal.attention(q.fill_(1), k, v, scale=1 / 64), q, k, v, scale=1 / 64)
+
+
+FIRST_FP8_CALL = """
+import torch, foveal
+q, v = (torch.full((1, 256, 2, 128), x, dtype=torch.bfloat16, device="cuda") for x in (0, 3))
+print(foveal.attention(q, q, v, precision="fp8").float().mean().round(decimals=1).item())
+"""
+
+
+@on(GPU[:1])
+def test_a_first_fp8_call_needs_no_home_and_no_compiler(backend, tmp_path):
+    (tmp_path / "file").touch()  # not even root can make a folder inside it
+    environment = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "TMPDIR", "PATH"], str(tmp_path / "file"))
+    environment.pop("FOVEAL_CACHE_DIR", None)
+    package = Path(foveal.__file__).parent
+    before = set(package.iterdir())
+    assert subprocess.check_output([sys.executable, "-B", "-c", FIRST_FP8_CALL], env=environment) == b"3.0\n"
+    assert set(package.iterdir()) == before

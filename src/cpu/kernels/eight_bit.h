@@ -7,10 +7,6 @@
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-FOVEAL_INLINE bool is_padding(const Problem& p, const Sequence& s, int kv_head, int key) {
-  return p.mask.token == 0 && rules::is_padding<Math>(p.features, p, s, kv_head, key);
-}
-
 // Takes the statistics of one KV head.
 inline void survey(const Problem& p, const Sequence& s, int kv_head, float* all_statistics) {
   const Source k(p, s, Half::kKey), v(p, s, Half::kValue);

@@ -28,6 +28,10 @@ struct Strided {
   const char* data;
   i64 stride;
 
+  FOVEAL_INLINE static Strided zeros(Element element) {
+    return {element, reinterpret_cast<const char*>(&kZeros), rules::bytes_of(element)};
+  }
+
   FOVEAL_INLINE void read(int count, float* to) const { read_row(element, data, stride, count, to); }
 };
 

@@ -141,7 +141,7 @@ class Prefill {
     const char* located[kTileKeys];
     const auto read = [&](const Source& source, int key, Channels& room) {
       if (keys.contains(key)) return source.read(key, kv_head_, located[key - keys.begin], room);
-      return Strided{p_.features.element, reinterpret_cast<const char*>(&kZeros), rules::bytes_of(p_.features.element)};
+      return Strided::zeros(p_.features.element);
     };
     const Range blocks = whole_blocks(keys);
 

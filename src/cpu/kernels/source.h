@@ -2,12 +2,19 @@
 #pragma once
 
 #include "cpu/kernels/inputs.h"
+#include "rules/eight_bit.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
+FOVEAL_INLINE bool may_have_padding(const Problem& p) { return p.features.mask != Element::kNone && p.mask.token == 0; }
+
+FOVEAL_INLINE bool is_padding(const Problem& p, const Sequence& s, int kv_head, int key) {
+  return may_have_padding(p) && rules::is_padding<Math>(p.features, p, s, kv_head, key);
+}
+
 // Most rows are used as they lie in Problem::k or v. The others are made each time that they are read, which costs
 // little beside their products and needs no workspace: those that the call changes with no cache to store them in,
-// keys whose positions shift, and the new tokens of a ring.
+// keys whose positions shift, the new tokens of a ring, and the padding of E4M3 inputs, which counts as zeros.
 class Source {
  public:
   Source(const Problem& p, const Sequence& s, Half half) : p_(p), s_(s), half_(half) {}
@@ -31,7 +38,7 @@ class Source {
   int channels() const { return channels_of(p_, half_); }
 
   // Whether these rows are used as they lie.
-  bool in_place(Range keys) const { return !is_raw_ && !shifts_ && new_token(keys.end - 1) < 0; }
+  bool in_place(Range keys) const { return !is_raw_ && !shifts_ && !pads_ && new_token(keys.end - 1) < 0; }
 
   // `located` is what `locate` gave for the key. A row that has to be made is put in `room`.
   FOVEAL_INLINE Strided read(int key, int head, const char* located, Channels& room) const {
@@ -51,6 +58,7 @@ class Source {
   int new_token(int key) const { return appends_last(p_) ? s_.index_of(p_.features, key) - s_.first_new_index() : -1; }
 
   Strided make(int key, int head, Strided row, Channels& room) const {
+    if (pads_) return is_padding(p_, s_, head, key) ? Strided::zeros(row.element) : row;
     const int position = rules::key_position(p_.features, p_, s_, key), token = s_.index_of(p_.features, key);
     if (is_raw_) return as_stored(p_, s_, half_, row, head, position, token, room);
     if (new_token(key) >= 0) row = new_row(p_, s_, half_, new_token(key), head, room);
@@ -66,6 +74,7 @@ class Source {
   const Half half_;
   const bool is_raw_ = !p_.cache_lengths && changes_when_stored(p_, half_);
   const bool shifts_ = half_ == Half::kKey && p_.features.shift && p_.features.rope != rules::RopeStyle::kNone;
+  const bool pads_ = p_.features.input != Element::kNone && may_have_padding(p_);
 };
 
 }  // namespace foveal::cpu::FOVEAL_ISA

@@ -12,10 +12,20 @@ class RandomCall {
     std::vector<Tensor> key_pools{}, value_pools{};
   };
 
+  struct Arguments {
+    Tensors tensors;
+    std::optional<KVCache> cache;
+    Options options;
+  };
+
+  enum class Size { kUsual, kTiny };
+
   // A cache holds `codes`, if that is given.
-  explicit RandomCall(unsigned seed, std::optional<DType> codes = {}, Precision precision = Precision::kNative)
-      : data_(seed), dtype_(kDTypes[seed % 3]), codes_(codes) {
-    choose_sizes();
+  explicit RandomCall(unsigned seed, std::optional<DType> codes = {}, Precision precision = Precision::kNative,
+                      Size size = Size::kUsual)
+      : data_(seed), dtype_(kDTypes[seed % 3]), codes_(codes), tiny_(size == Size::kTiny) {
+    tiny_ ? choose_tiny_sizes() : choose_sizes();
+    choose_form();
     choose_queries();
     choose_band();
     cached_ ? choose_cache() : choose_keys();
@@ -28,12 +38,19 @@ class RandomCall {
     options_.batch_invariant = sometimes();
   }
 
-  // Each run has a cache and results of its own.
-  Result run(const Context& context = {}) {
-    Tensors tensors = tensors_;
-    tensors.out = data_.blank(dtype_, token_shape(q_rows_, {heads_, v_dim_}), scattered_);
-    tensors.lse =
+  // Each has results of its own.
+  Arguments arguments() {
+    Arguments arguments{tensors_, {}, options_};
+    arguments.tensors.out = data_.blank(dtype_, token_shape(q_rows_, {heads_, v_dim_}), scattered_);
+    arguments.tensors.lse =
         data_.blank(DType::kFloat32, packed_ ? std::vector{heads_, q_rows_} : std::vector{batch_, heads_, q_rows_});
+    if (cached_) arguments.cache = cache_;
+    return arguments;
+  }
+
+  // Each run has a cache of its own too.
+  Result run(const Context& context = {}) {
+    const Tensors tensors = arguments().tensors;
     Result result{tensors.out, tensors.lse};
     if (!cached_) {
       attention(tensors, options_, context);
@@ -54,6 +71,7 @@ class RandomCall {
     return result;
   }
 
+  bool is_latent() const { return latent_; }
   bool changes_values() const { return bool(options_.inputs.v_bias); }
   bool changes_inputs() const {
     const Inputs& in = options_.inputs;
@@ -79,6 +97,19 @@ class RandomCall {
     heads_ = kv_heads_ * group;
     max_kv_ = 1 + data_.below(wide ? 150 : data_.pick({20, 300, 1200}));
     max_q_ = 1 + data_.below(1 + (wide || max_kv_ > 300 ? data_.pick({0, 8, 70}) : data_.pick({4, 60, 500})) / group);
+  }
+
+  void choose_tiny_sizes() {
+    dim_ = data_.pick({1, 2, 7, 8, 16, 16, 32, 64});
+    v_dim_ = data_.one_in(2) ? dim_ : data_.pick({1, 8, 16, 32});
+    batch_ = 1 + data_.below(4);
+    kv_heads_ = 1 + data_.below(2);
+    heads_ = kv_heads_ * data_.pick({1, 1, 2, 5});
+    max_kv_ = 1 + data_.below(data_.pick({6, 20, 140}));
+    max_q_ = 1 + data_.below(data_.pick({1, 4, 36}));
+  }
+
+  void choose_form() {
     cached_ = !data_.one_in(3);
     packed_ = data_.one_in(3);
     scattered_ = data_.one_in(3);
@@ -194,7 +225,7 @@ class RandomCall {
 
   void choose_pages(Int slots) {
     const bool paged = data_.one_in(2);
-    const Int page_size = paged ? data_.pick({1, 3, 16, 200}) : slots, width = blocks(slots, page_size);
+    const Int page_size = paged ? data_.pick({1, 3, 16, tiny_ ? 32 : 200}) : slots, width = blocks(slots, page_size);
     const auto pool = [&](Int channels) {
       return data_.blank(codes_.value_or(dtype_), {batch_ * width, page_size, kv_heads_, channels});
     };
@@ -389,6 +420,7 @@ class RandomCall {
   std::deque<Data> pools_;
   DType dtype_;
   std::optional<DType> codes_;
+  bool tiny_;
   int rarity_ = data_.pick({3, 6, 12});
   Int batch_ = 0, heads_ = 0, kv_heads_ = 0, dim_ = 0, v_dim_ = 0, max_q_ = 0, max_kv_ = 0, q_rows_ = 0;
   bool cached_ = false, packed_ = false, scattered_ = false, latent_ = false;

@@ -32,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.name not in ("torch", "transformers", "matplotlib"):
             raise
         parser.exit(1, f"foveal {arguments[0]} needs {error.name}: pip install {error.name}\n")
+    except (OSError, ValueError) as error:
+        print(f"foveal {arguments[0]}:", *str(error).split(), file=sys.stderr)
+        return 1
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from foveal import _hub
 from foveal._backend import NAMES, use_backend
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,24 +28,22 @@ def run(args: argparse.Namespace) -> int:
 
     from foveal.transformers import fuse
 
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() and args.backend != "cpu" else "cpu"))
+    if args.max_new_tokens < 1:
+        raise ValueError(f"--max-new-tokens is {args.max_new_tokens}; use at least 1")
+    device = _device(args.device or ("cuda" if torch.cuda.is_available() and args.backend != "cpu" else "cpu"))
     dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
-    _quieten()
-    try:
-        config = transformers.AutoConfig.from_pretrained(args.model)  # first: with no network it gives up soonest
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.model)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            args.model, config=config, dtype=dtype, attn_implementation="foveal"
-        )
-    except OSError as error:
-        print(f"Could not load {args.model}: {str(error).splitlines()[0]}", file=sys.stderr)
-        return 1
+    config = _hub.load(transformers.AutoConfig, args.model)
+    tokenizer = _hub.load(transformers.AutoTokenizer, args.model)
+    options = {"config": config, "dtype": dtype, "attn_implementation": "foveal"}
+    model = _hub.load(transformers.AutoModelForCausalLM, args.model, **options)
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     else:
         inputs = tokenizer(args.prompt, return_tensors="pt")
+    if not inputs["input_ids"].numel():
+        raise ValueError(f"the prompt {args.prompt!r} has no tokens; give some text, and a model that has a tokenizer")
     model, inputs = model.to(device), inputs.to(device)
     try:
         fuse(model, cuda_graph=device.type == "cuda" and args.backend != "reference")
@@ -65,10 +64,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _quieten() -> None:
-    """Keeps retries and advice out of the streamed text. A download still shows its progress."""
-    import huggingface_hub.utils.logging
-    import transformers.utils.logging
+def _device(name: str) -> Any:
+    import torch
 
-    huggingface_hub.utils.logging.set_verbosity_error()
-    transformers.utils.logging.set_verbosity_error()
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    if name not in known:
+        raise ValueError(f"--device is {name!r}; this machine has {', '.join(known)}")
+    return torch.device(name)

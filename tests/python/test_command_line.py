@@ -1,12 +1,18 @@
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
 
 import foveal
+from foveal import _hub
 from foveal.__main__ import main
+from foveal.bench import workloads
+from foveal.bench.workloads import Workload
 
 
 def test_info_describes_the_machine(capsys):
@@ -37,7 +43,9 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert capsys.readouterr().err == "foveal generate needs transformers: pip install transformers\n"
 
 
-def test_generate_streams_the_greedy_text_of_a_folder(tmp_path, capsys):
+@pytest.fixture
+def saved(tmp_path):
+    """A tiny model and its tokenizer, which are saved in tmp_path."""
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate("abcdefgh")}, "a"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -46,6 +54,19 @@ def test_generate_streams_the_greedy_text_of_a_folder(tmp_path, capsys):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, eos_token_id=None, **sizes))
     tokenizer.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path)
+    return model, tokenizer
+
+
+def refusal(capsys, *arguments):
+    capsys.readouterr()
+    assert main([str(argument) for argument in arguments]) == 1
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if line and "Loading weights" not in line)
+    assert line.startswith(f"foveal {arguments[0]}: ")
+    return line
+
+
+def test_generate_streams_the_greedy_text_of_a_folder(saved, tmp_path, capsys):
+    model, tokenizer = saved
     expected = tokenizer.decode(model.generate(torch.tensor([[1, 2]]), max_new_tokens=5, do_sample=False)[0, 2:])
 
     assert main(["generate", "b c", "--model", str(tmp_path), "--max-new-tokens", "5", "--backend", "cpu"]) == 0
@@ -54,8 +75,134 @@ def test_generate_streams_the_greedy_text_of_a_folder(tmp_path, capsys):
     assert re.search(r", fused, float32 on cpu: 5 tokens, [\d.]+ tokens per second", printed.err)
 
 
-def test_generate_says_in_one_line_that_it_has_no_model(tmp_path, capsys):
-    pytest.importorskip("transformers")
-    assert main(["generate", "--model", str(tmp_path / "absent")]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("Could not load")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "./no/such/folder"], "could not load ./no/such/folder: it is neither a folder nor a name"),
+        (["--device", "gpu"], "--device is 'gpu'; this machine has cpu"),
+        (["--device", "cuda:99"], "--device is 'cuda:99'"),
+        (["--device", "cpu", "--backend", "cuda-hopper"], "backend is cuda-hopper, but the tensors are on cpu"),
+        (["--max-new-tokens", "0"], "--max-new-tokens is 0; use at least 1"),
+        ([""], "the prompt '' has no tokens"),
+    ],
+)
+def test_generate_refuses_an_argument_in_one_line(saved, tmp_path, capsys, arguments, message):
+    assert message in refusal(capsys, "generate", "--model", tmp_path, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("config.json", lambda data: data[:40]),
+        ("config.json", lambda data: b"[]"),
+        ("config.json", lambda data: data.replace(b'"llama"', b'"alpaca"')),
+        ("config.json", lambda data: data.replace(b'"llama"', b'"vit"')),
+        ("config.json", lambda data: data.replace(b'"hidden_size": 32', b'"hidden_size": "wide"')),
+        ("config.json", lambda data: data.replace(b'"num_attention_heads": 2', b'"num_attention_heads": 0')),
+        ("config.json", lambda data: data.replace(b'"hidden_size": 32', b'"hidden_size": 64')),
+        ("model.safetensors", lambda data: data[:100]),
+        ("tokenizer.json", lambda data: b"{}"),
+    ],
+)
+def test_generate_refuses_a_damaged_model_in_one_line(saved, tmp_path, capsys, file, damage):
+    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
+    assert f"could not load {tmp_path}: " in refusal(capsys, "generate", "--model", tmp_path)
+
+
+@pytest.fixture
+def use_hub(monkeypatch, tmp_path):
+    """Makes a port of this machine the Hub, and fails the test if a request is retried."""
+    constants = pytest.importorskip("huggingface_hub.constants")
+
+    def use(port):
+        endpoint = f"http://127.0.0.1:{port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        settings = {"HUGGINGFACE_CO_URL_TEMPLATE": template, "ENDPOINT": endpoint, "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "hub")}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("a request was retried"))
+
+    yield use
+    _hub._hub_answers.cache_clear()
+
+
+def test_with_no_hub_generate_takes_a_cached_model_or_gives_up_at_once(saved, use_hub, tmp_path, capsys):
+    cached, commit = tmp_path / "hub/models--owner--cached", "0" * 40
+    for part in saved:
+        part.save_pretrained(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # and it does not listen
+        use_hub(closed.getsockname()[1])
+        assert refusal(capsys, "generate", "--model", "owner/absent").endswith("the Hub is out of reach")
+        assert main(["generate", "a", "--model", "owner/cached", "--max-new-tokens", "1", "--backend", "cpu"]) == 0
+
+
+@pytest.mark.parametrize(("status", "message"), [(404, "not a valid model identifier"), (503, "out of reach")])
+def test_generate_says_in_one_line_that_the_hub_has_no_such_model(use_hub, capsys, status, message):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response_only(status)
+            self.send_header("X-Error-Code", "RepoNotFound" if status == 404 else "")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server, ThreadPoolExecutor(1) as thread:
+        thread.submit(server.serve_forever, 0.01)
+        try:
+            use_hub(server.server_port)
+            assert message in refusal(capsys, "generate", "--model", "owner/misspelt")
+        finally:
+            server.shutdown()
+
+
+COLUMNS = "suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature"
+CLEAN = f"{COLUMNS}\ncpu,café,1,16,4096,4,2,64,64,causal,\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        ("sep=;\r\n" + CLEAN.replace(",", ";").replace("4096", "4.096,00")).encode("cp1252"),
+        CLEAN.replace(",", ", ").replace("4096", '"4,096"').replace("16", "16.0 ").encode(),
+        (",,,\n" + CLEAN.replace("\n", ",,\n\n") + ",,,,,,,,,,,,\n").encode(),
+        CLEAN.replace(COLUMNS, COLUMNS.title()).replace("causal,", "Causal").encode(),
+        CLEAN.replace("suite", '"my\nnotes",suite').replace("cpu", '"a, b",cpu').encode(),
+    ],
+    ids=["bom", "mac", "utf-16", "european", "numbers", "blanks", "capitals", "notes"],
+)
+def test_a_workload_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, data):
+    (tmp_path / "rows.csv").write_bytes(data)
+    assert workloads.read(tmp_path / "rows.csv") == [Workload("cpu", "café", 1, 16, 4096, 4, 2, 64, 64, "causal")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "No such file"),
+        ("", "lacks the columns suite, name"),
+        ("PK\3\4\0\0" + "\xff" * 200_000, "is no CSV file"),
+        (COLUMNS, "has no rows"),
+        (CLEAN.replace("kv_len", "keys"), "lacks the columns kv_len;"),
+        (CLEAN.replace("4096", "4k"), "line 2: kv_len is '4k'; use a whole number"),
+        (CLEAN.replace("4096", "4.096"), "kv_len is '4.096'"),
+        (CLEAN.replace("4096", "4,096,000"), "it has 13 cells; the first line names 11"),
+        (CLEAN.replace(",2,", ",0,"), "kv_heads is '0'"),
+        (CLEAN.replace(",2,", ",3,"), "q_heads is 4; use a multiple of kv_heads, 3"),
+        (CLEAN.replace("4096", "8"), "q_len is 16; with the mask causal, use at most kv_len, 8"),
+        (CLEAN.replace(",64,64,causal,", ""), "head_dim is ''"),
+        (CLEAN.replace("causal", "window"), "mask is 'window'; use one of none, causal, window1024"),
+        (CLEAN.replace("causal,", "causal,rings"), "the feature of café is 'rings'"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_bench_refuses_a_workload_file_in_one_line(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "rows.csv").write_bytes(text.encode())
+    with pytest.raises(SystemExit, match=rf"\Afoveal bench: .*{message}.*\Z"):
+        main(["bench", "--workloads", str(tmp_path / "rows.csv"), "--csv", str(tmp_path / "results.csv")])

@@ -1,12 +1,13 @@
 """The rows of workloads.csv."""
 
-import csv
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from foveal.bench import sheet
 
 BUILT_IN = Path(__file__).with_name("workloads.csv")
 MASKS = ("none", "causal", "window", "padding", "documents", "bias", "ragged")
@@ -95,15 +96,29 @@ class Workload:
 
 
 def read(path: Path) -> list[Workload]:
-    rows = csv.DictReader(path.read_text().splitlines())
-    types: dict[str, Any] = {field.name: field.type for field in fields(Workload)}
-    if missing := [name for name in types if name not in ("feature", *(rows.fieldnames or []))]:
-        raise ValueError(f"{path} lacks the columns {', '.join(missing)}")
-    workloads = [Workload(**{name: parse(row.get(name) or "") for name, parse in types.items()}) for row in rows]
-    for workload in workloads:
-        if ("window" if workload.window else workload.mask) not in MASKS:
-            raise ValueError(f"the mask of {workload.name} is {workload.mask!r}; use one of {', '.join(MASKS)}")
+    required = [field.name for field in fields(Workload) if field.name != "feature"]
+    workloads = [_parse(row) for row in sheet.rows(path, required)]
     for suite in {workload.suite for workload in workloads if workload.feature == EIGHT_BIT and not workload.grows}:
         if others := [w.name for w in workloads if w.suite == suite and w.feature != EIGHT_BIT]:
             raise ValueError(f"the suite {suite} has {EIGHT_BIT} rows, but {others[0]} is none; give it another suite")
     return workloads
+
+
+def _parse(row: sheet.Row) -> Workload:
+    cells = row.cells
+    sizes = {field.name: row.count(field.name) for field in fields(Workload) if field.type is int}
+    mask, feature = cells["mask"].lower(), cells.get("feature", "").lower()
+    w = Workload(suite=cells["suite"], name=cells["name"], mask=mask, feature=feature, **sizes)
+    if not (w.suite and w.name):
+        problem = "suite or name is empty; give both"
+    elif mask == "window" or re.sub(r"^window[1-9]\d{0,8}$", "window", mask) not in MASKS:
+        problem = f"mask is {mask!r}; use one of {', '.join(MASKS).replace('window', 'window1024')}"
+    elif w.q_heads % w.kv_heads:
+        problem = f"q_heads is {w.q_heads}; use a multiple of kv_heads, {w.kv_heads}"
+    elif w.q_len > w.kv_len and (w.causal or mask == "documents"):
+        problem = f"q_len is {w.q_len}; with the mask {mask}, use at most kv_len, {w.kv_len}"
+    elif w.kv_len < DOCUMENTS and mask == "documents":
+        problem = f"kv_len is {w.kv_len}; use at least {DOCUMENTS}, one for each document"
+    else:
+        return w
+    raise ValueError(f"{row.place}: {problem}")

@@ -4,6 +4,8 @@
 # make sanitize the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 # make races    calls from many threads under ThreadSanitizer
 # make nvrtc12  each family of kernels with the oldest NVRTC that Foveal takes, which it always downloads
+# make arm      the CPU backend's NEON kernels, cross-compiled and run under QEMU
+# make packages the sdist, the wheel and `pip install git+...`, each used in a new environment; it always downloads
 #
 # Each makes .venv when it needs it. Add PYTHON=python3 to use an existing environment and download nothing.
 
@@ -29,7 +31,7 @@ CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' 
 TIDY_KERNEL = xargs -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
               -I'$(CURDIR)/src' -include builtins.h
 
-.PHONY: demo test lint sanitize races nvrtc12 all configure clean
+.PHONY: demo test lint sanitize races nvrtc12 arm packages all configure clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -63,6 +65,14 @@ nvrtc12: configure
 	    FOVEAL_NVRTC=build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
 	    build/tests/compile/foveal_compile_check "$$problem" sm_90 || exit; done
 
+arm: $(ENVIRONMENT)
+	@$(CONFIGURE) -S tests/arm -B build-arm -DFOVEAL_TESTS=OFF
+	@$(RUN) cmake --build build-arm --parallel $(JOBS)
+	@$(CTEST) --test-dir build-arm --parallel $(JOBS)
+
+packages: $(ENVIRONMENT)
+	@HF_HUB_OFFLINE=0 '$(PYTHON)' tests/install/check.py
+
 lint: configure
 	@$(RUN) ruff format --check
 	@$(RUN) ruff check
@@ -89,4 +99,4 @@ configure: $(ENVIRONMENT)
 	touch $@
 
 clean:
-	rm -rf build build-sanitize build-races python/foveal/*.so
+	rm -rf build build-sanitize build-races build-arm python/foveal/*.so

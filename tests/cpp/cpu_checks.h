@@ -6,6 +6,11 @@
 #include "cpu/machine.h"
 #include "random_call.h"
 
+// An emulated processor has time for only some of the random calls.
+#ifndef FOVEAL_SEED_STEP
+#define FOVEAL_SEED_STEP 1
+#endif
+
 namespace foveal::test {
 
 constexpr Context kReference{.backend = Backend::kReference};

@@ -4,15 +4,19 @@
 namespace foveal::test {
 namespace {
 
+#ifdef __aarch64__
+TEST(Cpu, ArmHasNeon) { EXPECT_STREQ(cpu::instruction_set().name, "NEON"); }
+#endif
+
 TEST(Cpu, RandomCallsMatchTheReference) {
-  for (unsigned seed = 0; seed < 450 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 450 && !HasFailure(); seed += FOVEAL_SEED_STEP) {
     SCOPED_TRACE(seed);
     expect_matches_reference(RandomCall(seed));
   }
 }
 
 TEST(Cpu, BitsDoNotDependOnTheNumberOfThreads) {
-  for (unsigned seed = 1000; seed < 1060 && !HasFailure(); ++seed) {
+  for (unsigned seed = 1000; seed < 1060 && !HasFailure(); seed += FOVEAL_SEED_STEP) {
     SCOPED_TRACE(seed);
     expect_same_bits_on_any_threads(RandomCall(seed));
   }
@@ -101,7 +105,7 @@ TEST(Cpu, TheLowestFloatInAMaskIsAnOrdinaryBias) {
 
 // A thread's buffers outlive a call.
 TEST(Cpu, NanInOneCallDoesNotReachTheNext) {
-  for (unsigned seed = 2000; seed < 2030 && !HasFailure(); ++seed) {
+  for (unsigned seed = 2000; seed < 2030 && !HasFailure(); seed += FOVEAL_SEED_STEP) {
     SCOPED_TRACE(seed);
     RandomCall call(seed);
     Data data(seed);

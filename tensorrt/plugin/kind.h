@@ -45,6 +45,7 @@ class Logic {
   virtual void enqueue(const Buffers& buffers, Run& run) const = 0;
 
   // Takes every path that `enqueue` could take on these or smaller shapes, each at its largest. No buffer has data.
+  // Smaller shapes must never ask for more: an enqueue is not told the workspace's size, and assumes what its own ask.
   virtual void rehearse(const Buffers& largest, Run& run) const { enqueue(largest, run); }
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 
 namespace foveal::trt {
 namespace {
@@ -32,6 +33,12 @@ EncodedFields::EncodedFields(const Kind& kind, const Fields& fields) {
 }
 
 Layer layer_of(const Kind& kind, const Fields& fields) { return {kind, EncodedFields(kind, fields).given}; }
+
+std::string text_of(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw std::runtime_error("cannot read " + path + "; run the tests in the repository's root");
+  return {std::istreambuf_iterator<char>(file), {}};
+}
 
 testing::AssertionResult refuses(const std::function<void()>& act, std::string_view words) {
   try {
@@ -127,7 +134,10 @@ void run_on_cpu(const std::function<void(Run&, const Rig::View&)>& steps) {
 }
 
 void enqueue_on_cpu(const Layer& layer, const Buffers& buffers, const Buffers& largest) {
-  std::vector<char> workspace(layer.workspace_bytes(largest, {}), char(0xFF));
+  for (const Device device : {Device{}, Device::cuda()}) {
+    EXPECT_LE(layer.workspace_bytes(buffers, device), layer.workspace_bytes(largest, device));
+  }
+  std::vector<char> workspace(layer.workspace_bytes(buffers, {}), char(0xFF));
   layer.enqueue(buffers, {}, {.workspace = workspace.data(), .workspace_size = workspace.size()});
 }
 

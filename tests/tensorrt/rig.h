@@ -27,6 +27,9 @@ struct EncodedFields {
 // The layer alone, for tests of refusals.
 Layer layer_of(const Kind& kind, const Fields& fields);
 
+// A file of the repository, whose root the tests run in.
+std::string text_of(const std::string& path);
+
 // Whether `act` throws std::invalid_argument, with these words in its message.
 testing::AssertionResult refuses(const std::function<void()>& act, std::string_view words);
 
@@ -104,7 +107,7 @@ void free_twin(void* twin);
 
 void run_on_cpu(const std::function<void(Run&, const Rig::View&)>& steps);
 
-// Runs the layer on the CPU backend, in a workspace of exactly the size that it asks for and full of NaN.
+// Runs the layer on the CPU backend, in a workspace of exactly the size that the shell would assume, and full of NaN.
 void enqueue_on_cpu(const Layer& layer, const Buffers& buffers, const Buffers& largest);
 
 }  // namespace foveal::trt

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "core/errors.h"
+#include "gpt_model.h"
 #include "rig.h"
 
 namespace foveal::trt {
@@ -70,7 +71,8 @@ TEST(StoredLayers, OfFormat1KeepTheirMeaning) {
         {"num_kv_heads", {2}},
         {"head_size", {64}},
         {"enable_tree_attention", {1}},
-        {"enable_delta_kv_output", {1}}}}};
+        {"enable_delta_kv_output", {1}}}},
+      {gpt_attention(), model::fields_with("cp_size 2 cp_rank 1 position_embedding_type 2 rotary_embedding_dim 16")}};
   for (const auto& [kind, fields] : layers) {
     EXPECT_EQ(Layer::restore(kind, stored_blob(kind)).blob(), layer_of(kind, fields).blob()) << kind.identity.name;
   }

@@ -70,8 +70,9 @@ class Call {
     tensors_.out = own_rows(tokens.out);
     Tensor lengths;
     if (part_.prefill) lengths = batch_.per_sequence(kContextLengths, part_);
-    if (part_.drafts && (part_.ragged || s_.variable_drafts))
+    if (part_.drafts && (part_.ragged || s_.variable_drafts)) {
       lengths = batch_[kDraftLengths].view({part_.count}, ordinal_);
+    }
     Sequences& sequences = options_.sequences;
     if (part_.ragged) {
       sequences.q_offsets = running_sums(lengths);
@@ -111,7 +112,7 @@ class Call {
   // Offsets cannot skip rows, so a packed part has a single sequence here.
   void append_only_in_first_chunks() {
     Sequences& sequences = options_.sequences;
-    Tensor spans = run_.scratch(DType::kInt32, {2 * part_.count});
+    const Tensor spans = run_.scratch(DType::kInt32, {2 * part_.count});
     for_each(run_, part_.count,
              EncoderSpans{.spans = data_of<int>(spans),
                           .starts = data_of<int>(sequences.kv_offsets),
@@ -150,7 +151,7 @@ class Call {
   void set_packed_mask() {
     const Buffer& words = batch_[kPackedMask];
     if (words.rank() != 2 || words.shape[0] % kMaskRows != 0 || words.shape[1] % (kMaskKeys / 32) != 0) {
-      core::refuse(kPackedMask, " has shape ", core::shape_of(words.view()), "; it must be two multiples of [",
+      core::refuse(kPackedMask, " has shape ", core::shape_of(words.view()), "; its sizes must be multiples of [",
                    kMaskRows, ", ", kMaskKeys / 32, "]");
     }
     const Tensor lengths = up_to_last(kContextLengths), first_rows = run_.scratch(DType::kInt32, {lengths.shape[0]});

@@ -8,7 +8,7 @@ namespace {
 
 bool shifts(const Settings& s) { return s.cached && s.position_shift; }
 
-// How many positions there are, from the first that a sequence of `length` tokens rotates to.
+// How many positions a sequence of `length` tokens has. Under a shift they are only the ranks of the keys that it sees.
 Size positions_of(const Batch& batch, const Part& part, Size length) {
   return shifts(batch.settings) && has_window(batch, part) ? min(length, batch.window - 1 + part.max_q_len) : length;
 }
@@ -47,8 +47,8 @@ Turns turns_of(const Batch& batch, const Part& part, const Tensor& table, const 
 
 // Under a position shift every key is rotated as it is read, so the table needs each rank.
 void make_table_of_ranks(const Batch& batch, const Part& part, Turns turns, Rope& rope, Run& run) {
-  const Size tables = turns.dynamic.on || batch[kMRopeDeltas] ? part.count : 1,
-             ranks = positions_of(batch, part, part.max_kv_len);
+  const Size tables = turns.dynamic.on || batch[kMRopeDeltas] ? part.count : 1;
+  const Size ranks = positions_of(batch, part, part.max_kv_len);
   rope.table = run.scratch(DType::kFloat32, {tables, ranks, turns.pairs, 2});
   turns.table = data_of<float>(rope.table);
   turns.rows = {nullptr, nullptr, int(tables), int(ranks)};

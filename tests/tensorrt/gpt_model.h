@@ -34,6 +34,8 @@ struct Scenario {
   bool aliases = true;    // a linear cache's input and output are one buffer
 };
 
+inline std::ostream& operator<<(std::ostream& out, const Scenario& scenario) { return out << scenario.name; }
+
 const std::vector<Scenario>& scenarios();  // for every mode of a single rank
 
 // A key and its value, each [Hkv, D], as the cache holds them.

@@ -41,8 +41,9 @@ class GptWorkspace : public testing::Test {
   // In the workspace that these very shapes ask for, as the shell assumes.
   int launches_of(const Layer& layer, const Buffers& buffers) {
     const std::size_t bytes = bytes_for(layer, buffers);
+    const std::unique_ptr<char[]> workspace(new char[bytes]), state(new char[kStateBytes]);
     gpu.launches = 0;
-    layer.enqueue(buffers, {}, {Backend::kCudaHopper, nullptr, untouched(bytes), bytes, untouched(kStateBytes)});
+    layer.enqueue(buffers, {}, {Backend::kCudaHopper, nullptr, workspace.get(), bytes, state.get()});
     return gpu.launches;
   }
 
@@ -157,6 +158,12 @@ TEST_F(GptWorkspace, TakesInPartsABatchWhoseKeysAreAllCopied) {
   const Layer layer = llama_layer("");
   const int of_one_request = launches_of(layer, llama(layer, {128}, 64, 4096, 9000));
   EXPECT_GT(launches_of(layer, llama(layer, std::vector(32, 128), 64, 4096, 9000)), 4 * of_one_request);
+}
+
+// Results cannot show it, since they may always be more exact.
+TEST_F(GptWorkspace, Fp8PrefillQuantisesItsOperands) {
+  const Layer plain = llama_layer(""), fp8 = llama_layer("use_fp8_context_fmha 1");
+  EXPECT_GT(launches_of(fp8, llama(fp8, {900}, 64, 4096, 900)), launches_of(plain, llama(plain, {900}, 64, 4096, 900)));
 }
 
 void attend_by_requests(const gpt::Batch& batch, const gpt::Part& part, const Run& run) {

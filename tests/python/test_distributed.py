@@ -277,12 +277,13 @@ def test_the_gpu_kernels_take_a_ranks_tensors(backend, shape):
 @pytest.mark.parametrize(
     "shape", [(2, 2, 1), (3, 3, 1), (9, 1), (2, 2)], ids=["grid2", "grid3", "ring9", "ring2-ulysses2"]
 )
-def test_the_ranks_of_a_video_agree_with_one_call(backend, shape):
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("precision", [None, "8bit"], ids=["16bit", "8bit"])
+def test_the_ranks_of_a_video_agree_with_one_call(backend, shape, causal, precision):
     q, k, v = torch.randn(3, 1, 32760, 4, 128, dtype=torch.bfloat16, device=backend.device)
-    for causal in False, True:
-        whole = foveal.attention(q, k, v, causal=causal)
-        assert relative_error(in_turn(shape, q, k, v, causal=causal), whole) <= torch.finfo(q.dtype).eps
-        assert relative_error(in_turn(shape, q, k, v, causal=causal, precision="8bit"), whole) <= LIMITS["8bit"]
+    out = in_turn(shape, q, k, v, causal=causal, precision=precision)
+    limit = LIMITS[precision] if precision else torch.finfo(q.dtype).eps
+    assert relative_error(out, foveal.attention(q, k, v, causal=causal)) <= limit
 
 
 @on(GPU[:1])

@@ -44,8 +44,14 @@ class Call:
         return self.diagonal is not None and keys.start >= queries.stop + self.diagonal
 
 
-def attend(call: Call, q: Tensor, queries: range, keys: Keys, runs: Sequence[range]) -> Partial:
-    """`keys` holds these rising runs of the sequence, joined."""
+def attend(
+    call: Call, q: Tensor, queries: range, keys: Keys, runs: Sequence[range], is_shared: bool = False
+) -> Partial:
+    """`keys` holds these rising runs of the sequence, joined.
+
+    If the GPU `is_shared` with a transfer, that holds some SMs, and tiles dealt to them in advance would wait for it.
+    Given lengths in its memory, a kernel draws its tiles from a queue instead, so the other SMs take them over.
+    """
     result = new_partial(q, (*q.shape[:3], keys.v.shape[3]), plain_dtype(q))
     mask = None if keys.mask is None else keys.mask.contiguous()[:, None, None]
     for rows, count, band in _bands(queries, runs, call.diagonal):
@@ -54,6 +60,7 @@ def attend(call: Call, q: Tensor, queries: range, keys: Keys, runs: Sequence[ran
             keys.k[:, :count],
             keys.v[:, :count],
             mask=None if mask is None else mask[..., :count],
+            kv_lengths=q.new_full(q.shape[:1], count, dtype=torch.int32) if is_shared else None,
             qkv_scales=call.scales,
             return_lse=True,
             out=(result.out[:, rows], result.lse[:, rows].mT),

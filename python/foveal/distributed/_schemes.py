@@ -34,7 +34,7 @@ def ring(axis: Axis, call: Call, q: Tensor, keys: Keys) -> Partial:
         if len(parts) == MOST_PARTS:
             parts = [merged(parts, torch.float32)]
         if not (parts and call.hides(queries, run)):
-            parts.append(attend(call, q, queries, keys, [run]))
+            parts.append(attend(call, q, queries, keys, [run], is_shared=not is_last))
         if arrival:
             keys = arrival()
     return merged(parts, plain_dtype(q))

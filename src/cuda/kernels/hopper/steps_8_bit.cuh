@@ -37,8 +37,8 @@ class Steps8 {
       issue_dots(dots, warp_, task);
       warp_.wait_for_values(v);
       warp_.read_note(task);
-      const Shortcut shortcut = find_shortcut(task);
       issue_values(v);
+      const Shortcut shortcut = find_shortcut(task);
       ptx::wait_products<1>();
       weigh(dots, task, shortcut, [&] {
         ptx::wait_products<0>();
@@ -76,7 +76,7 @@ class Steps8 {
 
   // product = P V, once the one before has joined the totals.
   FOVEAL_INLINE void issue_values(Stage stage) {
-    if (kVariant.overlap > 0 && has_product_) collect();
+    if (kVariant.overlap > 0) collect();
     const auto v = Descriptor::of(shared().v[stage.index], 0);
     FOVEAL_UNROLL
     for (float& sum : product_) ptx::forget(sum);
@@ -85,14 +85,13 @@ class Steps8 {
     for (int step = 0; step < kKeys / 32; ++step)
       ptx::multiply_e4m3(product_, weights_[step], v.at(32 * step), step > 0);
     ptx::commit_products();
-    product_top_ = weights_top_;
-    has_product_ = true;
   }
 
   // Once P V has arrived.
   FOVEAL_INLINE Rows& end(Stage v) {
     pin(product_);
     warp_.release_values(v);
+    find_factors();
     collect();
     return rows_;
   }
@@ -106,9 +105,9 @@ class Steps8 {
 
   static constexpr int half_of(int i) { return i / (kKeys / 4); }
 
-  // q . k = dot * slope + shift, for each of the thread's rows and each half of the tile.
+  // q . k = dot * query * key + shift, for each of the thread's rows and each half of the tile.
   struct Scales {
-    float slope[2][2], shift[2];
+    float query[2], key[2], shift[2];
   };
 
   FOVEAL_INLINE Scales read_scales(const Task& task) const {
@@ -118,7 +117,7 @@ class Steps8 {
     const auto* keys = reinterpret_cast<const float2*>(shared().k[task.stage.index] + kSizes.key_code_bytes());
     const int row = warp_.first_row_in_group() + thread_row();
     const float2 upper = queries[row], lower = queries[row + 8], key = keys[ptx::lane() % 4];
-    return {{{upper.x * key.x, upper.x * key.y}, {lower.x * key.x, lower.x * key.y}}, {upper.y, lower.y}};
+    return {{upper.x, lower.x}, {key.x, key.y}, {upper.y, lower.y}};
   }
 
   // In a tile that no rule touches, one FMA takes the bits of a dot to its code.
@@ -132,18 +131,17 @@ class Steps8 {
   // It needs no dot, so it runs while they are under way. Past 2^20 codes that FMA's rounding would show.
   FOVEAL_INLINE Shortcut find_shortcut(const Task& task) const {
     constexpr float kLargestDot = kIntegers ? kBias : 448.0F * 448 * kVariant.dim;
+    constexpr float kQueryGain = kIntegers ? 0x1p75F : 1, kKeyGain = kIntegers ? 0x1p74F : 1;
+    constexpr float kSteepest = 0x1p20F * kCodeUnit / kLargestDot * kQueryGain * kKeyGain;
     if (kFeatures.logits) return {};
     const Scales scales = read_scales(task);
-    Shortcut shortcut{.exists = false, .slope = {}, .shift = {scales.shift[0], scales.shift[1]}};
-    float steepest = 0;
-    FOVEAL_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const float slope = scales.slope[i / 2][i % 2] * codes_per_score();
-      steepest = ptx::fmax(steepest, slope);
-      shortcut.slope[i / 2][i % 2] = kIntegers ? slope * 0x1p75F * 0x1p74F : slope;
-    }
-    shortcut.exists = !ptx::any(steepest > 0x1p20F * kCodeUnit / kLargestDot) & !task.note.tile.mixed & !task.at_edge();
-    return shortcut;
+    const float gain = codes_per_score() * kQueryGain;
+    const float query[2] = {scales.query[0] * gain, scales.query[1] * gain};
+    const float key[2] = {scales.key[0] * kKeyGain, scales.key[1] * kKeyGain};
+    const bool gentle = ptx::fmax(query[0], query[1]) * ptx::fmax(key[0], key[1]) <= kSteepest;
+    return {.exists = bool(!ptx::any(!gentle) & !task.note.tile.mixed & !task.at_edge()),
+            .slope = {{query[0] * key[0], query[0] * key[1]}, {query[1] * key[0], query[1] * key[1]}},
+            .shift = {scales.shift[0], scales.shift[1]}};
   }
 
   // `free_weights` waits until P V has read the weights of the tile before.
@@ -151,11 +149,14 @@ class Steps8 {
   FOVEAL_INLINE void weigh(Dots& dots, const Task& task, const Shortcut& shortcut, FreeWeights free_weights) {
     u32 codes[kKeys / 4];
     pin(dots);
-    weights_top_ = shortcut.exists ? encode_dots(codes, dots, task, shortcut) : encode_scores(codes, dots, task);
+    const float2 top = shortcut.exists ? encode_dots(codes, dots, task, shortcut) : encode_scores(codes, dots, task);
     free_weights();
     FOVEAL_UNROLL
     for (int step = 0; step < kKeys / 32; ++step) weights_[step] = codes_as_operand(codes, step);
     pin(weights_);
+    follow_maxima(rows_.softmax, top, warp_.octaves(), rows_.values);
+    if (kVariant.overlap > 0) find_factors();  // here, so that no branch or exponential delays the next P V
+    weights_top_ = top;
   }
 
   // Both return the maxima of the thread's rows.
@@ -187,7 +188,8 @@ class Steps8 {
     Scores scores;
     FOVEAL_UNROLL
     for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = ptx::fma(value_of(dots[i]), scales.slope[row_of(i)][half_of(i)], scales.shift[row_of(i)]);
+      scores[i] =
+          ptx::fma(value_of(dots[i]), scales.query[row_of(i)] * scales.key[half_of(i)], scales.shift[row_of(i)]);
     }
     warp_.apply_rules(scores, task, warp_.bias_lines(task));
     warp_.hide_edges(scores, task);
@@ -210,17 +212,19 @@ class Steps8 {
     return best;
   }
 
+  FOVEAL_INLINE void find_factors() {
+    factor_[0] = tile_factor(rows_.softmax, 0, weights_top_.x, warp_.octaves());
+    factor_[1] = tile_factor(rows_.softmax, 1, weights_top_.y, warp_.octaves());
+  }
+
   FOVEAL_INLINE void collect() {
-    follow_maxima(rows_.softmax, product_top_, warp_.octaves()).apply_to(rows_.values);
-    const float factor[2] = {tile_factor(rows_.softmax, 0, product_top_.x, warp_.octaves()),
-                             tile_factor(rows_.softmax, 1, product_top_.y, warp_.octaves())};
     FOVEAL_UNROLL
     for (int i = 0; i < kVariant.v_dim / 2; ++i)
-      rows_.values[i] = ptx::fma(product_[i], factor[row_of(i)], rows_.values[i]);
+      rows_.values[i] = ptx::fma(product_[i], factor_[row_of(i)], rows_.values[i]);
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {  // each of a row's four lanes has the whole sum
       rows_.softmax.sum[row] =
-          ptx::fma(product_[kVariant.v_dim / 2 + 2 * row], factor[row] / 4, rows_.softmax.sum[row]);
+          ptx::fma(product_[kVariant.v_dim / 2 + 2 * row], factor_[row] / 4, rows_.softmax.sum[row]);
     }
     pin(rows_.values);
     pin(rows_.softmax.sum);
@@ -230,8 +234,8 @@ class Steps8 {
   Rows rows_;
   uint4 weights_[kKeys / 32];
   float product_[kVariant.v_dim / 2 + 4] = {};
-  float2 weights_top_{}, product_top_{};
-  bool has_product_ = false;
+  float factor_[2] = {};  // of product_
+  float2 weights_top_{rules::kNoScore, rules::kNoScore};
 };
 
 }  // namespace foveal::cuda::hopper

@@ -119,7 +119,7 @@ struct CodedWeights {
   FOVEAL_INLINE static CodedWeights of(float (&scores)[kKeys / 2], Softmax& softmax, float (&output)[kChannels / 2],
                                        float octaves) {
     const float2 top = subtract_maxima(scores);
-    follow_maxima(softmax, top, octaves).apply_to(output);
+    follow_maxima(softmax, top, octaves, output);
     u32 codes[kKeys / 4];
     encode(codes, [&](int i) { return ptx::fma(scores[i], octaves * kCodesPerOctave, kTopCode); });
     CodedWeights weights{.operands = {},

@@ -43,11 +43,13 @@ FOVEAL_INLINE uint4 codes_as_operand(const u32 (&pairs)[kPairs], int step) {
 }
 
 // Lets the references catch up with a tile whose rows have these maxima.
-FOVEAL_INLINE Rescale follow_maxima(Softmax& softmax, float2 top, float octaves) {
+template <int kCount>
+FOVEAL_INLINE void follow_maxima(Softmax& softmax, float2 top, float octaves, float (&totals)[kCount]) {
   constexpr float kLag = 32;  // the totals are float32
   const bool passed = ptx::fmax(top.x - softmax.reference[0], top.y - softmax.reference[1]) * octaves > kLag;
-  if (!ptx::any(passed)) return {};
-  return softmax.move_to({ptx::fmax(top.x, softmax.reference[0]), ptx::fmax(top.y, softmax.reference[1])}, octaves);
+  if (!ptx::any(passed)) return;
+  softmax.move_to({ptx::fmax(top.x, softmax.reference[0]), ptx::fmax(top.y, softmax.reference[1])}, octaves)
+      .apply_to(totals);
 }
 
 // What a row of a tile's P V is multiplied by as it joins the totals.

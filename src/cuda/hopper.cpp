@@ -15,11 +15,12 @@ namespace {
 constexpr std::array kValueWidths{16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 224, 256};
 
 // What a kernel carries beside the products and the softmax.
-enum class Load { kPlain, kMask, kRules };
+enum class Load { kPlain, kMask, kSlopes, kRules };
 
 Load load_of(const rules::Features& f) {
   if (f.patterned() || f.symmetric || f.relative != rules::Element::kNone) return Load::kRules;
-  return f.mask != rules::Element::kNone || f.alibi ? Load::kMask : Load::kPlain;
+  if (f.alibi) return Load::kSlopes;
+  return f.mask != rules::Element::kNone ? Load::kMask : Load::kPlain;
 }
 
 // A thread needs 3/4 keys + v_dim / 2 registers and about 30 more, and has 112, 160 or 232 of them with 4, 3 or 2
@@ -29,14 +30,23 @@ struct TileShape {
   int groups, keys, overlap;
   double rate;  // scores per unit of time on long inputs, relative to the others for its head sizes, on an H100
   Load load;    // the most that its spare registers and shared memory can bear
+  bool softcap = false;  // it has that rate only with a softcap, whose tanh is one more thing to hide
 };
 
 constexpr std::array kTileShapes{
     TileShape{.v_dims = {0, 41}, .groups = 4, .keys = 80, .overlap = 6, .rate = 1.05, .load = Load::kPlain},
     TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 128, .overlap = 5, .rate = 1, .load = Load::kPlain},
-    TileShape{.v_dims = {41, 73}, .groups = 4, .keys = 64, .overlap = 6, .rate = 1.02, .load = Load::kPlain},
-    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 96, .overlap = 4, .rate = 0.92, .load = Load::kMask},
+    TileShape{.v_dims = {65, 73}, .groups = 4, .keys = 64, .overlap = 6, .rate = 1.02, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 65}, .groups = 4, .keys = 64, .overlap = 6, .rate = 1.02, .load = Load::kMask},
+    TileShape{.v_dims = {0, 65}, .groups = 3, .keys = 96, .overlap = 4, .rate = 0.92, .load = Load::kSlopes},
     TileShape{.v_dims = {73, 97}, .groups = 3, .keys = 96, .overlap = 4, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {97, 129},
+              .groups = 3,
+              .keys = 64,
+              .overlap = 7,
+              .rate = 0.92,
+              .load = Load::kPlain,
+              .softcap = true},
     TileShape{.v_dims = {0, 129}, .groups = 2, .keys = 128, .overlap = 4, .rate = 0.86, .load = Load::kRules},
     TileShape{.v_dims = {65, 193}, .groups = 2, .keys = 96, .overlap = 4, .rate = 0.78, .load = Load::kRules},
     TileShape{.v_dims = {193, 257}, .groups = 2, .keys = 64, .overlap = 4, .rate = 0.75, .load = Load::kRules},
@@ -90,7 +100,8 @@ template <class Visit>
 void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit visit) {
   for (const TileShape& shape : tile_shapes(problem)) {
     const HopperVariant variant = variant_for(shape, problem, gpu);
-    const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(problem.features);
+    const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(problem.features) &&
+                       (!shape.softcap || problem.features.softcap);
     if (suits && variant.shared_bytes() <= gpu.shared_bytes) visit(shape, variant);
   }
 }
@@ -230,7 +241,8 @@ void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& r
       .state = runtime.state};
   const Launch launch{.grid = {static_cast<u32>(plan.ctas), 1, 1},
                       .threads = plan.variant.threads(),
-                      .shared_bytes = plan.variant.shared_bytes()};
+                      .shared_bytes = plan.variant.shared_bytes(),
+                      .early = true};
   for (; params.first_channel < problem.v_dim; params.first_channel += plan.variant.v_dim) {
     gpu.launch(kernel, launch, &params, runtime.stream);
   }

@@ -5,12 +5,13 @@
 // reference: no further maximum, and no rescale until its weights outgrow their type. A warp that then finds an
 // overflow of float32 has the piece posted again, and follows the maximum.
 //
-// One warp, the dispatcher, posts pieces of work and loads their Q. Another, the loader, streams K and V through rings
-// of stages. Warpgroups of consumers own 64 rows each.
+// One warp, the dispatcher, posts pieces of work and loads their Q. Two loaders stream K and V through rings of
+// stages. Warpgroups of consumers own 64 rows each.
 #pragma once
 
 #include "cuda/kernels/hopper/consumer.cuh"
-#include "cuda/kernels/hopper/producers.cuh"
+#include "cuda/kernels/hopper/dispatcher.cuh"
+#include "cuda/kernels/hopper/loader.cuh"
 
 namespace foveal::cuda::hopper {
 
@@ -22,6 +23,21 @@ constexpr int kLaunchRegisters = 65536 / kVariant.threads() / 8 * 8;
 constexpr int kConsumerRegisters =
     (kLaunchRegisters * (kVariant.groups + 1) - kProducerRegisters) / kVariant.groups / 8 * 8;
 
+FOVEAL_INLINE void blank_rows_without_queries(const HopperParams& params, Crew crew) {
+  const rules::Problem& p = params.problem;
+  FOVEAL_NO_UNROLL
+  for (int pair = ptx::cta(); pair < p.batch * p.heads; pair += ptx::ctas()) {
+    const rules::Sequence s = rules::sequence_of(kFeatures, p, quotient(pair, p.heads));
+    const int head = pair - s.index * p.heads;
+    if (params.q_lens.contains(s.q_len))
+      blank_padding<output_type(kFeatures)>(p, s, {head, head + 1}, params.state, crew);
+  }
+  if (params.q_lens.contains(0)) {
+    blank_unowned_rows<output_type(kFeatures)>(p,
+                                               {ptx::cta() * crew.threads + crew.thread, ptx::ctas() * crew.threads});
+  }
+}
+
 FOVEAL_INLINE void produce(const HopperParams& params, int warp) {
   if (warp == 0) {
     if constexpr (kVariant.queued()) {
@@ -29,10 +45,13 @@ FOVEAL_INLINE void produce(const HopperParams& params, int warp) {
     } else {
       dispatch<DealtSchedule>(params);
     }
+    ptx::admit_next_kernel();
   } else if (warp == 1) {
-    Loader(params).run();
+    Loader<rules::Half::kKey>(params).run();
+  } else if (warp == 2) {
+    Loader<rules::Half::kValue>(params).run();
   } else if (kFeatures.ragged) {
-    blank_rows_without_queries(params, {ptx::thread() - 64, 64});
+    blank_rows_without_queries(params, {ptx::lane(), 32});
   }
 }
 
@@ -62,6 +81,7 @@ FOVEAL_KERNEL(foveal_hopper, HopperParams, kVariant.threads(), 1) {
   }
   if (kVariant.quantized()) fill_constant_operands();
   ptx::sync_cta();
+  ptx::await_earlier_kernels();
 
   const int warp = ptx::uniform(ptx::thread() / 32);
   if (warp < 4) {

@@ -29,7 +29,7 @@ struct HopperVariant {
   constexpr bool masked() const { return has_masks(features); }
   // The host cannot tell how long each item takes, or they do not pair up, so CTAs draw them from a queue.
   constexpr bool queued() const { return features.ragged || features.chunked || masked(); }
-  // A tile of keys is copied in several boxes, one for each lane.
+  // A tile of keys is copied in several boxes.
   constexpr bool boxed() const { return (features.paged || features.invariant) && !quantized(); }
   // A sequence may end where its tensor does not, so a box may have to be cut short.
   constexpr bool cuts() const { return features.ragged || features.staged; }
@@ -61,7 +61,7 @@ struct HopperVariant {
   constexpr int v_bytes() const { return (quantized() ? v_dim + 8 : v_panels() * keys) * kPanelRowBytes; }
 
   constexpr int shared_bytes() const {
-    const int tiles = q_slots * groups * q_bytes() + stages * (k_bytes() + v_bytes()) + (quantized() ? 2048 : 0);
+    const int tiles = q_slots * groups * q_bytes() + stages * (k_bytes() + v_bytes()) + (quantized() ? 5120 : 0);
     const int per_row = out_panels * kPanelRowBytes + staged_mask_pitch(features.mask, keys);
     return tiles + rows() * per_row + 1024;  // the rest: pieces and barriers
   }

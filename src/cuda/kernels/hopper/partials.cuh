@@ -14,6 +14,8 @@ struct Rows {
 
   // Whether hoping was good enough: nothing has overflowed, or will in a merge.
   FOVEAL_INLINE bool in_range() const {
+    // Following the maximum gives sums this large too, so it would save no value from overflowing.
+    if (!ptx::any(!(softmax.sum[0] + softmax.sum[1] < 0x1p16F))) return true;
     float size[4] = {};
     FOVEAL_UNROLL
     for (int i = 0; i < kVariant.v_dim / 2; ++i) size[i % 4] += ptx::abs(values[i]);

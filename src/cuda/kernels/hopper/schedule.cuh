@@ -17,7 +17,7 @@ FOVEAL_INLINE Piece whole_item(const HopperParams& params, const rules::Sequence
           .first_row = first_row,
           .first_cta = 0,
           .last_cta = 0,
-          .fault = 0};
+          .lacks_page = {}};
 }
 
 // Follows the host's Deal. A CTA walks its run backwards, so the end of a split item is usually the last part done.
@@ -102,11 +102,12 @@ class QueuedSchedule {
   FOVEAL_INLINE u32* tickets() const { return &params_.state->counters[0]; }
   FOVEAL_INLINE u32* departures() const { return &params_.state->counters[1]; }
 
-  // A CTA takes its first two at once, so these are dealt: the longer the first, the shorter the second.
+  // The first are dealt. Of two that a CTA takes at once, the longer the first, the shorter the second.
   FOVEAL_INLINE int draw() {
-    if (++drawn_ <= 2) return drawn_ == 1 ? ptx::cta() : 2 * ptx::ctas() - 1 - ptx::cta();
+    constexpr int kDealt = kDrawsLate ? 1 : 2;
+    if (++drawn_ <= kDealt) return drawn_ == 1 ? ptx::cta() : 2 * ptx::ctas() - 1 - ptx::cta();
     const u32 ticket = ptx::lane() == 0 ? ptx::atomic_add(tickets(), 1) : 0;
-    return 2 * ptx::ctas() + ptx::uniform(static_cast<int>(ticket));
+    return kDealt * ptx::ctas() + ptx::uniform(static_cast<int>(ticket));
   }
 
   FOVEAL_INLINE void leave() {

@@ -16,6 +16,10 @@ constexpr int kQueryPanelBytes = kGroupRows * kPanelRowBytes, kKeyPanelBytes = k
 // Pieces that are posted and not yet done. Work that waits in one CTA is lost to the others, so a queue gets few.
 constexpr int kPieces = kVariant.queued() ? 2 : 3;
 
+// For the same reason, a CTA draws only when its last piece has this many tiles left to load. Masks hide how many.
+constexpr bool kDrawsLate = kVariant.queued() && !kVariant.masked();
+constexpr int kLastTiles = 3;
+
 static_assert(kVariant.dim % 16 == 0 && kKeys % 16 == 0 && kVariant.groups >= 2 && kVariant.groups <= 4);
 static_assert(kVariant.stages >= 2 && kVariant.overlap >= 0 && kVariant.overlap <= 8);
 
@@ -34,10 +38,10 @@ struct Piece {
   rules::Sequence sequence;
   int head, first_row;
   int first_cta, last_cta;  // that hold a part of the item
-  int fault;                // found by the loader
+  bool lacks_page[2];       // of K, and of V, as their loaders find
 };
 
-// With masks, the loader says which tile of keys is in a stage, and which will follow.
+// With masks, K's loader says which tile of keys is in a stage, and which will follow.
 struct Note {
   KeyTile tile, next;  // counted from the piece's first
 };
@@ -52,12 +56,14 @@ struct Shared {
   char k[kVariant.stages][kVariant.k_bytes()];
   char v[kVariant.stages][kVariant.v_bytes()];
   char out[max(kVariant.out_panels * kRows * kPanelRowBytes, kVariant.quantized() ? 1024 : 16)];
-  char all_255[kVariant.quantized() ? 8 * kPanelRowBytes : 16];
+  // Products read only the first eight rows, but compute-sanitizer expects a whole operand behind them.
+  char all_255[kVariant.quantized() ? 32 * kKeys : 16];
   StagedMask<kFeatures.mask, kKeys> mask[kWarps];
 
   Handover k_stages[kVariant.stages], v_stages[kVariant.stages];
   ptx::Barrier q_empty[kVariant.q_slots];
   ptx::Barrier posted[kPieces], ready[kPieces], done[kPieces];  // a piece is ready when its Q has landed
+  ptx::Barrier closing[kPieces];                                // with kDrawsLate
   Note notes[kVariant.stages];
   Piece pieces[kPieces];
   Duty duties[kPieces][kWarps];
@@ -96,7 +102,8 @@ FOVEAL_INLINE void init_barriers() {
   for (int slot = 0; slot < kPieces; ++slot) {
     ptx::init_barrier(shared().posted[slot], 1);
     ptx::init_barrier(shared().ready[slot], 1);
-    ptx::init_barrier(shared().done[slot], kWarps + 1);  // and the loader
+    if (kDrawsLate) ptx::init_barrier(shared().closing[slot], 1);
+    ptx::init_barrier(shared().done[slot], kWarps + 2);  // and the loaders
   }
   ptx::publish_barriers();
 }

@@ -12,16 +12,20 @@
 namespace foveal::cuda::hopper {
 
 using Scores = float[kKeys / 2];
+using WarpMask = StagedMask<kFeatures.mask, kKeys>;
 
 // The piece in hand, and its current tile.
 struct Task {
   int slot, q_slot;
   Stage stage;
+  int lowest_key;           // where the piece starts
   int first_key, last_key;  // where the current tile starts, and where the last one does
   Range clear;              // the keys that all the warp's rows see
   bool careful;
   Note note;
+  WholeTiles whole_mask;
 
+  FOVEAL_INLINE int key_of(KeyTile tile) const { return lowest_key + tile.index * kKeys; }
   FOVEAL_INLINE bool at_last_tile() const { return first_key == last_key; }
   FOVEAL_INLINE bool at_edge() const {
     return (first_key + kKeys > clear.end) | ((kFeatures.left_bound || kFeatures.ragged) && first_key < clear.begin);
@@ -52,10 +56,12 @@ class Warp {
     task.slot = slot.index;
     task.q_slot = q_slots_.next().index;
     const int lowest_key = ptx::uniform(piece.tiles.first_key), highest_key = lowest_key + (tiles - 1) * kKeys;
+    task.lowest_key = lowest_key;
     task.first_key = kVariant.backwards() ? highest_key : lowest_key;
     task.last_key = kVariant.backwards() ? lowest_key : highest_key;
     task.clear = {ptx::uniform(clear.begin), ptx::uniform(clear.end)};
     task.careful = kVariant.hopeful() && ptx::uniform(shared().duties[slot.index][warp_]) == kCare;
+    if (kHasDenseMask) task.whole_mask = WholeTiles::of(p_, mask_rows_of(piece), params_.summary.aligned);
     task.stage = wait_for_keys();
     read_note(task);
     return tiles;
@@ -69,13 +75,13 @@ class Warp {
     return left;
   }
 
-  // With masks, the loader says which tile has come. Call it while the tile's products q . k are under way.
+  // With masks, K's loader says which tile has come. Call it while the tile's products q . k are under way.
   FOVEAL_INLINE static void read_note(Task& task) {
     if (!kVariant.masked()) return;
     const Note& note = shared().notes[task.stage.index];
     task.note = {{ptx::uniform(note.tile.index), ptx::any(note.tile.mixed)},
                  {ptx::uniform(note.next.index), ptx::any(note.next.mixed)}};
-    task.first_key = first_key_of(task, task.note.tile);
+    task.first_key = task.key_of(task.note.tile);
     task.last_key = task.note.next.index < 0 ? task.first_key : -1;
   }
 
@@ -118,10 +124,13 @@ class Warp {
 
   FOVEAL_INLINE void request_mask(const Task& task, KeyTile tile) const {
     if (!kHasDenseMask || !tile.mixed) return;
-    const Piece& piece = shared().pieces[task.slot];
-    const MaskRows rows =
-        MaskRows::of(kFeatures, piece.sequence, piece.head, first_row_in(piece), piece.tiles.band.keys.end);
-    shared().mask[warp_].request(p_, rows, first_key_of(task, tile), params_.summary.aligned);
+    WarpMask& mask = shared().mask[warp_];
+    const int first_key = task.key_of(tile);
+    if (task.whole_mask.include({first_key, first_key + kKeys})) {
+      mask.request(p_, task.whole_mask, first_key);
+    } else {
+      mask.request(p_, mask_rows_of(shared().pieces[task.slot]), first_key, params_.summary.aligned);
+    }
     ptx::commit_copies();
   }
 
@@ -154,7 +163,7 @@ class Warp {
           .first_token = (kFeatures.ragged ? ptx::uniform(piece.sequence.q_start) : 0) + first_row,
           .rows = {-first_row, (kFeatures.ragged ? ptx::uniform(piece.sequence.q_len) : p_.q_rows) - first_row},
           .channels = {first_channel, min(first_channel + kVariant.v_dim, p_.v_dim)},
-          .faulty = kFeatures.paged && piece.fault != 0};
+          .faulty = kFeatures.paged && (piece.lacks_page[0] | piece.lacks_page[1])};
       rows.softmax.total_up();
       if constexpr (kVariant.quantized()) {
         scale_columns(rows.values,
@@ -182,11 +191,11 @@ class Warp {
     return {kFeatures, p_, piece.sequence, piece.head, first_row_in(piece) + row};
   }
 
-  FOVEAL_INLINE static int first_key_of(const Task& task, KeyTile tile) {
-    return ptx::uniform(shared().pieces[task.slot].tiles.first_key) + tile.index * kKeys;
+  FOVEAL_INLINE MaskRows mask_rows_of(const Piece& piece) const {
+    return MaskRows::of(kFeatures, piece.sequence, piece.head, first_row_in(piece), piece.tiles.band.keys.end);
   }
 
-  FOVEAL_INLINE void apply_mask(Scores& scores, const StagedMask<kFeatures.mask, kKeys>& mask) const {
+  FOVEAL_INLINE void apply_mask(Scores& scores, const WarpMask& mask) const {
     ptx::wait_copies<0>();
     ptx::sync_warp();
     mask.apply<kType>(scores, kFeatures, p_);

@@ -20,12 +20,42 @@ struct MaskRows {
   }
 };
 
+// Those tiles of some MaskRows that are aligned and have no edge. All 32 lanes call `of`.
+struct WholeTiles {
+  const char* start;
+  int end_key;
+
+  FOVEAL_INLINE static WholeTiles of(const rules::Problem& p, const MaskRows& rows, bool aligned) {
+    const bool whole = aligned && rows.skipped == 0 && rows.first_row + kWarpRows <= rows.q_len;
+    const u64 start = u64(rules::mask_entry(p, rows.sequence, rows.head, whole ? rows.first_row : 0, 0));
+    const u32 low = ptx::uniform(int(start)), high = ptx::uniform(int(start >> 32));
+    return {reinterpret_cast<const char*>(u64(high) << 32 | low), ptx::uniform(whole ? rows.end_key : 0)};
+  }
+  FOVEAL_INLINE bool include(Range keys) const { return keys.begin % 16 == 0 && keys.end <= end_key; }
+};
+
 // A tile of the mask, in shared memory that one warp owns.
 template <Element kMask, int kKeys>
 struct alignas(16) StagedMask {
   static constexpr int kEntryBytes = rules::bytes_of(kMask), kPitch = staged_mask_pitch(kMask, kKeys);
 
   char bytes[kWarpRows][kPitch];
+
+  // As `request`, for one of the WholeTiles, in a fifth of the instructions.
+  FOVEAL_INLINE void request(const rules::Problem& p, const WholeTiles& tiles, int first_key) {
+    constexpr int kRowBytes = kKeys * kEntryBytes, kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2;
+    ptx::sync_warp();
+    const int own_row = ptx::lane() / kLanes, own_byte = ptx::lane() % kLanes * 16;
+    const u32 to = ptx::shared_address(bytes[own_row] + own_byte);
+    const char* from = tiles.start + (first_key * kEntryBytes + own_byte) + own_row * p.mask.token;
+    FOVEAL_UNROLL
+    for (int row = 0; row < kWarpRows; row += 32 / kLanes) {
+      FOVEAL_UNROLL
+      for (int byte = 0; byte < kRowBytes; byte += 16 * kLanes) {
+        ptx::copy_async(to + row * kPitch + byte, from + row * p.mask.token + byte, 16);
+      }
+    }
+  }
 
   // Starts the copy. Before `apply` the caller commits it, waits for it, and syncs the warp.
   FOVEAL_INLINE void request(const rules::Problem& p, const MaskRows& rows, int first_key, bool aligned) {
@@ -120,6 +150,7 @@ struct alignas(16) StagedMask {
 
 template <int kKeys>
 struct StagedMask<Element::kNone, kKeys> {
+  FOVEAL_INLINE void request(const rules::Problem&, const WholeTiles&, int) {}
   FOVEAL_INLINE void request(const rules::Problem&, const MaskRows&, int, bool) {}
   template <Element kType>
   FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], const rules::Features& f, const rules::Problem& p) const {

@@ -35,12 +35,16 @@ struct Softmax {
     float best[4] = {scores[0], scores[1], scores[2], scores[3]};
     FOVEAL_UNROLL
     for (int i = 4; i < kCount; ++i) best[i % 4] = ptx::fmax(best[i % 4], scores[i]);
-    const float top[2] = {max_over_row(ptx::fmax(best[0], best[1])), max_over_row(ptx::fmax(best[2], best[3]))};
-    const bool passed[2] = {(top[0] - reference[0]) * octaves > kLag, (top[1] - reference[1]) * octaves > kLag};
+    const float own_top[2] = {ptx::fmax(best[0], best[1]), ptx::fmax(best[2], best[3])};
+    const auto passes = [&](float score, int row) { return (score - reference[row]) * octaves > kLag; };
 
     Rescale rescale;
-    if (ptx::any(passed[0] || passed[1])) {
-      rescale = move_to({passed[0] ? top[0] : reference[0], passed[1] ? top[1] : reference[1]}, octaves);
+    if (ptx::any(passes(own_top[0], 0) || passes(own_top[1], 1))) {
+      const auto higher = [&](int row) {
+        const float top = max_over_row(own_top[row]);
+        return passes(top, row) ? top : reference[row];
+      };
+      rescale = move_to({higher(0), higher(1)}, octaves);
       far = ptx::any(ptx::fmax(ptx::abs(reference[0]), ptx::abs(reference[1])) * octaves > kFar);
     }
     if (far) {

@@ -129,12 +129,15 @@ struct alignas(16) StagedMask {
     FOVEAL_NO_UNROLL
     for (int first = 0; first < kKeys; first += 32) {
       const int column = min(first + ptx::lane(), kKeys - 1), key = min(first_key + column, rows.end_key - 1);
-      const i64 offset = (key < rows.sink_end ? key : key + rows.skipped) * p.mask.channel;
+      const char* from = row_start(p, rows, 0) + (key < rows.sink_end ? key : key + rows.skipped) * p.mask.channel;
       FOVEAL_NO_UNROLL
       for (int half = 0; half < kWarpRows; half += 8) {
         Entry entries[8];
         FOVEAL_UNROLL
-        for (int i = 0; i < 8; ++i) entries[i] = *reinterpret_cast<const Entry*>(row_start(p, rows, half + i) + offset);
+        for (int i = 0; i < 8; ++i) {
+          entries[i] = *reinterpret_cast<const Entry*>(from);
+          if (rows.first_row + half + i + 1 < rows.q_len) from += p.mask.token;
+        }
         FOVEAL_UNROLL
         for (int i = 0; i < 8; ++i) reinterpret_cast<Entry*>(bytes[half + i])[column] = entries[i];
       }

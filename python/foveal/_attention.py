@@ -41,6 +41,8 @@ def _cached_attention(q: Array, k: Array | None, v: Array | None, cache: KVCache
 def attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
     """Either call, for an adapter that has its keywords in a dict already. It may change the dict."""
     framework = framework_of(q, "q")
+    if _PLAIN_KEYWORDS.issuperset(given):
+        return framework.attend(q, k, v, flatten(given, cache, q, framework), False, None, None)[0]
     return_lse, out, lse = _take_results(given)
     results = framework.attend(q, k, v, flatten(given, cache, q, framework), return_lse, out, lse)
     return results if return_lse else results[0]
@@ -52,7 +54,7 @@ def _take_results(given: dict[str, Any]) -> tuple[bool, Array | None, Array | No
         if name not in _KEYWORDS:
             raise TypeError(f"{name} is not an option; the keywords are {', '.join(_KEYWORDS)}")
     return_lse = given.pop("return_lse", False)
-    out, lse = _targets(given.pop("out"), return_lse) if "out" in given else (None, None)
+    out, lse = _targets(given.pop("out", None), return_lse)
     return return_lse, out, lse
 
 
@@ -140,6 +142,7 @@ def attention(
 
 
 _KEYWORDS = dict.fromkeys(inspect.getfullargspec(inspect.unwrap(attention)).kwonlyargs)
+_PLAIN_KEYWORDS = frozenset(_KEYWORDS) - {"return_lse", "out"}
 
 
 @_runs(_cached_attention)

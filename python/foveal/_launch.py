@@ -86,7 +86,10 @@ def attend(
     lse: Tensor | None,
     keep_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    out, lse = _results.allocate(q, v, options, return_lse, out, lse)
+    if out is None and not return_lse and _results.is_like_q(q, v, options):
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)  # the usual call is spared spelling a shape
+    else:
+        out, lse = _results.allocate(q, v, options, return_lse, out, lse)
     backend = _backend.chosen.get()
     device = _device_index(q)
     if (checker := _backend.checker.get()) and backend != _backend.REFERENCE:

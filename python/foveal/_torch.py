@@ -9,6 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.nn import Parameter
 
 from foveal import _launch, _ops, _results
@@ -67,10 +73,10 @@ def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dic
 def is_observed(operands: Sequence[Any]) -> bool:
     if (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     ):
         return True
     records_gradients = torch.is_grad_enabled()

@@ -141,6 +141,8 @@ def flash_attn_with_kvcache(
             raise ValueError("k is None, but rotary_cos and rotary_sin turn new tokens; pass k and v, or neither table")
         options["rope"] = _rope(rotary_cos, rotary_sin, rotary_interleaved, capacity + tokens)
         options["position_offsets"] = cache_leftpad  # flash_attn turns a token by its slot
+    if q_descale is k_descale is v_descale is rotary_cos is None and not return_softmax_lse and q.dtype is not FP8:
+        return attend(q, k, v, cache, options)  # nothing is left to translate
     out, lse = _attend_to_cache(q, k, v, cache, (q_descale, k_descale, v_descale), options)
     return out if lse is None else (out, lse)
 

@@ -135,6 +135,18 @@ def test_a_float_key_mask_is_added(world):
     assert_accurate(shared_out(world, "ring", (2, 2), q, k, v, key_mask=bias), q, k, v, mask=bias[:, None, None])
 
 
+def attend_in_a_slice(videos):
+    mesh = mesh_of((3, 3), ("tokens", "videos"))
+    place, video = mesh.get_coordinate()
+    return distributed.ring(*(x[video, None].chunk(3, 1)[place] for x in videos), mesh=mesh["tokens"], causal=True)
+
+
+def test_slices_of_a_mesh_each_take_their_own_sequence(world):
+    q, k, v = operands(HOST, 30, 30, batch=3)
+    outs = world.run(attend_in_a_slice, (q, k, v))
+    assert_accurate(torch.cat([torch.cat(outs[video::3], 1) for video in range(3)]), q, k, v, causal=True)
+
+
 def events_in_a_ring():
     events = []
 
@@ -236,7 +248,8 @@ def use_in_a_model():
         def layer(k):
             return 2 * distributed.ulysses(q + 1, k, v, mesh=mesh)
 
-        assert_same_bits(torch.compile(layer, backend="eager")(k), layer(k))
+        compiled = torch.compile(layer, backend="eager") if dist.get_rank() == 0 else layer  # it takes seconds
+        assert_same_bits(compiled(k), layer(k))
         with pytest.raises(RuntimeError, match="computes no gradients"):
             layer(k.requires_grad_()).sum().backward()
 

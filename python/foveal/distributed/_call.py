@@ -52,7 +52,7 @@ def run(
     elif kv_splits is not None:
         raise ValueError("kv_splits is given without q_splits; pass both, or neither")
     else:
-        alike = {"causal": causal, "key_mask": key_mask is not None, "return_lse": return_lse, **options}
+        alike = {"causal": causal, "key_mask": getattr(key_mask, "dtype", None), "return_lse": return_lse, **options}
         q_splits, kv_splits = _ask_for_splits(axes, q, v, alike)
 
     call = Call(

@@ -15,7 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Version kOldestNvrtc{12, 4};  // the first with mma.sync for E4M3
+// Up to 12.3 there is no mma.sync for E4M3. On sm_90, 12.4 and the first 12.5 compile it to code that loses its sums.
+constexpr Version kOldestNvrtc{12, 6};
 constexpr const char* kAdvice =
     "Run `pip install --upgrade nvidia-cuda-nvrtc` (for a CUDA 12 driver, nvidia-cuda-nvrtc-cu12), or set FOVEAL_NVRTC "
     "to the path of a libnvrtc.so.12 or .13.";

@@ -109,7 +109,7 @@ def test_ranks_get_the_kernels_of_their_share_of_the_heads():
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """It holds a config.json, and the kernel cache."""
-    llama(heads=16, kv_heads=8, dim=48, longest=4096).save_pretrained(tmp_path)
+    llama(heads=24, kv_heads=24, dim=48, longest=4096).save_pretrained(tmp_path)
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
     return tmp_path
 
@@ -157,8 +157,8 @@ def test_100_000_calls_compile_nothing_and_leak_nothing(backend, folder):
     entries = set((folder / "kernels").iterdir())
 
     rope = foveal.Rope.from_config(transformers.AutoConfig.from_pretrained(folder), device="cuda")
-    qkv = foveal.split_qkv(torch.randn(32 * 512, 32 * 48, dtype=torch.bfloat16, device="cuda"), 16, 8)
-    pages = torch.zeros(2, 32 * 256, 16, 8, 48, dtype=torch.bfloat16, device="cuda")
+    qkv = foveal.split_qkv(torch.randn(32 * 512, 72 * 48, dtype=torch.bfloat16, device="cuda"), 24, 24)
+    pages = torch.zeros(2, 32 * 256, 16, 24, 48, dtype=torch.bfloat16, device="cuda")
     table = torch.arange(32 * 256, dtype=torch.int32, device="cuda").view(32, 256)
     lengths = torch.randint(0, 500, (32,), dtype=torch.int32, device="cuda")
     caches = [foveal.KVCache(*pages, lengths[:batch], page_table=table[:batch]) for batch in range(1, 33)]

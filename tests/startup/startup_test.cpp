@@ -131,9 +131,9 @@ TEST_F(Startup, OldNvrtc) {
   add_driver().version = 12000;
   StubNvrtc& nvrtc = add_nvrtc();
   nvrtc.major = 12;
-  nvrtc.minor = 3;
-  EXPECT_TRUE(first_call_says({"NVRTC 12.3", "needs 12.4", kInstallNvrtc}));
-  nvrtc.minor = 4;
+  nvrtc.minor = 5;
+  EXPECT_TRUE(first_call_says({"NVRTC 12.5", "needs 12.6", kInstallNvrtc}));
+  nvrtc.minor = 6;
   EXPECT_NO_THROW(call_gpu());
 }
 

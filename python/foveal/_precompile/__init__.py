@@ -1,9 +1,10 @@
 """foveal precompile: fills the kernel cache with all that serving a model can need."""
 
 import argparse
+import multiprocessing
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -59,13 +60,23 @@ def run(args: argparse.Namespace) -> int:
     config = transformers.AutoConfig.from_pretrained(args.model)
     jobs = {(*kernel, gpu.arch) for gpu in gpus for kernel in kernels_for(config, args, gpu)}
     print(f"{len(jobs)} kernels for", " and ".join(f"sm_{gpu.arch} with {gpu.sms} SMs" for gpu in gpus), flush=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        try:
-            compiled = sum(pool.map(lambda job: _core.precompile(*job), jobs))
-        except RuntimeError as error:  # no NVRTC, or no room
-            raise OSError(error) from error
+    compiled = _compile_all(jobs)
     print(f"{compiled} compiled in {time.perf_counter() - start:.0f} s; all are in {_core.describe_kernel_cache()}")
     return 0
+
+
+def _compile_all(jobs: set[tuple[str, str, int]]) -> int:
+    """In processes, since NVRTC's threads take turns at part of each compile. They need no GPU, so a fork is safe."""
+    workers = min(len(jobs), len(os.sched_getaffinity(0)))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        return sum(pool.map(_compile, jobs))
+
+
+def _compile(job: tuple[str, str, int]) -> bool:
+    try:
+        return _core.precompile(*job)
+    except RuntimeError as error:  # no NVRTC, or no room
+        raise OSError(str(error)) from error
 
 
 def kernels_for(config: Any, args: argparse.Namespace, gpu: Gpu) -> set[Kernel]:

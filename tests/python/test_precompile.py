@@ -137,6 +137,7 @@ def test_the_command_compiles_what_the_cache_lacks(folder, monkeypatch, capsys):
         ("gpt2", "--for fuse", "use --for backend"),
         ("gpt2", "--for linear", "--keywords"),
         ("bloom", "--for backend", "call no attention backend"),
+        ("vit", "--for backend", "gives no text model"),
         ("t5", "--for backend", "has an encoder and a decoder"),
     ],
 )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from foveal import _core
+from foveal import _core, _hub
 from foveal._arguments import check_positive
 from foveal._precompile.layers import Layer, layers_of
 from foveal._precompile.serving import Serving
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     _check_options(args)
     gpus = _gpus(args.arch, args.sms)
-    config = transformers.AutoConfig.from_pretrained(args.model)
+    config = _hub.load(transformers.AutoConfig, args.model)
     jobs = {(*kernel, gpu.arch) for gpu in gpus for kernel in kernels_for(config, args, gpu)}
     print(f"{len(jobs)} kernels for", " and ".join(f"sm_{gpu.arch} with {gpu.sms} SMs" for gpu in gpus), flush=True)
     compiled = _compile_all(jobs)

@@ -51,11 +51,13 @@ def layers_of(config: Any) -> set[Layer]:
         return q.new_empty(batch, tokens, heads, v_dim), None
 
     transformers.AttentionInterface.register(_PROBE, note)
-    with torch.device("meta"), torch.no_grad():
-        model = transformers.AutoModel.from_config(config, attn_implementation=_PROBE, dtype=torch.bfloat16)
-        if model.main_input_name != "input_ids":
-            raise ValueError(f"{config.model_type} takes {model.main_input_name}; only text models are covered")
-        model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.int64))
+    try:
+        with torch.device("meta"), torch.no_grad():
+            model = transformers.AutoModel.from_config(config, attn_implementation=_PROBE, dtype=torch.bfloat16)
+            model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.int64))
+    except Exception as error:  # a model of images, or a config that does not add up, can raise anything
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"this {config.model_type} config gives no text model that runs: {reason}") from error
     if not layers:
         raise ValueError(f"{config.model_type} models call no attention backend, so their heads are unknown")
     return layers

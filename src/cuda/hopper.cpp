@@ -184,7 +184,9 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
   HopperPlan plan{};
   double lowest_cost = std::numeric_limits<double>::infinity();
   for_each_candidate(problem, target.gpu, [&](const TileShape& shape, const HopperVariant& variant) {
-    const DealPlan dealt = plan_deal(variant, problem, min(target.gpu.sms, State::kCounters / (4 * variant.groups)));
+    const int most_ctas = min(target.gpu.sms, State::kCounters / (4 * variant.groups));
+    const bool without_decode = q_lens.contains(0);
+    const DealPlan dealt = plan_deal(variant, problem, most_ctas, variant.splits() && without_decode);
     // A piece's start and end cost about as much as 128 more keys.
     const double keys = static_cast<double>(dealt.steps) * (variant.keys + 128.0 / dealt.deal.job_steps);
     const double cost = (problem.features.invariant ? 1 : keys * variant.rows()) / shape.rate;
@@ -192,7 +194,7 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
       lowest_cost = cost;
       plan.variant = variant;
       plan.deal = dealt.deal;
-      plan.ctas = variant.queued() ? min(dealt.deal.items, target.gpu.sms) : dealt.ctas;
+      plan.ctas = variant.queued() ? min(dealt.deal.items * dealt.deal.item_ctas, target.gpu.sms) : dealt.ctas;
     }
   });
 
@@ -203,7 +205,7 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
   plan.cached_keys = static_cast<int>(target.gpu.l2_bytes / 2 / (i64{2} * (problem.dim + problem.v_dim)));
   plan.summary = plan_mask_summary(problem, variant.rows(), variant.keys);
   const std::size_t partial_bytes = std::size_t{16} * variant.partial_words() * variant.consumers();
-  plan.workspace_bytes = plan.summary.workspace_bytes + (plan.deal.split_jobs ? partial_bytes * 2 * plan.ctas : 0);
+  plan.workspace_bytes = plan.summary.workspace_bytes + (plan.deal.splits() ? partial_bytes * 2 * plan.ctas : 0);
   return plan;
 }
 
@@ -250,11 +252,10 @@ void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& r
 
 std::string describe(const HopperPlan& plan) {
   const HopperVariant& variant = plan.variant;
-  const char* schedule = variant.queued()       ? "drawn from a queue"
-                         : plan.deal.split_jobs ? "dealt out and split along the keys"
-                                                : "dealt out whole";
+  const char* schedule = variant.queued() ? "drawn from a queue" : "dealt out";
+  const char* parts = plan.deal.splits() ? " and split along the keys" : " whole";
   return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", schedule,
-                    ", on ", plan.ctas, " CTAs; ", arithmetic_of(variant),
+                    parts, ", on ", plan.ctas, " CTAs; ", arithmetic_of(variant),
                     has_summary(variant.features) ? "; after a scan of the mask" : "");
 }
 

@@ -3,8 +3,7 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kSplitKeys = 512;  // that a cut must save, to pay for its partial result
-constexpr int kMostParts = 8;    // of a job, since one warp merges them all
+constexpr int kMostParts = 8;  // of a job, since one warp merges them all
 
 int steps_of(const HopperVariant& variant, const rules::Problem& problem, int q_tile) {
   const rules::Sequence longest{.index = 0,
@@ -32,11 +31,17 @@ DealPlan split(Deal deal, int most_ctas, int cost) {
   return {deal, ctas, waves * deal.job_steps + deal.run_steps + cost};
 }
 
+DealPlan share_items(Deal deal, int most_ctas, int cost) {
+  deal.item_ctas = clamp(min(most_ctas / max(deal.items, 1), deal.job_steps / cost), 1, kMostParts);
+  if (deal.item_ctas == 1) return whole(deal, most_ctas);
+  return {deal, deal.items * deal.item_ctas, ceil_div(deal.job_steps, deal.item_ctas) + cost};
+}
+
 DealPlan shorter(const DealPlan& a, const DealPlan& b) { return b.steps < a.steps ? b : a; }
 
 }  // namespace
 
-DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas) {
+DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split) {
   const int q_tiles = max(ceil_div(problem.max_q_len, variant.rows()), 1);
   const i64 all_tiles = problem.q_offsets
                             ? min<i64>(i64{problem.batch} * q_tiles, problem.batch + problem.q_rows / variant.rows())
@@ -50,11 +55,11 @@ DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, 
     longest_pair = max(longest_pair, first + last);
   }
 
-  const int cut_steps = ceil_div(kSplitKeys, variant.keys);
+  const int cut_steps = ceil_div(Deal::kSplitKeys, variant.keys);
   const auto best_of = [&](int jobs, int job_steps) {
     const Deal deal{q_tiles, items, jobs, job_steps, 0, 1};
-    const bool splits = !variant.queued() && !variant.features.invariant;
-    return splits ? shorter(whole(deal, most_ctas), split(deal, most_ctas, cut_steps)) : whole(deal, most_ctas);
+    if (!may_split || (variant.queued() && jobs < items)) return whole(deal, most_ctas);
+    return shorter(whole(deal, most_ctas), (variant.queued() ? share_items : split)(deal, most_ctas, cut_steps));
   };
   const DealPlan alone = best_of(items, longest);
   return items > 1 ? shorter(alone, best_of(ceil_div(items, 2), longest_pair)) : alone;

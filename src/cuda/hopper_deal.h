@@ -12,7 +12,7 @@ struct DealPlan {
 };
 
 // The shortest of up to four deals: items alone or in pairs, and jobs whole or split. A ragged problem is taken at its
-// upper bounds.
-DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas);
+// upper bounds. Splitting takes the state's counters.
+DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split);
 
 }  // namespace foveal::cuda

@@ -58,6 +58,16 @@ TEST(HopperPlan, SplitsOnlyWhereWavesAreLeftEmpty) {
   EXPECT_EQ(few_items.ctas, 4 * 8);  // one warp merges at most 8 parts
 }
 
+TEST(HopperPlan, SharesTheFewItemsOfAQueue) {
+  const auto cached = [](const Shape& shape) { return problem_of(shape, {.right_bound = true, .ragged = true}); };
+  const Problem chunk = cached({.tokens = 128, .keys = 32768, .heads = 32});
+  EXPECT_EQ(plan_of(chunk).ctas, 32 * 4);
+  EXPECT_GT(plan_of(chunk).workspace_bytes, 0);
+  EXPECT_FALSE(plan_hopper(chunk, kHopper, {17, kMaxTokens}).deal.splits());  // decode has the counters
+  EXPECT_FALSE(plan_of(cached({.tokens = 128, .keys = 512, .heads = 32})).deal.splits());
+  EXPECT_FALSE(plan_of(cached({.tokens = 512, .keys = 32768, .heads = 32})).deal.splits());
+}
+
 TEST(HopperPlan, PairsLongAndShortCausalItems) {
   const Deal deal = plan_of(problem_of({.batch = 4}, {.right_bound = true})).deal;
   EXPECT_EQ(deal.jobs, deal.items / 2);
@@ -76,7 +86,7 @@ TEST(HopperPlan, KeepsOneShapeAndNeverSplitsAnInvariantCall) {
                                Shape{.tokens = 192, .keys = 50000, .heads = 1, .dim = dim}}) {
       const HopperPlan plan = plan_of(problem_of(shape, {.invariant = true}));
       EXPECT_EQ(plan.variant, first);
-      EXPECT_EQ(plan.deal.split_jobs, 0);
+      EXPECT_FALSE(plan.deal.splits());
     }
   }
 }

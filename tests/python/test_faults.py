@@ -79,6 +79,16 @@ def test_a_bad_length_or_page(backend, q_len, name, index, value, fault):
 
 
 @both_phases
+@pytest.mark.parametrize("entry", [0, 64, 127])
+def test_a_bad_page_in_any_part_of_a_long_sequence(backend, q_len, entry):
+    table = torch.arange(128, dtype=torch.int32, device=backend.device)[None]
+    table[0, entry] = 128
+    cache = foveal.KVCache(*normal(backend, 2, 128, PAGE, 1, 64), indices(backend, [128 * PAGE]), page_table=table)
+    assert foveal.cached_attention(normal(backend, 1, q_len, 1, 64), None, None, cache)[:, -1].isnan().all()
+    assert cache.status == STATUS["page"]
+
+
+@both_phases
 @pytest.mark.parametrize("value", [PAGES, SECOND_POOL + PAGES])
 def test_a_bad_page_in_the_table_of_v(backend, q_len, value):
     pool, cache = guarded_cache(backend)

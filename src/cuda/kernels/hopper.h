@@ -29,6 +29,8 @@ struct HopperVariant {
   constexpr bool masked() const { return has_masks(features); }
   // The host cannot tell how long each item takes, or they do not pair up, so CTAs draw them from a queue.
   constexpr bool queued() const { return features.ragged || features.chunked || masked(); }
+  // Several CTAs may share the keys of an item. Masks hide how many there are.
+  constexpr bool splits() const { return !masked() && !features.invariant; }
   // A tile of keys is copied in several boxes.
   constexpr bool boxed() const { return (features.paged || features.invariant) && !quantized(); }
   // A sequence may end where its tensor does not, so a box may have to be cut short.
@@ -103,8 +105,13 @@ FOVEAL_INLINE KeyTiles key_tiles_of(const HopperVariant& variant, const rules::P
 // n-th from each end, so that all jobs have about job_steps steps. The steps of the first split_jobs jobs are cut into
 // one run of run_steps per CTA; the other jobs are dealt out whole, and fill whole waves.
 struct Deal {
+  static constexpr int kSplitKeys = 512;  // that a cut must save, to pay for its partial result
+
   int q_tiles, items;  // per head, and in all
   int jobs, job_steps, split_jobs, run_steps;
+  int item_ctas = 1;  // A queue has no jobs. With few items it gives each this many CTAs, and splits it if it is long.
+
+  constexpr bool splits() const { return split_jobs > 0 || item_ctas > 1; }
 };
 
 // The two ways in which the copy engine knows a tensor.

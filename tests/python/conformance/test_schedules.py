@@ -14,6 +14,7 @@ PROMPT = Case(dim=128, v_dim=128, q_lens=(100,), kv_lens=(1700,))
 STEP = Case(dim=128, v_dim=128, group=4, causal=True, cache="paged", rope="neox", rope_dim=128)
 BATCH = replace(STEP, q_lens=(1,) * 5, kv_lens=(1500, 1, 37, 2100, 300))
 MIXED = replace(BATCH, group=1, rows="packed", q_lens=(70, 1, 0, 2, 150))
+CHUNKS = replace(STEP, group=1, q_lens=(100, 100), kv_lens=(1700, 300))
 
 # The backend, the SMs of the emulated GPU, the case, and what `explain` says of it.
 SCHEDULES = {
@@ -21,6 +22,7 @@ SCHEDULES = {
     "hopper-float16": ("cuda-hopper", 3, replace(PROMPT, dtype="float16"), "^hopper.*split.*fixed reference"),
     "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*whole"),
     "hopper-queue": ("cuda-hopper", 2, MIXED, "^decode.*\nprepare.*\nhopper.*queue"),
+    "hopper-queue-split": ("cuda-hopper", 7, CHUNKS, "^prepare.*\nhopper.*queue and split"),
     "portable": ("cuda-portable", 2, MIXED, "^decode.*\nprepare.*\nportable"),
     "decode-cluster": ("cuda-hopper", 16, replace(STEP, kv_lens=(1900,)), "^decode.*split over clusters"),
     "decode-balanced": ("cuda-portable", 7, BATCH, "^decode.*split evenly"),
@@ -43,6 +45,7 @@ CROWDED = {
     "causal-prompts": replace(PROMPT, kv_heads=5, group=2, q_lens=(1000, 1000), kv_lens=(1000, 1000), causal=True),
     "long-keys": replace(PROMPT, kv_heads=3, q_lens=(300,), kv_lens=(9000,)),
     "float16": replace(PROMPT, dtype="float16", kv_heads=3, q_lens=(300,), kv_lens=(9000,), causal=True),
+    "chunks": replace(CHUNKS, group=4, q_lens=(200,) * 3, kv_lens=(9000, 200, 1700)),
     "steps": replace(BATCH, kv_heads=2, q_lens=(1,) * 20, kv_lens=BATCH.kv_lens * 4),
     "mixed": replace(MIXED, kv_heads=2, group=4, q_lens=MIXED.q_lens * 2, kv_lens=(900, 1, 37, 700, 300) * 2),
 }

@@ -79,15 +79,18 @@ class DealtSchedule {
   int cursor_;  // the end of the next piece, in steps since the start of job 0
 };
 
-// Draws whole items by ticket, the longest first among as many heads as L2 can hold.
+// Draws items by ticket, the longest first among as many heads as L2 can hold.
 class QueuedSchedule {
  public:
   FOVEAL_INLINE explicit QueuedSchedule(const HopperParams& params) : params_(params) {}
 
   FOVEAL_INLINE bool next(Piece& piece) {
     if (drawn_ == kFinished) return false;
-    const int ticket = draw();
-    if (kFeatures.ragged ? find_among_ragged(ticket, piece) : find_among_equals(ticket, piece)) return true;
+    // Neighbours share their first ticket, if items have several CTAs.
+    const int sharers = kVariant.splits() ? params_.deal.item_ctas : 1, drawn = draw();
+    const int ticket = drawn_ == 1 ? quotient(drawn, sharers) : drawn - ptx::ctas() + quotient(ptx::ctas(), sharers);
+    const bool found = kFeatures.ragged ? find_among_ragged(ticket, piece) : find_among_equals(ticket, piece);
+    if (found && (sharers == 1 || drawn_ > 1 || cut(piece, ticket * sharers, sharers))) return true;
     leave();
     return false;
   }
@@ -108,6 +111,18 @@ class QueuedSchedule {
     if (++drawn_ <= kDealt) return drawn_ == 1 ? ptx::cta() : 2 * ptx::ctas() - 1 - ptx::cta();
     const u32 ticket = ptx::lane() == 0 ? ptx::atomic_add(tickets(), 1) : 0;
     return kDealt * ptx::ctas() + ptx::uniform(static_cast<int>(ticket));
+  }
+
+  // Leaves this CTA's part of an item. Returns false if the item is too short to have one for it.
+  FOVEAL_INLINE static bool cut(Piece& piece, int first_cta, int sharers) {
+    const int tiles = ptx::uniform(piece.tiles.count), part = ptx::cta() - first_cta;
+    const int parts = clamp(tiles / ceil_div(Deal::kSplitKeys, kKeys), 1, sharers);
+    const int begin = quotient(tiles * part, parts), first_key = ptx::uniform(piece.tiles.first_key);
+    piece.tiles.first_key = first_key + begin * kKeys;
+    piece.tiles.count = quotient(tiles * (part + 1), parts) - begin;
+    piece.first_cta = first_cta;
+    piece.last_cta = first_cta + parts - 1;
+    return part < parts;
   }
 
   FOVEAL_INLINE void leave() {

@@ -150,7 +150,8 @@ class Warp {
   FOVEAL_INLINE void finish(int slot, Rows& rows) const {
     const Piece& piece = shared().pieces[slot];
     bool writes = !kVariant.hopeful() || settle(shared().duties[slot][warp_], rows);
-    if constexpr (!kVariant.queued()) {
+    if (kFeatures.paged && (piece.lacks_page[0] | piece.lacks_page[1])) rows.softmax.spoil();
+    if constexpr (kVariant.splits()) {
       const int first_cta = ptx::uniform(piece.first_cta), last_cta = ptx::uniform(piece.last_cta);
       if (writes && first_cta != last_cta) writes = Partials(params_, warp_).merge(rows, first_cta, last_cta);
     }
@@ -163,7 +164,7 @@ class Warp {
           .first_token = (kFeatures.ragged ? ptx::uniform(piece.sequence.q_start) : 0) + first_row,
           .rows = {-first_row, (kFeatures.ragged ? ptx::uniform(piece.sequence.q_len) : p_.q_rows) - first_row},
           .channels = {first_channel, min(first_channel + kVariant.v_dim, p_.v_dim)},
-          .faulty = kFeatures.paged && (piece.lacks_page[0] | piece.lacks_page[1])};
+          .faulty = false};
       rows.softmax.total_up();
       if constexpr (kVariant.quantized()) {
         scale_columns(rows.values,

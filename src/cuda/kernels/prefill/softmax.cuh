@@ -113,6 +113,9 @@ struct Softmax {
     }
   }
 
+  // Makes the rows NaN, through any merge.
+  FOVEAL_INLINE void spoil() { sum[0] = sum[1] = ptx::as_float(0x7fc00000); }
+
   // After the last tile: makes `sum` that of the whole row.
   FOVEAL_INLINE void total_up() {
     sum[0] = sum_over_row(sum[0]);

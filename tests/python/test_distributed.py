@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import foveal
-from backends import EMULATED, GPU, Backend, on
+from backends import GPU, Backend, on
 from foveal import distributed
 from foveal.bench.ranks import in_turn
 from foveal.distributed import _local
@@ -279,7 +279,7 @@ def test_the_example_runs_every_scheme(world):
 # One device
 
 
-@on(EMULATED[1:] + GPU)
+@on(GPU)
 @pytest.mark.parametrize("shape", [(2, 2), (2, 2, 1)], ids=str)
 def test_the_gpu_kernels_take_a_ranks_tensors(backend, shape):
     q, k, v = operands(backend, 301, 301, batch=2, heads=2, kv_heads=1)

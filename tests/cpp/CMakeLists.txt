@@ -28,9 +28,10 @@ if(FOVEAL_SANITIZE)  # GCC then finds uninitialised reads in <regex> that are no
 endif()
 add_test(NAME unit_tests COMMAND foveal_tests --gtest_brief=1)
 
-# Only a sanitizer sees most of what the fuzzer finds.
+add_executable(foveal_fuzz fuzz/main.cpp fuzz/mutant.cpp)
+target_link_libraries(foveal_fuzz PRIVATE foveal_internal GTest::gtest)
 if(FOVEAL_SANITIZE)
-  add_executable(foveal_fuzz fuzz/main.cpp fuzz/mutant.cpp)
-  target_link_libraries(foveal_fuzz PRIVATE foveal_internal GTest::gtest)
   add_test(NAME fuzz COMMAND foveal_fuzz 0 700)
+else()  # only a sanitizer sees most of what it finds
+  set_target_properties(foveal_fuzz PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

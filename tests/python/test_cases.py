@@ -252,6 +252,12 @@ class TestStridesAndShapes:
         q, k, v = operands(backend, 33, 70, dim=dim, dtype=torch.float16)
         assert_accurate(foveal.attention(q, k, v, causal=True), q, k, v, causal=True)
 
+    @on(GPU)
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+    def test_a_vit_block_in_16_bits(self, backend, dtype):
+        q, k, v = normal(backend, 1, 576, 3, 16, 64, dtype=dtype).unbind(2)
+        assert_accurate(foveal.attention(q, k, v), q, k, v)
+
     @pytest.mark.parametrize("heads", [10, 12, 14, 32])
     def test_any_gqa_ratio(self, backend, heads):
         q, k, v = operands(backend, 1, 50, heads=heads)

@@ -5,8 +5,6 @@
 namespace foveal::test {
 namespace {
 
-using core::operator<<;
-
 constexpr Int kLeast = std::numeric_limits<Int>::min(), kMost = std::numeric_limits<Int>::max();
 constexpr double kMostBytes = 1 << 19, kMostElements = 1 << 17;
 
@@ -200,7 +198,7 @@ void Mutant::allocate_group(Int host) {
 
   // Only a view that should be misaligned has slack before it.
   const auto slack = Int(members.size() == 1 ? members[0]->offset % 16 + 16 : 0) % 16;
-  char* start = buffers_.emplace_back(std::vector<char>(slack + Int(high - low), char(0)), written).bytes.data();
+  char* start = buffers_.emplace_back(Buffer{std::vector<char>(slack + Int(high - low)), written}).bytes.data();
   for (const View* view : members) {
     if (Claim(*view->tensor).empty) continue;
     view->tensor->data = start + slack + (view->offset - Int(low));

@@ -70,6 +70,21 @@ const SdpaCase kCases[] = {
 };
 INSTANTIATE_TEST_SUITE_P(, SdpaPlugin, testing::ValuesIn(kCases), [](const auto& each) { return each.param.name; });
 
+// TensorRT's own fused attention has been silently wrong in 16 bits on this shape.
+TEST(SdpaOfAVisionBlock, In16BitsAgreesWithFloat32) {
+  const Shape shape{1, 16, 576, 64};
+  for (const Type type : {Type::kFloat16, Type::kBFloat16}) {
+    Rig rig;
+    Named narrow, wide;
+    for (const char* name : {"q", "k", "v"}) {
+      wide[name] = rig.listed(Type::kFloat32, shape, values_of(narrow[name] = rig.random(type, shape)));
+    }
+    Plugin plugin(rig, foveal_attention(), {});
+    EXPECT_TRUE(test::near(values_of(plugin.enqueue(narrow)[0]), values_of(plugin.enqueue(wide)[0]),
+                           type == Type::kFloat16 ? 0.001 : 0.008));
+  }
+}
+
 TEST(SdpaRefusals, NameTheInput) {
   Rig rig;
   const Buffer x = rig.random(Type::kFloat16, {1, 2, 3, 8});

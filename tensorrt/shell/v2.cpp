@@ -16,7 +16,7 @@ class PluginV2 final : public nv::IPluginV2DynamicExt {
   void setPluginNamespace(const char* name_space) noexcept override { name_space_ = name_space ? name_space : ""; }
 
   nv::IPluginV2DynamicExt* clone() const noexcept override {
-    return shell_.guard(nullptr, [&] { return new PluginV2(shell_, name_space_); });
+    return shell_.guard(nullptr, [&] { return std::make_unique<PluginV2>(shell_, name_space_).release(); });
   }
   void destroy() noexcept override { delete this; }
 
@@ -80,19 +80,19 @@ class CreatorV2 final : public nv::IPluginCreator {
   const nv::PluginFieldCollection* getFieldNames() noexcept override { return fields_.collection(); }
 
   nv::IPluginV2* createPlugin(const char* name, const nv::PluginFieldCollection* fields) noexcept override {
-    return guarded(kind_, name, nullptr, [&] {
-      return new PluginV2({{kind_, given_fields(fields)}, name}, name_space_);
-    });
+    return guarded(kind_, name, nullptr, [&] { return plugin_of({kind_, given_fields(fields)}, name); });
   }
 
   nv::IPluginV2* deserializePlugin(const char* name, const void* data, std::size_t size) noexcept override {
     const std::string_view blob(static_cast<const char*>(data), data ? size : 0);
-    return guarded(kind_, name, nullptr, [&] {
-      return new PluginV2({Layer::restore(kind_, blob), name}, name_space_);
-    });
+    return guarded(kind_, name, nullptr, [&] { return plugin_of(Layer::restore(kind_, blob), name); });
   }
 
  private:
+  PluginV2* plugin_of(Layer layer, const char* name) const {
+    return new PluginV2({std::move(layer), name}, name_space_);
+  }
+
   const Kind& kind_;
   AdvertisedFields fields_;
   std::string name_space_;

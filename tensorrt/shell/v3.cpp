@@ -20,7 +20,7 @@ class PluginV3 final : public nv::IPluginV3,
     return static_cast<nv::IPluginV3OneCore*>(this);
   }
   nv::IPluginV3* clone() noexcept override {
-    return shell_.guard(nullptr, [&] { return new PluginV3(shell_); });
+    return shell_.guard(nullptr, [&] { return std::make_unique<PluginV3>(shell_).release(); });
   }
 
   const char* getPluginName() const noexcept override { return shell_.identity().name; }
@@ -92,7 +92,8 @@ class CreatorV3 final : public nv::IPluginCreatorV3One {
 
   nv::IPluginV3* createPlugin(const char* name, const nv::PluginFieldCollection* fields,
                               nv::TensorRTPhase) noexcept override {
-    return guarded(kind_, name, nullptr, [&] { return new PluginV3({layer_of(given_fields(fields)), name}); });
+    return guarded(kind_, name, nullptr,
+                   [&] { return std::make_unique<PluginV3>(Shell(layer_of(given_fields(fields)), name)).release(); });
   }
 
  private:

@@ -80,7 +80,8 @@ class Conversation {
   }
 
   Numbers stored(Int more) const {
-    return {double(histories_[0].size() / kWidth + more), double(histories_[1].size() / kWidth + more)};
+    const Int first = std::ssize(histories_[0]) / kWidth, second = std::ssize(histories_[1]) / kWidth;
+    return {double(first + more), double(second + more)};
   }
 
   void step(Int rows, const Numbers& counts, const Numbers& lengths, const Numbers& starts, bool drafts = false) {

@@ -25,13 +25,15 @@ i64 hopper_bytes(const Problem& p, const Target& target) {
   return partial_bytes(target.gpu.sms, kMostRows, min(p.v_dim, kMostChannels));
 }
 
-// For the smallest tiles. Those of one token are taken only where a group's heads fill more rows than the tokens.
+// A byte for each of the smallest tiles, of which a call that runs has fewer than 2^31. Tiles of one token are taken
+// only where a group's heads fill more rows than the tokens.
 i64 summary_bytes(const Problem& p) {
   constexpr int kSmallestTile = 16, kLargeGroup = 32;
-  Problem stacked = p;
-  if (p.group <= kLargeGroup) stacked.max_q_len = min(p.max_q_len, p.group);
-  return max(plan_mask_summary(p, kSmallestTile, kSmallestTile).workspace_bytes,
-             plan_mask_summary(stacked, 1, kSmallestTile).workspace_bytes);
+  const MaskSummaryGrid whole = plan_mask_summary(p, kMaxTokens, kMaxTokens).grid;
+  const int stacked = p.group <= kLargeGroup ? min(whole.rows, p.group) : whole.rows;
+  const double q_tiles = max(ceil_div(whole.rows, kSmallestTile), stacked);
+  const double tiles = q_tiles * ceil_div(whole.keys, kSmallestTile) * static_cast<double>(whole.tiles);
+  return round_up<i64>(static_cast<i64>(min(tiles, 0x1p31)), 16);
 }
 
 // A small batch cuts its statistics into more parts, until there are a few for each SM.

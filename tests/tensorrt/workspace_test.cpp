@@ -116,6 +116,8 @@ TEST_F(Workspace, CoversEverySmallerCall) {
     s.dtype = one_in(6) ? DType::kFloat32 : DType::kFloat16;
     s.stored = one_in(3) ? DType::kFloat8E4M3 : s.dtype;
     const Sizes most{up_to(256), up_to(4096), 8 + up_to(32768)};
+    const Int scores = most.batch * s.kv_heads * s.group * most.tokens * most.keys;
+    if (scores > Int{1} << 34) s.mask = s.bits = false;  // no GPU could hold it
     const Call largest(s, most);
     std::size_t bound = 0;
     trt::Run run = trt::Run::rehearsal({}, Backend::kCudaHopper, bound);

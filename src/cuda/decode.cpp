@@ -77,7 +77,7 @@ std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Targe
                       .has_kv_lengths = reads_kv_lengths && p.kv_lengths,
                       .has_cache_lengths = static_cast<bool>(p.cache_lengths),
                       .has_left_padding = static_cast<bool>(p.left_padding),
-                      .has_first_channel = p.rope.first_channel != 0,
+                      .partial_rope = p.features.rope != rules::RopeStyle::kNone && p.rope_dim < p.dim,
                       .scattered = is_scattered(p),
                       .cheap_addresses = has_cheap_addresses(p),
                       .row_tiles = most_row_tiles(p),
@@ -86,7 +86,8 @@ std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Targe
                       .team = team_size(p),
                       .stages = 0,
                       .stripes = p.features.invariant ? kInvariantStripes : 1,
-                      .clustered = p.features.invariant && target.hopper};
+                      .clustered = p.features.invariant && target.hopper,
+                      .early = target.hopper};
   for (; shape.row_tiles > 0; --shape.row_tiles) {
     if (const auto variant = with_ring(shape, target.gpu.shared_bytes)) return variant;
   }
@@ -145,9 +146,16 @@ int cluster_size(const Target& target, i64 clusters, int steps) {
   return size >= kSmallest && steps <= size * kMostStepsPerCta ? size : 1;
 }
 
+// Half of an H100's SMs read at 99% of its memory's rate, unless a tile needs more than the two products.
+bool can_spare_sms(const DecodeVariant& v, int row_blocks) {
+  const bool plain =
+      !v.has_codes() && !v.shifts_keys() && !v.scattered && !v.features.logits && !v.features.patterned();
+  return plain && v.team == 1 && row_blocks * v.row_tiles <= 2;
+}
+
 // One CTA per SM, or up to 5% fewer if sequences of equal length are then never cut: a cut costs about 3 us.
-int balanced_shares(const GpuInfo& gpu, int columns, int sequences) {
-  const int most = max(gpu.sms / columns, 1);
+int balanced_shares(int sms, int columns, int sequences) {
+  const int most = max(sms / columns, 1);
   for (int shares = most; 20 * shares > 19 * most; --shares) {
     if (sequences % shares == 0) return shares;
   }
@@ -233,7 +241,7 @@ int decode_tokens(const rules::Problem& p, const Target& target) {
   return min(wanted(), room_to_append(p));
 }
 
-DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_lens) {
+DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_lens, bool beside_prefill) {
   const int tokens = max(min(q_lens.end - 1, p.max_q_len), 1);
   DecodeVariant variant = widest_variant(p, target, tokens).value();
   const int row_tiles = ceil_div(tokens * p.group, kDecodeTileRows);
@@ -248,18 +256,22 @@ DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_le
     depth = ceil_div(p.batch, most_balanced(p, variant));
     chunk = ceil_div(p.batch, depth);
     const i64 counters = State::kCounters / (i64{columns} * depth);  // every CTA of a column that is cut needs one
-    width = static_cast<int>(clamp<i64>(counters, 1, balanced_shares(target.gpu, columns, chunk)));
+    const int all_sms = target.gpu.sms, about_half = min((all_sms + columns) / 2, all_sms);
+    const int sms = beside_prefill && can_spare_sms(variant, row_blocks) ? about_half : all_sms;
+    width = static_cast<int>(clamp<i64>(counters, 1, balanced_shares(sms, columns, chunk)));
   }
   const std::size_t partials = width > 1 && !variant.clustered ? std::size_t{2} * width * columns * depth : 0;
   return {.variant = variant,
           .launch = {.grid = {static_cast<u32>(width), static_cast<u32>(columns), static_cast<u32>(depth)},
                      .threads = variant.threads(),
                      .shared_bytes = variant.shared_bytes(),
-                     .cluster = variant.cluster()},
+                     .cluster = variant.cluster(),
+                     .early = variant.early},
           .q_lens = q_lens,
           .tokens = tokens,
           .row_blocks = row_blocks,
           .chunk = chunk,
+          .beside_prefill = beside_prefill,
           .workspace_bytes = partials * variant.rows() * variant.partial_bytes()};
 }
 
@@ -271,6 +283,7 @@ void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& r
                       .by_row_blocks = Divisor::of(plan.row_blocks),
                       .chunk = plan.chunk,
                       .first_sequence = 0,
+                      .beside_prefill = plan.beside_prefill,
                       .state = runtime.state,
                       .partials = runtime.workspace,
                       .problem = problem};
@@ -293,7 +306,7 @@ std::string describe(const DecodePlan& plan) {
   const std::string teams = v.team > 1 ? to_string(v.teams()) + " x " + to_string(v.team) : to_string(v.warps);
   return "decode: up to " + to_string(plan.tokens) + " tokens, " + to_string(plan.row_blocks) + " x " +
          to_string(v.rows()) + " rows per KV head, " + split + ", " + teams + " warps of " + to_string(v.stages) +
-         " stages";
+         " stages" + (plan.beside_prefill ? ", beside the prefill" : "");
 }
 
 KernelSource source_of(const DecodeVariant& v) {
@@ -307,7 +320,7 @@ KernelSource source_of(const DecodeVariant& v) {
                          {"has_kv_lengths", v.has_kv_lengths},
                          {"has_cache_lengths", v.has_cache_lengths},
                          {"has_left_padding", v.has_left_padding},
-                         {"has_first_channel", v.has_first_channel},
+                         {"partial_rope", v.partial_rope},
                          {"scattered", v.scattered},
                          {"cheap_addresses", v.cheap_addresses},
                          {"row_tiles", v.row_tiles},
@@ -316,7 +329,8 @@ KernelSource source_of(const DecodeVariant& v) {
                          {"team", v.team},
                          {"stages", v.stages},
                          {"stripes", v.stripes},
-                         {"clustered", v.clustered}});
+                         {"clustered", v.clustered},
+                         {"early", v.early}});
 }
 
 }  // namespace foveal::cuda

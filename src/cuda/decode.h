@@ -12,6 +12,7 @@ struct DecodePlan {
   Launch launch;
   Range q_lens;
   int tokens, row_blocks, chunk;  // as in DecodeParams
+  bool beside_prefill;
   std::size_t workspace_bytes;
 };
 
@@ -21,7 +22,7 @@ const char* decode_obstacle(const rules::Problem& problem, const Target& target)
 int decode_tokens(const rules::Problem& problem, const Target& target);
 
 // No sequence in q_lens may have more than decode_tokens.
-DecodePlan plan_decode(const rules::Problem& problem, const Target& target, Range q_lens);
+DecodePlan plan_decode(const rules::Problem& problem, const Target& target, Range q_lens, bool beside_prefill = false);
 void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& runtime);
 std::string describe(const DecodePlan& plan);
 KernelSource source_of(const DecodeVariant& variant);

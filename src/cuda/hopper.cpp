@@ -240,7 +240,8 @@ void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& r
       .quantized = quantized,
       .first_channel = 0,
       .partials = runtime.after(plan.summary.workspace_bytes).workspace,
-      .state = runtime.state};
+      .state = runtime.state,
+      .beside_decode = plan.beside_decode};
   const Launch launch{.grid = {static_cast<u32>(plan.ctas), 1, 1},
                       .threads = plan.variant.threads(),
                       .shared_bytes = plan.variant.shared_bytes(),

@@ -15,6 +15,7 @@ struct HopperPlan {
   int box_keys, cached_keys;  // as in HopperParams
   MaskSummaryPlan summary;
   std::size_t workspace_bytes;
+  bool beside_decode = false;  // as in HopperParams
 };
 
 const char* hopper_obstacle(const rules::Problem& problem, const Target& target);

@@ -40,7 +40,8 @@ void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target,
   const PreparePlan prepare = plan_prepare(given, target, q_lens, should_stage(given, target));
   if (!prepare.empty()) plan.prepare = prepare;
   const rules::Problem problem = plan.prepare ? prepared(prepare, given, nullptr) : given;
-  std::size_t bytes = prepare.workspace_bytes;
+  std::size_t& bytes = plan.workspace_bytes;
+  bytes += prepare.workspace_bytes;
   if (problem.features.products != rules::Element::kNone) {
     bytes += plan.quantize.emplace(plan_quantize(problem, target, q_lens)).workspace_bytes;
   }
@@ -50,7 +51,12 @@ void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target,
   } else {
     bytes += plan.hopper.emplace(plan_hopper(problem, target, q_lens)).workspace_bytes;
   }
-  plan.workspace_bytes = max(plan.workspace_bytes, bytes);  // decode has finished with it by then
+}
+
+// Decode is bound by memory and prefill by the tensor cores, so they share the GPU well. Hopper's kernel then follows
+// decode's launch at once, and its CTAs start wherever an SM is free.
+bool can_run_side_by_side(const Plan& plan) {
+  return plan.hopper && plan.hopper->variant.queued() && !plan.hopper->variant.masked() && !plan.quantize;
 }
 
 void run_prefill(const Plan& plan, const rules::Problem& problem, const Runtime& runtime) {
@@ -68,32 +74,34 @@ Plan plan_call(const rules::Problem& problem, const Target& target) {
   plan.why_not_decode =
       problem.features.input == rules::Element::kNone ? decode_obstacle(native, target) : "q, k and v are E4M3";
   const Range decoded = plan.why_not_decode ? Range{0, 0} : decode_share(native, target);
-  if (!decoded.empty()) {
-    plan.workspace_bytes = plan.decode.emplace(plan_decode(native, target, decoded)).workspace_bytes;
-  } else if (!plan.why_not_decode) {
-    plan.why_not_decode = "the sequences have too many queries";
-  }
+  if (decoded.empty() && !plan.why_not_decode) plan.why_not_decode = "the sequences have too many queries";
   const bool prefills = !decoded.contains(problem.max_q_len);
   if (problem.features.products != rules::Element::kNone) {
     plan.why_not_quantized = prefills ? quantize_obstacle(problem) : "with few queries 16-bit products are faster";
   }
   if (prefills) plan_prefill(plan, plan.why_not_quantized ? native : problem, target, {decoded.end, kEveryLength.end});
+  if (!decoded.empty()) {
+    const bool side_by_side = can_run_side_by_side(plan);
+    if (side_by_side) plan.hopper->beside_decode = true;
+    plan.workspace_bytes += plan.decode.emplace(plan_decode(native, target, decoded, side_by_side)).workspace_bytes;
+  }
   return plan;
 }
 
 void run(const Plan& plan, const rules::Problem& given, const Runtime& runtime) {
   const rules::Problem native = with_native_products(given);
-  if (plan.decode) run(*plan.decode, native, runtime);
   const rules::Problem& problem = plan.quantize ? given : native;
-  if (!plan.prepare) return run_prefill(plan, problem, runtime);
-  run(*plan.prepare, problem, runtime);
-  run_prefill(plan, prepared(*plan.prepare, problem, runtime.workspace), runtime.after(plan.prepare->workspace_bytes));
+  const Runtime rest = runtime.after(plan.decode ? plan.decode->workspace_bytes : 0);
+  if (plan.prepare) run(*plan.prepare, problem, rest);
+  if (plan.decode) run(*plan.decode, native, runtime);
+  if (!plan.prepare) return run_prefill(plan, problem, rest);
+  run_prefill(plan, prepared(*plan.prepare, problem, rest.workspace), rest.after(plan.prepare->workspace_bytes));
 }
 
 std::string describe(const Plan& plan) {
   std::string text;
-  if (plan.decode) text += describe(*plan.decode) + '\n';
   if (plan.prepare) text += describe(*plan.prepare) + '\n';
+  if (plan.decode) text += describe(*plan.decode) + '\n';
   if (plan.quantize) text += describe(*plan.quantize) + '\n';
   if (plan.hopper) text += describe(*plan.hopper) + '\n';
   if (plan.portable) text += describe(*plan.portable) + '\n';

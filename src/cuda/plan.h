@@ -15,8 +15,8 @@ constexpr double kMostDequantizedBytes = 512 << 20;  // of the 16-bit copy that 
 
 // The launches, in order. Decode takes the sequences with few queries, and one of the prefill kernels the others.
 struct Plan {
-  std::optional<DecodePlan> decode{};
   std::optional<PreparePlan> prepare{};
+  std::optional<DecodePlan> decode{};
   std::optional<QuantizePlan> quantize{};
   std::optional<HopperPlan> hopper{};
   std::optional<PortablePlan> portable{};

@@ -60,7 +60,7 @@ std::size_t workspace_bound(const Problem& largest, const Target& target) {
   } else if (f.stored != Element::kNone && target.hopper) {
     prefill += static_cast<i64>(min(staged_cache_bytes(largest), kMostDequantizedBytes));
   }
-  return max(decode_bytes(largest, target.gpu), prefill);
+  return decode_bytes(largest, target.gpu) + prefill;
 }
 
 }  // namespace foveal::cuda

@@ -73,6 +73,17 @@ TEST(DecodePlan, GivesUpAFewSmsToLeaveEqualSequencesWhole) {
   EXPECT_EQ(plan_of({.batch = 30, .kv_heads = 4}).launch.grid[0], 33U);
 }
 
+TEST(DecodePlan, LeavesHalfOfTheSmsToAPrefillIfMemoryBoundsIt) {
+  const auto ctas = [](const Shape& s) {
+    const auto [width, columns, depth] = plan_decode(problem_of(s), kHopper, {0, 2}, true).launch.grid;
+    return width * columns * depth;
+  };
+  EXPECT_EQ(ctas({.batch = 64}), 64U);
+  EXPECT_EQ(ctas({.batch = 64, .kv_heads = 40, .group = 1}), 80U);
+  EXPECT_EQ(ctas({.batch = 64, .stored = Element::kE4M3}), 128U);
+  EXPECT_EQ(ctas({.batch = 64, .group = 32}), 128U);
+}
+
 TEST(DecodePlan, LengthsBatchAndGroupShareAVariant) {
   const DecodeVariant variant = plan_of({.batch = 16}).variant;
   EXPECT_EQ(plan_of({.batch = 3000, .keys = 100}).variant, variant);

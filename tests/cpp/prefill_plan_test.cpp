@@ -227,6 +227,20 @@ TEST(CallPlan, SharesOnlyAMixedCachedBatchWithDecode) {
   EXPECT_FALSE(plan_call(cached({.tokens = 1}), kHopper).prepare);
 }
 
+TEST(CallPlan, HopperRunsBesideDecodeIfNoLaunchLiesBetween) {
+  Problem p = with_rope(packed(cached()));
+  const Plan plan = plan_call(p, kHopper);
+  EXPECT_TRUE(plan.decode.value().beside_prefill && plan.hopper.value().beside_decode);
+  EXPECT_GE(plan.workspace_bytes, plan.decode.value().workspace_bytes + plan.prepare.value().workspace_bytes);
+  EXPECT_FALSE(plan_call(cached(), kHopper).hopper.value().beside_decode);
+
+  p.features.products = rules::Element::kInt8;
+  EXPECT_FALSE(plan_call(p, kHopper).hopper.value().beside_decode);
+  p.features.products = rules::Element::kNone;
+  p.features.mask = rules::Element::kBool;
+  EXPECT_FALSE(plan_call(p, kHopper).hopper.value().beside_decode);
+}
+
 TEST(CallPlan, PrefillTakesWhatDecodeRefuses) {
   const Plan plan = plan_call(with_ring(with_rope(cached({.tokens = 1, .dim = 38}))), kHopper);
   EXPECT_FALSE(plan.decode);

@@ -32,6 +32,7 @@ struct Thread {
   int index = 0;
   int steps = 0;  // accesses and waits so far
   u64 proxy_fence_at = 0;
+  bool has_touched_global = false;
 
   struct Copy {
     u32 to;

@@ -66,7 +66,10 @@ void check_alignment(u64 address, int alignment, const char* what) {
 void check_global(const void* address, i64 bytes, Access access) {
   grid->clock += access == Access::kWrite;
   for (const Buffer& buffer : grid->buffers) {
-    if (lies_in(address, bytes, buffer.data, buffer.bytes) && (buffer.writable || access == Access::kRead)) return;
+    if (lies_in(address, bytes, buffer.data, buffer.bytes) && (buffer.writable || access == Access::kRead)) {
+      self->has_touched_global = true;
+      return;
+    }
   }
   if (access == Access::kWrite || !is_constant(address)) fail_stray(address, bytes, access);
 }

@@ -52,6 +52,7 @@ FAULTS = {
     "StrayAccess::kPastArray": "indexes an array out of its bounds, with 4",
     "StrayAccess::kCopy": "reads 1 stray bytes .* offset 32768 of input",
     "StrayAccess::kZero": "divides an integer by zero",
+    "StrayAccess::kBeforeWait": "waits for earlier kernels after it has touched global memory",
     "Hang::kMissingLane": "threads 32-34, 36-63 wait for lanes 0x00000008 of the warp to join a shuffle",
     "Hang::kMixedCalls": "calls .* while lanes of its warp are in",
     "Hang::kNamedBarrier": "threads 0-31 wait for named barrier 1, which 1 of 8 warps have reached.*"

@@ -105,7 +105,11 @@ bool elect() {
   return self->lane() == 0;
 }
 
-void await_earlier_kernels() { require_sm90("griddepcontrol"); }
+void await_earlier_kernels() {
+  require_sm90("griddepcontrol");
+  if (self->has_touched_global) fail("waits for earlier kernels after it has touched global memory");
+}
+void outlast_earlier_kernels() { require_sm90("griddepcontrol"); }
 void admit_next_kernel() { require_sm90("griddepcontrol"); }
 
 int poll_shared(const int& word) { return poll(&word, "shared"); }

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import pytest
 import torch
@@ -94,6 +95,30 @@ def test_a_graph_replays_on_new_lengths(backend):
         cache.lengths.copy_(indices(backend, lengths))
         graph.replay()
         assert_decodes(out, q, k, v, lengths)
+
+
+@on_each
+@pytest.mark.parametrize("q_lens", [[1], [1] * 24, [40] + [1] * 23, [1, 900]], ids=["one", "many", "mixed", "prompt"])
+def test_a_call_sees_all_results_of_the_one_before(backend, q_lens):
+    """Kernels start before the last has ended, and a prefill runs beside a decode that may end first or last."""
+    q = operands(backend, sum(q_lens), 1)[0][0]
+    cache = paged(backend, *operands(backend, 1, 2048, batch=len(q_lens))[1:], [2048] * len(q_lens), page_size=16)
+    options = {"q_offsets": indices(backend, [0, *accumulate(q_lens)]), "max_q_len": max(q_lens), "scale": 4}
+
+    def chain(between=lambda: None):
+        outs = [q]
+        for _ in range(8):
+            outs.append(foveal.cached_attention(outs[-1], None, None, cache, **options))
+            between()
+        return outs[1:]
+
+    expected = torch.stack(chain(torch.cuda.synchronize))
+    graph, outs = capture(chain)
+    for _ in range(5):
+        for out in outs:
+            out.fill_(torch.nan)
+        graph.replay()
+        assert_same_bits(torch.stack(outs), expected)
 
 
 @on_each

@@ -67,6 +67,15 @@ def test_more_steps_than_one_lookup(backend):
     assert_decodes(backend, of_lengths(4400, 4400), sms=1)
 
 
+@on(GPU[1:] + HOPPER)
+def test_a_prefill_beside_it_keeps_to_its_own_workspace_and_counters(backend):
+    case = replace(PAGED, rows="packed", bounds=True, q_lens=(1, 200, 1, 3, 1), kv_lens=(1500, 300, 9, 700, 40))
+    with with_sms(backend, 12):
+        plan = verify(case, backend.device)
+    assert "keys split evenly" in plan
+    assert "beside the prefill" in plan
+
+
 WIDE_HEADS = {
     "latent, cut among CTAs": (of_lengths(1, 300, 45, like=LATENT, group=16), 5),
     "latent, row blocks in a cluster": (of_lengths(170, tokens=2, like=LATENT, group=20), 16),

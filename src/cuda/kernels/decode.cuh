@@ -23,16 +23,23 @@ FOVEAL_INLINE void attend_to_new_tokens(WarpAttention& attention, const rules::S
   }
 }
 
+// A kernel that starts early gets the SMs that are left over. Those are unevenly spread over the GPU's groups of SMs,
+// so a next decode would read more slowly from them, and only a short one gains.
+FOVEAL_INLINE bool admits_next_kernel(const Column& column, const Schedule& schedule, const Piece& first) {
+  return column.params.beside_prefill || (first.steps <= kStages && !schedule.goes_on_at(first.steps));
+}
+
 FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedule, TileStream& stream, Shared& shared) {
+  stream.start(schedule);
   Piece piece = schedule.piece(0);
   NewTokens tokens(column);
-  tokens.fetch(piece);  // first, so that they are rotated while the tiles are on their way
-  stream.start(schedule);
-  ptx::sync_warp();  // or the compiler sinks those loads below the branch and the copies
+  tokens.fetch(piece);  // before the tiles, so that they are rotated while those are on their way
+  ptx::sync_warp();     // or the compiler sinks those loads below the branch and the copies
   if (schedule.idle()) return;
 
   FOVEAL_UNROLL
   for (int step = 0; step < kStages; ++step) stream.request(schedule, step, shared.stage(step));
+  if (kVariant.early && admits_next_kernel(column, schedule, piece)) ptx::admit_next_kernel();
   tokens.clear_unused(shared);
   if constexpr (kCluster > 1) ClusterMerge::open(shared.inbox, column.rows_of(piece.sequence.q_len));
 
@@ -86,6 +93,7 @@ FOVEAL_INLINE bool blanks_unowned_rows(const Column& column) {
 
 FOVEAL_KERNEL(foveal_decode, DecodeParams, kThreads, 1) {
   Shared& shared = ptx::shared_memory<Shared>();
+  if (kVariant.early) ptx::await_earlier_kernels();
   const Column column(params);
   TileStream stream(column);
   const Schedule schedule(column, shared);

@@ -17,7 +17,7 @@ struct DecodeVariant {
   rules::Features features;
   int dim, v_dim;
   bool has_q_offsets, has_q_lengths, has_kv_offsets, has_kv_lengths, has_cache_lengths, has_left_padding;
-  bool has_first_channel;
+  bool partial_rope;     // RoPE leaves some channels as they are
   bool scattered;        // the keys of a tile need not be adjacent
   bool cheap_addresses;  // every stride fits 32 unsigned bits, and pages hold a power of two
   int row_tiles;
@@ -25,6 +25,7 @@ struct DecodeVariant {
   int warps, team, stages;
   int stripes;     // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
   bool clustered;  // those CTAs are a cluster
+  bool early;      // as in Launch
 
   bool operator==(const DecodeVariant&) const = default;
 
@@ -88,8 +89,9 @@ struct DecodeParams {
   int tokens;      // the most that a sequence in q_lens can have
   int row_blocks;  // per KV head
   Divisor by_group, by_row_blocks;
-  int chunk;           // sequences that are balanced together
-  int first_sequence;  // with features.invariant, which may take several launches
+  int chunk;            // sequences that are balanced together
+  int first_sequence;   // with features.invariant, which may take several launches
+  bool beside_prefill;  // the next kernel is a prefill that does not wait for this one
   State* state;
   char* partials;  // [CTA, 2, rows]: a CTA shares at most its first and its last sequence with others
   rules::Problem problem;

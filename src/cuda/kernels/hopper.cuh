@@ -46,6 +46,7 @@ FOVEAL_INLINE void produce(const HopperParams& params, int warp) {
       dispatch<DealtSchedule>(params);
     }
     ptx::admit_next_kernel();
+    if (ptx::cta() == ptx::ctas() - 1) ptx::outlast_earlier_kernels();
   } else if (warp == 1) {
     Loader<rules::Half::kKey>(params).run();
   } else if (warp == 2) {
@@ -81,7 +82,7 @@ FOVEAL_KERNEL(foveal_hopper, HopperParams, kVariant.threads(), 1) {
   }
   if (kVariant.quantized()) fill_constant_operands();
   ptx::sync_cta();
-  ptx::await_earlier_kernels();
+  if (!params.beside_decode) ptx::await_earlier_kernels();
 
   const int warp = ptx::uniform(ptx::thread() / 32);
   if (warp < 4) {

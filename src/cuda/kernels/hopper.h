@@ -138,6 +138,7 @@ struct HopperParams {
   int first_channel;  // of the output that this launch computes
   char* partials;     // float4 [CTA, 2, partial_words, consumers], if jobs are split
   State* state;
+  bool beside_decode;  // the kernel before is a decode, which has waited for all others
 };
 
 }  // namespace foveal::cuda

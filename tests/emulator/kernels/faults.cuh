@@ -1,6 +1,16 @@
 // Kernels with a fault, which test_faults.py expects the emulator to find. The first word of the input chooses it.
 
-enum class StrayAccess { kPastInput, kBeforeOutput, kWriteInput, kPastShared, kMisaligned, kPastArray, kCopy, kZero };
+enum class StrayAccess {
+  kPastInput,
+  kBeforeOutput,
+  kWriteInput,
+  kPastShared,
+  kMisaligned,
+  kPastArray,
+  kCopy,
+  kZero,
+  kBeforeWait
+};
 
 FOVEAL_KERNEL(stray_access, Params, 32, 1) {
   if (ptx::lane() != 5) return;
@@ -31,6 +41,9 @@ FOVEAL_KERNEL(stray_access, Params, 32, 1) {
       break;
     case StrayAccess::kZero:
       params.output[0] = 7 / zero;
+      break;
+    case StrayAccess::kBeforeWait:
+      ptx::await_earlier_kernels();
       break;
   }
 }

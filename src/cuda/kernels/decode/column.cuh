@@ -22,7 +22,7 @@ FOVEAL_INLINE rules::Problem specialised(rules::Problem p) {
   settle(p.left_padding, kVariant.has_left_padding);
   p.dim = kDim;
   p.v_dim = kValueDim;
-  if (!kVariant.has_first_channel) p.rope.first_channel = 0;
+  if (!kVariant.partial_rope) p.rope.first_channel = 0, p.rope_dim = kDim;
   if constexpr (kVariant.cheap_addresses) {
     for_each_stride(p, [](i64& stride) { stride = static_cast<u32>(stride); });
     p.page_table.page_shift &= 31;

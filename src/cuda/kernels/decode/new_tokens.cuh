@@ -28,17 +28,20 @@ class NewTokens {
 
   FOVEAL_INLINE void fetch(const Piece& piece) {
     FOVEAL_UNROLL
-    for (int round = 0; round < kHeldRounds; ++round) held_[round] = load(piece.sequence, task_of(round));
+    for (int round = 0; round < kHeldRounds; ++round) {
+      if (warp_has_task(piece, round)) held_[round] = load(piece.sequence, task_of(round));
+    }
   }
 
   // Returns whether this thread met a page that does not exist.
   FOVEAL_INLINE bool store(const Piece& piece, Shared& shared) const {
     bool missing = false;
     FOVEAL_UNROLL
-    for (int round = 0; round < kHeldRounds; ++round) missing |= store(piece, task_of(round), held_[round], shared);
-    const int rows = q_rows_ + (piece.takes_new ? kRowsPerToken * column_.params.tokens : 0);
+    for (int round = 0; round < kHeldRounds; ++round) {
+      if (warp_has_task(piece, round)) missing |= store(piece, task_of(round), held_[round], shared);
+    }
     FOVEAL_NO_UNROLL
-    for (int first = kHeldRounds; first * kThreads < rows * kSlices; first += kRoundsInFlight) {
+    for (int first = kHeldRounds; first * kThreads < tasks(piece); first += kRoundsInFlight) {
       Loaded loaded[kRoundsInFlight];
       FOVEAL_UNROLL
       for (int i = 0; i < kRoundsInFlight; ++i) loaded[i] = load(piece.sequence, task_of(first + i));
@@ -76,6 +79,12 @@ class NewTokens {
     RowTransform::Input input;
     rules::Slot slot;
   };
+
+  int tasks(const Piece& piece) const {
+    return (q_rows_ + (piece.takes_new ? kRowsPerToken * column_.params.tokens : 0)) * kSlices;
+  }
+  // Most warps have none, and so get to their first tiles sooner.
+  bool warp_has_task(const Piece& piece, int round) const { return round * kThreads + 32 * warp() < tasks(piece); }
 
   FOVEAL_INLINE Task task_of(int round) const {
     const u32 index = round * kThreads + ptx::thread();

@@ -102,8 +102,8 @@ class QueuedSchedule {
     int head, q_tile;
   };
 
-  FOVEAL_INLINE u32* tickets() const { return &params_.state->counters[0]; }
-  FOVEAL_INLINE u32* departures() const { return &params_.state->counters[1]; }
+  FOVEAL_INLINE u32* tickets() const { return &params_.state->tickets; }
+  FOVEAL_INLINE u32* departures() const { return &params_.state->departures; }
 
   // The first are dealt. Of two that a CTA takes at once, the longer the first, the shorter the second.
   FOVEAL_INLINE int draw() {

@@ -83,6 +83,10 @@ void grow_registers() {
 // they use may be touched until then.
 inline void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// A kernel that needs nothing from the one before may skip that wait. One of its threads must then call this before it
+// ends, since later kernels wait for it alone.
+inline void outlast_earlier_kernels() { await_earlier_kernels(); }
+
 // Once every CTA has called it or ended, a next kernel with Launch::early may start.
 inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 

@@ -68,6 +68,7 @@ void grow_registers() {
 }
 
 void await_earlier_kernels();
+void outlast_earlier_kernels();
 void admit_next_kernel();
 
 u32 atomic_add(u32* word, u32 x);

@@ -58,7 +58,9 @@ class NewTokens {
   static constexpr int kRowsPerToken = !kAppends ? 0 : kFeatures.latent ? 1 : 2;
   static constexpr int kUsualRounds = ceil_div((kRows + kRowsPerToken) * kSlices, kThreads);
   static constexpr bool kHasSpareRegisters = kRowTiles <= 2 && kRowTiles * kValueBlocks <= 16;
-  static constexpr int kHeldRounds = kHasSpareRegisters ? min(kUsualRounds, kFeatures.norm ? 1 : 2) : 0;
+  // Held rounds are a sixth of the time to compile, which is longest under position shift.
+  static constexpr bool kFetchesAhead = kHasSpareRegisters && !kShiftsKeys;
+  static constexpr int kHeldRounds = kFetchesAhead ? min(kUsualRounds, kFeatures.norm ? 1 : 2) : 0;
   static constexpr int kRoundsInFlight = kTeam > 1 || kNewTiles > 1 ? 3 : 1;
 
   using StoredSlice = Slice<kFeatures, kWidePairs, kStored>;

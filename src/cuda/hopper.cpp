@@ -187,8 +187,9 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
     const int most_ctas = min(target.gpu.sms, State::kCounters / (4 * variant.groups));
     const bool without_decode = q_lens.contains(0);
     const DealPlan dealt = plan_deal(variant, problem, most_ctas, variant.splits() && without_decode);
-    // A piece's start and end cost about as much as 128 more keys.
-    const double keys = static_cast<double>(dealt.steps) * (variant.keys + 128.0 / dealt.deal.job_steps);
+    // A piece's start and end cost about as much as 128 more keys, and looking up a tile's pages as much as 8.
+    const double more_keys = 128.0 / dealt.deal.job_steps + (variant.boxed() ? 8 : 0);
+    const double keys = static_cast<double>(dealt.steps) * (variant.keys + more_keys);
     const double cost = (problem.features.invariant ? 1 : keys * variant.rows()) / shape.rate;
     if (cost < lowest_cost) {
       lowest_cost = cost;

@@ -69,7 +69,9 @@ def test_more_steps_than_one_lookup(backend):
 
 @on(GPU[1:] + HOPPER)
 def test_a_prefill_beside_it_keeps_to_its_own_workspace_and_counters(backend):
-    case = replace(PAGED, rows="packed", bounds=True, q_lens=(1, 200, 1, 3, 1), kv_lens=(1500, 300, 9, 700, 40))
+    times = 1 if backend.emulated else 8  # too many for clusters, which need no counters
+    lengths = {"q_lens": (1, 200, 1, 3, 1) * times, "kv_lens": (1500, 300, 9, 700, 40) * times}
+    case = replace(PAGED, rows="packed", bounds=True, **lengths)
     with with_sms(backend, 12):
         plan = verify(case, backend.device)
     assert "keys split evenly" in plan

@@ -29,8 +29,9 @@ struct HopperVariant {
   constexpr bool masked() const { return has_masks(features); }
   // The host cannot tell how long each item takes, or they do not pair up, so CTAs draw them from a queue.
   constexpr bool queued() const { return features.ragged || features.chunked || masked(); }
-  // Several CTAs may share the keys of an item. Masks hide how many there are.
-  constexpr bool splits() const { return !masked() && !features.invariant; }
+  // Several CTAs may share the keys of an item. Masks hide how many there are, and four warpgroups lack the registers
+  // to merge ragged ones.
+  constexpr bool splits() const { return !masked() && !features.invariant && !(features.ragged && groups == 4); }
   // A tile of keys is copied in several boxes.
   constexpr bool boxed() const { return (features.paged || features.invariant) && !quantized(); }
   // A sequence may end where its tensor does not, so a box may have to be cut short.

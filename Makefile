@@ -61,7 +61,7 @@ races: $(ENVIRONMENT)
 nvrtc12: configure
 	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_compile_check
 	@'$(PYTHON)' -m pip install --quiet --upgrade --target build/nvrtc12 'nvidia-cuda-nvrtc-cu12==12.6.*'
-	@for problem in 'paged mixed batch' 'decode, batch 1' 'float mask' '8 bits, float32' merge; do \
+	@for problem in 'paged mixed batch' 'decode, batch 1' 'float mask' '8 bits, full' 'float32 prefill' merge; do \
 	    FOVEAL_NVRTC=build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
 	    build/tests/compile/foveal_compile_check "$$problem" sm_90 || exit; done
 

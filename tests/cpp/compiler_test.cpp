@@ -178,7 +178,9 @@ TEST_F(Compiler, EightProcessesShareAnEmptyCacheWhileOneIsKilled) {
   const auto works = [&] { return compile(storing("1"), 80, cache).cubin == expected.cubin; };
   const pid_t victim = fork();
   ASSERT_GE(victim, 0);
-  while (victim == 0) cache.store("a", expected);  // so that it dies in the middle of an entry
+  if (victim == 0) {
+    for (;;) cache.store("a", expected);  // so that it dies in the middle of an entry
+  }
   std::vector<pid_t> survivors(7);
   for (pid_t& process : survivors) {
     if ((process = fork()) == 0) std::_Exit(works() ? 0 : 1);

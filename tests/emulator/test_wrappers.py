@@ -251,6 +251,11 @@ def inboxes():
     return Case("inboxes", x, x.transpose(1, 2), {"grid": (12, 1, 1), "cluster": 4, "shared_bytes": 80})
 
 
+def dependent_launch():
+    x = integers(32)
+    return Case("dependent_launch", x, x)
+
+
 def each(file, *makers, dtypes=None):
     if dtypes is None:
         return [pytest.param(file, make, id=make.__name__) for make in makers]
@@ -273,6 +278,7 @@ every_case = pytest.mark.parametrize(
         *each(PORTABLE, round_positive, round_int8, round_e4m3),
         *each(PORTABLE, mma_bytes, dtypes=(torch.int8, E4M3)),
         *each(HOPPER, boxes, stored_boxes, registers, inboxes, wgmma_e4m3_registers, wgmma_e4m3_drops_small_terms),
+        *each(HOPPER, dependent_launch),
         *each(HOPPER, wgmma_bytes, dtypes=(torch.int8, torch.uint8, E4M3)),
         *each(HOPPER, wgmma, dtypes=HALVES),
     ],

@@ -196,3 +196,11 @@ FOVEAL_KERNEL(inboxes, Params, 32, 1) {
   ptx::wait_for_inbox(shared.full);
   params.outputs<uint4>()[chunk] = shared.inbox[lane];
 }
+
+// Copies its input, which the kernel before it may have written.
+FOVEAL_KERNEL(dependent_launch, Params, 32, 1) {
+  ptx::await_earlier_kernels();
+  ptx::admit_next_kernel();
+  params.output[ptx::lane()] = params.input[ptx::lane()];
+  ptx::outlast_earlier_kernels();
+}

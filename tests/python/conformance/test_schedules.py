@@ -21,9 +21,9 @@ SCHEDULES = {
     "hopper-split": ("cuda-hopper", 3, PROMPT, "^hopper.*split"),
     "hopper-float16": ("cuda-hopper", 3, replace(PROMPT, dtype="float16"), "^hopper.*split.*fixed reference"),
     "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*whole"),
-    "hopper-queue": ("cuda-hopper", 2, MIXED, "^decode.*\nprepare.*\nhopper.*queue"),
+    "hopper-queue": ("cuda-hopper", 2, MIXED, "^prepare.*\ndecode.*\nhopper.*queue"),
     "hopper-queue-split": ("cuda-hopper", 7, CHUNKS, "^prepare.*\nhopper.*queue and split"),
-    "portable": ("cuda-portable", 2, MIXED, "^decode.*\nprepare.*\nportable"),
+    "portable": ("cuda-portable", 2, MIXED, "^prepare.*\ndecode.*\nportable"),
     "decode-cluster": ("cuda-hopper", 16, replace(STEP, kv_lens=(1900,)), "^decode.*split over clusters"),
     "decode-balanced": ("cuda-portable", 7, BATCH, "^decode.*split evenly"),
 }

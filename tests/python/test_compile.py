@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import foveal.compile
 from backends import CPU, GPU, on
 from oracle import assert_accurate, operands, plain_attention
+from tiny_models import Function
 
 aten = torch.ops.aten
 INF = math.inf
@@ -29,15 +30,6 @@ def without_inductor(monkeypatch):
     inductor = Mock(side_effect=lambda module, inputs, options: module)
     monkeypatch.setattr(torch._inductor, "compile", inductor)
     return inductor
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 def inputs(batch=2, q_len=5, kv_len=7, kv_heads=4, dtype=torch.float32):

@@ -1,4 +1,4 @@
-"""Tiny random transformers models. Importing this skips a test module if transformers is missing."""
+"""Tiny models for tests. Importing this skips a test module if transformers is missing."""
 
 import pytest
 import torch
@@ -47,6 +47,17 @@ DECODERS = {
         "first_k_dense_replace": 2,
     },
 }
+
+
+class Function(torch.nn.Module):
+    """A function as a module, which is what torch.export takes."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
 
 
 def tiny_model(kind, implementation="eager", auto=transformers.AutoModel, **settings):

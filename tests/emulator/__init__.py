@@ -1,4 +1,4 @@
-"""Runs the GPU kernels on the host. docs/testing.md says what the emulator models and what it catches."""
+"""Runs the GPU kernels on the host. docs/reference/testing.md says what the emulator models and what it catches."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -5,13 +5,13 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-# Each module has add_arguments(parser) and run(args). Only the chosen one is imported, as some need torch.
+# Only the chosen one is imported from foveal._commands, as some need torch.
 _COMMANDS = {
-    "info": ("foveal._info", "show the versions, the CPU, the GPUs and the kernel cache"),
-    "generate": ("foveal._generate", "stream text from a transformers model"),
-    "precompile": ("foveal._precompile", "fill the kernel cache, so that serving a model compiles nothing"),
-    "bench": ("foveal.bench", "race the other attention libraries on this machine"),
-    "check": ("foveal._self_test", "test each feature on each backend of this machine"),
+    "info": "show the versions, the CPU, the GPUs and the kernel cache",
+    "generate": "stream text from a transformers model",
+    "precompile": "fill the kernel cache, so that serving a model compiles nothing",
+    "bench": "race the other attention libraries on this machine",
+    "check": "test each feature on each backend of this machine",
 }
 
 
@@ -20,10 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="foveal", description="Attention for inference.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
-        for name, (module_name, summary) in _COMMANDS.items():
+        for name, summary in _COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
             if name in arguments[:1]:
-                module = importlib.import_module(module_name)
+                module = importlib.import_module(f"foveal._commands.{name}")
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
         args = parser.parse_args(arguments)

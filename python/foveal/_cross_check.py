@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal import _backend, _core, _launch
+from foveal import _backend, _core, _formats, _launch
 from foveal._arguments import CACHE_POOLS, Array, Options, lse_shape, out_shape
 from foveal._results import FP8, NVFP4
-from foveal.check import formats
 
 _LEAST_TOLERANCE = 1e-4
 _EIGHT_BIT_TOLERANCE, _EIGHT_BIT_SCORE_ERROR = 0.2, 0.04
@@ -130,12 +129,12 @@ def _decode(out: Tensor, options: Options, exact: Tensor) -> Tensor:
         return out.cpu().double()
     codes = out.view(torch.uint8).cpu()
     if out.dtype == FP8:
-        return formats.nearest_to_e4m3(codes, exact)
-    blocks = math.prod(exact.shape[-2:]) // formats.NVFP4_BLOCK
-    places, _ = formats.swizzled(math.prod(exact.shape[:-2]), blocks)
+        return _formats.nearest_to_e4m3(codes, exact)
+    blocks = math.prod(exact.shape[-2:]) // _formats.NVFP4_BLOCK
+    places, _ = _formats.swizzled(math.prod(exact.shape[:-2]), blocks)
     block_scales = options["out_block_scales"].view(torch.uint8).cpu().flatten()[places]
-    values, scale_errors = formats.nearest_to_nvfp4(codes.contiguous(), block_scales, exact)
-    return (values + scale_errors.repeat_interleave(formats.NVFP4_BLOCK, -1)).view(exact.shape)
+    values, scale_errors = _formats.nearest_to_nvfp4(codes.contiguous(), block_scales, exact)
+    return (values + scale_errors.repeat_interleave(_formats.NVFP4_BLOCK, -1)).view(exact.shape)
 
 
 def _compare_results(out: Tensor, lse: Tensor | None, exact: Tensor, exact_lse: Tensor, limits: Tensor) -> None:

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import foveal
-from foveal import bench
-from foveal.bench import limits, mixed, series, timing, workloads
-from foveal.bench.contenders import foveal_on
-from foveal.bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
-from foveal.bench.inputs import Inputs
-from foveal.bench.measure import measure
+from foveal._bench import limits, mixed, series, timing, workloads
+from foveal._bench.contenders import foveal_on
+from foveal._bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
+from foveal._bench.inputs import Inputs
+from foveal._bench.measure import measure
+from foveal._commands import bench
 
 CACHE_FEATURES = "ring", "beams", "latent", *CACHE_DTYPES
 PROMPT_FEATURES = workloads.PAGED_READ, workloads.PAGED_APPEND, workloads.MIXED

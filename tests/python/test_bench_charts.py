@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 import pytest
 
 from foveal.__main__ import main
-from foveal.bench import series
-from foveal.bench.report import COLUMNS
-from foveal.bench.series import Bar, Key, Point
+from foveal._bench import series
+from foveal._bench.report import COLUMNS
+from foveal._bench.series import Bar, Key, Point
 
 pytest.importorskip("matplotlib")
 

@@ -3,7 +3,7 @@ import torch
 
 from backends import CPU, GPU, on
 from foveal.__main__ import main
-from foveal.bench import host
+from foveal._bench import host
 
 
 @on(CPU + GPU[1:])

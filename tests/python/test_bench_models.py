@@ -3,7 +3,7 @@ import torch
 
 from backends import CPU, GPU, on
 from foveal.__main__ import main
-from foveal.bench import models
+from foveal._bench import models
 from tiny_models import TINY, transformers
 
 

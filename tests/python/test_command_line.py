@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import foveal
-from foveal import _hub
 from foveal.__main__ import main
-from foveal.bench import workloads
-from foveal.bench.workloads import Workload
+from foveal._bench import workloads
+from foveal._bench.workloads import Workload
+from foveal._commands import hub
 
 
 def test_info_describes_the_machine(capsys):
@@ -123,7 +123,7 @@ def use_hub(monkeypatch, tmp_path):
         monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("a request was retried"))
 
     yield use
-    _hub._hub_answers.cache_clear()
+    hub._hub_answers.cache_clear()
 
 
 def test_with_no_hub_generate_takes_a_cached_model_or_gives_up_at_once(saved, use_hub, tmp_path, capsys):

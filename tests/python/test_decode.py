@@ -8,10 +8,10 @@ import torch
 
 import foveal
 from backends import EMULATED, GPU, on
-from foveal.check import Case, verify
-from foveal.check.data import generate
-from foveal.check.layout import lay_out
-from foveal.check.memory import bits
+from foveal._check import Case, verify
+from foveal._check.data import generate
+from foveal._check.layout import lay_out
+from foveal._check.memory import bits
 
 BAD_LENGTH, BAD_PAGE, BAD_POSITION = 1, 2, 4
 PORTABLE, HOPPER = EMULATED[:1], EMULATED[1:]

@@ -13,8 +13,8 @@ from foveal import _backend, _core
 from foveal.__main__ import main
 from tiny_models import tiny_model, transformers
 
-precompile = pytest.importorskip("foveal._precompile")
-sweep = pytest.importorskip("foveal._precompile.sweep")
+precompile = pytest.importorskip("foveal._commands.precompile")
+sweep = pytest.importorskip("foveal._commands.precompile.sweep")
 
 H100, RTX_4090 = sweep.Gpu(90, 132, 227 << 10), sweep.Gpu(89, 128, 99 << 10)
 AN_H100 = ["--arch", "90", "--sms", "132"]

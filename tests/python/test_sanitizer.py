@@ -21,7 +21,7 @@ CASES = {
 
 PROGRAM = """
 import foveal, torch
-from foveal.check import Case, data, layout
+from foveal._check import Case, data, layout
 with foveal.use_backend({backend!r}):
     layout.lay_out(data.generate({case!r})).copy_to("cuda").run()
 torch.cuda.synchronize()

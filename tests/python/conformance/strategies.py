@@ -10,8 +10,8 @@ from typing import get_args
 import pytest
 
 from conformance.variants import OFF, Axis, Variant, candidates, pairwise
-from foveal.check.case import Case, Layout, MaskPattern, Scores
-from foveal.check.geometry import Geometry
+from foveal._check.case import Case, Layout, MaskPattern, Scores
+from foveal._check.geometry import Geometry
 
 st = pytest.importorskip("hypothesis.strategies")
 

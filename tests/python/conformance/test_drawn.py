@@ -8,7 +8,7 @@ import foveal
 from conformance.strategies import cases, has_aligned_rows, variants
 from conformance.variants import OFF
 from foveal._backend import available
-from foveal.check import verify
+from foveal._check import verify
 
 hypothesis = pytest.importorskip("hypothesis")
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from backends import EMULATED, GPU, HOST
-from foveal.check import verify
-from foveal.check.features import FEATURES
+from foveal._check import verify
+from foveal._check.features import FEATURES
 
 
 def phase_of(case):

@@ -11,11 +11,11 @@ from conformance.strategies import AXES, variants
 from conformance.test_drawn import SCALES
 from conformance.variants import candidates, pairs_of
 from foveal.__main__ import main
-from foveal._self_test import with_torch
-from foveal.check import Case, ConformanceError, plain, verify
-from foveal.check.data import generate
-from foveal.check.features import FEATURES
-from foveal.check.layout import lay_out
+from foveal._check import Case, ConformanceError, plain, verify
+from foveal._check.data import generate
+from foveal._check.features import FEATURES
+from foveal._check.layout import lay_out
+from foveal._commands.check import with_torch
 
 PROMPT = Case(q_lens=(40,), kv_lens=(900,), group=2, causal=True, lse=False)
 STEP = Case(q_lens=(1, 1), kv_lens=(37, 3000), cache="paged", causal=True, rope="neox", rope_dim=64)

@@ -7,8 +7,8 @@ from typing import get_args
 import pytest
 
 from backends import GPU, on
-from foveal.check import Case, verify
-from foveal.check.case import Scores
+from foveal._check import Case, verify
+from foveal._check.case import Scores
 
 PROMPT = Case(dim=128, v_dim=128, q_lens=(100,), kv_lens=(1700,))
 STEP = Case(dim=128, v_dim=128, group=4, causal=True, cache="paged", rope="neox", rope_dim=128)

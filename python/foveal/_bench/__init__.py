@@ -1,0 +1,1 @@
+"""The workloads, the contenders and the timing of `foveal bench`."""

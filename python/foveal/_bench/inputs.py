@@ -1,0 +1,173 @@
+"""Random inputs for a workload, and the check of a result."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from foveal._bench.features import feature_of
+from foveal._bench.workloads import EIGHT_BIT, Workload
+
+PAGE_SIZE = 16
+ROTATED_BYTES = 300_000_000  # of caches that decode visits in turn, so that no processor cache holds the next one
+MOST_COPIES = 256
+MOST_EIGHT_BIT_ERROR = 0.08  # beyond the rounding of any kernel with 8-bit products, on normal inputs
+
+
+@dataclass(frozen=True)
+class Step:
+    """The cache of a call, before the append."""
+
+    k_pages: Tensor  # [pages, PAGE_SIZE, Hkv, D]
+    v_pages: Tensor
+    page_table: Tensor
+    stored: Tensor
+    rope_table: Tensor
+    first_rotated: int
+
+
+class Inputs:
+    """Tensors are [B, S, H, D]. `given` is Foveal's q, k and v. All else comes after bias, norm, RoPE and append."""
+
+    def __init__(self, workload: Workload, dtype: torch.dtype, rotated_bytes: int = ROTATED_BYTES) -> None:
+        self.workload, self.dtype, self.device = workload, dtype, workload.device
+        w = workload
+        self.feature = feature_of(w, dtype)
+        self.bias = self._normal(1, w.q_heads, w.q_len, w.kv_len) if w.mask == "bias" else None
+        self.copies = 1
+        keys = w.batch, w.q_len if w.cached else w.kv_len, w.kv_heads
+        self.given = (
+            self._normal(w.batch, w.q_len, w.q_heads, w.head_dim),
+            self._normal(*keys, w.head_dim),
+            self._normal(*keys, w.v_dim),
+        )
+        q, k, v = (self.feature.before_rope(name, x.float()) for name, x in zip("qkv", self.given, strict=True))
+        if w.cached:
+            self.step = self._new_step()
+            q, k = self._rotated(q), self._rotated(k)
+        if w.decodes:
+            elements = self.step.k_pages.numel() + (0 if w.latent else self.step.v_pages.numel())
+            self.copies = min(rotated_bytes // (elements * (self.feature.stored or dtype).itemsize) + 1, MOST_COPIES)
+        self.q, self._kv = q.to(dtype), [self.feature.as_stored(x.to(dtype)) for x in (k, v)]
+        if w.cached:
+            slots = self._slots(self._range(w.batch)[:, None], self.step.stored[:, None] + self._range(w.q_len))
+            k = self.step.k_pages.index_put(slots, self._kv[0])
+            self._kv = [k, k[..., : w.v_dim] if w.latent else self.step.v_pages.index_put(slots, self._kv[1])]
+
+    def _new_step(self) -> Step:
+        w = self.workload
+        counts = ((w.lengths() + PAGE_SIZE - 1) // PAGE_SIZE).tolist()
+        table = torch.nn.utils.rnn.pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
+        first_rotated = w.v_dim if w.latent else 0
+        pairs = (w.head_dim - first_rotated) // 2
+        angles = self._range(max(counts) * PAGE_SIZE)[:, None] * 5e5 ** -(self._range(pairs) / pairs)
+
+        def pool(dim: int) -> Tensor:
+            return self.feature.as_stored(self._normal(sum(counts), PAGE_SIZE, w.kv_heads, dim))
+
+        k_pages = pool(w.head_dim)
+        return Step(
+            k_pages=k_pages,
+            v_pages=k_pages[..., : w.v_dim] if w.latent else pool(w.v_dim),
+            page_table=table.to(self.device, torch.int32),
+            stored=(w.lengths() - w.q_len).to(self.device, torch.int32),
+            rope_table=torch.stack([angles.cos(), angles.sin()], -1),
+            first_rotated=first_rotated,
+        )
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        step, depths = self.step, self.feature.depths
+        positions = step.stored[:, None] + (self._range(self.workload.q_len) if depths is None else depths)
+        cos, sin = step.rope_table[positions][:, :, None].unbind(-1)
+        first, second = x[..., step.first_rotated :].chunk(2, -1)
+        return torch.cat([x[..., : step.first_rotated], first * cos - second * sin, second * cos + first * sin], -1)
+
+    def _slots(self, sequences: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        holders, places = self.feature.slot(sequences, keys)
+        return self.step.page_table[holders, places // PAGE_SIZE].long(), places % PAGE_SIZE
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def _range(self, size: int) -> Tensor:
+        return torch.arange(size, device=self.device)
+
+    def _kv_of(self, sequences: slice, length: int) -> list[Tensor]:
+        if not self.workload.cached:
+            return [x[sequences] for x in self._kv]
+        slots = self._slots(self._range(self.workload.batch)[sequences, None], self._range(length))
+        return [pages[slots] for pages in self._kv]
+
+    @cached_property
+    def dense_kv(self) -> list[list[Tensor]]:
+        """k and v, once for each copy. A decode cache keeps the tokens of a head together, as transformers does."""
+        if self.workload.mask == "ragged":
+            raise ValueError("needs sequences of one length")
+        if not self.workload.cached:
+            return [self._kv]
+        kv = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in self._kv_of(slice(None), self.workload.kv_len)]
+        return [kv] + [[x.clone() for x in kv] for _ in range(self.copies - 1)]
+
+    def paged_kv(self) -> list[list[Tensor]]:
+        """Fresh pools, so that no contender finds the new tokens appended by another."""
+        w, codes = self.workload, self.feature.codes
+        pools = (codes(self.step.k_pages) for _ in range(self.copies))
+        return [[k, k[..., : w.v_dim] if w.latent else codes(self.step.v_pages)] for k in pools]
+
+    def appended_kv(self) -> list[Tensor]:
+        """Pools that hold the new tokens already."""
+        return [pages.clone() for pages in self._kv]
+
+    @cached_property
+    def dense_mask(self) -> Tensor | None:
+        """For whoever has no flag for the workload's mask. It has only the axes along which it varies."""
+        w = self.workload
+        if w.mask in ("none", "bias"):
+            return self.bias
+        return w.sees(
+            self._range(w.batch).view(-1, 1, 1, 1), self._range(w.q_len).view(1, 1, -1, 1), self._range(w.kv_len)
+        )
+
+    def error(self, out: Tensor) -> tuple[float, float]:
+        """The relative L2 error on a sample of rows, and the most that is right there."""
+        (sequences, rows, heads), expected, limit = self._sample
+        found = out[sequences][:, rows][:, :, heads] if out.isfinite().all() else math.inf
+        error = float((found - expected).norm() / expected.norm())
+        return error, MOST_EIGHT_BIT_ERROR if self.workload.feature == EIGHT_BIT else limit
+
+    @cached_property
+    def _sample(self) -> tuple[list[Tensor], Tensor, float]:
+        w = self.workload
+        sample = [_spread(*each).to(self.device) for each in ((w.batch, 3), (w.q_len, 96), (w.q_heads, 4))]
+        sequences, rows, heads = sample
+        exact, plain = (
+            torch.stack([self._plain(sequence, rows, heads, dtype) for sequence in sequences])
+            for dtype in (torch.float64, self.dtype)
+        )
+        return sample, exact, 2 * float((plain - exact).norm() / exact.norm()) + torch.finfo(self.dtype).eps
+
+    def _plain(self, sequence: Tensor, rows: Tensor, heads: Tensor, dtype: torch.dtype) -> Tensor:
+        w, feature, b = self.workload, self.feature, int(sequence)
+        length = int(w.lengths()[b])
+        kv_heads = heads // (w.q_heads // w.kv_heads)
+        k, v = (x[0][:, kv_heads].transpose(0, 1).to(dtype) for x in self._kv_of(slice(b, b + 1), length))
+        scores = self.q[b, rows][:, heads].transpose(0, 1).to(dtype) @ k.mT * w.head_dim**-0.5
+        if self.bias is not None:
+            scores += self.bias[0, heads[:, None], rows]
+        own, keys = rows[:, None] + length - w.q_len, self._range(length)
+        scores = feature.score(scores, heads[:, None, None], keys - own)
+        scores.masked_fill_(
+            ~(feature.sees(own, keys) if feature.sees else w.sees(sequence, rows[:, None], keys)), -math.inf
+        )
+        if (sinks := feature.options.get("sinks")) is not None:
+            scores = torch.cat([scores, sinks[heads, None, None].expand(-1, len(rows), 1)], -1)
+        out: Tensor = scores.softmax(-1)[..., :length].to(dtype) @ v
+        return out.transpose(0, 1)
+
+
+def _spread(size: int, count: int) -> Tensor:
+    """The first index, the last and some between."""
+    indices: Tensor = torch.cat([torch.tensor([0, size - 1]), torch.randint(size, (count - 2,))]).unique()
+    return indices

@@ -1,0 +1,215 @@
+"""One decode step of a whole model: fused, against transformers' SDPA with a static cache."""
+
+import argparse
+import copy
+import csv
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveal._bench import timing
+from foveal._bench.measure import side_stream
+
+SUITE = "models"
+MOST_DIFFERENCE = 0.1  # in relative L2, between the logits of the two sides, which both round to 16 bits at every layer
+
+# From each model's config.json.
+CONFIGS: dict[str, dict[str, Any]] = {
+    "llama3.2-1b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        "tie_word_embeddings": True,
+    },
+    "qwen2.5-0.5b": {
+        "model_type": "qwen2",
+        "vocab_size": 151936,
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 32768,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "tie_word_embeddings": True,
+    },
+    "qwen3-0.6b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "tie_word_embeddings": True,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    batch: int
+    context: int  # the new token included
+
+    @property
+    def name(self) -> str:
+        return f"model-{self.model}-b{self.batch}-{self.context // 1024}k"
+
+
+CASES = [Case(model, *size) for model in CONFIGS for size in ((1, 2048), (8, 2048), (1, 16384))]
+
+
+class Row(NamedTuple):
+    name: str
+    compiled: bool
+    sdpa_ms: float
+    fused_ms: float
+    difference: float
+
+    @property
+    def speedup(self) -> float:
+        return self.sdpa_ms / self.fused_ms
+
+    @property
+    def agrees(self) -> bool:
+        return self.difference <= MOST_DIFFERENCE
+
+    def __str__(self) -> str:
+        figures = f"{self.sdpa_ms:8.2f}{self.fused_ms:8.2f}{self.speedup:9.2f}x{self.difference:12.1e}"
+        return f"{self.name:<30}{figures}{'' if self.agrees else '  wrong'}"
+
+
+def matching(pattern: str) -> list[Case]:
+    """Only a pattern that asks for models by name gets them, since they need transformers."""
+    if pattern == SUITE:
+        return CASES
+    return [case for case in CASES if pattern.startswith("model") and fnmatchcase(case.name, pattern)]
+
+
+class _Side:
+    """A model that has read all but the last token. A call decodes that one, and takes it back with one kernel."""
+
+    def __init__(self, model: Any, tokens: Tensor, is_fused: bool) -> None:
+        import transformers
+
+        from foveal.transformers._fuse import CACHE_KEYWORD
+
+        batch, context = tokens.shape
+        cache = transformers.StaticCache(model.config, context)
+        model(tokens[:, :-1], logits_to_keep=1, **{CACHE_KEYWORD: cache})
+        self.model = model
+        self._inputs: dict[str, Any] = {
+            "input_ids": tokens[:, -1:].clone(),
+            "position_ids": tokens.new_full((batch, 1), context - 1),
+            CACHE_KEYWORD: cache,
+        }
+        self._take_back: Callable[[], object]
+        if is_fused:
+            self._take_back = partial(cache.crop, -1)
+        else:
+            # As `generate` does for a static cache, it is built outside the step.
+            self._inputs["attention_mask"] = tokens.new_ones((batch, 1, 1, context), dtype=torch.bool)
+            layers: list[Any] = cache.layers
+            self._take_back = partial(torch._foreach_sub_, [layer.cumulative_length for layer in layers], 1)
+        self(0)
+
+    @torch.no_grad()
+    def __call__(self, _: int) -> Tensor:
+        logits: Tensor = self.model(**self._inputs).logits
+        self._take_back()
+        return logits
+
+
+def _twins(name: str, device: str) -> tuple[Any, Any]:
+    import transformers
+
+    from foveal.transformers import fuse
+
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name]))
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+    model.eval().requires_grad_(False)
+    return model, fuse(copy.deepcopy(model))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if the two sides disagree in any case."""
+    if not args.rows or not all(map(matching, args.rows)):
+        raise ValueError(
+            f"suite {SUITE} runs alone, and --compile needs it; name only it, or rows like {CASES[0].name}"
+        )
+    if args.peers is not None or args.dtypes or args.backends != ["auto"]:
+        raise ValueError(f"suite {SUITE} always races SDPA in bfloat16; leave out --peers, --dtypes and --backends")
+    if not torch.cuda.is_available():
+        raise ValueError(f"suite {SUITE} needs a GPU, and torch finds none")
+    cases = [case for case in CASES if any(case in matching(pattern) for pattern in args.rows)]
+
+    rows = []
+    with args.csv.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(Row._fields)
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}{', compiled' if args.compile else ''}")
+        print(f"{'ms a step':<30}{'sdpa':>8}{'fused':>8}{'speed-up':>10}{'difference':>12}", flush=True)
+        for row in measure(cases, "cuda", args.compile, args.rounds, args.round_ms):
+            rows.append(row)
+            writer.writerow(row)
+            print(row, flush=True)
+    print(f"{'geometric mean':<46}{statistics.geometric_mean(row.speedup for row in rows):9.2f}x\n\nWrote {args.csv}.")
+    return 0 if all(row.agrees for row in rows) else 1
+
+
+def measure(cases: Sequence[Case], device: str, compiled: bool, rounds: int, round_ms: float) -> Iterator[Row]:
+    torch.manual_seed(0)
+    twins = {name: _twins(name, device) for name in dict.fromkeys(case.model for case in cases)}
+    prompts = {c: torch.randint(CONFIGS[c.model]["vocab_size"], (c.batch, c.context), device=device) for c in cases}
+    with ThreadPoolExecutor(len(cases)) as pool:  # so that kernels compile side by side
+        fused = list(pool.map(lambda case: _Side(twins[case.model][1], prompts[case], is_fused=True), cases))
+
+    for case, ours in zip(cases, fused, strict=True):
+        sides = {"sdpa": _Side(twins[case.model][0], prompts[case], is_fused=False), "fused": ours}
+        if compiled:
+            torch.compiler.reset()
+            for side in sides.values():
+                side.model = torch.compile(side.model, fullgraph=True, dynamic=False)
+        times, difference = _race(sides, device, rounds, round_ms)
+        yield Row(case.name, compiled, times["sdpa"] / 1e3, times["fused"] / 1e3, difference)
+
+
+def _race(sides: dict[str, _Side], device: str, rounds: int, round_ms: float) -> tuple[dict[str, float], float]:
+    """Microseconds a step, and how far the logits then differ."""
+    torch.get_device_module(device).synchronize()
+    with side_stream(device):
+        for side in sides.values():
+            side(0)
+        laps = {name: timing.lap_of(side, 1, device) for name, side in sides.items()}
+        times = timing.race(laps, device, rounds, round_ms)
+        theirs, ours = (side(0).float() for side in sides.values())
+        return times, float((ours - theirs).norm() / theirs.norm())

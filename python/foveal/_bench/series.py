@@ -1,0 +1,136 @@
+"""Reads the CSV files of `foveal bench`, and finds the ratios that its charts show. No ratio spans two runs."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+from foveal._bench import host, models
+from foveal._bench.contenders import FP8_PEER, PEER_NAMES
+from foveal._bench.report import COLUMNS, plain_of, with_precision
+from foveal._bench.workloads import EIGHT_BIT, GROWTH
+
+PORTABLE = "cuda-portable"
+USUAL = "cpu", "cuda-hopper", "foveal"  # the names under which Foveal's usual kernels run
+
+Line: TypeAlias = dict[str, str]
+
+
+class Key(NamedTuple):
+    suite: str
+    dtype: str
+    variant: str = ""  # "portable", "8bit", "8bit-fp8" or "compiled"
+
+
+class Bar(NamedTuple):
+    ratio: float | None  # None if Foveal failed, or no rival ran
+    rival: str = ""
+    share: float | None = None  # Foveal's, of the hardware's limit
+
+
+@dataclass
+class Series:
+    """A speedup is the rival's time over Foveal's, and a cost the reverse."""
+
+    kind: Literal["speedup", "cost"]
+    against: str
+    hardware: str
+    rivals: set[str] = field(default_factory=set)  # all that were timed
+    bars: dict[str, Bar] = field(default_factory=dict)
+
+
+class Point(NamedTuple):
+    rate: float
+    workspace_per_token: float
+
+
+@dataclass
+class Results:
+    series: dict[Key, Series] = field(default_factory=dict)
+    curves: dict[str, dict[int, Point]] = field(default_factory=lambda: defaultdict(dict))  # of growth, by tokens
+
+    def add(self, key: Key, new: Series, row: str, bar: Bar) -> None:
+        series = self.series.setdefault(key, new)
+        series.rivals |= new.rivals
+        if bar.ratio or bar.share is None or row not in series.bars:  # a run without peers erases nothing
+            series.bars[row] = bar
+
+
+def read(paths: Sequence[Path]) -> Results:
+    """Where files have the same row, the last counts."""
+    results = Results()
+    for path in paths:
+        reader = csv.DictReader(path.read_text().splitlines())
+        columns = tuple(reader.fieldnames or ())
+        lines = list(reader)
+        if short := [number for number, line in enumerate(lines, 2) if None in line.values()]:
+            raise ValueError(f"line {short[0]} of {path} is cut short; delete it")
+        if columns == COLUMNS:
+            for race in _races(lines):
+                _add_race(results, race)
+        elif columns == models.Row._fields:
+            for line in lines:
+                _add_model(results, line)
+        elif columns == host.COLUMNS:
+            for line in lines:
+                _add_host_call(results, line)
+        else:
+            raise ValueError(f"{path} has the columns {', '.join(columns)}; pass a file that foveal bench wrote")
+    return results
+
+
+def _races(lines: Iterable[Line]) -> Iterator[dict[str, Line]]:
+    """Each row's lines, by contender."""
+    races: dict[tuple[str, ...], dict[str, Line]] = defaultdict(dict)
+    for line in lines:
+        races[line["suite"], line["name"], line["dtype"]][line["contender"]] = line
+    yield from races.values()
+
+
+def _add_race(results: Results, race: dict[str, Line]) -> None:
+    row = next(iter(race.values()))
+    times = {name: float(line["microseconds"]) for name, line in race.items() if line["microseconds"]}
+    peers = [name for name in PEER_NAMES if name != FP8_PEER]
+
+    def add(variant: str, kind: Literal["speedup", "cost"], against: str, ours: str, rivals: Sequence[str]) -> None:
+        rival = min((name for name in rivals if name in times), key=times.__getitem__, default="")
+        ratio = times[rival] / times[ours] if rival and ours in times else None
+        share = float(race[ours]["share"]) if ours in times else None
+        bar = Bar(ratio, rival, share) if kind == "speedup" else Bar(ratio and 1 / ratio, "", share)
+        series = Series(kind, against, row["hardware"], times.keys() & rivals)
+        results.add(Key(row["suite"], row["dtype"], variant), series, row["name"], bar)
+
+    for ours in filter(race.__contains__, USUAL):
+        if row["suite"].endswith(GROWTH):
+            _add_point(results, race[ours])
+        elif row["feature"] == EIGHT_BIT:
+            add("8bit", "speedup", "the fastest 16-bit peer", with_precision(ours, "8bit"), peers)
+            add("8bit-fp8", "speedup", "FlashAttention-3 in FP8", with_precision(ours, "8bit"), [FP8_PEER])
+        elif plain_of(ours) in race:
+            add("", "cost", "the plain call", ours, [plain_of(ours)])
+        elif race.keys() & peers:
+            add("", "speedup", "the fastest peer", ours, peers)
+    if {PORTABLE, "flash"} <= race.keys() and not row["feature"]:
+        add("portable", "speedup", "torch's FlashAttention-2", PORTABLE, ["flash"])
+
+
+def _add_point(results: Results, line: Line) -> None:
+    if line["rate"]:
+        name, tokens = line["name"].rpartition("-")[0] or line["name"], int(line["keys"])
+        point = Point(float(line["rate"]), int(line["workspace_bytes"] or 0) / tokens)
+        results.curves[f"{name}, {line['dtype']}"][int(line["kv_len"])] = point
+
+
+def _add_model(results: Results, line: Line) -> None:
+    key = Key(models.SUITE, "bfloat16", "compiled" if line["compiled"] == "True" else "")
+    agrees = float(line["difference"]) <= models.MOST_DIFFERENCE
+    bar = Bar(float(line["sdpa_ms"]) / float(line["fused_ms"]) if agrees else None, "sdpa")
+    results.add(key, Series("speedup", "SDPA with a static cache", ""), line["name"], bar)
+
+
+def _add_host_call(results: Results, line: Line) -> None:
+    if line["call"] != "sdpa":
+        row, bar = f"{line['call']}, {line['shape']}", Bar(float(line["of_sdpa"]))
+        results.add(Key(host.SUITE, "bfloat16"), Series("cost", "that of torch's SDPA", ""), row, bar)

@@ -1,0 +1,149 @@
+"""foveal precompile: fills the kernel cache with all that serving a model can need."""
+
+import argparse
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from foveal import _core
+from foveal._arguments import check_positive
+from foveal._commands import hub
+from foveal._commands.precompile.layers import Layer, layers_of
+from foveal._commands.precompile.serving import Serving
+from foveal._commands.precompile.sweep import Calls, Gpu, Kernel, all_sizes, kernels_of
+from foveal._rope import Rope
+from foveal.transformers._layers import config_obstacle
+
+_KEYWORDS = ("rope", "positions", "qk_norm", "batch_invariant")
+
+# The ways of serving, and the options that not all of them take.
+_WAYS = {
+    "backend": {"tensor_parallel"},
+    "fuse": {"cache_dtype"},
+    "linear": {"tensor_parallel", "cache_dtype", "keywords"},
+    "paged": {"tensor_parallel", "cache_dtype", "keywords", "page_size"},
+}
+
+# The most that a CTA can have.
+_SHARED_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name on the Hugging Face Hub, a folder or a config.json")
+    parser.add_argument(
+        "--for",
+        dest="way",
+        choices=_WAYS,
+        required=True,
+        help="transformers with Foveal as its backend, a fused model, or cached_attention on a linear or paged cache",
+    )
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="the config's, or else bfloat16")
+    parser.add_argument("--cache-dtype", choices=["float8_e4m3fn", "int8"], help="by default the model's")
+    parser.add_argument("--page-size", type=int, help="16 by default")
+    parser.add_argument("--keywords", nargs="*", choices=_KEYWORDS, help="those that your calls pass; rope by default")
+    parser.add_argument("--tensor-parallel", type=int, metavar="RANKS", help="how many ranks share the heads")
+    parser.add_argument(
+        "--arch", type=int, choices=_SHARED_KB, help="with --sms, a GPU that this machine need not have"
+    )
+    parser.add_argument("--sms", type=int, help="`foveal info` shows both")
+
+
+def run(args: argparse.Namespace) -> int:
+    start = time.perf_counter()
+    _check_options(args)
+    gpus = _gpus(args.arch, args.sms)
+    config = hub.load(transformers.AutoConfig, args.model)
+    jobs = {(*kernel, gpu.arch) for gpu in gpus for kernel in kernels_for(config, args, gpu)}
+    print(f"{len(jobs)} kernels for", " and ".join(f"sm_{gpu.arch} with {gpu.sms} SMs" for gpu in gpus), flush=True)
+    compiled = _compile_all(jobs)
+    print(f"{compiled} compiled in {time.perf_counter() - start:.0f} s; all are in {_core.describe_kernel_cache()}")
+    return 0
+
+
+def _compile_all(jobs: set[tuple[str, str, int]]) -> int:
+    """In processes, since NVRTC's threads take turns at part of each compile. They need no GPU, so a fork is safe."""
+    workers = min(len(jobs), len(os.sched_getaffinity(0)))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        return sum(pool.map(_compile, jobs))
+
+
+def _compile(job: tuple[str, str, int]) -> bool:
+    try:
+        return _core.precompile(*job)
+    except RuntimeError as error:  # no NVRTC, or no room
+        raise OSError(str(error)) from error
+
+
+def kernels_for(config: Any, args: argparse.Namespace, gpu: Gpu) -> set[Kernel]:
+    # A cache may be larger than the longest text.
+    longest = 2 * max(getattr(config.get_text_config(), "max_position_embeddings", 2**17), 1024)
+    return {kernel for calls in calls_for(config, args) for kernel in kernels_of(calls, all_sizes(longest), gpu)}
+
+
+def calls_for(config: Any, args: argparse.Namespace) -> list[Calls]:
+    """Of each kind of layer."""
+    if args.way == "fuse" and (obstacle := config_obstacle(config)):
+        raise ValueError(f"cannot fuse {args.model}: {obstacle}; use --for backend")
+    usual = config.dtype or torch.bfloat16
+    dtype = getattr(torch, args.dtype) if args.dtype else usual
+    cache_dtype = getattr(torch, args.cache_dtype) if args.cache_dtype else dtype
+    page_size = (args.page_size or 16) if args.way == "paged" else None
+    keywords = ["rope"] if args.keywords is None else args.keywords
+    text = config.get_text_config()
+    layers = [layer.split_over(args.tensor_parallel or 1) for layer in layers_of(text)]
+    if "qk_norm" in keywords and not any(layer.has_norm for layer in layers):
+        raise ValueError(f"--keywords has qk_norm, but {args.model} has no such norm; leave it out")
+
+    def calls_of(layer: Layer) -> Calls:
+        if args.way == "backend":
+            return Serving(layer, dtype, dtype).backend
+        rope = _rope_of(text, layer) if "rope" in keywords else None
+        serving = Serving(layer, dtype, cache_dtype, page_size, rope, keywords)
+        return serving.fused if args.way == "fuse" else serving.cached
+
+    return list(map(calls_of, layers))
+
+
+def _rope_of(config: Any, layer: Layer) -> Rope:
+    """Neither the table's length nor M-RoPE's axes choose a kernel."""
+    try:
+        return replace(Rope.from_config(config, positions=1, layer_type=layer.type), axes=None)
+    except ValueError as error:
+        raise ValueError(f"Rope.from_config refuses this model ({error}); pass --keywords without rope") from error
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    for name in sorted(_WAYS["paged"] - _WAYS[args.way]):
+        if getattr(args, name) is not None:
+            raise ValueError(f"{_flag(name)} does not apply to --for {args.way}; leave it out")
+    for name in "page_size", "tensor_parallel", "sms":
+        if getattr(args, name) is not None:
+            check_positive(_flag(name), getattr(args, name))
+    if args.way == "fuse" and args.cache_dtype == "int8":
+        raise ValueError("--cache-dtype is int8, but a fused model has no such cache; use float8_e4m3fn")
+    if (args.arch is None) != (args.sms is None):
+        raise ValueError("--arch and --sms describe a GPU together; pass both, as in --arch 90 --sms 132")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _gpus(arch: int | None, sms: int | None) -> set[Gpu]:
+    if arch and sms:
+        return {Gpu(arch, sms, _SHARED_KB[arch] << 10)}
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    gpus = {
+        Gpu(10 * each.major + each.minor, each.multi_processor_count, each.shared_memory_per_block_optin)
+        for each in found
+        if each.major >= 8
+    }
+    if not gpus:
+        raise ValueError("this machine has no GPU of sm_80 or later; describe one, as in --arch 90 --sms 132")
+    return gpus

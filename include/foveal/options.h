@@ -2,6 +2,8 @@
 //
 // B is the batch size, S the tokens of a sequence, T those of a packed batch, H and Hkv the query and KV heads, and D
 // and Dv the head sizes of K and V.
+//
+// Python's keywords and classes have the same names, in the same order, except that its `mask` is Mask::dense.
 #pragma once
 
 #include <cstdint>
@@ -24,15 +26,25 @@ struct Sequences {
   Tensor q_offsets{};   // int32 [B + 1]: sequence b is the packed rows from q_offsets[b] up to q_offsets[b + 1]
   Tensor kv_offsets{};  // the same for k and v; q_offsets if absent
   Tensor q_lengths{};   // int32 [B], without packing: only the first q_lengths[b] rows of q are tokens
+  Tensor kv_lengths{};  // the same for k and v
   std::optional<std::int64_t> max_q_len{}, max_kv_len{};  // upper bounds; tight ones give a better plan
-  Tensor kv_lengths{};                                    // as q_lengths, for k and v
+};
+
+// A tensor for each of q, k and v. Any may be absent.
+struct QKV {
+  Tensor q{}, k{}, v{};
+};
+
+// Each head x becomes weight * x / sqrt(mean(x^2) + epsilon).
+struct QKNorm {
+  Tensor q{}, k{};  // the weights, float32 [D]. Either may be absent.
+  double epsilon = 1e-6;
 };
 
 // What happens to q, k and v before the scores, in this order, with RoPE between the norm and logn.
 struct Inputs {
-  Tensor q_bias{}, k_bias{}, v_bias{};  // [heads, channels], in q's dtype
-  Tensor q_norm{}, k_norm{};            // float32 [D]: each head becomes weight * x / sqrt(mean(x^2) + norm_epsilon)
-  double norm_epsilon = 1e-6;
+  QKV qkv_bias{};  // [heads, channels], in q's dtype
+  QKNorm qk_norm{};
   Tensor logn{};  // float32 [positions]: multiplies the query at each position
 };
 
@@ -47,10 +59,10 @@ struct Rope {
   Tensor table{};
   Style style = Style::kNeox;
   std::int64_t first_channel = 0;  // of the R
+  Tensor axes{};                   // int32 [R / 2]: which of a token's A positions turns each pair (M-RoPE, 2-D RoPE)
 
-  Tensor positions{};  // int32 [B, S] or [T]: each token's row of the table. With `axes`, [A, B, S] or [A, T].
-  Tensor axes{};       // int32 [R / 2]: which of a token's A positions turns each pair (M-RoPE, 2-D RoPE)
-  Tensor offsets{};    // int32 [B]: added to every position of a sequence
+  Tensor positions{};         // int32 [B, S] or [T]: each token's row of the table. With `axes`, [A, B, S] or [A, T].
+  Tensor position_offsets{};  // int32 [B]: added to every position of a sequence
 };
 
 enum class Causal {
@@ -103,7 +115,7 @@ struct Mask {
   std::int64_t sink_tokens = 0;         // these first keys are exempt from those on the left, and count toward a window
   std::optional<BlockSparse> block_sparse{};
   BlockMap block_map{};
-  BitMask bits{};
+  BitMask bit_mask{};
   Tree tree{};
 };
 
@@ -140,8 +152,8 @@ enum class Precision {
 // kFloat4E2M1x2, with a last axis of Dv / 2. An absent scale is 1.
 struct Quantization {
   Precision precision = Precision::kNative;
-  Tensor q_scale{}, k_scale{}, v_scale{};  // float32; broadcast to [B, heads]. An E4M3 input is multiplied by its own.
-  Tensor out_scale{};                      // float32 [1]: multiplies an E4M3 or NVFP4 result before it is rounded
+  QKV qkv_scales{};    // float32; broadcast to [B, heads]. An E4M3 input is multiplied by its own.
+  Tensor out_scale{};  // float32 [1]: multiplies an E4M3 or NVFP4 result before it is rounded
 
   // NVFP4's scale for each 16 channels, which the call writes: E4M3 [round_up(tokens, 128), round_up(H Dv / 16, 4)],
   // contiguous, in tiles as Blackwell's tensor cores read them.
@@ -151,12 +163,12 @@ struct Quantization {
 
 struct Options {
   Sequences sequences{};
+  Inputs inputs{};
+  Rope rope{};
   Mask mask{};
   Score score{};
-  Rope rope{};
-  Inputs inputs{};
-  bool batch_invariant = false;  // a sequence's bits depend on neither the other sequences nor the cache's layout
   Quantization quantization{};
+  bool batch_invariant = false;  // a sequence's bits depend on neither the other sequences nor the cache's layout
 };
 
 // The token at position j, past the s sink tokens, lies in slot start + (j - s) % size.

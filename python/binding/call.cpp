@@ -79,9 +79,26 @@ Sequences read_sequences(Given& given) {
   return {.q_offsets = given.input("q_offsets"),
           .kv_offsets = given.input("kv_offsets"),
           .q_lengths = given.input("q_lengths"),
+          .kv_lengths = given.input("kv_lengths"),
           .max_q_len = given.integer("max_q_len"),
-          .max_kv_len = given.integer("max_kv_len"),
-          .kv_lengths = given.input("kv_lengths")};
+          .max_kv_len = given.integer("max_kv_len")};
+}
+
+Inputs read_inputs(Given& given) {
+  return {.qkv_bias = {.q = given.input("qkv_bias.q"), .k = given.input("qkv_bias.k"), .v = given.input("qkv_bias.v")},
+          .qk_norm = {.q = given.input("qk_norm.q"),
+                      .k = given.input("qk_norm.k"),
+                      .epsilon = given.real("qk_norm.epsilon").value_or(QKNorm{}.epsilon)},
+          .logn = given.input("logn")};
+}
+
+Rope read_rope(Given& given) {
+  return {.table = given.input("rope.table"),
+          .style = given.choice<Rope::Style>("rope.style").value_or(Rope::Style::kNeox),
+          .first_channel = given.integer("rope.first_channel").value_or(0),
+          .axes = given.input("rope.axes"),
+          .positions = given.input("positions"),
+          .position_offsets = given.input("position_offsets")};
 }
 
 std::optional<BlockSparse> read_block_sparse(Given& given) {
@@ -105,9 +122,9 @@ Mask read_mask(Given& given) {
           .block_map = {.keep = given.input("block_map.keep"),
                         .rows = given.integer("block_map.rows").value_or(BlockMap{}.rows),
                         .keys = given.integer("block_map.keys").value_or(BlockMap{}.keys)},
-          .bits = {.words = given.input("bit_mask.words"),
-                   .layout = given.choice<BitMask::Layout>("bit_mask.layout").value_or(BitMask::Layout::kRows),
-                   .first_rows = given.input("bit_mask.first_rows")},
+          .bit_mask = {.words = given.input("bit_mask.words"),
+                       .layout = given.choice<BitMask::Layout>("bit_mask.layout").value_or(BitMask::Layout::kRows),
+                       .first_rows = given.input("bit_mask.first_rows")},
           .tree = {.words = given.input("tree.words"), .depths = given.input("tree.depths")}};
 }
 
@@ -123,42 +140,23 @@ Score read_score(Given& given) {
                             .bidirectional = given.flag("relative_bias.bidirectional")}};
 }
 
-Rope read_rope(Given& given) {
-  return {.table = given.input("rope.table"),
-          .style = given.choice<Rope::Style>("rope.style").value_or(Rope::Style::kNeox),
-          .first_channel = given.integer("rope.first_channel").value_or(0),
-          .positions = given.input("positions"),
-          .axes = given.input("rope.axes"),
-          .offsets = given.input("position_offsets")};
-}
-
-Inputs read_inputs(Given& given) {
-  return {.q_bias = given.input("qkv_bias.q"),
-          .k_bias = given.input("qkv_bias.k"),
-          .v_bias = given.input("qkv_bias.v"),
-          .q_norm = given.input("qk_norm.q"),
-          .k_norm = given.input("qk_norm.k"),
-          .norm_epsilon = given.real("qk_norm.epsilon").value_or(Inputs{}.norm_epsilon),
-          .logn = given.input("logn")};
-}
-
 Quantization read_quantization(Given& given) {
   return {.precision = given.choice<Precision>("precision").value_or(Precision::kNative),
-          .q_scale = given.input("qkv_scales.q"),
-          .k_scale = given.input("qkv_scales.k"),
-          .v_scale = given.input("qkv_scales.v"),
+          .qkv_scales = {.q = given.input("qkv_scales.q"),
+                         .k = given.input("qkv_scales.k"),
+                         .v = given.input("qkv_scales.v")},
           .out_scale = given.input("out_scale"),
           .out_block_scales = given.tensor("out_block_scales", true)};
 }
 
 Options read_options(Given& given) {
   return {.sequences = read_sequences(given),
+          .inputs = read_inputs(given),
+          .rope = read_rope(given),
           .mask = read_mask(given),
           .score = read_score(given),
-          .rope = read_rope(given),
-          .inputs = read_inputs(given),
-          .batch_invariant = given.flag("batch_invariant"),
-          .quantization = read_quantization(given)};
+          .quantization = read_quantization(given),
+          .batch_invariant = given.flag("batch_invariant")};
 }
 
 std::optional<Ring> read_ring(Given& given) {

@@ -41,6 +41,8 @@ std::string describe_machine();  // one line: the instruction set in use, and th
 }  // namespace foveal::cpu
 
 namespace foveal::cuda {
+class Gpu;
+Gpu* host_gpu();  // if not null, it stands in for a GPU and takes tensors in host memory
 void attend(const rules::Problem& problem, Device device, const Context& context, const core::Allocate& allocate);
 void merge(const rules::MergeProblem& problem, Device device, const Context& context);
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context);

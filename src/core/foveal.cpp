@@ -6,7 +6,6 @@
 #include "core/errors.h"
 #include "core/lower.h"
 #include "core/values.h"
-#include "cuda/gpu.h"
 
 namespace foveal {
 namespace core {

@@ -29,7 +29,7 @@ Limit query_limit(const Call& call, const Sizes& sizes) {
   tighten(limit, "max_q_len", call.options.sequences.max_q_len);
   tighten(limit, "the shape of mask", span_unless_broadcast(mask.dense, -2));
   tighten(limit, "the shape of block_map.keep", span_unless_broadcast(mask.block_map.keep, -2, mask.block_map.rows));
-  tighten(limit, "the shape of bits.words", span_unless_broadcast(mask.bits.words, -2));
+  tighten(limit, "the shape of bit_mask.words", span_unless_broadcast(mask.bit_mask.words, -2));
   tighten(limit, "the shape of tree.words", span_of(mask.tree.words, -1, kBitsPerWord));
   return limit;
 }
@@ -46,7 +46,7 @@ Limit key_limit(const Call& call, const Sizes& sizes) {
   tighten(limit, "max_kv_len", call.options.sequences.max_kv_len);
   tighten(limit, "the shape of mask", span_unless_broadcast(mask.dense, -1));
   tighten(limit, "the shape of block_map.keep", span_unless_broadcast(mask.block_map.keep, -1, mask.block_map.keys));
-  tighten(limit, "the shape of bits.words", span_of(mask.bits.words, -1, kBitsPerWord));
+  tighten(limit, "the shape of bit_mask.words", span_of(mask.bit_mask.words, -1, kBitsPerWord));
   return limit;
 }
 

@@ -194,7 +194,7 @@ void lower_beams(const Beams& beams, Problem& p) {
 void lower_rope(const Rope& rope, Problem& p) {
   if (!rope.table) return;
   p.features.rope = rope.style == Rope::Style::kGptj ? rules::RopeStyle::kGptj : rules::RopeStyle::kNeox;
-  p.features.own_positions = rope.positions || rope.offsets || rope.table.rank == 4;
+  p.features.own_positions = rope.positions || rope.position_offsets || rope.table.rank == 4;
   p.rope_table = reinterpret_cast<const float*>(address_if_given(rope.table));
   p.rope_positions = int(size_of(rope.table, -3));
   p.rope_dim = 2 * int(size_of(rope.table, -2));
@@ -202,21 +202,21 @@ void lower_rope(const Rope& rope, Problem& p) {
             .table_stride = stride_of(rope.table, -4),
             .positions = token_indices_of(rope.positions, bool(p.q_offsets)),
             .axes = indices_of(rope.axes),
-            .offsets = indices_of(rope.offsets),
+            .offsets = indices_of(rope.position_offsets),
             .axis_count = rope.axes ? int(rope.positions.shape[0]) : 1};
 }
 
 void lower_inputs(const Call& call, Problem& p) {
   const Inputs& given = call.options.inputs;
   rules::InputRules& inputs = p.inputs;
-  inputs.q_bias = heads_view(given.q_bias);
-  inputs.q_norm = heads_view(given.q_norm);
+  inputs.q_bias = heads_view(given.qkv_bias.q);
+  inputs.q_norm = heads_view(given.qk_norm.q);
   if (call.tensors.k) {  // what a cache holds has had its turn
-    inputs.k_bias = heads_view(given.k_bias);
-    inputs.v_bias = heads_view(given.v_bias);
-    inputs.k_norm = heads_view(given.k_norm);
+    inputs.k_bias = heads_view(given.qkv_bias.k);
+    inputs.v_bias = heads_view(given.qkv_bias.v);
+    inputs.k_norm = heads_view(given.qk_norm.k);
   }
-  inputs.norm_epsilon = float(given.norm_epsilon);
+  inputs.norm_epsilon = float(given.qk_norm.epsilon);
   inputs.logn = view_of(given.logn, kNoAxis, -1, kNoAxis, kNoAxis);
   inputs.logn_positions = int(size_of(given.logn, -1));
   p.features.input_bias =
@@ -241,9 +241,9 @@ void lower_quantization(const Call& call, Problem& p) {
   }
   if (kQuantizedInputs.contains(call.tensors.q.dtype)) {
     p.features.input = p.features.products = Element::kE4M3;
-    p.scales.q = per_head_view(given.q_scale);
-    p.scales.k = per_head_view(given.k_scale);
-    p.scales.v = per_head_view(given.v_scale);
+    p.scales.q = per_head_view(given.qkv_scales.q);
+    p.scales.k = per_head_view(given.qkv_scales.k);
+    p.scales.v = per_head_view(given.qkv_scales.v);
   } else if (const KVCache* cache = call.cache; cache != nullptr && kQuantizedCaches.contains(cache->k.dtype)) {
     p.features.stored = element_of(cache->k.dtype);
     p.scales.k = per_head_view(cache->k_scale);
@@ -341,7 +341,7 @@ void lower_blocks(const Mask& mask, Problem& p) {
 
 void lower_bits(const Mask& mask, Problem& p) {
   rules::PatternRules& pattern = p.pattern;
-  if (const BitMask& bits = mask.bits; has_entries(bits.words)) {
+  if (const BitMask& bits = mask.bit_mask; has_entries(bits.words)) {
     const bool fragments = bits.layout == BitMask::Layout::kTensorRtLlm;
     p.features.bits = fragments ? rules::BitLayout::kFragments : rules::BitLayout::kRows;
     if (bits.first_rows) p.features.ragged = true;

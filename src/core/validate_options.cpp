@@ -52,29 +52,30 @@ void Validator::check_blocks() const {
 }
 
 void Validator::check_bits() const {
-  const auto& [words, layout, first_rows] = options_.mask.bits;
-  check_companion("bits.first_rows", first_rows, "bits.words", words);
+  const auto& [words, layout, first_rows] = options_.mask.bit_mask;
+  check_companion("bit_mask.first_rows", first_rows, "bit_mask.words", words);
   if (!words) return;
-  check_enumerator("bits.layout", layout, BitMask::Layout::kTensorRtLlm, "kRows or kTensorRtLlm");
+  check_enumerator("bit_mask.layout", layout, BitMask::Layout::kTensorRtLlm, "kRows or kTensorRtLlm");
   if (layout != BitMask::Layout::kTensorRtLlm) {
-    if (first_rows) refuse("bits.first_rows is given with the layout of rows; only TensorRT-LLM's layout takes it");
-    checks_.check_broadcast("bits.words", words, kIndexTypes,
+    if (first_rows) refuse("bit_mask.first_rows is given with the layout of rows; only TensorRT-LLM's layout takes it");
+    checks_.check_broadcast("bit_mask.words", words, kIndexTypes,
                             std::array{batch(), heads(), mask_rows("Sq"), Axis{"ceil(Sk / 32)"}});
     return;
   }
 
-  checks_.check("bits.words", words, kIndexTypes, {{"padded rows"}, {"8 ceil(Sk / 256)"}});
-  check_count("bits.words", words.shape[0], "rows", 0, std::numeric_limits<int>::max());
-  check_count("bits.words", words.shape[1], "words per row", 0, kMaxTokens / 32);
+  checks_.check("bit_mask.words", words, kIndexTypes, {{"padded rows"}, {"8 ceil(Sk / 256)"}});
+  check_count("bit_mask.words", words.shape[0], "rows", 0, std::numeric_limits<int>::max());
+  check_count("bit_mask.words", words.shape[1], "words per row", 0, kMaxTokens / 32);
   if (words.shape[0] % 128 != 0 || words.shape[1] % 8 != 0) {
-    refuse("bits.words has shape ", shape_of(words), "; in TensorRT-LLM's layout they must be multiples of [128, 8]");
+    refuse("bit_mask.words has shape ", shape_of(words),
+           "; in TensorRT-LLM's layout they must be multiples of [128, 8]");
   }
-  check_contiguous("bits.words", words);
-  if (first_rows) return checks_.check("bits.first_rows", first_rows, kIndexTypes, {batch()});
-  if (packed_) refuse("bits.first_rows is missing; with q_offsets, TensorRT-LLM's layout needs it");
+  check_contiguous("bit_mask.words", words);
+  if (first_rows) return checks_.check("bit_mask.first_rows", first_rows, kIndexTypes, {batch()});
+  if (packed_) refuse("bit_mask.first_rows is missing; with q_offsets, TensorRT-LLM's layout needs it");
   const std::int64_t padded = round_up<std::int64_t>(sizes_.q_rows, 128);
   if (words.shape[0] < sizes_.batch * padded) {
-    refuse("bits.words has ", words.shape[0], " rows; it must have ", padded, " for each of the ", sizes_.batch,
+    refuse("bit_mask.words has ", words.shape[0], " rows; it must have ", padded, " for each of the ", sizes_.batch,
            " sequences");
   }
 }
@@ -136,16 +137,16 @@ void Validator::check_relative_bias() const {
 
 void Validator::check_inputs() const {
   const Inputs& inputs = options_.inputs;
-  check_if_given("q_bias", inputs.q_bias, like_q(), {heads(), dim()});
-  check_if_given("k_bias", inputs.k_bias, like_q(), {kv_heads(), dim()});
-  check_if_given("v_bias", inputs.v_bias, like_q(), {kv_heads(), v_dim()});
-  if (inputs.v_bias && sizes_.latent) {
-    refuse("v_bias is given, but cache.v is a view of cache.k; put the bias in the first channels of k_bias");
+  check_if_given("qkv_bias.q", inputs.qkv_bias.q, like_q(), {heads(), dim()});
+  check_if_given("qkv_bias.k", inputs.qkv_bias.k, like_q(), {kv_heads(), dim()});
+  check_if_given("qkv_bias.v", inputs.qkv_bias.v, like_q(), {kv_heads(), v_dim()});
+  if (inputs.qkv_bias.v && sizes_.latent) {
+    refuse("qkv_bias.v is given, but cache.v is a view of cache.k; put the bias in the first channels of qkv_bias.k");
   }
-  check_if_given("q_norm", inputs.q_norm, kWideFloats, {dim()});
-  check_if_given("k_norm", inputs.k_norm, kWideFloats, {dim()});
-  if (!(0 <= inputs.norm_epsilon && inputs.norm_epsilon <= kLargest)) {
-    refuse("norm_epsilon is ", inputs.norm_epsilon, "; it must be at least 0, and finite in float32");
+  check_if_given("qk_norm.q", inputs.qk_norm.q, kWideFloats, {dim()});
+  check_if_given("qk_norm.k", inputs.qk_norm.k, kWideFloats, {dim()});
+  if (!(0 <= inputs.qk_norm.epsilon && inputs.qk_norm.epsilon <= kLargest)) {
+    refuse("qk_norm.epsilon is ", inputs.qk_norm.epsilon, "; it must be at least 0, and finite in float32");
   }
   check_if_given("logn", inputs.logn, kWideFloats, {{"positions"}});
   check_count("logn", size_of(inputs.logn, -1), "positions", 1, kMaxCount);
@@ -154,9 +155,9 @@ void Validator::check_inputs() const {
 void Validator::check_rope() const {
   const Rope& rope = options_.rope;
   const Tensor& table = rope.table;
-  check_companion("rope.positions", rope.positions, "rope.table", table);
-  check_companion("rope.offsets", rope.offsets, "rope.table", table);
-  check_companion("rope.axes", rope.axes, "rope.positions", rope.positions);
+  check_companion("positions", rope.positions, "rope.table", table);
+  check_companion("position_offsets", rope.position_offsets, "rope.table", table);
+  check_companion("rope.axes", rope.axes, "positions", rope.positions);
   if (!table) return;
 
   check_enumerator("rope.style", rope.style, Rope::Style::kGptj, "kNeox or kGptj");
@@ -174,7 +175,7 @@ void Validator::check_rope() const {
     refuse("rope.first_channel is ", rope.first_channel,
            "; with position_shift and a latent cache it must be at least ", sizes_.v_dim, ", so that no value turns");
   }
-  check_if_given("rope.offsets", rope.offsets, kIndexTypes, {batch()});
+  check_if_given("position_offsets", rope.position_offsets, kIndexTypes, {batch()});
   check_if_given("rope.axes", rope.axes, kIndexTypes, {{"R / 2", pairs}});
   if (rope.positions) check_positions();
 }
@@ -182,19 +183,19 @@ void Validator::check_rope() const {
 void Validator::check_positions() const {
   const Rope& rope = options_.rope;
   if (!rope.axes) {
-    check_batched("rope.positions", rope.positions, kIndexTypes, {batch_or_one(), rows()});
+    check_batched("positions", rope.positions, kIndexTypes, {batch_or_one(), rows()});
   } else {
     const std::array batched{Axis{"A"}, batch_or_one(), rows()};
     const std::array packed{Axis{"A"}, rows()};
-    checks_.check("rope.positions", rope.positions, kIndexTypes, packed_ ? std::span<const Axis>(packed) : batched);
-    check_count("rope.positions", rope.positions.shape[0], "axes", 1, kMaxCount);
+    checks_.check("positions", rope.positions, kIndexTypes, packed_ ? std::span<const Axis>(packed) : batched);
+    check_count("positions", rope.positions.shape[0], "axes", 1, kMaxCount);
   }
   const bool other_rows = !packed_ && tensors_.k && size_of(tensors_.k, kTokenAxis) != sizes_.q_rows;
   if (other_rows || options_.sequences.kv_offsets) {
-    refuse("rope.positions is given for the rows of q, but k has other rows; give it the same, and no kv_offsets");
+    refuse("positions is given for the rows of q, but k has other rows; give it the same, and no kv_offsets");
   }
   if (cache_ != nullptr && cache_->position_shift) {
-    refuse("rope.positions is given with position_shift, which makes a key's rank its position; pass only one of them");
+    refuse("positions is given with position_shift, which makes a key's rank its position; pass only one of them");
   }
 }
 

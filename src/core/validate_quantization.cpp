@@ -19,11 +19,11 @@ void Validator::check_quantized_inputs() const {
            "or pass 16-bit tensors and a precision");
   };
   const Inputs& inputs = options_.inputs;
-  check_absent("q_bias", inputs.q_bias);
-  check_absent("k_bias", inputs.k_bias);
-  check_absent("v_bias", inputs.v_bias);
-  check_absent("q_norm", inputs.q_norm);
-  check_absent("k_norm", inputs.k_norm);
+  check_absent("qkv_bias.q", inputs.qkv_bias.q);
+  check_absent("qkv_bias.k", inputs.qkv_bias.k);
+  check_absent("qkv_bias.v", inputs.qkv_bias.v);
+  check_absent("qk_norm.q", inputs.qk_norm.q);
+  check_absent("qk_norm.k", inputs.qk_norm.k);
   check_absent("rope", options_.rope.table);
   check_absent("logn", inputs.logn);
 }
@@ -72,9 +72,9 @@ void Validator::check_scales() const {
     checks_.check_broadcast(name, scale, {DType::kFloat32}, shape);
   };
   const Quantization& given = options_.quantization;
-  check("q_scale", given.q_scale, "q", tensors_.q, {batch(), heads()});
-  check("k_scale", given.k_scale, "q", tensors_.q, {batch(), kv_heads()});
-  check("v_scale", given.v_scale, "q", tensors_.q, {batch(), kv_heads()});
+  check("qkv_scales.q", given.qkv_scales.q, "q", tensors_.q, {batch(), heads()});
+  check("qkv_scales.k", given.qkv_scales.k, "q", tensors_.q, {batch(), kv_heads()});
+  check("qkv_scales.v", given.qkv_scales.v, "q", tensors_.q, {batch(), kv_heads()});
   check("out_scale", given.out_scale, "out", tensors_.out, {{"scales", 1}});
   if (cache_ == nullptr) return;
   check("cache.k_scale", cache_->k_scale, "cache.k", cache_->k, {kv_heads()});

@@ -82,8 +82,8 @@ void check_lengths(const Call& call, const Sizes& sizes, const Problem& p, int i
   }
   if (const rules::Indices& first = p.pattern.first_bit_rows;
       first && (first[index] < 0 || first[index] + q_len > p.pattern.bit_rows)) {
-    refuse("bits.first_rows[", index, "] is ", first[index], "; it must be from 0 to ", p.pattern.bit_rows - q_len,
-           ", for the sequence's ", q_len, " queries to lie within bits.words");
+    refuse("bit_mask.first_rows[", index, "] is ", first[index], "; it must be from 0 to ", p.pattern.bit_rows - q_len,
+           ", for the sequence's ", q_len, " queries to lie within bit_mask.words");
   }
 }
 
@@ -174,7 +174,7 @@ void check_axes(const Problem& p) {
     const int axis = p.rope.axes[pair];
     if (axis >= 0 && axis < p.rope.axis_count) continue;
     refuse("rope.axes[", pair, "] is ", axis, "; it must be at least 0 and below ", p.rope.axis_count,
-           ", the axes of rope.positions");
+           ", the axes of positions");
   }
 }
 
@@ -185,8 +185,9 @@ void check_rope_rows(const Problem& p, const Sequence& s, int position, int toke
     const bool listed = rope.positions.data != nullptr;
     const int given =
         listed ? rope.positions.at(s.index, s.q_start + token, rope.axes ? rope.axes[pair] : 0) : position;
-    refuse(listed ? "rope.positions gives token " : "token ", token, " of sequence ", s.index, listed ? "" : " has",
-           " the position ", given, rope.offsets ? join(", to which rope.offsets adds ", rope.offsets[s.index]) : "",
+    refuse(listed ? "positions gives token " : "token ", token, " of sequence ", s.index, listed ? "" : " has",
+           " the position ", given,
+           rope.offsets ? join(", to which position_offsets adds ", rope.offsets[s.index]) : "",
            "; rope.table has the positions from 0 to ", p.rope_positions - 1);
   }
 }
@@ -231,9 +232,9 @@ void check_scales(const Problem& p) {
     check_stored_scales(p, "cache.k_scale", Half::kKey);
     check_stored_scales(p, "cache.v_scale", Half::kValue);
   } else if (p.features.input != rules::Element::kNone) {
-    check_input_scales(p, "q_scale", p.scales.q, p.heads);
-    check_input_scales(p, "k_scale", p.scales.k, p.kv_heads);
-    check_input_scales(p, "v_scale", p.scales.v, p.kv_heads);
+    check_input_scales(p, "qkv_scales.q", p.scales.q, p.heads);
+    check_input_scales(p, "qkv_scales.k", p.scales.k, p.kv_heads);
+    check_input_scales(p, "qkv_scales.v", p.scales.v, p.kv_heads);
   }
 }
 

@@ -69,7 +69,7 @@ bool Sequence::in_sparse_pattern(Int head, Int p, Int j) const {
 }
 
 bool Sequence::in_bit_mask(Int head, Int i, Int j) const {
-  const auto& [words, layout, first_rows] = options_.mask.bits;
+  const auto& [words, layout, first_rows] = options_.mask.bit_mask;
   if (!words) return true;
   if (layout != BitMask::Layout::kTensorRtLlm) return bit_of(load(words, {index_, head, i, j / 32}), j % 32);
 

@@ -37,8 +37,8 @@ Vector rounded(Vector x, DType dtype) {
 Vector Sequence::query(Int head, Int i) const {
   const Inputs& inputs = options_.inputs;
   const Int at = std::max<Int>(position(cache_ != nullptr ? kv_len_ - q_len_ + depth(i) : aligned(i)), 0);
-  Vector x = biased(given(tensors_.q, options_.quantization.q_scale, q_start_ + i, head), inputs.q_bias, head);
-  x = rotated(normalised(x, inputs.q_norm, inputs.norm_epsilon), at, i);
+  Vector x = biased(given(tensors_.q, options_.quantization.qkv_scales.q, q_start_ + i, head), inputs.qkv_bias.q, head);
+  x = rotated(normalised(x, inputs.qk_norm.q, inputs.qk_norm.epsilon), at, i);
   if (inputs.logn) {
     for (double& value : x) value *= load(inputs.logn, {0, 0, 0, at});
   }
@@ -73,16 +73,16 @@ Vector Sequence::given(const Tensor& input, const Tensor& scales, Int row, Int h
 Vector Sequence::given_key(Int kv_head, Int j) const {
   const Inputs& inputs = options_.inputs;
   const Int token = j - first_given_;
-  Vector x =
-      biased(given(tensors_.k, options_.quantization.k_scale, k_start_ + token, kv_head), inputs.k_bias, kv_head);
-  x = normalised(x, inputs.k_norm, inputs.norm_epsilon);
+  Vector x = biased(given(tensors_.k, options_.quantization.qkv_scales.k, k_start_ + token, kv_head), inputs.qkv_bias.k,
+                    kv_head);
+  x = normalised(x, inputs.qk_norm.k, inputs.qk_norm.epsilon);
   return shifts() ? x : rotated(x, key_position(j), token);
 }
 
 Vector Sequence::given_value(Int kv_head, Int j) const {
   if (tensors_.v) {
-    const Vector x = given(tensors_.v, options_.quantization.v_scale, k_start_ + j - first_given_, kv_head);
-    return biased(x, options_.inputs.v_bias, kv_head);
+    const Vector x = given(tensors_.v, options_.quantization.qkv_scales.v, k_start_ + j - first_given_, kv_head);
+    return biased(x, options_.inputs.qkv_bias.v, kv_head);
   }
   Vector latent = given_key(kv_head, j);
   latent.resize(channels_of(cache_->v));
@@ -102,7 +102,7 @@ Vector Sequence::rotated(Vector x, Int position, Int token) const {
       row =
           Int(load(rope.positions, options_.sequences.q_offsets ? Index{0, 0, axis, at} : Index{0, axis, index_, at}));
     }
-    if (rope.offsets) row += entry(rope.offsets, index_);
+    if (rope.position_offsets) row += entry(rope.position_offsets, index_);
     const double cos = load(rope.table, {index_, row, pair, 0}), sin = load(rope.table, {index_, row, pair, 1});
     const Int first = rope.first_channel + (adjacent ? 2 * pair : pair), second = first + (adjacent ? 1 : pairs);
     const double a = x[first], b = x[second];

@@ -157,7 +157,8 @@ class Call {
     const Tensor lengths = up_to_last(kContextLengths), first_rows = run_.scratch(DType::kInt32, {lengths.shape[0]});
     for_each(run_, lengths.shape[0],
              RoundedSums{data_of<int>(first_rows), data_of<int>(lengths), kMaskRows, kMaskRows});
-    options_.mask.bits = {words.view(), BitMask::Layout::kTensorRtLlm, slice(first_rows, 0, part_.first, part_.count)};
+    options_.mask.bit_mask = {words.view(), BitMask::Layout::kTensorRtLlm,
+                              slice(first_rows, 0, part_.first, part_.count)};
   }
 
   void set_bool_mask() {
@@ -170,7 +171,8 @@ class Call {
     const Size rows = round_up<Size>(part_.tokens, kMaskRows), words = round_up<Size>(keys, kMaskKeys) / 32;
     const Tensor bits = run_.scratch(DType::kInt32, {rows, words});
     for_each(run_, rows * words, MaskBits{data_of<u32>(bits), data_of<u8>(given), part_.tokens, keys, words});
-    options_.mask.bits = {bits, BitMask::Layout::kTensorRtLlm, slice(options_.sequences.q_offsets, 0, 0, part_.count)};
+    options_.mask.bit_mask = {bits, BitMask::Layout::kTensorRtLlm,
+                              slice(options_.sequences.q_offsets, 0, 0, part_.count)};
   }
 
   void set_tree() {
@@ -189,9 +191,9 @@ class Call {
       return batch_[kBias].view({heads, s_.head_size}, first_head * s_.head_size);
     };
     Inputs& inputs = options_.inputs;
-    inputs.q_bias = bias(s_.first_own_head(), s_.own_heads());
-    inputs.k_bias = bias(s_.heads + s_.first_own_kv_head(), s_.own_kv_heads());
-    inputs.v_bias = bias(s_.heads + s_.kv_heads + s_.first_own_kv_head(), s_.own_kv_heads());
+    inputs.qkv_bias.q = bias(s_.first_own_head(), s_.own_heads());
+    inputs.qkv_bias.k = bias(s_.heads + s_.first_own_kv_head(), s_.own_kv_heads());
+    inputs.qkv_bias.v = bias(s_.heads + s_.kv_heads + s_.first_own_kv_head(), s_.own_kv_heads());
     inputs.logn = batch_[kLogn].view({batch_[kLogn].elements()});
   }
 

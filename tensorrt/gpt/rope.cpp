@@ -82,7 +82,7 @@ Rope rope_of(const Batch& batch, const Part& part, const Rows& rows, const Tenso
   const bool fits = positions_of(batch, part, part.longest) <= table.shape[0];
   if (fits && s.scaling != Scaling::kDynamic && !s.has_vision() && !(deltas && beams > 1)) {
     rope.table = table;
-    rope.offsets = deltas;
+    rope.position_offsets = deltas;
     return rope;
   }
   Turns turns = turns_of(batch, part, table, deltas);

@@ -42,10 +42,10 @@ void block_sparse(Call& c) { c.options.mask.block_sparse = {.local_blocks = 16, 
 void block_map(Call& c) {
   c.options.mask.block_map.keep = c.tensor(kBool, {1, c.p.heads, (c.p.q_len + 127) / 128, c.p.kv_len / 128});
 }
-void bits(Call& c) { c.options.mask.bits.words = c.tensor(kInt32, {c.p.batch, 1, c.p.q_len, c.p.kv_len / 32}); }
+void bits(Call& c) { c.options.mask.bit_mask.words = c.tensor(kInt32, {c.p.batch, 1, c.p.q_len, c.p.kv_len / 32}); }
 void tensorrt_llm_bits(Call& c) {
   const std::int64_t padded_rows = c.p.batch * ((c.p.q_len + 127) / 128 * 128);
-  c.options.mask.bits = {c.tensor(kInt32, {padded_rows, c.p.kv_len / 32}), BitMask::Layout::kTensorRtLlm};
+  c.options.mask.bit_mask = {c.tensor(kInt32, {padded_rows, c.p.kv_len / 32}), BitMask::Layout::kTensorRtLlm};
 }
 void tree(Call& c) {
   c.options.mask.tree = {c.tensor(kInt32, {c.p.batch, c.p.q_len, (c.p.q_len + 31) / 32}), c.per_token()};
@@ -67,11 +67,11 @@ void mrope(Call& c) {
   c.options.rope.axes = c.tensor(kInt32, {c.p.dim / 2});
 }
 void qkv_bias(Call& c) {
-  c.options.inputs.q_bias = c.tensor(c.p.dtype, {c.p.heads, c.p.dim});
-  c.options.inputs.k_bias = c.tensor(c.p.dtype, {c.p.kv_heads, c.p.dim});
-  c.options.inputs.v_bias = c.tensor(c.p.dtype, {c.p.kv_heads, c.p.v_dim});
+  c.options.inputs.qkv_bias.q = c.tensor(c.p.dtype, {c.p.heads, c.p.dim});
+  c.options.inputs.qkv_bias.k = c.tensor(c.p.dtype, {c.p.kv_heads, c.p.dim});
+  c.options.inputs.qkv_bias.v = c.tensor(c.p.dtype, {c.p.kv_heads, c.p.v_dim});
 }
-void qk_norm(Call& c) { c.options.inputs.q_norm = c.options.inputs.k_norm = c.tensor(kFloat32, {c.p.dim}); }
+void qk_norm(Call& c) { c.options.inputs.qk_norm.q = c.options.inputs.qk_norm.k = c.tensor(kFloat32, {c.p.dim}); }
 void logn(Call& c) { c.options.inputs.logn = c.tensor(kFloat32, {c.p.kv_len}); }
 
 void mixed(Call& c) { c.options.sequences.q_lengths = c.per_sequence(); }
@@ -102,7 +102,7 @@ void fp8(Call& c) { c.options.quantization.precision = Precision::kFp8; }
 void key_padding(Call& c) { c.options.mask.dense = c.tensor(kBool, {c.p.batch, 1, 1, c.p.kv_len}); }
 void e4m3_inputs(Call& c) {
   for (Tensor* input : {&c.tensors.q, &c.tensors.k, &c.tensors.v}) input->dtype = kFloat8E4M3;
-  c.options.quantization.q_scale = c.tensor(kFloat32, {c.p.batch, c.p.heads});
+  c.options.quantization.qkv_scales.q = c.tensor(kFloat32, {c.p.batch, c.p.heads});
 }
 void e4m3_cache(Call& c) { c.cache.k.dtype = c.cache.v.dtype = kFloat8E4M3; }
 void int8_cache(Call& c) {

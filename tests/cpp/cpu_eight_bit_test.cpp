@@ -79,9 +79,9 @@ TEST(CpuEightBit, InputsBringTheirOwnScales) {
     Tensors tensors{.q = data.normal(DType::kFloat8E4M3, {2, queries, 4, 40}, true),
                     .k = data.normal(DType::kFloat8E4M3, {2, 300, 2, 40}),
                     .v = data.normal(DType::kFloat8E4M3, {2, 300, 2, 24})};
-    const Options options{.quantization = {.q_scale = data.uniform({2, 4}, 2, 4),
-                                           .k_scale = data.uniform({2, 2}, 0.1, 0.5),
-                                           .v_scale = data.uniform({2}, 1, 9)}};
+    const Options options{.quantization = {.qkv_scales = {.q = data.uniform({2, 4}, 2, 4),
+                                                          .k = data.uniform({2, 2}, 0.1, 0.5),
+                                                          .v = data.uniform({2}, 1, 9)}}};
     const Tensor expected = tensors.out = data.blank(DType::kFloat16, {2, queries, 4, 24});
     attention(tensors, options, kReference);
     in_every_instruction_set([&] {

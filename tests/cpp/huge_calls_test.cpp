@@ -23,7 +23,7 @@ Tensor broadcast(Shape shape) {
 
 TEST(HugeCalls, TooManyTokensToPrepare) {
   const Tensor q = planned({4096, 128, 1, 64}), k = planned({4096, 1 << 28, 1, 64});
-  const Options options{.inputs = {.k_bias = planned({1, 64})}};
+  const Options options{.inputs = {.qkv_bias = {.k = planned({1, 64})}}};
   EXPECT_NE(refusal_of({q, k, k, q}, options).find("groups of tokens to prepare"), std::string::npos);
 }
 
@@ -37,7 +37,7 @@ TEST(HugeCalls, TooManyTilesOfAMask) {
 
 TEST(HugeCalls, TooManyBytesOfWorkspace) {
   const Tensor q = planned({1 << 16, 128, 1 << 16, 64}), k = broadcast({1 << 16, 1 << 28, 1 << 16, 64});
-  const Options options{.inputs = {.k_bias = planned({1 << 16, 64})}};
+  const Options options{.inputs = {.qkv_bias = {.k = planned({1 << 16, 64})}}};
   EXPECT_NE(refusal_of({q, k, k, q}, options).find("bytes of workspace"), std::string::npos);
 }
 

@@ -177,7 +177,7 @@ TEST_P(KnownValues, RopePairsChannelsByStyle) {
                         .left_padding = ints({1})};
     const Tensors tensors{x, x, filled(kFloat32, {1, 1, 1, 1}, 1), filled(kFloat32, {1, 1, 1, 1}, kNaN)};
     // q turns with k, so their product stays |x|^2 = 55.
-    EXPECT_TRUE(is(run(tensors, cache, {.score = {.scale = std::log(3) / 55}, .rope = {table, style}}), {0.75}));
+    EXPECT_TRUE(is(run(tensors, cache, {.rope = {table, style}, .score = {.scale = std::log(3) / 55}}), {0.75}));
     const Values keys = values_of(cache.k);
     EXPECT_EQ(Values(keys.begin() + 10, keys.end()), turned);
   }
@@ -217,12 +217,14 @@ TEST_P(KnownValues, ABlockMapSelectsTiles) {
 
 TEST_P(KnownValues, BitsSelectKeysInEitherLayout) {
   constexpr double kBit31 = std::numeric_limits<int>::min();
-  EXPECT_TRUE(is(run(ramp(2, 40), {.mask = {.bits = {listed(kInt32, {2, 2}, {0b110, 0, kBit31, 0b10})}}}), {1.5, 32}));
+  EXPECT_TRUE(
+      is(run(ramp(2, 40), {.mask = {.bit_mask = {listed(kInt32, {2, 2}, {0b110, 0, kBit31, 0b10})}}}), {1.5, 32}));
 
   // Row 27 and key 85 are word 128 + 32 + 4 * 3 + 2, and bit 4 * 2 + 2 + 1.
   const Tensor words =
       generated(kInt32, {128, 8}, [](const Index& at) { return at[2] * 8 + at[3] == 174 ? 1 << 11 : 0; });
-  EXPECT_TRUE(is(run(ramp(2, 99), {.mask = {.bits = {words, BitMask::Layout::kTensorRtLlm, ints({26})}}}), {0, 85}));
+  EXPECT_TRUE(
+      is(run(ramp(2, 99), {.mask = {.bit_mask = {words, BitMask::Layout::kTensorRtLlm, ints({26})}}}), {0, 85}));
 }
 
 // The root has two children, and the first of them has one.
@@ -233,7 +235,7 @@ TEST_P(KnownValues, ATreeShowsAncestorsAndPlacesByDepth) {
 
   const KVCache cache{filled(kFloat32, {1, 5, 1, 2}, 0), filled(kFloat32, {1, 5, 1, 1}, 0), ints({1})};
   const Tensor table = generated(kFloat32, {5, 1, 2}, [](const Index& at) { return double(at[3] == 0 ? at[1] : 0); });
-  run(unit_pairs(4, 4), cache, {.mask = {.tree = tree}, .rope = {table}});
+  run(unit_pairs(4, 4), cache, {.rope = {table}, .mask = {.tree = tree}});
   EXPECT_EQ(values_of(cache.k), (Values{0, 0, 1, 0, 2, 0, 2, 0, 3, 0}));
 }
 
@@ -268,20 +270,18 @@ TEST_P(KnownValues, RelativeBiasIsATableOrBuckets) {
 // q = (3, 4) / 5 * sqrt(2) * (1, 2) * 10 after its bias, and k = (0, 1) * sqrt(2) * 3.
 TEST_P(KnownValues, BiasComesBeforeNormAndLognAfter) {
   const Tensors tensors = unit_pairs(1, 1);
-  const Inputs inputs{.q_bias = listed(kFloat32, {1, 2}, {2, 4}),
-                      .k_bias = listed(kFloat32, {1, 2}, {-1, 7}),
-                      .v_bias = filled(kFloat32, {1, 1}, 9),
-                      .q_norm = floats({1, 2}),
-                      .k_norm = floats({3, 3}),
-                      .norm_epsilon = 0,
+  const Inputs inputs{.qkv_bias = {.q = listed(kFloat32, {1, 2}, {2, 4}),
+                                   .k = listed(kFloat32, {1, 2}, {-1, 7}),
+                                   .v = filled(kFloat32, {1, 1}, 9)},
+                      .qk_norm = {.q = floats({1, 2}), .k = floats({3, 3}), .epsilon = 0},
                       .logn = floats({10})};
-  EXPECT_TRUE(is(run(tensors, {.score = {.scale = 0.01}, .inputs = inputs}), {9}));
+  EXPECT_TRUE(is(run(tensors, {.inputs = inputs, .score = {.scale = 0.01}}), {9}));
   EXPECT_TRUE(is(values_of(tensors.lse), {0.96}));
 }
 
 // The scores are the cosines of 2, 1 and 0 quarter turns.
 TEST_P(KnownValues, RopeNeedsNoCache) {
-  const Options options{.score = {.scale = std::numbers::ln2}, .rope = {quarter_turns()}};
+  const Options options{.rope = {quarter_turns()}, .score = {.scale = std::numbers::ln2}};
   EXPECT_TRUE(is(run(unit_pairs(1, 3), options), {10 / 7.0}));
 }
 
@@ -290,9 +290,9 @@ TEST_P(KnownValues, EachPairTakesThePositionOfItsAxis) {
   const KVCache cache{filled(kFloat32, {1, 1, 1, 5}, kNaN), filled(kFloat32, {1, 1, 1, 1}, kNaN), ints({0})};
   const Rope rope{.table = generated(kFloat32, {9, 2, 2}, [](const Index& at) { return double(at[3] * at[1]); }),
                   .first_channel = 1,
-                  .positions = listed(kInt32, {3, 1, 1}, {4, 5, 6}),
                   .axes = ints({2, 0}),
-                  .offsets = ints({2})};
+                  .positions = listed(kInt32, {3, 1, 1}, {4, 5, 6}),
+                  .position_offsets = ints({2})};
   run({x, x, filled(kFloat32, {1, 1, 1, 1}, 0), filled(kFloat32, {1, 1, 1, 1}, kNaN)}, cache, {.rope = rope});
   EXPECT_EQ(values_of(cache.k), (Values{9, 0, 0, 8, 6}));
 }
@@ -323,9 +323,9 @@ TEST_P(KnownValues, APositionShiftRotatesByRank) {
       .k = unit_pairs(0, 10).k, .v = indices({1, 10, 1, 1}), .lengths = ints({9}), .position_shift = true};
   Tensors tensors = unit_pairs(1, 1);
   tensors.v = filled(kFloat32, {1, 1, 1, 1}, 9);
-  const Options options{.mask = {.window = {.left = 2}, .sink_tokens = 1},
-                        .score = {.scale = std::numbers::ln2},
-                        .rope = {quarter_turns()}};
+  const Options options{.rope = {quarter_turns()},
+                        .mask = {.window = {.left = 2}, .sink_tokens = 1},
+                        .score = {.scale = std::numbers::ln2}};
   EXPECT_TRUE(is(run(tensors, cache, options), {(2 * 8 + 4 * 9) / 7.0}));
   EXPECT_EQ(values_of(cache.k), values_of(unit_pairs(0, 10).k));
 }

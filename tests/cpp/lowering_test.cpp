@@ -51,7 +51,7 @@ TEST(Lowering, EightBitInputsWorkInTheDTypeOfTheOutput) {
   Tensors tensors = planned_call(3, 5);
   tensors.q.dtype = tensors.k.dtype = tensors.v.dtype = kFloat8E4M3;
   tensors.out.dtype = kFloat16;
-  const rules::Problem p = lowered(tensors, {.quantization = {.q_scale = planned({2, 4}, kFloat32)}});
+  const rules::Problem p = lowered(tensors, {.quantization = {.qkv_scales = {.q = planned({2, 4}, kFloat32)}}});
   constexpr auto kE4M3 = rules::Element::kE4M3;
   EXPECT_EQ(p.features, (rules::Features{.element = rules::Element::kFloat16, .products = kE4M3, .input = kE4M3}));
   EXPECT_TRUE(p.scales.q.batch == 16 && p.scales.q.head == 4 && p.scales.k.data == nullptr && p.q.channel == 1);
@@ -90,7 +90,8 @@ TEST(Lowering, AnOptionWithNoEffectCostsNoVariant) {
   cache.beams.indirection = planned({2, 1, 192}, kInt32);
   cache.second_k = cache.second_v = planned({0, 48, 1, 64});
   const Tensors reading{.q = tensors.q, .out = tensors.out};
-  const Options for_new_keys{.inputs = {.k_bias = planned({1, 64}), .k_norm = planned({64}, kFloat32)}};
+  const Options for_new_keys{
+      .inputs = {.qkv_bias = {.k = planned({1, 64})}, .qk_norm = {.k = planned({64}, kFloat32)}}};
   EXPECT_EQ(lowered(reading, for_new_keys, &cache).features, lowered(reading, {}, &plain).features);
 }
 

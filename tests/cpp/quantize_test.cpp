@@ -103,9 +103,8 @@ TEST_P(KnownCodes, EachInputHasItsScales) {
   const Tensors t{filled(kFloat8E4M3, {2, 1, 2, 1}, 2), filled(kFloat8E4M3, {2, 1, 1, 1}, 4),
                   filled(kFloat8E4M3, {2, 1, 1, 1}, 2), filled(kFloat16, {2, 1, 2, 1}, kNaN),
                   filled(kFloat32, {2, 2, 1}, kNaN)};
-  const Quantization scales{
-      .q_scale = floats({1, 2}), .k_scale = floats({0.125}), .v_scale = listed(kFloat32, {2, 1}, {3, 5})};
-  attention(t, {.quantization = scales}, context());
+  const QKV scales{.q = floats({1, 2}), .k = floats({0.125}), .v = listed(kFloat32, {2, 1}, {3, 5})};
+  attention(t, {.quantization = {.qkv_scales = scales}}, context());
   EXPECT_TRUE(near(values_of(t.out), {6, 6, 10, 10}, 0));
   EXPECT_TRUE(near(values_of(t.lse), {1, 2, 1, 2}, 1e-2));
 }

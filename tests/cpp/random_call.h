@@ -72,10 +72,11 @@ class RandomCall {
   }
 
   bool is_latent() const { return latent_; }
-  bool changes_values() const { return bool(options_.inputs.v_bias); }
+  bool changes_values() const { return bool(options_.inputs.qkv_bias.v); }
   bool changes_inputs() const {
     const Inputs& in = options_.inputs;
-    return options_.rope.table || in.q_bias || in.k_bias || in.v_bias || in.q_norm || in.k_norm || in.logn;
+    return options_.rope.table || in.qkv_bias.q || in.qkv_bias.k || in.qkv_bias.v || in.qk_norm.q || in.qk_norm.k ||
+           in.logn;
   }
 
  private:
@@ -322,7 +323,7 @@ class RandomCall {
   }
 
   void choose_bits() {
-    BitMask& bits = options_.mask.bits;
+    BitMask& bits = options_.mask.bit_mask;
     if (data_.one_in(2)) {
       bits.words = data_.words(
           {or_broadcast(batch_), or_broadcast(heads_), or_broadcast(max_q_, 4), blocks(max_kv_, 32)}, scattered_);
@@ -378,12 +379,12 @@ class RandomCall {
       return filled(data_.blank(dtype_, {heads, channels}, scattered_),
                     [&](const Index&) { return data_.normal() / 4; });
     };
-    if (sometimes()) inputs.q_bias = bias(heads_, dim_);
-    if (sometimes()) inputs.k_bias = bias(kv_heads_, dim_);
-    if (!latent_ && sometimes()) inputs.v_bias = bias(kv_heads_, v_dim_);
-    if (sometimes()) inputs.q_norm = data_.uniform({dim_}, 0.5, 1.25, scattered_);
-    if (sometimes()) inputs.k_norm = data_.uniform({dim_}, 0.5, 1.25, scattered_);
-    if (sometimes()) inputs.norm_epsilon = 0.25;
+    if (sometimes()) inputs.qkv_bias.q = bias(heads_, dim_);
+    if (sometimes()) inputs.qkv_bias.k = bias(kv_heads_, dim_);
+    if (!latent_ && sometimes()) inputs.qkv_bias.v = bias(kv_heads_, v_dim_);
+    if (sometimes()) inputs.qk_norm.q = data_.uniform({dim_}, 0.5, 1.25, scattered_);
+    if (sometimes()) inputs.qk_norm.k = data_.uniform({dim_}, 0.5, 1.25, scattered_);
+    if (sometimes()) inputs.qk_norm.epsilon = 0.25;
     if (sometimes()) inputs.logn = data_.uniform({std::max(max_q_, max_kv_)}, 0.5, 1.25, scattered_);
   }
 
@@ -402,7 +403,7 @@ class RandomCall {
       const double angle = double(i[0] + i[1]) / double(1 + i[2]);
       return i[3] == 0 ? std::cos(angle) : std::sin(angle);
     });
-    if (sometimes()) rope.offsets = data_.indices(random_lengths(kMostOffset));
+    if (sometimes()) rope.position_offsets = data_.indices(random_lengths(kMostOffset));
     if (own_keys_ || cache_.position_shift || !data_.one_in(3)) return;
 
     const auto below = [&](const std::vector<Int>& extents, Int limit) {

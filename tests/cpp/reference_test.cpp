@@ -60,7 +60,7 @@ TEST(Reference, AttendsToTheKeyAsTheCacheStoresIt) {
   const KVCache cache{arena.filled(kBFloat16, {1, 1, 1, 2}, kNaN), arena.filled(kBFloat16, {1, 1, 1, 2}, kNaN),
                       arena.ints({0})};
   const Tensors tensors{x, x, x, arena.filled(kFloat64, {1, 1, 1, 2}, kNaN), arena.filled(kFloat64, {1, 1, 1}, kNaN)};
-  const Options options{.score = {.scale = 1}, .rope = {.table = arena.listed(kFloat32, {1, 1, 2}, {kCos, 0})}};
+  const Options options{.rope = {.table = arena.listed(kFloat32, {1, 1, 2}, {kCos, 0})}, .score = {.scale = 1}};
   cached_attention(tensors, cache, options, kReference);
   EXPECT_EQ(values_of(tensors.lse), Values{kCos});
 }

@@ -115,8 +115,8 @@ class DrawnScores : public Arena {
       const int rows = between(1, 20), keys = between(1, 40);
       mask.block_map = {drawn(kBool, {kHeads, ceil_div(q_len, rows), ceil_div(kv_len, keys)}, 0, 1), rows, keys};
     }
-    if (one_in(5)) mask.bits = {words({kHeads, q_len, ceil_div(kv_len, 32)})};
-    if (one_in(8)) mask.bits = {words({256, 8}), BitMask::Layout::kTensorRtLlm, drawn(kInt32, {1}, 0, 200)};
+    if (one_in(5)) mask.bit_mask = {words({kHeads, q_len, ceil_div(kv_len, 32)})};
+    if (one_in(8)) mask.bit_mask = {words({256, 8}), BitMask::Layout::kTensorRtLlm, drawn(kInt32, {1}, 0, 200)};
     if (one_in(3) && mask.causal != Causal::kTopLeft) {
       mask.tree.words = words({1, q_len, ceil_div(q_len, 32)});
       if (!one_in(4)) mask.tree.depths = drawn(kInt32, {1, q_len}, 0, q_len - 1);

@@ -91,7 +91,7 @@ TEST_F(DenseRefusals, SizesThatOverflow) {
 TEST_F(DenseRefusals, Enumerations) {
   EXPECT_TRUE(refused(options.mask.causal, Causal(3), "causal is 3; it must be kNone, kBottomRight or kTopLeft"));
   EXPECT_TRUE(refused(options.rope, {zeros({5, 3, 2}), Rope::Style(2)}, "rope.style is 2"));
-  EXPECT_TRUE(refused(options.mask.bits, {zero_ints({3, 1}), BitMask::Layout(-1)}, "bits.layout is -1"));
+  EXPECT_TRUE(refused(options.mask.bit_mask, {zero_ints({3, 1}), BitMask::Layout(-1)}, "bit_mask.layout is -1"));
   EXPECT_TRUE(refused(options.quantization.precision, Precision(3), "precision is 3"));
   EXPECT_TRUE(refused(context.backend, Backend(9), "backend is 9"));
   EXPECT_TRUE(refused(tensors.q.device.kind, Device::Kind(2), "the kind of a device is 2"));
@@ -182,14 +182,14 @@ TEST_F(DenseRefusals, Blocks) {
 }
 
 TEST_F(DenseRefusals, Bits) {
-  BitMask& bits = options.mask.bits;
-  EXPECT_TRUE(refused(bits.words, zero_ints({3, 0}), "the shape of bits.words allows 0 keys; it must allow 5"));
+  BitMask& bits = options.mask.bit_mask;
+  EXPECT_TRUE(refused(bits.words, zero_ints({3, 0}), "the shape of bit_mask.words allows 0 keys; it must allow 5"));
   EXPECT_TRUE(refused(bits, {.words = zero_ints({3, 1}), .first_rows = ints({0, 0})}, "only TensorRT-LLM's layout"));
   bits = {zero_ints({256, 8}), BitMask::Layout::kTensorRtLlm};
   EXPECT_TRUE(refused(bits.words, zero_ints({256, 4}), "must be multiples of [128, 8]"));
   EXPECT_TRUE(refused(bits.words.strides[0], 0, "it must be contiguous"));
-  EXPECT_TRUE(refused(bits.words.shape[0], 128, "bits.words has 128 rows; it must have 128 for each of the 2"));
-  EXPECT_TRUE(refused(bits.first_rows, ints({0, 254}), "bits.first_rows[1] is 254; it must be from 0 to 253"));
+  EXPECT_TRUE(refused(bits.words.shape[0], 128, "bit_mask.words has 128 rows; it must have 128 for each of the 2"));
+  EXPECT_TRUE(refused(bits.first_rows, ints({0, 254}), "bit_mask.first_rows[1] is 254; it must be from 0 to 253"));
 }
 
 TEST_F(DenseRefusals, Trees) {
@@ -213,21 +213,21 @@ TEST_F(DenseRefusals, Biases) {
 
 TEST_F(DenseRefusals, Inputs) {
   Inputs& inputs = options.inputs;
-  EXPECT_TRUE(refused(inputs.v_bias, zeros({2, 8}), "v_bias has shape [2, 8]; it must be [Hkv = 2, Dv = 6]"));
-  EXPECT_TRUE(refused<TypeError>(inputs.q_bias, filled(kFloat16, {4, 8}, 0), "q_bias has dtype float16"));
-  EXPECT_TRUE(refused(inputs.k_norm, zeros({6}), "k_norm has shape [6]; it must be [D = 8]"));
-  EXPECT_TRUE(refused(inputs.norm_epsilon, kNaN, "norm_epsilon is nan"));
+  EXPECT_TRUE(refused(inputs.qkv_bias.v, zeros({2, 8}), "qkv_bias.v has shape [2, 8]; it must be [Hkv = 2, Dv = 6]"));
+  EXPECT_TRUE(refused<TypeError>(inputs.qkv_bias.q, filled(kFloat16, {4, 8}, 0), "qkv_bias.q has dtype float16"));
+  EXPECT_TRUE(refused(inputs.qk_norm.k, zeros({6}), "qk_norm.k has shape [6]; it must be [D = 8]"));
+  EXPECT_TRUE(refused(inputs.qk_norm.epsilon, kNaN, "qk_norm.epsilon is nan"));
   EXPECT_TRUE(refused(inputs.logn, zeros({4}), "logn has 4 positions; it must have at least 5"));
 }
 
 TEST_F(DenseRefusals, Rope) {
   Rope& rope = options.rope;
-  EXPECT_TRUE(refused(rope.offsets, ints({0, 0}), "rope.offsets is given without rope.table"));
+  EXPECT_TRUE(refused(rope.position_offsets, ints({0, 0}), "position_offsets is given without rope.table"));
   rope.table = zeros({5, 3, 2});
   EXPECT_TRUE(refused(rope.first_channel, 3, "rope.first_channel is 3; it must be from 0 to 2"));
   EXPECT_TRUE(refused(rope.positions, zero_ints({2, 3}), "but k has other rows"));
-  EXPECT_TRUE(
-      refused(rope.offsets, ints({0, -1}), "token 0 of sequence 1 has the position 0, to which rope.offsets adds -1"));
+  EXPECT_TRUE(refused(rope.position_offsets, ints({0, -1}),
+                      "token 0 of sequence 1 has the position 0, to which position_offsets adds -1"));
   EXPECT_TRUE(refused(rope.table, zeros({2, 4, 3, 2}), "the position 4; rope.table has the positions from 0 to 3"));
   EXPECT_TRUE(refused(rope.table.shape[0], 4, "rope.table has 4 positions; it must have at least 5"));
   EXPECT_THROW(explain(tensors, {.rope = {zeros({4, 3, 2})}}), std::invalid_argument);
@@ -249,8 +249,8 @@ TEST_F(PackedRefusals, Arguments) {
   EXPECT_TRUE(refused(sequences.kv_offsets, ints({0, 9}), "kv_offsets has shape [2]; it must be [B + 1 = 3]"));
   EXPECT_TRUE(refused(sequences.q_lengths, ints({2, 4}), "q_lengths is given with q_offsets"));
   EXPECT_TRUE(refused(sequences.kv_lengths, ints({5, 4}), "kv_lengths is given with q_offsets"));
-  EXPECT_TRUE(
-      refused(options.mask.bits, {zero_ints({256, 8}), BitMask::Layout::kTensorRtLlm}, "bits.first_rows is missing"));
+  EXPECT_TRUE(refused(options.mask.bit_mask, {zero_ints({256, 8}), BitMask::Layout::kTensorRtLlm},
+                      "bit_mask.first_rows is missing"));
   EXPECT_TRUE(refused<TypeError>(sequences.q_offsets.dtype, kFloat32, "q_offsets has dtype float32; it must be int32"));
 }
 
@@ -283,11 +283,12 @@ TEST_F(QuantizedRefusals, Inputs) {
   Quantization& given = options.quantization;
   EXPECT_TRUE(refused<TypeError>(tensors.v.dtype, kInt8, "v has dtype int8; it must be float8_e4m3fn"));
   EXPECT_TRUE(refused(options.rope.table, zeros({5, 4, 2}), "rope is given, but q, k and v have dtype float8_e4m3fn"));
-  EXPECT_TRUE(refused(options.inputs.k_norm, zeros({8}), "k_norm is given, but q, k and v have dtype"));
-  EXPECT_TRUE(refused(given.k_scale, zeros({4}), "k_scale has shape [4]; it must broadcast to [B = 2, Hkv = 2]"));
-  EXPECT_TRUE(refused(given.q_scale, zeros({2, 2, 4}), "q_scale has shape [2, 2, 4]"));
-  EXPECT_TRUE(refused(given.v_scale, filled(kFloat32, {1}, -1), "v_scale is -1 for sequence 0 and head 0"));
-  EXPECT_TRUE(refused<TypeError>(given.q_scale, ints({1}), "q_scale has dtype int32; it must be float32"));
+  EXPECT_TRUE(refused(options.inputs.qk_norm.k, zeros({8}), "qk_norm.k is given, but q, k and v have dtype"));
+  EXPECT_TRUE(
+      refused(given.qkv_scales.k, zeros({4}), "qkv_scales.k has shape [4]; it must broadcast to [B = 2, Hkv = 2]"));
+  EXPECT_TRUE(refused(given.qkv_scales.q, zeros({2, 2, 4}), "qkv_scales.q has shape [2, 2, 4]"));
+  EXPECT_TRUE(refused(given.qkv_scales.v, filled(kFloat32, {1}, -1), "qkv_scales.v is -1 for sequence 0 and head 0"));
+  EXPECT_TRUE(refused<TypeError>(given.qkv_scales.q, ints({1}), "qkv_scales.q has dtype int32; it must be float32"));
 }
 
 TEST_F(QuantizedRefusals, Outputs) {
@@ -390,13 +391,13 @@ TEST_F(CachedRefusals, PagesThatAreReadOrWritten) {
 
 TEST_F(CachedRefusals, Positions) {
   Rope& rope = options.rope;
-  EXPECT_TRUE(refused(rope.axes, ints({0, 0}), "rope.axes is given without rope.positions"));
+  EXPECT_TRUE(refused(rope.axes, ints({0, 0}), "rope.axes is given without positions"));
   EXPECT_TRUE(refused(rope.positions, zero_ints({3, 2, 2}), "it must be [B = 2 or 1, S = 2]"));
   rope.positions = listed(kInt32, {2, 1, 2}, {0, 1, 2, 7});
   rope.axes = ints({0, 0});
   EXPECT_TRUE(refused(rope.axes, ints({0, 2}), "rope.axes[1] is 2; it must be at least 0 and below 2"));
-  EXPECT_TRUE(refused(rope.axes, ints({0, 1}), "rope.positions gives token 1 of sequence 0 the position 7"));
-  EXPECT_TRUE(refused(cache.position_shift, true, "rope.positions is given with position_shift"));
+  EXPECT_TRUE(refused(rope.axes, ints({0, 1}), "positions gives token 1 of sequence 0 the position 7"));
+  EXPECT_TRUE(refused(cache.position_shift, true, "positions is given with position_shift"));
 }
 
 TEST_F(CachedRefusals, NewKeysOfTheirOwnLength) {
@@ -452,7 +453,7 @@ TEST_F(CachedRefusals, LatentCaches) {
   EXPECT_TRUE(refused(cache.v, transposed, "cache.v must have memory of its own"));
   cache.v = cache.k;
   tensors.v = {};
-  EXPECT_TRUE(refused(options.inputs.v_bias, zeros({2, 8}), "put the bias in the first channels of k_bias"));
+  EXPECT_TRUE(refused(options.inputs.qkv_bias.v, zeros({2, 8}), "put the bias in the first channels of qkv_bias.k"));
   EXPECT_TRUE(refused(cache.position_shift, true, "with position_shift and a latent cache it must be at least 8"));
   cache.second_k = zeros({2, 4, 2, 8});
   EXPECT_TRUE(refused(cache.second_v, zeros({2, 4, 2, 8}), "it must be one of cache.second_k"));

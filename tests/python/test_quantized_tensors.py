@@ -99,7 +99,7 @@ def test_inputs_may_require_gradients(backend, dtype):
 BAD_OPTIONS = [
     ({"precision": "int4"}, ValueError, "precision is 'int4'; use None or '8bit' or 'fp8'"),
     ({"qkv_scales": 2.0}, TypeError, "qkv_scales is a float; pass three scales"),
-    ({"qkv_scales": (None, 2.0, None)}, ValueError, "k_scale is given, but q has dtype bfloat16"),
+    ({"qkv_scales": (None, 2.0, None)}, ValueError, "qkv_scales.k is given, but q has dtype bfloat16"),
     ({"out_scale": 2.0}, ValueError, "out_scale is given, but out has dtype bfloat16"),
     ({"out_dtype": "fp8"}, TypeError, "out_dtype is 'fp8'; use q's dtype, torch.float8_e4m3fn"),
     ({"out_dtype": torch.float8_e5m2}, TypeError, "out_dtype is torch.float8_e5m2"),

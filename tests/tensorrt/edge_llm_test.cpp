@@ -133,7 +133,7 @@ class Conversation {
     });
     attention(
         {slice(all, 2, 0, kHeads), slice(all, 2, kHeads, kKvHeads), slice(all, 2, kHeads + kKvHeads, kKvHeads), out},
-        {.mask = {.dense = keep}, .rope = {.table = tables_[b % c_.tables], .positions = positions}},
+        {.rope = {.table = tables_[b % c_.tables], .positions = positions}, .mask = {.dense = keep}},
         {.backend = Backend::kReference});
     return test::values_of(slice(out, 1, old, count));
   }

@@ -77,7 +77,7 @@ struct Call {
     if (s.window || s.ring) options.mask = {.window = {.left = 300}, .sink_tokens = s.ring ? 4 : 0};
     const Int keys = s.cached ? z.keys : given;
     if (s.mask) options.mask.dense = planned(DType::kBool, {z.batch, s.window ? heads : 1, z.tokens, keys});
-    if (s.bits) options.mask.bits.words = planned(DType::kInt32, {z.batch, 1, z.tokens, (keys + 31) / 32});
+    if (s.bits) options.mask.bit_mask.words = planned(DType::kInt32, {z.batch, 1, z.tokens, (keys + 31) / 32});
     if (!s.cached) return;
 
     const Int width = (z.keys + 63) / 64, slots = s.paged ? 64 * width : z.keys;

@@ -33,12 +33,20 @@ void add_fields(Mutant& mutant, Tensors& tensors) {
 
 // A binding must name every member, so a new option cannot be forgotten here.
 void add_fields(Mutant& mutant, Options& options) {
-  auto& [sequences, mask, score, rope, inputs, batch_invariant, quantization] = options;
+  auto& [sequences, inputs, rope, mask, score, quantization, batch_invariant] = options;
   FOVEAL_ADD(batch_invariant);
 
-  auto& [q_offsets, kv_offsets, q_lengths, max_q_len, max_kv_len, kv_lengths] = sequences;
+  auto& [q_offsets, kv_offsets, q_lengths, kv_lengths, max_q_len, max_kv_len] = sequences;
   FOVEAL_ADD(q_offsets), FOVEAL_ADD(kv_offsets), FOVEAL_ADD(q_lengths), FOVEAL_ADD(kv_lengths);
   FOVEAL_ADD(max_q_len), FOVEAL_ADD(max_kv_len);
+
+  auto& [bias, norm, logn] = inputs;
+  FOVEAL_ADD(bias.q), FOVEAL_ADD(bias.k), FOVEAL_ADD(bias.v);
+  FOVEAL_ADD(norm.q), FOVEAL_ADD(norm.k), FOVEAL_ADD(norm.epsilon), FOVEAL_ADD(logn);
+
+  auto& [table, style, first_channel, axes, positions, position_offsets] = rope;
+  FOVEAL_ADD(table), FOVEAL_ADD(style), FOVEAL_ADD(first_channel);
+  FOVEAL_ADD(axes), FOVEAL_ADD(positions), FOVEAL_ADD(position_offsets);
 
   auto& [causal, window, dense, chunk, prefix_lengths, sink_tokens, sparse, map, bits, tree] = mask;
   FOVEAL_ADD(causal), FOVEAL_ADD(window.left), FOVEAL_ADD(window.right), FOVEAL_ADD(dense), FOVEAL_ADD(chunk);
@@ -55,16 +63,8 @@ void add_fields(Mutant& mutant, Options& options) {
   FOVEAL_ADD(alibi.slopes), FOVEAL_ADD(alibi.scaled), FOVEAL_ADD(alibi.symmetric);
   FOVEAL_ADD(relative.table), FOVEAL_ADD(relative.max_distance), FOVEAL_ADD(relative.bidirectional);
 
-  auto& [table, style, first_channel, positions, axes, offsets] = rope;
-  FOVEAL_ADD(table), FOVEAL_ADD(style), FOVEAL_ADD(first_channel);
-  FOVEAL_ADD(positions), FOVEAL_ADD(axes), FOVEAL_ADD(offsets);
-
-  auto& [q_bias, k_bias, v_bias, q_norm, k_norm, norm_epsilon, logn] = inputs;
-  FOVEAL_ADD(q_bias), FOVEAL_ADD(k_bias), FOVEAL_ADD(v_bias);
-  FOVEAL_ADD(q_norm), FOVEAL_ADD(k_norm), FOVEAL_ADD(norm_epsilon), FOVEAL_ADD(logn);
-
-  auto& [precision, q_scale, k_scale, v_scale, out_scale, out_block_scales, first_out_token] = quantization;
-  FOVEAL_ADD(precision), FOVEAL_ADD(q_scale), FOVEAL_ADD(k_scale), FOVEAL_ADD(v_scale), FOVEAL_ADD(out_scale);
+  auto& [precision, scales, out_scale, out_block_scales, first_out_token] = quantization;
+  FOVEAL_ADD(precision), FOVEAL_ADD(scales.q), FOVEAL_ADD(scales.k), FOVEAL_ADD(scales.v), FOVEAL_ADD(out_scale);
   FOVEAL_ADD_WRITTEN(out_block_scales), FOVEAL_ADD(first_out_token);
 }
 
@@ -88,8 +88,8 @@ void narrow(Data& random, Arguments& call) {
   if (!call.cache && random.one_in(3)) {
     for (Tensor* input : {&q, &k, &v}) *input = random.normal(DType::kFloat8E4M3, shape_of(*input));
     out = random.blank(DType::kBFloat16, shape_of(out));
-    quantization.q_scale = random.uniform({heads}, 0.5, 1);
-    quantization.k_scale = quantization.v_scale = random.uniform({1}, 0.5, 1);
+    quantization.qkv_scales.q = random.uniform({heads}, 0.5, 1);
+    quantization.qkv_scales.k = quantization.qkv_scales.v = random.uniform({1}, 0.5, 1);
     call.options.inputs = {};
     call.options.rope = {};
   }

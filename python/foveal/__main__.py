@@ -21,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, summary in _COMMANDS.items():
-            command = commands.add_parser(name, help=summary, description=summary)
+            # A script that shortened a flag would break when another flag is added.
+            command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
             if name in arguments[:1]:
                 module = importlib.import_module(f"foveal._commands.{name}")
                 module.add_arguments(command)

@@ -64,12 +64,6 @@ def attention(
     k: Array,
     v: Array,
     *,
-    scale: float | None = None,
-    causal: Causal = False,
-    window: Window | None = None,
-    mask: Array | None = None,
-    softcap: float | None = None,
-    sinks: Array | None = None,
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
     q_lengths: Array | None = None,
@@ -78,12 +72,13 @@ def attention(
     max_kv_len: int | None = None,
     qkv_bias: tuple[Array | None, Array | None, Array | None] | None = None,
     qk_norm: QKNorm | None = None,
+    logn: Array | None = None,
     rope: Rope | None = None,
     positions: Array | None = None,
     position_offsets: Array | None = None,
-    logn: Array | None = None,
-    alibi: Alibi | None = None,
-    relative_bias: RelativeBias | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
+    mask: Array | None = None,
     chunk: int | None = None,
     prefix_lengths: Array | None = None,
     sink_tokens: int = 0,
@@ -91,11 +86,16 @@ def attention(
     block_map: BlockMap | None = None,
     bit_mask: BitMask | None = None,
     tree: Tree | None = None,
-    batch_invariant: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi: Alibi | None = None,
+    relative_bias: RelativeBias | None = None,
     precision: Precision | None = None,
     qkv_scales: tuple[Scale | None, Scale | None, Scale | None] | None = None,
     out_dtype: Any = None,
     out_scale: Scale | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -104,34 +104,34 @@ def attention(
     Args:
         q, k, v: [B, S, heads, channels] with any strides or, with `q_offsets`, packed as [T, heads, channels].
             k and v may have fewer heads than q, and v a head size of its own.
-        scale: of the scores; 1 / sqrt(D) by default.
-        causal: True or "bottom_right" lines the last query up with the last key, and "top_left" the first ones.
-        window: W lets a query see its own key and the W - 1 before it. (left, right) gives the keys that it sees on
-            each side of its own, and None leaves a side open.
-        mask: broadcasts to [B, H, Sq, Sk]. True keeps a key; a float is added to its score.
-        softcap: a scaled score x becomes softcap * tanh(x / softcap).
-        sinks: [H], a logit that joins each head's softmax and has no value.
         q_offsets, kv_offsets: int32 [B + 1], where each packed sequence starts. `kv_offsets` defaults to `q_offsets`.
         q_lengths, kv_lengths: int32 [B], without packing: how many rows of q, and of k and v, are tokens.
         max_q_len, max_kv_len: upper bounds on a sequence's lengths. Tight ones give a better plan.
         qkv_bias: added to q, k and v. Each is [heads, channels] or None.
         qk_norm: normalises each head of q and k, after the bias.
+        logn: float32 [positions], multiplies the query at each position, after RoPE.
         rope: rotates q and k, after the norm.
         positions: int32 [B, S] or [T], each token's row of the RoPE table; with `rope.axes`, [A, B, S] or [A, T].
         position_offsets: int32 [B], added to every RoPE position of a sequence.
-        logn: float32 [positions], multiplies the query at each position.
-        alibi, relative_bias: added to the scores.
+        causal: True or "bottom_right" lines the last query up with the last key, and "top_left" the first ones.
+        window: W lets a query see its own key and the W - 1 before it. (left, right) gives the keys that it sees on
+            each side of its own, and None leaves a side open.
+        mask: broadcasts to [B, H, Sq, Sk]. True keeps a key; a float is added to its score.
         chunk: a query sees only the keys of its own chunk of this many, up to its own.
         prefix_lengths: int32 [B]: every query sees this many first keys, even those after its own.
         sink_tokens: this many first keys stay in sight of a window, and count toward it.
         block_sparse, block_map, bit_mask, tree: more masks. A query sees a key only if every given mask shows it.
-        batch_invariant: a sequence's bits depend on neither the other sequences nor the layout of the cache.
+        scale: of the scores; 1 / sqrt(D) by default.
+        softcap: a scaled score x becomes softcap * tanh(x / softcap).
+        sinks: [H], a logit that joins each head's softmax and has no value.
+        alibi, relative_bias: added to the scores.
         precision: lets the products run in 8 bits, with scales that each call chooses. "8bit" has INT8 for q and k and
             FP8 for v, and "fp8" has FP8 for all. `explain` says what a call gets.
         qkv_scales: what q, k and v are multiplied by if they are float8_e4m3fn. Each broadcasts to [B, heads].
         out_dtype: q's by default, or bfloat16 if q has 8 bits, when float16 works too. Any call takes
             torch.float8_e4m3fn, and torch.float4_e2m1fn_x2 for NVFP4.
         out_scale: multiplies a result of 8 or 4 bits before it is rounded.
+        batch_invariant: a sequence's bits depend on neither the other sequences nor the layout of the cache.
         return_lse: also returns the natural log-sum-exp, as float32 [B, H, Sq], or [H, T] if packed.
         out: where to write the result; with `return_lse`, a pair (out, lse).
 
@@ -152,12 +152,6 @@ def cached_attention(
     v: Array | None,
     cache: KVCache,
     *,
-    scale: float | None = None,
-    causal: Causal = True,
-    window: Window | None = None,
-    mask: Array | None = None,
-    softcap: float | None = None,
-    sinks: Array | None = None,
     q_offsets: Array | None = None,
     kv_offsets: Array | None = None,
     q_lengths: Array | None = None,
@@ -166,12 +160,13 @@ def cached_attention(
     max_kv_len: int | None = None,
     qkv_bias: tuple[Array | None, Array | None, Array | None] | None = None,
     qk_norm: QKNorm | None = None,
+    logn: Array | None = None,
     rope: Rope | None = None,
     positions: Array | None = None,
     position_offsets: Array | None = None,
-    logn: Array | None = None,
-    alibi: Alibi | None = None,
-    relative_bias: RelativeBias | None = None,
+    causal: Causal = True,
+    window: Window | None = None,
+    mask: Array | None = None,
     chunk: int | None = None,
     prefix_lengths: Array | None = None,
     sink_tokens: int = 0,
@@ -179,10 +174,15 @@ def cached_attention(
     block_map: BlockMap | None = None,
     bit_mask: BitMask | None = None,
     tree: Tree | None = None,
-    batch_invariant: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi: Alibi | None = None,
+    relative_bias: RelativeBias | None = None,
     precision: Precision | None = None,
     out_dtype: Any = None,
     out_scale: Scale | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:

@@ -38,7 +38,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def cross_check(tolerance: float | None = None) -> Iterator[None]:
+def cross_check(*, tolerance: float | None = None) -> Iterator[None]:
     """Runs this thread's calls on the reference too, and raises AssertionError at the first that disagrees.
 
     The message has the call's shapes, options and kernels. Results and caches are those of the usual backend.

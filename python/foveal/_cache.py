@@ -6,7 +6,7 @@ from foveal._arguments import Array, Scale
 from foveal._frameworks import framework_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ring:
     """Makes a cache cyclic: the token at position j, past the s sink tokens, lies in slot start + (j - s) % size.
 

@@ -1,6 +1,6 @@
 """The options that have several parts. docs/contract.md gives each one's formula."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ class QKNorm:
 
     q: Array | None = None
     k: Array | None = None
+    _: KW_ONLY
     epsilon: float = 1e-6
 
 
@@ -33,6 +34,7 @@ class BlockSparse:
     block_size: int
     local_blocks: int
     vertical_stride: int
+    _: KW_ONLY
     head_step: int = 0
 
 
@@ -45,6 +47,7 @@ class BlockMap:
     """
 
     keep: Array
+    _: KW_ONLY
     rows: int = 128
     keys: int = 128
 
@@ -60,6 +63,7 @@ class BitMask:
     """
 
     words: Array
+    _: KW_ONLY
     layout: Literal["rows", "tensorrt_llm"] = "rows"
     first_rows: Array | None = None
 
@@ -88,6 +92,7 @@ class Alibi:
     """
 
     slopes: Array
+    _: KW_ONLY
     scaled: bool = False
     symmetric: bool = False
     _copies: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
@@ -107,7 +112,7 @@ class Alibi:
         check_positive("heads", heads)
         slopes = np.empty(heads, np.float32)
         _core.fill_alibi_slopes(slopes, rank, ranks)
-        return cls(on_device(slopes, device), scaled, symmetric)
+        return cls(on_device(slopes, device), scaled=scaled, symmetric=symmetric)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,5 +126,6 @@ class RelativeBias:
     """
 
     table: Array
+    _: KW_ONLY
     max_distance: int = 0
     bidirectional: bool = False

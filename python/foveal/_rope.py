@@ -1,6 +1,6 @@
 """Rotary embeddings and logn. Every scaling is only a table, so the kernels know none of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -27,6 +27,7 @@ class Rope:
     """
 
     table: Array
+    _: KW_ONLY
     style: Style = "neox"
     first_channel: int = 0
     axes: Array | None = None
@@ -68,7 +69,7 @@ class Rope:
         _core.fill_rope_table(table, settings.theta(), scaling, length)
         return cls(
             on_device(table, device),
-            style or ("gptj" if settings.interleaves_pairs() else "neox"),
+            style=style or ("gptj" if settings.interleaves_pairs() else "neox"),
             first_channel=settings.get("qk_nope_head_dim", 0),
             axes=None if axes is None else on_device(np.array(axes, np.int32), device),
         )

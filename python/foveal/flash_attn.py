@@ -274,7 +274,7 @@ def _rope(cos: Tensor | None, sin: Tensor | None, interleaved: bool, rows: int) 
     if cos is None or sin is None or cos.ndim != 2 or cos.shape != sin.shape:
         shapes = " and ".join("None" if x is None else str(list(x.shape)) for x in (cos, sin))
         raise ValueError(f"rotary_cos and rotary_sin are {shapes}; both must be [positions, pairs]")
-    return Rope(torch.stack([cos[:rows], sin[:rows]], -1).float(), "gptj" if interleaved else "neox")
+    return Rope(torch.stack([cos[:rows], sin[:rows]], -1).float(), style="gptj" if interleaved else "neox")
 
 
 def _with_probs(out: Tensor, lse: Tensor | None) -> Any:

@@ -62,7 +62,7 @@ def qk_norm_of(layer, config):
     if not hasattr(layer, "q_norm"):
         return None
     offset = 1 if config.model_type.startswith("gemma") else 0
-    return foveal.QKNorm(layer.q_norm.weight + offset, layer.k_norm.weight + offset, config.rms_norm_eps)
+    return foveal.QKNorm(layer.q_norm.weight + offset, layer.k_norm.weight + offset, epsilon=config.rms_norm_eps)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt_oss"])
@@ -163,7 +163,9 @@ def test_t5_has_a_relative_bias(backend, half, form):
     if form == "table":
         bias = foveal.RelativeBias(layer.compute_bias(TOKENS, TOKENS)[0])
     else:
-        bias = foveal.RelativeBias(layer.relative_attention_bias.weight.T, 30, bidirectional=half == "encoder")
+        bias = foveal.RelativeBias(
+            layer.relative_attention_bias.weight.T, max_distance=30, bidirectional=half == "encoder"
+        )
     if half == "decoder":
         assert_both_calls_give(expected, backend, q, k, v, scale=1, relative_bias=bias)
     else:

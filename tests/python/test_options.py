@@ -26,7 +26,9 @@ def inputs():
     return {
         "qkv_bias": tuple(torch.randn(3, HEADS, DIM)),
         "qk_norm": foveal.QKNorm(*torch.randn(2, DIM).half(), epsilon=0.5),
-        "rope": foveal.Rope(foveal.Rope.from_config(ROPE_CONFIG).table, "gptj", 4, torch.tensor([0, 1, 1, 0])),
+        "rope": foveal.Rope(
+            foveal.Rope.from_config(ROPE_CONFIG).table, style="gptj", first_channel=4, axes=torch.tensor([0, 1, 1, 0])
+        ),
         "positions": torch.randint(10, 40, (2, BATCH, TOKENS)),
         "logn": foveal.logn_table(64, trained_length=4).half(),
     }
@@ -61,7 +63,7 @@ def patterns():
         "mask": torch.randn(TOKENS, 1) * torch.randn(TOKENS),
         "block_sparse": foveal.BlockSparse(2, 1, 2, head_step=1),
         "block_map": foveal.BlockMap(~torch.eye(4, 3, dtype=torch.bool), rows=3, keys=4),
-        "bit_mask": foveal.BitMask(bits(256, 8), "tensorrt_llm", torch.tensor([128, 0])),
+        "bit_mask": foveal.BitMask(bits(256, 8), layout="tensorrt_llm", first_rows=torch.tensor([128, 0])),
     }
 
 

@@ -115,7 +115,7 @@ def _block_map(w: Workload, _: torch.dtype) -> Feature:
     """A chequerboard."""
     size, first = min(128, _span(w)), w.kv_len - w.q_len
     keep = (_range(w, math.ceil(w.q_len / size))[:, None] + _range(w, math.ceil(w.kv_len / size))) % 2 == 0
-    options = {"block_map": foveal.BlockMap(keep, size, size)}
+    options = {"block_map": foveal.BlockMap(keep, rows=size, keys=size)}
     return Feature(options, sees=lambda own, key: (key <= own) & keep[(own - first) // size, key // size])
 
 
@@ -171,7 +171,7 @@ def _qk_norm(w: Workload, _: torch.dtype) -> Feature:
     def normed(name: str, x: Tensor) -> Tensor:
         return x if name == "v" else torch.nn.functional.rms_norm(x, [w.head_dim], weight, 1e-6)
 
-    return Feature({"qk_norm": foveal.QKNorm(weight, weight, 1e-6)}, before_rope=normed)
+    return Feature({"qk_norm": foveal.QKNorm(weight, weight, epsilon=1e-6)}, before_rope=normed)
 
 
 def _qkv_bias(w: Workload, dtype: torch.dtype) -> Feature:
@@ -181,7 +181,7 @@ def _qkv_bias(w: Workload, dtype: torch.dtype) -> Feature:
 
 
 def _ring(w: Workload, dtype: torch.dtype) -> Feature:
-    options = {"ring": foveal.Ring(_span(w))}
+    options = {"ring": foveal.Ring(size=_span(w))}
     return replace(_window(w, dtype), cache_options=options, slot=lambda sequence, key: (sequence, key % _span(w)))
 
 

@@ -97,7 +97,9 @@ class Call:
         if not case.ring:
             return None
         size, start = case.ring
-        return foveal.Ring(None if start + size == slots(case) else size, None if start == case.sink_tokens else start)
+        return foveal.Ring(
+            size=None if start + size == slots(case) else size, start=None if start == case.sink_tokens else start
+        )
 
     def _arguments(self) -> list[Any]:
         case, t = self.case, self.tensors
@@ -125,15 +127,15 @@ class Call:
         if case.qkv_bias:
             options["qkv_bias"] = t.get("q_bias"), t.get("k_bias"), t.get("v_bias")
         if case.qk_norm:
-            options["qk_norm"] = foveal.QKNorm(t.get("q_norm"), t.get("k_norm"), NORM_EPSILON)
+            options["qk_norm"] = foveal.QKNorm(t.get("q_norm"), t.get("k_norm"), epsilon=NORM_EPSILON)
         if case.rope:
             options["rope"] = foveal.Rope(
                 t["rope_table"], style=case.rope, first_channel=case.rope_first, axes=t.get("rope_axes")
             )
         if case.block_sparse:
-            options["block_sparse"] = foveal.BlockSparse(*case.block_sparse)
+            options["block_sparse"] = foveal.BlockSparse(*case.block_sparse[:3], head_step=case.block_sparse[3])
         if case.block_map:
-            options["block_map"] = foveal.BlockMap(t["block_map"], *case.block_map)
+            options["block_map"] = foveal.BlockMap(t["block_map"], rows=case.block_map[0], keys=case.block_map[1])
         if case.bit_mask:
             options["bit_mask"] = foveal.BitMask(t["bits"], layout=case.bit_mask, first_rows=t.get("first_rows"))
         if case.tree:

@@ -66,7 +66,7 @@ def norm_of(module: Any) -> QKNorm | None:
     if not hasattr(module, "q_norm"):
         return None
     q, k = (norm.weight.detach().float() for norm in (module.q_norm, module.k_norm))
-    return QKNorm(q, k, module.q_norm.variance_epsilon)
+    return QKNorm(q, k, epsilon=module.q_norm.variance_epsilon)
 
 
 @torch.no_grad()

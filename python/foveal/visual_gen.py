@@ -112,17 +112,10 @@ class FovealAttention:
         return out.to(q.dtype)
 
     def forward_with_lse(
-        self,
-        q: Tensor,
-        k: Tensor | None = None,
-        v: Tensor | None = None,
-        *,
-        attention_mask: Any = None,
-        key_padding_mask: Tensor | None = None,
-        **kwargs: Any,
+        self, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        """Also returns the natural log-sum-exp, as float32 [B, H, S]."""
-        out, lse = self._attend(q, k, v, attention_mask, key_padding_mask, return_lse=True)
+        """As `forward`, but also returns the natural log-sum-exp, as float32 [B, H, S]."""
+        out, lse = self._attend(q, k, v, kwargs.get("attention_mask"), kwargs.get("key_padding_mask"), return_lse=True)
         return out.to(q.dtype), lse
 
     def _attend(

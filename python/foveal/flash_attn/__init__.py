@@ -1,23 +1,22 @@
-"""The functions of flash_attn 2.8, with its signatures and conventions. docs/flash-attn.md lists the differences.
+"""The functions of flash_attn 2.8, with its signatures and conventions.
 
 `causal` lines up the last query with the last key, both sides of `window_size` are inclusive and a negative one is
 open, and the LSE of a row that sees no key is +inf. `deterministic` concerns the backward pass, and changes nothing.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal._attention import attend
-from foveal._cache import CacheOfOneCall, KVCache
+from foveal._cache import CacheOfOneCall
 from foveal._options import Alibi
 from foveal._results import FP8
 from foveal._rope import Rope
 from foveal._sdpa import refuse_dropout
+from foveal.flash_attn import _calls
 
 __all__ = [
     "flash_attn_func",
@@ -28,9 +27,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-
-_Keywords: TypeAlias = dict[str, Any]
-_Descales: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def flash_attn_func(
@@ -53,7 +49,7 @@ def flash_attn_func(
     """Attention on [B, S, heads, channels]. With `return_attn_probs` it returns (out, lse, an empty tensor)."""
     refuse_dropout("dropout_p", dropout_p)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
-    return _with_probs(*_attend(q, k, v, (q_descale, k_descale, v_descale), options))
+    return _with_probs(*_calls.without_cache(q, k, v, (q_descale, k_descale, v_descale), options))
 
 
 def flash_attn_varlen_func(
@@ -86,9 +82,9 @@ def flash_attn_varlen_func(
     descales = q_descale, k_descale, v_descale
     table = _either_table(block_table, page_table)
     if table is None:
-        return _with_probs(*_attend(q, k, v, descales, options | {"kv_offsets": cu_seqlens_k}))
+        return _with_probs(*_calls.without_cache(q, k, v, descales, options | {"kv_offsets": cu_seqlens_k}))
     cache = CacheOfOneCall(k, v, cu_seqlens_k.diff(), page_table=table)
-    return _with_probs(*_attend_to_cache(q, None, None, cache, descales, options))
+    return _with_probs(*_calls.with_cache(q, None, None, cache, descales, options))
 
 
 def flash_attn_with_kvcache(
@@ -143,7 +139,7 @@ def flash_attn_with_kvcache(
         options["position_offsets"] = cache_leftpad  # flash_attn turns a token by its slot
     if q_descale is k_descale is v_descale is rotary_cos is None and not return_softmax_lse and q.dtype is not FP8:
         return attend(q, k, v, cache, options)  # nothing is left to translate
-    out, lse = _attend_to_cache(q, k, v, cache, (q_descale, k_descale, v_descale), options)
+    out, lse = _calls.with_cache(q, k, v, cache, (q_descale, k_descale, v_descale), options)
     return out if lse is None else (out, lse)
 
 
@@ -223,16 +219,13 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)
 
 
-# Arguments and results.
-
-
 def _options(
     scale: float | None, causal: bool, window: Sequence[int], softcap: float, slopes: Tensor | None, return_lse: bool
-) -> _Keywords:
+) -> _calls.Keywords:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window_size is {window!r}; pass a pair (left, right), with -1 for an open side")
     left, right = window
-    options: _Keywords = {"causal": causal}
+    options: _calls.Keywords = {"causal": causal}
     if scale is not None:
         options["scale"] = scale
     if return_lse:
@@ -280,93 +273,3 @@ def _rope(cos: Tensor | None, sin: Tensor | None, interleaved: bool, rows: int) 
 def _with_probs(out: Tensor, lse: Tensor | None) -> Any:
     """Without dropout, flash_attn returns no probabilities either."""
     return out if lse is None else (out, lse, out.new_empty(0))
-
-
-def _check_descales(descales: _Descales, q: Tensor, k: Tensor, batch: int) -> None:
-    for half, descale in zip("qkv", descales, strict=True):
-        if descale is None:
-            continue
-        dtype = q.dtype if half == "q" else k.dtype
-        if dtype != FP8:
-            raise ValueError(f"{half}_descale is given, but {half} has dtype {dtype}; leave it out, or pass {FP8}")
-        if descale.ndim != 2 or descale.shape[0] != batch or descale.shape[1] != k.shape[-2]:
-            raise ValueError(
-                f"{half}_descale has shape {list(descale.shape)}; it must be [B = {batch}, Hkv = {k.shape[-2]}]"
-            )
-
-
-def _batch(q: Tensor, options: _Keywords) -> int:
-    return options["q_offsets"].shape[0] - 1 if "q_offsets" in options else q.shape[0]
-
-
-# The calls.
-
-
-def _call(
-    q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache | None, options: _Keywords
-) -> tuple[Tensor, Tensor | None]:
-    if "return_lse" not in options:
-        return attend(q, k, v, cache, options), None
-    out, lse = attend(q, k, v, cache, options)
-    return out, lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, descales: _Descales, options: _Keywords) -> tuple[Tensor, Tensor | None]:
-    q_descale, k_descale, v_descale = descales
-    if q_descale is not None or k_descale is not None or v_descale is not None:
-        _check_descales(descales, q, k, _batch(q, options))
-        if q_descale is not None:
-            q_descale = q_descale.repeat_interleave(q.shape[-2] // k.shape[-2], 1)
-        options["qkv_scales"] = q_descale, k_descale, v_descale
-    return _call(q, k, v, None, options)
-
-
-def _attend_to_cache(
-    q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache, descales: _Descales, options: _Keywords
-) -> tuple[Tensor, Tensor | None]:
-    q_descale, k_descale, v_descale = descales
-    if q.dtype != FP8 and q_descale is None and k_descale is None and v_descale is None:
-        return _append_and_attend(q, k, v, cache, options)
-
-    # A descale belongs to a sequence, and a KVCache's scale to all of them. So the cache is used as bare codes: K's
-    # descale moves to q, and V's to the result.
-    _check_descales(descales, q, cache.k, _batch(q, options))
-    dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
-    offsets = options.get("q_offsets")
-
-    def times(x: Tensor, *factors: Tensor | None) -> Tensor:
-        for factor in factors:
-            if factor is not None:
-                x = (x.float().unflatten(-2, (factor.shape[1], -1)) * _by_token(factor, x, offsets)).flatten(-3, -2)
-        return x.to(dtype)
-
-    def codes(x: Tensor | None, descale: Tensor | None) -> Tensor | None:
-        return None if x is None else times(x, None if descale is None or x.dtype == FP8 else 1 / descale)
-
-    q, k, v = times(q, q_descale, k_descale), codes(k, k_descale), codes(v, v_descale)
-    out, lse = _append_and_attend(q, k, v, cache, options)
-    return times(out, v_descale), lse
-
-
-def _by_token(factors: Tensor, x: Tensor, offsets: Tensor | None) -> Tensor:
-    """[B, Hkv], so that it broadcasts to x's tokens, its KV heads, the heads of each, and their channels."""
-    if offsets is None:
-        return factors[:, None, :, None, None]
-    sequences = torch.bucketize(torch.arange(x.shape[0], device=x.device), offsets[1:-1], right=True)
-    return factors[sequences, :, None, None]
-
-
-def _append_and_attend(
-    q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache, options: _Keywords
-) -> tuple[Tensor, Tensor | None]:
-    if k is not None and "rope" in options:
-        # flash_attn turns the queries as if they began at the first new key, and without a mask as if all stood there.
-        # Where that is not their own tokens' place, k is appended by a call of its own, whose queries see one key.
-        tokens, is_masked = q.shape[1], options["causal"] or "window" in options
-        if k.shape[1] != tokens or (tokens > 1 and not is_masked):
-            attend(q, k, v, cache, options | {"chunk": 1})
-            del options["position_offsets"]
-            steps = torch.arange(tokens, dtype=torch.int32, device=q.device)
-            options["positions"] = cache.lengths[:, None] + (steps if is_masked else torch.zeros_like(steps))
-            cache, k, v = replace(cache, lengths=cache.lengths + k.shape[1]), None, None
-    return _call(q, k, v, cache, options)

@@ -120,7 +120,8 @@ class _Forward:
             if self.wraps_a_hook:
                 module.forward = self.__wrapped__
         del module._foveal_forward
-        self._choose(self.backend)
+        if getattr(self.processor, "_attention_backend", None) == AttentionBackendName.NATIVE:  # a later choice stays
+            self._choose(self.backend)
 
     def _choose(self, backend: AttentionBackendName | None) -> None:
         if self.processor is not None and hasattr(self.processor, "_attention_backend"):

@@ -19,27 +19,28 @@ from foveal import _launch  # noqa: E402
 from foveal.diffusers import disable, enable  # noqa: E402
 
 KEEP = torch.arange(8) < torch.tensor([[8], [3]])  # of the text
+JOINT = {  # of the transformers in which image and text attend together
+    "in_channels": 4,
+    "attention_head_dim": 16,
+    "num_attention_heads": 2,
+    "joint_attention_dim": 32,
+    "pooled_projection_dim": 32,
+}
+
+
+def joint_inputs(*image):
+    return {
+        "hidden_states": torch.randn(2, *image),
+        "encoder_hidden_states": torch.randn(2, 8, 32),
+        "pooled_projections": torch.randn(2, 32),
+        "timestep": torch.tensor([1, 500]),
+    }
 
 
 def flux():
-    model = diffusers.FluxTransformer2DModel(
-        in_channels=4,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=32,
-        pooled_projection_dim=32,
-        axes_dims_rope=(4, 4, 8),
-    )
-    return model, {
-        "hidden_states": torch.randn(2, 100, 4),
-        "encoder_hidden_states": torch.randn(2, 8, 32),
-        "pooled_projections": torch.randn(2, 32),
-        "timestep": torch.rand(2),
-        "img_ids": torch.randint(10, (100, 3)),
-        "txt_ids": torch.zeros(8, 3),
-    }
+    model = diffusers.FluxTransformer2DModel(**JOINT, num_layers=1, num_single_layers=1, axes_dims_rope=(4, 4, 8))
+    ids = {"img_ids": torch.randint(10, (100, 3)), "txt_ids": torch.zeros(8, 3)}
+    return model, joint_inputs(100, 4) | ids | {"timestep": torch.rand(2)}
 
 
 def wan():
@@ -54,22 +55,8 @@ def wan():
 
 
 def sd3():
-    model = diffusers.SD3Transformer2DModel(
-        sample_size=20,
-        in_channels=4,
-        num_layers=2,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=32,
-        caption_projection_dim=32,
-        pooled_projection_dim=32,
-    )
-    return model, {
-        "hidden_states": torch.randn(2, 4, 20, 20),
-        "encoder_hidden_states": torch.randn(2, 8, 32),
-        "pooled_projections": torch.randn(2, 32),
-        "timestep": torch.tensor([1, 500]),
-    }
+    model = diffusers.SD3Transformer2DModel(**JOINT, sample_size=20, num_layers=2, caption_projection_dim=32)
+    return model, joint_inputs(4, 20, 20)
 
 
 def unet():
@@ -190,6 +177,10 @@ def test_another_backend_gives_way_and_comes_back():
     assert len(calls) == 2
     disable(model)
     assert processor._attention_backend == "flex"
+
+    enable(model).transformer_blocks[0].attn.set_attention_backend("_native_math")
+    disable(model)
+    assert processor._attention_backend == "_native_math"
 
 
 def test_a_later_hook_survives_and_an_error_leaves_torch_alone():

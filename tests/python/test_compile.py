@@ -316,6 +316,49 @@ def test_torch_layers_checkpoints_and_writes_to_inputs(without_inductor):
     assert "set_fastpath_enabled" in str(findings[1])
 
 
+class Round(torch.autograd.Function):
+    """Passes a gradient straight through, where that of its forward pass is 0."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+@torch.compiler.allow_in_graph
+def opaque_round(x):
+    return Round.apply(x)
+
+
+@pytest.mark.parametrize("rounded", [Round.apply, opaque_round], ids=["traced", "opaque"])
+def test_a_custom_function_keeps_its_backward(without_inductor, rounded):
+    def function(weight):
+        return rounded(weight) * SPELLINGS["plain"](*arguments)
+
+    arguments, weight = inputs(), torch.randn(8, requires_grad=True)
+    out, (finding,) = compiled(function, weight)
+    assert not finding.replaced
+    assert "autograd.Function" in finding.detail
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), weight) for x in (out, function(weight))))
+    with torch.no_grad():
+        assert [finding.replaced for finding in compiled(function, weight)[1]] == [True]
+
+
+def test_ops_with_a_backward_of_their_own_are_no_obstacle(without_inductor):
+    double = torch.library.custom_op("tests::double", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor")
+    double.register_fake(torch.empty_like)
+    double.register_autograd(lambda ctx, gradient: 2 * gradient)
+
+    def function(q, k, v, keep):
+        return SPELLINGS["plain"](double(foveal.attention(q, q, q)), k, v, keep)
+
+    q, *others = inputs()
+    assert [finding.replaced for finding in compiled(function, q.requires_grad_(), *others)[1]] == [True]
+
+
 def test_mode_and_options_reach_inductor(without_inductor):
     compiled(SPELLINGS["plain"], *inputs(), mode="reduce-overhead")
     compiled(SPELLINGS["sdpa"], *inputs(), options={"max_autotune": True})

@@ -3,11 +3,12 @@
 import torch
 import torch._dynamo
 
-from foveal.compile._backend import backend, report
+from foveal.compile import _backend
+from foveal.compile._backend import report
 from foveal.compile._pass import Finding, rewrite
 
 __all__ = ["Finding", "report", "rewrite"]
 
 # An installed package has an entry point, and torch refuses a name that is registered twice.
 if "foveal" not in torch.compiler.list_backends():
-    torch._dynamo.register_backend(backend, name="foveal")
+    torch._dynamo.register_backend(_backend.backend, name="foveal")

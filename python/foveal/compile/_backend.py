@@ -12,10 +12,14 @@ from torch._guards import TracingContext
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
+from torch.utils._pytree import tree_leaves
 
+from foveal._ops import _WithoutGradient
 from foveal.compile._pass import Finding, replace_attention
 
 _reports: ContextVar[tuple[list[Finding], ...]] = ContextVar("reports", default=())
+
+_OWN_BACKWARD = "a custom autograd.Function in its graph would lose its backward; run the model under torch.no_grad()"
 
 
 @contextmanager
@@ -32,8 +36,10 @@ def report() -> Iterator[list[Finding]]:
 def backend(
     module: fx.GraphModule, inputs: list[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
-    lowered = _lower(module, inputs)
+    lowered, loses_a_backward = _lower(module, inputs)
     findings = replace_attention(lowered, {})
+    if loses_a_backward:
+        findings = [Finding(each.where, False, _OWN_BACKWARD) if each.replaced else each for each in findings]
     if any(finding.replaced for finding in findings):
         _transplant(lowered, module)
     settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
@@ -57,14 +63,41 @@ class _Inliner(fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
 
-def _lower(module: fx.GraphModule, inputs: list[Any]) -> fx.GraphModule:
+def _lower(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphModule, bool]:
+    """Also says whether the lowered graph has other gradients, as the trace goes through an autograd.Function."""
     fake_mode = TracingContext.get().fake_mode
     assert fake_mode is not None
     fakes = [fake_mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+    loses_a_backward = False
+
+    def run(*operands: Any) -> Any:
+        nonlocal loses_a_backward
+        earlier = _gradient_steps(operands)
+        results = _Inliner(module).run(*operands)
+        steps = _gradient_steps((operands, results)) - earlier  # the graph may write to its operands
+        loses_a_backward = any(map(_is_custom_function, steps))
+        return results
+
     # Tracing runs the graph's own changes of the gradient mode, which must not outlast it.
     with torch.set_grad_enabled(torch.is_grad_enabled()), preserve_node_meta(), fake_mode:
-        lowered: fx.GraphModule = make_fx(lambda *x: _Inliner(module).run(*x), pre_dispatch=True)(*fakes)
-    return lowered
+        lowered: fx.GraphModule = make_fx(run, pre_dispatch=True)(*fakes)
+    return lowered, loses_a_backward
+
+
+def _gradient_steps(tensors: Any) -> set[Any]:
+    """The nodes of autograd's graph that lead to these tensors."""
+    steps, waiting = set(), [x.grad_fn for x in tree_leaves(tensors) if isinstance(x, torch.Tensor)]
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in steps:
+            steps.add(step)
+            waiting += [before for before, _ in step.next_functions]
+    return steps
+
+
+def _is_custom_function(step: Any) -> bool:
+    """One that serves a registered op does not count, since the trace keeps the op."""
+    function = getattr(step, "_forward_cls", None)
+    return function not in (None, _WithoutGradient) and not function.__name__.startswith("GeneratedBackwardFor_")
 
 
 def _transplant(donor: fx.GraphModule, module: fx.GraphModule) -> None:

@@ -224,6 +224,6 @@ def test_rates_count_only_visible_work(name, work, unit):
     ],
 )
 def test_bad_arguments_are_refused_before_the_file_is_written(run_bench, tmp_path, arguments, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(ValueError, match=message):
         run_bench(*arguments)
     assert not (tmp_path / "results.csv").exists()

@@ -1,4 +1,5 @@
 import csv
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -82,7 +83,7 @@ def test_each_kind_of_result_is_drawn(tmp_path):
         ("", ["decode"], "--draw runs nothing"),
     ],
 )
-def test_what_cannot_be_drawn_is_refused(tmp_path, contents, more, message):
+def test_what_cannot_be_drawn_is_refused(tmp_path, capsys, contents, more, message):
     (tmp_path / "results.csv").write_text(contents)
-    with pytest.raises(SystemExit, match=message):
-        main(["bench", *more, "--draw", str(tmp_path / "results.csv"), "--into", str(tmp_path)])
+    assert main(["bench", *more, "--draw", str(tmp_path / "results.csv"), "--into", str(tmp_path)]) == 1
+    assert re.search(message, capsys.readouterr().err)

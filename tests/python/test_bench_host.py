@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from foveal.__main__ import main
 from foveal._bench import host
 
 
@@ -16,8 +15,3 @@ def test_every_call_computes_the_same(backend, shape, monkeypatch):
         torch.testing.assert_close(out, expected, atol=0.02, rtol=0)
     monkeypatch.setattr(host, "CALLS", 1)
     assert host.measure(calls, backend.device, rounds=1, round_ms=0).keys() == calls.keys()
-
-
-def test_the_suite_runs_alone():
-    with pytest.raises(SystemExit, match="runs alone"):
-        main(["bench", "host", "cpu"])

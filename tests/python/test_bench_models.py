@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from foveal.__main__ import main
 from foveal._bench import models
 from tiny_models import TINY, transformers
 
@@ -23,12 +22,3 @@ def test_both_sides_repeat_the_same_step(backend, monkeypatch):
     cases = [models.Case("tiny", 1, 8), models.Case("tiny", 2, 5)]
     rows = list(models.measure(cases, backend.device, compiled=False, rounds=2, round_ms=1))
     assert [row.agrees and row.speedup > 0 for row in rows] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["models", "cpu"], "runs alone"), (["--compile"], "needs it"), (["model-qwen3*", "--peers"], "leave out")],
-)
-def test_what_the_suite_cannot_honour_is_refused(arguments, message):
-    with pytest.raises(SystemExit, match=message):
-        main(["bench", *arguments])

@@ -5,7 +5,6 @@ import torch
 
 import foveal
 from backends import CPU, GPU, on
-from foveal.__main__ import main
 from foveal._bench import ranks, video
 
 TINY = video.Sizes(heads=4, hidden=64, tokens=720, text_tokens=16, dim=64)
@@ -56,9 +55,3 @@ def test_a_rank_that_fails_stops_the_others(monkeypatch):
     monkeypatch.setattr("foveal.distributed._local.attention", attention)
     with pytest.raises(RuntimeError, match="out of memory"):
         ranks.in_turn((3, 1), *torch.randn(3, 1, 11, 2, 8))
-
-
-@pytest.mark.parametrize("arguments", [["video", "scaling"], ["scaling", "--peers"], ["video", "--compile"]])
-def test_what_the_suites_cannot_honour_is_refused(arguments):
-    with pytest.raises(SystemExit, match="runs alone"):
-        main(["bench", *arguments])

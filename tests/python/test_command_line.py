@@ -82,7 +82,7 @@ def test_generate_streams_the_greedy_text_of_a_folder(saved, tmp_path, capsys):
         (["--device", "gpu"], "--device is 'gpu'; this machine has cpu"),
         (["--device", "cuda:99"], "--device is 'cuda:99'"),
         (["--device", "cpu", "--backend", "cuda-hopper"], "backend is cuda-hopper, but the tensors are on cpu"),
-        (["--max-new-tokens", "0"], "--max-new-tokens is 0; use at least 1"),
+        (["--max-new-tokens", "0"], "--max-new-tokens is 0; pass at least 1"),
         ([""], "the prompt '' has no tokens"),
     ],
 )
@@ -201,8 +201,30 @@ def test_a_workload_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, dat
     ],
     ids=lambda value: str(value)[-20:],
 )
-def test_bench_refuses_a_workload_file_in_one_line(tmp_path, text, message):
+def test_bench_refuses_a_workload_file_in_one_line(tmp_path, capsys, text, message):
     if text is not None:
         (tmp_path / "rows.csv").write_bytes(text.encode())
-    with pytest.raises(SystemExit, match=rf"\Afoveal bench: .*{message}.*\Z"):
-        main(["bench", "--workloads", str(tmp_path / "rows.csv"), "--csv", str(tmp_path / "results.csv")])
+    assert message in refusal(capsys, "bench", "--workloads", tmp_path / "rows.csv", "--csv", tmp_path / "results.csv")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("host cpu", "suite host runs alone"),
+        ("cpu model-qwen3*", "suite models runs alone"),
+        ("video scaling", "suite video runs alone"),
+        ("model-qwen3* --peers", "--peers does not apply to suite models"),
+        ("scaling --dtypes float16", "--dtypes does not apply to suite scaling"),
+        ("video --compile", "--compile does not apply to suite video"),
+        ("host --workloads rows.csv", "--workloads does not apply to suite host"),
+        ("--compile", "--compile does not apply to a race of workloads"),
+        ("--into charts", "--into does not apply to a race of workloads"),
+        ("--draw results.csv --rounds 3", "--rounds does not apply to --draw"),
+        ("--rounds 0", "--rounds is 0"),
+        ("--round-ms nan", "--round-ms is nan"),
+    ],
+)
+def test_bench_refuses_what_it_cannot_honour_and_writes_nothing(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in refusal(capsys, "bench", *arguments.split())
+    assert not any(tmp_path.iterdir())

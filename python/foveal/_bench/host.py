@@ -21,11 +21,6 @@ COLUMNS = "shape", "call", "host_us", "of_sdpa"
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.rows != [SUITE] or args.compile or args.peers is not None or args.dtypes or args.backends != ["auto"]:
-        raise ValueError(f"suite {SUITE} runs alone, and races SDPA in bfloat16; pass only --rounds, --round-ms, --csv")
-    if not torch.cuda.is_available():
-        raise ValueError(f"suite {SUITE} needs a GPU, and torch finds none")
-
     with args.csv.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(COLUMNS)

@@ -162,14 +162,6 @@ def _twins(name: str, device: str) -> tuple[Any, Any]:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if the two sides disagree in any case."""
-    if not args.rows or not all(map(matching, args.rows)):
-        raise ValueError(
-            f"suite {SUITE} runs alone, and --compile needs it; name only it, or rows like {CASES[0].name}"
-        )
-    if args.peers is not None or args.dtypes or args.backends != ["auto"]:
-        raise ValueError(f"suite {SUITE} always races SDPA in bfloat16; leave out --peers, --dtypes and --backends")
-    if not torch.cuda.is_available():
-        raise ValueError(f"suite {SUITE} needs a GPU, and torch finds none")
     cases = [case for case in CASES if any(case in matching(pattern) for pattern in args.rows)]
 
     rows = []

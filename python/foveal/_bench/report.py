@@ -40,7 +40,7 @@ class Table:
         self.ours, self.peers = ours, peers
         self.rows: list[dict[str, float]] = []
         self.columns = [*ours, *peers, *(f"{name} / best" for name in ours)]
-        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {ours[0]}")
+        _print_heading(suite, self.columns, ours[0])
 
     def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
         times, cells = _times(results, self.peers), _time_cells(results, self.ours, self.peers)
@@ -72,7 +72,7 @@ class PrecisionTable:
         }
         self.columns = [*self.ours, *peers, *(f"{name} / {rival}" for name, rival in self.speedups)]
         self.columns += [f"{name} error" for name in self.rounders]
-        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {self.ours[0]}")
+        _print_heading(suite, self.columns, self.ours[0])
 
     def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
         times = _times(results, [name for name in self.peers if name != FP8_PEER])
@@ -98,7 +98,7 @@ class CostTable:
         self.ours = ours
         self.decode_costs: dict[tuple[str, str], list[float]] = defaultdict(list)
         self.columns = [column for name in ours for column in (name, plain_of(name), "cost")]
-        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {ours[0]}")
+        _print_heading(suite, self.columns, ours[0])
 
     def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
         cells = []
@@ -126,7 +126,7 @@ class GrowthTable:
         self.ours = ours
         self.first_rates: dict[object, float] = {}
         self.columns = [column for name in ours for column in (name, "time / work", "workspace B / token")]
-        print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(self.columns, self.columns)}  rate of {ours[0]}")
+        _print_heading(suite, self.columns, ours[0])
 
     def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
         series = replace(workload, name="", q_len=0, kv_len=0), workload.decodes, dtype
@@ -177,6 +177,10 @@ def with_precision(name: str, precision: str) -> str:
 
 def begin_row(label: str) -> None:
     print(f"{label:{LABEL_WIDTH}}", end="", flush=True)
+
+
+def _print_heading(suite: str, columns: Sequence[str], rated: str) -> None:
+    print(f"\n{suite + ', microseconds':{LABEL_WIDTH}}{_line(columns, columns)}  rate of {rated}")
 
 
 def _line(columns: Sequence[str], cells: Sequence[str]) -> str:

@@ -80,18 +80,12 @@ Race = Callable[[Mapping[str, Callable[[int], Any]]], dict[str, float]]
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any result is wrong."""
-    suite = next(row for row in args.rows if row in SUITES)
-    if args.rows != [suite] or args.compile or args.peers is not None or args.dtypes or args.backends != ["auto"]:
-        raise ValueError(f"suite {suite} runs alone, in bfloat16; pass only --rounds, --round-ms, --csv")
-    if not torch.cuda.is_available():
-        raise ValueError(f"suite {suite} needs a GPU, and torch finds none")
-
     race = partial(race_on, "cuda", args.rounds, args.round_ms)
     agree = True
     with args.csv.open("w", newline="") as file:
         writer = csv.writer(file)
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        if suite == "scaling":
+        if "scaling" in args.rows:
             print(f"{'':<37}{'measured':>12}{'':9}{'predicted speed-up':>24}")
             print(f"{'':<32}{'GPUs':>5}{'kernels, ms':>12}{'sent, MB':>9}{'NVLink':>10}{f'nodes of {NODE}':>14}")
             rows = list(predict(SCALED, SHARED_OUT, "cuda", race))

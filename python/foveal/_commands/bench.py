@@ -1,199 +1,89 @@
 """foveal bench: races Foveal against every peer that is installed, and each of its features against a plain call."""
 
 import argparse
-from fnmatch import fnmatchcase
-from functools import partial
+import math
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
 
-from foveal import _core
-from foveal._bench import host, mixed, models, series, video, workloads
-from foveal._bench.contenders import FP8_PEER, PEER_NAMES, Contender, foveal_on, installed_peers
-from foveal._bench.features import baseline_of
-from foveal._bench.limits import Limits
-from foveal._bench.measure import Entry, Result, compile_ahead, measure
-from foveal._bench.report import (
-    PRECISIONS,
-    CostTable,
-    CsvFile,
-    GrowthTable,
-    PrecisionTable,
-    Table,
-    begin_row,
-    name_of,
-    plain_of,
-    with_precision,
-)
-from foveal._bench.workloads import EIGHT_BIT, MIXED, Workload
+from foveal._arguments import check_positive
+from foveal._bench import host, models, rows, series, video, workloads
+from foveal._bench.contenders import PEER_NAMES
 
-DEFAULT_DTYPES = {"cuda": ["bfloat16"], "cpu": ["float32", "bfloat16"]}
+_DEFAULTS = {
+    "peers": None,
+    "backends": ["auto"],
+    "dtypes": None,
+    "rounds": 7,
+    "round_ms": 25,
+    "compile": False,
+    "workloads": workloads.BUILT_IN,
+    "csv": Path("foveal-bench.csv"),
+    "into": Path(),
+}
+_OF_EVERY_RACE = "rounds", "round_ms", "csv"
+
+# These have no rows in a file of workloads. Each runs alone, on a GPU, in bfloat16.
+_LONE_SUITES = {models.SUITE: models.run, host.SUITE: host.run, **dict.fromkeys(video.SUITES, video.run)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("rows", nargs="*", help="suites, or rows by name or pattern (default: all GPU rows, or with no GPU suite cpu)")
     add("--peers", nargs="*", choices=PEER_NAMES, help="default: all that are installed")
-    add("--backends", nargs="+", choices=["auto", "cpu", "cuda-portable", "cuda-hopper"], default=["auto"])
+    add("--backends", nargs="+", choices=["auto", "cpu", "cuda-portable", "cuda-hopper"], help="default: auto")
     add(
         "--dtypes",
         nargs="+",
         choices=["bfloat16", "float16", "float32"],
         help="default: bfloat16; on a CPU float32 too",
     )
-    add("--rounds", type=int, default=7, help="of which the median counts (default: 7)")
-    add("--round-ms", type=float, default=25, help="each contender's time in a round (default: 25)")
+    add("--rounds", type=int, help="of which the median counts (default: %(default)s)")
+    add("--round-ms", type=float, help="each contender's time in a round (default: %(default)s)")
     add("--compile", action="store_true", help="suite models only: torch.compile both sides, which takes minutes")
-    add("--workloads", type=Path, default=workloads.BUILT_IN, help="a CSV file of rows to use in place of Foveal's")
-    add("--csv", type=Path, default=Path("foveal-bench.csv"), help="where results go (default: foveal-bench.csv)")
+    add("--workloads", type=Path, help="a CSV file of rows to use in place of Foveal's")
+    add("--csv", type=Path, help="where results go (default: %(default)s)")
     add("--draw", type=Path, nargs="+", metavar="CSV", help="run nothing, and draw charts of these results")
     add("--into", type=Path, metavar="FOLDER", help="where --draw writes (default: the current folder)")
+    parser.set_defaults(**_DEFAULTS)
 
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if Foveal failed or was wrong on any row."""
-    try:
-        if args.draw or args.into:
-            return _draw(args)
-        if args.rounds < 1:
-            raise ValueError(f"--rounds is {args.rounds}; use at least 1")
-        if host.SUITE in args.rows:
-            return host.run(args)
-        if any(suite in args.rows for suite in video.SUITES):
-            return video.run(args)
-        if args.compile or any(map(models.matching, args.rows)):
-            return models.run(args)
-        known = workloads.read(args.workloads)
-        chosen = _choose(known, args.rows)
-        devices = {workload.device for workload in chosen}
-        ours = {device: _ours(args.backends, device) for device in devices}
-        peers = _peers(args.peers, devices)
-        entries = {workload: _entries(workload, ours[workload.device]) for workload in chosen}
-        file = args.csv.open("w", newline="")
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"foveal bench: {error}") from error
-    rows = [(w, getattr(torch, dtype)) for w in chosen for dtype in args.dtypes or DEFAULT_DTYPES[w.device]]
+    if args.draw:
+        return _draw(args)
+    check_positive("--rounds", args.rounds)
+    if not 0 <= args.round_ms < math.inf:
+        raise ValueError(f"--round-ms is {args.round_ms}; pass a finite time of at least 0")
 
-    failures = []
-    limits = Limits(args.rounds, args.round_ms)
-    with file:
-        results_file = CsvFile(file)
-        print(_core.describe_machine().strip(), f"torch {torch.__version__}", sep="\n", flush=True)
-        if "cuda" in devices:
-            print(f"cuDNN {torch.backends.cudnn.version()}\nCompiling kernels", flush=True)
-            compile_ahead(
-                dict.fromkeys((e, dtype) for w, dtype in rows if w.device == "cuda" for e in entries[w].values())
-            )
-        for suite, device in dict.fromkeys((w.suite, w.device) for w in chosen):
-            table, rivals = _table([w for w in known if w.suite == suite], list(ours[device]), peers[device])
-            for number, (workload, dtype) in enumerate(rows, 1):
-                if workload.suite != suite:
-                    continue
-                label = f"{workload.name} {name_of(dtype)}"
-                begin_row(f"{number:2}/{len(rows)} {label}")
-                race = entries[workload] | {
-                    name: (workload if name == FP8_PEER else baseline_of(workload), peer)
-                    for name, peer in rivals.items()
-                }
-                results = measure(race, dtype, args.rounds, args.round_ms)
-                _add_rates(results, race, dtype, limits)
-                table.end_row(workload, dtype, results)
-                results_file.add(workload, dtype, results)
-                failures += [
-                    f"{label}, {name}: {results[name].note}" for name in entries[workload] if results[name].note
-                ]
-            table.print_means()
-    print("", limits, *failures, f"Wrote {args.csv}, which also says why a peer has no time.", sep="\n")
-    return 1 if failures else 0
+    suites = [models.SUITE if models.matching(row) else row for row in args.rows]
+    suite = next(filter(_LONE_SUITES.__contains__, suites), None)
+    if suite is None:
+        _refuse_all_but((*_OF_EVERY_RACE, "peers", "backends", "dtypes", "workloads"), args, "a race of workloads")
+        return rows.run(args, other_suites=_LONE_SUITES)
+    if set(suites) != {suite}:
+        raise ValueError(f"suite {suite} runs alone; name no other suite or row with it")
+    _refuse_all_but((*_OF_EVERY_RACE, "compile") if suite == models.SUITE else _OF_EVERY_RACE, args, f"suite {suite}")
+    if not torch.cuda.is_available():
+        raise ValueError(f"suite {suite} needs a GPU, and torch finds none")
+    return _LONE_SUITES[suite](args)
+
+
+def _refuse_all_but(taken: Collection[str], args: argparse.Namespace, task: str) -> None:
+    for name, default in _DEFAULTS.items():
+        if name not in taken and getattr(args, name) != default:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {task}; leave it out")
 
 
 def _draw(args: argparse.Namespace) -> int:
-    if not args.draw or args.rows or args.peers is not None or args.dtypes or args.compile or args.backends != ["auto"]:
-        raise ValueError("--draw runs nothing, and --into needs it; pass only --draw CSV ... and --into")
+    if args.rows:
+        raise ValueError(f"--draw runs nothing; leave out {' '.join(args.rows)}")
+    _refuse_all_but(["into"], args, "--draw")
     from foveal._bench import charts  # matplotlib is optional
 
-    paths = charts.draw(series.read(args.draw), args.into or Path())
+    paths = charts.draw(series.read(args.draw), args.into)
     if not paths:
         raise ValueError(f"no row of {', '.join(map(str, args.draw))} has a rival's time; run some rows with a peer")
     print(*(f"Wrote {path}." for path in paths), sep="\n")
     return 0
-
-
-def _add_rates(results: dict[str, Result], race: dict[str, Entry], dtype: torch.dtype, limits: Limits) -> None:
-    for name, (workload, _) in race.items():
-        result = results[name]
-        if result.microseconds:
-            result.rate, result.unit = baseline_of(workload).rate(result.microseconds, dtype)
-            result.share = result.rate / limits.of(workload, dtype, result.unit)
-
-
-def _choose(known: list[Workload], patterns: list[str]) -> list[Workload]:
-    has_gpu = torch.cuda.is_available()
-
-    def matches(workload: Workload, pattern: str) -> bool:
-        return workload.suite == pattern or fnmatchcase(workload.name, pattern)
-
-    for pattern in patterns:
-        if not any(matches(workload, pattern) for workload in known):
-            suites = ", ".join(
-                dict.fromkeys([*(workload.suite for workload in known), models.SUITE, host.SUITE, *video.SUITES])
-            )
-            raise ValueError(f"no row matches {pattern!r}; use a suite ({suites}) or a row such as {known[0].name}")
-    chosen = [w for w in known if any(matches(w, pattern) for pattern in patterns)]
-    chosen = chosen or [w for w in known if w.device == ("cuda" if has_gpu else "cpu")] or known
-    if not has_gpu and (needy := [w.name for w in chosen if w.device == "cuda"]):
-        raise ValueError(f"row {needy[0]} needs a GPU, and torch finds none; use the suite cpu")
-    return chosen
-
-
-def _ours(backends: list[str], device: str) -> dict[str, str]:
-    """The backends that run on the device, by the names of their columns."""
-    fitting = [backend for backend in backends if backend == "auto" or backend.startswith(device)]
-    if not fitting:
-        raise ValueError(f"--backends is {' '.join(backends)}, but some rows run on {device}; add auto")
-    return {"foveal" if backend == "auto" else backend: backend for backend in fitting}
-
-
-def _entries(workload: Workload, backends: dict[str, str]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
-    baseline = baseline_of(workload)
-    for name, backend in backends.items():
-        contender = partial(foveal_on, backend)
-        if workload.feature == MIXED:
-            entries[name] = workload, partial(mixed.together, backend)
-            entries[plain_of(name)] = workload, partial(mixed.apart, backend)
-        elif workload.grows:
-            entries[name] = workload, partial(contender, precision="8bit" if workload.feature == EIGHT_BIT else None)
-        elif workload.feature == EIGHT_BIT:
-            entries |= {with_precision(name, p): (workload, partial(contender, precision=p)) for p in PRECISIONS}
-            entries[name] = baseline, contender
-        else:
-            entries[name] = workload, contender
-            if baseline != workload:
-                entries[plain_of(name)] = baseline, contender
-    return entries
-
-
-def _table(
-    rows: list[Workload], ours: list[str], peers: dict[str, Contender]
-) -> tuple[Table | PrecisionTable | CostTable | GrowthTable, dict[str, Contender]]:
-    """The table of a suite with these rows, and the peers that run in it."""
-    suite, features = rows[0].suite, {row.feature for row in rows}
-    if rows[0].grows:
-        return GrowthTable(suite, ours), {}
-    if EIGHT_BIT in features:
-        return PrecisionTable(suite, ours, list(peers)), peers
-    if any(features):
-        return CostTable(suite, ours), {}
-    peers = {name: peer for name, peer in peers.items() if name != FP8_PEER}
-    return Table(suite, ours, list(peers)), peers
-
-
-def _peers(names: list[str] | None, devices: set[str]) -> dict[str, dict[str, Contender]]:
-    installed = {device: installed_peers(device) for device in devices}
-    if names is None:
-        return installed
-    usable = [name for name in PEER_NAMES if any(name in peers for peers in installed.values())]
-    if missing := [name for name in names if name not in usable]:
-        raise ValueError(f"peer {missing[0]} is not installed for these rows; use some of {', '.join(usable)}")
-    return {device: {name: peers[name] for name in names if name in peers} for device, peers in installed.items()}

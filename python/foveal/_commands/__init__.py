@@ -1,1 +1,1 @@
-"""One module for each command of the command line, with add_arguments(parser) and run(args)."""
+"""The command line. Each command is a module with add_arguments(parser) and run(args); hub and compilers serve them."""

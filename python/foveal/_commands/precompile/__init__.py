@@ -1,10 +1,7 @@
 """foveal precompile: fills the kernel cache with all that serving a model can need."""
 
 import argparse
-import multiprocessing
-import os
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +11,7 @@ import transformers
 from foveal import _core
 from foveal._arguments import check_positive
 from foveal._commands import hub
+from foveal._commands.compilers import compile_all
 from foveal._commands.precompile.layers import Layer, layers_of
 from foveal._commands.precompile.serving import Serving
 from foveal._commands.precompile.sweep import Calls, Gpu, Kernel, all_sizes, kernels_of
@@ -61,23 +59,9 @@ def run(args: argparse.Namespace) -> int:
     config = hub.load(transformers.AutoConfig, args.model)
     jobs = {(*kernel, gpu.arch) for gpu in gpus for kernel in kernels_for(config, args, gpu)}
     print(f"{len(jobs)} kernels for", " and ".join(f"sm_{gpu.arch} with {gpu.sms} SMs" for gpu in gpus), flush=True)
-    compiled = _compile_all(jobs)
+    compiled = compile_all(jobs)
     print(f"{compiled} compiled in {time.perf_counter() - start:.0f} s; all are in {_core.describe_kernel_cache()}")
     return 0
-
-
-def _compile_all(jobs: set[tuple[str, str, int]]) -> int:
-    """In processes, since NVRTC's threads take turns at part of each compile. They need no GPU, so a fork is safe."""
-    workers = min(len(jobs), len(os.sched_getaffinity(0)))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        return sum(pool.map(_compile, jobs))
-
-
-def _compile(job: tuple[str, str, int]) -> bool:
-    try:
-        return _core.precompile(*job)
-    except RuntimeError as error:  # no NVRTC, or no room
-        raise OSError(str(error)) from error
 
 
 def kernels_for(config: Any, args: argparse.Namespace, gpu: Gpu) -> set[Kernel]:

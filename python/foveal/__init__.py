@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 if _frameworks.HAS_TORCH:
-    from foveal._backend import cross_check
+    from foveal._cross_check import cross_check
     from foveal._launch import status
     from foveal._sdpa import scaled_dot_product_attention
 

@@ -1,4 +1,4 @@
-"""The choice of backend."""
+"""The choice of backend, and of whether calls are cross-checked."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,26 +35,6 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         chosen.reset(token)
-
-
-@contextmanager
-def cross_check(*, tolerance: float | None = None) -> Iterator[None]:
-    """Runs this thread's calls on the reference too, and raises AssertionError at the first that disagrees.
-
-    The message has the call's shapes, options and kernels. Results and caches are those of the usual backend.
-
-    Args:
-        tolerance: of a row's relative error. By default it follows from the call's dtype and the size of its scores.
-    """
-    from foveal._cross_check import Checker
-
-    if tolerance is not None and not tolerance >= 0:
-        raise ValueError(f"tolerance is {tolerance}; pass at least 0, or None for the usual limits")
-    token = checker.set(Checker(tolerance))
-    try:
-        yield
-    finally:
-        checker.reset(token)
 
 
 def available() -> list[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Runs each call on the reference too, and raises where the two disagree. docs/debugging.md gives the limits."""
+"""Compares each call with the reference. docs/reference/cross-check.md gives the limits."""
 
 import math
 import textwrap
@@ -17,6 +17,24 @@ from foveal._results import FP8, NVFP4
 _LEAST_TOLERANCE = 1e-4
 _EIGHT_BIT_TOLERANCE, _EIGHT_BIT_SCORE_ERROR = 0.2, 0.04
 _ROUNDED_INPUTS = frozenset(("qkv_bias.q", "qkv_bias.k", "qk_norm.q", "qk_norm.k", "rope.table", "logn"))
+
+
+@contextmanager
+def cross_check(*, tolerance: float | None = None) -> Iterator[None]:
+    """Runs this thread's calls on the reference too, and raises AssertionError at the first that disagrees.
+
+    The message has the call's shapes, options and kernels. Results and caches are those of the usual backend.
+
+    Args:
+        tolerance: of a row's relative error. By default it follows from the call's dtype and the size of its scores.
+    """
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"tolerance is {tolerance}; pass at least 0, or None for the usual limits")
+    token = _backend.checker.set(Checker(tolerance))
+    try:
+        yield
+    finally:
+        _backend.checker.reset(token)
 
 
 class _DisagreementError(Exception):

@@ -9,9 +9,7 @@ E4M3 = torch.float8_e4m3fn
 LARGEST = {E4M3: 448, torch.int8: 127}
 NVFP4_BLOCK = 16
 
-# The magnitude that each code stands for. The last one of E4M3 is NaN.
-_E4M3_VALUES = torch.arange(128, dtype=torch.uint8).view(E4M3).double()
-_E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+_E2M1_VALUES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 
 def encode(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -26,7 +24,8 @@ def decode(codes: Tensor, scale: Tensor | None) -> Tensor:
 
 def nearest_to_e4m3(codes: Tensor, exact: Tensor) -> Tensor:
     """Of all numbers that round to these bytes, those nearest to `exact`."""
-    return torch.where(codes % 128 == 127, math.nan, _nearest(codes, exact, _E4M3_VALUES[:-1], sign=128))
+    values = torch.arange(127, dtype=torch.uint8).view(E4M3).double()  # code 127 is NaN
+    return torch.where(codes % 128 == 127, math.nan, _nearest(codes, exact, values, sign=128))
 
 
 def nearest_to_nvfp4(pairs: Tensor, block_scales: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,13 +33,13 @@ def nearest_to_nvfp4(pairs: Tensor, block_scales: Tensor, exact: Tensor) -> tupl
     codes = torch.stack([pairs % 16, pairs // 16], -1).view(*block_scales.shape, NVFP4_BLOCK)
     blocks, scales = exact.reshape(codes.shape), block_scales.view(E4M3).double()[..., None]
     largest = blocks.abs().amax(-1)
-    nearest = scales * _nearest(codes, blocks / scales, _E2M1_VALUES, sign=8)
+    nearest = scales * _nearest(codes, blocks / scales, torch.tensor(_E2M1_VALUES, dtype=torch.float64), sign=8)
     nearest = torch.where(scales == 0, torch.where(codes == 0, blocks, math.nan), nearest)
     return nearest.flatten(-2), (6 * nearest_to_e4m3(block_scales, largest / 6) - largest).abs()
 
 
 def _nearest(codes: Tensor, exact: Tensor, values: Tensor, sign: int) -> Tensor:
-    """A zero of either sign stands for small numbers of both."""
+    """`values` are the magnitudes that the codes stand for. A zero of either sign stands for small numbers of both."""
     between = (values[:-1] + values[1:]) / 2
     edges = torch.cat([-between[:1], between, torch.tensor([math.inf])]).to(exact.device)
     index, signs = (codes % sign).long().clamp(max=len(between)), torch.where(codes < sign, 1, -1)

@@ -19,6 +19,8 @@ INDEX_BOUNDS = (-(2**31) - 1, 2**31 + 2**30)
 
 
 def check_positive(name: str, count: int) -> None:
+    if not hasattr(count, "__index__") or getattr(count, "ndim", 0) != 0:
+        raise TypeError(f"{name} is a {type(count).__name__}; pass a whole number")
     if count < 1:
         raise ValueError(f"{name} is {count}; pass at least 1")
 

@@ -91,8 +91,10 @@ def _pack(options: Options) -> tuple[str, list[Tensor], list[int], list[float]]:
             integers[name] = int(value)
         elif isinstance(value, (int, torch.SymInt, np.integer)):
             integers[name] = value
-        else:
+        elif isinstance(value, (float, torch.SymFloat)) or getattr(value, "ndim", None) == 0:
             reals[name] = value
+        else:
+            raise TypeError(f"{name} is a {type(value).__name__}; use torch tensors for arrays, and plain numbers")
     names = " ".join([*tensors, *integers, *reals])
     return names, list(tensors.values()), list(integers.values()), list(reals.values())
 

@@ -12,6 +12,8 @@ class RopeConfig:
     """A model's settings and the RoPE parameters of one layer type, as one flat mapping."""
 
     def __init__(self, config: Any, layer_type: str | None) -> None:
+        if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
+            raise TypeError(f"config is a {type(config).__name__}; pass a model's config, or a config.json as a dict")
         model = dict(config) if isinstance(config, Mapping) else config.to_dict()
         model = model.get("text_config") or model
         parameters = model.get("rope_parameters") or model.get("rope_scaling") or {}

@@ -42,6 +42,9 @@ def sdpa_with(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        kinds = ", ".join(type(x).__name__ for x in (query, key, value))
+        raise TypeError(f"query, key and value have the types {kinds}; pass torch tensors")
     refuse_dropout("dropout_p", dropout_p)
     query, key, value = autocast(query, key, value)
     if _is_usual(query.shape, key.shape, value.shape, enable_gqa):

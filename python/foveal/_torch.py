@@ -7,6 +7,7 @@ registered ops serve whatever has to see the call: a compiler, a tracer, a tenso
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import (
@@ -49,7 +50,9 @@ def as_float32(values: Array | None) -> Array | None:
 
 
 def as_scale(scale: Scale | None, like: Tensor) -> Array | None:
-    return like.new_full((1,), scale, dtype=torch.float32) if isinstance(scale, (int, float)) else as_float32(scale)
+    if isinstance(scale, (int, float, np.floating)):
+        return like.new_full((1,), scale, dtype=torch.float32)  # type: ignore[arg-type]
+    return as_float32(scale)
 
 
 def new_accumulator(like: Tensor) -> Tensor:

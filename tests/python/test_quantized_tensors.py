@@ -47,6 +47,7 @@ def test_a_scale_may_be_a_number_or_a_scalar(backend):
     out = foveal.attention(q, k, v, qkv_scales=(0.5, None, 2))
     assert out.dtype == torch.bfloat16
     assert_same_bits(out, foveal.attention(q, k, v, qkv_scales=(torch.tensor(0.5), 1, torch.full((1, 2), 2.0))))
+    assert_same_bits(out, foveal.attention(q, k, v, qkv_scales=(np.float32(0.5), None, np.float16(2))))
     assert_same_bits(out, 2 * foveal.attention(q, k, v, scale=0.5 / 8))
 
 

@@ -53,6 +53,8 @@ def test_autocast_applies():
 
 def test_refusals():
     q, kv = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8)
+    with pytest.raises(TypeError, match="types Tensor, ndarray, NoneType; pass torch tensors"):
+        foveal.scaled_dot_product_attention(q, q.numpy(), None)
     with pytest.raises(ValueError, match=r"dropout_p is 0\.1"):
         foveal.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
     with pytest.raises(ValueError, match="4, 2 and 2 heads; pass enable_gqa=True"):

@@ -103,6 +103,20 @@ def test_what_a_table_cannot_hold_is_refused(config, options, message):
         foveal.Rope.from_config(MODEL | {"rope_theta": 1e4} | config, **options)
 
 
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: foveal.Rope.from_config("config.json"), "config is a str; pass a model's config"),
+        (lambda: foveal.Rope.from_config(MODEL, positions=torch.arange(3)), "positions is a Tensor; pass a whole"),
+        (lambda: foveal.Alibi.for_heads(256 / 64), "heads is a float"),
+        (lambda: foveal.logn_table(None, 8), "positions is a NoneType"),
+    ],
+)
+def test_an_argument_of_another_type_is_named(make, message):
+    with pytest.raises(TypeError, match=message):
+        make()
+
+
 @pytest.mark.parametrize("style", ["neox", "gptj"])
 def test_a_host_table_rotates_q_and_the_new_k_on_any_device(backend, style):
     rope = foveal.Rope.from_config(MODEL | {"rope_theta": 1e4, "rotary_pct": 0.5}, style=style)

@@ -167,6 +167,13 @@ def test_a_traced_call_checks_out_too(backend):
         foveal.attention(q, k, v, out=q.new_empty(2, 3, 2, 64))
 
 
+@pytest.mark.parametrize("options", [{"q_lengths": [3]}, {"mask": np.ones((3, 3), bool)}, {"scale": "big"}])
+def test_an_option_that_the_op_cannot_carry_is_named(backend, options):
+    q, k, v = operands(backend, 3, 3)
+    with pytest.raises(TypeError, match=f"^{next(iter(options))} is a .*; use torch tensors"):
+        foveal.attention(q.requires_grad_(), k, v, **options)
+
+
 def test_numpy_scalars_keep_their_values_through_the_op(backend):
     q, k, v = operands(backend, 3, 5)
     expected = foveal.attention(q, k, v, scale=0.25, window=2)

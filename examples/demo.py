@@ -1,13 +1,14 @@
 """Runs prefill and cached decode on random data beside torch, and then streams text from a small model."""
 
 import statistics
+import subprocess
+import sys
 import time
 
 import torch
 import torch.nn.functional as F
 
 import foveal
-from foveal.__main__ import main as command_line
 
 ON_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -86,11 +87,15 @@ def decode():
     )
 
 
+def command_line(*arguments):
+    subprocess.run([sys.executable, "-m", "foveal", *arguments], check=False)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    command_line(["info"])
+    command_line("info")
     print(f"\n{HEADS} heads of size {DIM} over {KV_HEADS} KV heads, {DTYPE} on {DEVICE}")
     prefill()
     decode()
     print(flush=True)
-    command_line(["generate", "--device", DEVICE])
+    command_line("generate", "--device", DEVICE)

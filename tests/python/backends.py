@@ -8,6 +8,8 @@ import pytest
 import foveal
 from foveal._backend import available
 
+BAD_LENGTH, BAD_PAGE, BAD_POSITION, BAD_BEAM = 1, 2, 4, 8  # the bits of a status
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -43,6 +45,8 @@ CPU = [pytest.param(Backend("cpu", "cpu"), id="cpu")]
 HOST = REFERENCE + CPU
 GPU = [_on_gpu("cuda-portable"), _on_gpu("cuda-hopper")]
 EMULATED = [_on_emulator("cuda-portable"), _on_emulator("cuda-hopper")]
+# The portable kernel has FP8 products from this architecture on.
+SM_89 = [pytest.param(Backend("cuda-portable", "cpu", True, arch=89), id="emulated-sm_89", marks=pytest.mark.emulated)]
 
 
 def on(backends: list):

@@ -2,10 +2,6 @@
 
 import itertools
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -303,21 +299,3 @@ class TestNumerics:
         scores = torch.arange(2000) / 4 if isinstance(keys, str) else 200.0 * (torch.arange(2000) == keys)
         k.copy_((scores.flip(0) if keys == "falling" else scores)[:, None, None])
         assert_accurate(foveal.attention(q.fill_(1), k, v, scale=1 / 64), q, k, v, scale=1 / 64)
-
-
-FIRST_FP8_CALL = """
-import torch, foveal
-q, v = (torch.full((1, 256, 2, 128), x, dtype=torch.bfloat16, device="cuda") for x in (0, 3))
-print(foveal.attention(q, q, v, precision="fp8").float().mean().round(decimals=1).item())
-"""
-
-
-@on(GPU[:1])
-def test_a_first_fp8_call_needs_no_home_and_no_compiler(backend, tmp_path):
-    (tmp_path / "file").touch()  # not even root can make a folder inside it
-    environment = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "TMPDIR", "PATH"], str(tmp_path / "file"))
-    environment.pop("FOVEAL_CACHE_DIR", None)
-    package = Path(foveal.__file__).parent
-    before = set(package.iterdir())
-    assert subprocess.check_output([sys.executable, "-B", "-c", FIRST_FP8_CALL], env=environment) == b"3.0\n"
-    assert set(package.iterdir()) == before

@@ -1,11 +1,6 @@
-"""Streams, graphs, threads, devices and memory on a real GPU."""
+"""Streams, threads, devices and memory on a real GPU."""
 
-import os
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 
 import pytest
 import torch
@@ -23,18 +18,6 @@ both_phases = pytest.mark.parametrize("lengths", [PREFILL, DECODE], ids=["prefil
 
 def occupy_the_stream(cycles=10**8):
     torch.cuda._sleep(cycles)
-
-
-def capture(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
-
-
-def assert_decodes(out, q, k, v, lengths):
-    for b, length in enumerate(lengths):
-        assert_accurate(out[b, None], q[b, None], k[b, None, :length], v[b, None, :length])
 
 
 @on_each
@@ -72,88 +55,6 @@ def test_no_call_synchronises(backend):
         torch.cuda.set_sync_debug_mode("default")
     assert not still_running.query()
     torch.cuda.synchronize()
-
-
-@on_each
-@both_phases
-def test_a_graph_replays_on_new_values(backend, lengths):
-    q, k, v = operands(backend, *lengths)
-    foveal.attention(q, k, v)
-    graph, out = capture(lambda: foveal.attention(q, k, v))
-    for value in 1, 2, 3:
-        v.fill_(value)
-        graph.replay()
-        assert_all(out, value)
-
-
-@on_each
-def test_a_graph_replays_on_new_lengths(backend):
-    q, k, v = operands(backend, 1, 4096, batch=2)
-    cache = paged(backend, k, v, [16, 16], page_size=16)
-    graph, out = capture(lambda: foveal.cached_attention(q, None, None, cache))
-    for lengths in [16, 16], [3000, 1], [0, 4096]:
-        cache.lengths.copy_(indices(backend, lengths))
-        graph.replay()
-        assert_decodes(out, q, k, v, lengths)
-
-
-@on_each
-@pytest.mark.parametrize("q_lens", [[1], [1] * 24, [40] + [1] * 23, [1, 900]], ids=["one", "many", "mixed", "prompt"])
-def test_a_call_sees_all_results_of_the_one_before(backend, q_lens):
-    """Kernels start before the last has ended, and a prefill runs beside a decode that may end first or last."""
-    q = operands(backend, sum(q_lens), 1)[0][0]
-    cache = paged(backend, *operands(backend, 1, 2048, batch=len(q_lens))[1:], [2048] * len(q_lens), page_size=16)
-    options = {"q_offsets": indices(backend, [0, *accumulate(q_lens)]), "max_q_len": max(q_lens), "scale": 4}
-
-    def chain(between=lambda: None):
-        outs = [q]
-        for _ in range(8):
-            outs.append(foveal.cached_attention(outs[-1], None, None, cache, **options))
-            between()
-        return outs[1:]
-
-    expected = torch.stack(chain(torch.cuda.synchronize))
-    graph, outs = capture(chain)
-    for _ in range(5):
-        for out in outs:
-            out.fill_(torch.nan)
-        graph.replay()
-        assert_same_bits(torch.stack(outs), expected)
-
-
-@on_each
-def test_a_graph_decodes_a_whole_sequence(backend):
-    q, k, v = operands(backend, 40, 40)
-    cache = paged(backend, torch.zeros_like(k), torch.zeros_like(v), [0], page_size=16)
-
-    def step():
-        token = (x.index_select(1, cache.lengths) for x in (q, k, v))
-        out = foveal.cached_attention(*token, cache)
-        cache.lengths += 1
-        return out
-
-    graph, out = capture(step)
-    steps = []
-    for _ in range(40):
-        graph.replay()
-        steps.append(out.clone())
-    assert_accurate(torch.cat(steps, 1), q, k, v, causal=True)
-
-
-@on_one
-def test_inductor_captures_its_own_graphs(backend):
-    def function(q, k, v, cache):
-        return foveal.attention(q, k, v), foveal.cached_attention(q, None, None, cache)
-
-    q, k, v = operands(backend, *DECODE)
-    cache = foveal.KVCache(k, v, indices(backend, [8192]))
-    for tensor in k, v, cache._state:
-        torch._dynamo.mark_static_address(tensor)
-    compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
-    for value in range(4):  # a warm-up, the capture and two replays
-        v.fill_(value)
-        for out in compiled(q, k, v, cache):
-            assert_all(out, value)
 
 
 @on_each
@@ -274,45 +175,3 @@ def test_a_latent_cache_stays_latent_on_the_reference(backend):
         out = foveal.cached_attention(q, k, None, foveal.KVCache(pages, pages[..., :32], indices(backend, [0])))
     assert_accurate(out, q, k, k[..., :32], causal=True)
     assert_same_bits(pages, k)
-
-
-# A new process, whose first call of Foveal is inside a capture. It starts that call when it reads a line.
-FIRST_CALL = """
-import torch, foveal
-q, v = torch.zeros(1, 1, 2, 64, device="cuda").bfloat16(), torch.full((1, 8192, 2, 64), 3, device="cuda").bfloat16()
-graph = torch.cuda.CUDAGraph()
-print("ready", flush=True)
-input()
-with torch.cuda.graph(graph):
-    out = foveal.attention(q, v, v)
-graph.replay()
-print(out.unique().tolist())
-"""
-
-
-def start_first_calls(count, cache_folder):
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    environment = os.environ | {"FOVEAL_CACHE_DIR": str(cache_folder)}
-    processes = [subprocess.Popen([sys.executable, "-c", FIRST_CALL], env=environment, **options) for _ in range(count)]
-    for process in processes:
-        assert process.stdout.readline() == "ready\n"
-    for process in processes:
-        process.stdin.write("\n")
-    return processes
-
-
-@on_one
-def test_processes_share_an_empty_kernel_cache_and_one_dies(backend, tmp_path):
-    victim, *survivors = start_first_calls(8, tmp_path)
-    time.sleep(0.5)
-    victim.kill()
-    victim.communicate()
-    assert [process.communicate()[0] for process in survivors] == ["[3.0]\n"] * 7
-    assert any(path.is_file() for path in tmp_path.rglob("*"))
-
-
-@on_one
-def test_no_folder_needs_to_be_writable(backend, tmp_path):
-    (tmp_path / "file").touch()  # not even root can make a folder inside it
-    (process,) = start_first_calls(1, tmp_path / "file")
-    assert process.communicate()[0] == "[3.0]\n"

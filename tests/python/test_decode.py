@@ -7,13 +7,12 @@ import pytest
 import torch
 
 import foveal
-from backends import EMULATED, GPU, on
+from backends import BAD_LENGTH, BAD_PAGE, BAD_POSITION, EMULATED, GPU, on
 from foveal._check import Case, verify
 from foveal._check.data import generate
 from foveal._check.layout import lay_out
 from foveal._check.memory import bits
 
-BAD_LENGTH, BAD_PAGE, BAD_POSITION = 1, 2, 4
 PORTABLE, HOPPER = EMULATED[:1], EMULATED[1:]
 
 # Cases that differ only in lengths share their compiled variant.

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import foveal
-from backends import EMULATED, GPU, on, on_each_family
+from backends import BAD_BEAM, BAD_LENGTH, BAD_PAGE, BAD_POSITION, EMULATED, GPU, on, on_each_family
 from oracle import assert_accurate, assert_all, assert_same_bits, indices, normal, operands
 
 PAGE, WIDTH, BATCH = 16, 8, 3
 PAGES = BATCH * WIDTH
 
-STATUS = {"length": 1, "page": 2, "position": 4, "beam": 8}
+STATUS = {"length": BAD_LENGTH, "page": BAD_PAGE, "position": BAD_POSITION, "beam": BAD_BEAM}
 SECOND_POOL = -(2**31)
 
 both_phases = on_each_family("q_len", decode=[1], prefill=[70])

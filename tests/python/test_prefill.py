@@ -4,58 +4,13 @@ import pytest
 import torch
 
 import foveal
-from backends import EMULATED, GPU, on
+from backends import BAD_BEAM, BAD_PAGE, BAD_POSITION, EMULATED, GPU, on
+from foveal._check import words
+from maker import HEADS, KV_HEADS, Maker, attend
 from oracle import assert_same_bits
-
-HEADS, KV_HEADS = 4, 2
-BAD_PAGE, BAD_POSITION, BAD_BEAM = 2, 4, 8
 
 on_both_kernels = on(GPU + EMULATED)
 on_portable = on(GPU[:1] + EMULATED[:1])
-
-
-class Maker:
-    """Two makers give the same values, on any device."""
-
-    def __init__(self, device):
-        self.device = device
-        self.generator = torch.Generator().manual_seed(0)
-
-    def normal(self, *shape, dtype=torch.float16):
-        return torch.randn(shape, generator=self.generator).to(self.device, dtype)
-
-    def below(self, end, *shape):
-        return torch.randint(end, shape, generator=self.generator).to(self.device, torch.int32)
-
-    def ints(self, *values):
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
-    def pages(self, batch, width):
-        return torch.randperm(batch * width, generator=self.generator).view(batch, width).to(self.device, torch.int32)
-
-    def rope(self, channels, **options):
-        angles = 3 * self.normal(512, channels // 2, dtype=torch.float32).cpu()
-        return foveal.Rope(torch.stack([angles.cos(), angles.sin()], -1).to(self.device), **options)
-
-    def tokens(self, *rows, dim=64):
-        return {name: self.normal(*rows, HEADS if name == "q" else KV_HEADS, dim) for name in "qkv"}
-
-    def bias_and_norm(self, dim=64):
-        weights = 1 + self.normal(2, dim, dtype=torch.float32) / 8
-        return {"qkv_bias": tuple(self.tokens(dim=dim).values()), "qk_norm": foveal.QKNorm(*weights)}
-
-    def paged_cache(self, *lengths, page_size=16, width=8, dim=64, **options):
-        pools = self.normal(2, len(lengths) * width, page_size, KV_HEADS, dim)
-        return foveal.KVCache(*pools, self.ints(*lengths), page_table=self.pages(len(lengths), width), **options)
-
-
-def attend(call):
-    """The output, the LSE and the cache's pools."""
-    if "cache" not in call:
-        return foveal.attention(**call, return_lse=True)
-    cache = call["cache"]
-    pools = [pool for pool in (cache.k, cache.v, cache.second_k, cache.second_v) if pool is not None]
-    return *foveal.cached_attention(**call, return_lse=True), *pools
 
 
 def assert_matches_the_reference(backend, make_call):
@@ -66,10 +21,6 @@ def assert_matches_the_reference(backend, make_call):
     for result, wanted in zip(results, expected, strict=True):
         torch.testing.assert_close(result.cpu(), wanted, rtol=2**-8, atol=2**-8)
     assert "cache" not in call or call["cache"].status == 0
-
-
-def pack_bits(keep):
-    return (keep.unflatten(-1, (-1, 32)).long() << torch.arange(32, device=keep.device)).sum(-1).int()
 
 
 @on_portable
@@ -189,7 +140,7 @@ def test_tiles_that_either_mask_hides_are_skipped(backend):
         dense = (torch.arange(1570, device=make.device) // 384 != 2).expand(1, 1, 200, -1)
         call = make.tokens(2, 1570) | {"q": make.normal(2, 200, 2, 64), "mask": dense}
         call["v"][0, :768] = call["v"][:, 768:1152] = torch.nan  # a visit would spread these
-        return call | {"bit_mask": foveal.BitMask(pack_bits(keep))}
+        return call | {"bit_mask": foveal.BitMask(words.in_rows(keep))}
 
     assert_matches_the_reference(backend, make_call)
 

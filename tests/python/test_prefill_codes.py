@@ -6,14 +6,15 @@ import pytest
 import torch
 
 import foveal
-from backends import EMULATED, GPU, Backend, on
+from backends import BAD_PAGE, EMULATED, GPU, SM_89, on
+from maker import HEADS, KV_HEADS, Maker, attend
 from oracle import assert_same_bits
-from test_prefill import BAD_PAGE, HEADS, KV_HEADS, Maker, attend, on_both_kernels, on_portable
 
 FP8, NVFP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
-SM_89 = pytest.param(Backend("cuda-portable", "cpu", True, 89), id="emulated-sm_89", marks=pytest.mark.emulated)
+on_both_kernels = on(GPU + EMULATED)
+on_portable = on(GPU[:1] + EMULATED[:1])
 
 
 def in_8_bits(cache, dtype):
@@ -54,7 +55,7 @@ def test_a_mixed_batch(backend, dtype):
     assert_matches_the_reference(backend, make_call)
 
 
-@on([*GPU, EMULATED[0], SM_89])
+@on([*GPU, EMULATED[0], *SM_89])
 def test_every_code_is_read_exactly(backend):
     codes = torch.arange(256, dtype=torch.uint8, device=backend.device).view(2, 1, 2, 64).view(FP8)
     cache = foveal.KVCache(torch.zeros_like(codes), codes, Maker(backend.device).ints(1, 1), v_scale=0.5)

@@ -4,19 +4,16 @@ import pytest
 import torch
 
 import foveal
-from backends import EMULATED, GPU, Backend, on
+from backends import BAD_PAGE, EMULATED, GPU, SM_89, on
+from maker import HEADS, KV_HEADS, Maker
 from oracle import assert_same_bits
-from test_prefill import BAD_PAGE, HEADS, KV_HEADS, Maker
 
 E4M3 = torch.float8_e4m3fn
 LIMITS = {"8bit": 0.045, "fp8": 0.06}
 
-WITH_FP8 = [
-    pytest.param(Backend("cuda-portable", "cpu", True, arch=89), id="emulated-sm89", marks=pytest.mark.emulated)
-]
-on_every_kernel = on(GPU + EMULATED + WITH_FP8)
+on_every_kernel = on(GPU + EMULATED + SM_89)
 on_hopper = on(GPU + EMULATED[1:])
-on_portable = on(GPU[:1] + EMULATED[:1] + WITH_FP8)
+on_portable = on(GPU[:1] + EMULATED[:1] + SM_89)
 
 
 def attend(call):

@@ -7,7 +7,8 @@ import torch
 
 import foveal
 from backends import CPU, EMULATED, GPU, on
-from conformance.strategies import AXES, variants
+from conformance.drafts import AXES
+from conformance.strategies import variants
 from conformance.test_drawn import SCALES
 from conformance.variants import candidates, pairs_of
 from foveal.__main__ import main

@@ -30,6 +30,7 @@ add_library(foveal STATIC
   src/core/foveal.cpp
   src/core/limits.cpp
   src/core/lower.cpp
+  src/core/lower_options.cpp
   src/core/tables.cpp
   src/core/tensor.cpp
   src/core/tensor_checks.cpp

@@ -28,7 +28,7 @@ inline void join(const Problem& p, const Join& join, const float* partials) {
   }
 }
 
-// A row is written only after all its parts have been read, so the result may be one of them.
+// All heads of one token.
 inline void merge(const rules::MergeProblem& p, int sequence, int token) {
   for (int head = 0; head < p.heads; ++head) {
     const auto lse_of = [&](int part) { return load<float>(p.parts[part].lse.row(sequence, token, head)); };

@@ -35,6 +35,7 @@ add_library(foveal STATIC
   src/core/tensor.cpp
   src/core/tensor_checks.cpp
   src/core/validate.cpp
+  src/core/validate_absent.cpp
   src/core/validate_cache.cpp
   src/core/validate_options.cpp
   src/core/validate_quantization.cpp

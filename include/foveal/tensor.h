@@ -28,7 +28,7 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-// Strides count elements. An input's may be zero or negative. A tensor of rank 0 stands for "not given".
+// Strides count elements. An input's may be zero or negative. With rank 0 and no data, a tensor is "not given".
 struct Tensor {
   static constexpr int kMaxRank = 4;
 

@@ -21,6 +21,7 @@ void check_extents(const char* name, const Tensor& tensor) {
 Sizes validate(const Call& call, Backend backend, Purpose purpose) { return Validator(call, backend, purpose).run(); }
 
 Sizes Validator::run() {
+  check_absent_tensors();
   check_queries();
   check_quantized_inputs();
   check_key_sequences();
@@ -146,6 +147,7 @@ void validate_merge(std::span<const Partial> parts, const Partial& result, Backe
 
   const Axis batch{"B", size_of(result.out, -4)}, rows{tokens, size_of(result.out, kTokenAxis)};
   const Axis heads{"H", size_of(result.out, kHeadAxis)}, v_dim{"Dv", size_of(result.out, kChannelAxis)};
+  check_has_rank("result.lse", result.lse);
   if (result.lse) {
     checks.check_batched(packed, "result.lse", result.lse, kWideFloats, {batch, heads, rows});
     check_writable("result.lse", result.lse);

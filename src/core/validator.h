@@ -5,6 +5,12 @@
 
 namespace foveal::core {
 
+inline void check_has_rank(const char* name, const Tensor& tensor) {
+  if (tensor.rank == 0 && tensor.data != nullptr) {
+    refuse(name, " has data and rank 0; set its rank (a scalar has shape [1]), or leave it out with null data");
+  }
+}
+
 class Validator {
  public:
   Validator(const Call& call, Backend backend, Purpose purpose)
@@ -26,6 +32,9 @@ class Validator {
   void check_outputs() const;
   void check_bounds() const;
   void check_overlaps() const;
+
+  // validate_absent.cpp
+  void check_absent_tensors() const;
 
   // validate_cache.cpp
   void check_cache();

@@ -72,6 +72,14 @@ TEST_F(DenseRefusals, Shapes) {
   EXPECT_TRUE(refused(options.score.sinks, zeros({2}), "sinks has shape [2]; it must be [H = 4]"));
 }
 
+TEST_F(DenseRefusals, DataWithNoRank) {
+  const Tensor forgotten{.data = zeros({4}).data, .shape = {4}, .strides = {1}};
+  EXPECT_TRUE(refused(options.score.sinks, forgotten, "sinks has data and rank 0; set its rank"));
+  EXPECT_TRUE(refused(options.mask.dense, forgotten, "mask has data and rank 0"));
+  EXPECT_TRUE(refused(options.quantization.out_scale, forgotten, "out_scale has data and rank 0"));
+  EXPECT_TRUE(refused(tensors.lse.rank, 0, "lse has data and rank 0"));
+}
+
 TEST_F(DenseRefusals, Limits) {
   EXPECT_TRUE(refused(tensors.q.shape[3], 577, "q has 577 channels per head; it must have from 1 to 576"));
   EXPECT_TRUE(refused(tensors.v.shape[3], 0, "v has 0 channels per head"));
@@ -335,6 +343,7 @@ TEST_F(CachedRefusals, Arguments) {
   EXPECT_TRUE(refused(tensors.v, {}, "v is missing"));
   EXPECT_TRUE(refused(tensors.k.shape[1], 1, "v has shape [2, 2, 2, 8]; it must be [B = 2, Sk = 1, Hkv = 2, Dv = 8]"));
   EXPECT_TRUE(refused(cache.lengths, {}, "cache.lengths is missing; it must be a tensor of shape [B = 2]"));
+  EXPECT_TRUE(refused(cache.page_table.rank, 0, "cache.page_table has data and rank 0"));
   EXPECT_TRUE(refused(cache.v.shape[0], 3, "cache.v has shape [3, 4, 2, 8]; it must be [pages = 4, page size = 4"));
   EXPECT_TRUE(refused(cache.k.strides[0], 0, "cache.k has shape [4, 4, 2, 8] and strides [0, 16, 8, 1]"));
   EXPECT_TRUE(refused(cache.page_table.shape[1], 1 << 27, "cache.page_table has 134217728 pages per sequence"));
@@ -474,6 +483,7 @@ TEST_F(MergeRefusals, Arguments) {
   EXPECT_TRUE(refused(parts[1].lse, {}, "parts[1]: lse is missing"));
   EXPECT_TRUE(refused(parts[1].out.shape[3], 7, "parts[1]: out has shape [2, 3, 4, 7]; it must be [B = 2, S = 3"));
   EXPECT_TRUE(refused<TypeError>(parts[0].lse.dtype, kFloat16, "parts[0]: lse has dtype float16"));
+  EXPECT_TRUE(refused(result.lse.rank, 0, "result.lse has data and rank 0"));
   EXPECT_TRUE(refused(result, parts[0], "result.out must have memory of its own"));
   EXPECT_TRUE(refused(result.out.strides[1], 0, "its elements must not overlap"));
 }

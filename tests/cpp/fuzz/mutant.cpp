@@ -245,6 +245,8 @@ bool Mutant::survives(const std::function<void()>& call) {
     if ((succeeded && before[i].written) || buffers_[i].bytes == before[i].bytes) continue;
     throw std::logic_error(succeeded ? "an input was written" : "memory was written before a refusal");
   }
+  const auto lacks_rank = [](const View& view) { return view.tensor->rank == 0 && view.tensor->data != nullptr; };
+  if (succeeded && std::ranges::any_of(views_, lacks_rank)) throw std::logic_error("a tensor was ignored");
   return succeeded;
 }
 

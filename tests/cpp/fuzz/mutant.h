@@ -33,7 +33,8 @@ class Mutant {
   // Whether a backend may read the tensors: each has its memory, or claims what no memory could hold.
   bool is_backed() const { return backed_; }
 
-  // Whether the call succeeded. Throws std::logic_error if it wrote an input, or anything before a refusal.
+  // Whether the call succeeded. Throws std::logic_error if it wrote an input, wrote anything before a refusal, or took
+  // a tensor that has data for absent.
   bool survives(const std::function<void()>& call);
 
   // What has been changed, a line each.

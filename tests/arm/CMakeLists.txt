@@ -11,6 +11,7 @@ add_subdirectory(../.. foveal)
 
 set(googletest /usr/src/googletest/googletest)
 add_executable(arm_tests ../cpp/cpu_test.cpp ../cpp/cpu_eight_bit_test.cpp ../cpp/known_values_test.cpp
+                         ../cpp/random_cache.cpp ../cpp/random_call.cpp ../cpp/random_options.cpp
                          ${googletest}/src/gtest-all.cc ${googletest}/src/gtest_main.cc)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(arm_tests PRIVATE foveal_internal OpenMP::OpenMP_CXX)

@@ -24,6 +24,7 @@
 #include <utility>
 #include <vector>
 
+#include "../cpp/gpus.h"
 #include "cuda/compiler.h"
 #include "cuda/dry_run.h"
 #include "problems.h"
@@ -58,7 +59,6 @@ std::vector<cuda::KernelSource> kernels_of(const Problem& problem, const cuda::G
 }
 
 std::vector<Job> plan_jobs(const Arguments& arguments) {
-  const cuda::GpuInfo hopper{"H100", 90, 132, 227 << 10, 50 << 20};
   const cuda::GpuInfo others[] = {{"A100", 80, 108, 163 << 10, 40 << 20},
                                   {"Jetson Orin", 87, 16, 163 << 10, 4 << 20},
                                   {"RTX 4090", 89, 128, 99 << 10, 72 << 20},
@@ -79,7 +79,7 @@ std::vector<Job> plan_jobs(const Arguments& arguments) {
     if (name.find(arguments.problem) == std::string::npos) continue;
     // By name, so that a new problem moves no other to another GPU.
     const cuda::GpuInfo& chosen = others[std::accumulate(name.begin(), name.end(), 0U) % std::size(others)];
-    plan(problem, hopper);
+    plan(problem, cuda::kH100);
     for (const cuda::GpuInfo& gpu : others) {
       if (arguments.all || problem.everywhere || &gpu == &chosen) plan(problem, gpu);
     }

@@ -18,10 +18,14 @@ if(NOT GTest_FOUND)
   return()
 endif()
 
+add_library(foveal_random_calls STATIC random_cache.cpp random_call.cpp random_options.cpp)
+target_link_libraries(foveal_random_calls PUBLIC foveal_internal GTest::gtest)
+target_compile_options(foveal_random_calls PRIVATE -O1)
+
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(foveal_tests ${sources} ../compile/sass.cpp)
-target_link_libraries(foveal_tests PRIVATE foveal_internal GTest::gtest_main OpenMP::OpenMP_CXX)
+target_link_libraries(foveal_tests PRIVATE foveal_random_calls GTest::gtest_main OpenMP::OpenMP_CXX)
 target_compile_options(foveal_tests PRIVATE -O1)  # the tests take longer to optimise than to run
 if(FOVEAL_SANITIZE)  # GCC then finds uninitialised reads in <regex> that are not there
   target_compile_options(foveal_tests PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
@@ -29,7 +33,7 @@ endif()
 add_test(NAME unit_tests COMMAND foveal_tests --gtest_brief=1)
 
 add_executable(foveal_fuzz fuzz/main.cpp fuzz/mutant.cpp)
-target_link_libraries(foveal_fuzz PRIVATE foveal_internal GTest::gtest)
+target_link_libraries(foveal_fuzz PRIVATE foveal_random_calls)
 if(FOVEAL_SANITIZE)
   add_test(NAME fuzz COMMAND foveal_fuzz 0 700)
 else()  # only a sanitizer sees most of what it finds

@@ -6,6 +6,7 @@
 #include "cuda/decode.h"
 #include "cuda/merge.h"
 #include "gpus.h"
+#include "problem_parts.h"
 
 namespace foveal::cuda {
 namespace {
@@ -13,17 +14,10 @@ namespace {
 using rules::Element;
 using rules::Problem;
 
-alignas(16) char memory[32];  // planning reads no tensor
-
 struct Shape {
   int batch = 1, tokens = 1, keys = 4096, kv_heads = 8, group = 4, dim = 128, page_size = 16;
   Element element = Element::kBFloat16, stored = Element::kNone;
 };
-
-rules::View view(int tokens, int heads, int dim, Element element) {
-  const i64 bytes = rules::bytes_of(element);
-  return {memory, bytes * dim * heads * tokens, bytes * dim * heads, bytes * dim, bytes};
-}
 
 // A paged cache, with RoPE and an append.
 Problem problem_of(const Shape& s) {
@@ -37,9 +31,8 @@ Problem problem_of(const Shape& s) {
   p.k = p.v = view(s.page_size, s.kv_heads, s.dim, s.stored == Element::kNone ? s.element : s.stored);
   p.q_rows = p.max_q_len = s.tokens;
   p.kv_rows = p.max_kv_len = p.rope_positions = s.keys;
-  p.cache_lengths = {reinterpret_cast<const int*>(memory), 1};
-  p.page_table.page_size = s.page_size;
-  p.page_table.page_shift = s.page_size & (s.page_size - 1) ? -1 : __builtin_ctz(s.page_size);
+  p.cache_lengths = kIndices;
+  p.page_table = pages_of(s.page_size);
   return p;
 }
 

@@ -20,7 +20,6 @@ class KnownValues : public testing::TestWithParam<Backend>, public Arena {
     return {filled(kFloat32, {1, q_len, 1, 1}, 0), random(kFloat32, {1, kv_len, 1, 1}), indices({1, kv_len, 1, 1}),
             filled(kFloat32, {1, q_len, 1, 1}, kNaN), filled(kFloat32, {1, 1, q_len}, kNaN)};
   }
-  Tensor floats(const Values& values) { return listed(kFloat32, {std::ssize(values)}, values); }
   // A linear cache of one-channel heads, whose keys are 0.
   KVCache cache_of(Shape sequences_and_slots, const Values& values, const Values& lengths) {
     const Shape shape{sequences_and_slots.begin()[0], sequences_and_slots.begin()[1], 1, 1};

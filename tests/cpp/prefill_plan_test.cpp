@@ -3,6 +3,7 @@
 
 #include "cuda/plan.h"
 #include "gpus.h"
+#include "problem_parts.h"
 
 namespace foveal::cuda {
 namespace {
@@ -10,19 +11,11 @@ namespace {
 using rules::Element;
 using rules::Problem;
 
-alignas(16) char memory[32];  // planning reads no tensor
-const rules::Indices kIndices{reinterpret_cast<const int*>(memory), 1};
-
 struct Shape {
   int batch = 3, tokens = 100, keys = 4096, kv_heads = 8, group = 4, dim = 128, v_dim = dim, page_size = 16;
   Element element = Element::kBFloat16;
 };
 constexpr std::size_t kQueryBytes = std::size_t{32} * 128 * 2, kKeyBytes = std::size_t{8} * 128 * 2;  // of a token
-
-rules::View view(int tokens, int heads, int dim, Element element) {
-  const i64 bytes = rules::bytes_of(element);
-  return {memory, bytes * dim * heads * tokens, bytes * dim * heads, bytes * dim, bytes};
-}
 
 Problem uncached(const Shape& s = {}) {
   Problem p{};
@@ -43,8 +36,7 @@ Problem cached(const Shape& s = {}) {
   p.features.ragged = p.features.paged = true;
   p.new_k = view(s.tokens, s.kv_heads, s.dim, s.element), p.new_v = view(s.tokens, s.kv_heads, s.v_dim, s.element);
   p.cache_lengths = kIndices;
-  p.page_table.page_size = s.page_size;
-  p.page_table.page_shift = s.page_size & (s.page_size - 1) ? -1 : __builtin_ctz(s.page_size);
+  p.page_table = pages_of(s.page_size);
   return p;
 }
 

@@ -86,7 +86,6 @@ class KnownCodes : public testing::TestWithParam<Backend>, public Arena {
  protected:
   static Context context() { return {.backend = GetParam()}; }
 
-  Tensor floats(const Values& values) { return listed(kFloat32, {std::ssize(values)}, values); }
   Tensor pairs(Shape shape) {
     Tensor tensor = filled(kInt8, shape, -1);
     tensor.dtype = kFloat4E2M1x2;

@@ -59,6 +59,7 @@ class Arena {
     return generated(dtype, shape, [&, next = 0](const Index&) mutable { return values.at(next++); });
   }
   Tensor ints(const Values& values) { return listed(DType::kInt32, {std::ssize(values)}, values); }
+  Tensor floats(const Values& values) { return listed(DType::kFloat32, {std::ssize(values)}, values); }
   Tensor random(DType dtype, Shape shape) {
     return generated(dtype, shape, [&](const Index&) { return normal_(generator_); });
   }

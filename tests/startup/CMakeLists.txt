@@ -5,7 +5,7 @@ endif()
 
 add_executable(foveal_startup_tests startup_test.cpp)
 target_include_directories(foveal_startup_tests SYSTEM PRIVATE ${FOVEAL_CUDA_INCLUDE_DIR})
-target_link_libraries(foveal_startup_tests PRIVATE foveal_internal GTest::gtest_main)
+target_link_libraries(foveal_startup_tests PRIVATE foveal_random_calls GTest::gtest_main)
 target_compile_options(foveal_startup_tests PRIVATE -O1)
 target_link_options(foveal_startup_tests PRIVATE LINKER:--wrap=dlopen)
 

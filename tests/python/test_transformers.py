@@ -96,7 +96,7 @@ def test_packed_sequences_stay_apart(backend, positions, starts, told_by):
 def test_positions_with_three_axes_are_one_sequence(backend):
     q, k, v = torch.randn(3, 1, 2, 16, 16, device=backend.device)
     positions = (torch.arange(16, device=backend.device) % 4).expand(3, 1, 16)
-    out, _ = adapter._interface._attend(torch.nn.Module(), q, k, v, None, position_ids=positions)
+    out, _ = adapter._interface._attend(torch.nn.Module(), q, k, v, None, is_causal=True, position_ids=positions)
     assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
@@ -115,6 +115,50 @@ def test_an_encoder_and_decoder_with_a_position_bias(backend):
     models = twins(backend, "t5", transformers.AutoModelForSeq2SeqLM, d_ff=64, num_decoder_layers=2)
     inputs = prompts(backend, [6, 2]) | {f"decoder_{name}": x for name, x in prompts(backend, [3, 5]).items()}
     assert_close(*(model(**inputs).logits[inputs["decoder_attention_mask"] == 1] for model in models))
+
+
+SEQ2SEQ = {
+    "decoder_layers": 1,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 8,
+    "decoder_ffn_dim": 8,
+    "init_std": 0.2,
+}
+
+
+@pytest.mark.parametrize("lengths", [[6, 6], [6, 4]], ids=["plain", "padded"])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("splinter", {}), ("nllb-moe", SEQ2SEQ), ("pegasus_x", SEQ2SEQ | {"block_size": 4, "num_global_tokens": 2})],
+    ids=["no-is_causal", "wrong-is_causal", "adds-the-mask"],
+)
+def test_models_that_were_written_for_eager_alone(backend, kind, settings, lengths):
+    inputs = prompts(backend, lengths)
+    if settings:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    models = twins(backend, kind, transformers.AutoModel, **settings)
+    assert_close(*(model(**inputs).last_hidden_state for model in models))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("gemma", {}), ("llama4_text", {"attention_chunk_size": 8, "intermediate_size_mlp": 8})]
+)
+def test_a_causal_mask_counts_whatever_a_layer_says(backend, kind, settings):
+    ours, eager = twins(backend, kind, **settings)
+    for layer in ours.model.layers:
+        layer.self_attn.is_causal = False
+    inputs = prompts(backend, [6])
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
+@pytest.mark.parametrize("kept", [1, 3])
+@pytest.mark.parametrize("lengths", [[9], [9, 6]], ids=["plain", "padded"])
+def test_a_model_may_drop_its_first_queries(backend, lengths, kept):
+    """Gemma 4 does in the layers that share earlier keys, and it slices the mask to match."""
+    shared = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 4, "global_head_dim": 16}
+    settings = shared | {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 0}
+    inputs = prompts(backend, lengths)
+    assert_close(*(model(**inputs, logits_to_keep=kept).logits for model in twins(backend, "gemma4_text", **settings)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -148,11 +192,12 @@ def test_what_cannot_be_honoured_is_refused(backend, keyword):
         adapter._interface._attend(torch.nn.Module(), x, x, x, None, **keyword)
 
 
-def test_a_model_that_calls_no_backend_is_refused(backend):
-    config = transformers.BloomConfig(vocab_size=97, hidden_size=16, n_layer=1, n_head=2)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal").to(backend.device)
-    with pytest.raises(ValueError, match="bloom models call no attention backend"):
-        model(**prompts(backend, [4]))
+@pytest.mark.parametrize("kind", ["bloom", "mpnet"])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_model_that_calls_no_backend_is_refused(backend, kind, compiles):
+    model = tiny_model(kind, "foveal").to(backend.device)
+    with pytest.raises(ValueError, match=f"{kind} models call no attention backend"):
+        torch.compile(model, backend="eager", disable=not compiles)(**prompts(backend, [4]))
 
 
 @pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from tiny_models import TINY, assert_close, tiny_model, transformers
+from tiny_models import DECODERS, assert_close, prompts, tiny_model, transformers
 
 fuse = pytest.importorskip("foveal.transformers").fuse
 CACHE = pytest.importorskip("foveal.transformers._fuse").CACHE_KEYWORD
@@ -31,12 +31,6 @@ def twins(backend, kind="qwen3", cache_dtype=None, **settings):
     """Fused and eager. On a GPU the steps of one token are graphs."""
     eager = causal_model(kind, backend.device, **settings)
     return fuse(copy.deepcopy(eager), cache_dtype=cache_dtype, cuda_graph=backend.device == "cuda"), eager
-
-
-def prompts(backend, lengths):
-    real = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
-    tokens = torch.randint(1, TINY["vocab_size"], real.shape)
-    return {"input_ids": tokens.to(backend.device), "attention_mask": real.long().to(backend.device)}
 
 
 def generate(model, inputs, **options):
@@ -200,6 +194,22 @@ def test_a_fused_model_is_still_a_module(backend, tmp_path):
     assert_close(type(eager).from_pretrained(tmp_path)(tokens).logits, eager(tokens).logits)
 
 
+@on(CPU)
+def test_a_pruned_model_is_fused_twice(backend):
+    eager = causal_model(num_hidden_layers=3)
+    del eager.model.layers[1]
+    tokens = prompts(backend, [5])["input_ids"]
+    ours = fuse(fuse(copy.deepcopy(eager), cache_dtype=FP8))
+    assert_close(ours(tokens).logits, eager(tokens, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounded_frequencies_are_no_obstacle(dtype):
+    llama3 = DECODERS["llama"]["rope_parameters"] | {"rope_theta": 5e5, "factor": 32.0}
+    model = causal_model("llama", head_dim=128, rope_parameters=llama3).to(dtype)
+    assert fuse(model) is model
+
+
 @everywhere
 def test_a_step_compiles_as_one_graph(backend):
     ours, eager = twins(backend)
@@ -269,6 +279,18 @@ def _with_own_attention():
     return model
 
 
+def _with_patched_attention():
+    model = causal_model()
+    model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
+    return model
+
+
+def _with_edited_frequencies():
+    model = causal_model()
+    model.model.rotary_emb.inv_freq[-1] /= 2
+    return model
+
+
 def _with_wrapped_projection():
     model = causal_model()
     attention = model.model.layers[1].self_attn
@@ -282,6 +304,10 @@ def _with_wrapped_projection():
         (lambda: causal_model("gemma2"), {}, "cannot fuse Gemma2ForCausalLM: its model_type is 'gemma2'"),
         (lambda: causal_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "rope_type is 'dynamic'"),
         (_with_own_attention, {}, "its Patched is not transformers' own"),
+        (_with_patched_attention, {}, "the forward pass of its Qwen3Attention has been replaced"),
+        (_with_edited_frequencies, {}, "its rotary_emb is not"),
+        (lambda: causal_model(partial_rotary_factor=0.5), {}, "its rotary_emb is not"),
+        (lambda: causal_model(rope_interleave=True), {}, "its rotary_emb is not"),
         (_with_wrapped_projection, {"cache_dtype": FP8}, "it has a Sequential"),
         (lambda: causal_model(device="meta"), {}, "weights are on meta"),
         (lambda: torch.nn.Linear(1, 1), {}, "cannot fuse Linear"),

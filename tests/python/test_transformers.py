@@ -5,7 +5,7 @@ import torch
 
 from backends import CPU, GPU, on
 from oracle import indices
-from tiny_models import DECODERS, TINY, assert_close, tiny_model, transformers
+from tiny_models import DECODERS, assert_close, prompts, tiny_model, transformers
 
 adapter = pytest.importorskip("foveal.transformers")
 
@@ -21,13 +21,6 @@ def _no_gradients():
 def twins(backend, kind, auto=transformers.AutoModelForCausalLM, **settings):
     """One random model, on Foveal and on eager attention."""
     return [tiny_model(kind, name, auto, **settings).to(backend.device) for name in ("foveal", "eager")]
-
-
-def prompts(backend, lengths):
-    longest = max(lengths)
-    real = torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]
-    tokens = torch.randint(1, TINY["vocab_size"], real.shape)
-    return {"input_ids": tokens.to(backend.device), "attention_mask": real.long().to(backend.device)}
 
 
 def generate(model, inputs, **options):

@@ -72,5 +72,13 @@ def tiny_model(kind, implementation="eager", auto=transformers.AutoModel, **sett
     return model.eval().requires_grad_(False)
 
 
+def prompts(backend, lengths):
+    """Random tokens, padded on the left."""
+    longest = max(lengths)
+    real = torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]
+    tokens = torch.randint(1, TINY["vocab_size"], real.shape)
+    return {"input_ids": tokens.to(backend.device), "attention_mask": real.long().to(backend.device)}
+
+
 def assert_close(ours, eager):
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)

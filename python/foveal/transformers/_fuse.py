@@ -40,8 +40,8 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
 
     fusion = _Fusion(cache_dtype, cuda_graph, Rope.from_config(decoder.config, positions=4096, device=decoder.device))
     decoder.forward = partial(_forward, decoder, fusion=fusion)
-    for layer in decoder.layers:
-        layer.self_attn.forward = partial(_layers.attend, layer.self_attn)
+    for index, layer in enumerate(decoder.layers):
+        layer.self_attn.forward = partial(_layers.attend, layer.self_attn, index)
     if hasattr(model, "generate"):
         model.__dict__["_prepare_cache_for_generation"] = partial(_prepare_cache, model)
     return model

@@ -1,5 +1,6 @@
 """The one kind of layer that `fuse` knows: projections, an optional RMS norm of q and k, RoPE and a window."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from foveal._attention import attention, cached_attention
 from foveal._options import QKNorm
+from foveal._rope import Rope
 from foveal._sdpa import refuse_dropout
 from foveal.transformers._step import Step
 
@@ -30,12 +32,17 @@ def obstacle(model: Any, quantizes: bool) -> str | None:
     if reason := config_obstacle(getattr(decoder, "config", None)):
         return reason
     kind, layers = decoder.config.model_type, getattr(decoder, "layers", [])
-    for module in (decoder, *layers, *(getattr(layer, "self_attn", layer) for layer in layers)):
+    bypassed = [decoder, getattr(decoder, "rotary_emb", None), *(getattr(x, "self_attn", x) for x in layers)]
+    for module in (*bypassed, *layers):
         if type(module).__module__ != f"transformers.models.{kind}.modeling_{kind}":
             return f"its {type(module).__name__} is not transformers' own code for {kind}"
+    if patched := next(filter(_is_patched, bypassed), None):
+        return f"the forward pass of its {type(patched).__name__} has been replaced"
     devices = sorted({str(parameter.device) for parameter in decoder.parameters()})
     if len(devices) > 1 or devices == ["meta"]:
         return f"its weights are on {' and '.join(devices)}, and not all loaded on one device"
+    if not _rotates_as_its_config_says(decoder):
+        return "its rotary_emb is not the RoPE that its config describes"
     if quantizes:
         for projection in (p for layer in layers for p in (layer.self_attn.k_proj, layer.self_attn.v_proj)):
             if type(projection) is not torch.nn.Linear:
@@ -43,8 +50,27 @@ def obstacle(model: Any, quantizes: bool) -> str | None:
     return None
 
 
-def attend(module: Any, hidden_states: Tensor, *, step: Step, **_: Any) -> tuple[Tensor, None]:
-    """Takes the place of an attention module's forward pass."""
+def _is_patched(module: Any) -> bool:
+    """By other code than accelerate's, which only moves tensors, or an earlier `fuse`."""
+    forward = getattr(module, "_old_forward", module.forward)
+    is_fused = isinstance(forward, partial) and forward.func.__module__.startswith(f"{__package__}.")
+    return not is_fused and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def _rotates_as_its_config_says(decoder: Any) -> bool:
+    """These models ignore some settings of a config, and their frequencies may have been edited."""
+    rope = Rope.from_config(decoder.config, positions=2, device="cpu")
+    if rope.style != "neox" or rope.first_channel != 0 or rope.axes is not None:
+        return False
+    one = torch.ones(1, 1, dtype=torch.float32, device=decoder.device)
+    theirs = torch.stack(decoder.rotary_emb(one, one.long()), -1)[0, 0].cpu()  # the cosines and sines of position 1
+    ours = rope.table[1].repeat(2, 1)
+    # Casting a model to 16 bits rounds its frequencies too.
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=2**-6, atol=1e-7)
+
+
+def attend(module: Any, index: int, hidden_states: Tensor, *, step: Step, **_: Any) -> tuple[Tensor, None]:
+    """Takes the place of an attention module's forward pass. In a pruned model, `index` is not its `layer_idx`."""
     refuse_dropout("attention_dropout", module.attention_dropout if module.training else 0.0)
     projections = (module.q_proj, module.k_proj, module.v_proj)
     q, k, v = (project(hidden_states).unflatten(-1, (-1, module.head_dim)) for project in projections)
@@ -52,7 +78,7 @@ def attend(module: Any, hidden_states: Tensor, *, step: Step, **_: Any) -> tuple
     if step.layers is None:
         out = attention(q, k, v, qk_norm=norm_of(module), **options)
     else:
-        state = step.layers[module.layer_idx]
+        state = step.layers[index]
         out = cached_attention(q, k, v, state.cache, qk_norm=state.norm, **options)
     return module.o_proj(out.flatten(-2)), None
 

@@ -2,6 +2,8 @@ add_executable(prefill_decode ${PROJECT_SOURCE_DIR}/examples/prefill_decode.cpp)
 target_link_libraries(prefill_decode PRIVATE foveal)
 add_test(NAME example COMMAND prefill_decode)
 
+include(manual.cmake)
+
 # A sanitized library links only into sanitized programs.
 if(NOT FOVEAL_SANITIZE)
   add_test(NAME package

@@ -1,9 +1,10 @@
-// Plans decode from shapes alone, never from lengths. docs/gpu.md has the measurements behind each choice.
+// Plans decode from shapes alone, never from lengths. docs/reference/gpu.md has the measurements behind it.
 #include "cuda/decode.h"
 
 #include <bit>
 #include <optional>
 
+#include "core/errors.h"
 #include "cuda/prepare.h"
 
 namespace foveal::cuda {
@@ -94,19 +95,13 @@ std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Targe
   return std::nullopt;
 }
 
-// The most keys that a query sees before its own, sink tokens aside.
-int reach_left(const rules::Problem& p) {
-  if (!p.features.left_bound || p.top_left) return kMaxTokens;
-  return p.features.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left;
-}
-
 // How many tokens can be appended while other CTAs still read the cache.
 int room_to_append(const rules::Problem& p) {
-  return p.features.cyclic && appends(p) ? p.cache.ring_size - reach_left(p) : kMaxTokens;
+  return p.features.cyclic && appends(p) ? p.cache.ring_size - most_earlier_keys(p) : kMaxTokens;
 }
 
 int most_live_keys(const rules::Problem& p, int tokens) {
-  const int reach = p.top_left && p.features.right_bound && !p.features.prefix ? p.reach_right : reach_left(p);
+  const int reach = p.top_left && p.features.right_bound && !p.features.prefix ? p.reach_right : most_earlier_keys(p);
   const int stored = p.features.cyclic ? p.kv_rows : kMaxTokens;
   return min(p.max_kv_len, min(reach + p.pattern.sink_tokens, stored) + tokens);
 }
@@ -165,10 +160,9 @@ int balanced_shares(int sms, int columns, int sequences) {
 // The depth of the ring changes no bit, so it follows the batch: deep while SMs have a CTA each, and else shallow
 // enough for them to hold several.
 DecodeVariant with_invariant_ring(const DecodeVariant& variant, const GpuInfo& gpu, i64 ctas, int keys) {
-  constexpr int kReservedBytes = 1024, kShortKeys = 2048;
+  constexpr int kShortKeys = 2048;
   for (int per_sm = ctas <= gpu.sms ? 1 : keys > kShortKeys ? 2 : 3; per_sm > 1; --per_sm) {
-    const int shared_bytes = (gpu.shared_bytes + kReservedBytes) / per_sm - kReservedBytes;
-    if (const auto shallow = with_ring(variant, shared_bytes)) return *shallow;
+    if (const auto shallow = with_ring(variant, gpu.shared_bytes_each(per_sm))) return *shallow;
   }
   return with_ring(variant, gpu.shared_bytes).value();
 }
@@ -196,18 +190,12 @@ const char* decode_obstacle(const rules::Problem& p, const Target& target) {
     return has_aligned_rows(view, channels, f.element);
   };
   const bool has_codes = f.stored != rules::Element::kNone;
-  const auto aligned_pools = [&](rules::View view, char* second, int channels) {
-    const rules::Element stored = has_codes ? f.stored : f.element;
-    const bool first_is = has_aligned_rows(view, channels, stored);
-    view.data = second;
-    return first_is && has_aligned_rows(view, 0, stored);
-  };
   if (has_codes && f.element == rules::Element::kFloat32) return "an 8-bit cache needs 16-bit queries";
   if (!has_wide_slices(p)) {
     return "head sizes and RoPE's must be multiples of 8, and tables, biases and norms aligned to 16 bytes";
   }
   if (!aligned(p.q, p.dim) || !aligned(p.new_k, p.dim) || !aligned(p.new_v, p.v_dim) || !has_aligned_output(p) ||
-      !aligned_pools(p.k, p.cache.second_k, p.dim) || !aligned_pools(p.v, p.cache.second_v, p.v_dim)) {
+      !has_aligned_keys_and_values(p)) {
     return "rows must be contiguous and aligned to 16 bytes";
   }
   const bool rotates = f.rope != rules::RopeStyle::kNone;
@@ -296,17 +284,16 @@ void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& r
 }
 
 std::string describe(const DecodePlan& plan) {
-  using std::to_string;
   const DecodeVariant& v = plan.variant;
-  const std::string ctas = to_string(plan.launch.grid[0]) + " CTAs";
+  const std::string ctas = core::join(plan.launch.grid[0], " CTAs");
   const std::string split = v.clustered               ? "keys split over clusters of " + ctas
                             : v.stripes > 1           ? "each sequence split over " + ctas
                             : plan.launch.grid[0] > 1 ? "keys split evenly over " + ctas
                                                       : "whole sequences";
-  const std::string teams = v.team > 1 ? to_string(v.teams()) + " x " + to_string(v.team) : to_string(v.warps);
-  return "decode: up to " + to_string(plan.tokens) + " tokens, " + to_string(plan.row_blocks) + " x " +
-         to_string(v.rows()) + " rows per KV head, " + split + ", " + teams + " warps of " + to_string(v.stages) +
-         " stages" + (plan.beside_prefill ? ", beside the prefill" : "");
+  const std::string teams = v.team > 1 ? core::join(v.teams(), " x ", v.team) : core::join(v.warps);
+  return core::join("decode: up to ", plan.tokens, " tokens, ", plan.row_blocks, " x ", v.rows(), " rows per KV head, ",
+                    split, ", ", teams, " warps of ", v.stages, " stages",
+                    plan.beside_prefill ? ", beside the prefill" : "");
 }
 
 KernelSource source_of(const DecodeVariant& v) {

@@ -60,6 +60,11 @@ void for_each_feature(const rules::Features& f, Visit visit) {
 
 }  // namespace
 
+int most_earlier_keys(const rules::Problem& p) {
+  if (!p.features.left_bound || p.top_left) return kMaxTokens;
+  return p.features.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left;
+}
+
 bool has_aligned_rows(const rules::View& view, int channels, rules::Element element) {
   if (!view.data && view.channel == 0) return true;
   const i64 bytes = rules::bytes_of(element);
@@ -70,6 +75,16 @@ bool has_aligned_rows(const rules::View& view, int channels, rules::Element elem
 bool has_aligned_codes(const rules::View& view, int bytes) {
   const auto address = static_cast<i64>(reinterpret_cast<std::uintptr_t>(view.data));
   return view.channel == 1 && (address | view.batch | view.token | view.head) % bytes == 0;
+}
+
+bool has_aligned_second_pool(const rules::Problem& p, int bytes) {
+  const auto address = [](const char* pool) { return reinterpret_cast<std::uintptr_t>(pool); };
+  return !p.features.two_pools || (address(p.cache.second_k) | address(p.cache.second_v)) % bytes == 0;
+}
+
+bool has_aligned_keys_and_values(const rules::Problem& p) {
+  const rules::Element stored = p.features.stored_element();
+  return has_aligned_rows(p.k, p.dim, stored) && has_aligned_rows(p.v, p.v_dim, stored) && has_aligned_second_pool(p);
 }
 
 bool has_aligned_output(const rules::Problem& p) {

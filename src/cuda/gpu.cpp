@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/backend.h"
+#include "core/errors.h"
 #include "cuda/compiler.h"
 #include "cuda/driver.h"
 
@@ -44,8 +45,8 @@ class DriverGpu final : public Gpu {
  public:
   DriverGpu(int index, CUcontext context) : info_(info_of(index)), context_(context) {
     if (info_.arch < kOldestArch) {
-      throw std::invalid_argument("cuda:" + std::to_string(index) + " (" + info_.name + ") is sm_" +
-                                  std::to_string(info_.arch) + ". Use a GPU of sm_80 or later, or the CPU.");
+      core::refuse("cuda:", index, " (", info_.name, ") is sm_", info_.arch,
+                   ". Use a GPU of sm_80 or later, or the CPU.");
     }
   }
 
@@ -152,10 +153,9 @@ std::string describe_gpus() {
   std::string lines = "for CUDA " + driver().version.text();
   for (int index = 0; index < driver().devices; ++index) {
     const GpuInfo gpu = info_of(index);
-    lines += "\ncuda:" + std::to_string(index) + ": " + gpu.name + ", sm_" + std::to_string(gpu.arch) + ", " +
-             std::to_string(gpu.sms) + " SMs, " + std::to_string(gpu.shared_bytes >> 10) + " KB of shared memory, " +
-             std::to_string(gpu.l2_bytes >> 20) + " MB of L2" +
-             (gpu.arch < kOldestArch ? " (too old: needs sm_80)" : "");
+    lines += core::join("\ncuda:", index, ": ", gpu.name, ", sm_", gpu.arch, ", ", gpu.sms, " SMs, ",
+                        gpu.shared_bytes >> 10, " KB of shared memory, ", gpu.l2_bytes >> 20, " MB of L2",
+                        gpu.arch < kOldestArch ? " (too old: needs sm_80)" : "");
   }
   return lines;
 }
@@ -173,8 +173,8 @@ std::string or_its_error(std::string (*describe)()) {
 Gpu& open_gpu(Device device, const void* memory) {
   const Driver& api = driver();
   if (device.index < 0 || device.index >= api.devices) {
-    throw std::invalid_argument("the tensors are on cuda:" + std::to_string(device.index) +
-                                ", but the index must be below the number of GPUs, " + std::to_string(api.devices));
+    core::refuse("the tensors are on cuda:", device.index, ", but the index must be below the number of GPUs, ",
+                 api.devices);
   }
   CUcontext context = context_of(memory, device.index);
 

@@ -15,8 +15,11 @@ struct GpuInfo {
   std::string name;
   int arch = 0;  // 90 for sm_90
   int sms = 0;
-  int shared_bytes = 0;  // the most that one CTA can have; an SM has 1 KB more, and reserves 1 KB for each CTA
+  int shared_bytes = 0;  // the most that one CTA can have
   i64 l2_bytes = 0;
+
+  // The most shared memory that each of `ctas` on one SM can have. The SM reserves 1 KB for each.
+  int shared_bytes_each(int ctas) const { return (shared_bytes + 1024) / ctas - 1024; }
 };
 
 // A few lines that define a variant and include a kernel's header, by its path under src/.

@@ -167,10 +167,7 @@ const char* hopper_obstacle(const rules::Problem& problem, const Target& target)
   if ((reads_inputs && !inputs_suit) || !output_suits) {
     return "rows must be contiguous and aligned to 16 bytes, and strides not negative";
   }
-  if (reads_inputs && problem.features.two_pools &&
-      (u64(problem.cache.second_k) | u64(problem.cache.second_v)) % 16 != 0) {
-    return "the second pool must be aligned to 16 bytes";
-  }
+  if (reads_inputs && !has_aligned_second_pool(problem)) return "the second pool must be aligned to 16 bytes";
   if (reads_inputs && problem.features.paged && problem.page_table.page_size % kFewestBoxKeys != 0)
     return "the page size must be a multiple of 8";
 

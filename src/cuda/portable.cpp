@@ -1,7 +1,6 @@
 #include "cuda/portable.h"
 
 #include <climits>
-#include <cstdint>
 
 #include "core/errors.h"
 #include "cuda/quantize.h"
@@ -9,8 +8,7 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kReservedSharedBytes = 1024;  // for each CTA
-constexpr int kWarpsPerSm = 8;              // with 255 registers a thread
+constexpr int kWarpsPerSm = 8;  // with 255 registers a thread
 
 // In order of preference. The first two read each fragment of K and V once for 32 rows; the last few are for heads so
 // wide that little else fits.
@@ -32,8 +30,9 @@ bool suits_operands(const PortableVariant& variant) {
 
 // How many CTAs an SM's shared memory holds, up to as many as its registers do.
 int resident_ctas(const PortableVariant& variant, const GpuInfo& gpu) {
-  return min((gpu.shared_bytes + kReservedSharedBytes) / (variant.shared_bytes() + kReservedSharedBytes),
-             kWarpsPerSm / variant.tiling.warps);
+  int ctas = kWarpsPerSm / variant.tiling.warps;
+  while (ctas > 0 && variant.shared_bytes() > gpu.shared_bytes_each(ctas)) --ctas;
+  return ctas;
 }
 
 bool has_same_masks_for_all_heads(const rules::Problem& p) {
@@ -47,12 +46,7 @@ bool stacks_heads(const rules::Problem& p, int tokens) {
 }
 
 bool has_aligned_inputs(const rules::Problem& p) {
-  const rules::Element element = p.features.element;
-  const rules::Element stored = p.features.stored == rules::Element::kNone ? element : p.features.stored;
-  const auto address = [](const char* pool) { return reinterpret_cast<std::uintptr_t>(pool); };
-  if (p.features.two_pools && (address(p.cache.second_k) | address(p.cache.second_v)) % 16 != 0) return false;
-  return has_aligned_rows(p.q, p.dim, element) && has_aligned_rows(p.k, p.dim, stored) &&
-         has_aligned_rows(p.v, p.v_dim, stored);
+  return has_aligned_rows(p.q, p.dim, p.features.element) && has_aligned_keys_and_values(p);
 }
 
 PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, int tokens, const GpuInfo& gpu) {
@@ -135,13 +129,11 @@ void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime&
 }
 
 std::string describe(const PortablePlan& plan) {
-  using std::to_string;
   const PortableVariant& variant = plan.variant;
-  std::string line = "portable: " + to_string(plan.grid.tiles * plan.grid.columns) + " CTAs of " +
-                     to_string(variant.tiling.warps) + " warps, tiles of " + to_string(variant.tiling.rows()) +
-                     (variant.rows_are_heads ? " heads by " : " queries by ") + to_string(variant.tiling.keys) +
-                     " keys";
-  if (variant.slices() > 1) line += ", V in " + to_string(variant.slices()) + " slices";
+  std::string line = core::join("portable: ", plan.grid.tiles * plan.grid.columns, " CTAs of ", variant.tiling.warps,
+                                " warps, tiles of ", variant.tiling.rows(),
+                                variant.rows_are_heads ? " heads by " : " queries by ", variant.tiling.keys, " keys");
+  if (variant.slices() > 1) line += core::join(", V in ", variant.slices(), " slices");
   if (!variant.aligned_inputs) line += ", slow loads (rows of q, k or v are not aligned to 16 bytes)";
   if (variant.widens()) line += ", dequantised in shared memory";
   if (variant.quantized()) {

@@ -45,10 +45,7 @@ Range given_operands(const Problem& p, bool stages) {
 int most_history(const Problem& p) {
   const rules::Features& f = p.features;
   const int sinks = f.sink_tokens ? p.pattern.sink_tokens : 0;
-  int history = p.max_kv_len;
-  if (f.left_bound && !p.top_left) {
-    history = min(history, sinks + (f.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left));
-  }
+  int history = min(p.max_kv_len, sinks + most_earlier_keys(p));
   if (f.cyclic) history = min(history, sinks + p.cache.ring_size + (f.own_new_len ? p.cache.new_rows : 0));
   return history;
 }
@@ -92,14 +89,13 @@ rules::View view_in(char* workspace, const std::optional<CopyLayout>& copy, rule
 
 bool has_aligned_operands(const Problem& p, Range operands) {
   const auto aligned = [&](const rules::View& view) { return has_aligned_rows(view, 0, p.features.element); };
-  const auto aligned_pools = [&](const rules::View& view, const char* second) {
-    const auto address = reinterpret_cast<std::uintptr_t>(second);
-    if (p.features.stored == rules::Element::kNone) return aligned(view) && address % 16 == 0;
-    return has_aligned_codes(view, kWidePairs) && address % kWidePairs == 0;
+  const auto aligned_pools = [&](const rules::View& view) {
+    if (p.features.stored == rules::Element::kNone) return aligned(view) && has_aligned_second_pool(p);
+    return has_aligned_codes(view, kWidePairs) && has_aligned_second_pool(p, kWidePairs);
   };
   return (!operands.contains(kQueries) || aligned(p.q)) &&
-         (!operands.contains(kKeys) || (aligned(p.new_k) && aligned_pools(p.k, p.cache.second_k))) &&
-         (!operands.contains(kValues) || (aligned(p.new_v) && aligned_pools(p.v, p.cache.second_v)));
+         (!operands.contains(kKeys) || (aligned(p.new_k) && aligned_pools(p.k))) &&
+         (!operands.contains(kValues) || (aligned(p.new_v) && aligned_pools(p.v)));
 }
 
 // Calls that differ only in their scores share a variant.

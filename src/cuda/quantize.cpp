@@ -18,8 +18,8 @@ int most_key_tiles(const Problem& p) {
   int history = p.max_kv_len;
   if (f.staged && p.cache_lengths) {
     history = p.cache.staged_history;
-  } else if (f.left_bound && !f.sink_tokens && !p.top_left) {
-    history = min(history, f.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left);
+  } else if (!f.sink_tokens) {
+    history = min(history, most_earlier_keys(p));
   }
   return max(min(ceil_div(p.max_kv_len, kQuantizedKeys), ceil_div(history + p.max_q_len, kQuantizedKeys) + 1), 1);
 }
@@ -51,18 +51,13 @@ int most_parts(const Problem& p, const QuantizeVariant& variant, const GpuInfo& 
 
 // Rows of 8 bits are read 8 bytes at a time.
 bool has_aligned_inputs(const Problem& p) {
-  const rules::Features& f = p.features;
-  const auto aligned = [](const rules::View& view, Element element, const char* second_pool) {
-    const i64 bytes = rules::bytes_of(element);
-    const auto addresses = reinterpret_cast<std::uintptr_t>(view.data) | reinterpret_cast<std::uintptr_t>(second_pool);
-    return view.channel == bytes &&
-           (i64(addresses) | view.batch | view.token | view.head) % min<i64>(8 * bytes, 16) == 0;
+  const auto is_code = [](Element element) { return rules::bytes_of(element) == 1; };
+  const auto aligned = [&](const rules::View& view, Element element) {
+    return is_code(element) ? has_aligned_codes(view, 8) : has_aligned_rows(view, 0, element);
   };
-  const Element given = f.input != Element::kNone ? f.input : f.element;
-  const Element stored = f.stored != Element::kNone ? f.stored : given;
-  return (p.dim | p.v_dim) % 8 == 0 && aligned(p.q, given, nullptr) &&
-         aligned(p.k, stored, f.two_pools ? p.cache.second_k : nullptr) &&
-         aligned(p.v, stored, f.two_pools ? p.cache.second_v : nullptr);
+  const Element stored = p.features.stored_element();
+  return (p.dim | p.v_dim) % 8 == 0 && aligned(p.q, p.features.given_element()) && aligned(p.k, stored) &&
+         aligned(p.v, stored) && has_aligned_second_pool(p, is_code(stored) ? 8 : 16);
 }
 
 // Calls that differ only in their scores and outputs share a variant. Only a mask that is the same for every row pads.

@@ -70,6 +70,10 @@ struct Features {
 
   bool operator==(const Features&) const = default;
 
+  // Of the call's own q, k and v; and of Problem::k and v.
+  FOVEAL_INLINE constexpr Element given_element() const { return input != Element::kNone ? input : element; }
+  FOVEAL_INLINE constexpr Element stored_element() const { return stored != Element::kNone ? stored : given_element(); }
+
   // Whether rules/pattern.h hides keys inside the band.
   FOVEAL_INLINE constexpr bool patterned() const {
     return sink_tokens || block_sparse || block_map || bits != BitLayout::kNone || tree;

@@ -16,12 +16,6 @@ using rules::Sequence;
 FOVEAL_INLINE const rules::View& storage_of(const Problem& p, Half half) { return half == Half::kKey ? p.k : p.v; }
 FOVEAL_INLINE int channels_of(const Problem& p, Half half) { return half == Half::kKey ? p.dim : p.v_dim; }
 
-// Of the call's own q, k and v; and of Problem::k and v.
-FOVEAL_INLINE Element given_element(rules::Features f) { return f.input != Element::kNone ? f.input : f.element; }
-FOVEAL_INLINE Element stored_element(rules::Features f) {
-  return f.stored != Element::kNone ? f.stored : given_element(f);
-}
-
 // The channels of one head.
 struct Strided {
   Element element;
@@ -112,7 +106,7 @@ inline void transform_query(const Problem& p, const Sequence& s, Query query, He
 // A query is left unrounded, since most products take floats.
 inline void read_query(const Problem& p, const Sequence& s, Query query, Channels& to) {
   const char* row = p.q.row(s.index, s.q_start + query.token, query.head);
-  Head q(p, {given_element(p.features), row, p.q.channel}, p.dim, to);
+  Head q(p, {p.features.given_element(), row, p.q.channel}, p.dim, to);
   if (p.features.transforms()) transform_query(p, s, query, q);
 }
 

@@ -32,7 +32,7 @@ class Source {
   }
 
   i64 offset_of(int head) const { return head * storage_of(p_, half_).head; }
-  Element element() const { return stored_element(p_.features); }
+  Element element() const { return p_.features.stored_element(); }
   i64 stride() const { return storage_of(p_, half_).channel; }
   bool is_contiguous() const { return stride() == rules::bytes_of(element()); }
   int channels() const { return channels_of(p_, half_); }

@@ -37,7 +37,6 @@ struct DecodeVariant {
   constexpr int most_balanced_sequences() const { return 2 * threads(); }
 
   constexpr bool has_codes() const { return features.stored != rules::Element::kNone; }
-  constexpr rules::Element stored() const { return has_codes() ? features.stored : features.element; }
   constexpr bool shifts_keys() const { return features.shift && features.rope != rules::RopeStyle::kNone; }
 
   // Of a row in shared memory, and of one row's partial result.
@@ -46,7 +45,8 @@ struct DecodeVariant {
   }
   constexpr int partial_bytes() const { return 4 * v_dim + 16; }
   constexpr int tile_bytes() const {
-    return kDecodeTileKeys * (row_bytes(dim, stored()) + (features.latent ? 0 : row_bytes(v_dim, stored())));
+    const rules::Element stored = features.stored_element();
+    return kDecodeTileKeys * (row_bytes(dim, stored) + (features.latent ? 0 : row_bytes(v_dim, stored)));
   }
 
   // Codes cannot be rotated in place, so each team has this much room for their 16-bit copy.

@@ -10,7 +10,7 @@ namespace foveal::cuda::decoding {
 constexpr rules::Features kFeatures = kVariant.features;
 constexpr Element kType = kFeatures.element;
 constexpr int kElementBytes = rules::bytes_of(kType);
-constexpr Element kStored = kVariant.stored();
+constexpr Element kStored = kVariant.features.stored_element();
 constexpr bool kHasCodes = kVariant.has_codes(), kShiftsKeys = kVariant.shifts_keys();
 constexpr bool kMultipliesKeyCodes = kHasCodes && !kShiftsKeys;
 constexpr int kDim = kVariant.dim, kValueDim = kVariant.v_dim;

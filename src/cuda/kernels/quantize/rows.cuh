@@ -13,8 +13,8 @@ namespace foveal::cuda {
 using rules::Half;
 
 constexpr rules::Features kFeatures = kVariant.features;
-constexpr Element kQueryType = kFeatures.input != Element::kNone ? kFeatures.input : kFeatures.element;
-constexpr Element kKeyType = kFeatures.stored != Element::kNone ? kFeatures.stored : kQueryType;  // and the values'
+constexpr Element kQueryType = kFeatures.given_element();
+constexpr Element kKeyType = kFeatures.stored_element();  // and the values'
 
 constexpr int kThreads = QuantizeVariant::kThreads, kColumnChannels = QuantizeVariant::kColumnChannels;
 constexpr int kTeamRows = 4, kLaneChannels = 8;

@@ -1,0 +1,72 @@
+"""Dependencies go one way.
+
+In Python the command line uses the adapters, which use the call path in the package's root.
+"""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import foveal
+from manual import ROOT
+
+PACKAGE = Path(foveal.__file__).parent
+TOOLS = "_check", "_bench", "_commands", "__main__"  # each may import those before it
+ADAPTERS = {path.stem for path in PACKAGE.glob("[a-z]*") if path.suffix in ("", ".py")}
+
+CORE = {"foveal", "rules", "core"}
+MAY_INCLUDE = {
+    "include": {"foveal"},
+    "examples": {"foveal"},
+    "src/rules": {"rules"},
+    "src/core": CORE,
+    "src/reference": {"foveal", "core", "reference"},
+    "src/cpu": CORE | {"cpu"},
+    "src/cuda": CORE | {"cuda"},
+    "src/cuda/kernels": {"rules", "cuda/kernels"},
+    "tensorrt/plugin": CORE | {"reference", "cuda", "plugin"},
+    "tensorrt/gpt": CORE | {"reference", "cuda", "plugin", "gpt"},
+    "tensorrt/shell": CORE | {"plugin", "shell"},
+    "python/binding": CORE | {"cuda"},
+}
+
+
+def layer_of(name):
+    return 2 + TOOLS.index(name) if name in TOOLS else 1 if name in ADAPTERS else 0
+
+
+def imports_of(path):
+    """What follows "foveal." in each, even inside a function."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (prefix + alias.name for alias in node.names)
+            yield from (name.split(".")[1] for name in names if name.startswith("foveal."))
+
+
+def test_no_module_imports_a_layer_above_its_own():
+    modules = {path.relative_to(PACKAGE).with_suffix(""): set(imports_of(path)) for path in PACKAGE.rglob("*.py")}
+    assert "_attention" in modules[Path("__init__")]
+    upward = [
+        f"{module} imports {name}"
+        for module, names in modules.items()
+        for name in names
+        if layer_of(name) > layer_of(module.parts[0])
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("folder", MAY_INCLUDE)
+def test_a_folder_includes_only_those_below_it(folder):
+    sources = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cuh", ".cpp")]
+    allowed = tuple(f"{name}/" for name in MAY_INCLUDE[folder])
+    assert sources
+    upward = [
+        f"{path.relative_to(ROOT)} includes {header}"
+        for path in sources
+        for header in re.findall(r'#include "(.+/.+)"', path.read_text())
+        if not header.startswith(allowed)
+    ]
+    assert upward == []

@@ -15,6 +15,7 @@ from foveal.tensorrt import _plugins, register, rewrite, xqa_attn
 from test_tensorrt_converters import EXAMPLE, sdpa_case
 from test_tensorrt_model import CAPACITY, causal_model, random_tokens
 from test_tensorrt_op import MODES, arguments, assert_right
+from tiny_models import Function
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
@@ -34,27 +35,19 @@ def layers(monkeypatch):
         yield added
 
 
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
 def build(program):
     settings = {"min_block_size": 1, "pass_through_build_failures": True, "attn_bias_is_causal": False}
     return torch_tensorrt.dynamo.compile(program, arg_inputs=program.example_inputs[0], **settings)
 
 
 def run(function, *inputs):
-    return build(torch.export.export(Calling(function), inputs))(*inputs)
+    return build(torch.export.export(Function(function), inputs))(*inputs)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("call", CLASSES.values(), ids=CLASSES)
-def test_each_class_of_sdpa(layers, call):
-    function, inputs, expected = sdpa_case(call, torch.float16, "cuda")
+def test_each_class_of_sdpa(layers, call, dtype):
+    function, inputs, expected = sdpa_case(call, dtype, "cuda")
     out = run(lambda q, k, v, mask=None: function(q, k, v, mask), *(x for x in inputs if x is not None))
     assert layers == ["FovealAttention"]
     torch.testing.assert_close(out.double(), expected, rtol=0.01, atol=0.01)

@@ -161,6 +161,15 @@ TEST_F(Load, ACallWorksAfterTheDriverRanOutOfMemory) {
   EXPECT_EQ(nvrtc.compiles, 1);
 }
 
+TEST_F(Load, AFailedLaunchThrows) {
+  add_nvrtc();
+  driver.launch_status = CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+  EXPECT_TRUE(first_call_says({"could not launch a kernel"}));
+  driver.launch_status = CUDA_SUCCESS;
+  call_gpu();
+  EXPECT_EQ(driver.launches, 1);
+}
+
 TEST_F(Load, CallsLeaveTheHeapAsItWas) {
   add_nvrtc();
   const auto serve = [] { call_gpu_with_drawn_sizes(1, 20'000); };

@@ -92,6 +92,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, v
 CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction kernel, void**, void**) {
   if (!current) return CUDA_ERROR_INVALID_CONTEXT;
   if (!kernel) return CUDA_ERROR_INVALID_HANDLE;
+  if (stub.launch_status) return static_cast<CUresult>(stub.launch_status);
   stub.launches.fetch_add(1, std::memory_order_relaxed);  // any stronger order would hide races from the sanitizer
   return CUDA_SUCCESS;
 }

@@ -5,7 +5,7 @@
 
 struct StubDriver {
   int version = 13000, arch = 90;
-  int load_status = 0;  // a CUresult
+  int load_status = 0, launch_status = 0;  // each a CUresult
   std::atomic<int> modules = 0, repeated_modules = 0, launches = 0;
 };
 

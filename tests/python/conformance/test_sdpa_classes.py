@@ -29,6 +29,7 @@ CLASSES = {
     "plain": Sdpa("standard", 128, 128, 64, batch=4, heads=(8, 8)),
     "plain-scale-half": Sdpa("standard", 64, 64, 32, scale=0.5),
     "plain-scale-2": Sdpa("standard", 64, 64, 32, scale=2.0),
+    "vit": Sdpa("standard", 576, 576, 64, batch=1, heads=(16, 16)),
     "causal-16": Sdpa("standard", 33, 33, 16, causal=True),
     "causal-48": Sdpa("standard", 100, 100, 48, causal=True),
     "causal-96": Sdpa("standard", 512, 512, 96, batch=1, causal=True),

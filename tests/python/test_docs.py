@@ -1,9 +1,10 @@
 """The manual: its Python runs, its commands parse, and its links lead somewhere.
 
-tests/cpp runs the code of docs/cpp.md, and the TensorRT tests that of their pages.
+tests/cpp runs the code of docs/cpp.md.
 """
 
 import argparse
+import ctypes
 import re
 import shlex
 import sys
@@ -15,13 +16,13 @@ import torch
 import foveal
 from foveal.__main__ import main
 from manual import PAGES, ROOT, blocks
+from recording_tensorrt import TorchTensorRT
 from worlds import World
 
 _WITH_A_TEST_OF_THEIR_OWN = {
     "docs/frameworks.md",
     "docs/many-gpus.md",
     "docs/reference/tensorrt-llm.md",
-    "docs/reference/tensorrt-plugins.md",
     "docs/reference/testing.md",
     "docs/tensorrt.md",
 }
@@ -32,14 +33,13 @@ def run(page, **given):
     names = {"__name__": "manual", **given}
     for block in blocks(page, "python"):
         exec(compile(block, ROOT / page, "exec"), names)
-    assert names["out"].isfinite().all()
     return names
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p not in _WITH_A_TEST_OF_THEIR_OWN])
 def test_a_page_runs_and_agrees_with_the_reference(page):
     with foveal.cross_check():
-        run(page)
+        assert run(page)["out"].isfinite().all()
 
 
 def test_the_frameworks_page():
@@ -65,6 +65,21 @@ def test_the_page_on_many_gpus(tmp_path):
     world = World(4, tmp_path)
     assert world.run(_shape_of_a_ranks_result) == [(1, 250, 8, 64)] * 4
     world.close()
+
+
+def test_the_page_on_tensorrt(monkeypatch):
+    from tiny_models import Function, assert_close, tiny_model, transformers
+
+    trt, open_library = TorchTensorRT(monkeypatch), ctypes.CDLL
+    monkeypatch.setattr(ctypes, "CDLL", lambda path, *rest: "_tensorrt" in str(path) or open_library(path, *rest))
+    model, inputs = Function(torch.nn.functional.scaled_dot_product_attention), tuple(torch.randn(3, 1, 2, 9, 16))
+    llama, input_ids = tiny_model("llama", auto=transformers.AutoModelForCausalLM), torch.tensor([[5, 3, 8]])
+
+    names = run("docs/tensorrt.md", model=model, inputs=inputs, language_model=llama, input_ids=input_ids)
+    assert names["creator"] is not None
+    assert_close(names["engine"](*inputs)[0], model(*inputs))
+    assert [layer.plugin.kind for layer in trt.engines[0].network.layers] == ["FovealAttention"]
+    assert_close(names["logits"], llama(input_ids).logits)
 
 
 def test_the_page_on_tensorrt_llm(monkeypatch):

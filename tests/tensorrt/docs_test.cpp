@@ -51,7 +51,7 @@ std::string ports_table(const Kind& kind) {
 }
 
 TEST(PluginManual, HasEveryTable) {
-  const std::string manual = text_of("docs/tensorrt.md");
+  const std::string manual = text_of("docs/reference/tensorrt-plugins.md");
   for (const Kind* kind : all_kinds()) {
     const std::string tables = fields_table(*kind) + "\n" + ports_table(*kind) + "\n";
     EXPECT_TRUE(manual.find(tables) != std::string::npos) << kind->identity.name << " needs:\n" << tables;

@@ -2,8 +2,8 @@
 
 A band stands for a causal mask and is never built densely. It has to be a 4-D tensor too, or `generate` would not pass
 it on, so its shape carries what the host knows: it is int8 [B, 1 + window, 1, keys]. The last query lines up with the
-last of the keys, a window of 0 is none, and each row holds the padding mask. With no padding B is 0. The axis of queries
-carries nothing, so that a model may drop its first queries and slice the mask to match, as Gemma 4 does.
+last of the keys, a window of 0 is none, and each row holds the padding mask. With no padding B is 0. The axis of
+queries carries nothing, so that a model may drop its first queries and slice the mask to match, as Gemma 4 does.
 
 A causal mask of several queries is never None, since many models' `is_causal` is wrong where "eager" does not read it.
 """

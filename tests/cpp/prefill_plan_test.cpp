@@ -117,7 +117,7 @@ TEST(PreparePlan, UsesVectorsOnlyWhereTheyAreAligned) {
   start.rope_dim = 64, start.rope.first_channel = 3;
   table.rope_table = reinterpret_cast<const float*>(memory + 4);
   cache.v.head += 2;
-  pool.cache.second_v = memory + 2;
+  pool.features.two_pools = true, pool.cache.second_v = memory + 2;
   norm.inputs.k_norm = {.data = memory, .batch = 0, .token = 0, .head = 0, .channel = 8};
   EXPECT_EQ(pairs(aligned), kWidePairs);
   for (const Problem& p : {partial, start, table, cache, pool, norm}) EXPECT_EQ(pairs(p), 1);

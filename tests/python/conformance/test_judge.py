@@ -163,7 +163,9 @@ def test_under_a_sink_only_the_rounding_of_q_and_k_shows(backend):
     call = lay_out(data).copy_to(backend.device)
     call.run()
     rounded = plain.inputs_of(data, torch.float64, lambda x: x.bfloat16().double())
-    unrotated = replace(data, q=rounded.q, k=rounded.k, rope_table=None)
+    keeps_q = backend.name == "cpu" and "bfloat16 dot products" not in call.explain()  # its products take float32
+    q = plain.inputs_of(data, torch.float64).q if keeps_q else rounded.q
+    unrotated = replace(data, q=q, k=rounded.k, rope_table=None)
     out, expected = call.results()["out"].cpu().double(), plain.attend(unrotated, torch.float64).out[0]
     assert (expected.norm(dim=-1) < 1e-6).sum() > 10
     torch.testing.assert_close(out, expected, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-36)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import torch._dynamo  # its import searches for tensorrt, and must not find the stand-in
 from torch.utils._pytree import tree_map_only
 
 from plugin_logic import run_plugin

@@ -77,7 +77,7 @@ def test_the_page_on_tensorrt(monkeypatch):
 
     names = run("docs/tensorrt.md", model=model, inputs=inputs, language_model=llama, input_ids=input_ids)
     assert names["creator"] is not None
-    assert_close(names["engine"](*inputs)[0], model(*inputs))
+    assert_close(names["engine"](*inputs), model(*inputs))
     assert [layer.plugin.kind for layer in trt.engines[0].network.layers] == ["FovealAttention"]
     assert_close(names["logits"], llama(input_ids).logits)
 

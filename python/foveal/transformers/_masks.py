@@ -49,7 +49,8 @@ def make_mask(
     # A static cache's offset is a tensor, which a trace cannot read.
     window = _causal_window(mask_function, config, options)
     if window is None or (isinstance(q_offset, Tensor) and is_tracing(q_offset)):
-        return masking_utils.sdpa_mask(*whole, **options | {"allow_is_causal_skip": False})
+        options["allow_is_causal_skip"] = False
+        return masking_utils.sdpa_mask(*whole, **options)
     keys = (int(q_offset) if isinstance(q_offset, Tensor) else q_offset) + q_length - kv_offset
     return _band(attention_mask, kv_offset, keys, window if window < keys else 0, options.get("device"))
 

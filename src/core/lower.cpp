@@ -11,7 +11,6 @@
 namespace foveal::core {
 namespace {
 
-using rules::Element;
 using rules::Problem;
 using rules::View;
 

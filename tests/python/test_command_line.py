@@ -113,9 +113,13 @@ def test_generate_refuses_a_damaged_model_in_one_line(saved, tmp_path, capsys, f
 def use_hub(monkeypatch, tmp_path):
     """Makes a port of this machine the Hub, and fails the test if a request is retried."""
     constants = pytest.importorskip("huggingface_hub.constants")
+    # These keep the endpoint that they were made with, so they must exist before it changes.
+    clients = pytest.importorskip("huggingface_hub.hf_api").api, pytest.importorskip("transformers.utils.hub").hf_api()
 
     def use(port):
         endpoint = f"http://127.0.0.1:{port}"
+        for client in clients:
+            monkeypatch.setattr(client, "endpoint", endpoint)
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         settings = {"HUGGINGFACE_CO_URL_TEMPLATE": template, "ENDPOINT": endpoint, "HF_HUB_OFFLINE": False}
         for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "hub")}).items():

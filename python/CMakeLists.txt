@@ -7,6 +7,8 @@ nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
                     binding/arrays.cpp binding/call.cpp binding/kernels.cpp binding/module.cpp binding/tables.cpp)
 target_link_libraries(foveal_python PRIVATE foveal_internal)
 target_compile_definitions(foveal_python PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")
+# A process may hold another copy of Foveal, whose functions must not stand in for these.
+target_link_options(foveal_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(foveal_python PROPERTIES OUTPUT_NAME _core)
 
 if(SKBUILD)

@@ -69,6 +69,10 @@ def check_contents(wheel):
     assert any(re.match(r"libg?omp\.so", name) for name in needed), needed
     assert not any(re.search("cuda|nvrtc|torch|c10", name) for name in needed), needed
 
+    exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", "--demangle", extension], text=True)
+    assert "PyInit__core" in exported, exported
+    assert "foveal::" not in exported, exported
+
 
 def use(folder):
     name, foveal = folder.name, folder / "bin/foveal"

@@ -57,6 +57,8 @@ def head_size(d, choice):
     sizes = HUGE_HEAD_SIZES if huge else HEAD_SIZES[choice]
     if must_decode(d.variant) and d.variant["stored"] != OFF:  # half a row must be a multiple of 16 bytes, for `rope`
         sizes = [(dim, v_dim) for dim, v_dim in sizes if dim % 32 == v_dim % 32 == 0]
+    if must_decode(d.variant) and d.variant["dtype"] == "float32" and d.variant["invariant"] != OFF:
+        sizes = [(dim, v_dim) for dim, v_dim in sizes if dim <= 320]  # four tiles must fit in shared memory
     dim, v_dim = d.fixed(*sizes)
     return {"dim": dim, "v_dim": v_dim}
 

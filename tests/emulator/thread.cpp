@@ -8,16 +8,6 @@
 namespace foveal::emulator {
 namespace {
 
-// The lanes of a warp that poll together see the same value, as on a GPU.
-template <class Word>
-Word poll(const Word* word, const char* space) {
-  check_alignment(u64(word), 4, "a polled word");
-  self->warp->polling |= self->bit();
-  block([&] { return format("the %s word at %p to change", space, static_cast<const void*>(word)); });
-  check_access(word, 4, Access::kRead);
-  return *word;
-}
-
 template <class Change>
 u32 atomic(u32* word, Change change) {
   count_step();
@@ -112,8 +102,14 @@ void await_earlier_kernels() {
 void outlast_earlier_kernels() { require_sm90("griddepcontrol"); }
 void admit_next_kernel() { require_sm90("griddepcontrol"); }
 
-int poll_shared(const int& word) { return poll(&word, "shared"); }
-u32 arrivals(const u32* counter) { return poll(counter, "global"); }
+// The lanes of a warp that poll together see the same value, as on a GPU.
+u32 arrivals(const u32* counter) {
+  check_alignment(u64(counter), 4, "a polled word");
+  self->warp->polling |= self->bit();
+  block([&] { return format("the global word at %p to change", static_cast<const void*>(counter)); });
+  check_access(counter, 4, Access::kRead);
+  return *counter;
+}
 
 u32 atomic_add(u32* word, u32 x) {
   return atomic(word, [&](u32 old) { return old + x; });

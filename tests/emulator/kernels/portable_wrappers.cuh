@@ -17,7 +17,7 @@ FOVEAL_KERNEL(exchanges, Params, 32, 1) {
   out[128] = ptx::uniform(int(params.input[3]));
 }
 
-// The input goes round: reversed by all, from warp 0 to warp 1 by a named barrier, and to warp 2 by polling.
+// The input goes round: reversed by all, from warp 0 to warp 1 by a named barrier, and to warp 2 by the CTA's.
 FOVEAL_KERNEL(meetings, Params, 96, 1) {
   struct Shared {
     u32 words[96], handed[32];
@@ -25,7 +25,6 @@ FOVEAL_KERNEL(meetings, Params, 96, 1) {
   };
   auto& shared = ptx::shared_memory<Shared>();
   shared.words[ptx::thread()] = params.input[ptx::thread()];
-  shared.posted = 0;
   ptx::sync_cta();
   u32 x = shared.words[95 - ptx::thread()];
   x += ptx::sync_cta_any(ptx::thread() == 70);
@@ -36,10 +35,10 @@ FOVEAL_KERNEL(meetings, Params, 96, 1) {
   } else if (warp() == 1) {
     ptx::sync_named(3, 64);
     x = shared.handed[ptx::lane()];
-    if (ptx::lane() == 0) ptx::post_shared(shared.posted, int(x));
-  } else {
-    while ((x = ptx::poll_shared(shared.posted)) == 0) continue;
+    if (ptx::lane() == 0) shared.posted = int(x);
   }
+  ptx::sync_cta();
+  if (warp() == 2) x = shared.posted;
   params.output[ptx::thread()] = x;
 }
 

@@ -63,10 +63,6 @@ inline bool sync_cta_any(bool x) { return __syncthreads_or(x); }
 inline void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 inline void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// Reads a word of shared memory that another warp may write at any time.
-inline int poll_shared(const int& word) { return *static_cast<const volatile int*>(&word); }
-inline void post_shared(int& word, int value) { *static_cast<volatile int*>(&word) = value; }
-
 // Moves registers between warpgroups. Needs sm_90a.
 template <int kCount>
 void shrink_registers() {

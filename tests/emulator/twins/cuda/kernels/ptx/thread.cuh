@@ -55,9 +55,6 @@ inline void sync_cta() { sync_cta_any(false); }
 void sync_named(int id, int threads);
 void arrive_named(int id, int threads);
 
-int poll_shared(const int& word);
-inline void post_shared(int& word, int value) { *static_cast<volatile int*>(&word) = value; }
-
 template <int kCount>
 void shrink_registers() {
   emulator::shrink_registers(kCount);

@@ -48,7 +48,7 @@ constexpr std::array kTileShapes{
               .load = Load::kPlain,
               .softcap = true},
     TileShape{.v_dims = {0, 129}, .groups = 2, .keys = 128, .overlap = 4, .rate = 0.86, .load = Load::kRules},
-    TileShape{.v_dims = {65, 193}, .groups = 2, .keys = 96, .overlap = 4, .rate = 0.78, .load = Load::kRules},
+    TileShape{.v_dims = {65, 193}, .groups = 2, .keys = 96, .overlap = 4, .rate = 0.83, .load = Load::kRules},
     TileShape{.v_dims = {193, 257}, .groups = 2, .keys = 64, .overlap = 4, .rate = 0.75, .load = Load::kRules},
     TileShape{.v_dims = {0, 257}, .groups = 2, .keys = 48, .overlap = 4, .rate = 0.6, .load = Load::kRules},
 };

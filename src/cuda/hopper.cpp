@@ -179,11 +179,14 @@ const char* hopper_obstacle(const rules::Problem& problem, const Target& target)
 
 HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens) {
   HopperPlan plan{};
+  // Each half of L2 keeps its own copy of what the SMs beside it read.
+  plan.cached_keys = static_cast<int>(target.gpu.l2_bytes / 2 / (i64{2} * (problem.dim + problem.v_dim)));
+
   double lowest_cost = std::numeric_limits<double>::infinity();
   for_each_candidate(problem, target.gpu, [&](const TileShape& shape, const HopperVariant& variant) {
     const int most_ctas = min(target.gpu.sms, State::kCounters / (4 * variant.groups));
     const bool without_decode = q_lens.contains(0);
-    const DealPlan dealt = plan_deal(variant, problem, most_ctas, variant.splits() && without_decode);
+    const DealPlan dealt = plan_deal(variant, problem, most_ctas, variant.splits() && without_decode, plan.cached_keys);
     // A piece's start and end cost about as much as 128 more keys, and looking up a tile's pages as much as 8.
     const double more_keys = 128.0 / dealt.deal.job_steps + (variant.boxed() ? 8 : 0);
     const double keys = static_cast<double>(dealt.steps) * (variant.keys + more_keys);
@@ -192,6 +195,7 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
       lowest_cost = cost;
       plan.variant = variant;
       plan.deal = dealt.deal;
+      plan.longest_first = dealt.longest_first;
       plan.ctas = variant.queued() ? min(dealt.deal.items * dealt.deal.item_ctas, target.gpu.sms) : dealt.ctas;
     }
   });
@@ -199,8 +203,6 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
   const HopperVariant& variant = plan.variant;
   plan.q_lens = q_lens;
   plan.box_keys = box_keys_of(problem, variant.keys);
-  // Each half of L2 keeps its own copy of what the SMs beside it read.
-  plan.cached_keys = static_cast<int>(target.gpu.l2_bytes / 2 / (i64{2} * (problem.dim + problem.v_dim)));
   plan.summary = plan_mask_summary(problem, variant.rows(), variant.keys);
   const std::size_t partial_bytes = std::size_t{16} * variant.partial_words() * variant.consumers();
   plan.workspace_bytes = plan.summary.workspace_bytes + (plan.deal.splits() ? partial_bytes * 2 * plan.ctas : 0);
@@ -252,7 +254,9 @@ void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& r
 std::string describe(const HopperPlan& plan) {
   const HopperVariant& variant = plan.variant;
   const char* schedule = variant.queued() ? "drawn from a queue" : "dealt out";
-  const char* parts = plan.deal.splits() ? " and split along the keys" : " whole";
+  const char* parts = plan.deal.splits()   ? " and split along the keys"
+                      : plan.longest_first ? " longest first"
+                                           : " whole";
   return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", schedule,
                     parts, ", on ", plan.ctas, " CTAs; ", arithmetic_of(variant),
                     has_summary(variant.features) ? "; after a scan of the mask" : "");

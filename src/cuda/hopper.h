@@ -11,6 +11,7 @@ struct HopperPlan {
   HopperVariant variant;
   Range q_lens;
   Deal deal;
+  bool longest_first;
   int ctas;
   int box_keys, cached_keys;  // as in HopperParams
   MaskSummaryPlan summary;

@@ -1,5 +1,7 @@
 #include "cuda/hopper_deal.h"
 
+#include <algorithm>
+
 namespace foveal::cuda {
 namespace {
 
@@ -37,11 +39,34 @@ DealPlan share_items(Deal deal, int most_ctas, int cost) {
   return {deal, deal.items * deal.item_ctas, ceil_div(deal.job_steps, deal.item_ctas) + cost};
 }
 
+// A section's causal items come longest first, so waves that go back and forth over a wide one even them out. Their
+// lengths fall steadily, so the busiest CTA is at about an end of a wave.
+DealPlan longest_first(const Deal& deal, const HopperVariant& variant, const rules::Problem& problem, int most_ctas) {
+  const int ctas = min(deal.items, most_ctas);
+  const auto steps_with = [&](int item) {
+    i64 steps = 0;
+    for (int wave = 0; wave * ctas < deal.items; ++wave) {
+      const int own = wave * ctas + (wave % 2 == item / ctas % 2 ? item % ctas : ctas - 1 - item % ctas);
+      const int q_tile = deal.q_tiles - 1 - own / deal.section_heads % deal.q_tiles;
+      if (own < deal.items) steps += steps_of(variant, problem, q_tile);
+    }
+    return steps;
+  };
+  return {deal, ctas, std::max({steps_with(0), steps_with(ctas - 1), steps_with(deal.items - 1)}), true};
+}
+
+int largest_divisor(int number, int most) {
+  int divisor = clamp(most, 1, number);
+  while (number % divisor != 0) --divisor;
+  return divisor;
+}
+
 DealPlan shorter(const DealPlan& a, const DealPlan& b) { return b.steps < a.steps ? b : a; }
 
 }  // namespace
 
-DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split) {
+DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split,
+                   int cached_keys) {
   const int q_tiles = max(ceil_div(problem.max_q_len, variant.rows()), 1);
   const i64 all_tiles = problem.q_offsets
                             ? min<i64>(i64{problem.batch} * q_tiles, problem.batch + problem.q_rows / variant.rows())
@@ -56,13 +81,24 @@ DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, 
   }
 
   const int cut_steps = ceil_div(Deal::kSplitKeys, variant.keys);
-  const auto best_of = [&](int jobs, int job_steps) {
-    const Deal deal{q_tiles, items, jobs, job_steps, 0, 1};
-    if (!may_split || (variant.queued() && jobs < items)) return whole(deal, most_ctas);
+  // The heads of a group are a section, so that neighbours read the same keys at the same time.
+  const auto deal_of = [&](int jobs, int job_steps) {
+    return Deal{q_tiles, items, problem.group, jobs, job_steps, 0, 1};
+  };
+  const auto best_of = [&](const Deal& deal) {
+    if (!may_split || (variant.queued() && deal.jobs < items)) return whole(deal, most_ctas);
     return shorter(whole(deal, most_ctas), (variant.queued() ? share_items : split)(deal, most_ctas, cut_steps));
   };
-  const DealPlan alone = best_of(items, longest);
-  return items > 1 ? shorter(alone, best_of(ceil_div(items, 2), longest_pair)) : alone;
+  Deal alone = deal_of(items, longest);
+  if (items <= 1) return best_of(alone);
+  const DealPlan by_groups = shorter(best_of(alone), best_of(deal_of(ceil_div(items, 2), longest_pair)));
+  if (!problem.features.right_bound || variant.queued() || items <= most_ctas) return by_groups;
+
+  // Pairs are more even than several sections, except under a window.
+  const int kv_heads = problem.batch * problem.kv_heads, fitting = cached_keys / variant.keys / longest;
+  if (fitting < kv_heads && !problem.features.left_bound) return by_groups;
+  alone.section_heads *= largest_divisor(kv_heads, fitting);
+  return shorter(by_groups, longest_first(alone, variant, problem, most_ctas));
 }
 
 }  // namespace foveal::cuda

@@ -9,10 +9,13 @@ struct DealPlan {
   Deal deal;
   int ctas;
   i64 steps;  // of the busiest CTA, with what its pieces and their merging cost
+  bool longest_first = false;
 };
 
-// The shortest of up to four deals: items alone or in pairs, and jobs whole or split. A ragged problem is taken at its
-// upper bounds. Splitting takes the state's counters.
-DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split);
+// The shortest of up to five deals: items alone or in pairs, with jobs whole or split, and the longest items first,
+// among as many heads as have their keys in L2 together. A ragged problem is taken at its upper bounds. Splitting takes
+// the state's counters.
+DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split,
+                   int cached_keys);
 
 }  // namespace foveal::cuda

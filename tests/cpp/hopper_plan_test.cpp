@@ -74,6 +74,23 @@ TEST(HopperPlan, PairsLongAndShortCausalItems) {
   EXPECT_EQ(deal.job_steps, 1 + 32);
 }
 
+TEST(HopperPlan, DealsTheLongestFirstWhereAllKeysFitInL2) {
+  const auto sorted = [](int batch, int heads, int kv_heads) {
+    Problem p = problem_of({.batch = batch, .tokens = 1000, .heads = heads}, {.right_bound = true});
+    p.kv_heads = kv_heads, p.group = heads / kv_heads;
+    return plan_of(p).longest_first;
+  };
+  EXPECT_TRUE(sorted(3, 24, 4));
+  EXPECT_FALSE(sorted(3, 24, 24));
+}
+
+TEST(HopperPlan, SortsAsManyWindowsAsFitInL2) {
+  Problem p = problem_of({.batch = 3, .tokens = 8000}, {.left_bound = true, .right_bound = true});
+  p.reach_left = 1500;
+  EXPECT_TRUE(plan_of(p).longest_first);
+  EXPECT_EQ(plan_of(p).deal.section_heads, 24);  // of 48
+}
+
 TEST(HopperPlan, NeedsNoMoreWorkspaceForLongerInputs) {
   EXPECT_LE(plan_of(problem_of({.tokens = 1 << 17})).workspace_bytes,
             plan_of(problem_of({.heads = 10})).workspace_bytes);

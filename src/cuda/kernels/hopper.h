@@ -103,12 +103,13 @@ FOVEAL_INLINE KeyTiles key_tiles_of(const HopperVariant& variant, const rules::P
 }
 
 // How work is shared out when the host knows its length. A step is one key tile of one item. A job is one item, or the
-// n-th from each end, so that all jobs have about job_steps steps. The steps of the first split_jobs jobs are cut into
-// one run of run_steps per CTA; the other jobs are dealt out whole, and fill whole waves.
+// n-th from each end, and has at most job_steps steps. The steps of the first split_jobs jobs are cut into one run of
+// run_steps per CTA. The other jobs are dealt out whole, in waves that go back and forth over the CTAs.
 struct Deal {
   static constexpr int kSplitKeys = 512;  // that a cut must save, to pay for its partial result
 
   int q_tiles, items;  // per head, and in all
+  int section_heads;   // Items run over (section, query tile from the last, head of the section).
   int jobs, job_steps, split_jobs, run_steps;
   int item_ctas = 1;  // A queue has no jobs. With few items it gives each this many CTAs, and splits it if it is long.
 

@@ -11,6 +11,7 @@ from foveal._check import Case, verify
 from foveal._check.case import Scores
 
 PROMPT = Case(dim=128, v_dim=128, q_lens=(100,), kv_lens=(1700,))
+CAUSAL_PROMPTS = replace(PROMPT, group=3, causal=True, q_lens=(330, 330), kv_lens=(330, 330))
 STEP = Case(dim=128, v_dim=128, group=4, causal=True, cache="paged", rope="neox", rope_dim=128)
 BATCH = replace(STEP, q_lens=(1,) * 5, kv_lens=(1500, 1, 37, 2100, 300))
 MIXED = replace(BATCH, group=1, rows="packed", q_lens=(70, 1, 0, 2, 150))
@@ -21,6 +22,7 @@ SCHEDULES = {
     "hopper-split": ("cuda-hopper", 3, PROMPT, "^hopper.*split"),
     "hopper-float16": ("cuda-hopper", 3, replace(PROMPT, dtype="float16"), "^hopper.*split.*fixed reference"),
     "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*whole"),
+    "hopper-longest-first": ("cuda-hopper", 4, CAUSAL_PROMPTS, "^hopper.*longest first"),
     "hopper-queue": ("cuda-hopper", 2, MIXED, "^prepare.*\ndecode.*\nhopper.*queue"),
     "hopper-queue-split": ("cuda-hopper", 7, CHUNKS, "^prepare.*\nhopper.*queue and split"),
     "portable": ("cuda-portable", 2, MIXED, "^prepare.*\ndecode.*\nportable"),
@@ -43,6 +45,7 @@ def test_emulated(name, sms, case, plan, scores):
 CROWDED = {
     "prompts": replace(PROMPT, kv_heads=5, group=2, q_lens=(1000, 1000), kv_lens=(1000, 1000)),
     "causal-prompts": replace(PROMPT, kv_heads=5, group=2, q_lens=(1000, 1000), kv_lens=(1000, 1000), causal=True),
+    "short-causal-prompts": replace(CAUSAL_PROMPTS, kv_heads=16),
     "long-keys": replace(PROMPT, kv_heads=3, q_lens=(300,), kv_lens=(9000,)),
     "float16": replace(PROMPT, dtype="float16", kv_heads=3, q_lens=(300,), kv_lens=(9000,), causal=True),
     "chunks": replace(CHUNKS, group=4, q_lens=(200,) * 3, kv_lens=(9000, 200, 1700)),

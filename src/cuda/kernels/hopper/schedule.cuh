@@ -44,16 +44,15 @@ class DealtSchedule {
       const int item_start = item_end - steps_of(item), begin = max(item_start, run_start);
 
       cursor_ = item == job ? max(job_start, run_start) : begin;
-      if (cursor_ == run_start) cursor_ = end_of_job(split ? deal_.split_jobs + ptx::cta() : job + ptx::ctas());
+      if (cursor_ == run_start) cursor_ = end_of_job(split ? deal_.split_jobs + ptx::cta() : job_after(job));
       if (begin >= end) continue;
 
-      piece = piece_of(item);
-      piece.tiles.first_key += (begin - item_start) * kKeys;
-      piece.tiles.count = end - begin;
-      if (split) {
-        piece.first_cta = quotient(item_start, deal_.run_steps);
-        piece.last_cta = quotient(item_end - 1, deal_.run_steps);
-      }
+      Piece part = piece_of(item);
+      part.tiles.first_key += (begin - item_start) * kKeys;
+      part.tiles.count = end - begin;
+      part.first_cta = split ? quotient(item_start, deal_.run_steps) : 0;
+      part.last_cta = split ? quotient(item_end - 1, deal_.run_steps) : 0;
+      piece = part;
       return true;
     }
     return false;
@@ -64,13 +63,17 @@ class DealtSchedule {
 
   FOVEAL_INLINE int end_of_job(int job) const { return job < deal_.jobs ? (job + 1) * deal_.job_steps : kFinished; }
 
-  // Items run over (sequence, KV head, query tile, head of the group): neighbours read the same keys at the same time.
+  FOVEAL_INLINE int job_after(int job) const {
+    const int next_wave = deal_.split_jobs + (quotient(job - deal_.split_jobs, ptx::ctas()) + 1) * ptx::ctas();
+    return next_wave + (next_wave - 1 - job);
+  }
+
   FOVEAL_INLINE Piece piece_of(int item) const {
     const rules::Problem& p = params_.problem;
-    const int tile = quotient(item, p.group), kv_head = quotient(tile, deal_.q_tiles);
-    const int sequence = quotient(kv_head, p.kv_heads);
-    const int head = (kv_head - sequence * p.kv_heads) * p.group + item - tile * p.group;
-    return whole_item(params_, rules::sequence_of(kFeatures, p, sequence), head, tile - kv_head * deal_.q_tiles);
+    const int tile = quotient(item, deal_.section_heads), section = quotient(tile, deal_.q_tiles);
+    const int head = item - (tile - section) * deal_.section_heads, sequence = quotient(head, p.heads);
+    const int q_tile = (section + 1) * deal_.q_tiles - 1 - tile;
+    return whole_item(params_, rules::sequence_of(kFeatures, p, sequence), head - sequence * p.heads, q_tile);
   }
   FOVEAL_INLINE int steps_of(int item) const { return piece_of(item).tiles.count; }
 

@@ -1,4 +1,4 @@
-"""One call of each GPU kernel under compute-sanitizer's memcheck, with every tensor in an allocation of its own."""
+"""One call of each GPU kernel under compute-sanitizer, with every tensor in an allocation of its own."""
 
 import os
 import shutil
@@ -9,11 +9,14 @@ from dataclasses import replace
 import pytest
 
 from backends import GPU, on
-from conformance.test_schedules import BATCH, MIXED, PROMPT
+from conformance.test_schedules import BATCH, CHUNKS, MIXED, PROMPT, STEP
 
 CASES = {
     "prompt": PROMPT,
+    "redone": replace(PROMPT, scores="spike"),
+    "chunks": CHUNKS,
     "mixed": MIXED,
+    "step": replace(STEP, kv_lens=(1900,)),
     "steps": BATCH,
     "masked": replace(PROMPT, mask="bool"),
     "8bit": replace(PROMPT, precision="8bit"),
@@ -30,11 +33,13 @@ torch.cuda.synchronize()
 
 @on(GPU)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_memcheck_finds_nothing(backend, case):
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(backend, case, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the path")
     program = PROGRAM.format(backend=backend.name, case=case)
-    command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=foveal", sys.executable, "-c", program]
+    options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=foveal"]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", program]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]

@@ -51,12 +51,14 @@ FOVEAL_INLINE void dispatch(const HopperParams& params) {
     const bool again = kVariant.hopeful() && posted >= kPieces && ptx::any(duty == kCare);
     const bool has_work = again || schedule.next(piece);
     pauses = has_work ? 0 : pauses + 1;
+    ptx::sync_warp();
     if (!again) duty = has_work ? kHope : kNothing;
     if (!has_work) piece.tiles.count = pauses < kPieces ? Piece::kPause : Piece::kExit;
     ptx::sync_warp();
-    ptx::arrive_once_per_warp(shared().posted[slot.index]);
+    ptx::arrive(shared().posted[slot.index]);
 
     ptx::Barrier& ready = shared().ready[slot.index];
+    ptx::arrive(ready);
     if (has_work) {
       const QuerySlot q = q_slots.next();
       ptx::wait(shared().q_empty[q.index], q.parity ^ 1);

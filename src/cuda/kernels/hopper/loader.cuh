@@ -21,8 +21,7 @@ class Loader {
       ptx::Barrier& closing = shared().closing[slot.index];
       if (kDrawsLate && kIsKey) ptx::arrive_once_per_warp(closing, count <= kLastTiles);
       if (count > 0) load(piece, count, closing);
-      ptx::sync_warp();
-      ptx::arrive_once_per_warp(shared().done[slot.index]);
+      ptx::arrive(shared().done[slot.index]);
     }
   }
 

@@ -118,9 +118,11 @@ class QueuedSchedule {
 
   // Leaves this CTA's part of an item. Returns false if the item is too short to have one for it.
   FOVEAL_INLINE static bool cut(Piece& piece, int first_cta, int sharers) {
-    const int tiles = ptx::uniform(piece.tiles.count), part = ptx::cta() - first_cta;
+    ptx::sync_warp();
+    const int tiles = piece.tiles.count, first_key = piece.tiles.first_key, part = ptx::cta() - first_cta;
+    ptx::sync_warp();
     const int parts = clamp(tiles / ceil_div(Deal::kSplitKeys, kKeys), 1, sharers);
-    const int begin = quotient(tiles * part, parts), first_key = ptx::uniform(piece.tiles.first_key);
+    const int begin = quotient(tiles * part, parts);
     piece.tiles.first_key = first_key + begin * kKeys;
     piece.tiles.count = quotient(tiles * (part + 1), parts) - begin;
     piece.first_cta = first_cta;

@@ -99,11 +99,12 @@ FOVEAL_INLINE void init_barriers() {
     ptx::init_barrier(shared().v_stages[stage].empty, kWarps);
   }
   for (ptx::Barrier& empty : shared().q_empty) ptx::init_barrier(empty, kWarps);
+  // Every lane that touches a piece arrives itself, since racecheck does not let one lane stand for its warp.
   for (int slot = 0; slot < kPieces; ++slot) {
-    ptx::init_barrier(shared().posted[slot], 1);
-    ptx::init_barrier(shared().ready[slot], 1);
+    ptx::init_barrier(shared().posted[slot], 32);
+    ptx::init_barrier(shared().ready[slot], 32 + 1);  // and the copy of Q
     if (kDrawsLate) ptx::init_barrier(shared().closing[slot], 1);
-    ptx::init_barrier(shared().done[slot], kWarps + 2);  // and the loaders
+    ptx::init_barrier(shared().done[slot], 32 * (kWarps + 2));  // and the loaders
   }
   ptx::publish_barriers();
 }

@@ -48,7 +48,7 @@ class Warp {
     const Piece& piece = shared().pieces[slot.index];
     const int tiles = ptx::uniform(piece.tiles.count);
     if (tiles <= 0) {
-      ptx::arrive_once_per_warp(shared().done[slot.index]);
+      ptx::arrive(shared().done[slot.index]);
       return tiles;
     }
     const int first_row = first_row_in(piece);
@@ -78,7 +78,7 @@ class Warp {
   // With masks, K's loader says which tile has come. Call it while the tile's products q . k are under way.
   FOVEAL_INLINE static void read_note(Task& task) {
     if (!kVariant.masked()) return;
-    const Note& note = shared().notes[task.stage.index];
+    const Note note = ptx::lane() == 0 ? shared().notes[task.stage.index] : Note{};  // the lane that releases the stage
     task.note = {{ptx::uniform(note.tile.index), ptx::any(note.tile.mixed)},
                  {ptx::uniform(note.next.index), ptx::any(note.next.mixed)}};
     task.first_key = task.key_of(task.note.tile);
@@ -172,8 +172,7 @@ class Warp {
       }
       write_rows(params_, warp_, to, rows.softmax, rows.values);
     }
-    ptx::sync_warp();
-    ptx::arrive_once_per_warp(shared().done[slot]);
+    ptx::arrive(shared().done[slot]);
   }
 
  private:
@@ -183,6 +182,7 @@ class Warp {
   FOVEAL_INLINE static bool settle(Duty& duty, const Rows& rows) {
     const int asked = ptx::uniform(duty);
     const bool overflowed = !rows.in_range() && asked == kHope;
+    ptx::sync_warp();
     duty = overflowed ? kCare : kNothing;
     return asked != kNothing && !overflowed;
   }

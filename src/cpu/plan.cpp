@@ -1,6 +1,7 @@
 #include "cpu/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "rules/eight_bit.h"
 
@@ -41,9 +42,10 @@ int split_span(const rules::Problem& p, const Task& whole, double keys) {
   return round_up(int(clamp<double>(wanted, 1, kMaxTokens)), kMinSplitKeys);
 }
 
-// A decode task takes several heads if it can, since in most layouts they are neighbours in memory.
+// A decode task takes several heads if it can, since in most layouts they are neighbours in memory. The count is
+// rounded, not cut off, so that a task which is barely too large stays whole.
 void cut_decode(const rules::Problem& p, const Task& whole, double task_work, std::vector<Task>& tasks) {
-  const int affordable = int(clamp<double>(task_work / work(p, whole) * p.kv_heads, 1, p.kv_heads));
+  const int affordable = int(clamp<double>(std::round(task_work / work(p, whole) * p.kv_heads), 1, p.kv_heads));
   const int heads = ceil_div(p.kv_heads, ceil_div(p.kv_heads, min(affordable, kDecodeRows / whole.rows)));
   for (int head = 0; head < p.kv_heads; head += heads) {
     Task& task = tasks.emplace_back(whole);

@@ -46,10 +46,15 @@ constexpr const char* kName = "AVX-512 with bfloat16 dot products";
 // Each lane of a and b holds two bfloat16. Adds both products to c.
 FOVEAL_INLINE Floats dot_pairs(Floats a, Floats b, Floats c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
 
-// Makes such pairs.
+// Makes such pairs of neighbouring lanes, the first vector's before the second's.
+FOVEAL_INLINE Floats round_neighbours(Floats first, Floats second) {
+  return Floats(_mm512_cvtne2ps_pbh(second, first));
+}
+
+// Makes them of the same lane of two vectors.
 FOVEAL_INLINE Floats round_pairs(Floats low, Floats high) {
   using AllHalves = u16 __attribute__((vector_size(64)));
-  const auto apart = AllHalves(_mm512_cvtne2ps_pbh(high, low));
+  const auto apart = AllHalves(round_neighbours(low, high));
   return Floats(__builtin_shufflevector(apart, apart, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9,
                                         25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/decode_product.h"
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/mask.h"
 #include "cpu/kernels/outputs.h"
 #include "cpu/kernels/source.h"
@@ -48,11 +49,12 @@ class Kernel {
   Kernel(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
 
   void attend(float* partials) {
-    const int rows = task_.kv_heads.size() * task_.rows;
-    for (int row = 0; row < rows; ++row) begin_row(row);
-
     const Range heads = task_.kv_heads;
     const Addresses* tile = task_.keys.empty() ? nullptr : locate_tile(task_.keys.begin);
+    if (tile) prefetch_first(*tile);
+    const int rows = heads.size() * task_.rows;
+    for (int row = 0; row < rows; ++row) begin_row(row);
+
     for (int key = task_.keys.begin; key < task_.keys.end; key += kTileKeys) {
       const Addresses* next = key + kTileKeys < task_.keys.end ? locate_tile(key + kTileKeys) : tile;
       for (int head = heads.begin; head + 1 < heads.end; ++head) attend_tile(key, *tile, head, *tile, head + 1);
@@ -61,6 +63,15 @@ class Kernel {
     }
 
     for (int row = 0; row < rows; ++row) finish_row(row, partials);
+  }
+
+  // The products prefetch every later tile. This one arrives while the queries are read.
+  FOVEAL_INLINE void prefetch_first(const Addresses& tile) const {
+    const int head = task_.kv_heads.begin, count = tile_from(task_.keys.begin).size();
+    for (int i = 0; i < count; ++i) {
+      prefetch_bytes(tile.k[i] + k_.offset_of(head), k_.adjacent_bytes());
+      prefetch_bytes(tile.v[i] + v_.offset_of(head), v_.adjacent_bytes());
+    }
   }
 
   void begin_row(int index) {

@@ -93,7 +93,7 @@ inline void read_row(Element element, const char* from, i64 stride, int count, f
 }
 
 // Reads whole vectors, and writes `count` elements, each times the factor.
-inline void write_row(Element element, const float* from, float factor, int count, char* to, i64 stride) {
+FOVEAL_INLINE void write_row(Element element, const float* from, float factor, int count, char* to, i64 stride) {
   if (element == Element::kFloat32) return write_row<Element::kFloat32>(from, factor, count, to, stride);
   if (element == Element::kBFloat16) return write_row<Element::kBFloat16>(from, factor, count, to, stride);
   if (element == Element::kFloat16) return write_row<Element::kFloat16>(from, factor, count, to, stride);

@@ -1,11 +1,28 @@
-// Brings the next tile into the L2 cache while prefill multiplies the current one. One head's rows are usually too far
-// apart for the processor to foresee.
+// Brings what a kernel will need next into the L2 cache. One head's rows are usually too far apart for the processor to
+// foresee. All this must be inlined, since GCC drops a call that only prefetches.
 #pragma once
 
 #include "cpu/kernels/source.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
+FOVEAL_INLINE void prefetch_bytes(const char* first, int bytes) {
+  for (u64 line = u64(first) / kCacheLine * kCacheLine; line < u64(first) + bytes; line += kCacheLine)
+    prefetch_line(line);
+}
+
+// Some queries, and the places of their outputs.
+FOVEAL_INLINE void prefetch_rows(const Problem& p, const Sequence& s, const Rows& rows) {
+  const int q_bytes = p.dim * rules::bytes_of(p.features.given_element());
+  const int out_bytes = p.v_dim * rules::bytes_of(output_element(p.features));
+  Query query = rows.first;
+  for (int i = 0; i < rows.count; ++i, query = query.next(p, rows.kv_head)) {
+    prefetch_bytes(p.q.row(s.index, s.q_start + query.token, query.head), q_bytes);
+    prefetch_bytes(p.out.row(s.index, s.q_start + query.token, query.head), out_bytes);
+  }
+}
+
+// Prefill's next tile of keys and values, while the current one is multiplied.
 template <int kKeys>
 class Lookahead {
  public:
@@ -34,13 +51,10 @@ class Lookahead {
     void locate(const Source& source, int kv_head, Range keys) {
       source.locate(keys, rows);
       offset = source.offset_of(kv_head);
-      bytes = source.is_contiguous() ? int(source.stride()) * source.channels() : 0;
+      bytes = source.adjacent_bytes();
     }
 
-    FOVEAL_INLINE void prefetch(int key) const {
-      const u64 first = u64(rows[key]) + offset;
-      for (u64 line = first / kCacheLine * kCacheLine; line < first + bytes; line += kCacheLine) prefetch_line(line);
-    }
+    FOVEAL_INLINE void prefetch(int key) const { prefetch_bytes(rows[key] + offset, bytes); }
   };
 
   Addresses k_, v_;

@@ -32,8 +32,12 @@ inline void write_nvfp4(const Problem& p, int sequence, int token, int head, con
   }
 }
 
-inline void write_output(const Problem& p, const Sequence& s, Query query, Totals totals) {
-  const auto [share, lse] = rules::finish_row<Math>(p.features, p, query.head, totals.highest, totals.weights);
+FOVEAL_INLINE void write_output(const Problem& p, const Sequence& s, Query query, Totals totals) {
+  // Asked for apart, so that only a call that wants the LSE pays for its logarithm.
+  const auto result = [&] {
+    return rules::finish_row<Math>(p.features, p, query.head, totals.highest, totals.weights);
+  };
+  const float share = result().factor;
   const float* values = share == 0 ? kZeros.at : totals.values;
   const float value_scale = p.scales.v.data ? rules::scale_of(p.scales.v, s.index, query.head / p.group) : 1;
   const float factor = share * value_scale * rules::output_scale(p);
@@ -44,11 +48,11 @@ inline void write_output(const Problem& p, const Sequence& s, Query query, Total
     write_row(output_element(p.features), values, factor, p.v_dim, p.out.row(s.index, token, query.head),
               p.out.channel);
   }
-  if (p.lse.data) store(p.lse.row(s.index, token, query.head), lse);
+  if (p.lse.data) store(p.lse.row(s.index, token, query.head), result().lse);
 }
 
 // Ends the task's row number `row`, counted over all its KV heads.
-inline void end_row(const Problem& p, const Task& task, float* partials, int row, Query query, Totals totals) {
+FOVEAL_INLINE void end_row(const Problem& p, const Task& task, float* partials, int row, Query query, Totals totals) {
   if (task.partial == kUnsplit) return write_output(p, task.sequence, query, totals);
   float* partial = partials + (task.partial + row) * partial_floats(p);
   __builtin_memcpy(partial, totals.values, p.v_dim * sizeof(float));

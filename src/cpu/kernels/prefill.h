@@ -25,6 +25,7 @@ class Prefill {
   static constexpr int kPerWord = Format::kPerWord;
   static constexpr int kTileKeys = 128;
   static_assert(kTileKeys == rules::kCodeTileKeys);
+  static_assert(kChannelStep % (kLanes * kPerWord) == 0 && kMaxHeadSize % kChannelStep == 0);
   static_assert(kPanelRows * 2 * kMaxHeadSize <= kPrefillFloats);
 
   struct Panel {
@@ -85,6 +86,7 @@ class Prefill {
     panel.first_row = index * kPanelRows;
     panel.rows =
         Rows::of(p_, kv_head_, task_.first_row + panel.first_row, min(kPanelRows, task_.rows - panel.first_row));
+    prefetch_rows(p_, task_.sequence, panel.rows);
     panel.vectors = ceil_div(panel.rows.count, kLanes);
     panel.queries = buffers_.lines + index * (query_lines_ + value_lines_);
     panel.values = panel.queries + query_lines_;
@@ -107,13 +109,13 @@ class Prefill {
       }
       for (int lane = rows; lane < kLanes; ++lane) fill(buffers_.rows[lane].at, round_up(p_.dim, kLanes), 0);
 
-      for (int channel = 0; channel < p_.dim; channel += kLanes) {
+      for (int word = 0; word * kPerWord < p_.dim; word += kLanes) {
         Floats x[kLanes];
         FOVEAL_UNROLL
-        for (int i = 0; i < kLanes; ++i) x[i] = load(buffers_.rows[i].at + channel);
+        for (int i = 0; i < kLanes; ++i) x[i] = Format::load_words(buffers_.rows[i].at + word * kPerWord);
         transpose(x);
         FOVEAL_UNROLL
-        for (int i = 0; i < kLanes; i += kPerWord) panel.queries[(channel + i) / kPerWord][v] = Format::pack(x + i);
+        for (int i = 0; i < kLanes; ++i) panel.queries[word + i][v] = x[i];
       }
     }
     panel.seen_by_any = band.seen_by_any(p_.features, p_, panel.rows.tokens);

@@ -59,6 +59,7 @@ struct Singles {
 
   static FOVEAL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fma(a, b, c); }
   static FOVEAL_INLINE Floats pack(const Floats* x) { return *x; }
+  static FOVEAL_INLINE Floats load_words(const float* channels) { return load(channels); }
 
   static void copy_key(const Problem& p, Strided key, float* to) { key.read(p.dim, to); }
   static void copy_values(const Problem& p, const Strided* values, float* to) { values->read(p.v_dim, to); }
@@ -72,6 +73,9 @@ struct Pairs {
 
   static FOVEAL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return dot_pairs(a, b, c); }
   static FOVEAL_INLINE Floats pack(const Floats* x) { return round_pairs(x[0], x[1]); }
+  static FOVEAL_INLINE Floats load_words(const float* channels) {
+    return round_neighbours(load(channels), load(channels + kLanes));
+  }
 
   static void copy_key(const Problem& p, Strided key, float* to) {
     if (p.dim % 2) to[p.dim / 2] = 0;

@@ -36,6 +36,7 @@ class Source {
   i64 stride() const { return storage_of(p_, half_).channel; }
   bool is_contiguous() const { return stride() == rules::bytes_of(element()); }
   int channels() const { return channels_of(p_, half_); }
+  int adjacent_bytes() const { return is_contiguous() ? int(stride()) * channels() : 0; }  // of a row
 
   // Whether these rows are used as they lie.
   bool in_place(Range keys) const { return !is_raw_ && !shifts_ && !pads_ && new_token(keys.end - 1) < 0; }

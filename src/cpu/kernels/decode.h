@@ -17,8 +17,6 @@ class Kernel {
   }
 
  private:
-  static constexpr int kMaxVectors = kMaxHeadSize / kLanes;
-
   struct Row {
     Floats highest;  // in every lane
     Floats weights;  // to be added up across the lanes

@@ -8,7 +8,7 @@
 
 namespace foveal::cpu::FOVEAL_ISA::decode {
 
-constexpr int kTileKeys = 32, kBlockRows = 4;
+constexpr int kTileKeys = 32, kSweepKeys = 8, kBlockRows = 4, kMaxVectors = kMaxHeadSize / kLanes;
 
 // Keys or values. Key i is `channels` adjacent elements, at least a vector of them, from rows[i] + offset on.
 struct Tile {
@@ -48,7 +48,8 @@ struct Block {
   Floats* values;
   Floats products[kBlockRows][kTileKeys];  // the lanes of each add up to a score
   alignas(64) float weights[kBlockRows][kTileKeys];
-  Floats corrections[kBlockRows];  // by which the earlier tiles' weights have shrunk
+  Floats corrections[kBlockRows];           // by which the earlier tiles' weights have shrunk
+  Floats carried[kMaxVectors][kBlockRows];  // the tile's sums so far, between sweeps
 };
 
 // products = queries x keys. `count` is a multiple of the lanes.
@@ -81,37 +82,71 @@ template <Element kElement, int kRows>
   }
 }
 
-// values = values x corrections + weights x v, from vector `first` on. What is too narrow for a step of kVectors goes
-// to a narrower one.
-template <Element kElement, int kRows, int kVectors = block_width(kRows)>
-[[gnu::noinline]] void accumulate(const Block& block, const Tile v, const Tile next, int count, int first = 0) {
+// sums += weights x one key's values, from `byte` on.
+template <Element kElement, int kRows, int kVectors>
+FOVEAL_INLINE void add_key(const Block& block, const Tile& v, const Tile& next, int key, i64 byte,
+                           Floats (&sums)[kRows][kVectors]) {
   constexpr int kBytes = rules::bytes_of(kElement);
+  FOVEAL_UNROLL
+  for (int i = 0; i < kVectors * kLanes * kBytes; i += kCacheLine) prefetch(next, key, byte + i);
+  const char* from = v.rows[key] + v.offset + byte;
+  FOVEAL_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    const Floats channels = load_operand<kElement>(from + i * kLanes * kBytes);
+    FOVEAL_UNROLL
+    for (int row = 0; row < kRows; ++row) sums[row][i] = fma(splat(block.weights[row][key]), channels, sums[row][i]);
+  }
+}
+
+// One sweep along the channels of some of a tile's `count` keys, from vector `first` on. What is too narrow for a step
+// of kVectors goes to a narrower one.
+template <Element kElement, int kRows, int kVectors>
+FOVEAL_INLINE void sweep(Block& block, const Tile& v, const Tile& next, Range keys, int count, int first = 0) {
   const int vectors = ceil_div(v.channels, kLanes), end = kVectors == 1 ? vectors : v.channels / kLanes;
   for (; first + kVectors <= end; first += kVectors) {
-    const i64 byte = i64(first_channel(first, v.channels)) * kBytes;
-    Floats sums[kRows][kVectors] = {};
-    for (int key = 0; key < count; ++key) {
+    const i64 byte = i64(first_channel(first, v.channels)) * rules::bytes_of(kElement);
+    Floats sums[kRows][kVectors];
+    FOVEAL_UNROLL
+    for (int row = 0; row < kRows; ++row) {
       FOVEAL_UNROLL
-      for (int i = 0; i < kVectors * kLanes * kBytes; i += kCacheLine) prefetch(next, key, byte + i);
-      const char* from = v.rows[key] + v.offset + byte;
+      for (int i = 0; i < kVectors; ++i) sums[row][i] = keys.begin > 0 ? block.carried[first + i][row] : Floats{};
+    }
+    if (kElement == Element::kFloat32 && keys.size() == kSweepKeys) {
       FOVEAL_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        const Floats channels = load_operand<kElement>(from + i * kLanes * kBytes);
-        FOVEAL_UNROLL
-        for (int row = 0; row < kRows; ++row)
-          sums[row][i] = fma(splat(block.weights[row][key]), channels, sums[row][i]);
-      }
+      for (int i = 0; i < kSweepKeys; ++i) add_key<kElement>(block, v, next, keys.begin + i, byte, sums);
+    } else {
+      for (int key = keys.begin; key < keys.end; ++key) add_key<kElement>(block, v, next, key, byte, sums);
     }
     FOVEAL_UNROLL
     for (int row = 0; row < kRows; ++row) {
       Floats* values = block.values + row * vectors + first;
       FOVEAL_UNROLL
-      for (int i = 0; i < kVectors; ++i)
-        values[i] = fma(values[i], block.corrections[row], in_full<kElement>(sums[row][i]));
+      for (int i = 0; i < kVectors; ++i) {
+        if (keys.end < count) {
+          block.carried[first + i][row] = sums[row][i];
+        } else {
+          values[i] = fma(values[i], block.corrections[row], in_full<kElement>(sums[row][i]));
+        }
+      }
     }
   }
   if constexpr (kVectors > 1) {
-    if (first < vectors) accumulate<kElement, kRows, kVectors / 2>(block, v, next, count, first);
+    if (first < vectors) sweep<kElement, kRows, kVectors / 2>(block, v, next, keys, count, first);
+  }
+}
+
+// values = values x corrections + weights x v. Float32 waits for memory, so a few keys advance together by a cache
+// line: each load then has a short, steady stride, which the processor's prefetcher follows. Narrower elements are
+// bound by arithmetic, and do better in wide steps. The additions have the same order either way.
+template <Element kElement, int kRows>
+[[gnu::noinline]] void accumulate(Block& block, const Tile v, const Tile next, int count) {
+  if constexpr (kElement == Element::kFloat32) {
+    constexpr int kVectors = min<int>(block_width(kRows), kCacheLine / sizeof(Floats));
+    for (int key = 0; key < count; key += kSweepKeys) {
+      sweep<kElement, kRows, kVectors>(block, v, next, {key, min(key + kSweepKeys, count)}, count);
+    }
+  } else {
+    sweep<kElement, kRows, block_width(kRows)>(block, v, next, {0, count}, count);
   }
 }
 

@@ -116,6 +116,13 @@ def test_growth_is_relative_to_the_first_row_of_its_kind(run_bench, capsys, suit
     assert float(results["rounded", "foveal"]["error"]) > 0.01
 
 
+def test_the_lengths_of_a_curve_run_in_one_race(run_bench, monkeypatch):
+    races, race = [], timing.race
+    monkeypatch.setattr(timing, "race", lambda laps, *rest: races.append(len(laps)) or race(laps, *rest))
+    run_bench("short", "long", suite="cpu-growth", rows=GROWTH_ROWS)
+    assert races[0] == 2
+
+
 @pytest.mark.parametrize("token", [0, -1])
 def test_both_parts_of_a_mixed_batch_are_checked(token):
     workload = workloads.Workload("cpu", "row", 3, 40, 100, 4, 2, 32, 32, "causal", workloads.MIXED)

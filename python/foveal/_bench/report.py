@@ -4,7 +4,6 @@ import csv
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from typing import TextIO
 
@@ -129,7 +128,7 @@ class GrowthTable:
         _print_heading(suite, self.columns, ours[0])
 
     def end_row(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
-        series = replace(workload, name="", q_len=0, kv_len=0), workload.decodes, dtype
+        series = workload.curve, dtype
         cells = []
         for name in self.ours:
             result = results[name]

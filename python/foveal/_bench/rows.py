@@ -1,9 +1,9 @@
 """Races the rows of a file of workloads, and prints a table for each suite."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -40,6 +40,14 @@ def run(args: argparse.Namespace, other_suites: Iterable[str]) -> int:
     entries = {workload: _entries(workload, ours[workload.device]) for workload in chosen}
     rows = [(w, getattr(torch, dtype)) for w in chosen for dtype in args.dtypes or DEFAULT_DTYPES[w.device]]
 
+    @cache
+    def measure_curve(curve: Hashable, dtype: torch.dtype) -> dict[Workload, dict[str, Result]]:
+        """Lengths race each other, since a GPU's clock falls while a long one runs."""
+        lengths = [w for w in chosen if w.curve == curve]
+        race = {f"{name} {w}": entry for w in lengths for name, entry in entries[w].items()}
+        results = measure(race, dtype, args.rounds, args.round_ms)
+        return {w: {name: results[f"{name} {w}"] for name in entries[w]} for w in lengths}
+
     failures = []
     limits = Limits(args.rounds, args.round_ms)
     with args.csv.open("w", newline="") as file:
@@ -61,7 +69,10 @@ def run(args: argparse.Namespace, other_suites: Iterable[str]) -> int:
                     name: (workload if name == FP8_PEER else baseline_of(workload), peer)
                     for name, peer in rivals.items()
                 }
-                results = measure(race, dtype, args.rounds, args.round_ms)
+                if workload.grows:
+                    results = measure_curve(workload.curve, dtype)[workload]
+                else:
+                    results = measure(race, dtype, args.rounds, args.round_ms)
                 _add_rates(results, race, dtype, limits)
                 table.end_row(workload, dtype, results)
                 results_file.add(workload, dtype, results)

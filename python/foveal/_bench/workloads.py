@@ -1,7 +1,8 @@
 """The rows of workloads.csv."""
 
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Hashable
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import torch
@@ -40,6 +41,11 @@ class Workload:
     def grows(self) -> bool:
         """Whether its suite compares lengths with each other."""
         return self.suite.endswith(GROWTH)
+
+    @property
+    def curve(self) -> Hashable:
+        """Equal for rows that differ only in their lengths."""
+        return replace(self, name="", q_len=0, kv_len=0), self.decodes
 
     @property
     def window(self) -> int | None:

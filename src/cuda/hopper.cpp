@@ -17,9 +17,10 @@ constexpr std::array kValueWidths{16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160,
 // What a kernel carries beside the products and the softmax.
 enum class Load { kPlain, kMask, kSlopes, kRules };
 
-Load load_of(const rules::Features& f) {
+Load load_of(const HopperVariant& variant) {
+  const rules::Features& f = variant.features;
   if (f.patterned() || f.symmetric || f.relative != rules::Element::kNone) return Load::kRules;
-  if (f.alibi) return Load::kSlopes;
+  if (f.alibi && !variant.backwards()) return Load::kSlopes;  // with a running maximum
   return f.mask != rules::Element::kNone ? Load::kMask : Load::kPlain;
 }
 
@@ -43,7 +44,7 @@ constexpr std::array kTileShapes{
     TileShape{.v_dims = {97, 129},
               .groups = 3,
               .keys = 64,
-              .overlap = 7,
+              .overlap = 8,
               .rate = 0.92,
               .load = Load::kPlain,
               .softcap = true},
@@ -100,7 +101,7 @@ template <class Visit>
 void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit visit) {
   for (const TileShape& shape : tile_shapes(problem)) {
     const HopperVariant variant = variant_for(shape, problem, gpu);
-    const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(problem.features) &&
+    const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(variant) &&
                        (!shape.softcap || problem.features.softcap);
     if (suits && variant.shared_bytes() <= gpu.shared_bytes) visit(shape, variant);
   }

@@ -23,6 +23,10 @@ class RowBias {
     const int depth = max(depth_of(f, p, s, clamp(any_row, 0, s.q_len - 1)), 0);
     position_ = s.position_of(f, (p.top_left ? 0 : s.first_new_key()) + depth);
     if (f.alibi) slope_ = *reinterpret_cast<const float*>(p.bias.slopes.row(s.index, 0, head)) * p.bias.slope_factor;
+    if (f.buckets) {
+      far_behind_ = entry(0, p.bias.buckets - 1);
+      far_ahead_ = entry(0, p.bias.bidirectional ? 2 * p.bias.buckets - 1 : 0);
+    }
   }
 
   FOVEAL_INLINE float at(int any_key) const {
@@ -49,7 +53,7 @@ class RowBias {
   FOVEAL_INLINE Line line_from(int first_key) const {
     const int ahead = s_.position_of(f_, first_key) - position_;
     const float slope = f_.symmetric && ahead >= 0 ? -slope_ : slope_;
-    return {slope * float(ahead) + (f_.buckets ? entry(0, bucket_of(ahead)) : 0), slope};
+    return {slope * float(ahead) + (!f_.buckets ? 0 : ahead > 0 ? far_ahead_ : far_behind_), slope};
   }
 
  private:
@@ -73,6 +77,7 @@ class RowBias {
   const Sequence& s_;
   int head_, position_ = 0;
   float slope_ = 0;
+  float far_behind_ = 0, far_ahead_ = 0;  // the buckets of the keys that are max_distance away, or more
 };
 
 }  // namespace foveal::rules

@@ -11,9 +11,10 @@ namespace foveal::rules {
 constexpr float kNoScore = -3.4028234663852886e38F;
 
 // The two factors of a logit.
+FOVEAL_INLINE float squash_factor(const Features& f, const Problem& p) { return f.softcap ? p.scale / p.softcap : 1; }
 template <class Math, class Value>
-FOVEAL_INLINE Value squashed(const Features& f, const Problem& p, Value dot) {
-  return f.softcap ? Math::tanh(dot * (p.scale / p.softcap)) : dot;
+FOVEAL_INLINE Value squashed(const Features& f, float factor, Value dot) {
+  return f.softcap ? Math::tanh(dot * factor) : dot;
 }
 FOVEAL_INLINE float gain(const Features& f, const Problem& p) { return f.softcap ? p.softcap : p.scale; }
 
@@ -21,7 +22,7 @@ FOVEAL_INLINE float gain(const Features& f, const Problem& p) { return f.softcap
 // units, since a mask may hold the lowest float, which log2(e) would turn into -infinity.
 template <class Math, class Value>
 FOVEAL_INLINE Value logit(const Features& f, const Problem& p, Value dot) {
-  return squashed<Math>(f, p, dot) * gain(f, p);
+  return squashed<Math>(f, squash_factor(f, p), dot) * gain(f, p);
 }
 
 // A kernel's softmax works on *scores*: logits with features.logits, and else q . k as it is.

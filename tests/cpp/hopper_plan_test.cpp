@@ -32,6 +32,7 @@ TEST(HopperPlan, FitsEveryHeadSizeWithEveryKindOfRule) {
                                    {.mask = Element::kBool},
                                    {.mask = Element::kFloat32, .logits = true, .tree = true},
                                    {.logits = true, .alibi = true},
+                                   {.right_bound = true, .logits = true, .alibi = true},
                                    {.products = Element::kInt8},
                                    {.mask = Element::kFloat32, .logits = true, .products = Element::kE4M3}};
   for (const rules::Features& features : kinds) {

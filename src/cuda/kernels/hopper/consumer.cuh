@@ -27,7 +27,7 @@ FOVEAL_INLINE void attend(Warp warp) {
   typename Steps::Dots dots;
   while (begin<Steps>(warp, task, dots)) {
     for (bool more = true; more;) {
-      Steps steps(warp);
+      Steps steps(warp, task);
       warp.request_mask(task, task.note.tile);
       steps.weigh_first_tile(task, dots);
       while (!task.at_last_tile()) steps.weigh_next_tile(task);

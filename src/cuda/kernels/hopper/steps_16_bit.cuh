@@ -11,7 +11,8 @@ class Steps16 {
  public:
   using Dots = Scores;
 
-  FOVEAL_INLINE explicit Steps16(Warp& warp) : warp_(warp) {}
+  FOVEAL_INLINE Steps16(Warp& warp, const Task& task)
+      : warp_(warp), bias_(warp.bias_of(task)), exponents_(kFeatures, warp.problem()) {}
 
   // Weighs the next tile while the tensor cores multiply the weights of this one by V.
   FOVEAL_INLINE void weigh_next_tile(Task& task) {
@@ -21,7 +22,7 @@ class Steps16 {
     warp_.take_turn();
     issue_dots(scores, warp_, task);
     warp_.read_note(task);
-    const BiasLines lines = warp_.bias_lines(task);
+    const BiasLines lines = warp_.lines_of(bias_, task);
     warp_.wait_for_values(v);
     issue_values(v);
 
@@ -47,7 +48,7 @@ class Steps16 {
   FOVEAL_INLINE void weigh_first_tile(const Task& task, Scores& scores) {
     pin(scores);
     warp_.release_keys(task);
-    warp_.apply_rules(scores, task, warp_.bias_lines(task));
+    warp_.apply_rules(scores, task, bias_, warp_.lines_of(bias_, task));
     warp_.hide_edges(scores, task);
     follow(scores);
     rows_.softmax.weigh<0, kKeys / 2>(scores, warp_.octaves(), offsets_);
@@ -90,14 +91,14 @@ class Steps16 {
 
   // Applies the rules, and lets the references follow if they must. One branch passes over what most tiles do not need.
   FOVEAL_INLINE Rescale prepare(Scores& scores, const Task& task, const BiasLines& lines, bool loses_hope) {
-    if (!kShortcut) warp_.apply_rules(scores, task, lines);
+    if (!kShortcut) warp_.apply_rules(scores, task, bias_, lines);
     if (task.at_edge() | loses_hope | (kShortcut && (task.note.tile.mixed | !lines.exist))) {
-      if (kShortcut) warp_.apply_rules(scores, task, lines);
+      if (kShortcut) warp_.apply_rules(scores, task, bias_, lines);
       warp_.hide_edges(scores, task);
       if (loses_hope) rescale_now(follow(scores));
-      if (kShortcut) Softmax::to_exponents<0, kKeys / 2>(scores, warp_.octaves(), offsets_);
+      if (kShortcut) exponents_.start_from_scores(offsets_);
     } else if (kShortcut) {
-      dots_to_exponents<kOperand>(scores, kFeatures, warp_.problem(), lines, offsets_);
+      exponents_.start_from_dots(offsets_, lines);
     }
     return kVariant.hopeful() ? Rescale{} : follow(scores);
   }
@@ -126,7 +127,11 @@ class Steps16 {
 
   template <int kBegin, int kEnd>
   FOVEAL_INLINE void weigh(Scores& scores) {
-    if (!kShortcut) Softmax::to_exponents<kBegin, kEnd>(scores, warp_.octaves(), offsets_);
+    if constexpr (kShortcut) {
+      exponents_.template apply_to<kBegin, kEnd>(scores);
+    } else {
+      Softmax::to_exponents<kBegin, kEnd>(scores, warp_.octaves(), offsets_);
+    }
     rows_.softmax.exponentiate<kBegin, kEnd>(scores);
   }
 
@@ -140,6 +145,8 @@ class Steps16 {
   Rows rows_;
   float2 offsets_{};
   uint4 weights_[kKeys / 16];
+  Bias bias_;                      // kept, since its loads would hold up the products of every tile
+  Exponents<kOperand> exponents_;  // with kShortcut
 };
 
 }  // namespace foveal::cuda::hopper

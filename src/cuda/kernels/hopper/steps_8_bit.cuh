@@ -26,7 +26,7 @@ class Steps8 {
  public:
   using Dots = u32[kKeys / 2];
 
-  FOVEAL_INLINE explicit Steps8(Warp& warp) : warp_(warp) {}
+  FOVEAL_INLINE Steps8(Warp& warp, const Task& /*task*/) : warp_(warp) {}
 
   // Weighs the next tile while the tensor cores multiply the weights of this one by V. Rules need registers that
   // this overlap takes, so variants with them leave it to the other warpgroup.
@@ -191,7 +191,8 @@ class Steps8 {
       scores[i] =
           ptx::fma(value_of(dots[i]), scales.query[row_of(i)] * scales.key[half_of(i)], scales.shift[row_of(i)]);
     }
-    warp_.apply_rules(scores, task, warp_.bias_lines(task));
+    const Bias bias = warp_.bias_of(task);
+    warp_.apply_rules(scores, task, bias, warp_.lines_of(bias, task));
     warp_.hide_edges(scores, task);
     const float2 top = subtract_maxima(scores);
     encode(codes, [&](int i) { return ptx::fma(scores[i], codes_per_score(), kTopCode); });

@@ -12,6 +12,7 @@
 namespace foveal::cuda::hopper {
 
 using Scores = float[kKeys / 2];
+using Bias = ThreadBias<kType>;
 using WarpMask = StagedMask<kFeatures.mask, kKeys>;
 
 // The piece in hand, and its current tile.
@@ -91,13 +92,19 @@ class Warp {
     ptx::arrive_once_per_warp(shared().q_empty[task.q_slot], task.at_last_tile());
   }
 
-  FOVEAL_INLINE BiasLines bias_lines(const Task& task) const {
+  FOVEAL_INLINE Bias bias_of(const Task& task) const {
+    const Piece& piece = shared().pieces[task.slot];
+    const int row = first_row_in(piece) + thread_row();
+    return {{kFeatures, p_, piece.sequence, piece.head, row}, {kFeatures, p_, piece.sequence, piece.head, row + 8}};
+  }
+
+  FOVEAL_INLINE static BiasLines lines_of(const Bias& bias, const Task& task) {
     if (!kFeatures.biased()) return {};
-    return BiasLines::of<kKeys>(task.first_key, [&](int row) { return bias_of(task, row); });
+    return bias.lines({task.first_key, task.first_key + kKeys});
   }
 
   // From q . k to what the softmax takes, but for the band's edges.
-  FOVEAL_INLINE void apply_rules(Scores& scores, const Task& task, const BiasLines& lines) const {
+  FOVEAL_INLINE void apply_rules(Scores& scores, const Task& task, const Bias& bias, const BiasLines& lines) const {
     const Piece& piece = shared().pieces[task.slot];
     if (kHasDenseMask && task.note.tile.mixed) {
       apply_mask(scores, shared().mask[warp_]);
@@ -107,9 +114,7 @@ class Warp {
     request_mask(task, task.note.next);
 
     const int first_row = first_row_in(piece);
-    if (kFeatures.biased())
-      add_bias(
-          scores, task.first_key, [&](int row) { return bias_of(task, row); }, lines);
+    if (kFeatures.biased()) bias.add_to(scores, task.first_key, lines);
     if (kFeatures.patterned() && task.note.tile.mixed) {
       const rules::Pattern pattern(kFeatures, p_, piece.sequence, piece.head);
       hide_by_pattern(scores, task.first_key,
@@ -185,11 +190,6 @@ class Warp {
     ptx::sync_warp();
     duty = overflowed ? kCare : kNothing;
     return asked != kNothing && !overflowed;
-  }
-
-  FOVEAL_INLINE rules::RowBias<Math<kType>> bias_of(const Task& task, int row) const {
-    const Piece& piece = shared().pieces[task.slot];
-    return {kFeatures, p_, piece.sequence, piece.head, first_row_in(piece) + row};
   }
 
   FOVEAL_INLINE MaskRows mask_rows_of(const Piece& piece) const {

@@ -60,10 +60,11 @@ class WarpRows {
     if constexpr (kFeatures.biased()) {
       FOVEAL_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
-        add_bias(scores[block], first_key, [&](int row) {
-          return rules::RowBias<Math<kElement>>(kFeatures, p_, work_.sequence, head_of(block, row),
-                                                token_of(block, row));
-        });
+        const auto of = [&](int row) -> ThreadBias<kElement>::RowBias {
+          return {kFeatures, p_, work_.sequence, head_of(block, row), token_of(block, row)};
+        };
+        const ThreadBias<kElement> bias(of(thread_row()), of(thread_row() + 8));
+        bias.add_to(scores[block], first_key, bias.lines({first_key, first_key + kKeys}));
       }
     }
     if (kFeatures.patterned() && tile.mixed) {

@@ -1,4 +1,4 @@
-// Biases and patterns on a warp's tile of logits. Both ask the caller about a row, by its number among the warp's 16.
+// Biases and patterns on a warp's tile of logits, and the way from a tile's scores to its exponents.
 #pragma once
 
 #include "cuda/kernels/prefill/tile.cuh"
@@ -10,58 +10,94 @@ namespace foveal::cuda {
 struct BiasLines {
   bool exist = true;  // in all the warp's rows
   rules::Line line[2] = {};
-
-  // `bias_of(row)` is a rules::RowBias.
-  template <int kKeys, class BiasOf>
-  FOVEAL_INLINE static BiasLines of(int first_key, BiasOf bias_of) {
-    const auto upper = bias_of(thread_row()), lower = bias_of(thread_row() + 8);
-    const Range keys{first_key, first_key + kKeys};
-    const int key = first_key + thread_column();
-    return {upper.is_always_line() || !ptx::any(!upper.is_line(keys) || !lower.is_line(keys)),
-            {upper.line_from(key), lower.line_from(key)}};
-  }
 };
 
-// From q . k straight to what Softmax::exponentiate takes, in the fewest instructions. The lines exist.
-template <Element kType, int kCount>
-FOVEAL_INLINE void dots_to_exponents(float (&scores)[kCount], const rules::Features& f, const rules::Problem& p,
-                                     const BiasLines& bias, float2 offsets) {
-  const float octaves = rules::gain(f, p) * kLog2E;
-  FOVEAL_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    const rules::Line& line = bias.line[row_of(i)];
-    float offset = row_of(i) ? offsets.y : offsets.x;
-    if (f.biased()) offset = ptx::fma(line.first, kLog2E, offset);
-    if (f.alibi) offset = ptx::fma(line.slope * kLog2E, float(column_of(i)), offset);
-    scores[i] = ptx::fma(rules::squashed<Math<kType>>(f, p, scores[i]), octaves, offset);
-  }
-}
+// The bias of a thread's two rows.
+template <Element kType>
+class ThreadBias {
+ public:
+  using RowBias = rules::RowBias<Math<kType>>;
 
-template <int kCount, class BiasOf>
-FOVEAL_INLINE void add_bias(float (&scores)[kCount], int first_key, BiasOf bias_of, const BiasLines& lines) {
-  if (lines.exist) {
-    FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) scores[i] += lines.line[row_of(i)].at(column_of(i));
-  } else {
-    const decltype(bias_of(0)) bias[2] = {bias_of(thread_row()), bias_of(thread_row() + 8)};
-    const int key = first_key + thread_column();
-    FOVEAL_NO_UNROLL  // which keeps the kernel quick to compile
-    for (int first = 0; first < kCount; first += 8) {
-      float some[8];
+  // Of the warp's rows thread_row() and thread_row() + 8.
+  FOVEAL_INLINE ThreadBias(const RowBias& upper, const RowBias& lower) : rows_{upper, lower} {}
+
+  FOVEAL_INLINE BiasLines lines(Range tile) const {
+    const int key = tile.begin + thread_column();
+    return {rows_[0].is_always_line() || !ptx::any(!rows_[0].is_line(tile) || !rows_[1].is_line(tile)),
+            {rows_[0].line_from(key), rows_[1].line_from(key)}};
+  }
+
+  template <int kCount>
+  FOVEAL_INLINE void add_to(float (&scores)[kCount], int first_key, const BiasLines& lines) const {
+    if (lines.exist) {
       FOVEAL_UNROLL
-      for (int i = 0; i < 8; ++i) some[i] = bias[row_of(i)].at(key + 2 * first + column_of(i));
-      FOVEAL_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] = i / 8 * 8 == first ? scores[i] + some[i % 8] : scores[i];
+      for (int i = 0; i < kCount; ++i) scores[i] += lines.line[row_of(i)].at(column_of(i));
+    } else {
+      const int key = first_key + thread_column();
+      FOVEAL_NO_UNROLL  // which keeps the kernel quick to compile
+      for (int first = 0; first < kCount; first += 8) {
+        float some[8];
+        FOVEAL_UNROLL
+        for (int i = 0; i < 8; ++i) some[i] = rows_[row_of(i)].at(key + 2 * first + column_of(i));
+        FOVEAL_UNROLL
+        for (int i = 0; i < kCount; ++i) scores[i] = i / 8 * 8 == first ? scores[i] + some[i % 8] : scores[i];
+      }
     }
   }
-}
 
-template <int kCount, class BiasOf>
-FOVEAL_INLINE void add_bias(float (&scores)[kCount], int first_key, BiasOf bias_of) {
-  add_bias(scores, first_key, bias_of, BiasLines::of<2 * kCount>(first_key, bias_of));
-}
+ private:
+  RowBias rows_[2];
+};
 
-// `shown_from(row, key)` is a word of rules::Pattern. Each of a row's four lanes works out one word for them all.
+// Turns a tile into what Softmax::exponentiate takes. It has no branch, whatever it starts from, so that its
+// instructions can fill the gaps between the exponentials.
+template <Element kType>
+class Exponents {
+ public:
+  FOVEAL_INLINE Exponents(const rules::Features& f, const rules::Problem& p)
+      : f_(f), p_(p), squash_factor_(rules::squash_factor(f, p)) {}
+
+  // The tile has been through all the rules.
+  FOVEAL_INLINE void start_from_scores(float2 offsets) {
+    from_dots_ = false;
+    octaves_ = rules::octaves_per_score(f_, p_);
+    offsets_[0] = {offsets.x, 0};
+    offsets_[1] = {offsets.y, 0};
+  }
+
+  // The tile is still q . k, which takes the fewest instructions. The lines exist.
+  FOVEAL_INLINE void start_from_dots(float2 offsets, const BiasLines& bias) {
+    const auto plus = [&](float offset, rules::Line line) {
+      return rules::Line{f_.biased() ? ptx::fma(line.first, kLog2E, offset) : offset, line.slope * kLog2E};
+    };
+    from_dots_ = true;
+    octaves_ = rules::gain(f_, p_) * kLog2E;
+    offsets_[0] = plus(offsets.x, bias.line[0]);
+    offsets_[1] = plus(offsets.y, bias.line[1]);
+  }
+
+  template <int kBegin, int kEnd, int kCount>
+  FOVEAL_INLINE void apply_to(float (&scores)[kCount]) const {
+    FOVEAL_UNROLL
+    for (int i = kBegin; i < kEnd; ++i) {
+      const rules::Line& line = offsets_[row_of(i)];
+      const float offset = f_.alibi ? ptx::fma(line.slope, float(column_of(i)), line.first) : line.first;
+      if (from_dots_) scores[i] = rules::squashed<Math<kType>>(f_, squash_factor_, scores[i]);
+      scores[i] = ptx::fma(scores[i], octaves_, offset);
+    }
+  }
+
+ private:
+  rules::Features f_;
+  const rules::Problem& p_;
+  float squash_factor_;
+  bool from_dots_ = false;
+  float octaves_ = 0;
+  rules::Line offsets_[2] = {};
+};
+
+// `shown_from(row, key)` is a word of rules::Pattern for one of the warp's 16 rows. Each of a row's four lanes works
+// out one word for them all.
 template <int kCount, class ShownFrom>
 FOVEAL_INLINE void hide_by_pattern(float (&scores)[kCount], int first_key, ShownFrom shown_from) {
   static_assert(2 * kCount <= 4 * 32);

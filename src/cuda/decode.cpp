@@ -157,6 +157,12 @@ int balanced_shares(int sms, int columns, int sequences) {
   return most;
 }
 
+// Columns have the same steps only if each holds all the rows of its KV head.
+bool pairs_heads(const DecodeVariant& variant, const rules::Problem& p, int row_blocks) {
+  const bool adjacent = p.k.head == p.dim * rules::bytes_of(p.features.stored_element());
+  return variant.may_pair_heads() && adjacent && row_blocks == 1 && p.kv_heads % 2 == 0;
+}
+
 // The depth of the ring changes no bit, so it follows the batch: deep while SMs have a CTA each, and else shallow
 // enough for them to hold several.
 DecodeVariant with_invariant_ring(const DecodeVariant& variant, const GpuInfo& gpu, i64 ctas, int keys) {
@@ -249,17 +255,20 @@ DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_le
     width = static_cast<int>(clamp<i64>(counters, 1, balanced_shares(sms, columns, chunk)));
   }
   const std::size_t partials = width > 1 && !variant.clustered ? std::size_t{2} * width * columns * depth : 0;
+  const bool pairs = pairs_heads(variant, p, row_blocks);
   return {.variant = variant,
           .launch = {.grid = {static_cast<u32>(width), static_cast<u32>(columns), static_cast<u32>(depth)},
                      .threads = variant.threads(),
                      .shared_bytes = variant.shared_bytes(),
-                     .cluster = variant.cluster(),
+                     .cluster = pairs ? 2 : variant.cluster(),
+                     .cluster_axis = pairs ? 1 : 0,
                      .early = variant.early},
           .q_lens = q_lens,
           .tokens = tokens,
           .row_blocks = row_blocks,
           .chunk = chunk,
           .beside_prefill = beside_prefill,
+          .pairs_heads = pairs,
           .workspace_bytes = partials * variant.rows() * variant.partial_bytes()};
 }
 
@@ -272,6 +281,7 @@ void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& r
                       .chunk = plan.chunk,
                       .first_sequence = 0,
                       .beside_prefill = plan.beside_prefill,
+                      .pairs_heads = plan.pairs_heads,
                       .state = runtime.state,
                       .partials = runtime.workspace,
                       .problem = problem};
@@ -292,7 +302,7 @@ std::string describe(const DecodePlan& plan) {
                                                       : "whole sequences";
   const std::string teams = v.team > 1 ? core::join(v.teams(), " x ", v.team) : core::join(v.warps);
   return core::join("decode: up to ", plan.tokens, " tokens, ", plan.row_blocks, " x ", v.rows(), " rows per KV head, ",
-                    split, ", ", teams, " warps of ", v.stages, " stages",
+                    split, ", ", teams, " warps of ", v.stages, " stages", plan.pairs_heads ? ", heads in pairs" : "",
                     plan.beside_prefill ? ", beside the prefill" : "");
 }
 

@@ -12,7 +12,7 @@ struct DecodePlan {
   Launch launch;
   Range q_lens;
   int tokens, row_blocks, chunk;  // as in DecodeParams
-  bool beside_prefill;
+  bool beside_prefill, pairs_heads;
   std::size_t workspace_bytes;
 };
 

@@ -99,7 +99,8 @@ class DriverGpu final : public Gpu {
       attributes[count].id = id;
       return attributes[count++].value;
     };
-    if (launch.cluster > 1) add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {u32(launch.cluster), 1, 1};
+    if (launch.cluster > 1)
+      add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {launch.cluster_along(0), launch.cluster_along(1), 1};
     if (launch.early)
       add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
     const CUlaunchConfig config{.gridDimX = launch.grid[0],

@@ -40,8 +40,11 @@ struct Launch {
   std::array<u32, 3> grid{1, 1, 1};
   int threads = 0;
   int shared_bytes = 0;
-  int cluster = 1;     // CTAs along the grid's first axis
-  bool early = false;  // it may start before the stream's last kernel ends: see ptx::await_earlier_kernels
+  int cluster = 1;       // CTAs that are neighbours along cluster_axis
+  int cluster_axis = 0;  // of the grid: 0 or 1
+  bool early = false;    // it may start before the stream's last kernel ends: see ptx::await_earlier_kernels
+
+  u32 cluster_along(int axis) const { return axis == cluster_axis ? cluster : 1; }
 };
 
 class Gpu {

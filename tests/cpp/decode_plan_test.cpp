@@ -53,6 +53,22 @@ TEST(DecodePlan, ShortSmallBatchesUseClustersOnHalfOfTheSms) {
   EXPECT_EQ(plan_of({.keys = 1024}, kPortable).launch.cluster, 1);
 }
 
+TEST(DecodePlan, PairsOnlyHeadsThatShareCacheLinesAndHaveTheSameSteps) {
+  const DecodePlan paired = plan_of({.batch = 16, .dim = 80});
+  EXPECT_EQ(paired.launch.cluster_along(0), 1U);
+  EXPECT_EQ(paired.launch.cluster_along(1), 2U);
+  EXPECT_TRUE(plan_of({.batch = 16, .dim = 64, .stored = Element::kE4M3}).pairs_heads);
+
+  EXPECT_FALSE(plan_of({.batch = 16, .dim = 64}).pairs_heads);
+  EXPECT_FALSE(plan_of({.batch = 16, .kv_heads = 7, .dim = 80}).pairs_heads);
+  EXPECT_FALSE(plan_of({.batch = 16, .group = 40, .dim = 80}).pairs_heads);  // two blocks of rows
+  EXPECT_FALSE(plan_of({.batch = 16, .dim = 80}, kPortable).pairs_heads);
+
+  Problem heads_first = problem_of({.batch = 16, .dim = 80});
+  heads_first.k.head *= 16;
+  EXPECT_FALSE(plan_for(heads_first).pairs_heads);
+}
+
 TEST(DecodePlan, AWindowMakesALongSequenceShort) {
   Problem p = problem_of({.keys = 131072});
   p.features.left_bound = true;

@@ -59,8 +59,8 @@ class EmulatedGpu final : public cuda::Gpu {
     require("the number of threads", launch.threads, kLanes, min(kernel.entry->threads, 1024), kLanes);
     require("the size of shared memory", launch.shared_bytes, 0, info_.shared_bytes);
     require("the size of a cluster", launch.cluster, 1, info_.arch == 90 ? kLargestCluster : 1);
-    require("axis 0 of the grid", launch.grid[0], 1, (1LL << 31) - 1, launch.cluster);
-    require("axis 1 of the grid", launch.grid[1], 1, 65535);
+    require("axis 0 of the grid", launch.grid[0], 1, (1LL << 31) - 1, launch.cluster_along(0));
+    require("axis 1 of the grid", launch.grid[1], 1, 65535, launch.cluster_along(1));
     require("axis 2 of the grid", launch.grid[2], 1, 65535);
   }
 

@@ -23,6 +23,7 @@ class Launch(ctypes.Structure):
         ("threads", c_int),
         ("shared_bytes", c_int),
         ("cluster", c_int),
+        ("cluster_axis", c_int),
         ("early", c_bool),
     )
 

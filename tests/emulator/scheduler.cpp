@@ -113,10 +113,12 @@ void add_cluster(u64 first_cta) {
   Cluster& cluster = grid->resident.emplace_back();
   cluster.barrier.expected = launch.cluster * launch.threads / kLanes;
   cluster.ctas.resize(launch.cluster);
+  const int fast = launch.cluster_axis, slow = 1 - fast;
   for (u64 n = first_cta; Cta & cta : cluster.ctas) {
     cta.cluster = &cluster;
-    cta.index = {u32(n % launch.grid[0]), u32(n / launch.grid[0] % launch.grid[1]),
-                 u32(n / launch.grid[0] / launch.grid[1])};
+    cta.index[fast] = n % launch.grid[fast];
+    cta.index[slow] = n / launch.grid[fast] % launch.grid[slow];
+    cta.index[2] = n / launch.grid[0] / launch.grid[1];
     ++n;
   }
 }

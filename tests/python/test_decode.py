@@ -77,6 +77,21 @@ def test_a_prefill_beside_it_keeps_to_its_own_workspace_and_counters(backend):
     assert "beside the prefill" in plan
 
 
+PAIRS = replace(PAGED, kv_heads=4, dim=40, v_dim=40)
+PAIRED = {
+    "long, short and empty sequences": of_lengths(3000, 1, 0, 700, 130, 1100, like=PAIRS, append=False),
+    "drafts under a window": of_lengths(1500, 9, 700, 2000, 40, tokens=2, like=PAIRS, window=(899, 0)),
+    "E4M3": of_lengths(3000, 1, 900, 130, 1100, like=PAIRS, dim=64, v_dim=64, stored="float8_e4m3fn"),
+}
+
+
+@on(GPU[1:] + HOPPER)
+@pytest.mark.parametrize("case", PAIRED.values(), ids=PAIRED)
+def test_heads_that_share_cache_lines(backend, case):
+    with with_sms(backend, 12):
+        assert "heads in pairs" in verify(case, backend.device)
+
+
 WIDE_HEADS = {
     "latent, cut among CTAs": (of_lengths(1, 300, 45, like=LATENT, group=16), 5),
     "latent, row blocks in a cluster": (of_lengths(170, tokens=2, like=LATENT, group=20), 16),

@@ -18,6 +18,8 @@ CASES = {
     "mixed": MIXED,
     "step": replace(STEP, kv_lens=(1900,)),
     "steps": BATCH,
+    "paired": replace(BATCH, kv_heads=16, dim=80, v_dim=80, rope_dim=80),
+    "alibi": replace(PROMPT, causal=True, alibi="h"),
     "masked": replace(PROMPT, mask="bool"),
     "8bit": replace(PROMPT, precision="8bit"),
 }

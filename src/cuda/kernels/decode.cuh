@@ -29,6 +29,11 @@ FOVEAL_INLINE bool admits_next_kernel(const Column& column, const Schedule& sche
   return column.params.beside_prefill || (first.steps <= kStages && !schedule.goes_on_at(first.steps));
 }
 
+// With the CTA of the next head, if they are a pair. A piece that the ring holds whole is requested at once anyway.
+FOVEAL_INLINE bool keeps_step(const Column& column, const Piece& piece) {
+  return kVariant.may_pair_heads() && column.params.pairs_heads && piece.steps > kStages;
+}
+
 FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedule, TileStream& stream, Shared& shared) {
   stream.start(schedule);
   Piece piece = schedule.piece(0);
@@ -54,14 +59,17 @@ FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedul
     const Piece next = schedule.goes_on_at(stop) ? schedule.piece(stop) : piece;
     if (schedule.goes_on_at(stop)) tokens.fetch(next);
 
+    const bool in_step = keeps_step(column, piece);
     Range keys{piece.first_key + team() * kTileKeys, column.stored_keys(s).end};
     FOVEAL_NO_UNROLL
     for (; step < stop; ++step, keys.begin += Schedule::kKeyStride) {
       const TileStream::Content content = stream.wait();
+      if (in_step) ptx::cluster_arrive();
       const bool mixed = content == TileStream::kMixedKeys;
       if (TileStream::has_keys(content)) attention.attend(shared, shared.stage(step), keys, mixed);
       missing |= content == TileStream::kMissing;
       sync_team();
+      if (in_step) ptx::cluster_wait();
       stream.request(schedule, step + kStages, shared.stage(step));
     }
 

@@ -39,6 +39,15 @@ struct DecodeVariant {
   constexpr bool has_codes() const { return features.stored != rules::Element::kNone; }
   constexpr bool shifts_keys() const { return features.shift && features.rope != rules::RopeStyle::kNone; }
 
+  // Where a key ends inside a cache line, the next head's key may be the rest of it. On sm_90 the CTAs of the two heads
+  // then keep in step, so that memory delivers that line once. They would only hold each other up if their tiles
+  // differed in cost, as hidden and scattered ones do.
+  constexpr bool may_pair_heads() const {
+    const bool shares_lines = dim * rules::bytes_of(features.stored_element()) % 128 != 0;
+    const bool even_tiles = !scattered && !features.patterned() && features.mask == rules::Element::kNone;
+    return early && stripes == 1 && shares_lines && even_tiles;
+  }
+
   // Of a row in shared memory, and of one row's partial result.
   static constexpr int row_bytes(int channels, rules::Element element) {
     return round_up(channels * rules::bytes_of(element), 128);
@@ -92,6 +101,7 @@ struct DecodeParams {
   int chunk;            // sequences that are balanced together
   int first_sequence;   // with features.invariant, which may take several launches
   bool beside_prefill;  // the next kernel is a prefill that does not wait for this one
+  bool pairs_heads;     // the CTAs of two columns are a cluster
   State* state;
   char* partials;  // [CTA, 2, rows]: a CTA shares at most its first and its last sequence with others
   rules::Problem problem;

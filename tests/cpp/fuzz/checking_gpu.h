@@ -30,7 +30,7 @@ class CheckingGpu final : public cuda::Gpu {
   void launch(Kernel, const cuda::Launch& launch, const void*, void*) override {
     const auto [x, y, z] = launch.grid;
     require(x >= 1 && x < 1U << 31 && y >= 1 && y < 1 << 16 && z >= 1 && z < 1 << 16, "a grid");
-    require(x % launch.cluster == 0, "a cluster");
+    require(x % launch.cluster_along(0) == 0 && y % launch.cluster_along(1) == 0, "a cluster");
     require(launch.threads >= 1 && launch.threads <= 1024, "the count of threads");
     require(launch.shared_bytes <= info_.shared_bytes, "shared memory");
     if (++launches > 100) throw Enough{};

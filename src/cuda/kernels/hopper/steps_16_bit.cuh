@@ -12,7 +12,7 @@ class Steps16 {
   using Dots = Scores;
 
   FOVEAL_INLINE Steps16(Warp& warp, const Task& task)
-      : warp_(warp), bias_(warp.bias_of(task)), exponents_(kFeatures, warp.problem()) {}
+      : warp_(warp), octaves_(held(warp.octaves())), bias_(warp.bias_of(task)), exponents_(kFeatures, warp.problem()) {}
 
   // Weighs the next tile while the tensor cores multiply the weights of this one by V.
   FOVEAL_INLINE void weigh_next_tile(Task& task) {
@@ -89,6 +89,9 @@ class Steps16 {
 
   static constexpr bool kMayOutgrow = kVariant.hopeful() && kOperand == Element::kFloat16;
 
+  // Keeps a parameter in a register. With pages ptxas would load it again before every tile's exponentials, for 2%.
+  FOVEAL_INLINE static float held(float x) { return kFeatures.paged ? ptx::shuffle(x, 0) : x; }
+
   // Applies the rules, and lets the references follow if they must. One branch passes over what most tiles do not need.
   FOVEAL_INLINE Rescale prepare(Scores& scores, const Task& task, const BiasLines& lines, bool loses_hope) {
     if (!kShortcut) warp_.apply_rules(scores, task, bias_, lines);
@@ -130,7 +133,7 @@ class Steps16 {
     if constexpr (kShortcut) {
       exponents_.template apply_to<kBegin, kEnd>(scores);
     } else {
-      Softmax::to_exponents<kBegin, kEnd>(scores, warp_.octaves(), offsets_);
+      Softmax::to_exponents<kBegin, kEnd>(scores, octaves_, offsets_);
     }
     rows_.softmax.exponentiate<kBegin, kEnd>(scores);
   }
@@ -142,6 +145,7 @@ class Steps16 {
   }
 
   Warp& warp_;
+  float octaves_;
   Rows rows_;
   float2 offsets_{};
   uint4 weights_[kKeys / 16];

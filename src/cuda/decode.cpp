@@ -32,13 +32,15 @@ int team_size(const rules::Problem& p) {
   return p.v_dim > 256 && p.features.element != rules::Element::kFloat32 ? 4 : 1;
 }
 
-// A thread holds a quarter of its warp's channels for each row tile. Masks, biases, scattered keys and the codes of a
-// wide head need registers too.
+// A thread holds a quarter of its warp's channels for each row tile. Masks, biases, scattered keys, the codes of a
+// wide head and the copies of a very wide V need registers too.
 int most_row_tiles(const rules::Problem& p) {
   const rules::Features& f = p.features;
   if (f.element == rules::Element::kFloat32) return 1;  // without tensor cores, more rows share no work
   const bool widens_many = f.stored != rules::Element::kNone && max(p.dim, p.v_dim) > 128;
-  const int sums = f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || widens_many ? 96 : 128;
+  const bool copies_many = p.v_dim > 256 && !f.latent;
+  const int sums =
+      f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || widens_many || copies_many ? 96 : 128;
   return clamp(sums / (4 * ceil_div(p.v_dim, 16 * team_size(p))), 1, 4);
 }
 

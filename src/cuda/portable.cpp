@@ -89,7 +89,8 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
   const int rows = variant.rows_are_heads ? p.group : tokens;
   const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on
   const int lookups = p.features.relative != rules::Element::kNone ? 40 : 0;  // registers of a second block's bias
-  // These GPUs widen the operands of an E4M3 mma.sync to float16, in registers that a second block leaves no room for.
+  // These GPUs widen the operands of an E4M3 mma.sync to float16, in registers that neither a second block nor a long
+  // tile of a wide head leaves room for.
   const bool widens = quantized && gpu.arch >= 90 && gpu.arch < 120;
   PortableVariant best = variant;
   for (const PortableTiling& tiling : kTilings) {
@@ -97,7 +98,8 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
     variant.ctas_per_sm = resident_ctas(variant, gpu);
     const int spare = reserve + (tiling.blocks - 1) * lookups;
     if (variant.ctas_per_sm == 0 || variant.accumulators() + spare > variant.most_accumulators()) continue;
-    if (!suits_operands(variant) || (tiling.rows() > 64 && rows <= 64) || (widens && tiling.blocks > 1)) continue;
+    if (!suits_operands(variant) || (tiling.rows() > 64 && rows <= 64)) continue;
+    if (widens && (tiling.blocks > 1 || (tiling.keys > 32 && variant.slice_channels() > 192))) continue;
     if (variant.ctas_per_sm * tiling.warps > best.ctas_per_sm * best.tiling.warps) best = variant;
   }
   return best;

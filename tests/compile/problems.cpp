@@ -130,8 +130,6 @@ const Problem kProblems[] = {
     {.name = "head size 72", .kv_heads = 32, .dim = 72},
     {.name = "head sizes 192 and 128", .kv_heads = 32, .dim = 192, .v_dim = 128, .features = {causal}},
     {.name = "head size 256, window, softcap", .dim = 256, .features = {window, softcap}},
-    {.name = "softcap", .features = {causal, softcap}},
-    {.name = "head size 64, ALiBi", .dtype = kFloat16, .dim = 64, .features = {causal, alibi}},
     {.name = "head sizes 576 and 512", .dim = 576, .v_dim = 512, .features = {causal}},
     {.name = "float32, head size 576", .dtype = kFloat32, .dim = 576},
     {.name = "unaligned rows", .dtype = kFloat16, .dim = 59, .v_dim = 21},
@@ -148,7 +146,6 @@ const Problem kProblems[] = {
      .page_size = 24, .features = {mixed, gptj}},
     {.name = "decode, head size 256, softcap", .storage = kPagedCache, .q_len = 1, .dim = 256,
      .features = {window, softcap}},
-    {.name = "decode, head size 80", .storage = kPagedCache, .batch = 16, .q_len = 1, .dim = 80, .features = {neox}},
     {.name = "decode, bool mask", .q_len = 1, .features = {bool_mask}},
     {.name = "decode, float32", .storage = kLinearCache, .dtype = kFloat32, .q_len = 1, .features = {neox}},
     {.name = "decode, head sizes 576 and 512", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1,
@@ -198,6 +195,10 @@ const Problem kProblems[] = {
      .features = {neox, window, ring, shift, int8_cache, nvfp4_output}},
     {.name = "codes: decode, latent", .storage = kPagedCache, .batch = 64, .q_len = 1, .heads = 32, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64, .features = {latent, e4m3_cache}},
+
+    {.name = "softcap", .features = {causal, softcap}},
+    {.name = "head size 64, ALiBi", .dtype = kFloat16, .dim = 64, .features = {causal, alibi}},
+    {.name = "decode, head size 80", .storage = kPagedCache, .batch = 16, .q_len = 1, .dim = 80, .features = {neox}},
 };
 // clang-format on
 

@@ -52,8 +52,9 @@ FOVEAL_INLINE void quantize(const QuantizeParams& params) {
 }
 
 constexpr bool kIsLight = kVariant.aligned && kVariant.widest() * rules::bytes_of(kQueryType) <= 256;
+constexpr bool kIsHeavy = !kVariant.aligned && kVariant.widest() > 256;
 
-FOVEAL_KERNEL(foveal_quantize, QuantizeParams, kThreads, kIsLight ? 3 : 2) {
+FOVEAL_KERNEL(foveal_quantize, QuantizeParams, kThreads, kIsLight ? 3 : kIsHeavy ? 1 : 2) {
   if (!kFeatures.ragged) {
     const Quantized& quantized = params.quantized;
     ptx::assume(!quantized.query_slots.offsets && !quantized.key_slots.offsets && !params.statistics.slots.offsets);

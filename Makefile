@@ -1,5 +1,6 @@
 # make demo     prefill and decode beside torch, then text from a small model
 # make test     the C++ and Python tests, and the GPU ones where there is a GPU
+# make test-slow  the sweeps that `make test` only samples
 # make lint     clang-format, clang-tidy, ruff and mypy
 # make sanitize the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 # make races    calls from many threads under ThreadSanitizer
@@ -26,12 +27,14 @@ RUN = PATH="$$('$(PYTHON)' -c 'import sysconfig; print(sysconfig.get_path("scrip
 CONFIGURE = $(RUN) cmake --log-level=NOTICE -DFOVEAL_TESTS=ON $(CMAKE_FLAGS) \
             -DPython_EXECUTABLE="$$('$(PYTHON)' -c 'import sys; print(sys.executable)')"
 CTEST = $(RUN) ctest --output-on-failure --no-tests=error
+# Idle OpenMP threads must sleep, since pytest's workers share the cores.
+PYTEST = $(RUN) OMP_WAIT_POLICY=passive FOVEAL_BUILD_DIR='$(CURDIR)/build' '$(PYTHON)' -m pytest $(PYTEST_FLAGS)
 CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
 # Kernels are linted as the emulator builds them: as host code, with the twins of the PTX wrappers.
 TIDY_KERNEL = xargs -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
               -I'$(CURDIR)/src' -include builtins.h
 
-.PHONY: demo test lint sanitize races nvrtc12 arm packages all configure clean
+.PHONY: demo test test-slow lint sanitize races nvrtc12 arm packages all configure clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -42,10 +45,12 @@ demo: configure
 	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_python
 	@$(RUN) '$(PYTHON)' examples/demo.py
 
-# Idle OpenMP threads must sleep, since pytest's workers share the cores.
 test: all
 	@$(CTEST) --test-dir build
-	@$(RUN) OMP_WAIT_POLICY=passive FOVEAL_BUILD_DIR='$(CURDIR)/build' '$(PYTHON)' -m pytest $(PYTEST_FLAGS)
+	@$(PYTEST) -m 'not slow'
+
+test-slow: all
+	@$(PYTEST) -m slow
 
 sanitize: $(ENVIRONMENT)
 	@$(CONFIGURE) -B build-sanitize -DFOVEAL_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1

@@ -24,9 +24,6 @@ target_link_options(foveal_tensorrt PRIVATE
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/shell/exports.map LINKER:-z,nodelete)
 
 if(SKBUILD)
-  # Where NVRTC's wheels lie, seen from the package.
-  set_target_properties(foveal_tensorrt PROPERTIES
-                        INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cuda_nvrtc/lib")
   install(TARGETS foveal_tensorrt LIBRARY DESTINATION foveal COMPONENT python)
 else()
   install(TARGETS foveal_tensorrt)

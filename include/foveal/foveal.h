@@ -31,12 +31,13 @@ enum class Backend {
 inline constexpr std::size_t kStateBytes = 16384;
 
 // A GPU cannot refuse a value that lives in its memory. It fills the affected rows with NaN, and sets one of these bits
-// in the first int32 of Context::state, where it stays until the caller clears it.
+// in Context::status, where it stays until the caller clears it.
 enum Fault : int {
   kBadLength = 1,    // a length, an offset or a left padding is out of range
   kBadPage = 2,      // the page table names a page that does not exist
   kBadPosition = 4,  // a position lies outside a table
   kBadBeam = 8,      // the indirection names a beam that does not exist
+  kBadScale = 16,    // a scale of an 8-bit cache or input is out of range
 };
 
 // Where a call runs. The CPU needs none of the memory here.
@@ -45,7 +46,10 @@ struct Context {
   void* stream = nullptr;     // a cudaStream_t
   void* workspace = nullptr;  // device memory with any contents, aligned to 16 bytes
   std::size_t workspace_size = 0;
-  void* state = nullptr;  // kStateBytes of device memory, zeroed once. Calls that share it must not overlap.
+  // Optional: kStateBytes of device memory, zeroed once, for the calls of one stream. Without it Foveal keeps as much
+  // for each stream that it meets. A captured graph always gets its own.
+  void* state = nullptr;
+  void* status = nullptr;  // an int32 of device memory, which any calls may share; by default the first of `state`
 };
 
 // out = softmax(scores(q, k)) v.

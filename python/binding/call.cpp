@@ -204,7 +204,7 @@ Call read_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::han
                         .lse = arrays.output(lse, "lse")},
             .options = read_options(given),
             .cache = read_cache(given, !k.is_none()),
-            .state = given.tensor("state", true).data};
+            .status = given.tensor("state", true).data};
   if (given.flag("heads_first")) put_tokens_first(call.tensors);
   given.check_all_read();
   return call;

@@ -14,7 +14,7 @@ struct Call {
   Tensors tensors;
   Options options;
   std::optional<KVCache> cache;
-  void* state;
+  void* status;
 };
 
 // `options` holds those that were given, by the flat names of python/foveal/_flatten.py.

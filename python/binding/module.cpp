@@ -11,8 +11,8 @@
 #include "arrays.h"
 #include "call.h"
 #include "core/backend.h"
-#include "cuda/compiler.h"
 #include "cuda/gpu.h"
+#include "cuda/nvrtc_search.h"
 #include "foveal/foveal.h"
 #include "kernels.h"
 #include "tables.h"
@@ -40,7 +40,7 @@ void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle
 
   const nb::gil_scoped_release unlocked;
   core::attend({call.tensors, call.cache ? &*call.cache : nullptr, call.options},
-               {.backend = Backend{backend}, .stream = pointer<void>(stream), .state = call.state},
+               {.backend = Backend{backend}, .stream = pointer<void>(stream), .status = call.status},
                std::cref(new_workspace));
 }
 
@@ -66,6 +66,14 @@ void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb:
   merge(parts, result, {.backend = Backend{backend}, .stream = pointer<void>(stream)});
 }
 
+// It lies outside torch's memory, where it could become part of a graph's pool. A negative index names the host.
+nb::ndarray<nb::pytorch, std::int32_t> shared_status(int index) {
+  static std::int32_t of_host = 0;
+  if (index < 0) return {&of_host, {1}};
+  return {
+      cuda::shared_status(Device::cuda(index)), {1}, {}, {}, nb::dtype<std::int32_t>(), nb::device::cuda::value, index};
+}
+
 // nanobind itself makes a ValueError of any other std::invalid_argument.
 void translate_type_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
@@ -80,7 +88,6 @@ void define(nb::module_& module) {
   nb::register_exception_translator(translate_type_error);
 
   module.attr("VERSION") = FOVEAL_VERSION;
-  module.attr("STATE_BYTES") = kStateBytes;
   module.attr("MAX_PARTIALS") = kMaxPartials;
 
   module.def("attend", attend, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(), "options"_a,
@@ -92,7 +99,8 @@ void define(nb::module_& module) {
   define_kernels(module);
 
   module.def("describe_machine", [] { return cpu::describe_machine() + "\n" + cuda::describe_machine(); });
-  module.def("add_nvrtc_directory", cuda::add_nvrtc_directory);
+  module.def("add_package_folder", [](const nb::bytes& folder) { cuda::add_package_folder(folder.c_str()); });
+  module.def("shared_status", shared_status, nb::rv_policy::reference);
   module.def("attach_host_gpu", [](std::uintptr_t gpu) { cuda::attach_host_gpu(pointer<cuda::Gpu>(gpu)); });
   module.def("open_gpu",
              [](int index) { return reinterpret_cast<std::uintptr_t>(&cuda::open_gpu(Device::cuda(index), nullptr)); });

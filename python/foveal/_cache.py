@@ -51,7 +51,7 @@ class KVCache:
         k_scale, v_scale: if k and v are float8_e4m3fn or int8, a stored value stands for itself times its scale, which
             is positive: a number, or float32 [1] or [Hkv]. A latent cache has only `k_scale`.
 
-    Calls on one KVCache must not overlap on different streams. Several may view the same memory.
+    Several may view the same memory.
     """
 
     k: Array
@@ -80,8 +80,8 @@ class KVCache:
     def status(self) -> Array:
         """An int32 scalar on the cache's device, with a bit for each kind of bad value that a GPU has met.
 
-        1 is a length, an offset or a left padding, 2 a page id, 4 a position and 8 a beam. The affected rows of the
-        result are NaN. The bits stay until `status.zero_()`. On the CPU a bad value raises ValueError instead.
+        1 is a length, an offset or a left padding, 2 a page id, 4 a position, 8 a beam and 16 a scale. The affected
+        rows of the result are NaN. The bits stay until `status.zero_()`. On the CPU a bad value raises ValueError.
         """
         return self._state[0, ...]
 

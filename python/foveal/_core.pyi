@@ -5,7 +5,6 @@ from typing import TypeAlias
 from foveal._arguments import Array, Options
 
 VERSION: str
-STATE_BYTES: int
 MAX_PARTIALS: int
 
 def attend(
@@ -83,7 +82,8 @@ def dry_run(calls: Callable[[int], None], arch: int, sms: int, shared_bytes: int
 def precompile(name: str, source: str, arch: int, /) -> bool:
     """Makes sure that a kernel is in the cache. Returns whether that took a compile."""
 
-def add_nvrtc_directory(directory: str, /) -> None: ...
+def add_package_folder(folder: bytes, /) -> None: ...
+def shared_status(device: int, /) -> Array: ...
 def attach_host_gpu(gpu: int, /) -> None:
     """For tests: the cuda::Gpu at this address runs CUDA backends on host tensors. Zero detaches it."""
 

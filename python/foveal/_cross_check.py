@@ -48,9 +48,7 @@ class Checker:
         self._tolerance = tolerance
         self._calls = 0
 
-    def attend(
-        self, q: Array, k: Array, v: Array, out: Array, lse: Array, options: Options, keep_state: bool = False
-    ) -> None:
+    def attend(self, q: Array, k: Array, v: Array, out: Array, lse: Array, options: Options) -> None:
         arguments = _as_tensors([q, k, v, out, lse, options])
         q, k, v, out, lse, options = arguments
         name = "cached_attention" if "cache.k" in options else "attention"
@@ -60,7 +58,7 @@ class Checker:
             out_scale = host_options.pop("out_scale", 1)
             exact, exact_lse = _exact_results(out_shape(q, v, options), q)
             _core.attend(host_q, host_k, host_v, exact, exact_lse, host_options, _backend.REFERENCE, 0, None)
-            _launch.attend(q, k, v, dict(options), False, out, lse, keep_state)
+            _launch.attend(q, k, v, dict(options), False, out, lse)
 
             pools = [pool for pool in CACHE_POOLS if pool in options]
             doubt = max((_compare_pool(pool, options[pool].cpu(), host_options[pool]) for pool in pools), default=0)

@@ -1,7 +1,8 @@
 """Finds the module that serves an array. torch is optional."""
 
+import os
+import sys
 from importlib.util import find_spec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -35,15 +36,5 @@ def on_device(table: Array, device: Any) -> Array:
     return table
 
 
-def _offer_nvrtc_of_pip() -> None:
-    """Every CUDA build of torch brings NVRTC. The one of torch's own version goes first, as the driver fits it."""
-    folders = ["cu13", "cuda_nvrtc"]
-    if HAS_TORCH and (torch.version.cuda or "").startswith("12."):
-        folders.reverse()
-    nvidia = find_spec("nvidia")
-    for folder in folders:
-        for root in (nvidia and nvidia.submodule_search_locations) or []:
-            _core.add_nvrtc_directory(str(Path(root, folder, "lib")))
-
-
-_offer_nvrtc_of_pip()
+for _folder in sys.path:  # NVRTC comes with torch's packages
+    _core.add_package_folder(os.fsencode(os.path.abspath(_folder)))

@@ -1,5 +1,6 @@
 """Runs a call on real torch tensors: supplies its results, and on a GPU its stream, workspace and state."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,11 +9,9 @@ from torch import Tensor
 from foveal import _backend, _core, _results
 from foveal._arguments import CACHE_POOLS, Options, lse_shape
 
-_stream_states: dict[tuple[int, int], Tensor] = {}
-
 
 def new_state(like: Tensor) -> Tensor:
-    return like.new_zeros(_core.STATE_BYTES // 4, dtype=torch.int32)
+    return like.new_zeros(1, dtype=torch.int32)
 
 
 def is_capturing(device: int) -> bool:
@@ -20,29 +19,16 @@ def is_capturing(device: int) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _stream_state(q: Tensor, device: int, stream: int, keep: bool) -> Tensor:
-    state = _stream_states.get((device, stream))
-    if state is None:
-        with torch.inference_mode(False):  # it outlives the mode, and a caller may clear its status
-            state = new_state(q)
-        # Memory taken during a capture belongs to the graph, and is not zero before a replay.
-        if keep and not (q.is_cuda and is_capturing(device)):
-            _stream_states[device, stream] = state
-    return state
+@functools.cache
+def _shared_status(device: int) -> Tensor:
+    with torch.inference_mode(False):  # it outlives the mode, and a caller may clear it
+        shared: Tensor = _core.shared_status(device)
+    return shared
 
 
 def status(device: torch.device | str = "cuda") -> Tensor:
-    """What `KVCache.status` is, for the calls with no KVCache that run on the device's current stream.
-
-    Fetch it before those calls if they are compiled, or captured in a graph on this stream.
-    """
-    like = torch.empty(0, device=device)
-    index = _device_index(like)
-    stream = _current_stream(index)
-    _stream_state(like, index, stream, keep=True)
-    if (index, stream) not in _stream_states:
-        raise RuntimeError("the stream is being captured; fetch its status before the capture begins")
-    return _stream_states[index, stream][0]
+    """What `KVCache.status` is, for all of the device's calls that have no KVCache, compiled and captured ones too."""
+    return _shared_status(_device_index(torch.empty(0, device=device)))[0]
 
 
 def _current_stream(device: int) -> int:
@@ -84,7 +70,6 @@ def attend(
     return_lse: bool,
     out: Tensor | None,
     lse: Tensor | None,
-    keep_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
     if out is None and not return_lse and _results.is_like_q(q, v, options):
         out = torch.empty_like(q, memory_format=torch.contiguous_format)  # the usual call is spared spelling a shape
@@ -93,7 +78,7 @@ def attend(
     backend = _backend.chosen.get()
     device = _device_index(q)
     if (checker := _backend.checker.get()) and backend != _backend.REFERENCE:
-        checker.attend(q, k, v, out, lse, options, keep_state)
+        checker.attend(q, k, v, out, lse, options)
     elif device < 0 and backend < _backend.CUDA_PORTABLE:
         _core.attend(q, k, v, out, lse, options, backend, 0, None)
     elif backend == _backend.REFERENCE:
@@ -101,7 +86,7 @@ def attend(
     else:
         stream = _current_stream(device)
         if "state" not in options:
-            options["state"] = _stream_state(q, device, stream, keep_state)
+            options["state"] = _shared_status(device)
         _core.attend(q, k, v, out, lse, options, backend, stream, lambda size: q.new_empty(size, dtype=torch.bool))
     return out, lse
 

@@ -25,7 +25,7 @@ def as_scale(scale: Scale | None, like: Array) -> Array | None:
 
 
 def new_state(like: Array) -> Array:
-    return np.zeros(_core.STATE_BYTES // 4, np.int32)
+    return np.zeros(1, np.int32)
 
 
 def new_accumulator(like: Array) -> Array:

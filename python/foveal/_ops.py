@@ -113,8 +113,7 @@ def _all(out: Tensor, lse: Tensor | None, options: Options) -> _Results:
 
 def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
     options = _unpack(*fields)
-    # Inductor warms a CUDA graph up inside the graph's memory pool, where no tensor may outlive the call.
-    return _all(*_launch.attend(q, k, v, options, return_lse, None, None, keep_state=False), options)
+    return _all(*_launch.attend(q, k, v, options, return_lse, None, None), options)
 
 
 def _fake_attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:

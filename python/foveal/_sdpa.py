@@ -114,7 +114,7 @@ def _attend(
         options["causal"] = TOP_LEFT
     if scale is not None:
         options["scale"] = scale
-    return _launch.attend(q, k, v, options, False, out, None, keep_state=True)[0]
+    return _launch.attend(q, k, v, options, False, out, None)[0]
 
 
 def _attend_on_views(

@@ -119,7 +119,7 @@ def attend(
         out = _results.take_target(out, options)
     if is_observed((q, k, v, *options.values())) or q.is_meta:
         return _attend_by_op(q, k, v, options, return_lse, out, lse)
-    out, lse = _launch.attend(q, k, v, options, return_lse, out, lse, keep_state=True)
+    out, lse = _launch.attend(q, k, v, options, return_lse, out, lse)
     return (out, options["out_block_scales"]) if "out_block_scales" in options else out, lse
 
 

@@ -74,10 +74,12 @@ void attend(const Call& call, const Context& context, const Allocate& allocate) 
   const Family family = choose_family(context.backend, device);
   if (is_empty(call.tensors.out)) return;
 
-  const rules::Problem problem = problem_of(call, sizes);
+  rules::Problem problem = problem_of(call, sizes);
   if (family == Family::kCuda) {
     check_alignment("workspace", context.workspace, 16);
     check_alignment("state", context.state, alignof(int));
+    check_alignment("status", context.status, alignof(int));
+    problem.status = static_cast<u32*>(context.status ? context.status : context.state);
     return cuda::attend(problem, device, context, allocate);
   }
   check_values(call, sizes, problem);

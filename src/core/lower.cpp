@@ -15,7 +15,7 @@ using rules::Problem;
 using rules::View;
 
 static_assert(kBadLength == rules::kBadLength && kBadPage == rules::kBadPage && kBadPosition == rules::kBadPosition &&
-              kBadBeam == rules::kBadBeam);
+              kBadBeam == rules::kBadBeam && kBadScale == rules::kBadScale);
 static_assert(kMaxPartials == rules::MergeProblem::kMaxParts);
 
 DType working_dtype(const Tensors& tensors) {

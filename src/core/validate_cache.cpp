@@ -101,6 +101,13 @@ void Validator::check_new_tokens() {
   check_batched("k", k, like_q(), {batch(), shares_offsets ? rows() : Axis{tokens}, kv_heads(), dim()});
   sizes_.new_rows = size_of(k, kTokenAxis);
   sizes_.own_new_len = sequences.kv_offsets || sequences.kv_lengths || sizes_.new_rows != sizes_.q_rows;
+  // In cross attention the keys are not the queries' own, even if k happens to have as many rows as q.
+  const bool may_be_cross = options_.mask.causal == Causal::kNone && !options_.mask.tree.words;
+  if (sequences.q_lengths && !sequences.kv_lengths && (may_be_cross || sizes_.own_new_len)) {
+    refuse("q_lengths is given without kv_lengths, but ",
+           may_be_cross ? "the call is not causal" : "k has other rows than q",
+           "; pass kv_lengths too, to say how many rows of k to append");
+  }
   check_count("k", sizes_.new_rows, "tokens", 0, kMaxCount);
   if (is_empty(tensors_.q) && !is_empty(k) && sizes_.batch > 0) {
     refuse("q has shape ", shape_of(tensors_.q), "; a call that appends must give q a row, which need not be a token");

@@ -79,6 +79,11 @@ void Validator::check_scales() const {
   if (cache_ == nullptr) return;
   check("cache.k_scale", cache_->k_scale, "cache.k", cache_->k, {kv_heads()});
   check("cache.v_scale", cache_->v_scale, "cache.v", cache_->v, {kv_heads()});
+  // E4M3 has a usable range of its own, but INT8 without a scale would round every value to an integer.
+  if (cache_->k.dtype == DType::kInt8 && (!cache_->k_scale || (!cache_->v_scale && !sizes_.latent))) {
+    refuse("cache.k has dtype int8, but ", cache_->k_scale ? "cache.v_scale" : "cache.k_scale",
+           " is absent; pass the largest magnitude that you expect, over 127");
+  }
   if (cache_->v_scale && sizes_.latent) {
     refuse("cache.v_scale is given, but cache.v is a view of cache.k; leave it out, since cache.k_scale serves both");
   }

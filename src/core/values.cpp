@@ -211,7 +211,7 @@ void check_positions(const Problem& p, const Sequence& s) {
 void check_stored_scales(const Problem& p, const char* name, Half half) {
   for (int head = 0; head < p.kv_heads; ++head) {
     const float scale = rules::stored_scale(p, head, half);
-    if (!(0x1p-120F <= scale && scale <= 0x1p120F)) {
+    if (!rules::is_stored_scale(scale)) {
       refuse(name, " is ", scale, " for head ", head, "; it must be positive, from 2^-120 to 2^120");
     }
   }
@@ -221,8 +221,8 @@ void check_input_scales(const Problem& p, const char* name, const rules::View& s
   for (int index = 0; index < p.batch; ++index) {
     for (int head = 0; head < heads; ++head) {
       const float scale = rules::scale_of(scales, index, head);
-      if (scale < 0)
-        refuse(name, " is ", scale, " for sequence ", index, " and head ", head, "; it must be at least 0");
+      if (!rules::is_input_scale(scale))
+        refuse(name, " is ", scale, " for sequence ", index, " and head ", head, "; it must be finite and at least 0");
     }
   }
 }

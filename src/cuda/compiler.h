@@ -5,21 +5,14 @@
 
 #include "cuda/gpu.h"
 #include "cuda/kernel_cache.h"
-#include "cuda/symbols.h"
 
 namespace foveal::cuda {
-
-// Adds a folder in which to look for NVRTC: after $FOVEAL_NVRTC and earlier folders, and before the loader's path.
-void add_nvrtc_directory(std::string folder);
 
 // Machine code for a GPU of that GpuInfo::arch, from the cache if it is there.
 Binary compile(const KernelSource& source, int arch, const KernelCache& cache = KernelCache::from_environment());
 
 // Makes sure that the kernel is in the cache, or throws. Returns whether that took a compile.
 bool precompile(const KernelSource& source, int arch, const KernelCache& cache = KernelCache::from_environment());
-
-// Throws if NVRTC is too new for this driver, which explains why it could not load a kernel.
-void check_compiler_fits(Version driver);
 
 // NVRTC's version and path.
 std::string describe_compiler();

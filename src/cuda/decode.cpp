@@ -89,8 +89,10 @@ std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Targe
                       .team = team_size(p),
                       .stages = 0,
                       .stripes = p.features.invariant ? kInvariantStripes : 1,
-                      .clustered = p.features.invariant && target.hopper,
-                      .early = target.hopper};
+                      .clustered = p.features.invariant && target.largest_cluster >= kInvariantStripes,
+                      .early = target.pdl,
+                      .has_clusters = target.largest_cluster > 1,
+                      .long_sums = false};
   for (; shape.row_tiles > 0; --shape.row_tiles) {
     if (const auto variant = with_ring(shape, target.gpu.shared_bytes)) return variant;
   }
@@ -136,9 +138,8 @@ bool takes_long_drafts(const rules::Problem& p, const Target& target) {
 // A cluster for each sequence and column needs no prefix sum and merges through shared memory, which saves 1.2 us. But
 // clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
 int cluster_size(const Target& target, i64 clusters, int steps) {
-  constexpr int kSmallest = 4, kLargest = 16, kMostStepsPerCta = 16;
-  if (!target.hopper) return 1;
-  const u32 room = min<i64>(target.gpu.sms / 2 / clusters, kLargest);
+  constexpr int kSmallest = 4, kMostStepsPerCta = 16;
+  const u32 room = min<i64>(target.gpu.sms / 2 / clusters, target.largest_cluster);
   const auto size = static_cast<int>(std::bit_floor(room));
   return size >= kSmallest && steps <= size * kMostStepsPerCta ? size : 1;
 }
@@ -187,7 +188,7 @@ DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, 
 // Stripes that are no cluster meet in the workspace, where each needs a counter and room for its rows.
 int sequences_per_launch(const DecodeVariant& variant, const GpuInfo& gpu, int columns) {
   if (variant.clustered) return kMostGridDepth;
-  return max(min(State::kCounters, 16 * gpu.sms) / (variant.stripes * columns), 1);
+  return max(min(Counters::kArrivals, 16 * gpu.sms) / (variant.stripes * columns), 1);
 }
 
 }  // namespace
@@ -223,7 +224,8 @@ const char* decode_obstacle(const rules::Problem& p, const Target& target) {
     return p.batch <= most_sequences ? nullptr : "the batch is too large for one grid";
   }
   const int most_columns = p.kv_heads * ceil_div(p.group * tokens_in_a_mix(p), kDecodeTileRows);
-  return widest->clustered || most_columns * widest->stripes <= State::kCounters ? nullptr : "there are too many heads";
+  return widest->clustered || most_columns * widest->stripes <= Counters::kArrivals ? nullptr
+                                                                                    : "there are too many heads";
 }
 
 // A batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle.
@@ -244,6 +246,10 @@ DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_le
   const int row_blocks = ceil_div(row_tiles, variant.row_tiles), columns = p.kv_heads * row_blocks;
   variant.row_tiles = ceil_div(row_tiles, row_blocks);
   variant = with_schedule(variant, target, i64{columns} * p.batch, most_live_keys(p, tokens));
+  // A piece starts at the multiple of a tile below its first key.
+  const int most_keys =
+      min(p.max_kv_len, p.features.left_bound ? most_live_keys(p, tokens) + kDecodeTileKeys : kMaxTokens);
+  variant.long_sums = ceil_div(most_keys, variant.stripes * variant.step_keys()) > variant.segment_steps();
 
   int width = variant.stripes, depth = 0, chunk = 1;
   if (variant.stripes > 1) {
@@ -251,7 +257,7 @@ DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_le
   } else {
     depth = ceil_div(p.batch, most_balanced(p, variant));
     chunk = ceil_div(p.batch, depth);
-    const i64 counters = State::kCounters / (i64{columns} * depth);  // every CTA of a column that is cut needs one
+    const i64 counters = Counters::kArrivals / (i64{columns} * depth);  // every CTA of a column that is cut needs one
     const int all_sms = target.gpu.sms, about_half = min((all_sms + columns) / 2, all_sms);
     const int sms = beside_prefill && can_spare_sms(variant, row_blocks) ? about_half : all_sms;
     width = static_cast<int>(clamp<i64>(counters, 1, balanced_shares(sms, columns, chunk)));
@@ -284,7 +290,7 @@ void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& r
                       .first_sequence = 0,
                       .beside_prefill = plan.beside_prefill,
                       .pairs_heads = plan.pairs_heads,
-                      .state = runtime.state,
+                      .counters = runtime.counters,
                       .partials = runtime.workspace,
                       .problem = problem};
   const Gpu::Kernel kernel = kernel_of(runtime.gpu, plan.variant);
@@ -329,7 +335,9 @@ KernelSource source_of(const DecodeVariant& v) {
                          {"stages", v.stages},
                          {"stripes", v.stripes},
                          {"clustered", v.clustered},
-                         {"early", v.early}});
+                         {"early", v.early},
+                         {"has_clusters", v.has_clusters},
+                         {"long_sums", v.long_sums}});
 }
 
 }  // namespace foveal::cuda

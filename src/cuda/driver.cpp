@@ -43,6 +43,35 @@ const Driver& driver() {
   return api;
 }
 
+std::optional<Version> installed_driver_version() try {
+  return version_of(open_driver());
+} catch (const std::runtime_error&) {
+  return std::nullopt;  // kernels can still be compiled ahead, and a call says what is wrong
+}
+
+void* allocate_zeros(std::size_t bytes) {
+  const Driver& api = driver();
+  const RelaxedCaptureScope capture;
+  CUdeviceptr address = 0;
+  api.check(api.allocate(&address, bytes), "allocate counters");
+  CUstream stream = nullptr;
+  CUresult status = api.create_stream(&stream, CU_STREAM_NON_BLOCKING);
+  if (status == CUDA_SUCCESS) status = api.set_bytes(address, 0, bytes, stream);
+  if (status == CUDA_SUCCESS) status = api.wait_for_stream(stream);
+  if (stream) api.destroy_stream(stream);
+  if (status != CUDA_SUCCESS) api.free(address);
+  api.check(status, "clear counters");
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::optional<Capture> capture_of(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  Capture capture{};
+  driver().check(driver().capture_info(stream, &status, &capture.id, &capture.graph, nullptr, nullptr),
+                 "tell whether the stream is being captured");
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? std::optional(capture) : std::nullopt;
+}
+
 ContextScope::ContextScope(CUcontext context) {
   CUcontext current = nullptr;
   driver().check(driver().current_context(&current), "tell the current context");

@@ -3,7 +3,14 @@
 
 #include <cuda.h>
 
+#include <optional>
+
 #include "cuda/symbols.h"
+
+// cuda.h 13 declares only a later version, which drivers before 12.3 lack.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t* id, CUgraph*,
+                                              const CUgraphNode** dependencies, size_t* count);
 
 namespace foveal::cuda {
 
@@ -27,11 +34,30 @@ struct Driver {
 
   FOVEAL_IMPORT(retain_primary_context, cuDevicePrimaryCtxRetain);
   FOVEAL_IMPORT(context_id, cuCtxGetId);
+  FOVEAL_IMPORT(context_device, cuCtxGetDevice);
   FOVEAL_IMPORT(current_context, cuCtxGetCurrent);
   FOVEAL_IMPORT(push_context, cuCtxPushCurrent);
   FOVEAL_IMPORT(pop_context, cuCtxPopCurrent);
   FOVEAL_IMPORT(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
 
+  FOVEAL_IMPORT(allocate, cuMemAlloc);
+  FOVEAL_IMPORT(free, cuMemFree);
+  FOVEAL_IMPORT(set_bytes, cuMemsetD8Async);
+  FOVEAL_IMPORT(create_stream, cuStreamCreate);
+  FOVEAL_IMPORT(wait_for_stream, cuStreamSynchronize);
+  FOVEAL_IMPORT(destroy_stream, cuStreamDestroy);
+  FOVEAL_IMPORT(stream_id, cuStreamGetId);
+
+  FOVEAL_IMPORT(capture_info, cuStreamGetCaptureInfo_v2);
+  FOVEAL_IMPORT(create_user_object, cuUserObjectCreate);
+  FOVEAL_IMPORT(give_to_graph, cuGraphRetainUserObject);
+
+  // Null before CUDA 12.4, which has no green contexts.
+  FOVEAL_IMPORT_IF_PRESENT(green_context_of, cuStreamGetGreenCtx);
+  FOVEAL_IMPORT_IF_PRESENT(from_green_context, cuCtxFromGreenCtx);
+  FOVEAL_IMPORT_IF_PRESENT(context_resource, cuCtxGetDevResource);
+
+  FOVEAL_IMPORT(active_clusters, cuOccupancyMaxActiveClusters);
   FOVEAL_IMPORT(load_module, cuModuleLoadData);
   FOVEAL_IMPORT(get_function, cuModuleGetFunction);
   FOVEAL_IMPORT(function_attribute, cuFuncGetAttribute);
@@ -43,6 +69,18 @@ struct Driver {
 };
 
 const Driver& driver();
+
+// The driver's version of CUDA, if there is a driver. This does not start it, so the process may still fork.
+std::optional<Version> installed_driver_version();
+
+// Zeroed device memory in the current context. It is ready for every stream, and joins no capture.
+void* allocate_zeros(std::size_t bytes);
+
+struct Capture {
+  cuuint64_t id;
+  CUgraph graph;
+};
+std::optional<Capture> capture_of(CUstream stream);
 
 // Makes a context current, and then restores the caller's.
 class ContextScope {

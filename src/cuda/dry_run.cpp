@@ -19,6 +19,7 @@ class RecordingGpu final : public Gpu {
     return this;
   }
   bool wants_candidates() const override { return wanted_ == Variants::kCandidates; }
+  bool only_plans() const override { return true; }
   TensorMap encode(const TensorMapLayout&) override { return {}; }
   void launch(Kernel, const Launch& launch, const void*, void*) override {
     if (launch.shared_bytes > info_.shared_bytes) throw std::runtime_error("a kernel wants too much shared memory");
@@ -40,7 +41,7 @@ std::vector<KernelSource> dry_run(const GpuInfo& gpu, Variants wanted, const std
   const auto restore = [usual = host_gpu()](Gpu*) { attach_host_gpu(usual); };
   const std::unique_ptr<Gpu, decltype(restore)> attachment(&recorder, restore);
   attach_host_gpu(&recorder);
-  calls(gpu.arch == 90 ? Backend::kCudaHopper : Backend::kCudaPortable);
+  calls(Backend::kCudaHopper);
   return recorder.take_kernels();
 }
 

@@ -18,14 +18,26 @@
 #include <string_view>
 
 #include "cuda/gpu.h"
-#include "cuda/kernels/state.h"
+#include "cuda/kernels/counters.h"
 #include "rules/problem.h"
 
 namespace foveal::cuda {
 
+// A GPU, and what a call may use of it beyond the instructions of sm_80.
 struct Target {
   const GpuInfo& gpu;
-  bool hopper;  // the instructions of sm_90a may be used
+  bool fp8 = false;         // products of E4M3
+  bool tma = false;         // bulk tensor copies
+  bool wgmma = false;       // warpgroup products
+  bool pdl = false;         // programmatic dependent launch
+  int largest_cluster = 1;  // of CTAs
+
+  // The backend cuda-portable keeps FP8, since its results would change without.
+  static Target portable(const GpuInfo& gpu) { return {.gpu = gpu, .fp8 = gpu.arch >= 89}; }
+  static Target of(const GpuInfo& gpu) {
+    if (gpu.arch < 90) return portable(gpu);
+    return {gpu, true, true, gpu.arch == 90, true, gpu.largest_cluster};
+  }
 };
 
 constexpr Range kEveryLength{0, kMaxTokens + 1};
@@ -34,9 +46,11 @@ struct Runtime {
   Gpu& gpu;
   void* stream;
   char* workspace;  // aligned to 16 bytes
-  State* state;
+  Counters* counters;
 
-  Runtime after(std::size_t bytes) const { return {gpu, stream, workspace + round_up<std::size_t>(bytes, 16), state}; }
+  Runtime after(std::size_t bytes) const {
+    return {gpu, stream, workspace + round_up<std::size_t>(bytes, 16), counters};
+  }
 };
 
 // The most keys that a query sees before its own, sink tokens aside. kMaxTokens if nothing bounds them.

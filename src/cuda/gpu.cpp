@@ -9,7 +9,7 @@
 #include "core/backend.h"
 #include "core/errors.h"
 #include "cuda/compiler.h"
-#include "cuda/driver.h"
+#include "cuda/counter_pool.h"
 
 namespace foveal::cuda {
 namespace {
@@ -41,13 +41,60 @@ GpuInfo info_of(int index) {
           .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
 }
 
+// The attributes only lift limits. A launch still takes no more than it asks for.
+CUfunction kernel_in(CUmodule module, const char* name, const GpuInfo& gpu) {
+  const Driver& api = driver();
+  CUfunction kernel = nullptr;
+  api.check(api.get_function(&kernel, module, name), "find a kernel in its module");
+  int static_bytes = 0;
+  api.check(api.function_attribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel), "inspect a kernel");
+  api.check(api.set_function_attribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       gpu.shared_bytes - static_bytes),
+            "grant a kernel its shared memory");
+  if (gpu.largest_cluster > 8) {
+    api.check(api.set_function_attribute(kernel, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+              "grant a kernel large clusters");
+  }
+  return kernel;
+}
+
+// An H20, a MIG slice or a green context may have no room for clusters that a whole H100 takes. This is the largest
+// size with which half of the SMs can be busy, at a CTA each. The driver tells that only of a kernel.
+int largest_cluster(const GpuInfo& gpu) {
+  constexpr const char* kEmptyKernel = ".version 7.8\n.target sm_90\n.address_size 64\n.entry empty() { ret; }\n";
+  const Driver& api = driver();
+  CUmodule module = nullptr;
+  const CUresult loaded = api.load_module(&module, kEmptyKernel);
+  if (loaded == CUDA_ERROR_JIT_COMPILATION_DISABLED || loaded == CUDA_ERROR_JIT_COMPILER_NOT_FOUND) return 1;
+  api.check(loaded, "load a kernel");
+  const CUfunction kernel = kernel_in(module, "empty", gpu);
+  for (u32 size = gpu.largest_cluster; size > 1; size /= 2) {
+    CUlaunchAttribute cluster{};
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {size, 1, 1};
+    const CUlaunchConfig config{size, 1, 1, 256, 1, 1, u32(gpu.shared_bytes), nullptr, &cluster, 1};
+    int active = 0;
+    if (api.active_clusters(&active, kernel, &config) == CUDA_SUCCESS && 2 * active * int(size) >= gpu.sms)
+      return int(size);
+  }
+  return 1;
+}
+
 class DriverGpu final : public Gpu {
  public:
-  DriverGpu(int index, CUcontext context) : info_(info_of(index)), context_(context) {
+  DriverGpu(int index, CUcontext context, bool is_green) : info_(info_of(index)), context_(context) {
     if (info_.arch < kOldestArch) {
       core::refuse("cuda:", index, " (", info_.name, ") is sm_", info_.arch,
                    ". Use a GPU of sm_80 or later, or the CPU.");
     }
+    const ContextScope scope(context_);
+    const RelaxedCaptureScope capture;
+    if (is_green) {
+      CUdevResource share{};
+      api_.check(api_.context_resource(context_, &share, CU_DEV_RESOURCE_TYPE_SM), "count a green context's SMs");
+      info_.sms = int(share.sm.smCount);
+    }
+    if (info_.largest_cluster > 1) info_.largest_cluster = largest_cluster(info_);
   }
 
   const GpuInfo& info() const override { return info_; }
@@ -58,23 +105,13 @@ class DriverGpu final : public Gpu {
     const RelaxedCaptureScope capture;
 
     CUmodule module = nullptr;
-    const CUresult status = api_.load_module(&module, binary.cubin.data());
-    if (status == CUDA_ERROR_INVALID_IMAGE || status == CUDA_ERROR_NO_BINARY_FOR_GPU) check_compiler_fits(api_.version);
-    api_.check(status, "load a kernel");
-    CUfunction kernel = nullptr;
-    api_.check(api_.get_function(&kernel, module, source.name.c_str()), "find a kernel in its module");
+    api_.check(api_.load_module(&module, binary.cubin.data()), "load a kernel");
+    return kernel_in(module, source.name.c_str(), info_);
+  }
 
-    // These only lift limits. A launch still takes no more than it asks for.
-    int static_bytes = 0;
-    api_.check(api_.function_attribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel), "inspect a kernel");
-    api_.check(api_.set_function_attribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                           info_.shared_bytes - static_bytes),
-               "grant a kernel its shared memory");
-    if (info_.arch == 90) {
-      api_.check(api_.set_function_attribute(kernel, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
-                 "grant a kernel large clusters");
-    }
-    return kernel;
+  Counters* counters(void* stream, Counters* offered) override {
+    const ContextScope context(context_);
+    return counters_.of_call(static_cast<CUstream>(stream), offered);
   }
 
   TensorMap encode(const TensorMapLayout& layout) override {
@@ -93,6 +130,7 @@ class DriverGpu final : public Gpu {
   }
 
   void launch(Kernel kernel, const Launch& launch, const void* params, void* stream) override {
+    const ContextScope context(context_);
     CUlaunchAttribute attributes[2]{};
     u32 count = 0;
     const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
@@ -101,7 +139,8 @@ class DriverGpu final : public Gpu {
     };
     if (launch.cluster > 1)
       add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {launch.cluster_along(0), launch.cluster_along(1), 1};
-    if (launch.early)
+    // Older drivers cannot capture it. In a kernel that is launched without, its instructions do nothing.
+    if (launch.early && (api_.version >= Version{12, 3} || !capture_of(static_cast<CUstream>(stream))))
       add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
     const CUlaunchConfig config{.gridDimX = launch.grid[0],
                                 .gridDimY = launch.grid[1],
@@ -114,7 +153,6 @@ class DriverGpu final : public Gpu {
                                 .attrs = attributes,
                                 .numAttrs = count};
     void* arguments[] = {const_cast<void*>(params)};
-    const ContextScope context(context_);
     api_.check(api_.launch(&config, static_cast<CUfunction>(kernel), arguments, nullptr), "launch a kernel");
   }
 
@@ -122,6 +160,7 @@ class DriverGpu final : public Gpu {
   const Driver& api_ = driver();
   GpuInfo info_;
   CUcontext context_;
+  CounterPool counters_;
 };
 
 // Null for memory of a pool or a virtual mapping, which belongs to no context, and for what the driver does not know.
@@ -135,10 +174,35 @@ CUcontext context_of(const void* memory, int index) {
   return status == CUDA_SUCCESS && owner == index ? context : nullptr;
 }
 
+// A green context has some of the SMs, and the memory of the primary context.
+CUcontext green_context_of(void* stream, int index) {
+  const Driver& api = driver();
+  CUgreenCtx green = nullptr;
+  CUcontext context = nullptr;
+  if (api.green_context_of && api.green_context_of(static_cast<CUstream>(stream), &green) == CUDA_SUCCESS && green) {
+    api.check(api.from_green_context(&context, green), "enter the stream's green context");
+    const ContextScope scope(context);
+    CUdevice device = 0;
+    api.check(api.context_device(&device), "tell the stream's GPU");
+    if (device != device_at(index)) return nullptr;  // a null stream, while another GPU's context is current
+  }
+  return context;
+}
+
 struct OpenGpus {
   std::mutex mutex;
   std::map<int, CUcontext> primary_contexts;  // by device
   std::map<u64, DriverGpu> gpus;              // by the context's id: a new context may get a dead one's address
+  std::map<int, void*> statuses;              // by device
+
+  static OpenGpus& of_process(Device device) {
+    if (device.index < 0 || device.index >= driver().devices) {
+      core::refuse("the tensors are on cuda:", device.index, ", but the index must be below the number of GPUs, ",
+                   driver().devices);
+    }
+    static OpenGpus& open = *new OpenGpus;  // never destroyed: other threads may call while the process exits
+    return open;
+  }
 
   CUcontext primary_context(int index) {
     CUcontext& context = primary_contexts[index];
@@ -171,20 +235,23 @@ std::string or_its_error(std::string (*describe)()) {
 
 }  // namespace
 
-Gpu& open_gpu(Device device, const void* memory) {
-  const Driver& api = driver();
-  if (device.index < 0 || device.index >= api.devices) {
-    core::refuse("the tensors are on cuda:", device.index, ", but the index must be below the number of GPUs, ",
-                 api.devices);
-  }
-  CUcontext context = context_of(memory, device.index);
-
-  static OpenGpus& open = *new OpenGpus;  // never destroyed: other threads may call while the process exits
+Gpu& open_gpu(Device device, const void* memory, void* stream) {
+  OpenGpus& open = OpenGpus::of_process(device);
+  const CUcontext green = green_context_of(stream, device.index);
+  CUcontext context = green ? green : context_of(memory, device.index);
   const std::lock_guard lock(open.mutex);
   if (!context) context = open.primary_context(device.index);
   u64 id = 0;
-  api.check(api.context_id(context, &id), "identify the tensors' context");
-  return open.gpus.try_emplace(id, device.index, context).first->second;
+  driver().check(driver().context_id(context, &id), "identify the tensors' context");
+  return open.gpus.try_emplace(id, device.index, context, green != nullptr).first->second;
+}
+
+void* shared_status(Device device) {
+  OpenGpus& open = OpenGpus::of_process(device);
+  const std::lock_guard lock(open.mutex);
+  void*& status = open.statuses[device.index];
+  const ContextScope context(open.primary_context(device.index));
+  return status ? status : status = allocate_zeros(sizeof(u32));
 }
 
 void attach_host_gpu(Gpu* gpu) { attached_host_gpu = gpu; }

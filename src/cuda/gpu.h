@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "cuda/kernels/counters.h"
 #include "cuda/kernels/tensor_map.h"
 #include "foveal/tensor.h"
 #include "rules/basics.h"
@@ -17,6 +18,7 @@ struct GpuInfo {
   int sms = 0;
   int shared_bytes = 0;  // the most that one CTA can have
   i64 l2_bytes = 0;
+  int largest_cluster = arch < 90 ? 1 : arch < 120 ? 16 : 8;  // a part of a GPU may have room for fewer CTAs
 
   // The most shared memory that each of `ctas` on one SM can have. The SM reserves 1 KB for each.
   int shared_bytes_each(int ctas) const { return (shared_bytes + 1024) / ctas - 1024; }
@@ -60,13 +62,21 @@ class Gpu {
   virtual Kernel load(const KernelSource& source) = 0;
   // Whether a launch should also load the variants that lost to its own on cost. Some win at only a few odd lengths.
   virtual bool wants_candidates() const { return false; }
+  // In a dry run Backend::kCudaHopper stands for all that any GPU has.
+  virtual bool only_plans() const { return false; }
   virtual TensorMap encode(const TensorMapLayout& layout) = 0;
   // `params` is the kernel's one argument.
   virtual void launch(Kernel kernel, const Launch& launch, const void* params, void* stream) = 0;
+  // For a call on this stream: counters that no call which may overlap it has. `offered` may be null.
+  virtual Counters* counters(void* /*stream*/, Counters* offered) { return offered; }
 };
 
-// The GPU, in the context that owns `memory`, which may be null. It lives as long as the process.
-Gpu& open_gpu(Device device, const void* memory);
+// The GPU, in the stream's green context or else in the context that owns `memory`. Both may be null. It lives as long
+// as the process.
+Gpu& open_gpu(Device device, const void* memory, void* stream = nullptr);
+
+// An int32 in the device's primary context, zero at first, for callers that cannot keep a Context::status themselves.
+void* shared_status(Device device);
 
 // For tests and dry runs: `gpu` takes the calls that name a CUDA backend on host tensors, which are otherwise refused.
 // It must live as long as the process. Null detaches it.

@@ -84,7 +84,9 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
                         .q_slots = 1,
                         .stages = 2,
                         .out_panels = 0,
-                        .overlap = shape.overlap};
+                        .overlap = shape.overlap,
+                        .long_sums = false};
+  variant.long_sums = !variant.quantized() && problem.max_kv_len > variant.segment_tiles() * variant.keys;
   const auto raise = [&](int& count, int most) {
     const int least = count;
     for (count = most; count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
@@ -152,7 +154,7 @@ const char* arithmetic_of(const HopperVariant& variant) {
 
 const char* hopper_obstacle(const rules::Problem& problem, const Target& target) {
   const rules::Element element = problem.features.element;
-  if (!target.hopper) return target.gpu.arch == 90 ? "cuda-portable is named" : "it needs sm_90";
+  if (!target.tma || !target.wgmma) return target.gpu.arch == 90 ? "cuda-portable is named" : "it needs sm_90";
   if (element == rules::Element::kFloat32) return "it takes float16 and bfloat16";
   if (max(problem.dim, problem.v_dim) > kValueWidths.back()) return "it takes head sizes up to 256";
   if (problem.max_q_len == 0 || problem.max_kv_len == 0) return "there are no queries or no keys";
@@ -185,7 +187,7 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
 
   double lowest_cost = std::numeric_limits<double>::infinity();
   for_each_candidate(problem, target.gpu, [&](const TileShape& shape, const HopperVariant& variant) {
-    const int most_ctas = min(target.gpu.sms, State::kCounters / (4 * variant.groups));
+    const int most_ctas = min(target.gpu.sms, Counters::kArrivals / (4 * variant.groups));
     const bool without_decode = q_lens.contains(0);
     const DealPlan dealt = plan_deal(variant, problem, most_ctas, variant.splits() && without_decode, plan.cached_keys);
     // A piece's start and end cost about as much as 128 more keys, and looking up a tile's pages as much as 8.
@@ -241,7 +243,7 @@ void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& r
       .quantized = quantized,
       .first_channel = 0,
       .partials = runtime.after(plan.summary.workspace_bytes).workspace,
-      .state = runtime.state,
+      .counters = runtime.counters,
       .beside_decode = plan.beside_decode};
   const Launch launch{.grid = {static_cast<u32>(plan.ctas), 1, 1},
                       .threads = plan.variant.threads(),
@@ -273,7 +275,8 @@ KernelSource source_of(const HopperVariant& variant) {
                          {"q_slots", variant.q_slots},
                          {"stages", variant.stages},
                          {"out_panels", variant.out_panels},
-                         {"overlap", variant.overlap}});
+                         {"overlap", variant.overlap},
+                         {"long_sums", variant.long_sums}});
 }
 
 }  // namespace foveal::cuda

@@ -14,7 +14,7 @@ struct DealPlan {
 
 // The shortest of up to five deals: items alone or in pairs, with jobs whole or split, and the longest items first,
 // among as many heads as have their keys in L2 together. A ragged problem is taken at its upper bounds. Splitting takes
-// the state's counters.
+// counters.
 DealPlan plan_deal(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split,
                    int cached_keys);
 

@@ -8,8 +8,8 @@
 namespace foveal::cuda {
 
 struct Binary {
-  std::string cubin;
-  std::string log;  // of the compiler: registers, spills and notes
+  std::string cubin;  // or PTX, for a GPU of a generation that NVRTC does not know
+  std::string log;    // of the compiler: registers, spills and notes
 
   bool operator==(const Binary&) const = default;
 };

@@ -73,8 +73,9 @@ PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, in
           .spans_batch = spans_batch};
 }
 
-PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInfo& gpu) {
-  const Arithmetic arithmetic = Arithmetic::of(p.features, gpu);
+PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target& target) {
+  const GpuInfo& gpu = target.gpu;
+  const Arithmetic arithmetic = Arithmetic::of(p.features, target);
   const bool quantized = arithmetic.codes != rules::Element::kNone;
   PortableVariant variant{.features = p.features,
                           .dim = p.dim,
@@ -85,7 +86,9 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
                           .aligned_inputs = quantized || has_aligned_inputs(p),
                           .aligned_output = has_aligned_output(p),
                           .codes = arithmetic.codes,
-                          .values = arithmetic.values};
+                          .values = arithmetic.values,
+                          .long_sums = false};
+  variant.long_sums = variant.values != rules::Element::kE4M3 && p.max_kv_len > variant.segment_keys();
   const int rows = variant.rows_are_heads ? p.group : tokens;
   const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on
   const int lookups = p.features.relative != rules::Element::kNone ? 40 : 0;  // registers of a second block's bias
@@ -110,7 +113,7 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const GpuInf
 PortablePlan plan_portable(const rules::Problem& problem, const Target& target, Range q_lens) {
   const int tokens = min(problem.max_q_len, q_lens.end - 1);
   // An invariant call gets the tiles of a long sequence, whatever it holds.
-  const PortableVariant variant = choose_variant(problem, problem.features.invariant ? kMaxTokens : tokens, target.gpu);
+  const PortableVariant variant = choose_variant(problem, problem.features.invariant ? kMaxTokens : tokens, target);
   const MaskSummaryPlan summary = plan_mask_summary(problem, variant.tile_tokens(), variant.tiling.keys);
   return {.variant = variant,
           .q_lens = q_lens,
@@ -124,8 +127,7 @@ void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime&
                               .q_lens = plan.q_lens,
                               .grid = plan.grid,
                               .summary = run(plan.summary, problem, runtime),
-                              .quantized = quantized,
-                              .state = runtime.state};
+                              .quantized = quantized};
   const Launch launch{.grid = {static_cast<u32>(plan.grid.tiles * plan.grid.columns), 1, 1},
                       .threads = plan.variant.tiling.threads(),
                       .shared_bytes = plan.variant.shared_bytes()};
@@ -162,7 +164,8 @@ KernelSource source_of(const PortableVariant& variant) {
                          {"aligned_inputs", variant.aligned_inputs},
                          {"aligned_output", variant.aligned_output},
                          {"codes", variant.codes},
-                         {"values", variant.values}});
+                         {"values", variant.values},
+                         {"long_sums", variant.long_sums}});
 }
 
 }  // namespace foveal::cuda

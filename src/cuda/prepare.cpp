@@ -177,7 +177,6 @@ void run(const PreparePlan& plan, const Problem& problem, const Runtime& runtime
   PrepareParams params{.problem = problem,
                        .q_lens = plan.q_lens,
                        .copies = {view_in(workspace, plan.q), view_in(workspace, plan.k), view_in(workspace, plan.v)},
-                       .state = runtime.state,
                        .first_operand = 0};
   params.problem.cache.staged_history = plan.staged_history;
   for (const std::optional<PrepareLaunch>& step : {plan.stored, plan.given}) {

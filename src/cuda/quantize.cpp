@@ -76,9 +76,9 @@ const char* name_of(Element element) {
 
 }  // namespace
 
-Arithmetic Arithmetic::of(const rules::Features& features, const GpuInfo& gpu) {
+Arithmetic Arithmetic::of(const rules::Features& features, const Target& target) {
   if (features.products == Element::kNone) return {Element::kNone, Element::kNone};
-  return gpu.arch >= 89 ? Arithmetic{features.products, Element::kE4M3} : Arithmetic{Element::kInt8, Element::kFloat16};
+  return target.fp8 ? Arithmetic{features.products, Element::kE4M3} : Arithmetic{Element::kInt8, Element::kFloat16};
 }
 
 // The workspace has room for max_kv_len keys in every sequence, which in a server's batch can be far more than exist.
@@ -93,7 +93,7 @@ const char* quantize_obstacle(const Problem& p) {
 }
 
 QuantizePlan plan_quantize(const Problem& p, const Target& target, Range q_lens) {
-  const Arithmetic arithmetic = Arithmetic::of(p.features, target.gpu);
+  const Arithmetic arithmetic = Arithmetic::of(p.features, target);
   QuantizePlan plan{};
   plan.variant = {.features = features_that_matter(p),
                   .dim = p.dim,
@@ -137,8 +137,7 @@ Quantized run(const QuantizePlan& plan, const Problem& problem, const Runtime& r
                                       .v_scales = reinterpret_cast<float*>(start + plan.value_scales_at),
                                       .query_slots = plan.query_slots,
                                       .key_slots = plan.key_slots},
-                        .statistics = plan.statistics,
-                        .state = runtime.state};
+                        .statistics = plan.statistics};
   params.statistics.data = reinterpret_cast<float*>(start + plan.statistics_at);
   for (const bool surveys : {true, false}) {
     QuantizeVariant variant = plan.variant;

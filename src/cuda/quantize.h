@@ -31,7 +31,7 @@ KernelSource source_of(const QuantizeVariant& variant);
 struct Arithmetic {
   rules::Element codes, values;  // as in QuantizeVariant, or kNone
 
-  static Arithmetic of(const rules::Features& features, const GpuInfo& gpu);
+  static Arithmetic of(const rules::Features& features, const Target& target);
 };
 
 }  // namespace foveal::cuda

@@ -37,5 +37,7 @@ inline void* find_symbol(void* library, const char* name) {
 // NOLINTBEGIN(bugprone-macro-parentheses): `member` is a declared name
 #define FOVEAL_IMPORT(member, function) \
   decltype(&(function)) member = reinterpret_cast<decltype(&(function))>(find_symbol(library, FOVEAL_QUOTE(function)))
+#define FOVEAL_IMPORT_IF_PRESENT(member, function) \
+  decltype(&(function)) member = reinterpret_cast<decltype(&(function))>(dlsym(library, FOVEAL_QUOTE(function)))
 // NOLINTEND(bugprone-macro-parentheses)
 #define FOVEAL_QUOTE(text) #text

@@ -15,13 +15,13 @@ i64 partial_bytes(i64 ctas, int rows, int v_dim) { return ctas * 2 * rows * (4 *
 // Each group of sequences that is balanced together has at most a CTA for each SM, and each CTA a counter.
 i64 decode_bytes(const Problem& p, const GpuInfo& gpu) {
   constexpr int kMostRows = 4 * kDecodeTileRows, kFewestBalanced = 31;
-  const i64 groups = p.features.invariant ? State::kCounters : ceil_div(p.batch, kFewestBalanced);
-  return partial_bytes(min<i64>(groups * gpu.sms, State::kCounters), kMostRows, p.v_dim);
+  const i64 groups = p.features.invariant ? Counters::kArrivals : ceil_div(p.batch, kFewestBalanced);
+  return partial_bytes(min<i64>(groups * gpu.sms, Counters::kArrivals), kMostRows, p.v_dim);
 }
 
 i64 hopper_bytes(const Problem& p, const Target& target) {
   constexpr int kMostRows = 4 * kGroupRows, kMostChannels = 256;
-  if (!target.hopper || p.features.element == Element::kFloat32) return 0;
+  if (!target.wgmma || p.features.element == Element::kFloat32) return 0;
   return partial_bytes(target.gpu.sms, kMostRows, min(p.v_dim, kMostChannels));
 }
 
@@ -57,7 +57,7 @@ std::size_t workspace_bound(const Problem& largest, const Target& target) {
   i64 prefill = prefill_bytes(largest, target, false);
   if (needs_staging(largest) || f.sink_tokens || f.invariant) {
     prefill = max(prefill, prefill_bytes(largest, target, true));
-  } else if (f.stored != Element::kNone && target.hopper) {
+  } else if (f.stored != Element::kNone && target.wgmma) {
     prefill += static_cast<i64>(min(staged_cache_bytes(largest), kMostDequantizedBytes));
   }
   return decode_bytes(largest, target.gpu) + prefill;

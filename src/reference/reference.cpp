@@ -98,7 +98,8 @@ void merge(std::span<const Partial> parts, const Partial& result) {
     Average average;
     for (std::size_t i = 0; i < parts.size(); ++i) {
       values[i] = load_head(parts[i].out, token, head);
-      average.add(load(parts[i].lse, {0, token.batch, head, token.row}), &values[i]);
+      const double lse = load(parts[i].lse, {0, token.batch, head, token.row});
+      if (!std::isinf(lse)) average.add(lse, &values[i]);
     }
     average.write({result.out, result.lse, Quantization{}}, token, head);
   });

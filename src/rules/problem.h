@@ -223,6 +223,7 @@ struct Problem {
   BiasRules bias;
   CacheRules cache;
   ScaleRules scales;
+  u32* status;  // on a GPU, collects the bits of faults
 };
 
 // One operand of a merge, or its result.

@@ -29,6 +29,9 @@ FOVEAL_INLINE Value logit(const Features& f, const Problem& p, Value dot) {
 FOVEAL_INLINE float logits_per_score(const Features& f, const Problem& p) { return f.logits ? 1.0F : p.scale; }
 FOVEAL_INLINE float octaves_per_score(const Features& f, const Problem& p) { return logits_per_score(f, p) * kLog2E; }
 
+// The LSE of a part of a merge. flash_attn writes +infinity for a row that saw no key.
+FOVEAL_INLINE float lse_of_part(float given) { return given == kInfinity ? -kInfinity : given; }
+
 struct RowResult {
   float factor;  // turns the weighted sum of values into the output. If 0, the output is 0 whatever that sum is.
   float lse;

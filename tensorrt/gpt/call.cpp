@@ -132,6 +132,7 @@ class Call {
     Mask& mask = options_.mask;
     const bool unordered = s_.cross || s_.mask == MaskType::kPadding || s_.has_custom_mask();
     mask.causal = unordered ? Causal::kNone : Causal::kBottomRight;
+    if (unordered && !s_.cross && part_.prefill) options_.sequences.kv_lengths = options_.sequences.q_lengths;
     if (has_window(batch_, part_)) mask.window.left = batch_.window - 1;
     if (mask.window.left || ring_start(batch_, part_)) mask.sink_tokens = batch_.sink_tokens;
 

@@ -24,7 +24,8 @@ std::size_t workspace_bound(const core::Call& call, Device device, Backend backe
   const bool emulated = backend == Backend::kCudaPortable || backend == Backend::kCudaHopper;
   if ((device.kind == Device::Kind::kCpu && !emulated) || core::is_empty(call.tensors.out)) return 0;
   const rules::Problem problem = core::lower(call, sizes);
-  return max(cuda::workspace_bound(problem, {hopper, true}), cuda::workspace_bound(problem, {other, false}));
+  return max(cuda::workspace_bound(problem, cuda::Target::of(hopper)),
+             cuda::workspace_bound(problem, cuda::Target::of(other)));
 }
 
 void check_broadcast(const Tensor& to, const Tensor& from) {
@@ -49,7 +50,7 @@ Run Run::dry() const {
 }
 
 cuda::Gpu* Run::gpu() const {
-  return device_.kind == Device::Kind::kCuda ? &cuda::open_gpu(device_, context_.state) : nullptr;
+  return device_.kind == Device::Kind::kCuda ? &cuda::open_gpu(device_, context_.state, stream()) : nullptr;
 }
 
 Tensor Run::scratch(DType dtype, Axes shape) {

@@ -26,7 +26,8 @@ struct Code {
       if (std::regex_search(line, match, instruction)) instructions.push_back(match[1]);
     }
 
-    const std::regex branch(R"(\bBR[AX])"), always_leaves(R"(^(BRA `|BRX|EXIT|RET))");
+    // Before sm_90, ptxas may leave a loop by a CALL to a label.
+    const std::regex branch(R"(\b(BR[AX]|CALL))"), always_leaves(R"(^(BRA `|BRX|EXIT|RET))");
     for (int i = 0; i < std::ssize(instructions); ++i) {
       const std::string& text = instructions[i];
       if (!std::regex_search(text, always_leaves)) connect(i, i + 1);
@@ -79,7 +80,9 @@ Lines loop_headed_by(int head, const Code& code) {
 
 std::vector<std::string> spills_in_main_loops(const std::string& listing) {
   const Code code(listing);
-  const Lines products = code.with("MMA"), exponentials = code.with("EX2"), spills = code.with(R"(\b(LDL|STL)\b)");
+  // float32 decode multiplies by FMA, so its loop is known by its copies.
+  const Lines products = code.with(code.with("MMA").empty() ? "LDGSTS" : "MMA");
+  const Lines exponentials = code.with("EX2"), spills = code.with(R"(\b(LDL|STL)\b)");
 
   std::map<int, Lines> loops;
   for (const auto& [label, head] : code.labels) {

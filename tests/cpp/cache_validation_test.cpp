@@ -25,11 +25,13 @@ TEST_F(CachedRefusals, EightBits) {
   EXPECT_TRUE(refused(cache.k_scale, zeros({1}), "cache.k_scale is given, but cache.k has dtype float32"));
   cache.k.dtype = cache.v.dtype = kInt8;
   EXPECT_TRUE(refused<TypeError>(cache.v.dtype, kFloat8E4M3, "cache.v has dtype float8_e4m3fn; it must be int8"));
+  cache.k_scale = cache.v_scale = listed(kFloat32, {1}, {1});
+  EXPECT_TRUE(refused(cache.v_scale, Tensor{}, "cache.k has dtype int8, but cache.v_scale is absent"));
   EXPECT_TRUE(refused(cache.k_scale, zeros({4}), "cache.k_scale has shape [4]; it must broadcast to [Hkv = 2]"));
   EXPECT_TRUE(
       refused(cache.v_scale, listed(kFloat32, {2}, {1, 0}), "cache.v_scale is 0 for head 1; it must be positive"));
   cache.v = cache.k;
-  tensors.v = {};
+  tensors.v = cache.v_scale = {};
   EXPECT_TRUE(refused(cache.v_scale, zeros({1}), "cache.v_scale is given, but cache.v is a view of cache.k"));
 }
 

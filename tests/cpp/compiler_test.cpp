@@ -207,8 +207,11 @@ TEST_F(Compiler, SaysWhatWentWrong) {
     return "";
   };
   EXPECT_NE(error_of(storing("unknown_name"), 80).find("\"unknown_name\" is undefined"), std::string::npos);
-  EXPECT_NE(error_of(storing("1"), 990).find("refuses -arch=sm_990"), std::string::npos);
   EXPECT_FALSE(fs::exists(folder));
+}
+
+TEST_F(Compiler, MakesPtxForAnUnknownGeneration) {
+  EXPECT_NE(compile(storing("1"), 990, cache).cubin.find(".target sm_"), std::string::npos);  // PTX, for the driver
 }
 
 TEST(KernelHeaders, IncludeOnlyEachOther) {

@@ -100,7 +100,9 @@ TEST(CpuEightBit, EveryCodeIsReadExactly) {
   for (const DType codes : kCodes) {
     const KVCache cache{.k = filled(data.blank(codes, {1, 1, 1, 16}), [](const Index&) { return 1; }),
                         .v = contiguous(bytes.data(), codes, {1, 1, 1, 256}),
-                        .lengths = data.indices({1})};
+                        .lengths = data.indices({1}),
+                        .k_scale = data.uniform({1}, 1, 1),
+                        .v_scale = data.uniform({1}, 1, 1)};
     in_every_instruction_set([&] {
       const Tensor out = data.blank(DType::kFloat32, {1, 1, 1, 256});
       cached_attention({.q = data.normal(DType::kFloat32, {1, 1, 1, 16}), .out = out}, cache);
@@ -125,7 +127,9 @@ TEST(CpuEightBit, AnAppendStoresTheCodesOfTheRules) {
       std::vector<std::uint8_t> k(bits.size()), v(bits.size());
       const KVCache cache{.k = contiguous(k.data(), dtype, {1, kTokens, 1, kChannels}),
                           .v = contiguous(v.data(), dtype, {1, kTokens, 1, kChannels}),
-                          .lengths = data.indices({0})};
+                          .lengths = data.indices({0}),
+                          .k_scale = data.uniform({1}, 1, 1),
+                          .v_scale = data.uniform({1}, 1, 1)};
       cached_attention({.q = q, .k = floats, .v = floats, .out = data.copy(q)}, cache);
       EXPECT_TRUE(k == expected && v == expected);
     });

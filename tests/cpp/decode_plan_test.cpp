@@ -123,7 +123,7 @@ void expect_a_sound_plan(const Shape& s, const Target& target) {
   EXPECT_LE(plan.chunk, plan.variant.most_balanced_sequences());
   EXPECT_LE(max(columns, depth), 65535U);
   if (width > 1 && plan.launch.cluster == 1) {
-    EXPECT_LE(i64{width} * columns * depth, State::kCounters);
+    EXPECT_LE(i64{width} * columns * depth, Counters::kArrivals);
   }
 }
 
@@ -247,7 +247,7 @@ TEST(DecodePlan, InvariantSumsKeepTheirOrderInAnyBatch) {
       const DecodePlan plan = plan_for(p, target);
       EXPECT_LE(plan.launch.shared_bytes, target.gpu.shared_bytes);
       const auto [width, columns, depth] = plan.launch.grid;
-      EXPECT_LE(depth, plan.variant.clustered ? 65535 : State::kCounters / (width * columns));
+      EXPECT_LE(depth, plan.variant.clustered ? 65535 : Counters::kArrivals / (width * columns));
       return std::tuple(decode_tokens(p, target), plan.variant.teams(), plan.variant.stripes, plan.variant.clustered);
     };
     for (const Shape& s : {Shape{.batch = 70000}, {.tokens = 500}, {.keys = 1 << 20}, {.batch = 9, .page_size = 3}}) {

@@ -63,13 +63,13 @@ TEST(Lowering, ProductsCacheAndOutputAreIndependent) {
   Tensors tensors = planned_call(3, 3);
   tensors.out = planned({2, 3, 4, 32}, kFloat4E2M1x2);
   KVCache cache = planned_cache();
-  cache.k.dtype = cache.v.dtype = kInt8;
+  cache.k.dtype = cache.v.dtype = kFloat8E4M3;
   cache.v_scale = planned({1}, kFloat32);
   const Quantization given{
-      .precision = Precision::kFp8, .out_block_scales = planned({128, 16}, kFloat8E4M3), .first_out_token = 7};
+      .precision = Precision::kEightBit, .out_block_scales = planned({128, 16}, kFloat8E4M3), .first_out_token = 7};
   const rules::Problem p = lowered(tensors, {.quantization = given}, &cache);
-  EXPECT_EQ(p.features.products, rules::Element::kE4M3);
-  EXPECT_EQ(p.features.stored, rules::Element::kInt8);
+  EXPECT_EQ(p.features.products, rules::Element::kInt8);
+  EXPECT_EQ(p.features.stored, rules::Element::kE4M3);
   EXPECT_EQ(p.features.output, rules::Element::kNvfp4);
   EXPECT_TRUE(p.scales.k.data == nullptr && p.scales.v.data != nullptr && p.scales.first_out_token == 7);
   EXPECT_TRUE(p.v_dim == 64 && p.out.head == 32 && p.new_k.channel == 2 && p.k.channel == 1);

@@ -372,7 +372,7 @@ TEST(QuantizePlan, EveryHeadSizeFitsTheSmallestGpu) {
     for (int i = 0; i < 72 * 72; ++i) {
       Problem p = in_8_bits(uncached({.dim = 8 + i / 72 * 8, .v_dim = 8 + i % 72 * 8}));
       p.features.mask = Element::kFloat32;
-      const Plan plan = plan_call(p, {gpu, false});
+      const Plan plan = plan_call(p, Target::portable(gpu));
       ASSERT_GT(plan.portable.value().variant.ctas_per_sm, 0) << p.dim << ", " << p.v_dim;
       ASSERT_LE(plan.quantize.value().variant.shared_bytes(), gpu.shared_bytes);
     }

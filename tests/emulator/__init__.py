@@ -27,12 +27,7 @@ def _checked_attend(q, k, v, out, lse, options, backend, stream, allocate):
         set_buffers(inputs, outputs | {"the workspace": workspace})
         return workspace
 
-    try:
-        _attend(q, k, v, out, lse, options, backend, stream, allocate and allocate_nans)
-    except RuntimeError:
-        if "state" in options:
-            options["state"].zero_()  # a launch that was cut short leaves counters behind, which would fail later tests
-        raise
+    _attend(q, k, v, out, lse, options, backend, stream, allocate and allocate_nans)
 
 
 def _checked_merge(outs, lses, out, lse, backend, stream):

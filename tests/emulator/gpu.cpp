@@ -43,10 +43,19 @@ class EmulatedGpu final : public cuda::Gpu {
     check_limits(kernel, launch);
     alignas(64) char copy[kMostParamsBytes];
     std::memcpy(copy, params, kernel.entry->params_bytes);
-    Grid running{info_, kernel, launch, copy, buffers, random_state_};
-    run(running);
+    std::vector<Buffer> all = buffers;
+    all.push_back({"the counters", reinterpret_cast<char*>(&counters_), sizeof counters_, true});
+    Grid running{info_, kernel, launch, copy, all, random_state_};
+    try {
+      run(running);
+    } catch (...) {
+      counters_ = {};  // or what the launch left behind would fail later tests
+      throw;
+    }
     random_state_ = running.random_state;
   }
+
+  cuda::Counters* counters(void* /*stream*/, cuda::Counters* /*offered*/) override { return &counters_; }
 
  private:
   void check_limits(const emulator::Kernel& kernel, const cuda::Launch& launch) const {
@@ -65,6 +74,7 @@ class EmulatedGpu final : public cuda::Gpu {
   }
 
   cuda::GpuInfo info_;
+  cuda::Counters counters_{};
   u64 random_state_ = 0;
 };
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import foveal
-from backends import BAD_BEAM, BAD_LENGTH, BAD_PAGE, BAD_POSITION, EMULATED, GPU, on, on_each_family
+from backends import BAD_BEAM, BAD_LENGTH, BAD_PAGE, BAD_POSITION, BAD_SCALE, EMULATED, GPU, on, on_each_family
 from oracle import assert_accurate, assert_all, assert_same_bits, indices, normal, operands
 
 PAGE, WIDTH, BATCH = 16, 8, 3
@@ -138,7 +138,7 @@ def test_a_bad_beam(backend, q_len, value):
 
 
 @both_phases
-def test_a_call_with_no_cache_reports_to_its_stream(backend, q_len):
+def test_a_call_with_no_cache_reports_to_its_device(backend, q_len):
     status = foveal.status(backend.device).zero_()
     q, k, v = operands(backend, q_len, 40, batch=2)
     out = foveal.attention(q, k, v, kv_lengths=indices(backend, [30, 41]))
@@ -154,3 +154,35 @@ def test_a_packed_sequence_is_longer_than_its_bound(backend):
     assert_accurate(out[:, :70], q[:, :70], k[:, :70], v[:, :70])
     assert out[:, 70:190].isnan().all()
     assert_all(out[:, 190:], 0)
+
+
+BAD_SCALES = [-1, torch.nan, torch.inf]
+
+
+@both_phases
+@pytest.mark.parametrize("name", ["k_scale", "v_scale"])
+def test_a_bad_scale_of_a_cache(backend, q_len, name):
+    q, k, v = operands(backend, q_len, 80)
+    cache = foveal.KVCache(k.to(torch.int8), v.to(torch.int8), indices(backend, [80]), k_scale=1, v_scale=1)
+    good = foveal.cached_attention(q, None, None, cache)
+    assert cache.status == 0
+    for value in 0, 2.0**-121, 2.0**121, *BAD_SCALES:
+        setattr(cache, name, torch.tensor([1.0, value], device=backend.device))
+        out, lse = foveal.cached_attention(q, None, None, cache, return_lse=True)
+        assert_same_bits(out[:, :, 0], good[:, :, 0])
+        assert out[:, :, 1].isnan().all()
+        assert lse[:, 1].isnan().all()
+        assert cache.status == BAD_SCALE
+        cache.status.zero_()
+
+
+@on(GPU + EMULATED)
+@pytest.mark.parametrize("operand", range(3), ids="qkv".__getitem__)
+def test_a_bad_scale_of_an_input(backend, operand):
+    q, k, v = operands(backend, 70, 80, batch=2, dtype=torch.float8_e4m3fn)
+    for value in BAD_SCALES:
+        status, scales = foveal.status(backend.device).zero_(), torch.ones(3, 2, 2, device=backend.device)
+        scales[operand, 1, 0] = value
+        out = foveal.attention(q, k, v, qkv_scales=tuple(scales))
+        assert out.isnan().all((1, 3)).tolist() == out.isnan().any((1, 3)).tolist() == [[False, False], [True, False]]
+        assert status == BAD_SCALE

@@ -24,4 +24,4 @@ add_stub(stub_nvrtc nvrtc 13)
 
 # The libraries are opened once, so each test is a process.
 include(GoogleTest)
-gtest_discover_tests(foveal_startup_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(foveal_startup_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

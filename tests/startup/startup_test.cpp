@@ -4,13 +4,18 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <filesystem>
 #include <functional>
 #include <latch>
+#include <set>
 #include <thread>
 
 #include "../cpp/random_call.h"
 #include "core/backend.h"
+#include "core/errors.h"
+#include "cuda/kernels/decode.h"
+#include "cuda/nvrtc_search.h"
 #include "stubs.h"
 
 // The linker sends every dlopen here. A bare name finds only what a test has opened, and nothing of this machine's.
@@ -27,7 +32,8 @@ namespace foveal::test {
 namespace {
 
 // A paged step or prompt, whose tensors have addresses and no memory.
-void call_gpu(std::int64_t batch = 1, std::int64_t tokens = 1, std::int64_t pages = 4, void* stream = nullptr) {
+void call_gpu(std::int64_t batch = 1, std::int64_t tokens = 1, std::int64_t pages = 4, void* stream = nullptr,
+              bool has_state = true) {
   constexpr std::uintptr_t kSpacing = std::uintptr_t{1} << 40;
   std::uintptr_t last = 0;
   const auto address = [&] { return reinterpret_cast<void*>(last += kSpacing); };
@@ -42,7 +48,12 @@ void call_gpu(std::int64_t batch = 1, std::int64_t tokens = 1, std::int64_t page
                     .v = tensor({batch * pages, 16, 2, 64}),
                     .lengths = tensor({batch}, DType::kInt32),
                     .page_table = tensor({batch, pages}, DType::kInt32)},
-                   {}, {.stream = stream, .workspace = address(), .workspace_size = kSpacing, .state = address()});
+                   {},
+                   {.stream = stream,
+                    .workspace = address(),
+                    .workspace_size = kSpacing,
+                    .state = has_state ? address() : nullptr,
+                    .status = address()});
 }
 
 void call_gpu_with_drawn_sizes(unsigned seed, int calls, void* stream = nullptr) {
@@ -83,12 +94,22 @@ class Startup : public testing::Test {
   void SetUp() override {
     ASSERT_EQ(testing::UnitTest::GetInstance()->test_to_run_count(), 1) << "each test needs a process; use ctest";
     setenv("FOVEAL_CACHE_DIR", folder.c_str(), 1);
-    unsetenv("FOVEAL_NVRTC");
+    for (const char* variable : {"FOVEAL_NVRTC", "CONDA_PREFIX", "CUDA_HOME"}) unsetenv(variable);
   }
   ~Startup() override { std::filesystem::remove_all(folder); }
 
   static StubDriver& add_driver() { return *static_cast<StubDriver*>(dlsym(dlopen(STUB_DRIVER, RTLD_NOW), "stub")); }
   static StubNvrtc& add_nvrtc() { return *static_cast<StubNvrtc*>(dlsym(dlopen(STUB_NVRTC, RTLD_NOW), "stub")); }
+
+  // A copy of the stand-in, which reports that major version.
+  void install_nvrtc(const std::string& below, int major) const {
+    const std::string path = folder + "/" + below + "/libnvrtc.so." + std::to_string(major);
+    std::filesystem::create_directories(folder + "/" + below);
+    std::filesystem::copy_file(STUB_NVRTC, path);
+    auto& nvrtc = *static_cast<StubNvrtc*>(dlsym(dlopen(path.c_str(), RTLD_NOW), "stub"));
+    nvrtc.major = major;
+    nvrtc.minor = 8;
+  }
 
   const std::string folder = testing::TempDir() + "foveal-startup-" + std::to_string(getpid());
 };
@@ -140,9 +161,131 @@ TEST_F(Startup, OldNvrtc) {
 TEST_F(Startup, NvrtcNewerThanTheDriver) {
   StubDriver& driver = add_driver();
   driver.version = 12080;
-  driver.load_status = CUDA_ERROR_INVALID_IMAGE;
   add_nvrtc();
   EXPECT_TRUE(first_call_says({"CUDA 12.8", "NVRTC 13.0", "pip install nvidia-cuda-nvrtc-cu12"}));
+}
+
+TEST_F(Startup, TheDriverChoosesBetweenTwoWheels) {
+  StubDriver& driver = add_driver();
+  install_nvrtc("site-packages/nvidia/cu13/lib", 13);
+  install_nvrtc("site-packages/nvidia/cuda_nvrtc/lib", 12);
+  cuda::add_package_folder(folder + "/site-packages");
+  EXPECT_EQ(cuda::find_nvrtc().version.major, 13);
+  driver.version = 12080;
+  EXPECT_EQ(cuda::find_nvrtc().version.major, 12);
+}
+
+TEST_F(Startup, CondaOfThePackages) {
+  add_driver().version = 12080;
+  install_nvrtc("lib", 12);
+  cuda::add_package_folder(folder + "/lib/python3.12/site-packages");
+  EXPECT_EQ(cuda::find_nvrtc().path, folder + "/lib/libnvrtc.so.12");
+}
+
+TEST_F(Startup, ActiveConda) {
+  add_driver().version = 12080;
+  install_nvrtc("lib", 12);
+  setenv("CONDA_PREFIX", folder.c_str(), 1);
+  EXPECT_EQ(cuda::find_nvrtc().path, folder + "/lib/libnvrtc.so.12");
+}
+
+class OtherGpu : public Startup {
+ protected:
+  OtherGpu() { driver.records = true; }
+
+  // A decode that wants clusters of 16.
+  static void step(void* stream = nullptr, bool has_state = true) { call_gpu(1, 1, 256, stream, has_state); }
+
+  const void* counters_of_step(void* stream, bool has_state) const {
+    step(stream, has_state);
+    const void* counters = nullptr;
+    std::memcpy(&counters, &driver.params[offsetof(cuda::DecodeParams, counters)], sizeof counters);
+    return counters;
+  }
+
+  StubDriver& driver = add_driver();
+  StubNvrtc& nvrtc = add_nvrtc();
+};
+
+struct GpuCase {
+  int arch, room;
+  const char* target;
+  int cluster;
+};
+class EachGpu : public OtherGpu, public testing::WithParamInterface<GpuCase> {};
+
+TEST_P(EachGpu, GetsCodeThatRunsThereAndClustersThatFit) {
+  const auto [arch, room, target, cluster] = GetParam();
+  driver.arch = arch;
+  driver.largest_cluster = room;
+  step();
+  EXPECT_EQ(driver.image.substr(0, driver.image.find('\n')), std::string("-arch=") + target);
+  EXPECT_EQ(driver.cluster, cluster);
+  EXPECT_EQ(driver.pdl, arch >= 90);
+}
+
+INSTANTIATE_TEST_SUITE_P(, EachGpu,
+                         testing::Values(GpuCase{87, 1, "sm_80", 1}, GpuCase{90, 16, "sm_90a", 16},
+                                         GpuCase{90, 8, "sm_90a", 8}, GpuCase{90, 2, "sm_90a", 1},
+                                         GpuCase{100, 16, "sm_100", 16}, GpuCase{103, 16, "sm_100", 16},
+                                         GpuCase{110, 4, "compute_100", 4}, GpuCase{120, 8, "sm_120", 8},
+                                         GpuCase{121, 8, "sm_120", 8}, GpuCase{130, 8, "compute_120", 8}),
+                         [](const auto& each) {
+                           return core::join("sm_", each.param.arch, "_with_room_for_", each.param.room);
+                         });
+
+TEST_F(OtherGpu, AGreenContextGetsAPlanForItsOwnSms) {
+  step();
+  EXPECT_GT(driver.ctas, 16);
+  driver.green_sms = 16;
+  driver.largest_cluster = 2;
+  step();
+  EXPECT_LE(driver.ctas, 16);
+}
+
+TEST_F(OtherGpu, AnOldDriverCapturesNoDependentLaunch) {
+  driver.version = 12020;
+  nvrtc.major = 12;
+  nvrtc.minor = 8;
+  step();
+  EXPECT_TRUE(driver.pdl);
+  driver.capture = 1;
+  step();
+  EXPECT_FALSE(driver.pdl);
+}
+
+TEST_F(OtherGpu, CallsThatMayOverlapShareNoCounters) {
+  char streams[2];
+  std::set<const void*> all{counters_of_step(streams, true)};
+  for (driver.capture = 0; driver.capture < 3; ++driver.capture) {
+    for (char& stream : streams) {
+      const void* counters = counters_of_step(&stream, driver.capture > 0);
+      EXPECT_TRUE(all.insert(counters).second);
+      EXPECT_EQ(counters_of_step(&stream, false), counters);
+    }
+  }
+}
+
+TEST_F(OtherGpu, GraphsHoldTheirCountersUntilTheyAreDestroyed) {
+  constexpr int kGraphs = 300;
+  const auto capture_many = [&] {
+    std::set<const void*> all;
+    for (int i = 0; i < kGraphs; ++i) ++driver.capture, all.insert(counters_of_step(nullptr, true));
+    EXPECT_EQ(all.size(), kGraphs);
+    for (const auto& [destroy, argument] : std::exchange(driver.user_objects, {})) destroy(argument);
+    return int(driver.allocations);
+  };
+  const int allocations = capture_many();
+  EXPECT_EQ(capture_many(), allocations);
+}
+
+TEST_F(OtherGpu, NothingIsLaunchedWithoutRoomForCounters) {
+  driver.allocate_status = CUDA_ERROR_OUT_OF_MEMORY;
+  for (driver.capture = 0; driver.capture < 2; ++driver.capture) EXPECT_THROW(step(nullptr, false), std::runtime_error);
+  EXPECT_EQ(driver.launches, 0);
+  driver.allocate_status = CUDA_SUCCESS;
+  driver.capture = 1;
+  EXPECT_NE(counters_of_step(nullptr, false), nullptr);
 }
 
 class Load : public Startup {

@@ -4,13 +4,14 @@
 #include <cstring>
 #include <mutex>
 #include <set>
+#include <span>
 #include <string>
 
 #include "stubs.h"
 
 namespace {
 
-char primary_context;
+char primary_context, green_context;
 thread_local CUcontext current = nullptr;
 
 template <class T>
@@ -64,17 +65,61 @@ CUresult cuPointerGetAttributes(unsigned, CUpointer_attribute*, void**, CUdevice
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   return give(context, reinterpret_cast<CUcontext>(&primary_context));
 }
-CUresult cuCtxGetId(CUcontext, unsigned long long* id) { return give(id, 1ULL); }
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  return give(id, reinterpret_cast<unsigned long long>(context));
+}
+CUresult cuCtxGetDevice(CUdevice* device) { return give(device, 0); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current); }
 CUresult cuCtxPushCurrent(CUcontext context) { return give(&current, context); }
 CUresult cuCtxPopCurrent(CUcontext*) { return give(&current, CUcontext{}); }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
+
+CUresult cuStreamGetGreenCtx(CUstream, CUgreenCtx* green) {
+  return give(green, reinterpret_cast<CUgreenCtx>(stub.green_sms ? &green_context : nullptr));
+}
+CUresult cuCtxFromGreenCtx(CUcontext* context, CUgreenCtx green) {
+  return give(context, reinterpret_cast<CUcontext>(green));
+}
+CUresult cuCtxGetDevResource(CUcontext, CUdevResource* share, CUdevResourceType) {
+  return give(&share->sm.smCount, unsigned(stub.green_sms));
+}
+CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction, const CUlaunchConfig* config) {
+  const auto size = int(config->attrs->value.clusterDim.x);
+  return give(count, size <= stub.largest_cluster ? 128 / size : 0);
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t) {
+  if (stub.allocate_status) return static_cast<CUresult>(stub.allocate_status);
+  return give(address, StubDriver::kFirstAllocation + (CUdeviceptr(stub.allocations++) << 24));
+}
+CUresult cuMemFree(CUdeviceptr) { return CUDA_SUCCESS; }
+CUresult cuMemsetD8Async(CUdeviceptr, unsigned char, size_t, CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamCreate(CUstream*, unsigned) { return CUDA_SUCCESS; }
+CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  return give(id, reinterpret_cast<unsigned long long>(stream));
+}
+// NOLINTNEXTLINE(readability-identifier-naming)
+CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph*,
+                                   const CUgraphNode**, size_t*) {
+  *id = stub.capture;
+  return give(status, stub.capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+CUresult cuUserObjectCreate(CUuserObject*, void* argument, CUhostFn destroy, unsigned, unsigned) {
+  stub.user_objects.emplace_back(destroy, argument);
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned, unsigned) { return CUDA_SUCCESS; }
 
 CUresult cuModuleLoadData(CUmodule*, const void* image) {
   static std::mutex mutex;
   static std::set<std::string> images;
   if (!current) return CUDA_ERROR_INVALID_CONTEXT;
   if (stub.load_status) return static_cast<CUresult>(stub.load_status);
+  if (std::string_view(static_cast<const char*>(image)).starts_with(".version"))
+    return CUDA_SUCCESS;  // only asked about
+  if (stub.records) stub.image = static_cast<const char*>(image);
   const std::lock_guard lock(mutex);
   ++(images.emplace(static_cast<const char*>(image)).second ? stub.modules : stub.repeated_modules);
   return CUDA_SUCCESS;
@@ -89,10 +134,25 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, v
                                 CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   return CUDA_SUCCESS;
 }
-CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction kernel, void**, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void**) {
   if (!current) return CUDA_ERROR_INVALID_CONTEXT;
   if (!kernel) return CUDA_ERROR_INVALID_HANDLE;
   if (stub.launch_status) return static_cast<CUresult>(stub.launch_status);
+  bool pdl = false;
+  int cluster = 1;
+  for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+    pdl |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      cluster = int(attribute.value.clusterDim.x * attribute.value.clusterDim.y);
+  }
+  if (cluster > stub.largest_cluster) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  if (pdl && stub.capture && stub.version < 12030) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (stub.records) {
+    stub.pdl = pdl;
+    stub.cluster = cluster;
+    stub.ctas = int(config->gridDimX * config->gridDimY * config->gridDimZ);
+    stub.params.assign(static_cast<const char*>(*arguments), 256);
+  }
   stub.launches.fetch_add(1, std::memory_order_relaxed);  // any stronger order would hide races from the sanitizer
   return CUDA_SUCCESS;
 }

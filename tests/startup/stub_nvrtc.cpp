@@ -1,6 +1,7 @@
-// An NVRTC whose machine code is the source. A compile takes long enough for other threads to meet it.
+// An NVRTC whose machine code is its target and the source. A compile takes long enough for other threads to meet it.
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <chrono>
 #include <string>
 #include <thread>
@@ -9,7 +10,7 @@
 
 namespace {
 
-const std::string& source_of(nvrtcProgram program) { return *reinterpret_cast<std::string*>(program); }
+std::string& source_of(nvrtcProgram program) { return *reinterpret_cast<std::string*>(program); }
 
 }  // namespace
 
@@ -34,7 +35,16 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
   delete &source_of(*program);
   return NVRTC_SUCCESS;
 }
-nvrtcResult nvrtcCompileProgram(nvrtcProgram, int, const char* const*) {
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  *count = int(stub.archs.size());
+  return NVRTC_SUCCESS;
+}
+nvrtcResult nvrtcGetSupportedArchs(int* archs) {
+  std::ranges::copy(stub.archs, archs);
+  return NVRTC_SUCCESS;
+}
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char* const* options) {
+  source_of(program).insert(0, std::string(*options) + "\n");
   ++stub.compiles;
   std::this_thread::sleep_for(std::chrono::milliseconds(10));
   return NVRTC_SUCCESS;
@@ -51,6 +61,11 @@ nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
 }
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
   source_of(program).copy(cubin, std::string::npos);
+  return source_of(program).starts_with("-arch=sm") ? NVRTC_SUCCESS : NVRTC_ERROR_INVALID_PROGRAM;
+}
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t* size) { return nvrtcGetCUBINSize(program, size); }
+nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) {
+  source_of(program).copy(ptx, std::string::npos);
   return NVRTC_SUCCESS;
 }
 }

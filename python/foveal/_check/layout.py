@@ -96,6 +96,8 @@ def _keys(data: Data, queries: _Rows) -> dict[str, Tensor]:
             t["kv_offsets"] = _offsets(lengths, case.spare)
         if case.rows != "packed" and padded:
             t["kv_lengths"] = torch.tensor(lengths)
+    elif case.rows == "padded" and not case.causal and not case.tree:
+        t["kv_lengths"] = torch.tensor(lengths)
     return t | {half: rows.holding(getattr(data, half)[passed]) for half in ("k" if case.latent else "kv")}
 
 

@@ -31,7 +31,9 @@ inline void join(const Problem& p, const Join& join, const float* partials) {
 // All heads of one token.
 inline void merge(const rules::MergeProblem& p, int sequence, int token) {
   for (int head = 0; head < p.heads; ++head) {
-    const auto lse_of = [&](int part) { return load<float>(p.parts[part].lse.row(sequence, token, head)); };
+    const auto lse_of = [&](int part) {
+      return rules::lse_of_part(load<float>(p.parts[part].lse.row(sequence, token, head)));
+    };
     float highest = rules::kNoScore, weights = 0;
     for (int i = 0; i < p.count; ++i) highest = max(highest, lse_of(i));
 

@@ -23,7 +23,7 @@ class Prefill {
 
  private:
   static constexpr int kPerWord = Format::kPerWord;
-  static constexpr int kTileKeys = 128;
+  static constexpr int kTileKeys = 128, kSegmentKeys = 64 * kTileKeys;
   static_assert(kTileKeys == rules::kCodeTileKeys);
   static_assert(kChannelStep % (kLanes * kPerWord) == 0 && kMaxHeadSize % kChannelStep == 0);
   static_assert(kPanelRows * 2 * kMaxHeadSize <= kPrefillFloats);
@@ -36,6 +36,12 @@ class Prefill {
     Line highest, weights;  // the online softmax
     Line shifts, scales;    // see Rounder::round_query and product_scale
     Line *queries, *values;
+  };
+
+  // The sums of a panel over its earlier segments of keys.
+  struct Carry {
+    Line highest, weights;
+    Line* values;
   };
 
   struct Buffers {
@@ -53,9 +59,45 @@ class Prefill {
 
   void attend(float* partials) {
     for (int i = 0; i < panels_; ++i) begin_panel(i);
+    const bool is_long = p_.features.element == Element::kFloat32 && task_.keys.end > kSegmentKeys;
+    is_long ? add_segments() : add_tiles(task_.keys);
+    for (int i = 0; i < panels_; ++i) end_panel(buffers_.panels[i], partials);
+  }
 
-    // Tiles start at fixed keys, so that a row's sums do not depend on the task that it is in.
-    for (tile_ = task_.keys.begin / kTileKeys * kTileKeys; tile_ < task_.keys.end; tile_ += kTileKeys) {
+  // One chain of sums over a very long row would lose more than a float32 result may, so segments start from zero.
+  [[gnu::noinline]] void add_segments() {
+    Line values[kPrefillFloats / kPanelRows];
+    Carry carries[kPrefillRows / kPanelRows];
+    __builtin_memset(values, 0, panels_ * value_lines_ * sizeof(Line));
+    for (int i = 0; i < panels_; ++i) {
+      carries[i] = {{}, {}, values + i * value_lines_};
+      for (Floats& highest : carries[i].highest) highest = splat(rules::kNoScore);
+    }
+    for (int key = task_.keys.begin / kSegmentKeys * kSegmentKeys; key < task_.keys.end; key += kSegmentKeys) {
+      add_tiles(overlap({key, key + kSegmentKeys}, task_.keys));
+      for (int i = 0; i < panels_; ++i)
+        end_segment(buffers_.panels[i], carries[i], key + kSegmentKeys >= task_.keys.end);
+    }
+  }
+
+  // After the last segment the panel holds the whole rows, and after any other its sums are zero.
+  void end_segment(Panel& panel, Carry& carry, bool is_last) {
+    for (int v = 0; v < panel.vectors; ++v) {
+      const Floats correction =
+          Math::exp2((carry.highest[v] - panel.highest[v]) * rules::octaves_per_score(p_.features, p_));
+      const auto add = [&](Floats& earlier, Floats& own) {
+        earlier = fma(earlier, correction, own);
+        own = is_last ? earlier : Floats{};
+      };
+      carry.highest[v] = panel.highest[v];
+      add(carry.weights[v], panel.weights[v]);
+      for (int channel = 0; channel < p_.v_dim; ++channel) add(carry.values[channel][v], panel.values[channel][v]);
+    }
+  }
+
+  // Tiles start at fixed keys, so that a row's sums do not depend on the task that it is in.
+  void add_tiles(Range all) {
+    for (tile_ = all.begin / kTileKeys * kTileKeys; tile_ < all.end; tile_ += kTileKeys) {
       const Range tile = overlap({tile_, tile_ + kTileKeys}, task_.keys);
       bool copied = false;
       for (int i = 0; i < panels_; ++i) {
@@ -77,8 +119,6 @@ class Prefill {
         accumulate(panel, blocks, correction);
       }
     }
-
-    for (int i = 0; i < panels_; ++i) end_panel(buffers_.panels[i], partials);
   }
 
   void begin_panel(int index) {

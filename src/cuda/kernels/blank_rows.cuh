@@ -4,7 +4,6 @@
 
 #include "cuda/kernels/elements.cuh"
 #include "cuda/kernels/ptx/thread.cuh"
-#include "cuda/kernels/state.h"
 #include "rules/quantize.h"
 
 namespace foveal::cuda {
@@ -52,12 +51,12 @@ void blank_rows(const rules::Problem& p, int batch, Range tokens, Range heads, b
   }
 }
 
-inline void report(State* state, int fault) { ptx::atomic_or(&state->faults, static_cast<u32>(fault)); }
+inline void report(const rules::Problem& p, int fault) { ptx::atomic_or(p.status, static_cast<u32>(fault)); }
 
 // The rows of a sequence past its last query, which are all of them after a fault. Reports that fault.
 template <Element kType>
-void blank_padding(const rules::Problem& p, const rules::Sequence& s, Range heads, State* state, Crew crew) {
-  if (s.fault && crew.thread == 0) report(state, s.fault);
+void blank_padding(const rules::Problem& p, const rules::Sequence& s, Range heads, Crew crew) {
+  if (s.fault && crew.thread == 0) report(p, s.fault);
   blank_rows<kType>(p, s.index, {s.q_start + s.q_len, s.q_start + s.rows}, heads, s.fault != 0, crew);
 }
 

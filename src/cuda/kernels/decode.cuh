@@ -61,21 +61,33 @@ FOVEAL_INLINE void attend_to_share(const Column& column, const Schedule& schedul
 
     const bool in_step = keeps_step(column, piece);
     Range keys{piece.first_key + team() * kTileKeys, column.stored_keys(s).end};
+    TileCarry carries[kRowTiles];
     FOVEAL_NO_UNROLL
-    for (; step < stop; ++step, keys.begin += Schedule::kKeyStride) {
-      const TileStream::Content content = stream.wait();
-      if (in_step) ptx::cluster_arrive();
-      const bool mixed = content == TileStream::kMixedKeys;
-      if (TileStream::has_keys(content)) attention.attend(shared, shared.stage(step), keys, mixed);
-      missing |= content == TileStream::kMissing;
-      sync_team();
-      if (in_step) ptx::cluster_wait();
-      stream.request(schedule, step + kStages, shared.stage(step));
+    for (bool is_first = true;; is_first = false) {
+      const int segment_end = kVariant.long_sums ? min(stop, step + kVariant.segment_steps()) : stop;
+      FOVEAL_NO_UNROLL
+      for (; step < segment_end; ++step, keys.begin += Schedule::kKeyStride) {
+        const TileStream::Content content = stream.wait();
+        if (in_step) ptx::cluster_arrive();
+        const bool mixed = content == TileStream::kMixedKeys;
+        if (TileStream::has_keys(content)) attention.attend(shared, shared.stage(step), keys, mixed);
+        missing |= content == TileStream::kMissing;
+        sync_team();
+        if (in_step) ptx::cluster_wait();
+        stream.request(schedule, step + kStages, shared.stage(step));
+      }
+      if (!kVariant.long_sums) break;
+      attention.end_segment(carries, is_first, step == stop);
+      if (step == stop) break;
     }
 
+    if (kHasCodes && !(rules::is_stored_scale(column.k_scale) && rules::is_stored_scale(column.v_scale))) {
+      attention.spoil();
+      report(column.p, rules::kBadScale);
+    }
     if (missing) {
       attention.spoil();
-      report(column.params.state, stream.faults());
+      report(column.p, stream.faults());
     }
     finish(column, piece, attention, shared);
     if (!schedule.goes_on_at(stop)) return;
@@ -89,8 +101,7 @@ FOVEAL_INLINE void blank_sequences(const Column& column, Range sequences) {
   FOVEAL_NO_UNROLL
   for (int i = sequences.begin + ptx::cta(0) * kWarps + warp(); i < sequences.end; i += ptx::ctas(0) * kWarps) {
     const rules::Sequence s = column.sequence(i);
-    if (column.blanks(s))
-      blank_padding<output_type(kFeatures)>(column.p, s, heads, column.params.state, {ptx::lane(), 32});
+    if (column.blanks(s)) blank_padding<output_type(kFeatures)>(column.p, s, heads, {ptx::lane(), 32});
   }
 }
 

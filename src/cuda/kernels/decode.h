@@ -5,7 +5,8 @@
 // A *team* is one warp, or four that each take a quarter of the channels of a wide head.
 #pragma once
 
-#include "cuda/kernels/state.h"
+#include "cuda/kernels/counters.h"
+#include "cuda/kernels/long_sums.h"
 #include "rules/problem.h"
 
 namespace foveal::cuda {
@@ -23,9 +24,11 @@ struct DecodeVariant {
   int row_tiles;
   int new_tiles;  // that hold the tokens to append
   int warps, team, stages;
-  int stripes;     // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
-  bool clustered;  // those CTAs are a cluster
-  bool early;      // as in Launch
+  int stripes;        // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
+  bool clustered;     // those CTAs are a cluster
+  bool early;         // as in Launch
+  bool has_clusters;  // the GPU has
+  bool long_sums;     // a piece may have more than segment_steps
 
   bool operator==(const DecodeVariant&) const = default;
 
@@ -34,18 +37,21 @@ struct DecodeVariant {
   constexpr int cluster() const { return clustered ? stripes : 1; }
   constexpr int rows() const { return kDecodeTileRows * row_tiles; }
   constexpr int step_keys() const { return kDecodeTileKeys * teams(); }
+  constexpr int segment_steps() const {
+    return longest_sum(features.element) / (features.element == rules::Element::kFloat32 ? kDecodeTileKeys : 1);
+  }
   constexpr int most_balanced_sequences() const { return 2 * threads(); }
 
   constexpr bool has_codes() const { return features.stored != rules::Element::kNone; }
   constexpr bool shifts_keys() const { return features.shift && features.rope != rules::RopeStyle::kNone; }
 
-  // Where a key ends inside a cache line, the next head's key may be the rest of it. On sm_90 the CTAs of the two heads
-  // then keep in step, so that memory delivers that line once. They would only hold each other up if their tiles
-  // differed in cost, as hidden and scattered ones do.
+  // Where a key ends inside a cache line, the next head's key may be the rest of it. The CTAs of the two heads
+  // then keep in step as a cluster, so that memory delivers that line once. They would only hold each other up if their
+  // tiles differed in cost, as hidden and scattered ones do.
   constexpr bool may_pair_heads() const {
     const bool shares_lines = dim * rules::bytes_of(features.stored_element()) % 128 != 0;
     const bool even_tiles = !scattered && !features.patterned() && features.mask == rules::Element::kNone;
-    return early && stripes == 1 && shares_lines && even_tiles;
+    return has_clusters && stripes == 1 && shares_lines && even_tiles;
   }
 
   // Of a row in shared memory, and of one row's partial result.
@@ -102,7 +108,7 @@ struct DecodeParams {
   int first_sequence;   // with features.invariant, which may take several launches
   bool beside_prefill;  // the next kernel is a prefill that does not wait for this one
   bool pairs_heads;     // the CTAs of two columns are a cluster
-  State* state;
+  Counters* counters;
   char* partials;  // [CTA, 2, rows]: a CTA shares at most its first and its last sequence with others
   rules::Problem problem;
 };

@@ -29,8 +29,7 @@ FOVEAL_INLINE void blank_rows_without_queries(const HopperParams& params, Crew c
   for (int pair = ptx::cta(); pair < p.batch * p.heads; pair += ptx::ctas()) {
     const rules::Sequence s = rules::sequence_of(kFeatures, p, quotient(pair, p.heads));
     const int head = pair - s.index * p.heads;
-    if (params.q_lens.contains(s.q_len))
-      blank_padding<output_type(kFeatures)>(p, s, {head, head + 1}, params.state, crew);
+    if (params.q_lens.contains(s.q_len)) blank_padding<output_type(kFeatures)>(p, s, {head, head + 1}, crew);
   }
   if (params.q_lens.contains(0)) {
     blank_unowned_rows<output_type(kFeatures)>(p,

@@ -1,9 +1,10 @@
 // What the host and the GPU both know of the Hopper prefill kernel.
 #pragma once
 
+#include "cuda/kernels/counters.h"
+#include "cuda/kernels/long_sums.h"
 #include "cuda/kernels/mask_summary.h"
 #include "cuda/kernels/quantized.h"
-#include "cuda/kernels/state.h"
 #include "cuda/kernels/tensor_map.h"
 
 namespace foveal::cuda {
@@ -22,6 +23,7 @@ struct HopperVariant {
   int stages;      // tiles of K in shared memory, and as many of V
   int out_panels;  // of the output in shared memory, on their way to the copy engine. With none, threads store it.
   int overlap;     // eighths of a tile's exponentials that run under P V. With none, products take turns with them.
+  bool long_sums;  // a piece may have more than segment_tiles
 
   bool operator==(const HopperVariant&) const = default;
 
@@ -50,6 +52,7 @@ struct HopperVariant {
   constexpr int threads() const { return consumers() + 128; }
   constexpr int k_panels() const { return ceil_div(dim, kPanelChannels); }
   constexpr int v_panels() const { return ceil_div(v_dim, kPanelChannels); }
+  constexpr int segment_tiles() const { return ceil_div(16 * longest_sum(features.element), keys); }
   constexpr int partial_words() const { return v_dim / 8 + 1; }  // float4s that hold a thread's unfinished rows
 
   // In shared memory: one warpgroup's Q, and a stage of K and of V. In 8 bits, scales follow Q and K, and ones follow
@@ -139,7 +142,7 @@ struct HopperParams {
   Quantized quantized;
   int first_channel;  // of the output that this launch computes
   char* partials;     // float4 [CTA, 2, partial_words, consumers], if jobs are split
-  State* state;
+  Counters* counters;
   bool beside_decode;  // the kernel before is a decode, which has waited for all others
 };
 

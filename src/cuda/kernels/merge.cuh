@@ -34,12 +34,12 @@ inline void store(const rules::MergePart& part, Place place, const float* x) {
 
 inline void merge_at(const rules::MergeProblem& p, Place place) {
   float top = -kInfinity;
-  for (int i = 0; i < p.count; ++i) top = ptx::fmax(top, place.lse_of(p.parts[i]));
+  for (int i = 0; i < p.count; ++i) top = ptx::fmax(top, rules::lse_of_part(place.lse_of(p.parts[i])));
 
   float total[kWidth] = {}, sum = 0;
   FOVEAL_NO_UNROLL
   for (int i = 0; i < p.count; ++i) {
-    const float lse = place.lse_of(p.parts[i]);
+    const float lse = rules::lse_of_part(place.lse_of(p.parts[i]));
     if (lse == -kInfinity) continue;  // the part saw no key, and its output may hold anything
     const float weight = ptx::exp2((lse - top) * kLog2E);
     float x[kWidth];

@@ -114,8 +114,10 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   QuantizedOperands quantized(params, work);
   kQuantized ? quantized.request_queries(shared.q) : request_queries(shared.q, p, work);
 
-  const bool faulty = has_bad_page(p, work.sequence);
-  if (faulty && ptx::thread() == 0) report(params.state, rules::kBadPage);
+  const bool bad_scale = rules::has_bad_scale(kFeatures, p, work.sequence.index, work.heads.begin, work.kv_head);
+  const int fault = (has_bad_page(p, work.sequence) ? rules::kBadPage : 0) | (bad_scale ? rules::kBadScale : 0);
+  const bool faulty = fault != 0;
+  if (faulty && ptx::thread() == 0) report(p, fault);
   const Range keys = faulty ? Range{0, 0} : rules::Band::of(p, work.sequence).seen_by_any(kFeatures, p, work.tokens);
   const Work& kept = keep_for_patterns(shared, work);
   KeyTiles tiles(params, kept, keys);
@@ -131,25 +133,33 @@ FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
   await_copies(shared.stages[0], p, work, tile);
   const Queries queries(shared.q, rows.first_row());
 
-  for (u32 step = 0; tile.index >= 0; ++step) {
-    const KeyTile next = tiles.next();
-    Stage &stage = shared.stages[step % kStages], &next_stage = shared.stages[(step + 1) % kStages];
-    if (kStages > 1) request(next_stage, next);
+  BlockCarry carries[kBlocks];
+  for (u32 step = 0;;) {
+    const bool is_first = step == 0;
+    const int segment_end = kVariant.long_sums ? round_up(tile.index + 1, kVariant.segment_keys() / kKeys) : 0;
+    for (; tile.index >= 0 && (!kVariant.long_sums || tile.index < segment_end); ++step) {
+      const KeyTile next = tiles.next();
+      Stage &stage = shared.stages[step % kStages], &next_stage = shared.stages[(step + 1) % kStages];
+      if (kStages > 1) request(next_stage, next);
 
-    if (rows.sees(tile)) {
-      Scores scores = {};
-      kQuantized ? quantized.find_scores(scores, queries, stage.k, tile.index) : add_scores(scores, queries, stage.k);
-      rows.apply_rules(scores, tile);
-      rows.request_mask(next);
-      rows.attend(scores, stage.v);
-    }
+      if (rows.sees(tile)) {
+        Scores scores = {};
+        kQuantized ? quantized.find_scores(scores, queries, stage.k, tile.index) : add_scores(scores, queries, stage.k);
+        rows.apply_rules(scores, tile);
+        rows.request_mask(next);
+        rows.attend(scores, stage.v);
+      }
 
-    if (kStages == 1) {
-      ptx::sync_cta();
-      request(next_stage, next);
+      if (kStages == 1) {
+        ptx::sync_cta();
+        request(next_stage, next);
+      }
+      await_copies(next_stage, p, work, next);
+      tile = next;
     }
-    await_copies(next_stage, p, work, next);
-    tile = next;
+    if (!kVariant.long_sums) break;
+    rows.end_segment(carries, is_first, tile.index < 0);
+    if (tile.index < 0) break;
   }
   rows.store(faulty);
 }

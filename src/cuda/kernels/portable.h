@@ -1,9 +1,9 @@
 // What the host and the GPU both know of the portable prefill kernel.
 #pragma once
 
+#include "cuda/kernels/long_sums.h"
 #include "cuda/kernels/mask_summary.h"
 #include "cuda/kernels/quantized.h"
-#include "cuda/kernels/state.h"
 
 namespace foveal::cuda {
 
@@ -31,7 +31,12 @@ struct PortableVariant {
   bool rows_are_heads;  // a CTA's rows are one token of several heads of a group, rather than tokens of one head
   bool aligned_inputs, aligned_output;
   rules::Element codes, values;  // as in QuantizeVariant, or kNone if the kernel reads q, k and v themselves
+  bool long_sums;                // a row may have more than segment_keys
 
+  constexpr int segment_keys() const {
+    if (!quantized() && features.element == rules::Element::kFloat32) return 2048;  // an addition takes a whole tile
+    return 16 * longest_sum(quantized() ? rules::Element::kFloat16 : features.element);
+  }
   constexpr bool quantized() const { return codes != rules::Element::kNone; }
   constexpr bool widens() const { return features.stored != rules::Element::kNone && !quantized(); }  // a cache's codes
 
@@ -83,7 +88,6 @@ struct PortableParams {
   PortableGrid grid;
   MaskSummary summary;
   Quantized quantized;
-  State* state;
 };
 
 }  // namespace foveal::cuda

@@ -17,7 +17,7 @@ FOVEAL_INLINE Heads in_cache(const PrepareParams& params, Operand operand, SlotO
   const rules::Problem& p = params.problem;
   const rules::Slot key = slot_of(rules::Half::kKey), value = kFeatures.two_tables ? slot_of(rules::Half::kValue) : key;
   if (!rules::exists(kFeatures, p, key) || !rules::exists(kFeatures, p, value)) {
-    if (ptx::lane() == 0) report(params.state, rules::fault_of(kFeatures, key));
+    if (ptx::lane() == 0) report(params.problem, rules::fault_of(kFeatures, key));
     return {};
   }
   const rules::View& view = operand == kValues ? p.v : p.k;

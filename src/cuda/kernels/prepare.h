@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/kernels/slice.h"
-#include "cuda/kernels/state.h"
 #include "rules/problem.h"
 
 namespace foveal::cuda {
@@ -28,7 +27,6 @@ struct PrepareParams {
   rules::Problem problem;
   Range q_lens;
   Copies copies;
-  State* state;
   int first_operand;
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/kernels/quantized.h"
-#include "cuda/kernels/state.h"
 
 namespace foveal::cuda {
 
@@ -52,7 +51,6 @@ struct QuantizeParams {
   Range q_lens;
   Quantized quantized;
   Statistics statistics;
-  State* state;
 };
 
 }  // namespace foveal::cuda

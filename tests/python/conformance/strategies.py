@@ -235,7 +235,8 @@ def output(d, choice):
 
 @feature()
 def scales(d, _):
-    return {"scale_axes": d.one_of("h", "bh", "", None)} if d.case.stored or d.case.output else {}
+    absent = "" if d.case.stored == "int8" else None
+    return {"scale_axes": d.one_of("h", "bh", "", absent)} if d.case.stored or d.case.output else {}
 
 
 @feature()

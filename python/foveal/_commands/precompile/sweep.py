@@ -62,7 +62,7 @@ def all_sizes(longest: int) -> Iterator[Sizes]:
 
 
 def kernels_of(calls: Calls, sizes: Iterable[Sizes], gpu: Gpu) -> set[Kernel]:
-    state = blank("state", torch.int32, _core.STATE_BYTES // 4)
+    state = blank("state", torch.int32, 1)
 
     def allocate(size: int) -> Tensor:
         return blank("workspace", torch.bool, size)

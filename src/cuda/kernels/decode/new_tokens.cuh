@@ -135,7 +135,7 @@ class NewTokens {
     const RowSlice slice = x.transform.apply(p, task.part, input_row(s, task), x.input, kNormTeam);
     const SlicePlace place = RowTransform::place_of(p, task.part);
     if (!task.is_q() && !(piece.takes_new && task.token < column_.params.tokens)) return false;
-    if (x.transform.bad_position && task.token < s.q_len) report(column_.params.state, rules::kBadPosition);
+    if (x.transform.bad_position && task.token < s.q_len) report(column_.p, rules::kBadPosition);
     const bool has_room = 8 * task.part.slice < (task.is_v() ? kValueDim : kPaddedDim);
     if (task.is_q()) {
       if (has_room) put_query(shared.q, task.row, place, task.in_row() ? slice : RowSlice{});
@@ -151,7 +151,7 @@ class NewTokens {
 
     if (!task.in_row() || task.token >= s.q_len || !rules::is_stored(kFeatures, p, s, task.token)) return false;
     if (!rules::exists(kFeatures, p, x.slot)) {
-      report(column_.params.state, rules::kBadPage);
+      report(column_.p, rules::kBadPage);
       return true;
     }
     if (column_.leads()) {

@@ -136,7 +136,7 @@ struct WorkspaceMerge {
 
   // A group counts in the name of its second member, which is second in no other group.
   static bool arrives_last(const Column& column, const Piece& piece, int second, u32 members) {
-    u32* counter = &column.params.state->counters[cta_in_grid(piece.first_cta + second)];
+    u32* counter = &column.params.counters->arrivals[cta_in_grid(piece.first_cta + second)];
     ptx::sync_cta();
     return ptx::sync_cta_any(ptx::thread() == 0 && ptx::count_arrival(counter, members - 1) == members - 1);
   }

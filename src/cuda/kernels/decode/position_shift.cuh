@@ -40,7 +40,7 @@ FOVEAL_INLINE void rotate_keys(const Column& column, const rules::Sequence& s, W
     for (int i = 0; i < kInFlight; ++i) {
       const SlicePlace place = RowTransform::place_of(p, {kKeys, first + i * kThreadsPerKey});
       if (!place.rotates) continue;
-      if (transforms[i].bad_position) report(column.params.state, rules::kBadPosition);
+      if (transforms[i].bad_position) report(column.p, rules::kBadPosition);
       char *a = k.channel(row, place.first), *b = k.channel(row, place.second);
       RowSlice slice{RowSlice::Run::load(a), RowSlice::Run::load(b)};
       slice.rotate(transforms[i].turns);

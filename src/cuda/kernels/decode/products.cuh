@@ -23,7 +23,7 @@ constexpr int kKeyBlocks = ceil_div(kDim, 16 * kTeam), kValueBlocks = ceil_div(k
 constexpr int kBlockStride = 32 * kTeam, kCodeBlockStride = 16 * kTeam;                                 // in bytes
 
 using Scores = float[kRowTiles][4];
-using Sums = float[kRowTiles][kValueBlocks][4];
+using Sums = float[kRowTiles][4 * kValueBlocks];
 
 inline int lane_key(int i) { return ptx::lane() / 4 + 8 * (i / 2); }
 inline int lane_row(int i) { return 2 * (ptx::lane() % 4) + i % 2; }
@@ -65,13 +65,10 @@ FOVEAL_INLINE TwoBlocks load_key_codes(const Keys& k, int block) {
   return {operand(codes.x, codes.y), operand(codes.z, codes.w)};
 }
 
-// V's codes become float16 whatever q is, since that is cheapest, and so do the weights.
-constexpr Element kWeightType = kHasCodes ? Element::kFloat16 : kType;
-
-// A word has two channels of two keys.
+// A word has two channels of two keys. float16 would be cheaper, but weights in float16 lack the range of bfloat16.
 FOVEAL_INLINE TwoBlocks load_value_codes(const Values& v, int block) {
   const auto operand = [](u32 upper_keys, u32 lower_keys) {
-    const uint2 a = widen<kStored, kWeightType>(upper_keys), b = widen<kStored, kWeightType>(lower_keys);
+    const uint2 a = widen<kStored, kType>(upper_keys), b = widen<kStored, kType>(lower_keys);
     return uint4{a.x, a.y, b.x, b.y};
   };
   const uint4 codes = ptx::load_matrices_transposed(address_of_codes(v, block));
@@ -116,12 +113,12 @@ FOVEAL_INLINE void add_values_on_tensor_cores(Sums& sums, const Scores& weights,
   uint2 by_row[kRowTiles];
   FOVEAL_UNROLL
   for (int n = 0; n < kRowTiles; ++n) {
-    by_row[n] = {ptx::transpose(ptx::pack<kWeightType>(weights[n][0], weights[n][1])),
-                 ptx::transpose(ptx::pack<kWeightType>(weights[n][2], weights[n][3]))};
+    by_row[n] = {ptx::transpose(ptx::pack<kType>(weights[n][0], weights[n][1])),
+                 ptx::transpose(ptx::pack<kType>(weights[n][2], weights[n][3]))};
   }
   const auto add = [&](int block, uint4 channels) {
     FOVEAL_UNROLL
-    for (int n = 0; n < kRowTiles; ++n) ptx::mma<kWeightType>(sums[n][block], channels, by_row[n]);
+    for (int n = 0; n < kRowTiles; ++n) ptx::mma<kType>(&sums[n][4 * block], channels, by_row[n]);
   };
   FOVEAL_UNROLL
   for (int block = 0; block < kValueBlocks; block += kHasCodes ? 2 : 1) {
@@ -164,7 +161,7 @@ FOVEAL_INLINE void add_values_by_fma(Sums& sums, const Scores& weights, const Va
     FOVEAL_UNROLL
     for (int channel = 0; channel < kValueDim; channel += 8) {
       const float x = *reinterpret_cast<const float*>(v.bytes + Values::moved(offset, 0, 4 * channel));
-      float* of_rows = &sums[0][channel / 16][channel % 16 / 4];
+      float* of_rows = &sums[0][channel / 4];
       of_rows[0] = ptx::fma(even, x, of_rows[0]);
       of_rows[1] = ptx::fma(odd, x, of_rows[1]);
     }

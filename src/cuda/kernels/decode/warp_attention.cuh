@@ -4,6 +4,7 @@
 #include "cuda/kernels/decode/covers.cuh"
 #include "cuda/kernels/decode/position_shift.cuh"
 #include "cuda/kernels/decode/row_rules.cuh"
+#include "cuda/kernels/prefill/carry.cuh"
 
 namespace foveal::cuda::decoding {
 
@@ -11,6 +12,8 @@ namespace foveal::cuda::decoding {
 inline float weight_of(const rules::Problem& p, float score, float reference) {
   return ptx::exp2((score - reference) * rules::octaves_per_score(kFeatures, p));
 }
+
+using TileCarry = Carry<4 * kValueBlocks, 1>;
 
 class WarpAttention {
  public:
@@ -41,8 +44,8 @@ class WarpAttention {
     for (int n = 0; n < kRowTiles; ++n) {
       FOVEAL_UNROLL
       for (int i = 0; i < 4; ++i) {
-        scores[n][i] = weight_of(p_, scores[n][i], rows_[n][i % 2].reference);
-        rows_[n][i % 2].sum += scores[n][i];
+        scores[n][i] = weight_of(p_, scores[n][i], softmax_[n].reference[i % 2]);
+        softmax_[n].sum[i % 2] += scores[n][i];
       }
     }
     add_values(sums_, scores, tile.v);
@@ -51,7 +54,14 @@ class WarpAttention {
   // Makes every row's result NaN, whatever it is merged with.
   void spoil() {
     FOVEAL_UNROLL
-    for (auto& pair : rows_) pair[0].sum = pair[1].sum = ptx::as_float(kNanBits);
+    for (Softmax& softmax : softmax_) softmax.spoil();
+  }
+
+  FOVEAL_INLINE void end_segment(TileCarry (&carries)[kRowTiles], bool is_first, bool is_last) {
+    FOVEAL_UNROLL
+    for (int n = 0; n < kRowTiles; ++n) {
+      carries[n].end_segment(kFeatures, p_, softmax_[n], sums_[n], is_first, is_last);
+    }
   }
 
   FOVEAL_INLINE void save(int row_tile, PartialRow (&to)[kTileRows]) const {
@@ -62,13 +72,9 @@ class WarpAttention {
   }
 
  private:
-  static constexpr float kMostLag = 8;  // in octaves: the reference may trail the top score, so rescaling is rare
-
   struct Row {
     Range seen{};
     const char* mask = nullptr;
-    float reference = rules::kNoScore;
-    float sum = 0;  // of this lane's weights
   };
 
   FOVEAL_INLINE void score(Scores& scores, Shared& shared, Tile& tile, Range keys, bool mixed) const {
@@ -104,45 +110,45 @@ class WarpAttention {
     for (int n = 0; n < kRowTiles; ++n) {
       FOVEAL_UNROLL
       for (int r = 0; r < 2; ++r) {
-        lead = ptx::fmax(lead, ptx::fmax(scores[n][r], scores[n][r + 2]) - rows_[n][r].reference);
+        lead = ptx::fmax(lead, ptx::fmax(scores[n][r], scores[n][r + 2]) - softmax_[n].reference[r]);
       }
     }
     return is_too_far(lead);
   }
 
-  bool is_too_far(float lead) const { return lead * rules::octaves_per_score(kFeatures, p_) > kMostLag; }
+  bool is_too_far(float lead) const { return lead * rules::octaves_per_score(kFeatures, p_) > Softmax::kLag; }
 
   FOVEAL_INLINE void raise_reference(const Scores& scores) {
     FOVEAL_UNROLL
     for (int n = 0; n < kRowTiles; ++n) {
       FOVEAL_UNROLL
       for (int r = 0; r < 2; ++r) {
-        Row& row = rows_[n][r];
-        float top = ptx::fmax(row.reference, ptx::fmax(scores[n][r], scores[n][r + 2]));
+        float& reference = softmax_[n].reference[r];
+        float top = ptx::fmax(reference, ptx::fmax(scores[n][r], scores[n][r + 2]));
         FOVEAL_UNROLL
         for (int other = 4; other < 32; other *= 2) top = ptx::fmax(top, ptx::shuffle_xor(top, other));
-        if (kFeatures.invariant && !is_too_far(top - row.reference)) top = row.reference;  // whatever other rows do
-        const float shrink = weight_of(p_, row.reference, top);
-        row.reference = top;
-        row.sum *= shrink;
+        if (kFeatures.invariant && !is_too_far(top - reference)) top = reference;  // whatever other rows do
+        const float shrink = weight_of(p_, reference, top);
+        reference = top;
+        softmax_[n].sum[r] *= shrink;
         FOVEAL_UNROLL
-        for (auto& block : sums_[n]) block[r] *= shrink, block[r + 2] *= shrink;
+        for (int i = r; i < 4 * kValueBlocks; i += 2) sums_[n][i] *= shrink;
       }
     }
   }
 
   FOVEAL_INLINE void save_row(int n, int r, PartialRow& to) const {
-    float sum = rows_[n][r].sum;
+    float sum = softmax_[n].sum[r];
     FOVEAL_UNROLL
     for (int other = 4; other < 32; other *= 2) sum += ptx::shuffle_xor(sum, other);
     FOVEAL_UNROLL
     for (int half = 0; half < 2 * kValueBlocks; ++half) {
       const int first = 16 * (half / 2 * kTeam + member()), i = half % 2 * 2 + r;
       if (first + half % 2 * 8 < kValueDim) {
-        reinterpret_cast<float*>(to.values)[first + lane_channel(i)] = sums_[n][half / 2][i];
+        reinterpret_cast<float*>(to.values)[first + lane_channel(i)] = sums_[n][half / 2 * 4 + i];
       }
     }
-    if (lane_key(0) == 0 && member() == 0) to.totals = {rows_[n][r].reference, sum, 0, 0};
+    if (lane_key(0) == 0 && member() == 0) to.totals = {softmax_[n].reference[r], sum, 0, 0};
   }
 
   const Column& column_;
@@ -150,6 +156,7 @@ class WarpAttention {
   const rules::Sequence& s_;
   RowRules rules_;
   Row rows_[kRowTiles][2];
+  Softmax softmax_[kRowTiles];
   Sums sums_ = {};
 };
 

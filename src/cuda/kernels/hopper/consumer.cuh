@@ -24,11 +24,12 @@ template <class Steps>
 FOVEAL_INLINE void attend(Warp warp) {
   if (warp.group() == kVariant.groups - 1) warp.pass_turn();
   Task task{};
+  RowsCarry carry;
   typename Steps::Dots dots;
   while (begin<Steps>(warp, task, dots)) {
     for (bool more = true; more;) {
       Steps steps(warp, task);
-      warp.request_mask(task, task.note.tile);
+      if (!task.is_later_segment()) warp.request_mask(task, task.note.tile);
       steps.weigh_first_tile(task, dots);
       while (!task.at_last_tile()) steps.weigh_next_tile(task);
 
@@ -43,13 +44,13 @@ FOVEAL_INLINE void attend(Warp warp) {
         Steps::issue_dots(dots, warp, task);
         warp.pass_turn();
         ptx::wait_products<1>();
-        warp.finish(ended.slot, steps.end(ended.stage));
+        warp.finish(ended, steps.end(ended.stage), carry);
         ptx::wait_products<0>();
       } else {
         more = false;
         warp.pass_turn();
         ptx::wait_products<0>();
-        warp.finish(ended.slot, steps.end(ended.stage));
+        warp.finish(ended, steps.end(ended.stage), carry);
       }
     }
   }

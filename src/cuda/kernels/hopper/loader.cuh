@@ -48,6 +48,10 @@ class Loader {
       source.codes = kIsKey ? params_.quantized.keys(source.kv_head, first_tile)
                             : params_.quantized.values(source.kv_head, first_tile) + params_.first_channel * kKeys;
     }
+    if (kIsKey && rules::has_bad_scale(kFeatures, p_, source.sequence, piece.head, source.kv_head)) {
+      piece.faulty[0] = true;
+      report(p_, rules::kBadScale);
+    }
     TileWalk walk({0, source.keys.empty() ? 0 : count});
     const auto after = [&](int index) {
       if (kVariant.masked()) return walk.next([&](int tile) { return cover_of(piece, tile); });
@@ -151,8 +155,8 @@ class Loader {
       const char* start = rules::stored_row(kFeatures, p_, slot, source.kv_head, kHalf);
       return Box::of(maps(), kIsKey ? p_.k : p_.v, start, {slot, source.kv_head, rows, wanted});
     }
-    piece.lacks_page[int(kHalf)] = true;
-    report(params_.state, rules::kBadPage);
+    piece.faulty[int(kHalf)] = true;
+    report(params_.problem, rules::kBadPage);
     return Box::of_zeros(maps(), rows);
   }
 

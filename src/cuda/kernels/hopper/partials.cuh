@@ -12,16 +12,15 @@ struct Rows {
   Softmax softmax;
   float values[kVariant.v_dim / 2] = {};
 
-  // Whether hoping was good enough: nothing has overflowed, or will in a merge.
-  FOVEAL_INLINE bool in_range() const {
+  // Returns whether nothing has overflowed. Large sums are scaled down, or a merge or a sink would flush their factor.
+  FOVEAL_INLINE bool bring_into_range(float octaves) {
     // Following the maximum gives sums this large too, so it would save no value from overflowing.
     if (!ptx::any(!(softmax.sum[0] + softmax.sum[1] < 0x1p16F))) return true;
-    float size[4] = {};
+    float size[4] = {softmax.sum[0], softmax.sum[1]};
     FOVEAL_UNROLL
     for (int i = 0; i < kVariant.v_dim / 2; ++i) size[i % 4] += ptx::abs(values[i]);
-    const bool small_values = size[0] + size[1] + size[2] + size[3] < 0x1p120F;
-    const bool small_sums = softmax.sum[0] + softmax.sum[1] < 0x1p90F;
-    return !ptx::any(!small_values || !small_sums);
+    softmax.shrink(octaves).apply_to(values);
+    return !ptx::any(!(size[0] + size[1] + size[2] + size[3] < kInfinity));
   }
 };
 
@@ -31,7 +30,7 @@ class Partials {
 
   // Returns whether `rows` now hold the whole item.
   FOVEAL_INLINE bool merge(Rows& rows, int first_cta, int last_cta) const {
-    u32* counter = &params_.state->counters[last_cta * kWarps + warp_];  // every lane counts
+    u32* counter = &params_.counters->arrivals[last_cta * kWarps + warp_];  // every lane counts
     const u32 others = 32 * (last_cta - first_cta);
     const bool ends_item = ptx::cta() == last_cta;
     int cta = last_cta;
@@ -71,20 +70,16 @@ class Partials {
   FOVEAL_INLINE void absorb(Rows& rows, const float4* from) const {
     const float octaves = rules::octaves_per_score(kFeatures, params_.problem);
     const float4 totals = ptx::load_through_l2(from);
-    Softmax part{.reference = {totals.x, totals.y}, .sum = {totals.z, totals.w}};
-    const float higher[2] = {ptx::fmax(rows.softmax.reference[0], totals.x),
-                             ptx::fmax(rows.softmax.reference[1], totals.y)};
-    rows.softmax.move_to(higher, octaves).apply_to(rows.values);
-    const Rescale rescale = part.move_to(higher, octaves);
-    rows.softmax.sum[0] += part.sum[0];
-    rows.softmax.sum[1] += part.sum[1];
+    const MergeFactors factors =
+        rows.softmax.merge({.reference = {totals.x, totals.y}, .sum = {totals.z, totals.w}}, octaves);
+    scale_rows(rows.values, factors.own);
     FOVEAL_UNROLL
     for (int i = 0; i < kVariant.v_dim / 2; i += 4) {
       const float4 four = ptx::load_through_l2(from + (1 + i / 4) * kStride);
-      rows.values[i] += rescale.factor[0] * four.x;
-      rows.values[i + 1] += rescale.factor[0] * four.y;
-      rows.values[i + 2] += rescale.factor[1] * four.z;
-      rows.values[i + 3] += rescale.factor[1] * four.w;
+      rows.values[i] += factors.other[0] * four.x;
+      rows.values[i + 1] += factors.other[0] * four.y;
+      rows.values[i + 2] += factors.other[1] * four.z;
+      rows.values[i + 3] += factors.other[1] * four.w;
     }
   }
 

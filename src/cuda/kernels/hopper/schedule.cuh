@@ -17,7 +17,7 @@ FOVEAL_INLINE Piece whole_item(const HopperParams& params, const rules::Sequence
           .first_row = first_row,
           .first_cta = 0,
           .last_cta = 0,
-          .lacks_page = {}};
+          .faulty = {}};
 }
 
 // Follows the host's Deal. A CTA walks its run backwards, so the end of a split item is usually the last part done.
@@ -105,8 +105,8 @@ class QueuedSchedule {
     int head, q_tile;
   };
 
-  FOVEAL_INLINE u32* tickets() const { return &params_.state->tickets; }
-  FOVEAL_INLINE u32* departures() const { return &params_.state->departures; }
+  FOVEAL_INLINE u32* tickets() const { return &params_.counters->tickets; }
+  FOVEAL_INLINE u32* departures() const { return &params_.counters->departures; }
 
   // The first are dealt. Of two that a CTA takes at once, the longer the first, the shorter the second.
   FOVEAL_INLINE int draw() {

@@ -38,7 +38,7 @@ struct Piece {
   rules::Sequence sequence;
   int head, first_row;
   int first_cta, last_cta;  // that hold a part of the item
-  bool lacks_page[2];       // of K, and of V, as their loaders find
+  bool faulty[2];           // a page or a scale of K, and of V, is bad
 };
 
 // With masks, K's loader says which tile of keys is in a stage, and which will follow.

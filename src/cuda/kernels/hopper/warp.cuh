@@ -7,6 +7,7 @@
 
 #include "cuda/kernels/hopper/output.cuh"
 #include "cuda/kernels/hopper/partials.cuh"
+#include "cuda/kernels/prefill/carry.cuh"
 #include "cuda/kernels/prefill/score_rules.cuh"
 
 namespace foveal::cuda::hopper {
@@ -15,7 +16,10 @@ using Scores = float[kKeys / 2];
 using Bias = ThreadBias<kType>;
 using WarpMask = StagedMask<kFeatures.mask, kKeys>;
 
-// The piece in hand, and its current tile.
+using RowsCarry = Carry<kVariant.v_dim / 2>;
+constexpr int kSegmentTiles = kVariant.segment_tiles();
+
+// The piece in hand, and its current tile. With long_sums, each segment of the piece runs like a piece of its own.
 struct Task {
   int slot, q_slot;
   Stage stage;
@@ -25,6 +29,11 @@ struct Task {
   bool careful;
   Note note;
   WholeTiles whole_mask;
+  int tiles_left;      // with long_sums: not 0 if the piece goes on after this segment
+  bool follows_other;  // a segment of the piece
+
+  FOVEAL_INLINE bool goes_on() const { return kVariant.long_sums && tiles_left > 0; }
+  FOVEAL_INLINE bool is_later_segment() const { return kVariant.long_sums && follows_other; }
 
   FOVEAL_INLINE int key_of(KeyTile tile) const { return lowest_key + tile.index * kKeys; }
   FOVEAL_INLINE bool at_last_tile() const { return first_key == last_key; }
@@ -44,6 +53,13 @@ class Warp {
 
   // Waits for the next piece and, if it has tiles, for its Q and its first K. Returns its count of tiles.
   FOVEAL_INLINE int take(Task& task) {
+    if (task.goes_on()) {
+      advance(task);
+      task.follows_other = true;
+      begin_segment(task, task.tiles_left);
+      read_note(task);
+      return 1;
+    }
     const PieceSlot slot = slots_.next();
     ptx::wait(shared().ready[slot.index], slot.parity);
     const Piece& piece = shared().pieces[slot.index];
@@ -59,7 +75,8 @@ class Warp {
     const int lowest_key = ptx::uniform(piece.tiles.first_key), highest_key = lowest_key + (tiles - 1) * kKeys;
     task.lowest_key = lowest_key;
     task.first_key = kVariant.backwards() ? highest_key : lowest_key;
-    task.last_key = kVariant.backwards() ? lowest_key : highest_key;
+    task.follows_other = false;
+    begin_segment(task, tiles);
     task.clear = {ptx::uniform(clear.begin), ptx::uniform(clear.end)};
     task.careful = kVariant.hopeful() && ptx::uniform(shared().duties[slot.index][warp_]) == kCare;
     if (kHasDenseMask) task.whole_mask = WholeTiles::of(p_, mask_rows_of(piece), params_.summary.aligned);
@@ -83,13 +100,16 @@ class Warp {
     task.note = {{ptx::uniform(note.tile.index), ptx::any(note.tile.mixed)},
                  {ptx::uniform(note.next.index), ptx::any(note.next.mixed)}};
     task.first_key = task.key_of(task.note.tile);
-    task.last_key = task.note.next.index < 0 ? task.first_key : -1;
+    const int next = task.note.next.index;
+    task.tiles_left = next + 1;
+    const bool ends_segment = kVariant.long_sums && next / kSegmentTiles != task.note.tile.index / kSegmentTiles;
+    task.last_key = next < 0 || ends_segment ? task.first_key : -1;
   }
 
   // Once those products have arrived.
   FOVEAL_INLINE static void release_keys(const Task& task) {
     ptx::arrive_once_per_warp(shared().k_stages[task.stage.index].empty);
-    ptx::arrive_once_per_warp(shared().q_empty[task.q_slot], task.at_last_tile());
+    ptx::arrive_once_per_warp(shared().q_empty[task.q_slot], task.at_last_tile() && !task.goes_on());
   }
 
   FOVEAL_INLINE Bias bias_of(const Task& task) const {
@@ -152,10 +172,15 @@ class Warp {
   }
 
   // Writes the warp's rows, unless they must be done again or another CTA will merge them.
-  FOVEAL_INLINE void finish(int slot, Rows& rows) const {
+  FOVEAL_INLINE void finish(const Task& task, Rows& rows, RowsCarry& carry) {
+    overflowed_ = (kVariant.hopeful() && !rows.bring_into_range(octaves())) || (task.is_later_segment() && overflowed_);
+    carry.end_segment(kFeatures, p_, rows.softmax, rows.values, !task.is_later_segment(), !task.goes_on());
+    if (task.goes_on()) return;
+
+    const int slot = task.slot;
     const Piece& piece = shared().pieces[slot];
-    bool writes = !kVariant.hopeful() || settle(shared().duties[slot][warp_], rows);
-    if (kFeatures.paged && (piece.lacks_page[0] | piece.lacks_page[1])) rows.softmax.spoil();
+    bool writes = !kVariant.hopeful() || settle(shared().duties[slot][warp_]);
+    if ((kFeatures.paged || rules::has_scales(kFeatures)) && (piece.faulty[0] | piece.faulty[1])) rows.softmax.spoil();
     if constexpr (kVariant.splits()) {
       const int first_cta = ptx::uniform(piece.first_cta), last_cta = ptx::uniform(piece.last_cta);
       if (writes && first_cta != last_cta) writes = Partials(params_, warp_).merge(rows, first_cta, last_cta);
@@ -184,12 +209,19 @@ class Warp {
   static constexpr bool kHasDenseMask = kFeatures.mask != Element::kNone;
 
   // Returns whether the rows are a result, and leaves the dispatcher word of what remains to do.
-  FOVEAL_INLINE static bool settle(Duty& duty, const Rows& rows) {
+  FOVEAL_INLINE bool settle(Duty& duty) const {
     const int asked = ptx::uniform(duty);
-    const bool overflowed = !rows.in_range() && asked == kHope;
+    const bool overflowed = overflowed_ && asked == kHope;
     ptx::sync_warp();
     duty = overflowed ? kCare : kNothing;
     return asked != kNothing && !overflowed;
+  }
+
+  // The piece has this many tiles from the current one on. With masks, read_note corrects both results.
+  FOVEAL_INLINE static void begin_segment(Task& task, int tiles) {
+    const int own = kVariant.long_sums ? min(tiles, kSegmentTiles) : tiles;
+    task.last_key = task.first_key + (own - 1) * (kVariant.backwards() ? -kKeys : kKeys);
+    task.tiles_left = tiles - own;
   }
 
   FOVEAL_INLINE MaskRows mask_rows_of(const Piece& piece) const {
@@ -215,6 +247,7 @@ class Warp {
   PieceSlot slots_;
   QuerySlot q_slots_;
   Stage stages_;
+  bool overflowed_ = false;  // in any segment of the piece
 };
 
 }  // namespace foveal::cuda::hopper

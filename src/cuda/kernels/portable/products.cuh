@@ -123,17 +123,17 @@ FOVEAL_INLINE void add_16_bit_values(Output& output, const Scores& weights, Oper
 // a sum is free, so it reads those two rows of V and no weight changes hands.
 FOVEAL_INLINE void add_32_bit_values(Output& output, const Scores& weights, const VTile& values, Range channels) {
   FOVEAL_UNROLL
-  for (int key = 0; key < kKeys; key += 8) {
+  for (int channel = channels.begin; channel < channels.end; channel += 8) {
+    float of_tile[4] = {};  // the running sum would round at every step
     FOVEAL_UNROLL
-    for (int channel = channels.begin; channel < channels.end; channel += 8) {
+    for (int key = 0; key < kKeys; key += 8) {
       const u32 even = values.word(thread_column(), 4 * thread_row(), key, 4 * channel);
       const u32 odd = values.word(thread_column() + 1, 4 * thread_row(), key, 4 * channel);
-      FOVEAL_UNROLL
-      for (int block = 0; block < kBlocks; ++block) {
-        const auto w = [&](int i) { return ptx::as_bits(weights[block][key / 2 + i]); };
-        multiply_add(&output[block][channel / 2], {w(0), w(2), w(1), w(3)}, even, odd);
-      }
+      const auto w = [&](int i) { return ptx::as_bits(weights[0][key / 2 + i]); };
+      multiply_add(of_tile, {w(0), w(2), w(1), w(3)}, even, odd);
     }
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) output[0][channel / 2 + i] += of_tile[i];
   }
 }
 
@@ -141,6 +141,7 @@ FOVEAL_INLINE void add_32_bit_values(Output& output, const Scores& weights, cons
 // branch that is always taken holds back its second half.
 FOVEAL_INLINE void add_values(Output& output, const Scores& weights, const VTile& values, const rules::Problem& p) {
   if constexpr (kSingle) {
+    static_assert(!kSingle || kBlocks == 1);
     constexpr int kMiddle = kChannels > 128 ? round_up(kChannels / 2, 8) : kChannels;
     add_32_bit_values(output, weights, values, {0, kMiddle});
     if (p.v_dim > kMiddle) add_32_bit_values(output, weights, values, {kMiddle, kChannels});

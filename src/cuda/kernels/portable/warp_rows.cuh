@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/portable/products_8_bit.cuh"
+#include "cuda/kernels/prefill/carry.cuh"
 #include "cuda/kernels/prefill/dense_mask.cuh"
 #include "cuda/kernels/prefill/output.cuh"
 #include "cuda/kernels/prefill/score_rules.cuh"
@@ -11,6 +12,7 @@ namespace foveal::cuda {
 
 constexpr bool kHasDenseMask = kFeatures.mask != Element::kNone;
 using BlockMask = StagedMask<kFeatures.mask, kKeys>;
+using BlockCarry = Carry<kChannels / 2>;
 
 class WarpRows {
  public:
@@ -97,6 +99,13 @@ class WarpRows {
     } else {
       weigh(scores);
       kQuantized ? add_float16_values(output_, scores, values) : add_values(output_, scores, values, p_);
+    }
+  }
+
+  FOVEAL_INLINE void end_segment(BlockCarry (&carries)[kBlocks], bool is_first, bool is_last) {
+    FOVEAL_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      carries[block].end_segment(kFeatures, p_, softmax_[block], output_[block], is_first, is_last);
     }
   }
 

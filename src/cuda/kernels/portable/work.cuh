@@ -51,7 +51,7 @@ FOVEAL_INLINE int sequence_with_tile(const rules::Problem& p, int tile) {
 FOVEAL_INLINE void blank_padding_of(const PortableParams& params, int sequence, Range heads, int rank, int count) {
   const rules::Sequence s = rules::sequence_of(kFeatures, params.problem, sequence);
   if (rank < count && params.q_lens.contains(s.q_len)) {
-    blank_padding<output_type(kFeatures)>(params.problem, s, heads, params.state,
+    blank_padding<output_type(kFeatures)>(params.problem, s, heads,
                                           {rank * kThreads + ptx::thread(), count * kThreads});
   }
 }

@@ -19,6 +19,11 @@ struct Rescale {
   }
 };
 
+// What the sums of values of two parts of a row are multiplied by, as they are merged.
+struct MergeFactors {
+  float own[2], other[2];
+};
+
 struct Softmax {
   // A reference moves only when a score passes it by this many octaves. Weights of 2^8 are safe in fp16.
   static constexpr float kLag = 8;
@@ -45,7 +50,7 @@ struct Softmax {
         return passes(top, row) ? top : reference[row];
       };
       rescale = move_to({higher(0), higher(1)}, octaves);
-      far = ptx::any(ptx::fmax(ptx::abs(reference[0]), ptx::abs(reference[1])) * octaves > kFar);
+      far = is_far(octaves);
     }
     if (far) {
       FOVEAL_UNROLL
@@ -68,12 +73,27 @@ struct Softmax {
   // No weight exceeds its sum, so until this holds they all fit float16, whatever the reference.
   FOVEAL_INLINE bool outgrows_float16() const { return ptx::any(ptx::fmax(sum[0], sum[1]) > 0x1p15F); }
 
-  // Raises the references until the sums are 2^12 at most.
+  // Raises the references until the sums are 2^12 at most. The lanes' sums are not added up, which could overflow.
   FOVEAL_INLINE Rescale shrink(float octaves) {
     const auto higher = [&](int row) {
-      return reference[row] + ptx::fmax(ptx::log2(sum_over_row(sum[row])) - 12, 0) / octaves;
+      return reference[row] + ptx::fmax(ptx::log2(max_over_row(sum[row])) - 10, 0) / octaves;
     };
-    return move_to({higher(0), higher(1)}, octaves);
+    const Rescale rescale = move_to({higher(0), higher(1)}, octaves);
+    far = is_far(octaves);
+    return rescale;
+  }
+
+  FOVEAL_INLINE bool is_far(float octaves) const {
+    return ptx::any(ptx::fmax(ptx::abs(reference[0]), ptx::abs(reference[1])) * octaves > kFar);
+  }
+
+  // Takes in the softmax of other keys of the same rows.
+  FOVEAL_INLINE MergeFactors merge(Softmax other, float octaves) {
+    const float higher[2] = {ptx::fmax(reference[0], other.reference[0]), ptx::fmax(reference[1], other.reference[1])};
+    const Rescale own = move_to(higher, octaves), others = other.move_to(higher, octaves);
+    sum[0] += other.sum[0];
+    sum[1] += other.sum[1];
+    return {{own.factor[0], own.factor[1]}, {others.factor[0], others.factor[1]}};
   }
 
   // What is added to each row's scores, in octaves. It holds until `follow`.

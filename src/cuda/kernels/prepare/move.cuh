@@ -137,7 +137,7 @@ FOVEAL_INLINE void carry_out(const PrepareParams& params, const rules::Sequence&
   for (int first_slice = 0; first_slice < slices; first_slice += team_size) {
     const Part part{move.operand, first_slice + ptx::lane() - team * team_size};
     const RowTransform transform = RowTransform::of(p, s, part, move.position, move.token);
-    if (transform.bad_position) report(params.state, rules::kBadPosition);
+    if (transform.bad_position) report(params.problem, rules::kBadPosition);
     FOVEAL_NO_UNROLL
     for (int first_head = 0; first_head < heads; first_head += teams * kHeadsInFlight) {
       if (kVariant.gathers) {

@@ -65,7 +65,7 @@ FOVEAL_INLINE void survey_part(const QuantizeParams& params, const KeyHead& head
     total = counts ? total + of_warp[ptx::thread()] : combine<kHalf>(total, of_warp[ptx::thread()]);
   }
   part_of(params.statistics, head, kHalf, part)[counts ? kCountIndex : channels.begin + ptx::thread()] = total;
-  if (kFeatures.paged && counts && rules::is_nan(total)) ptx::atomic_or(&params.state->faults, rules::kBadPage);
+  if (kFeatures.paged && counts && rules::is_nan(total)) ptx::atomic_or(params.problem.status, rules::kBadPage);
 }
 
 // Of all a head's parts: a channel's mean, or its largest magnitude. Either is NaN after a bad page.

@@ -99,7 +99,7 @@ FOVEAL_INLINE void quantize_queries(const QuantizeParams& params, const KeyHead&
     const int token = tile * kQuantizedKeys + row_in_tile(row);
     const bool bad_depth =
         kFeatures.input != Element::kNone && token < s.q_len && rules::depth_of(kFeatures, p, s, token) < 0;
-    if (bad_depth) ptx::atomic_or(&params.state->faults, rules::kBadPosition);
+    if (bad_depth) ptx::atomic_or(params.problem.status, rules::kBadPosition);
     const float scale = bad_depth ? ptx::as_float(0x7fc00000) : scaling.scale * given;
     if (place_in_team() == 0) scales[row_in_tile(row) % kQuantizedRows] = {scale, whole_shift};
   }

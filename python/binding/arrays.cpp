@@ -105,6 +105,26 @@ Tensor to_tensor(const dltensor& view, nb::handle array, std::string_view name) 
   return tensor;
 }
 
+// A view of a storage with no memory, as of torch's zero tensor or of a freed shard, has its offset for an address.
+bool has_no_memory(const dltensor& view, nb::handle array) {
+  constexpr std::uintptr_t kBeyondOffsets = std::uintptr_t{1} << 40;  // and below most memory, which spares the call
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
+  return address < kBeyondOffsets && nb::hasattr(array, "storage_offset") &&
+         address == nb::cast<std::uintptr_t>(array.attr("storage_offset")()) * view.dtype.bits * view.dtype.lanes / 8;
+}
+
+// DLPack describes only memory. _unusual.py sees to that in a call on tensors, but a call on arrays may hold some too.
+void require_plain(nb::handle array, std::string_view name) {
+  if (!nb::hasattr(array, "is_neg")) return;
+  const std::string type = nb::inst_name(array).c_str();
+  if (type != "torch.Tensor" && type != "torch.nn.parameter.Parameter") {
+    throw TypeError(std::string(name) + " is a " + type + " among NumPy arrays; pass a plain tensor or an array");
+  }
+  if (nb::cast<bool>(array.attr("is_neg")())) {
+    throw std::invalid_argument(std::string(name) + " is a lazily negated view; pass its resolve_neg()");
+  }
+}
+
 }  // namespace
 
 Tensor Arrays::view(nb::handle array, std::string_view name, bool written) {
@@ -112,10 +132,16 @@ Tensor Arrays::view(nb::handle array, std::string_view name, bool written) {
 
   dltensor view;
   if (const ExchangeTable* table = exchange_table(array)) {
+    if (!imported_.empty()) require_plain(array, name);
     if (table->lend(array.ptr(), &view) != 0) throw nb::python_error();
-    return to_tensor(view, array, name);
+    Tensor tensor = to_tensor(view, array, name);
+    if (has_no_memory(view, array)) tensor.data = nullptr;  // which the core refuses
+    return tensor;
   }
 
+  if (nb::hasattr(array, "filled")) {
+    throw TypeError(std::string(name) + " is a masked array; pass its filled() values, and hide keys with mask");
+  }
   nb::ndarray<nb::ro>& imported = imported_.emplace_back();
   if (!nb::try_cast(array, imported, /*convert=*/false)) {
     throw TypeError(std::string(name) + " is a " + nb::inst_name(array).c_str() +

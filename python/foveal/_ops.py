@@ -1,11 +1,14 @@
 """The torch ops. They are defined by hand, as torch.library.custom_op adds tens of microseconds to a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map
 
 from foveal import _launch, _results
 from foveal._arguments import CACHE_POOLS, Options, lse_shape
@@ -32,8 +35,11 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
     return getattr(torch.ops.foveal, name).default
 
 
+_NO_GRADIENTS = "Foveal is for inference and computes no gradients. Train with another attention, or detach."
+
+
 def _raise_for_gradient(*_: Any) -> Tensor:
-    raise RuntimeError("Foveal is for inference and computes no gradients. Train with another attention, or detach.")
+    raise RuntimeError(_NO_GRADIENTS)
 
 
 # A backward pass is traced whenever weights require gradients, even if none will run. So the error is an op.
@@ -57,6 +63,30 @@ class _WithoutGradient(torch.autograd.Function):
         return None, *(_gradient(*gradients[:2], shape, dtype) for shape, dtype in ctx.inputs)
 
 
+def without_gradient(run: Callable[[], _Results], arguments: Iterable[Any]) -> _Results:
+    """Runs a call so that a derivative with respect to its arguments raises, and is never taken for zero."""
+    tensors = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+    trained = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
+    # Forward mode and torch.func's transforms ask for the derivative with the call, so the error cannot wait.
+    has_tangent = any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    if has_tangent or (trained and torch._C._are_functorch_transforms_active()):
+        raise ValueError(_NO_GRADIENTS)
+    results: _Results = _WithoutGradient.apply(run, *trained) if trained else run()
+    return results
+
+
+def _each_in_turn(op: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[_Results, tuple[int, ...]]:
+    """The rule for vmap. One call for each entry serves every option, whichever of their tensors are mapped."""
+    if op._schema.is_mutable or info.batch_size == 0:
+        raise ValueError("vmap takes neither a cache nor an empty axis; use the batch axis of the call itself")
+
+    def entry(index: int) -> Any:
+        return tree_map(lambda x, axis: x if axis is None else x.select(axis, index), arguments, axes)
+
+    results = tuple(map(torch.stack, zip(*(op(*entry(index)) for index in range(info.batch_size)), strict=True)))
+    return results, (0,) * len(results)
+
+
 def _define_forward_only(schema: str, real: Callable[..., _Results], fake: Callable[..., _Results]) -> Any:
     op = _define(schema, real, fake)
 
@@ -67,13 +97,12 @@ def _define_forward_only(schema: str, real: Callable[..., _Results], fake: Calla
                 results: _Results = op(*arguments)
             return results
 
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
-            return run()
-        flat = [item for argument in arguments for item in (argument if isinstance(argument, list) else [argument])]
-        results: _Results = _WithoutGradient.apply(run, *(x for x in flat if isinstance(x, Tensor) and x.requires_grad))
-        return results
+        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return without_gradient(run, arguments)
+        return run()
 
     _library.impl(op, with_autograd, "Autograd")
+    torch.library.register_vmap(op, partial(_each_in_turn, op), lib=_library)
     return op
 
 

@@ -1,15 +1,26 @@
 """torch.nn.functional.scaled_dot_product_attention, computed by Foveal."""
 
 import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from foveal import _backend, _launch
+from foveal import _backend, _launch, _torch
 from foveal._arguments import Options
-from foveal._attention import Precision, attention
-from foveal._flatten import TOP_LEFT
+from foveal._attention import Precision
+from foveal._flatten import BOTTOM_RIGHT, TOP_LEFT, flatten
 from foveal._torch import is_observed
+from foveal._unusual import explain_failure, overrides_functions
+
+# What the kernels take, for adapters that leave the rest to their framework.
+DTYPES = torch.float16, torch.bfloat16, torch.float32
+MAX_HEAD_SIZE = 576
 
 
 def scaled_dot_product_attention(
@@ -26,7 +37,8 @@ def scaled_dot_product_attention(
     """Has the signature and the conventions of torch's function, but refuses dropout.
 
     Tensors are [..., H, S, D], their leading axes broadcast, `is_causal` lines up the first query with the first key,
-    and autocast applies. Unlike in torch, a mask may be combined with `is_causal`.
+    and autocast applies. They may be nested, and the mask may be a CausalBias. Unlike in torch, any other mask may be
+    combined with `is_causal`.
     """
     return sdpa_with(None, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
@@ -46,23 +58,44 @@ def sdpa_with(
         kinds = ", ".join(type(x).__name__ for x in (query, key, value))
         raise TypeError(f"query, key and value have the types {kinds}; pass torch tensors")
     refuse_dropout("dropout_p", dropout_p)
-    query, key, value = autocast(query, key, value)
-    if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
-        return _attend(query, key, value, attn_mask, is_causal, scale, precision)
+    options: Options = flatten({"precision": precision}, None, query, _torch) if precision else {}
+    if is_causal:
+        options["causal"] = TOP_LEFT
+    if scale is not None:
+        options["scale"] = scale
+    try:
+        needs_op = is_observed((query, key, value, attn_mask, scale))
+        if needs_op:
+            if _is_causal_bias(attn_mask):
+                options["causal"], attn_mask = _alignment(attn_mask, query, key, is_causal), None
+                needs_op = is_observed((query, key, value, scale))
+            elif kinds := [type(x) for x in (query, key, value, attn_mask) if _may_answer_sdpa(x)]:
+                arguments = query, key, value, attn_mask, dropout_p, is_causal
+                return _ask_subclass(kinds, precision, arguments, {"scale": scale, "enable_gqa": enable_gqa})
+        if attn_mask is not None:
+            options["mask"] = attn_mask
+        q, k, v = autocast(query, key, value)
+        if q.is_nested:
+            return _attend_nested(q, k, v, options, enable_gqa)
+        return _attend_dense(q, k, v, options, enable_gqa, needs_op)
+    except RuntimeError:
+        explain_failure({"query": query, "key": key, "value": value, "attn_mask": attn_mask})
+        raise
 
-    rank = max(query.ndim, key.ndim, value.ndim)
-    query, key, value = _broadcast(query, key, value, enable_gqa)
-    if rank <= 4:
-        out = _attend(query, key, value, attn_mask, is_causal, scale, precision)
-        return out[(0,) * (4 - rank)]
 
-    batch = query.shape[:-3]
-    if attn_mask is not None and attn_mask.ndim > 3:
-        attn_mask = attn_mask.expand(*batch, -1, -1, -1).flatten(0, -4)
-    out = _attend(
-        query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), attn_mask, is_causal, scale, precision
-    )
-    return torch.unflatten(out, 0, batch)
+class Redirection(TorchFunctionMode):
+    """Answers calls of torch's SDPA with another function."""
+
+    def __init__(self, answer: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.answer = answer
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is F.scaled_dot_product_attention:
+            return self.answer(*args, **(kwargs or {}))
+        return function(*args, **(kwargs or {}))
 
 
 def refuse_dropout(name: str, probability: float) -> None:
@@ -80,64 +113,112 @@ def autocast(*operands: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands)
 
 
-def _is_usual(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
-    """Whether operands of these shapes are [B, H, S, D] already, with nothing to broadcast."""
-    if not len(q) == len(k) == len(v) == 4:
+def _is_causal_bias(mask: Any) -> bool:
+    module = sys.modules.get("torch.nn.attention.bias")  # whose import takes seconds
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _alignment(bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> int:
+    """As in torch, only a lower right bias that is not square has a use for its sizes."""
+    if is_causal or q.is_nested or not hasattr(bias, "variant"):
+        raise ValueError("attn_mask is a CausalBias; pass it as it was made, with dense tensors and without is_causal")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return TOP_LEFT
+    if (bias.seq_len_q, bias.seq_len_kv) != (q.shape[-2], k.shape[-2]):
+        raise ValueError(
+            f"attn_mask is causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv}); "
+            f"pass the lengths of query and key, {q.shape[-2]} and {k.shape[-2]}"
+        )
+    return BOTTOM_RIGHT
+
+
+def _may_answer_sdpa(x: Any) -> bool:
+    return overrides_functions(x) and not x.is_nested
+
+
+def _ask_subclass(kinds: list[Any], precision: Precision | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """A subclass gets the call under torch's name, which it may know. Foveal answers the calls that it makes of it."""
+    with Redirection(partial(sdpa_with, precision)):
+        for kind in kinds:
+            out: Tensor = kind.__torch_function__(F.scaled_dot_product_attention, tuple(kinds), args, kwargs)
+            if out is not NotImplemented:
+                return out
+    raise TypeError(f"a {kinds[0].__name__} does not take scaled_dot_product_attention; pass a plain tensor")
+
+
+def _attend_dense(q: Tensor, k: Tensor, v: Tensor, options: Options, enable_gqa: bool, needs_op: bool) -> Tensor:
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    rank = len(q_shape)
+    is_fused = rank == len(k_shape) == len(v_shape) and _has_fused_shapes(q_shape, k_shape, v_shape, enable_gqa)
+    if is_fused and rank == 4:
+        return _attend(q, k, v, _new_out(q, k, v, options.get("mask"), q_shape, v_shape), options, needs_op)
+
+    rank = max(rank, len(k_shape), len(v_shape))
+    out = _new_out(q, k, v, options.get("mask"), q_shape, v_shape)[None] if is_fused else None
+    q, k, v = _broadcast(q, k, v, enable_gqa)
+    batch = q.shape[:-3]
+    if rank > 4 and "mask" in options and options["mask"].ndim > 3:
+        options["mask"] = options["mask"].expand(*batch, -1, -1, -1).flatten(0, -4)
+    q, k, v = (x.flatten(0, -4) for x in (q, k, v))
+    out = _attend(q, k, v, q.new_empty((*q.shape[:3], v.shape[3])) if out is None else out, options, needs_op)
+    return torch.unflatten(out, 0, batch) if rank > 4 else out[(0,) * (4 - rank)]
+
+
+def _has_fused_shapes(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    """Whether operands of one rank are [B, H, S, D] or [H, S, D], and share at most their heads of k and v."""
+    if not (len(q) == 3 or (len(q) == 4 and q[0] == k[0] == v[0])):
         return False
-    return q[0] == k[0] == v[0] and k[1] == v[1] and (q[1] == k[1] or (enable_gqa and q[1] != 1))
+    return k[-3] == v[-3] and (q[-3] == k[-3] or k[-3] == 1 or (enable_gqa and q[-3] != 1))
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    precision: Precision | None,
-) -> Tensor:
-    """As in torch, a contiguous query gives a contiguous result, on which models call view()."""
-    if precision or is_observed((q, k, v, mask, scale)) or q.is_meta or _backend.checker.get():
-        return _attend_on_views(q, k, v, mask, is_causal, scale, precision)
-
-    # Five transposed views would cost more than all the rest of the call, so the binding swaps the axes.
-    (batch, heads, tokens, _), channels = q.shape, v.shape[3]
-    if q.is_contiguous():
-        out = q.new_empty(size=(batch, heads, tokens, channels))
-    else:
-        token = heads * channels
-        out = q.new_empty_strided((batch, heads, tokens, channels), (tokens * token, channels, token, 1))
-    options: Options = {"heads_first": True}
-    if mask is not None:
-        options["mask"] = mask
-    if is_causal:
-        options["causal"] = TOP_LEFT
-    if scale is not None:
-        options["scale"] = scale
-    return _launch.attend(q, k, v, options, False, out, None)[0]
+def _new_out(q: Tensor, k: Tensor, v: Tensor, mask: Any, q_shape: torch.Size, v_shape: torch.Size) -> Tensor:
+    """Models call view() on the result. torch's fused kernels lay it out like q, and its plain math contiguously."""
+    if q_shape[-1] == v_shape[-1]:
+        if q.is_contiguous() or (
+            q.stride()[-1] == k.stride()[-1] == v.stride()[-1] == 1
+            and (mask is None or q.is_cuda or (mask.ndim in (2, len(q_shape)) and not mask.requires_grad))
+        ):
+            return torch.empty_like(q)
+    elif q.is_cuda and q.stride(-3) < q.stride(-2):  # only on a GPU do they take a v of another size
+        return q.new_empty((*q_shape[:-3], q_shape[-2], q_shape[-3], v_shape[-1])).transpose(-3, -2)
+    return q.new_empty((*q_shape[:-1], v_shape[-1]))
 
 
-def _attend_on_views(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    precision: Precision | None,
-) -> Tensor:
-    target = q.new_empty((*q.shape[:-1], v.shape[-1])).transpose(1, 2) if q.is_contiguous() else None
-    out: Tensor = attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        mask=mask,
-        causal="top_left" if is_causal else False,
-        scale=scale,
-        precision=precision,
-        out=target,
-    )
-    return out.transpose(1, 2)
+def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Options, needs_op: bool) -> Tensor:
+    """All are [B, H, S, D]. The result has the strides of `out`, and may be `out`."""
+    if not (needs_op or q.is_meta or _backend.checker.get()):
+        # Five transposed views would cost more than all the rest of the call, so the binding swaps the axes.
+        options["heads_first"] = True
+        return _launch.attend(q, k, v, options, False, out, None)[0]
+
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    result: Tensor = _torch.attend(q, k, v, options, False, None, None)[0].transpose(1, 2)
+    if torch._C._are_functorch_transforms_active() or type(result) is not type(out):
+        return result.contiguous()  # `out` may lack a mapped axis, or a wrapped tensor, that k or v has
+    return result if out.transpose(1, 2).is_contiguous() else out.copy_(result)
+
+
+def _attend_nested(q: Any, k: Any, v: Any, options: Options, enable_gqa: bool) -> Tensor:
+    if "mask" in options or not all(x.is_nested and x.layout == q.layout and x.size(0) == q.size(0) for x in (k, v)):
+        raise ValueError("query is nested; pass no attn_mask, and as many sequences of key and value, nested alike")
+    if q.layout == torch.strided:
+        sequences = zip(q.unbind(), k.unbind(), v.unbind(), strict=True)
+        outs = [_attend_dense(*each, dict(options), enable_gqa, is_observed(each)) for each in sequences]
+        return torch.nested.as_nested_tensor(outs)
+
+    for name, x in ("query", q), ("key", k), ("value", v):
+        if x.ndim > 4 or x._ragged_idx != x.ndim - 2 or x.ndim != q.ndim or x.lengths() is not None:
+            raise ValueError(f"{name} is jagged, of shape {list(x.shape)}; pass [B, H, tokens, D], with no gaps in it")
+    if k.shape[-2] != v.shape[-2] and not torch.equal(k.offsets(), v.offsets()):
+        raise ValueError("key and value are jagged with different lengths; pass a value for each key")
+    lengths = {"max_q_len": q._maybe_max_seqlen, "max_kv_len": k._maybe_max_seqlen}
+    options |= flatten({"q_offsets": q.offsets(), "kv_offsets": k.offsets(), **lengths}, None, q, _torch)
+    queries, keys, values = (x[0].transpose(0, 1) for x in _broadcast(q.values(), k.values(), v.values(), enable_gqa))
+    out = _torch.attend(queries, keys, values, options, False, None, None)[0]
+    bounds = {"min_seqlen": q._maybe_min_seqlen, "max_seqlen": q._maybe_max_seqlen}
+    if q.ndim == 3:
+        return torch.nested.nested_tensor_from_jagged(out[:, 0], q.offsets(), **bounds)
+    return torch.nested.nested_tensor_from_jagged(out, q.offsets(), **bounds).transpose(1, 2)
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

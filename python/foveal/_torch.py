@@ -15,13 +15,17 @@ from torch._C import (
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    is_grad_enabled,
 )
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from foveal import _launch, _ops, _results
 from foveal._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
 from foveal._launch import explain, new_state
 from foveal._results import FP8, NVFP4, deliver
+from foveal._unusual import explain_failure, refuse_unreadable
 
 __all__ = [
     "as_float32",
@@ -38,7 +42,7 @@ __all__ = [
 
 
 def as_int32(indices: Array | None) -> Array | None:
-    if isinstance(indices, Tensor) and indices.dtype == torch.int64:
+    if isinstance(indices, Tensor) and indices.dtype is torch.int64:
         return indices.clamp(*INDEX_BOUNDS).int()
     return indices
 
@@ -75,20 +79,21 @@ def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dic
 
 def is_observed(operands: Sequence[Any]) -> bool:
     if (
-        torch.compiler.is_compiling()
+        is_dynamo_compiling()
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
+        or forward_ad._current_level >= 0
     ):
         return True
-    records_gradients = torch.is_grad_enabled()
+    records_gradients = is_grad_enabled()
     for operand in operands:
         kind = type(operand)
         if kind is Tensor or kind is Parameter:
-            if records_gradients and operand.requires_grad:
+            if operand.is_neg() or (records_gradients and operand.requires_grad):
                 return True
-        elif kind is not int and issubclass(kind, Tensor):
+        elif kind is not int and operand is not None and issubclass(kind, Tensor):
             return True
     return False
 
@@ -115,11 +120,18 @@ def attend(
     out: Array | None,
     lse: Tensor | None,
 ) -> tuple[Array, Tensor | None]:
-    if out is not None or "out_dtype" in options:
+    if out is None and lse is None and "out_dtype" not in options:
+        operands = q, k, v, *options.values()
+    else:
         out = _results.take_target(out, options)
-    if is_observed((q, k, v, *options.values())) or q.is_meta:
-        return _attend_by_op(q, k, v, options, return_lse, out, lse)
-    out, lse = _launch.attend(q, k, v, options, return_lse, out, lse)
+        operands = q, k, v, out, lse, *options.values()
+    try:
+        if is_observed(operands) or q.is_meta:
+            return _attend_by_op(q, k, v, options, return_lse, out, lse)
+        out, lse = _launch.attend(q, k, v, options, return_lse, out, lse)
+    except RuntimeError:
+        explain_failure({"q": q, "k": k, "v": v, "out": out, "lse": lse, **options})
+        raise
     return (out, options["out_block_scales"]) if "out_block_scales" in options else out, lse
 
 
@@ -132,6 +144,7 @@ def _attend_by_op(
     out: Tensor | None,
     lse: Tensor | None,
 ) -> tuple[Array, Tensor | None]:
+    refuse_unreadable({"q": q, "k": k, "v": v, "out": out, "lse": lse, **options})
     block_scales = options.pop("out_block_scales", None)
     if out is not None:
         if q.dtype == FP8 or out.dtype in (FP8, NVFP4):
@@ -146,8 +159,24 @@ def _attend_by_op(
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    if not (is_observed(outs + lses) or outs[0].is_meta):
+    try:
+        if is_observed((*outs, *lses, out, lse)) or outs[0].is_meta:
+            return _merge_by_op(outs, lses, out, lse)
         return _launch.merge(outs, lses, out, lse)
+    except RuntimeError:
+        explain_failure(_parts_by_name(outs, lses, out, lse))
+        raise
+
+
+def _parts_by_name(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> Options:
+    parts = {f"{name}[{n}]": x for name, each in (("outs", outs), ("lses", lses)) for n, x in enumerate(each)}
+    return {**parts, "out": out, "lse": lse}
+
+
+def _merge_by_op(
+    outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    refuse_unreadable(_parts_by_name(outs, lses, out, lse))
     first = outs[0]
     dtype = first.dtype if out is None else out.dtype
     _check_target(out, "out", first.shape, dtype, first)

@@ -10,13 +10,12 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from foveal import _ops, _torch
 from foveal._flatten import flatten
+from foveal._sdpa import DTYPES, MAX_HEAD_SIZE
 from foveal.compile._axes import PERMUTATIONS, RESHAPES, Labelled, Layout, finest, order_of
 from foveal.compile._builder import Builder, aten, size_of
 from foveal.compile._forms import Form
-from foveal.compile._match import DTYPES, Added, Attention, Filled
+from foveal.compile._match import Added, Attention, Filled
 from foveal.compile._nodes import CASTS, COPIES, Mismatch, is_tensor, kind, same, same_sizes, value
-
-MAX_HEAD_SIZE = 576
 
 
 def replace(attention: Attention) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from foveal._sdpa import DTYPES
 from foveal.compile._axes import VIEWS, Axes, Labelled, before_view
 from foveal.compile._forms import Form
 from foveal.compile._nodes import (
@@ -20,8 +21,6 @@ from foveal.compile._nodes import (
     same_sizes,
     value,
 )
-
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from torch import Tensor
 from foveal import _torch
 from foveal._arguments import Scale
 from foveal._attention import Causal, Precision, explain
-from foveal._ops import _WithoutGradient
+from foveal._ops import without_gradient
+from foveal._unusual import refuse_unreadable
 from foveal.distributed import _schemes
 from foveal.distributed._axis import Axis
 from foveal.distributed._local import Call, Keys, Partial
@@ -69,13 +70,13 @@ def run(
         out, *lse = _schemes.ulysses(last, inner, call, q, Keys(k, v, key_mask), return_lse)
         return out.contiguous(), lse[0].mT.contiguous() if lse else out.new_empty(0)
 
-    # A transfer would cut the graph, and a backward pass would then miss the error that it must raise.
-    trained = [x for x in (q, k, v) if x.requires_grad and torch.is_grad_enabled()]
-    out, lse = _WithoutGradient.apply(results, *trained) if trained else results()
+    # A transfer would cut the graph, and a derivative would then miss the error that it must raise.
+    out, lse = without_gradient(results, (q, k, v, key_mask))
     return (out, lse) if return_lse else out
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, head_ranks: int) -> None:
+    refuse_unreadable({"q": q, "k": k, "v": v, "key_mask": key_mask})
     for name, x in ("q", q), ("k", k), ("v", v):
         if x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}; it must be [B, this rank's tokens, heads, channels]")

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from foveal.compile._emit import MAX_HEAD_SIZE
+from foveal._sdpa import DTYPES, MAX_HEAD_SIZE
 from foveal.compile._forms import translate
-from foveal.compile._match import DTYPES
 from foveal.compile._nodes import Mismatch, arguments, is_tensor, same, same_sizes, value
 
 _EDGE_LLM_DTYPES = torch.float16, torch.bfloat16

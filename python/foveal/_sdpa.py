@@ -88,14 +88,31 @@ class Redirection(TorchFunctionMode):
 
     def __init__(self, answer: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.answer = answer
+        self.answer, self.has_met_sdpa = answer, False
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if function is F.scaled_dot_product_attention:
+        if function is Tensor.unflatten:  # which torch 2.11 cannot compile from inside a mode
+            function = torch.unflatten
+        if function is not F.scaled_dot_product_attention:
+            return function(*args, **(kwargs or {}))
+        self.has_met_sdpa = True
+        depth = torch._C._len_torch_function_stack()
+        if depth == 0 or isinstance(torch._C._get_function_stack_at(depth - 1), Redirection):
             return self.answer(*args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
+
+        # A mode that was entered earlier may change what the call means, as diffusers' skipping of layers does. So it
+        # trades places with this one, and sees the call first.
+        earlier = torch._C._pop_torch_function_stack()
+        torch._C._push_on_torch_function_stack(self)
+        torch._C._push_on_torch_function_stack(earlier)
+        try:
+            return function(*args, **(kwargs or {}))
+        finally:
+            torch._C._pop_torch_function_stack()
+            torch._C._pop_torch_function_stack()
+            torch._C._push_on_torch_function_stack(earlier)
 
 
 def refuse_dropout(name: str, probability: float) -> None:

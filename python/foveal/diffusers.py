@@ -6,23 +6,27 @@ and only while one of the model's attention modules runs. Processors, weights an
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar, get_args
 
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from diffusers.models.modeling_utils import ModelMixin
+from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
+from torch.nn.attention.flex_attention import BlockMask
 
 from foveal._attention import Precision
-from foveal._sdpa import sdpa_with
+from foveal._sdpa import DTYPES, MAX_HEAD_SIZE, Redirection, refuse_dropout, sdpa_with
 
 __all__ = ["disable", "enable"]
 
 _Target = TypeVar("_Target")
 
 _WITHOUT_SDPA = re.compile(r"XFormers|Sliced|^(Attn|AttnAddedKV|IPAdapterAttn|CustomDiffusionAttn)Processor$")
+_NATIVE = AttentionBackendName.NATIVE  # the dispatcher's other backends do not call SDPA
+_BACKENDS: dict[Any, Any] = _AttentionBackendRegistry._backends
+_native_backend = _BACKENDS[_NATIVE]
 
 
 def enable(target: _Target, *, precision: Precision | None = None) -> _Target:
@@ -36,16 +40,19 @@ def enable(target: _Target, *, precision: Precision | None = None) -> _Target:
     modules = [module for model in _models(target) for module in _attention_modules(model)]
     if not modules:
         raise ValueError(f"{type(target).__name__} has no attention module; pass a pipeline, or a model that has one")
-    processors = {type(getattr(module, "processor", None)).__name__ for module in modules}
-    if others := sorted(filter(_WITHOUT_SDPA.search, processors)):
+    if others := sorted(filter(_WITHOUT_SDPA.search, set(map(_name, modules)))):
         warnings.warn(
             f"layers with {', '.join(others)} do not call SDPA, so they stay off Foveal; "
             "give them a processor such as AttnProcessor2_0",
             stacklevel=2,
         )
+    if bound := sorted(set(map(_name, filter(_needs_its_backend, modules)))):
+        warnings.warn(f"layers with {', '.join(bound)} need their own backend, so they stay off Foveal", stacklevel=2)
     disable(target)
+    _BACKENDS[_NATIVE] = _native_or_flex
     for module in dict.fromkeys(modules):
-        _Forward(module, precision)
+        if not _needs_its_backend(module):
+            _Forward(module, precision)
     return target
 
 
@@ -73,7 +80,8 @@ def _models(target: Any) -> list[Module]:
 
 def _attention_modules(module: Module) -> Iterator[Module]:
     """Most have a processor. A few, in autoencoders, have only the name."""
-    is_named = re.search("Attention|Attn", type(module).__name__)
+    is_unet_block = hasattr(module, "has_cross_attention")  # which may have the name and no attention
+    is_named = re.search("Attention|Attn", type(module).__name__) and not is_unet_block
     if hasattr(module, "processor") or (is_named and not any(hasattr(x, "processor") for x in module.modules())):
         yield module
     else:
@@ -81,46 +89,103 @@ def _attention_modules(module: Module) -> Iterator[Module]:
             yield from _attention_modules(child)
 
 
-class _Redirection(TorchFunctionMode):
-    def __init__(self, precision: Precision | None) -> None:
-        super().__init__()
-        self.precision = precision
+def _name(module: Module) -> str:
+    return type(getattr(module, "processor", None) or module).__name__
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            return sdpa_with(self.precision, *args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
+
+def _needs_its_backend(module: Module) -> bool:
+    """A user chooses the backend of a processor. One that its class names is part of the model."""
+    return getattr(type(getattr(module, "processor", None)), "_attention_backend", None) not in (None, _NATIVE)
+
+
+def _native_or_flex(**arguments: Any) -> Any:
+    """Only a call shows that a layer needs flex. The native backend would raise for it, in any model."""
+    if not isinstance(arguments["attn_mask"], BlockMask):
+        return _native_backend(**arguments)
+    refuse_dropout("dropout_p", arguments.pop("dropout_p"))
+    return _BACKENDS[AttentionBackendName.FLEX](**arguments)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn(name: str, reason: str) -> None:
+    """Dynamo runs it while it traces, with no graph break."""
+    warnings.warn(f"layers with {name} stay off Foveal: {reason}", stacklevel=1)
+
+
+def _limit_passed(query: Tensor, value: Tensor) -> str | None:
+    """In a compiled model the core's refusal would come too late to be caught."""
+    if max(query.size(-1), value.size(-1)) > MAX_HEAD_SIZE:
+        return f"their heads have more than {MAX_HEAD_SIZE} channels"
+    if query.dtype not in DTYPES or query.device.type not in ("cpu", "cuda", "meta"):
+        return f"they are {query.dtype} on {query.device.type}"
+    return None
 
 
 class _Forward:
     """Takes the place of a module's `forward`, as the hooks of diffusers and accelerate do."""
 
     def __init__(self, module: Any, precision: Precision | None) -> None:
-        self.__wrapped__, self.precision, self.is_on = module.forward, precision, True
-        self.wraps_a_hook = "forward" in vars(module)
-        module.forward = module._foveal_forward = self
+        self.precision, self.name, self.is_on = precision, _name(module), True
+        # It goes beneath diffusers' hooks, since removing a hook puts back the `forward` that the hook found.
+        self.owner, self.slot = module, "forward"
+        if hooks := getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", None):
+            self.owner, self.slot = hooks[0], "original_forward" if hooks[0].original_forward else "forward"
+        self.__wrapped__, self.wraps_a_hook = getattr(self.owner, self.slot), self.slot in vars(self.owner)
+        setattr(self.owner, self.slot, self)
+        module._foveal_forward = self
 
-        # The dispatcher's other backends do not call SDPA.
         self.processor = getattr(module, "processor", None)
         self.backend = getattr(self.processor, "_attention_backend", None)
-        self._choose(AttentionBackendName.NATIVE)
+        self._choose(_NATIVE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_on:
             return self.__wrapped__(*args, **kwargs)
-        with _Redirection(self.precision):
+        redirection = Redirection(self._attend)
+        with redirection:
+            results = self._with_native_backend(args, kwargs)
+        if not redirection.has_met_sdpa:
+            _warn(self.name, "they ran without a call of SDPA")
+        return results
+
+    def _with_native_backend(self, args: Any, kwargs: Any) -> Any:
+        """Some processors name no backend, and get that of the process."""
+        active = _AttentionBackendRegistry._active_backend
+        if active == _NATIVE:
             return self.__wrapped__(*args, **kwargs)
+        _AttentionBackendRegistry.set_active_backend(_NATIVE)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            _AttentionBackendRegistry.set_active_backend(active)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        refuse_dropout("dropout_p", dropout_p)
+        if (reason := _limit_passed(query, value)) is None:
+            try:
+                return sdpa_with(self.precision, query, key, value, attn_mask, 0.0, *args, **kwargs)
+            except (TypeError, ValueError) as refusal:
+                reason = str(refusal)
+        _warn(self.name, reason)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
 
     def remove(self, module: Any) -> None:
         self.is_on = False  # a later hook may have wrapped this one, and will go on calling it
-        if module.forward is self:
-            del module.forward
+        if getattr(self.owner, self.slot) is self:
+            delattr(self.owner, self.slot)
             if self.wraps_a_hook:
-                module.forward = self.__wrapped__
+                setattr(self.owner, self.slot, self.__wrapped__)
         del module._foveal_forward
-        if getattr(self.processor, "_attention_backend", None) == AttentionBackendName.NATIVE:  # a later choice stays
+        if getattr(self.processor, "_attention_backend", None) == _NATIVE:  # a later choice stays
             self._choose(self.backend)
 
     def _choose(self, backend: AttentionBackendName | None) -> None:

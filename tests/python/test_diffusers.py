@@ -1,8 +1,11 @@
 """Tiny random diffusers models, on Foveal and on their default attention."""
 
 import copy
-from contextlib import contextmanager
-from functools import partial
+import inspect
+import re
+import warnings
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 
 import pytest
 import torch
@@ -12,11 +15,15 @@ from backends import CPU, GPU, on
 diffusers = pytest.importorskip("diffusers", reason="diffusers is not installed; pip install '.[diffusers]'")
 
 from diffusers.hooks import HookRegistry, ModelHook  # noqa: E402
+from diffusers.hooks.layer_skip import AttentionProcessorSkipHook  # noqa: E402
 from diffusers.models.attention_dispatch import attention_backend  # noqa: E402
 from diffusers.models.attention_processor import Attention, AttnProcessor  # noqa: E402
+from diffusers.models.transformers.transformer_kandinsky import Kandinsky5Attention  # noqa: E402
 
 from foveal import _launch  # noqa: E402
 from foveal.diffusers import disable, enable  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error:.*off Foveal", "ignore:flex_attention called without")
 
 KEEP = torch.arange(8) < torch.tensor([[8], [3]])  # of the text
 JOINT = {  # of the transformers in which image and text attend together
@@ -72,7 +79,37 @@ def unet():
     return model, {"sample": torch.randn(2, 4, 10, 10), "timestep": 1, "encoder_hidden_states": torch.randn(2, 8, 32)}
 
 
-CALLS = {flux: 2, wan: 2, sd3: 2, unet: 4}  # one for each attention layer
+def cosmos():
+    """Its processors name no backend."""
+    sizes = {"text_embed_dim": 32, "adaln_lora_dim": 4, "max_size": (4, 16, 16), "concat_padding_mask": False}
+    model = diffusers.CosmosTransformer3DModel(4, 4, 2, 24, num_layers=1, **sizes)
+    return model, {
+        "hidden_states": torch.randn(2, 4, 3, 12, 12),
+        "encoder_hidden_states": torch.randn(2, 8, 32),
+        "timestep": torch.tensor([1, 500]),
+    }
+
+
+def anyflow():
+    model = diffusers.AnyFlowFARTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=24,
+        in_channels=4,
+        out_channels=4,
+        text_dim=32,
+        ffn_dim=32,
+        num_layers=1,
+    )
+    return model, {
+        "hidden_states": torch.randn(1, 2, 4, 8, 8),
+        "encoder_hidden_states": torch.randn(1, 8, 32),
+        "timestep": torch.full((1, 2), 600.0),
+        "r_timestep": torch.full((1, 2), 300.0),
+        "chunk_partition": [1, 1],
+    }
+
+
+CALLS = {flux: 2, wan: 2, sd3: 2, unet: 4, cosmos: 2}  # one for each attention layer
 
 
 def built(make, device="cpu"):
@@ -183,6 +220,96 @@ def test_another_backend_gives_way_and_comes_back():
     assert processor._attention_backend == "_native_math"
 
 
+def test_the_backend_of_the_process_gives_way_only_inside_the_model():
+    (model, inputs), (other, _) = built(cosmos), built(cosmos)
+    expected = model(**inputs).sample
+    enable(model)
+    with attention_backend("flex"), counted() as calls, pytest.MonkeyPatch.context() as patch:
+        assert difference(model(**inputs).sample, expected) <= 1e-5
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
+        other(**inputs)
+    assert len(calls) == 2
+
+
+def test_layers_that_need_flex_stay_as_they_are():
+    model, inputs = built(anyflow)
+    expected = model(**inputs).sample
+    with pytest.warns(UserWarning, match="layers with AnyFlowCausalAttnProcessor need their own backend"):
+        enable(model)
+    with counted() as calls:
+        assert difference(model(**inputs).sample, expected) <= 1e-5
+    assert len(calls) == 1  # of cross attention
+
+
+def test_a_call_with_a_block_mask_stays_with_flex():
+    layer, x = Kandinsky5Attention(32, 16).requires_grad_(False), torch.randn(1, 128, 32)
+    layer.set_attention_backend("flex")
+    sparse = {"sta_mask": torch.eye(2, dtype=torch.bool), "P": 0.1}
+    expected, dense = layer(x, sparse_params=sparse), layer(x)
+    enable(layer)
+    with counted() as calls:
+        with pytest.warns(UserWarning, match="layers with Kandinsky5AttnProcessor stay off Foveal"):
+            assert torch.equal(layer(x, sparse_params=sparse), expected)
+        torch.testing.assert_close(layer(x), dense)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("channels", "dtype", "reason"),
+    [(640, torch.float32, "more than 576"), (1024, torch.float32, "more than 576"), (16, torch.float64, "float64")],
+)
+def test_what_foveal_cannot_take_stays_with_torch(channels, dtype, reason, compiles):
+    """Wan 2.2's autoencoder has one head of 640 or 1,024 channels."""
+    block = diffusers.models.autoencoders.autoencoder_kl_wan.WanAttentionBlock(channels).to(dtype).requires_grad_(False)
+    video = torch.randn(1, channels, 2, 4, 4, dtype=dtype)
+    model = torch.nn.Sequential(block)
+    expected = model(video)
+    enable(model)
+    with pytest.warns(UserWarning, match=f"layers with WanAttentionBlock stay off Foveal: .*{reason}"):
+        out = (compiled_with_counts(model)[0] if compiles else model)(video)
+    assert torch.equal(out, expected)
+
+
+def test_a_tensor_that_foveal_refuses_stays_with_torch():
+    layer, x, mask = Attention(16, heads=1).requires_grad_(False), torch.randn(1, 5, 16), torch.randn(1, 5, 5)
+    expected = layer(x, attention_mask=mask)
+    with pytest.warns(UserWarning, match="stay off Foveal: mask is a lazily negated view"):
+        torch.testing.assert_close(enable(layer)(x, attention_mask=torch._neg_view(-mask)), expected)
+
+
+def test_a_layer_that_never_calls_sdpa_says_so():
+    layer = enable(Attention(16, processor=diffusers.models.attention_processor.SanaLinearAttnProcessor2_0()))
+    with pytest.warns(UserWarning, match="layers with SanaLinearAttnProcessor2_0 stay off Foveal"):
+        layer(torch.randn(1, 5, 16))
+
+
+@pytest.mark.parametrize("enables_first", [False, True])
+def test_guidance_that_skips_attention_still_does(enables_first):
+    def skip(model):
+        hooks = HookRegistry.check_if_exists_or_initialize(model.blocks[0].attn1)
+        hooks.register_hook(AttentionProcessorSkipHook(None, skip_attention_scores=True), "skip")
+        return model
+
+    model, inputs = built(wan)
+    whole, expected = model(**inputs).sample, skip(copy.deepcopy(model))(**inputs).sample
+    assert difference(whole, expected) > 1e-2
+    skip(enable(model)) if enables_first else enable(skip(model))
+    with counted() as calls:
+        assert difference(model(**inputs).sample, expected) <= 1e-5
+        HookRegistry.check_if_exists_or_initialize(model).remove_hook("skip")
+        assert difference(model(**inputs).sample, whole) <= 1e-5
+    assert len(calls) == 1 + 2
+
+
+def test_a_model_exports():
+    model, x = torch.nn.Sequential(Attention(16, heads=2, dim_head=8)).requires_grad_(False), torch.randn(1, 5, 16)
+    expected = model(x)
+    program = torch.export.export(enable(model), (x,))
+    torch.testing.assert_close(program.module()(x), expected)
+    assert "foveal.attention" in str(program.graph)
+
+
 def test_a_later_hook_survives_and_an_error_leaves_torch_alone():
     model, inputs = built(wan)
     layer, hook = enable(model).blocks[0].attn1, ModelHook()
@@ -239,3 +366,40 @@ def test_what_cannot_be_moved_is_reported():
     model.set_attn_processor(AttnProcessor())
     with pytest.warns(UserWarning, match="AttnProcessor do not call SDPA"):
         enable(model)
+
+
+@cache
+def calls_sdpa(kind):
+    calls = re.compile(r"(scaled_dot_product_attention|dispatch_attention_fn)\(")
+    methods = [inspect.unwrap(method) for _, method in inspect.getmembers(kind, inspect.isfunction)]
+    return any(x.__module__.startswith("diffusers") and calls.search(inspect.getsource(x)) for x in methods)
+
+
+def on_meta(kind):
+    """With its default sizes and few layers, or None if it has no such configuration."""
+    parameters = inspect.signature(kind.__init__).parameters.values()
+    layers = {x.name: 2 for x in parameters if re.fullmatch(r"num_\w*layers", x.name) and type(x.default) is int}
+    for settings in layers, {}:
+        with suppress(Exception), torch.device("meta"):
+            return kind(**settings)
+    return None
+
+
+@pytest.mark.slow
+def test_every_model_has_each_caller_of_sdpa_moved_or_named():
+    kinds = [getattr(diffusers.models, name, None) for name in dir(diffusers.models)]
+    models = filter(None, (on_meta(x) for x in kinds if inspect.isclass(x) and issubclass(x, diffusers.ModelMixin)))
+    missed, tried = set(), 0
+    for model in models:
+        callers = [x for x in model.modules() if calls_sdpa(type(x)) or calls_sdpa(type(getattr(x, "processor", x)))]
+        if not callers:
+            continue
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            enable(model)
+        moved = {inner for x in model.modules() if hasattr(x, "_foveal_forward") for inner in x.modules()}
+        names = {type(getattr(x, "processor", x)).__name__ for x in callers if x not in moved}
+        missed |= {name for name in names if not any(name in str(each.message) for each in caught)}
+        tried += 1
+    assert not missed
+    assert tried > 100

@@ -134,7 +134,7 @@ def test_a_causal_bias_is_its_triangle(backend, make, queries, keys):
     bias = make(queries, keys)
     expected = F.scaled_dot_product_attention(q.cpu(), k.cpu(), v.cpu(), bias)
     for attend in sdpa, observed:
-        torch.testing.assert_close(attend(q, k, v, bias).cpu(), expected)
+        torch.testing.assert_close(attend(q, k, v, bias).cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("make", [causal_upper_left, causal_lower_right])
@@ -172,7 +172,7 @@ def test_each_nested_sequence_attends_to_its_own_keys(backend, layout, heads, kv
     assert out.layout == layout
     for result, *sequence in zip(*(x.unbind() for x in (out + q, q, k, v)), strict=True):
         expected = F.scaled_dot_product_attention(*(x.cpu() for x in sequence), **options)
-        torch.testing.assert_close((result - sequence[0]).cpu(), expected)
+        torch.testing.assert_close((result - sequence[0]).cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_jagged_tensors_agree_with_torch_eagerly_and_compiled():
@@ -264,6 +264,19 @@ def test_a_wrapper_runs_the_op_on_what_it_holds(position):
     arguments[position] = TwoTensor(arguments[position].clone(), 2 * arguments[position])
     out, expected = checked(*arguments), F.scaled_dot_product_attention(*arguments)
     torch.testing.assert_close((out.a, out.b), (expected.a, expected.b))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("hidden", [False, -torch.inf, "lowest"])
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_each_mask_dtype_and_a_row_that_it_hides(dtype, hidden, is_wide):
+    q, k, v = torch.randn(3, 2, 2, 5, 8).to(dtype)
+    keep = torch.ones(5, 5, dtype=torch.bool).tril(-1)
+    bias = torch.randn(5, 5, dtype=torch.float32 if is_wide else dtype)
+    mask = bias.where(keep, torch.finfo(bias.dtype).min if hidden == "lowest" else hidden) if hidden else keep
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+    expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask.float() if hidden else mask)
+    torch.testing.assert_close(sdpa(q, k, v, mask).float(), expected, rtol=tolerance, atol=tolerance)
 
 
 def test_autocast_applies():

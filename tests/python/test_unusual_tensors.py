@@ -123,7 +123,8 @@ def test_a_call_on_arrays_is_as_careful():
 
 
 @pytest.fixture
-def mesh():
+def mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield dist.init_device_mesh("cpu", (1,))
     dist.destroy_process_group()

@@ -111,11 +111,22 @@ class Engine(torch.fx.Interpreter):
         return self.env[node] if node.op == "get_attr" else tree_map_only(torch.Tensor, ITensor, self.env[node])
 
 
+def force_causal_efficient_attention(module, settings):
+    """What `attn_bias_is_causal`, which is on by default, does in Torch-TensorRT 2.11."""
+    op = torch.ops.aten._scaled_dot_product_efficient_attention.default
+    for node in module.graph.find_nodes(op="call_function", target=op):
+        if node.args[3] is not None:
+            node.update_arg(3, None)
+            node.args = *node.args[:5], 0.0, True
+    return module
+
+
 class TorchTensorRT:
     def __init__(self, monkeypatch):
         self.__version__ = "2.11.0+cu130"
         self.creators, self.converters, self.engines = dict(CREATORS), {}, []
         self.dynamo = SimpleNamespace(compile=self.compile)
+        self.lowering = SimpleNamespace(passes=[force_causal_efficient_attention])
         modules = {
             "tensorrt": SimpleNamespace(
                 get_plugin_registry=lambda: SimpleNamespace(get_creator=self._get_creator),
@@ -125,6 +136,9 @@ class TorchTensorRT:
                 TensorRTPhase=Phase,
             ),
             "torch_tensorrt": self,
+            "torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass": SimpleNamespace(
+                ATEN_POST_LOWERING_PASSES=self.lowering
+            ),
             "torch_tensorrt.dynamo.conversion": SimpleNamespace(
                 dynamo_tensorrt_converter=self._converter, ConverterPriority=Priority
             ),
@@ -147,6 +161,8 @@ class TorchTensorRT:
         return lambda convert: self.converters.setdefault(key, []).insert(0, (capability_validator, convert))
 
     def engine(self, module):
+        for lower in self.lowering.passes:
+            module = lower(module, None)
         self.engines.append(Engine(module, self.converters))
         return self.engines[-1]
 

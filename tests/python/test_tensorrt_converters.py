@@ -82,6 +82,10 @@ def test_a_bias_combines_with_top_left_causality(trt, operator):
     assert_converted(trt, replace(CLASSES["efficient-bias"], operator=operator, causal=True), torch.float16)
 
 
+def test_a_padding_mask_on_a_square_efficient_call_holds(trt):
+    assert_converted(trt, replace(CLASSES["efficient-bias"], kv_len=128, mask_axes="bk"), torch.float16)
+
+
 class Masked(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,6 @@
 """Torch-TensorRT's converters, each of which turns a node into one plugin layer."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib import import_module
@@ -18,6 +19,7 @@ from foveal.tensorrt._op import xqa_attn
 from foveal.tensorrt._validators import takes_sdpa, takes_xqa_attn
 
 _CONVERSION = "torch_tensorrt.dynamo.conversion"
+_LOWERING = "torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass"
 
 
 def register(*, precision: Precision | None = None) -> None:
@@ -33,6 +35,7 @@ def register(*, precision: Precision | None = None) -> None:
             f"Torch-TensorRT {version} decomposes attention before a converter sees it; use 2.11 or later"
         )
     _plugins.load()
+    _keep_biases()
 
     conversion = import_module(_CONVERSION)
     converters: dict[Any, tuple[Any, Any]] = {op: (takes_sdpa, partial(_convert_sdpa, fields)) for op in FORMS}
@@ -41,6 +44,16 @@ def register(*, precision: Precision | None = None) -> None:
         conversion.dynamo_tensorrt_converter(
             op, capability_validator=takes, priority=conversion.ConverterPriority.HIGH, supports_dynamic_shapes=True
         )(convert)
+
+
+def _keep_biases() -> None:
+    """By default a lowering pass swaps the bias of an efficient call for causality, whatever the bias holds.
+
+    A converter cannot tell such a call from a causal one, so the pass goes. A causal bias gives the same result.
+    """
+    if lowering := sys.modules.get(_LOWERING):  # torch_tensorrt has imported it
+        passes = lowering.ATEN_POST_LOWERING_PASSES.passes
+        passes[:] = [each for each in passes if getattr(each, "__name__", "") != "force_causal_efficient_attention"]
 
 
 def _fields(**options: Any) -> dict[str, Any]:

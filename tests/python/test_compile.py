@@ -131,6 +131,15 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.parametrize("name", ["where", "in place"])
+def test_a_filler_hides_a_key_whatever_its_score(name):
+    q, k, v, keep = inputs()
+    k[:, :, 0], keep[..., 0] = 1e5, False  # as padding that was never written may be
+    program, _ = rewritten(SPELLINGS[name], (q, k, v, keep))
+    assert len(calls(program)) == 1
+    torch.testing.assert_close(program.module()(q, k, v, keep), SPELLINGS[name](q, k, v, keep), atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
     arguments = inputs()

@@ -1,5 +1,6 @@
 """Puts one call to Foveal in the place of a match."""
 
+import dataclasses
 import math
 import operator
 from typing import Any
@@ -35,13 +36,18 @@ def replace(attention: Attention) -> str:
     q = build.arrange(scores.q, q_layout)
     k = build.arrange(scores.k, [attention.batch, attention.keys, kv_heads, scores.channels])
     v = build.arrange(attention.v, [attention.batch, attention.keys, kv_heads, attention.v_channels])
-    mask = _mask(build, scores.masks, [attention.batch, heads, attention.queries, attention.keys])
+    mask_layout = [attention.batch, heads, attention.queries, attention.keys]
+    mask = _mask(build, scores.masks, mask_layout)
 
     for op, factor in scores.q_factors:
         q = build.call(op, q, _factor(build, factor, q_layout))
     if mask is not None and scores.flat_below is not None:
         is_flat = build.call(aten.le.Scalar, build.call(aten.amax.default, mask, [3], True), scores.flat_below)
         q = build.call(aten.masked_fill.Scalar, q, build.permute(is_flat, [0, 2, 1, 3]), 0)
+        # A filler takes a score's place, and a large score would outweigh one that is added. So other rows get -inf.
+        hiding = [dataclasses.replace(x, filler=-math.inf) if isinstance(x, Filled) else x for x in scores.masks]
+        if any(isinstance(x, Filled) for x in hiding):
+            mask = build.call(aten.where.self, is_flat, mask, _mask(build, hiding, mask_layout, may_be_boolean=False))
     dtype = _dtype(attention)
     q, k, v = (_with_adjacent_channels(build, build.cast(x, dtype)) for x in (q, k, v))
 
@@ -94,9 +100,9 @@ def _factor(build: Builder, factor: Labelled | Node, layout: Layout) -> Node:
     return build.arrange(factor, layout, broadcasts=True) if isinstance(factor, Labelled) else factor
 
 
-def _mask(build: Builder, masks: list[Added | Filled], layout: Layout) -> Node | None:
+def _mask(build: Builder, masks: list[Added | Filled], layout: Layout, may_be_boolean: bool = True) -> Node | None:
     """Combines the masks into one, which is boolean if they all hide keys with -inf."""
-    boolean = all(isinstance(mask, Filled) and mask.filler == -math.inf for mask in masks)
+    boolean = may_be_boolean and all(isinstance(mask, Filled) and mask.filler == -math.inf for mask in masks)
     total = None
     for mask in masks:
         if isinstance(mask, Added):

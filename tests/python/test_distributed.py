@@ -230,14 +230,17 @@ def test_every_rank_refuses_before_any_communicates(world, scheme, shape, names,
         assert message in answer
 
 
-def disagree():
+def disagree(option):
+    is_odd, qkv = dist.get_rank() == 3, torch.randn(3, 1, 5, 4, 8).to(torch.float8_e4m3fn)
+    value = {"causal": is_odd, "qkv_scales": (1.0, 1.0 + is_odd, None)}[option]
     with pytest.raises(ValueError, match=r"ranks 0 and 3 make different calls|not in") as error:
-        distributed.attention2d(*torch.randn(3, 1, 5, 4, 8), mesh=mesh_of((2, 2)), causal=dist.get_rank() == 3)
+        distributed.attention2d(*qkv, mesh=mesh_of((2, 2)), **{option: value})
     return "different calls" in str(error.value)
 
 
-def test_ranks_that_disagree_all_raise(world):
-    assert world.run(disagree) == [True] * 4 + [False] * 5
+@pytest.mark.parametrize("option", ["causal", "qkv_scales"])
+def test_ranks_that_disagree_all_raise(world, option):
+    assert world.run(disagree, option) == [True] * 4 + [False] * 5
 
 
 def use_in_a_model():

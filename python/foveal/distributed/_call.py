@@ -43,6 +43,7 @@ def run(
     _check_operands(q, k, v, key_mask, last.size)
     mask = None if key_mask is None else key_mask[:, None, None]
     explain(q, k, v, causal=causal, mask=mask, qkv_scales=qkv_scales, **options)  # refuses what `attention` would
+    scales = qkv_scales and tuple(map(_scale_of_each_head, qkv_scales, (q, k, v)))
 
     rank = sum(axis.index * math.prod(a.size for a in axes[n + 1 :]) for n, axis in enumerate(axes))
     if q_splits is not None:
@@ -54,6 +55,7 @@ def run(
         raise ValueError("kv_splits is given without q_splits; pass both, or neither")
     else:
         alike = {"causal": causal, "key_mask": getattr(key_mask, "dtype", None), "return_lse": return_lse, **options}
+        alike["qkv_scales"] = scales and [None if x is None else x.tolist() for x in scales]  # they do not travel
         q_splits, kv_splits = _ask_for_splits(axes, q, v, alike)
 
     call = Call(
@@ -61,7 +63,7 @@ def run(
         q_runs=_runs(q_splits),
         kv_runs=_runs(kv_splits),
         diagonal=None if not causal else 0 if causal == "top_left" else sum(kv_splits) - sum(q_splits),
-        scales=qkv_scales and tuple(map(_scale_of_each_head, qkv_scales, (q, k, v))),
+        scales=scales,
         options=options,
     )
     inner = partial(_SCHEMES[len(outer)], *outer)

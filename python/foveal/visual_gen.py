@@ -15,6 +15,7 @@ _PRECISIONS: dict[tuple[str, str], Precision] = {("int8", "fp8"): "8bit", ("fp8"
 _KEYS_OF_A_SCALE = 16
 
 _OTHER_ALGORITHMS = "sparse_attention_config", "sparse_params", "sage_attention_config"
+_CHANGING_THE_RESULT = "seqlens", "mask", "bias", "window", "causal", "scale", "softcap", "sink"  # parts of keywords
 
 
 class _Layout(str, Enum):
@@ -24,7 +25,9 @@ class _Layout(str, Enum):
 
 
 class FovealAttention:
-    """Attention with no cache, on [B, S, H, D]. As VisualGen asks, keywords meant for other backends are ignored.
+    """Attention with no cache, on [B, S, H, D].
+
+    As VisualGen asks, keywords meant for other backends are ignored, unless they would change the result.
 
     Args:
         dtype: of the computation. Inputs of another are converted, and the result is converted back.
@@ -48,6 +51,7 @@ class FovealAttention:
         for name in _OTHER_ALGORITHMS:
             if kwargs.get(name) is not None:
                 raise ValueError(f"{name} is {kwargs[name]!r}; Foveal does not have that algorithm, so pass None")
+        _refuse_changes(kwargs)
         if quant_attention_config is not None:
             if precision is not None:
                 raise ValueError(f"precision is {precision!r}, and there is a quant_attention_config; pass only one")
@@ -108,14 +112,23 @@ class FovealAttention:
             attention_mask: None, FULL or CAUSAL, which lines up the first query with the first key as SDPA does.
             key_padding_mask: bool [B, Sk]. True keeps a key.
         """
+        _refuse_changes(kwargs)
         out: Tensor = self._attend(q, k, v, attention_mask, key_padding_mask, return_lse=False)
         return out.to(q.dtype)
 
     def forward_with_lse(
-        self, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, **kwargs: Any
+        self,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        *,
+        attention_mask: Any = None,
+        key_padding_mask: Tensor | None = None,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
         """As `forward`, but also returns the natural log-sum-exp, as float32 [B, H, S]."""
-        out, lse = self._attend(q, k, v, kwargs.get("attention_mask"), kwargs.get("key_padding_mask"), return_lse=True)
+        _refuse_changes(kwargs)
+        out, lse = self._attend(q, k, v, attention_mask, key_padding_mask, return_lse=True)
         return out.to(q.dtype), lse
 
     def _attend(
@@ -143,6 +156,12 @@ class FovealAttention:
             precision=self.precision,
             return_lse=return_lse,
         )
+
+
+def _refuse_changes(ignored: dict[str, Any]) -> None:
+    for name, value in ignored.items():
+        if value is not None and value is not False and any(part in name for part in _CHANGING_THE_RESULT):
+            raise ValueError(f"{name} is given, and this backend has no such option; call foveal.attention for it")
 
 
 def _is_causal(attention_mask: Any) -> bool:

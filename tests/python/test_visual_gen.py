@@ -130,8 +130,12 @@ def test_construction_refuses_a_gpu_that_is_missing(monkeypatch):
         ({"attention_mask": "custom"}, "use None, FULL or CAUSAL"),
         ({"key_padding_mask": torch.ones(1, 5)}, "must be bool"),
         ({"key_padding_mask": torch.ones(1, 10).bool()}, r"must be \[B, Sk\] = \[1, 5\]"),
+        ({"cu_seqlens_kv": torch.tensor([0, 3])}, "cu_seqlens_kv is given"),
+        ({"attn_mask": torch.ones(5, 5).bool()}, "attn_mask is given"),
+        ({"is_causal": True}, "is_causal is given"),
     ],
 )
-def test_a_call_refuses_what_it_cannot_honour(changes, message):
+@pytest.mark.parametrize("call", ["__call__", "forward_with_lse"])
+def test_a_call_refuses_what_it_cannot_honour(call, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        FovealAttention()(**dict.fromkeys("qkv", torch.zeros(1, 5, 8, 64)) | changes)
+        getattr(FovealAttention(), call)(**dict.fromkeys("qkv", torch.zeros(1, 5, 8, 64)) | changes)

@@ -48,9 +48,13 @@ struct LongRopeScaling {
 struct RopeFrequencies {
   double theta = 10000;
   std::variant<LinearScaling, DynamicNtkScaling, Llama3Scaling, YarnScaling, LongRopeScaling> scaling{};
-  // Of the sequence that the table serves, on which dynamic NTK and LongRoPE depend. By default the table's positions.
+  // Of the sequence that the table serves, on which dynamic NTK and LongRoPE depend. By default, any length up to their
+  // trained_length.
   std::optional<std::int64_t> length{};
 };
+
+// The most positions that a table may have, since a longer sequence takes other frequencies. Empty if none does.
+std::optional<std::int64_t> max_rope_positions(const RopeFrequencies& frequencies);
 
 // `table` is [positions, R / 2, 2], as Rope::table.
 void fill_rope_table(const Tensor& table, const RopeFrequencies& frequencies = {});

@@ -38,11 +38,17 @@ void define_scalings(nb::module_& module) {
 }  // namespace
 
 void define_tables(nb::module_& module) {
+  using Scaling = decltype(RopeFrequencies::scaling);
   define_scalings(module);
   module.def(
+      "max_rope_positions",
+      [](const Scaling& scaling, std::optional<int64_t> length) {
+        return max_rope_positions({.scaling = scaling, .length = length});
+      },
+      "scaling"_a, "length"_a.none());
+  module.def(
       "fill_rope_table",
-      [](nb::handle table, double theta, const decltype(RopeFrequencies::scaling)& scaling,
-         std::optional<int64_t> length) {
+      [](nb::handle table, double theta, const Scaling& scaling, std::optional<int64_t> length) {
         fill_rope_table(Arrays().output(table, "table"), {.theta = theta, .scaling = scaling, .length = length});
       },
       "table"_a, "theta"_a, "scaling"_a, "length"_a.none());

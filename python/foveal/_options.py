@@ -7,7 +7,25 @@ import numpy as np
 
 from foveal import _core
 from foveal._arguments import Array, check_positive
-from foveal._frameworks import on_device
+from foveal._frameworks import HAS_TORCH, on_device
+
+if HAS_TORCH:
+    import torch
+
+
+class CopiedToGpus:
+    """An option that keeps the GPU copies of its host tables in `_copies`. A pickle or a copy starts with none."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_copies": {}}
+
+
+def own_table(table: Array, device: Any) -> Array:
+    """As `on_device`, in memory whose edits torch counts, so that `move_beside` need not compare the contents."""
+    if not HAS_TORCH:
+        return on_device(table, device)
+    with torch.inference_mode(False):
+        return torch.tensor(table, device=device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,11 +100,11 @@ class Tree:
 
 
 @dataclass(frozen=True, eq=False)
-class Alibi:
+class Alibi(CopiedToGpus):
     """Adds slope * (j - p) to the score of the key at position j, for the query at position p.
 
     Args:
-        slopes: float32 [H] or [B, H]. Slopes on the host are copied to a GPU when they are first used there.
+        slopes: float32 [H] or [B, H]. Slopes on the host are copied to a GPU when first used there, and after an edit.
         scaled: whether the bias is multiplied by `scale` too, as in Falcon.
         symmetric: adds slope * -|j - p| instead, for encoders.
     """
@@ -112,7 +130,7 @@ class Alibi:
         check_positive("heads", heads)
         slopes = np.empty(heads, np.float32)
         _core.fill_alibi_slopes(slopes, rank, ranks)
-        return cls(on_device(slopes, device), scaled=scaled, symmetric=symmetric)
+        return cls(own_table(slopes, device), scaled=scaled, symmetric=symmetric)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,19 +8,20 @@ import numpy as np
 from foveal import _core
 from foveal._arguments import Array, check_positive
 from foveal._frameworks import framework_of, on_device
+from foveal._options import CopiedToGpus, own_table
 from foveal._rope_config import RopeConfig
 
 Style: TypeAlias = Literal["neox", "gptj"]
 
 
 @dataclass(frozen=True, eq=False)
-class Rope:
+class Rope(CopiedToGpus):
     """Rotates R channels of each query and key, by the token's position.
 
     Args:
         table: float32 [positions, R / 2, 2], the cosine and the sine of each pair's angle; with a leading axis B, each
-            sequence has its own. A table on the host is copied to a GPU when it is first used there; that call
-            synchronises, so it cannot be captured in a graph.
+            sequence has its own. A table on the host is copied to a GPU when it is first used there, and after an
+            edit; that call synchronises, so it cannot be captured in a graph.
         style: pair i is channels i and i + R / 2 in "neox", and channels 2 i and 2 i + 1 in "gptj".
         first_channel: the first of the R.
         axes: int32 [R / 2], for M-RoPE and vision: which of a token's several `positions` turns each pair.
@@ -49,29 +50,32 @@ class Rope:
         style: Style | None = None,
         device: Any = None,
     ) -> "Rope":
-        """Builds the RoPE of a transformers model, with default, linear, dynamic, llama3, yarn or longrope scaling.
-
-        It also takes `first_channel` from a model with latent attention, and `axes` from one with M-RoPE.
+        """Builds the RoPE of a transformers model, and refuses a model or a setting that it does not know.
 
         Args:
             config: a transformers config, or the contents of a config.json.
-            positions: the rows of the table; `max_position_embeddings` by default.
-            length: of the sequence, on which dynamic and longrope scaling depend; `positions` by default.
+            positions: the rows of the table; `max_position_embeddings` by default. A table of dynamic or longrope
+                scaling ends where a longer sequence would need other frequencies.
+            length: of the sequence, on which those two scalings depend; by default, any up to the trained length.
             layer_type: which layers' table, if the model has one for each type, such as "sliding_attention".
-            style: few configs record it, and it is "neox" for the others. Cohere and GLM need "gptj".
+            style: by default the model's, and "neox" with no `model_type`. An unknown `model_type` needs it.
             device: a torch device for the table.
         """
-        settings = RopeConfig(config, layer_type)
-        scaling, axes = settings.scaling(), settings.axes()
-        positions = settings.max_length() if positions is None else positions
-        check_positive("positions", positions)
-        table = np.empty((positions, settings.pairs(), 2), np.float32)
+        for name, count in ("positions", positions), ("length", length):
+            if count is not None:
+                check_positive(name, count)
+        settings = RopeConfig(config, layer_type, style)
+        scaling, axes = settings.scaling(length), settings.axes()
+        rows = positions or max(settings.max_length(), length or 0)
+        if length or not positions:  # more positions with no length are ambiguous, and the core refuses them
+            rows = min(rows, _core.max_rope_positions(scaling, length) or rows)
+        table = np.empty((rows, settings.pairs(), 2), np.float32)
         _core.fill_rope_table(table, settings.theta(), scaling, length)
         return cls(
-            on_device(table, device),
+            own_table(settings.arrange(table), device),
             style=style or ("gptj" if settings.interleaves_pairs() else "neox"),
-            first_channel=settings.get("qk_nope_head_dim", 0),
-            axes=None if axes is None else on_device(np.array(axes, np.int32), device),
+            first_channel=settings.first_channel(),
+            axes=None if axes is None else own_table(np.array(axes, np.int32), device),
         )
 
 

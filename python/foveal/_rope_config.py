@@ -1,99 +1,313 @@
-"""Reads RoPE's settings from a transformers config, in any of its spellings. The core computes the scalings."""
+"""Reads RoPE's settings from a model's config, in any of its spellings. The core computes the scalings."""
 
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from foveal import _core
+from foveal._arguments import Array
+from foveal._model_config import checked, text_settings
+from foveal._rope_models import AXES, HEAD_SIZES, SWITCHES, traits_of
 
 _Scaling: TypeAlias = "_core.Scaling"  # only the stub has it
+
+# What RoPE parameters may hold. Each scaling reads some. No rotation depends on llama_4_scaling_beta or finetuned.
+_PARAMETERS = """
+    rope_type type factor attention_factor beta_fast beta_slow truncate mscale mscale_all_dim low_freq_factor
+    high_freq_factor short_factor long_factor llama_4_scaling_beta finetuned"""
+_PARAMETERS_OF_SOME = {
+    "alpha": "alpha",
+    "mscales": "short_mscale long_mscale",
+    "sections": "mrope_section mrope_interleaved interleaved",
+}
+_INSIDE_OR_OUTSIDE = "rope_theta partial_rotary_factor original_max_position_embeddings max_position_embeddings"
+# All that is known of RoPE in the rest of a config whose model is not listed.
+_SETTINGS = """
+    rope_parameters rope_scaling rope_theta rotary_emb_base rope_local_base_freq partial_rotary_factor rotary_pct
+    rotary_dim qk_rope_head_dim rope_interleave mrope_section mrope_interleaved rope_type no_rope_layers
+    no_rope_layer_interval"""
+_YOURSELF = "or build the table yourself"
+
+
+class UnrotatedLayersError(ValueError):
+    """Some or all of the layers of a type have no RoPE."""
 
 
 class RopeConfig:
     """A model's settings and the RoPE parameters of one layer type, as one flat mapping."""
 
-    def __init__(self, config: Any, layer_type: str | None) -> None:
-        if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
-            raise TypeError(f"config is a {type(config).__name__}; pass a model's config, or a config.json as a dict")
-        model = dict(config) if isinstance(config, Mapping) else config.to_dict()
-        model = model.get("text_config") or model
-        parameters = model.get("rope_parameters") or model.get("rope_scaling") or {}
-        if "rope_local_base_freq" in model and "rope_parameters" not in model:
-            local = {"rope_theta": model["rope_local_base_freq"]}
-            parameters = {"full_attention": parameters, "sliding_attention": local}
+    def __init__(self, config: Any, layer_type: str | None, style: str | None) -> None:
+        model = {name: value for name, value in text_settings(config).items() if value is not None}
+        self._name, self._layers = model.get("model_type"), [model]
+        self._traits = traits_of(self._name)
+        if not self._has("unlisted"):  # transformers reads these only inside the RoPE parameters
+            for name in " ".join([_PARAMETERS, *_PARAMETERS_OF_SOME.values()]).split():
+                model.pop(name, None)
+        self._check_model(model, style)
+        self._parameters = self._parameters_of(model, layer_type)
+        self._layers = [layer | self._parameters for layer in self._layers_of(model, layer_type)]
+        self._check_parameters()
 
-        by_layer_type = {name: value for name, value in parameters.items() if isinstance(value, Mapping)}
-        if by_layer_type:
-            if layer_type not in by_layer_type:
-                raise ValueError(f"layer_type is {layer_type!r}; this model needs one of {', '.join(by_layer_type)}")
-            parameters = by_layer_type[layer_type]
+    def _check_model(self, model: dict[str, Any], style: str | None) -> None:
+        if self._has("unsupported"):
+            raise ValueError(f"{self._name}'s config gives no table that turns q and k; build your own, if one can")
+        name, wanted = SWITCHES.get(self._name or "", ("alibi", False) if self._has("unlisted") else ("", False))
+        if (self.get(name) or False) != wanted:
+            raise ValueError(f"the config's {name} is {self.get(name)!r}; a RoPE of q and k needs {wanted!r}")
+        if not self._has("unlisted"):
+            return
+        if self._name and not style:
+            raise ValueError(
+                f"model_type is {self._name!r}, which has no RoPE that Foveal knows; "
+                "if it has a usual one, pass its style, 'neox' or 'gptj'"
+            )
+        for name, value in model.items():
+            if value and re.search(r"rotary|(\b|_)m?rope", name) and name not in _SETTINGS.split():
+                raise ValueError(f"the config has {name}, which Foveal does not know; remove it, {_YOURSELF}")
+        for name in "position_embedding_type", "position_embeddings_type":
+            if model.get(name, "rope") not in ("rope", "rotary"):
+                raise ValueError(f"the config's {name} is {model[name]!r}, so the model has no RoPE")
 
-        self._settings = {
-            name: value for source in (model, parameters) for name, value in source.items() if value is not None
+    def _parameters_of(self, model: dict[str, Any], layer_type: str | None) -> dict[str, Any]:
+        parameters = self.get("rope_scaling") or self.get("rope_parameters") or {}
+        if self.get("rope_scaling") and self.get("rope_parameters") not in (None, {}, parameters):
+            raise ValueError("the config has both rope_parameters and rope_scaling, and they differ; keep one")
+        if not parameters and self._has("own parameters"):
+            self.require("rope_parameters")
+        is_nested = any(isinstance(value, Mapping) for value in parameters.values())
+        if self._has("scales full layers") and not is_nested:  # transformers lets no older `type` replace this one
+            parameters = {"rope_type": "default", "rope_theta": model.get("rope_theta"), **parameters}
+        if self._has("local base") and "rope_local_base_freq" in model and "rope_parameters" not in model:
+            local = {"rope_theta": self.get("rope_local_base_freq")}
+            parameters, is_nested = {"full_attention": parameters, "sliding_attention": local}, True
+        elif self._has("by layer type") and not (is_nested and "rope_parameters" in model):
+            if is_nested or not (self._has("scales full layers") and layer_type == "full_attention"):
+                raise ValueError(f"{self._name} needs rope_parameters for each layer type; add them to the config")
+            parameters, is_nested = {layer_type: parameters}, True
+        elif self._has("some layers scaled") and parameters.get("rope_type", parameters.get("type")) != "default":
+            scaled = self.get("rope_scaling_layers")
+            if parameters and scaled is not None and len(scaled) < self.require("num_hidden_layers"):
+                unscaled = {"rope_theta": parameters.get("rope_theta")}
+                parameters, is_nested = {"scaled": parameters, "unscaled": unscaled}, True
+
+        if is_nested:
+            types = [name for name, value in parameters.items() if isinstance(value, Mapping)]
+            if layer_type in parameters and parameters[layer_type] is None:
+                raise UnrotatedLayersError(f"the {layer_type} layers have no RoPE; attend with rope=None")
+            if layer_type not in types:
+                raise ValueError(f"layer_type is {layer_type!r}; this model needs one of {', '.join(types)}")
+            parameters = parameters[layer_type]
+            if self._has("by layer type"):  # each of these models has its own rule for what stands outside
+                for name in {"rope_theta", "partial_rotary_factor"} & model.keys() - parameters.keys():
+                    raise ValueError(f"the config has {name} only outside rope_parameters[{layer_type!r}]; move it in")
+        parameters = {name: value for name, value in parameters.items() if value is not None}
+        if "max_position_embeddings" in model:
+            parameters.pop("max_position_embeddings", None)
+        # As in transformers, this one setting is the model's to override (Phi-3), unless layer types have their own.
+        if trained := model.get("original_max_position_embeddings"):
+            fallback = parameters.get("original_max_position_embeddings", model.get("max_position_embeddings"))
+            parameters["original_max_position_embeddings"] = fallback if is_nested and self._name else trained
+        return parameters
+
+    def _layers_of(self, model: dict[str, Any], layer_type: str | None) -> list[dict[str, Any]]:
+        """The settings of each layer of the type, or with None of each layer that has RoPE."""
+        flags = self.get("no_rope_layers") if self._has("flags") else None  # despite the name, 1 means RoPE
+        thetas = self.get("layer_rope_theta") if self._has("layer thetas") else None
+        overrides = {int(index): values for index, values in self.get("per_layer_config", {}).items()}
+        if self._has("layer heads") and "per_layer_config" not in model and layer_type != "sliding_attention":
+            model = model | {"head_dim": self.require("global_head_dim")}
+        if self._has("latent") and self._has("by layer type"):
+            self.require("per_layer_config")
+        if overrides and layer_type:
+            self.require("layer_types")
+        windowed = self._has("sliding only") or (self._has("sliding if any") and self.get("sliding_window"))
+        types = self.get("layer_types") or [layer_type] * max(len(flags or thetas or ()), max(overrides, default=0) + 1)
+
+        layers, rotates = [], []
+        for index, kind in enumerate(types):
+            if layer_type in (kind, None):
+                layers.append(model | overrides.get(index, {}))
+                rotates.append(all(each[index : index + 1] != [0] for each in map(list, (flags or [], thetas or []))))
+                if thetas and rotates[-1] and self._has("own thetas"):
+                    layers[-1]["layer_theta"] = thetas[min(index, len(thetas) - 1)]
+        if layer_type and (
+            not all(rotates)
+            or (windowed and layer_type != "sliding_attention")
+            or re.match("linear|mamba|conv|recurrent", layer_type)
+        ):
+            raise UnrotatedLayersError(
+                f"some or all {layer_type} layers have no RoPE, and attend with rope=None; "
+                "leave layer_type out for the RoPE of the model's other layers"
+            )
+        if rotates and not any(rotates):
+            raise ValueError("no layer of this model has RoPE; attend with rope=None")
+        return [layer for layer, does in zip(layers, rotates, strict=True) if does] or [model]
+
+    def _check_parameters(self) -> None:
+        kind, extras = self.kind(), (names for trait, names in _PARAMETERS_OF_SOME.items() if self._has(trait))
+        known = " ".join([_PARAMETERS, _INSIDE_OR_OUTSIDE, *extras]).split()
+        unread = {
+            "type": kind == "default" and self.get("type") not in ("default", "mrope", "axial"),
+            "alpha": kind != "dynamic",
+            "short_mscale": kind != "longrope",
+            "long_mscale": kind != "longrope",
+            "factor": kind == "default" and self.get("factor") != 1,
+            "truncate": self._has("by layer type") and not self.get("truncate"),
+            "interleaved": self._has("unlisted") and self.get("interleaved") != self.get("mrope_interleaved"),
         }
-        # As in transformers, this one setting is the model's to override (Phi-3).
-        if model.get("original_max_position_embeddings"):
-            self._settings["original_max_position_embeddings"] = model["original_max_position_embeddings"]
+        for name in self._parameters:
+            if name not in known or unread.get(name):
+                raise ValueError(
+                    f"the config's RoPE has {name}, which {self._name or 'Foveal'} does not read "
+                    f"with rope_type {kind!r}; remove it, {_YOURSELF}"
+                )
+
+    def _has(self, trait: str) -> bool:
+        return trait in self._traits
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._settings.get(name, default)
+        value, *others = (layer.get(name) for layer in self._layers)
+        if any(other != value for other in others):
+            raise ValueError(f"the layers differ in {name}; pass a layer_type whose layers agree, {_YOURSELF}")
+        return default if value is None else checked(name, value)
 
     def require(self, *spellings: str) -> Any:
         for name in spellings:
-            if name in self._settings:
-                return self._settings[name]
-        raise ValueError(f"the config has no {spellings[0]}; add it, or build the table yourself")
+            if (value := self.get(name)) is not None:
+                return value
+        raise ValueError(f"the config has no {spellings[0]}; add it, {_YOURSELF}")
+
+    def _spelled(self, name: str, neox_name: str) -> tuple[str, ...]:
+        if self._has("neox names") and name not in self._parameters:
+            return (neox_name,)
+        return (name, neox_name) if self._has("unlisted") else (name,)
+
+    def kind(self) -> str:
+        kind = self.get("rope_type") or self.get("type") or "default"
+        if kind == "su" or (kind == "yarn" and self._has("phi3") and (self._name or self.get("long_factor"))):
+            return "longrope"  # its names in early Phi-3 configs
+        return "default" if kind == "mrope" or (kind == "axial" and self._has("vision")) else str(kind)
 
     def theta(self) -> float:
-        return float(self.require("rope_theta", "rotary_emb_base"))
+        """Adjusted, so that the core's exponent of -n / pairs gives the model's frequencies."""
+        if self._has("fixed theta"):
+            return 1e4
+        theta = self.get("layer_theta") or self.require(*self._spelled("rope_theta", "rotary_emb_base"))
+        if (theirs := self.get("attn_config", {}).get("rope_theta", theta)) != theta:  # DBRX
+            raise ValueError(f"attn_config has rope_theta {theirs}, but transformers takes {theta}; make them agree")
+        channels, alpha = self.channels(), self._alpha() or 1
+        if min(theta, alpha) <= 0:
+            raise ValueError(f"the config's {'alpha' if theta > 0 else 'rope_theta'} is not above 0; correct it")
+        return float((theta * alpha ** (channels / max(channels - 2, 1))) ** (2 * self.pairs() / channels))
+
+    def _alpha(self) -> float | None:
+        """Hunyuan's stretch, which no length changes."""
+        return self.get("alpha") if self.kind() == "dynamic" else None
 
     def max_length(self) -> int:
         return int(self.require("max_position_embeddings"))
 
     def trained_length(self) -> int:
-        return int(self.require("original_max_position_embeddings", "max_position_embeddings"))
+        fallback = [] if self._has("phi3") and not self._has("unlisted") else ["max_position_embeddings"]
+        return int(self.require("original_max_position_embeddings", *fallback))
 
     def extension(self) -> float:
-        return float(self.get("factor") or self.max_length() / self.trained_length())
+        return float(self.get("factor") or self.max_length() / max(self.trained_length(), 1))
+
+    def _is_latent(self) -> bool:
+        return self._has("latent") or (self._has("unlisted") and bool(self.get("qk_rope_head_dim")))
+
+    def _head_size(self) -> int:
+        usual = "head_dim" if self.get("head_dim") or self._has("own head size") else "hidden_size num_attention_heads"
+        names = HEAD_SIZES.get(self._name or "", "qk_rope_head_dim" if self._is_latent() else usual)
+        width, *divisors = map(self.require, names.split())
+        size = int(width // max(math.prod(divisors), 1))
+        if self._name in HEAD_SIZES and self.get("head_dim", size) != size:
+            raise ValueError(f"the config's head_dim is not the {size} of its {names.split()[0]}; remove it")
+        return size
+
+    def _share(self) -> float:
+        names = self._spelled("partial_rotary_factor", "rotary_pct")
+        if self._has("partial by default") or any(self.get(name) is not None for name in names):
+            return float(self.require(*names))
+        return 1
+
+    def channels(self) -> int:
+        """R, which is odd in some partly rotated heads."""
+        if self._has("rotary_dim") and self.get("rotary_dim") and (self._has("unlisted") or self._share() == 1):
+            return int(self.get("rotary_dim"))
+        head = self._head_size()
+        share = 1 if self._is_latent() or self.kind() == "proportional" else self._share()
+        if share != 1 and self.kind() == "default" and not self._has("partial"):  # every scaling reads it
+            raise ValueError(f"partial_rotary_factor is {share}, but {self._name} rotates whole heads; remove it")
+        channels = head - head % 6 if self._has("three axes") else int(head * share)
+        if not 0 < channels <= head - head % 2 or (channels % 2 and self.kind() in ("dynamic", "yarn")):
+            raise ValueError(f"the config rotates {channels} of {head} channels; check head_dim, {_YOURSELF}")
+        return channels
 
     def pairs(self) -> int:
-        channels = self.get("qk_rope_head_dim") or self.get("rotary_dim")
-        if channels is None:
-            head_dim = self.get("head_dim") or self.require("hidden_size") // self.require("num_attention_heads")
-            channels = head_dim * self.get("partial_rotary_factor", self.get("rotary_pct", 1))
-        return (int(channels) + 1) // 2
+        return (self.channels() + 1) // 2
+
+    def first_channel(self) -> int:
+        if self._has("last channels"):
+            return self._head_size() - self.channels()
+        if self._has("latent"):
+            return int(self.require("qk_nope_head_dim"))
+        return int(self.get("qk_nope_head_dim", 0)) if self._has("unlisted") else 0
 
     def interleaves_pairs(self) -> bool:
-        """Only models with latent attention record their style. DeepSeek's own configs leave even that out."""
-        return bool(self.get("rope_interleave", self.get("model_type") in ("deepseek_v2", "deepseek_v3")))
+        default = self._has("gptj")
+        return bool(self.get("rope_interleave", default)) if self._has("says style") else default
 
-    def scaling(self) -> _Scaling:
-        kind = self.get("rope_type") or self.get("type") or "default"
-        if kind == "su" or (kind == "yarn" and self.get("long_factor")):  # LongRoPE's names in early Phi-3 configs
-            kind = "longrope"
-        if kind not in _SCALINGS:
-            raise ValueError(f"rope_type is {kind!r}; use one of {', '.join(_SCALINGS)}, or build the table yourself")
-        return _SCALINGS[kind](self)
+    def scaling(self, length: int | None) -> _Scaling:
+        if (kind := self.kind()) not in _SCALINGS or (kind != "default" and self._has("never scaled")):
+            kinds = "default" if self._has("never scaled") else ", ".join(_SCALINGS)
+            raise ValueError(f"rope_type is {kind!r}; use one of {kinds}, {_YOURSELF}")
+        if self._name == "phimoe" and kind == "longrope" and (length or 0) > self.trained_length():
+            raise ValueError(
+                f"length is {length}, where transformers keeps phimoe's short_factor; to take its long_factor, "
+                "pass the config as a dict with no model_type"
+            )
+        return _SCALINGS["default" if self._alpha() else kind](self)
+
+    def arrange(self, table: Array) -> Array:
+        """Applies what is no scaling to the core's table."""
+        pairs = table.shape[1]
+        if self.kind() == "proportional":
+            table[:, int(self._share() * pairs) :] = 1, 0
+        if self._has("clockwise"):
+            table[..., 1] *= -1
+        if not self._has("vision"):
+            return table
+        # The pairs of each axis span all the frequencies, in longer steps.
+        axes, shift = self.axes() or [], self._has("odd frequencies")
+        return table.take([len(set(axes)) * axes[:n].count(axis) + shift * axis for n, axis in enumerate(axes)], 1)
 
     def axes(self) -> list[int] | None:
-        """For M-RoPE: whether time, height or width turns each pair."""
-        if self.get("mrope_section") is None and self.get("type") != "mrope":
+        """Which of a token's positions turns each pair: time, height or width, or a patch's row or column."""
+        order, pairs, says = next(filter(self._has, AXES), None), self.pairs(), self.get("mrope_interleaved")
+        if self._has("unlisted") and (self.get("mrope_section") or "mrope" in map(self.get, ("type", "rope_type"))):
+            if says is None and self._name:
+                raise ValueError(
+                    f"model_type is {self._name!r}, whose order of mrope_section is unknown; set mrope_interleaved "
+                    "to False (as in Qwen2-VL) or True (as in Qwen3-VL), or give Rope its axes yourself"
+                )
+            order = "interleaved" if says else "in a row"
+        elif order and says is not None and bool(says) != (order == "interleaved"):
+            raise ValueError(f"mrope_interleaved is {says}, which {self._name} does not read; remove it")
+        if order is None:
             return None
-        sections, pairs = self.require("mrope_section"), self.pairs()
-        if len(sections) != 3 or sum(sections) != pairs:
+        if not self._has("sections"):
+            count = 3 if self._has("three axes") else 2
+            if pairs % count:
+                raise ValueError(f"the config's {pairs} pairs do not split between {count} axes; check head_dim")
+            return [AXES[order](pair, [pairs // count] * count) for pair in range(pairs)]
+        usual = [int(size) for trait in self._traits if trait[0].isdigit() for size in trait.split()]
+        sections = self.get("mrope_section", usual) if usual else self.require("mrope_section")
+        if len(sections) != 3 or (sum(sections) != pairs and order != "interleaved"):
             raise ValueError(f"mrope_section is {sections}; it must be three numbers that add up to {pairs} pairs")
-        if self._interleaves_axes():
-            return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
-        return [axis for axis, size in enumerate(sections) for _ in range(size)]
-
-    def _interleaves_axes(self) -> bool:
-        """A config need not say, and some models deal out their sections in yet other ways."""
-        family = self.get("model_type") or "qwen2"
-        if self.get("mrope_interleaved") is not None or family.startswith(("qwen", "glm")):
-            return bool(self.get("mrope_interleaved", not family.startswith(("qwen2", "glm"))))
-        raise ValueError(
-            f"model_type is {family!r}, whose order of mrope_section is unknown; "
-            "set mrope_interleaved to False (as in Qwen2-VL) or True (as in Qwen3-VL), or give Rope its axes yourself"
-        )
+        return [AXES[order](pair, sections) for pair in range(pairs)]
 
 
 def _llama3(config: RopeConfig) -> _core.Llama3Scaling:
@@ -132,8 +346,8 @@ def _longrope(config: RopeConfig) -> _core.LongRopeScaling:
 
 _SCALINGS: dict[str, Callable[[RopeConfig], _Scaling]] = {
     "default": lambda config: _core.LinearScaling(1),
-    "mrope": lambda config: _core.LinearScaling(1),
     "linear": lambda config: _core.LinearScaling(config.require("factor")),
+    "proportional": lambda config: _core.LinearScaling(config.get("factor", 1)),
     "dynamic": lambda config: _core.DynamicNtkScaling(config.require("factor"), config.max_length()),
     "llama3": _llama3,
     "yarn": _yarn,

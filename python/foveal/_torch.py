@@ -63,18 +63,34 @@ def new_accumulator(like: Tensor) -> Tensor:
     return like.new_empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dict[Any, Array]) -> None:
+def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dict[Any, Any]) -> None:
     """A table on the host is copied to q's GPU when first used there, and the copy is kept in `copies`."""
     for name in names:
         table = options.get(name)
         if table is None or (isinstance(table, Tensor) and (table.is_cuda or not q.is_cuda)):
             continue
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not q.is_cuda:
             options[name] = torch.as_tensor(table, device=q.device)
-            continue
-        if (name, q.device) not in copies:
-            copies[name, q.device] = torch.as_tensor(table, device=q.device)
-        options[name] = copies[name, q.device]
+        else:
+            options[name] = _current_copy(torch.as_tensor(table), copies, name, q.device)
+
+
+def _current_copy(table: Tensor, copies: dict[Any, Any], name: str, device: torch.device) -> Array:
+    # torch counts the edits of a tensor, except in inference mode or through NumPy, whose memory is not resizable.
+    is_counted = not table.is_inference() and table.untyped_storage().resizable()
+    stamp = (table._version, table.data_ptr()) if is_counted else None
+    source, old_stamp, contents, copy = copies.get((device, name), (None,) * 4)
+    # Nor does it count a write to `.data`, so the end is always compared: that is all of the slopes or the axes.
+    if stamp and source is table and stamp == old_stamp and table.ravel()[-1024:].equal(contents.ravel()[-1024:]):
+        return copy
+    if copy is None or (copy.shape, copy.dtype) != (table.shape, table.dtype):
+        contents, copy = table.detach().clone(), table.detach().to(device, copy=True)
+    elif not table.equal(contents):
+        with torch.inference_mode():  # in place, since a captured graph may hold the copy's address
+            copy.copy_(table)
+            contents.copy_(table)
+    copies[device, name] = table, stamp, contents, copy
+    return copy
 
 
 def is_observed(operands: Sequence[Any]) -> bool:

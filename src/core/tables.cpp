@@ -70,7 +70,7 @@ struct Scale {
     check_extension(scaling);
     const double low = scaling.low_freq_factor, high = scaling.high_freq_factor;
     check_above("low_freq_factor", low);
-    check_above("high_freq_factor", high, low);
+    if (high != low) check_above("high_freq_factor", high, low);  // Llama 4 Scout's are equal: its ramp is a step
     return slowed(scaling.factor, [&](double /*pair*/, double frequency) {
       return (high - double(scaling.trained_length) * frequency / kTurn) / (high - low);
     });
@@ -141,6 +141,19 @@ struct Scale {
 }  // namespace
 }  // namespace core
 
+std::optional<std::int64_t> max_rope_positions(const RopeFrequencies& frequencies) {
+  const std::int64_t length = frequencies.length.value_or(0);
+  if (const auto* ntk = std::get_if<DynamicNtkScaling>(&frequencies.scaling)) {
+    core::check_extension(*ntk);
+    return std::max(length, ntk->trained_length);
+  }
+  if (const auto* longrope = std::get_if<LongRopeScaling>(&frequencies.scaling)) {
+    core::check_extension(*longrope);
+    if (length <= longrope->trained_length) return longrope->trained_length;
+  }
+  return std::nullopt;
+}
+
 void fill_rope_table(const Tensor& table, const RopeFrequencies& frequencies) {
   core::check_table("table", table, {{"positions"}, {"R / 2"}, {"(cos, sin)", 2}});
   core::check_count("table", table.shape[1], "pairs", 0, kMaxHeadSize / 2);
@@ -148,8 +161,12 @@ void fill_rope_table(const Tensor& table, const RopeFrequencies& frequencies) {
   if (frequencies.length) core::check_above("length", double(*frequencies.length));
   const std::int64_t positions = table.shape[0], pairs = table.shape[1];
   const core::Spectrum spectrum =
-      std::visit(core::Scale{frequencies.theta, pairs, frequencies.length.value_or(positions)}, frequencies.scaling);
+      std::visit(core::Scale{frequencies.theta, pairs, frequencies.length.value_or(0)}, frequencies.scaling);
   core::check_spectrum(spectrum, positions);
+  if (const auto most = max_rope_positions(frequencies); most && positions > *most) {
+    core::refuse("table has ", positions, " positions, but this scaling changes its frequencies beyond ", *most,
+                 " tokens; ask for at most ", *most, " positions, or pass the longer sequence's length");
+  }
 
   for (std::int64_t position = 0; position < positions; ++position) {
     for (std::int64_t pair = 0; pair < pairs; ++pair) {

@@ -199,6 +199,7 @@ TEST(Surface, Calls) {
 
 TEST(Surface, Tables) {
   EXPECT_TRUE(is_defined<void(const Tensor&, const RopeFrequencies&)>(fill_rope_table));
+  EXPECT_TRUE(is_defined<std::optional<Int>(const RopeFrequencies&)>(max_rope_positions));
   EXPECT_TRUE(is_defined<void(const Tensor&, const HeadShard&)>(fill_alibi_slopes));
   EXPECT_TRUE(is_defined<void(const Tensor&, Int)>(fill_logn_table));
   static_assert(requires(Tensor table) {

@@ -3,6 +3,7 @@
 
 #include <numbers>
 #include <string>
+#include <utility>
 
 #include "support.h"
 
@@ -55,13 +56,15 @@ TEST_F(Tables, DynamicNtkRaisesThetaBeyondTheTrainedLength) {
   EXPECT_TRUE(is(spectrum({.scaling = ntk}), {1, 0.1, 0.01, 0.001, 1}));
   const Values stretched{1, 0.1 / 2, 0.01 / 4, 0.001 / 8, 1};  // 2 * 9 / 2 - 2 + 1 = 8, and 8^(4/3) = 2^4
   EXPECT_TRUE(is(spectrum({.scaling = ntk, .length = 9}), stretched));
-  EXPECT_TRUE(is(spectrum({.scaling = ntk}, 9), stretched));
+  EXPECT_TRUE(is(spectrum({.scaling = ntk, .length = 9}, 9), stretched));
 }
 
 TEST_F(Tables, Llama3SlowsThePairsThatTurnTooLittle) {
   const double kept = (1000 * 0.01 / kTurn - 1) / 3;  // the pairs make 159, 15.9, 1.59 and 0.159 turns
   EXPECT_TRUE(is(spectrum({.scaling = Llama3Scaling{.trained_length = 1000}}),
                  {1, 0.1, 0.01 * (kept + (1 - kept) / 8), 0.001 / 8, 1}));
+  EXPECT_TRUE(is(spectrum({.scaling = Llama3Scaling{.trained_length = 1000, .high_freq_factor = 1}}),
+                 {1, 0.1, 0.01, 0.001 / 8, 1}));
 }
 
 // 32 turns in 4096 positions fall on pair 1.31, and one turn on pair 2.81.
@@ -83,7 +86,24 @@ TEST_F(Tables, LongRopeSwitchesByLength) {
                                 .long_factors = {2, 4, 5, 10},
                                 .long_magnitude = 2};
   EXPECT_TRUE(is(spectrum({.scaling = scaling}, 16), {1, 0.1, 0.005, 0.0005, std::sqrt(1.5)}));
-  EXPECT_TRUE(is(spectrum({.scaling = scaling}, 17), {0.5, 0.025, 0.002, 0.0001, 2}));
+  EXPECT_TRUE(is(spectrum({.scaling = scaling, .length = 17}, 99), {0.5, 0.025, 0.002, 0.0001, 2}));
+}
+
+TEST_F(Tables, NoTableOutgrowsTheLengthsThatItsFrequenciesServe) {
+  const LongRopeScaling longrope{2, 8, {1, 1, 1, 1}, {1, 2, 3, 4}};
+  const DynamicNtkScaling ntk{2, 8};
+  const std::pair<RopeFrequencies, int> cases[] = {{{.scaling = longrope}, 8},
+                                                   {{.scaling = longrope, .length = 3}, 8},
+                                                   {{.scaling = ntk}, 8},
+                                                   {{.scaling = ntk, .length = 3}, 8},
+                                                   {{.scaling = ntk, .length = 11}, 11}};
+  for (const auto& each : cases) {
+    EXPECT_EQ(max_rope_positions(each.first), each.second);
+    EXPECT_NO_THROW(spectrum(each.first, each.second));
+    EXPECT_TRUE(refused([&] { spectrum(each.first, each.second + 1); }, "pass the longer sequence's length"));
+  }
+  EXPECT_EQ(max_rope_positions({.scaling = longrope, .length = 9}), std::nullopt);
+  EXPECT_EQ(max_rope_positions({.length = 9}), std::nullopt);
 }
 
 TEST_F(Tables, AnglesStayAccurateAtAMillion) {
@@ -111,7 +131,7 @@ TEST_F(Tables, RefuseWhatHasNoTable) {
   EXPECT_TRUE(refused(rope({.theta = kNaN}), "theta is nan; it must be finite and above 0"));
   EXPECT_TRUE(refused(rope({.scaling = LinearScaling{0}}), "factor is 0"));
   EXPECT_TRUE(refused(rope({.scaling = YarnScaling{.factor = 2}}), "trained_length is 0"));
-  EXPECT_TRUE(refused(rope({.scaling = Llama3Scaling{.high_freq_factor = 1}}), "high_freq_factor is 1"));
+  EXPECT_TRUE(refused(rope({.scaling = Llama3Scaling{.high_freq_factor = 0.5}}), "high_freq_factor is 0.5"));
   EXPECT_TRUE(refused(rope({.scaling = LongRopeScaling{2, 8, {1, 1}}}), "short_factors has 2 entries; it must have 4"));
   EXPECT_TRUE(refused(rope({.scaling = LongRopeScaling{2, 8, {1, 1, 1, 1}, {1, 0, 1, 1}}}), "long_factors[1] is 0"));
   EXPECT_TRUE(refused(rope({.scaling = LinearScaling{1e-320}}), "they must give finite angles"));

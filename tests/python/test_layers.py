@@ -92,7 +92,7 @@ def test_phi3_has_one_projection_and_longrope(backend):
     layer = model.layers[0].self_attn
     hidden, expected = record(model, layer, layer.o_proj)
     q, k, v = foveal.split_qkv(layer.qkv_proj(hidden), heads=4, kv_heads=2)
-    assert_both_calls_give(expected, backend, q, k, v, rope=foveal.Rope.from_config(model.config))
+    assert_both_calls_give(expected, backend, q, k, v, rope=foveal.Rope.from_config(model.config, length=TOKENS))
 
 
 def test_deepseek_attends_to_whole_heads_or_to_its_latent_cache(backend):

@@ -1,6 +1,7 @@
 """After `foveal precompile`, serving needs no other kernel. Dry runs show that with no GPU."""
 
 import argparse
+import json
 import random
 import resource
 
@@ -145,6 +146,34 @@ def test_what_cannot_be_covered_is_refused(kind, options, message, tmp_path):
     transformers.AutoConfig.for_model(kind, num_hidden_layers=1).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=message):
         precompile.run(parsed(tmp_path, *options.split(), *AN_H100))
+
+
+@pytest.mark.parametrize(
+    ("change", "encoding", "message"),
+    [
+        ({"hidden_size": "1152"}, "utf-8", "hidden_size is '1152'; it must be a number"),
+        ({"num_key_value_heads": "24"}, "utf-8", "num_key_value_heads"),
+        ({"rope_scaling": "none"}, "utf-8", "rope_scaling is 'none'; it must be a dict, or null"),
+        ({"rope_scaling": True}, "utf-8", "rope_scaling is True"),
+        ({"rope_scaling": {"type": "yarn", "factor": "4"}}, "utf-8", "factor is '4'"),
+        ({}, "utf-8-sig", "plain UTF-8: Unexpected UTF-8 BOM"),
+        ({}, "utf-16", "plain UTF-8"),
+    ],
+)
+def test_what_is_wrong_with_a_config_is_named(folder, change, encoding, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change), encoding)
+    with pytest.raises(ValueError, match=message):
+        precompile.run(parsed(folder, "--for", "paged", *AN_H100))
+
+
+@pytest.mark.parametrize("kind", ["cohere2", "smollm3"])
+def test_layers_with_and_without_rope_both_get_their_calls(kind):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=4)
+    arguments = parsed("model", "--for", "paged", "--keywords", "rope", "positions")
+    calls = precompile.calls_for(config, arguments)
+    assert {next(each(sweep.Sizes(1, 1, 64))).keywords["rope"] is None for each in calls} == {False, True}
+    assert all(sweep.kernels_of(each, [sweep.Sizes(1, 1, 64)], H100) for each in calls)
 
 
 def resident_bytes():

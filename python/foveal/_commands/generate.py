@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     check_positive("--max-new-tokens", args.max_new_tokens)
     device = _device(args.device or ("cuda" if torch.cuda.is_available() and args.backend != "cpu" else "cpu"))
     dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
-    config = hub.load(transformers.AutoConfig, args.model)
+    config = hub.load_config(args.model)
     tokenizer = hub.load(transformers.AutoTokenizer, args.model)
     options = {"config": config, "dtype": dtype, "attn_implementation": "foveal"}
     model = hub.load(transformers.AutoModelForCausalLM, args.model, **options)

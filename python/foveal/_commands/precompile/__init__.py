@@ -6,16 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 
 from foveal import _core
 from foveal._arguments import check_positive
 from foveal._commands import hub
 from foveal._commands.compilers import compile_all
-from foveal._commands.precompile.layers import Layer, layers_of
+from foveal._commands.precompile.layers import layers_of
 from foveal._commands.precompile.serving import Serving
 from foveal._commands.precompile.sweep import Calls, Gpu, Kernel, all_sizes, kernels_of
 from foveal._rope import Rope
+from foveal._rope_config import UnrotatedLayersError
 from foveal.transformers._layers import config_obstacle
 
 _KEYWORDS = ("rope", "positions", "qk_norm", "batch_invariant")
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     _check_options(args)
     gpus = _gpus(args.arch, args.sms)
-    config = hub.load(transformers.AutoConfig, args.model)
+    config = hub.load_config(args.model)
     jobs = {(*kernel, gpu.arch) for gpu in gpus for kernel in kernels_for(config, args, gpu)}
     print(f"{len(jobs)} kernels for", " and ".join(f"sm_{gpu.arch} with {gpu.sms} SMs" for gpu in gpus), flush=True)
     compiled = compile_all(jobs)
@@ -84,20 +84,23 @@ def calls_for(config: Any, args: argparse.Namespace) -> list[Calls]:
     if "qk_norm" in keywords and not any(layer.has_norm for layer in layers):
         raise ValueError(f"--keywords has qk_norm, but {args.model} has no such norm; leave it out")
 
-    def calls_of(layer: Layer) -> Calls:
-        if args.way == "backend":
-            return Serving(layer, dtype, dtype).backend
-        rope = _rope_of(text, layer) if "rope" in keywords else None
-        serving = Serving(layer, dtype, cache_dtype, page_size, rope, keywords)
-        return serving.fused if args.way == "fuse" else serving.cached
+    if args.way == "backend":
+        return [Serving(layer, dtype, dtype).backend for layer in layers]
+    servings = [
+        Serving(layer, dtype, cache_dtype, page_size, rope, keywords)
+        for layer in layers
+        for rope in (_ropes_of(text, layer.type) if "rope" in keywords else [None])
+    ]
+    return [serving.fused if args.way == "fuse" else serving.cached for serving in servings]
 
-    return list(map(calls_of, layers))
 
-
-def _rope_of(config: Any, layer: Layer) -> Rope:
+def _ropes_of(config: Any, layer_type: str | None) -> list[Rope | None]:
     """Neither the table's length nor M-RoPE's axes choose a kernel."""
     try:
-        return replace(Rope.from_config(config, positions=1, layer_type=layer.type), axes=None)
+        return [replace(Rope.from_config(config, positions=1, layer_type=layer_type), axes=None)]
+    except UnrotatedLayersError:
+        is_nested = layer_type in config.rope_parameters
+        return [None] if is_nested else [None, *_ropes_of(config, None)]
     except ValueError as error:
         raise ValueError(f"Rope.from_config refuses this model ({error}); pass --keywords without rope") from error
 

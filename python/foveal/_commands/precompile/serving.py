@@ -49,10 +49,11 @@ class Serving:
         batch, tokens, _ = sizes
         cache, offsets = self._cache(sizes), blank("offsets", torch.int32, batch + 1)
         packed = {"q_offsets": offsets, "max_q_len": tokens}
+        is_unrotated = self.rope is None and "rope" in self.keywords  # a layer with no RoPE, among those that have it
         for rows, lengths in ((batch, tokens), {}), ((batch - 1 + tokens,), packed):
             values = {
                 "rope": self.rope,
-                "positions": blank("positions", torch.int32, *rows),
+                "positions": None if is_unrotated else blank("positions", torch.int32, *rows),
                 "qk_norm": self._norm(),
                 "batch_invariant": True,
             }

@@ -234,3 +234,15 @@ def test_bad_arguments_are_refused_before_the_file_is_written(run_bench, tmp_pat
     with pytest.raises(ValueError, match=message):
         run_bench(*arguments)
     assert not (tmp_path / "results.csv").exists()
+
+
+def test_a_name_stays_text_in_a_spreadsheet_and_keeps_its_spelling_in_a_chart(run_bench, tmp_path):
+    names = ["=1+1", "+1", "-1", "@A1", "'quoted", "café"]
+    rows = ROWS.splitlines()[0] + "".join(f"\n{{0}},{name},1,32,32,2,2,32,32,none" for name in names)
+    status, lines = run_bench("CPU", "--peers=math", suite="CPU", rows=rows)
+    assert status == 0
+    assert [name for name, contender in lines if contender == "foveal"] == [
+        *(f"'{name}" for name in names[:-1]),
+        "café",
+    ]
+    assert list(series.read([tmp_path / "results.csv"]).series[series.Key("cpu", "bfloat16")].bars) == names

@@ -87,3 +87,27 @@ def test_what_cannot_be_drawn_is_refused(tmp_path, capsys, contents, more, messa
     (tmp_path / "results.csv").write_text(contents)
     assert main(["bench", *more, "--draw", str(tmp_path / "results.csv"), "--into", str(tmp_path)]) == 1
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_results_that_a_spreadsheet_saved_read_like_clean_ones(tmp_path):
+    clean = write(tmp_path / "clean.csv", ({"name": "café"}, {"foveal": 1.5, "flash": 4.5}))
+    saved = tmp_path / "saved.csv"
+    saved.write_text("Results\n" + clean.read_text().replace(",", ";").replace(".", ","), "utf-16")
+    assert series.read([saved]) == series.read([clean])
+    saved.write_text(clean.read_text().replace("4.5", "4.5 us"))
+    with pytest.raises(ValueError, match=r"line 3: microseconds is '4\.5 us'"):
+        series.read([saved])
+
+
+def test_no_chart_is_written_over_its_results(tmp_path, capsys):
+    results = write(tmp_path / "prefill-bfloat16.svg", ({"name": "row"}, {"foveal": 1, "flash": 2}))
+    before = results.read_bytes()
+    assert main(["bench", "--draw", str(results), "--into", str(tmp_path)]) == 1
+    assert "would overwrite an input" in capsys.readouterr().err
+    assert (list(tmp_path.iterdir()), results.read_bytes()) == ([results], before)
+
+
+def test_a_suite_is_no_path_and_a_name_no_formula(tmp_path):
+    results = write(tmp_path / "results.csv", ({"suite": "../mine", "name": r"$\x$"}, {"foveal": 1, "flash": 2}))
+    assert main(["bench", "--draw", str(results), "--into", str(tmp_path / "charts")]) == 0
+    assert r"$\x$" in (tmp_path / "charts" / "..%2Fmine-bfloat16.svg").read_text()

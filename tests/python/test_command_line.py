@@ -177,8 +177,11 @@ CLEAN = f"{COLUMNS}\ncpu,café,1,16,4096,4,2,64,64,causal,\n"
         (",,,\n" + CLEAN.replace("\n", ",,\n\n") + ",,,,,,,,,,,,\n").encode(),
         CLEAN.replace(COLUMNS, COLUMNS.title()).replace("causal,", "Causal").encode(),
         CLEAN.replace("suite", '"my\nnotes",suite').replace("cpu", '"a, b",cpu').encode(),
+        CLEAN.replace("cpu", "CPU").encode(),
+        f"My rows, by name; a draft\nsuite: cpu,,,\n\n{CLEAN}".encode(),
+        ("Sizes" + ", more sizes" * 30 + "\n" + CLEAN.replace(",", ";")).encode(),
     ],
-    ids=["bom", "mac", "utf-16", "european", "numbers", "blanks", "capitals", "notes"],
+    ids=["bom", "mac", "utf-16", "european", "numbers", "blanks", "capitals", "notes", "CPU", "title", "commas"],
 )
 def test_a_workload_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, data):
     (tmp_path / "rows.csv").write_bytes(data)
@@ -196,6 +199,9 @@ def test_a_workload_file_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, dat
         (CLEAN.replace("4096", "4k"), "line 2: kv_len is '4k'; use a whole number"),
         (CLEAN.replace("4096", "4.096"), "kv_len is '4.096'"),
         (CLEAN.replace("4096", "4,096,000"), "it has 13 cells; the first line names 11"),
+        (CLEAN.replace("4096", "4.000").replace(",", "\t"), "kv_len is '4.000', whose point may mark thousands"),
+        (CLEAN.replace("feature", "Batch"), "two columns named batch"),
+        (CLEAN.splitlines()[1] + "\n" + CLEAN, "line 1: it is a row above the header"),
         (CLEAN.replace(",2,", ",0,"), "kv_heads is '0'"),
         (CLEAN.replace(",2,", ",3,"), "q_heads is 4; use a multiple of kv_heads, 3"),
         (CLEAN.replace("4096", "8"), "q_len is 16; with the mask causal, use at most kv_len, 8"),
@@ -232,3 +238,15 @@ def test_bench_refuses_what_it_cannot_honour_and_writes_nothing(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     assert message in refusal(capsys, "bench", *arguments.split())
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])
+def test_bench_never_writes_over_its_workloads(tmp_path, monkeypatch, capsys, link):
+    monkeypatch.chdir(tmp_path)
+    mine = tmp_path / "mine.csv"
+    mine.write_text(CLEAN)
+    if link:
+        getattr(tmp_path / "foveal-bench.csv", link)(mine)
+    message = refusal(capsys, "bench", "--workloads", mine, *([] if link else ["--csv", "mine.csv"]))
+    assert "would overwrite an input; pass another --csv" in message
+    assert mine.read_text() == CLEAN

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from foveal._bench.series import Bar, Key, Point, Results, Series
+from foveal._bench.sheet import refuse_overwriting
 
 INK, AHEAD, BEHIND = "#767e88", "#2f81e0", "#d9701a"
 STYLE = {
@@ -22,6 +23,7 @@ STYLE = {
     "axes.axisbelow": True,
     "savefig.transparent": True,
     "svg.fonttype": "none",  # text stays text
+    "text.parse_math": False,  # and a name with $ is no formula
     "svg.hashsalt": "foveal",  # so that the same results give the same file
 }
 WIDTH = 8.5  # inches
@@ -49,14 +51,15 @@ HEADLINES = (
 )
 
 
-def draw(results: Results, folder: Path, suffix: str = ".svg") -> list[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = []
+def draw(results: Results, folder: Path, suffix: str = ".svg", inputs: Sequence[Path] = ()) -> list[Path]:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        for name, figure in _figures(results):
-            paths.append(folder / f"{name}{suffix}")
-            figure.savefig(paths[-1], metadata={"Date": None})
-    return paths
+        # A user's suite names a file, and never a path.
+        figures = {folder / (name.replace("/", "%2F") + suffix): figure for name, figure in _figures(results)}
+        refuse_overwriting(figures, inputs, "--into")
+        for path, figure in figures.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, metadata={"Date": None})
+    return list(figures)
 
 
 def _figures(results: Results) -> Iterator[tuple[str, Figure]]:

@@ -12,6 +12,7 @@ import torch
 from foveal import _core
 from foveal._bench.contenders import FP8_PEER
 from foveal._bench.measure import Result
+from foveal._bench.sheet import as_text
 from foveal._bench.workloads import Workload
 
 BEST = "best peer"
@@ -150,13 +151,21 @@ class CsvFile:
 
     def add(self, workload: Workload, dtype: torch.dtype, results: dict[str, Result]) -> None:
         w = workload
-        row = _hardware(w.device), w.suite, w.name, w.feature, w.kv_len, int(w.lengths().sum()), name_of(dtype)
+        row = (
+            _hardware(w.device),
+            as_text(w.suite),
+            as_text(w.name),
+            w.feature,
+            w.kv_len,
+            int(w.lengths().sum()),
+            name_of(dtype),
+        )
         for name, result in results.items():
             figures = ["", "", "", ""]
             if result.microseconds:
                 figures = [f"{result.microseconds:.2f}", f"{result.rate:.4g}", result.unit, f"{result.share:.4g}"]
             error = "" if result.error is None else f"{result.error:.2e}"
-            note = result.note.partition("\n")[0]
+            note = as_text(result.note.partition("\n")[0])
             self.writer.writerow([*row, name, result.status, *figures, result.workspace_bytes, error, note])
         self.file.flush()
 

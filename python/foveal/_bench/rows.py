@@ -50,7 +50,7 @@ def run(args: argparse.Namespace, other_suites: Iterable[str]) -> int:
 
     failures = []
     limits = Limits(args.rounds, args.round_ms)
-    with args.csv.open("w", newline="") as file:
+    with args.csv.open("w", newline="", encoding="utf-8") as file:
         results_file = CsvFile(file)
         print(_core.describe_machine().strip(), f"torch {torch.__version__}", sep="\n", flush=True)
         if "cuda" in devices:
@@ -96,7 +96,7 @@ def _choose(known: list[Workload], patterns: list[str], other_suites: Iterable[s
     has_gpu = torch.cuda.is_available()
 
     def matches(workload: Workload, pattern: str) -> bool:
-        return workload.suite == pattern or fnmatchcase(workload.name, pattern)
+        return workload.suite == pattern.lower() or fnmatchcase(workload.name, pattern)
 
     for pattern in patterns:
         if not any(matches(workload, pattern) for workload in known):

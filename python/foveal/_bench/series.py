@@ -1,19 +1,19 @@
 """Reads the CSV files of `foveal bench`, and finds the ratios that its charts show. No ratio spans two runs."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from foveal._bench import host, models
+from foveal._bench import host, models, sheet
 from foveal._bench.contenders import FP8_PEER, PEER_NAMES
 from foveal._bench.report import COLUMNS, plain_of, with_precision
 from foveal._bench.workloads import EIGHT_BIT, GROWTH
 
 PORTABLE = "cuda-portable"
 USUAL = "cpu", "cuda-hopper", "foveal"  # the names under which Foveal's usual kernels run
+_NUMBERS = "kv_len keys microseconds rate share workspace_bytes sdpa_ms fused_ms difference of_sdpa"
 
 Line: TypeAlias = dict[str, str]
 
@@ -62,23 +62,29 @@ def read(paths: Sequence[Path]) -> Results:
     """Where files have the same row, the last counts."""
     results = Results()
     for path in paths:
-        reader = csv.DictReader(path.read_text().splitlines())
-        columns = tuple(reader.fieldnames or ())
-        lines = list(reader)
-        if short := [number for number, line in enumerate(lines, 2) if None in line.values()]:
-            raise ValueError(f"line {short[0]} of {path} is cut short; delete it")
-        if columns == COLUMNS:
-            for race in _races(lines):
-                _add_race(results, race)
-        elif columns == models.Row._fields:
-            for line in lines:
+        rows = sheet.rows(path, COLUMNS, models.Row._fields, host.COLUMNS, advice="pass a file that foveal bench wrote")
+        lines = list(map(_line, rows))
+        for race in _races(line for line in lines if line.keys() >= set(COLUMNS)):
+            _add_race(results, race)
+        for line in lines:
+            if line.keys() >= set(models.Row._fields):
                 _add_model(results, line)
-        elif columns == host.COLUMNS:
-            for line in lines:
+            elif line.keys() >= set(host.COLUMNS):
                 _add_host_call(results, line)
-        else:
-            raise ValueError(f"{path} has the columns {', '.join(columns)}; pass a file that foveal bench wrote")
     return results
+
+
+def _line(row: sheet.Row) -> Line:
+    if row.is_short:
+        raise ValueError(f"line {row.line} of {row.path} is cut short; delete it")
+    line = {name: cell.removeprefix("'") for name, cell in row.cells.items()}
+    for name in filter(line.get, _NUMBERS.split()):
+        line[name] = line[name].replace(",", ".") if row.delimiter == ";" else line[name]
+        try:
+            float(line[name])
+        except ValueError:
+            raise ValueError(f"{row.place}: {name} is {row.cells[name]!r}; use a plain number") from None
+    return line
 
 
 def _races(lines: Iterable[Line]) -> Iterator[dict[str, Line]]:
@@ -118,13 +124,13 @@ def _add_race(results: Results, race: dict[str, Line]) -> None:
 
 def _add_point(results: Results, line: Line) -> None:
     if line["rate"]:
-        name, tokens = line["name"].rpartition("-")[0] or line["name"], int(line["keys"])
-        point = Point(float(line["rate"]), int(line["workspace_bytes"] or 0) / tokens)
-        results.curves[f"{name}, {line['dtype']}"][int(line["kv_len"])] = point
+        name, tokens = line["name"].rpartition("-")[0] or line["name"], float(line["keys"])
+        point = Point(float(line["rate"]), float(line["workspace_bytes"] or 0) / tokens)
+        results.curves[f"{name}, {line['dtype']}"][int(float(line["kv_len"]))] = point
 
 
 def _add_model(results: Results, line: Line) -> None:
-    key = Key(models.SUITE, "bfloat16", "compiled" if line["compiled"] == "True" else "")
+    key = Key(models.SUITE, "bfloat16", "compiled" if line["compiled"].lower() == "true" else "")
     agrees = float(line["difference"]) <= models.MOST_DIFFERENCE
     bar = Bar(float(line["sdpa_ms"]) / float(line["fused_ms"]) if agrees else None, "sdpa")
     results.add(key, Series("speedup", "SDPA with a static cache", ""), line["name"], bar)

@@ -1,49 +1,78 @@
-"""A CSV file, as any spreadsheet may have saved it."""
+"""CSV files, as any spreadsheet may have saved them, or will open them."""
 
 import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+_FORMULA = r"[=+@'\s-]"  # how a cell begins that a spreadsheet would not show as it is
 
 
 @dataclass(frozen=True)
 class Row:
-    place: str  # the file and the line, for messages
+    path: Path
+    line: int
     cells: dict[str, str]
-    decimal_comma: bool
+    delimiter: str
+    is_short: bool  # whether the line ends before the last column
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
 
     def count(self, column: str) -> int:
         """A positive whole number, perhaps with grouped thousands or zeros for decimals."""
         cell = self.cells[column]
-        group, point = ".," if self.decimal_comma else ",."
+        group, point = ".," if self.delimiter == ";" else ",."
         match = re.fullmatch(rf"(\d{{1,18}}|\d{{1,3}}(?:[{group}\s]\d{{3}})+)(?:[{point}]0*)?", cell)
+        if self.delimiter == "\t" and re.fullmatch(r"\d{1,3}\.000", cell):  # tabs do not tell the locale
+            raise ValueError(f"{self.place}: {column} is {cell!r}, whose point may mark thousands; use digits only")
         if count := match and int(re.sub(r"\D", "", match[1])):
             return count
         raise ValueError(f"{self.place}: {column} is {cell!r}; use a whole number of at least 1")
 
 
-def rows(path: Path, required: list[str]) -> Iterator[Row]:
-    """Those that are not blank. Columns are named in lower case, and cells have no spaces around them."""
-    text = re.sub(r"\Asep=.(?=[\r\n])", "", _decode(path.read_bytes()))  # Excel's hint
-    delimiter = max(",;\t", key=text.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def rows(path: Path, *layouts: Collection[str], advice: str, optional: Collection[str] = ()) -> Iterator[Row]:
+    """Those that are not blank, under a header that names all the columns of a layout. A title may stand above it.
+
+    Columns are named in lower case, and cells have no spaces around them.
+    """
+    text = _decode(path.read_bytes())
     try:
-        lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+        tables = {delimiter: _lines(text, delimiter) for delimiter in ",;\t"}
     except csv.Error as error:
         raise ValueError(f"{path} is no CSV file: {error}") from error
-    columns = [name.lower() for name in lines[0][1]] if lines else []
-    if missing := [name for name in required if name not in columns]:
-        raise ValueError(f"{path} lacks the columns {', '.join(missing)}; its first line must name them")
-    if len(lines) == 1:
-        raise ValueError(f"{path} has no rows under its first line")
-    for number, cells in lines[1:]:
-        place = f"{path}, line {number}"
-        if any(cells[len(columns) :]):
-            raise ValueError(f"{place}: it has {len(cells)} cells; the first line names {len(columns)} columns")
-        yield Row(place, dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False)), delimiter == ";")
+    headers = [
+        ([name for name in layout if name not in map(str.lower, cells)], layout, delimiter, index)
+        for delimiter, lines in tables.items()
+        for index, (_, cells) in enumerate(lines or [(0, [])])
+        for layout in layouts
+    ]
+    missing, layout, delimiter, start = min(headers, key=lambda header: len(header[0]) / len(header[1]))
+    if missing:
+        raise ValueError(f"{path} lacks the columns {', '.join(missing)}; {advice}")
+    lines = tables[delimiter]
+    columns = [name.lower() for name in lines[start][1]]
+    if twice := [name for name in (*layout, *optional) if columns.count(name) > 1]:
+        raise ValueError(f"{path} has two columns named {twice[0]}; rename one")
+    for index, (number, cells) in enumerate(lines):
+        named = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
+        row = Row(path, number, named, delimiter, len(cells) < len(columns))
+        if index < start and sum(map(bool, cells)) >= len(layout):
+            raise ValueError(f"{row.place}: it is a row above the header; move the header up")
+        if index > start:
+            if any(cells[len(columns) :]):
+                header = f"line {lines[start][0]}" if start else "the first line"
+                raise ValueError(f"{row.place}: it has {len(cells)} cells; {header} names {len(columns)} columns")
+            yield row
+
+
+def _lines(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
 
 
 def _decode(data: bytes) -> str:
@@ -51,3 +80,14 @@ def _decode(data: bytes) -> str:
         return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         return data.decode("cp1252", errors="replace")
+
+
+def as_text(cell: str) -> str:
+    """After an apostrophe, a spreadsheet evaluates nothing. `removeprefix("'")` undoes it."""
+    return f"'{cell}" if re.match(_FORMULA, cell) else cell
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Collection[Path], flag: str) -> None:
+    for output in outputs:
+        if output.exists() and any(map(output.samefile, inputs)):
+            raise ValueError(f"writing {output} would overwrite an input; pass another {flag}")

@@ -103,7 +103,10 @@ class Workload:
 
 def read(path: Path) -> list[Workload]:
     required = [field.name for field in fields(Workload) if field.name != "feature"]
-    workloads = [_parse(row) for row in sheet.rows(path, required)]
+    rows = sheet.rows(path, required, optional=["feature"], advice="a line above its rows must name them")
+    workloads = list(map(_parse, rows))
+    if not workloads:
+        raise ValueError(f"{path} has no rows under its header")
     for suite in {workload.suite for workload in workloads if workload.feature == EIGHT_BIT and not workload.grows}:
         if others := [w.name for w in workloads if w.suite == suite and w.feature != EIGHT_BIT]:
             raise ValueError(f"the suite {suite} has {EIGHT_BIT} rows, but {others[0]} is none; give it another suite")
@@ -114,7 +117,7 @@ def _parse(row: sheet.Row) -> Workload:
     cells = row.cells
     sizes = {field.name: row.count(field.name) for field in fields(Workload) if field.type is int}
     mask, feature = cells["mask"].lower(), cells.get("feature", "").lower()
-    w = Workload(suite=cells["suite"], name=cells["name"], mask=mask, feature=feature, **sizes)
+    w = Workload(suite=cells["suite"].lower(), name=cells["name"], mask=mask, feature=feature, **sizes)
     if not (w.suite and w.name):
         problem = "suite or name is empty; give both"
     elif mask == "window" or re.sub(r"^window[1-9]\d{0,8}$", "window", mask) not in MASKS:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from foveal._arguments import check_positive
-from foveal._bench import host, models, rows, series, video, workloads
+from foveal._bench import host, models, rows, series, sheet, video, workloads
 from foveal._bench.contenders import PEER_NAMES
 
 _DEFAULTS = {
@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.round_ms < math.inf:
         raise ValueError(f"--round-ms is {args.round_ms}; pass a finite time of at least 0")
 
+    sheet.refuse_overwriting([args.csv], [args.workloads], "--csv")
+
     suites = [models.SUITE if models.matching(row) else row for row in args.rows]
     suite = next(filter(_LONE_SUITES.__contains__, suites), None)
     if suite is None:
@@ -82,7 +84,7 @@ def _draw(args: argparse.Namespace) -> int:
     _refuse_all_but(["into"], args, "--draw")
     from foveal._bench import charts  # matplotlib is optional
 
-    paths = charts.draw(series.read(args.draw), args.into)
+    paths = charts.draw(series.read(args.draw), args.into, inputs=args.draw)
     if not paths:
         raise ValueError(f"no row of {', '.join(map(str, args.draw))} has a rival's time; run some rows with a peer")
     print(*(f"Wrote {path}." for path in paths), sep="\n")

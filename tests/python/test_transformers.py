@@ -50,6 +50,7 @@ def test_a_prompt_in_chunks_builds_no_dense_mask(backend, kind, lengths, static,
     expected = eager(tokens, attention_mask=real).logits
 
     monkeypatch.delattr(transformers.masking_utils, "sdpa_mask")
+    monkeypatch.delattr(adapter._causal_mask.Band, "dense")
     cache = transformers.StaticCache(ours.config, 20) if static else transformers.DynamicCache(config=ours.config)
     chunks = [
         ours(tokens[:, start:end], real[:, :end], None, cache, use_cache=True).logits
@@ -97,6 +98,39 @@ def test_a_users_own_mask_is_all_that_counts(backend):
     tokens = prompts(backend, [6])["input_ids"]
     mask = torch.randn(1, 1, 6, 6, device=backend.device)
     assert_close(*(model(tokens, attention_mask=mask).logits for model in twins(backend, "llama")))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64])
+def test_a_users_integer_mask_is_refused(backend, dtype):
+    mask = torch.ones(1, 1, 6, 6, dtype=dtype, device=backend.device).tril()
+    with pytest.raises(TypeError, match="pass a bool mask"):
+        twins(backend, "llama")[0](prompts(backend, [6])["input_ids"], attention_mask=mask)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_to_other_code_a_causal_mask_is_sdpas(backend, static):
+    tokens, real = prompts(backend, [9, 8]).values()
+    masks = []
+    for name in "foveal", "sdpa":
+        model = tiny_model("mistral", name, sliding_window=6).to(backend.device)
+        cache = transformers.StaticCache(model.config, 20) if static else transformers.DynamicCache(config=model.config)
+        model.layers[0].register_forward_pre_hook(lambda _, __, k: masks.append(k["attention_mask"]), with_kwargs=True)
+        for start, end in (0, 3), (3, 9):
+            model(tokens[:, start:end], real[:, :end], None, cache, use_cache=True)
+    for ours, theirs in zip(masks[:2], masks[2:], strict=True):
+        assert torch.equal(ours.to(backend.device)[:, :, -2:, :], theirs[:, :, -2:, :])
+        assert torch.equal(ours, theirs)
+
+
+def test_an_edit_of_a_causal_mask_counts(backend):
+    def hide_a_key(_, __, keywords):
+        mask = keywords["attention_mask"]
+        mask[:, :, 2:, 1].fill_(False if mask.dtype == torch.bool else -torch.inf)
+
+    models, inputs = twins(backend, "llama"), prompts(backend, [6])
+    for model in models:
+        model.model.layers[0].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    assert_close(*(model(**inputs).logits for model in models))
 
 
 def test_an_encoder_with_padding(backend):
@@ -164,6 +198,23 @@ def test_a_model_compiles_into_one_graph(backend, kind):
     assert_close(logits[real], eager(**inputs).logits[real])
 
 
+def test_layers_compiled_one_by_one_build_no_dense_mask(backend, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.delattr(adapter._causal_mask.Band, "dense")
+    ours, eager = twins(backend, "mistral")
+    for layer in ours.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    inputs = prompts(backend, [6])
+    assert_close(*(model(**inputs, use_cache=False).logits for model in (ours, eager)))
+
+
+def test_a_model_exports(backend):
+    ours, eager = twins(backend, "mistral")
+    inputs = prompts(backend, [6, 5]) | {"use_cache": False}
+    real = inputs["attention_mask"] == 1
+    assert_close(torch.export.export(ours, (), inputs).module()(**inputs).logits[real], eager(**inputs).logits[real])
+
+
 def test_generate_compiles_the_steps_of_a_static_cache(backend):
     torch.compiler.reset()
     ours, eager = twins(backend, "llama")
@@ -177,7 +228,7 @@ def test_generate_compiles_the_steps_of_a_static_cache(backend):
 
 
 @pytest.mark.parametrize(
-    "keyword", [{"dropout": 0.1}, {"indices": [0]}, {"block_indices": [0]}, {"output_attentions": True}], ids=str
+    "keyword", [{"dropout": 0.1}, {"indices": [0]}, {"decay": 0.5}, {"output_attentions": True}], ids=str
 )
 def test_what_cannot_be_honoured_is_refused(backend, keyword):
     x = torch.zeros(1, 2, 4, 16, device=backend.device)
@@ -185,10 +236,25 @@ def test_what_cannot_be_honoured_is_refused(backend, keyword):
         adapter._interface._attend(torch.nn.Module(), x, x, x, None, **keyword)
 
 
+def test_a_keyword_is_refused_if_the_layer_names_it(backend):
+    ours, eager = twins(backend, "llama")
+    inputs = prompts(backend, [4]) | {"decay": 0.5}
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+    class Decaying(type(ours.model.layers[0].self_attn)):
+        def forward(self, **keywords):
+            return super().forward(**keywords | {"decay": 0.5})
+
+    ours.model.layers[1].self_attn.__class__ = Decaying
+    with pytest.raises(ValueError, match="this model passes decay"):
+        ours(**inputs)
+
+
 @pytest.mark.parametrize("kind", ["bloom", "mpnet"])
 @pytest.mark.parametrize("compiles", [False, True])
-def test_a_model_that_calls_no_backend_is_refused(backend, kind, compiles):
-    model = tiny_model(kind, "foveal").to(backend.device)
+def test_a_backend_that_is_written_into_a_config_is_still_refused(backend, kind, compiles):
+    model = tiny_model(kind).to(backend.device)
+    model.config._attn_implementation = "foveal"
     with pytest.raises(ValueError, match=f"{kind} models call no attention backend"):
         torch.compile(model, backend="eager", disable=not compiles)(**prompts(backend, [4]))
 

@@ -8,7 +8,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from foveal._attention import attention
 from foveal._sdpa import autocast, refuse_dropout
-from foveal.transformers._masks import BAND_DTYPE, make_mask
+from foveal.transformers._callers import keywords_of
+from foveal.transformers._causal_mask import CausalMask
+from foveal.transformers._masks import make_mask
+
+_READ = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "output_attentions")
+# The others are already in the mask or in q and k, or have no effect on a result.
+_UNDERSTOOD = frozenset((*_READ, "sliding_window", "position_ids", "deterministic", "use_cache"))
 
 
 def _attend(
@@ -27,8 +33,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """As with "eager", the mask says what a query sees, so `sliding_window` is read from it and not from a keyword."""
     refuse_dropout("dropout", dropout)
-    for name in ("indices", "block_indices", "sinks"):
-        if keywords.get(name) is not None:
+    for name, given in keywords.items():
+        if given is not None and name not in _UNDERSTOOD and not _only_passes_on(type(module), name):
             raise ValueError(f'this model passes {name}, which Foveal does not take; use attn_implementation="eager"')
     if keywords.get("output_attentions"):
         raise ValueError(
@@ -42,11 +48,15 @@ def _attend(
         # A model that asks for no mask may still be causal. Top-left, since a static cache's last keys are unused.
         if q.shape[1] > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
             options["causal"] = "top_left"
-    elif mask.dtype == BAND_DTYPE:
-        padded, rows, _, keys = mask.shape
-        options.update(causal=True, window=(rows - 1) if rows > 1 else None)
-        k, v, mask = k[:, :keys], v[:, :keys], mask[:, :1] != 0 if padded else None
+    elif isinstance(mask, CausalMask) and mask.band is not None and mask.shape[2:] == (q.shape[1], k.shape[1]):
+        keys, window, mask = mask.band
+        options.update(causal=True, window=window)
+        k, v = k[:, :keys], v[:, :keys]
         position_bias = None if position_bias is None else position_bias[..., :keys]
+    elif isinstance(mask, CausalMask):
+        mask = mask.dense()
+    elif mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attention_mask has dtype {mask.dtype}; pass a bool mask, or a float one to add to the scores")
     mask = _combine(mask, position_bias)
 
     q_offsets, kv_offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
@@ -60,6 +70,13 @@ def _attend(
         return attention(q, k, v, mask=_combine(together, mask), **options), None
     options.update(max_q_len=keywords.get("max_length_q"), max_kv_len=keywords.get("max_length_k"))
     return attention(q[0], k[0], v[0], q_offsets=q_offsets, kv_offsets=kv_offsets, **options)[None], None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _only_passes_on(layer: type, keyword: str) -> bool:
+    """All of a model's keywords reach its attention function. Eager ignores those that the layer's code never names."""
+    named = keywords_of(layer)
+    return named is not None and keyword not in named
 
 
 def _combine(first: Tensor | None, second: Tensor | None) -> Tensor | None:

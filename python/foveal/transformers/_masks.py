@@ -1,9 +1,4 @@
-"""The masks that the backend gives a model. One is None or a 4-D tensor, with their meaning for "sdpa", or else a band.
-
-A band stands for a causal mask and is never built densely. It has to be a 4-D tensor too, or `generate` would not pass
-it on, so its shape carries what the host knows: it is int8 [B, 1 + window, 1, keys]. The last query lines up with the
-last of the keys, a window of 0 is none, and each row holds the padding mask. With no padding B is 0. The axis of
-queries carries nothing, so that a model may drop its first queries and slice the mask to match, as Gemma 4 does.
+"""The masks that the backend gives a model. Each is None or a 4-D tensor, with their meaning for "sdpa".
 
 A causal mask of several queries is never None, since many models' `is_causal` is wrong where "eager" does not read it.
 """
@@ -18,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 from transformers.utils.import_utils import is_tracing
 
-BAND_DTYPE = torch.int8
+from foveal.transformers._causal_mask import Band, CausalMask
 
 
 def make_mask(
@@ -52,16 +47,16 @@ def make_mask(
         options["allow_is_causal_skip"] = False
         return masking_utils.sdpa_mask(*whole, **options)
     keys = (int(q_offset) if isinstance(q_offset, Tensor) else q_offset) + q_length - kv_offset
-    return _band(attention_mask, kv_offset, keys, window if window < keys else 0, options.get("device"))
+    band = Band(keys, window if 0 < window < keys else None, _padding(attention_mask, kv_offset, keys))
+    return CausalMask.of(band, (batch_size, 1, q_length, kv_length), options.get("device"))
 
 
-def _band(attention_mask: Tensor | None, first_key: int, keys: int, window: int, device: Any) -> Tensor:
+def _padding(attention_mask: Tensor | None, first_key: int, keys: int) -> Tensor | None:
     padding = masking_utils.prepare_padding_mask(attention_mask, keys, first_key)
-    if padding is not None:
-        padding = padding[:, first_key : first_key + keys]
-        if is_tracing(padding) or not padding.all():
-            return padding.to(BAND_DTYPE)[:, None, None, :].expand(-1, 1 + window, -1, -1)
-    return torch.empty((0, 1 + window, 1, keys), dtype=BAND_DTYPE, device=device)
+    if padding is None:
+        return None
+    padding = padding[:, None, None, first_key : first_key + keys].bool()
+    return padding if is_tracing(padding) or not padding.all() else None
 
 
 def _causal_window(mask_function: Callable[..., Any], config: Any, options: dict[str, Any]) -> int | None:

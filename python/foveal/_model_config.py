@@ -1,6 +1,7 @@
 """Turns a transformers config, or the contents of a config.json, into the settings of its text model."""
 
 import copy
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,19 +31,21 @@ _TYPES: dict[str, tuple[Any, str]] = {
 def checked(name: str, value: Any) -> Any:
     kind, words = _TYPES.get(name, (None, ""))
     if kind and (value if kind is Mapping else value is not None):
-        items = value if isinstance(value, list | tuple) else ()
-        if not isinstance(value, kind) or not all(isinstance(item, Real) for item in items):
+        numbers = value if isinstance(value, list | tuple) else [value] if kind is Real else ()
+        if not isinstance(value, kind) or not all(isinstance(each, Real) and math.isfinite(each) for each in numbers):
             raise ValueError(f"the config's {name} is {value!r}; it must be {words}")
     return value
 
 
 def refuse_text(settings: Mapping[str, Any]) -> None:
-    """Names a setting that was typed in quotes, before transformers computes with it."""
+    """Names a setting that was typed in quotes, or is NaN, before transformers computes with it."""
     for name, value in settings.items():
         items = value if isinstance(value, list) else [value]
         if isinstance(value, Mapping) and re.search("text|thinker|decoder|rope|attention", name):
             refuse_text(value)
-        elif name in ("rope_scaling", "rope_parameters") or any(isinstance(item, str) for item in items):
+        elif name in ("rope_scaling", "rope_parameters") or any(
+            isinstance(item, str) or item != item for item in items
+        ):
             checked(name, value)
 
 

@@ -38,9 +38,12 @@ class RopeConfig:
     """A model's settings and the RoPE parameters of one layer type, as one flat mapping."""
 
     def __init__(self, config: Any, layer_type: str | None, style: str | None) -> None:
-        model = {name: value for name, value in text_settings(config).items() if value is not None}
+        settings = text_settings(config)
+        model = {name: value for name, value in settings.items() if value is not None}
         self._name, self._layers = model.get("model_type"), [model]
         self._traits = traits_of(self._name)
+        if self._has("sliding if any") and settings.get("sliding_window", True):  # by default it has a window
+            self._traits.add("sliding only")
         if not self._has("unlisted"):  # transformers reads these only inside the RoPE parameters
             for name in " ".join([_PARAMETERS, *_PARAMETERS_OF_SOME.values()]).split():
                 model.pop(name, None)
@@ -51,7 +54,7 @@ class RopeConfig:
 
     def _check_model(self, model: dict[str, Any], style: str | None) -> None:
         if self._has("unsupported"):
-            raise ValueError(f"{self._name}'s config gives no table that turns q and k; build your own, if one can")
+            raise ValueError(f"{self._name}'s RoPE does not follow from its config; rotate q and k before the call")
         name, wanted = SWITCHES.get(self._name or "", ("alibi", False) if self._has("unlisted") else ("", False))
         if (self.get(name) or False) != wanted:
             raise ValueError(f"the config's {name} is {self.get(name)!r}; a RoPE of q and k needs {wanted!r}")
@@ -121,7 +124,8 @@ class RopeConfig:
             self.require("per_layer_config")
         if overrides and layer_type:
             self.require("layer_types")
-        windowed = self._has("sliding only") or (self._has("sliding if any") and self.get("sliding_window"))
+        if layer_type and not (flags or thetas) and self._has("skips layers"):
+            raise ValueError("the config does not list the layers that have RoPE; leave layer_type out for theirs")
         types = self.get("layer_types") or [layer_type] * max(len(flags or thetas or ()), max(overrides, default=0) + 1)
 
         layers, rotates = [], []
@@ -133,7 +137,7 @@ class RopeConfig:
                     layers[-1]["layer_theta"] = thetas[min(index, len(thetas) - 1)]
         if layer_type and (
             not all(rotates)
-            or (windowed and layer_type != "sliding_attention")
+            or (self._has("sliding only") and layer_type != "sliding_attention")
             or re.match("linear|mamba|conv|recurrent", layer_type)
         ):
             raise UnrotatedLayersError(
@@ -185,7 +189,8 @@ class RopeConfig:
 
     def kind(self) -> str:
         kind = self.get("rope_type") or self.get("type") or "default"
-        if kind == "su" or (kind == "yarn" and self._has("phi3") and (self._name or self.get("long_factor"))):
+        is_phi3 = self.get("long_factor") if self._has("unlisted") else self._has("phi3")
+        if kind == "su" or (kind == "yarn" and is_phi3):
             return "longrope"  # its names in early Phi-3 configs
         return "default" if kind == "mrope" or (kind == "axial" and self._has("vision")) else str(kind)
 
@@ -209,7 +214,7 @@ class RopeConfig:
         return int(self.require("max_position_embeddings"))
 
     def trained_length(self) -> int:
-        fallback = [] if self._has("phi3") and not self._has("unlisted") else ["max_position_embeddings"]
+        fallback = [] if self._has("phi3") else ["max_position_embeddings"]
         return int(self.require("original_max_position_embeddings", *fallback))
 
     def extension(self) -> float:
@@ -258,7 +263,10 @@ class RopeConfig:
 
     def interleaves_pairs(self) -> bool:
         default = self._has("gptj")
-        return bool(self.get("rope_interleave", default)) if self._has("says style") else default
+        says = bool(self.get("rope_interleave", default))
+        if says != default and not self._has("says style"):
+            raise ValueError(f"rope_interleave is {says}, which {self._name} does not read; remove it, or pass style")
+        return says
 
     def scaling(self, length: int | None) -> _Scaling:
         if (kind := self.kind()) not in _SCALINGS or (kind != "default" and self._has("never scaled")):

@@ -56,8 +56,8 @@ _MODELS = {
     "some layers scaled": "molmo2_text",  # rope_scaling_layers
     "sliding only": "afmoe cohere2 cohere2_moe flint kolibri1_1 lara_mini",  # their other layers have no RoPE
     "sliding if any": "exaone4 exaone_moe kolibri1",
-    "flags": "llama4_text smollm3",  # no_rope_layers
-    "layer thetas": "muse_glimmer_text muse_spark_text",  # a layer_rope_theta of 0 means no RoPE
+    "flags, skips layers": "llama4_text smollm3",  # no_rope_layers
+    "layer thetas, skips layers": "muse_glimmer_text muse_spark_text",  # a layer_rope_theta of 0 means no RoPE
     "layer thetas, own thetas": "granite_swa granitemoe_swa",
     # Several positions for each token: the order of AXES, and the default mrope_section.
     "sections, in a row, 16 24 24": """
@@ -118,7 +118,7 @@ _EARLIER = {
     "step3p5_vision": ((5, 23), "vision, never scaled, in a row"),
 }
 # A model that is not listed is taken at its config's word.
-_UNLISTED = "unlisted, says style, partial, rotary_dim, alpha, mscales, phi3, local base, flags, sections"
+_UNLISTED = "unlisted, says style, partial, rotary_dim, alpha, mscales, local base, flags, sections"
 
 # Where a head's size is neither head_dim nor hidden_size / num_attention_heads: the first setting over the others.
 HEAD_SIZES = {

@@ -156,6 +156,8 @@ def test_what_cannot_be_covered_is_refused(kind, options, message, tmp_path):
         ({"rope_scaling": "none"}, "utf-8", "rope_scaling is 'none'; it must be a dict, or null"),
         ({"rope_scaling": True}, "utf-8", "rope_scaling is True"),
         ({"rope_scaling": {"type": "yarn", "factor": "4"}}, "utf-8", "factor is '4'"),
+        ({"rope_parameters": {"rope_theta": None}}, "utf-8", "rope_theta is null"),
+        ({"rope_scaling": {"type": "YARN"}}, "utf-8", "transformers knows no 'YARN'"),
         ({}, "utf-8-sig", "plain UTF-8: Unexpected UTF-8 BOM"),
         ({}, "utf-16", "plain UTF-8"),
     ],

@@ -87,7 +87,7 @@ def test_alpha_raises_theta_at_every_length(model_type):
 
 
 def test_an_unknown_model_needs_its_style():
-    config = MODEL | {"rope_theta": 1e4}
+    config = MODEL | {"rope_theta": 1e4, "rope_scaling": {"type": "yarn", "factor": 4.0, **TRAINED}}
     with pytest.raises(ValueError, match=r"model_type is 'tomorrow'.* pass its style"):
         foveal.Rope.from_config(config | {"model_type": "tomorrow"})
     rope = foveal.Rope.from_config(config | {"model_type": "tomorrow"}, style="gptj")
@@ -106,6 +106,15 @@ def test_without_transformers_a_config_must_state_what_its_model_would_default(m
     assert (rope.style, rope.table.shape) == ("gptj", (512, 32, 2))
 
 
+@pytest.mark.parametrize("model_type", ["cohere2", "exaone4", "llama4_text", "muse_glimmer_text", "smollm3"])
+def test_without_transformers_no_layer_that_skips_rope_by_default_gets_one(monkeypatch, model_type):
+    monkeypatch.setattr(_model_config, "find_spec", lambda name: None)
+    config = MODEL | {"model_type": model_type, "head_dim": 64, "rope_theta": 1e4, "no_rope_layers": []}
+    assert foveal.Rope.from_config(config).table.shape == (512, 32, 2)
+    with pytest.raises(ValueError, match="leave layer_type out"):
+        foveal.Rope.from_config(config, layer_type="full_attention")
+
+
 @pytest.mark.parametrize("model_type", [None, "llama"])
 @pytest.mark.parametrize(
     ("change", "message"),
@@ -116,6 +125,7 @@ def test_without_transformers_a_config_must_state_what_its_model_would_default(m
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor is '2'"),
         ({"rope_scaling": {"type": "longrope", "short_factor": ["1"]}}, "short_factor is .* a list of numbers"),
         ({"rope_interleave": "false"}, "rope_interleave is 'false'; it must be true or false"),
+        ({"rope_theta": math.nan}, "rope_theta is nan"),
         ({"text_config": "llama"}, "text_config is 'llama'"),
     ],
 )

@@ -72,7 +72,8 @@ def rows(path: Path, *layouts: Collection[str], advice: str, optional: Collectio
 
 def _lines(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
+    lines = ((reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader)
+    return [line for line in lines if any(line[1])]
 
 
 def _decode(data: bytes) -> str:

@@ -56,7 +56,9 @@ def layers_of(config: Any) -> set[Layer]:
             model = transformers.AutoModel.from_config(config, attn_implementation=_PROBE, dtype=torch.bfloat16)
             model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.int64))
     except Exception as error:  # a model of images, or a config that does not add up, can raise anything
-        reason = str(error).partition("\n")[0]
+        reason = f"transformers knows no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        parameters = getattr(config, "rope_parameters", None) or {}
+        reason += "".join(f"; its RoPE's {name} is null" for name, value in parameters.items() if value is None)
         raise ValueError(f"this {config.model_type} config gives no text model that runs: {reason}") from error
     if not layers:
         raise ValueError(f"{config.model_type} models call no attention backend, so their heads are unknown")

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from tiny_models import DECODERS, assert_close, prompts, tiny_model, transformers
+from tiny_models import assert_close, prompts, tiny_model, transformers
 
 fuse = pytest.importorskip("foveal.transformers").fuse
 CACHE = pytest.importorskip("foveal.transformers._fuse").CACHE_KEYWORD
+Step = pytest.importorskip("foveal.transformers._step").Step
 
 FP8 = torch.float8_e4m3fn
 everywhere = on(CPU + GPU[:1])  # float32 runs on the same kernels under both CUDA backends
@@ -151,7 +152,7 @@ def test_a_cache_grows_and_changes_its_batch(backend, cache_dtype):
         {"attention_mask": torch.tensor([[1, 0, 0, 1, 1, 0]])},
         {"attention_mask": torch.arange(36.0).sin().view(1, 1, 6, 6)},
         {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])},
-        {"position_ids": torch.tensor([[3, 4, 5, 6, 7, 8]])},
+        {"position_ids": torch.tensor([[-2, -1, 0, 1, 2, 3]]) + 0.5},
     ],
     ids=["plain", "gaps", "own-mask", "packed", "shifted"],
 )
@@ -173,10 +174,21 @@ def test_under_autocast_the_cache_has_the_projections_dtype(backend):
 
 
 @on(CPU)
-def test_positions_may_pass_the_first_table(backend):
-    ours, _ = twins(backend)
-    tokens, near = prompts(backend, [4])["input_ids"], torch.arange(4)[None]
-    assert_close(ours(tokens, position_ids=near + 5000).logits, ours(tokens, position_ids=near).logits)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_positions_may_be_far_beyond_the_cache(backend, compiles):
+    torch.compiler.reset()
+    ours, eager = twins(backend)
+    tokens, far = prompts(backend, [5])["input_ids"], torch.arange(5)[None] + 50_000
+    cache = ours(tokens[:, :4], position_ids=far[:, :4])[CACHE]
+    step = torch.compile(ours, fullgraph=True, backend="aot_eager", disable=not compiles)
+    assert_close(step(tokens[:, 4:], None, far[:, 4:], cache).logits, eager(tokens, position_ids=far).logits[:, 4:])
+
+
+@on(CPU)
+@pytest.mark.parametrize("settings", [{"partial_rotary_factor": 0.5}, {"rope_interleave": True}], ids=str)
+def test_settings_that_the_model_ignores_change_nothing(backend, settings):
+    inputs = prompts(backend, [5])
+    assert_close(*(model(**inputs).logits for model in twins(backend, **settings)))
 
 
 @on(CPU)
@@ -203,13 +215,6 @@ def test_a_pruned_model_is_fused_twice(backend):
     assert_close(ours(tokens).logits, eager(tokens, use_cache=False).logits)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_rounded_frequencies_are_no_obstacle(dtype):
-    llama3 = DECODERS["llama"]["rope_parameters"] | {"rope_theta": 5e5, "factor": 32.0}
-    model = causal_model("llama", head_dim=128, rope_parameters=llama3).to(dtype)
-    assert fuse(model) is model
-
-
 @everywhere
 def test_a_step_compiles_as_one_graph(backend):
     ours, eager = twins(backend)
@@ -232,7 +237,7 @@ def test_an_fp8_cache_suits_values_of_any_size(backend, kind, gain):
     tokens = prompts(backend, [12, 12])["input_ids"]
     ours = fuse(copy.deepcopy(eager), cache_dtype=FP8)(tokens)
     expected = eager(tokens).logits
-    assert ours[CACHE].layers[0].layers[0].cache.k.dtype == FP8
+    assert ours[CACHE].layers[0].layers[0].k.dtype == FP8
     assert (ours.logits - expected).norm() / expected.norm() < torch.finfo(FP8).eps / 2  # one rounding's worst
 
 
@@ -249,10 +254,10 @@ def test_bfloat16_steps_are_as_accurate_as_eager(backend, lengths):
 
 
 @on(GPU[:1])
-def test_a_graph_runs_the_layers_only_to_capture_them(backend):
+def test_a_graph_runs_the_layers_only_to_capture_them(backend, monkeypatch):
     ours, _ = twins(backend)
-    calls = []
-    ours.model.norm.register_forward_hook(lambda *_: calls.append(None))
+    calls, run = [], Step.run
+    monkeypatch.setattr(Step, "run", lambda *arguments: calls.append(None) or run(*arguments))
     generate(ours, prompts(backend, [6, 2]), max_new_tokens=20)
     assert len(calls) == 3  # the prompt, a first run and the capture
 
@@ -285,12 +290,6 @@ def _with_patched_attention():
     return model
 
 
-def _with_edited_frequencies():
-    model = causal_model()
-    model.model.rotary_emb.inv_freq[-1] /= 2
-    return model
-
-
 def _with_wrapped_projection():
     model = causal_model()
     attention = model.model.layers[1].self_attn
@@ -305,7 +304,6 @@ def _with_wrapped_projection():
         (lambda: causal_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "rope_type is 'dynamic'"),
         (_with_own_attention, {}, "its Patched is not transformers' own"),
         (_with_patched_attention, {}, "the forward pass of its Qwen3Attention has been replaced"),
-        (_with_edited_frequencies, {}, "its rotary_emb is not"),
         (lambda: causal_model(partial_rotary_factor=0.5), {}, "qwen3 rotates whole heads"),
         (lambda: causal_model(rope_interleave=True), {}, "qwen3 does not read"),
         (_with_wrapped_projection, {"cache_dtype": FP8}, "it has a Sequential"),
@@ -333,12 +331,12 @@ def test_bad_calls_are_refused_and_leave_the_cache(backend):
         ({"is_causal": False}, "is_causal is False"),
         ({"cu_seq_lens_q": torch.tensor([0, 3])}, "cu_seq_lens_q"),
         ({"attention_mask": torch.ones(1, 3)}, r"attention_mask has shape \[1, 3\]"),
-        ({"position_ids": torch.tensor([[-1, 0, 1]])}, "position_ids holds -1"),
+        ({"attention_mask": torch.ones(1, 1, 3, 6, dtype=torch.int8)}, "mask has dtype int8"),
         ({"position_ids": torch.tensor([[0]])}, r"position_ids has shape \[1, 1\]"),
         ({"input_ids": tokens.repeat(2, 1)}, "the batch has 2 sequences"),
         ({CACHE: eager(tokens)[CACHE]}, "not fused"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             ours(**{"input_ids": tokens, CACHE: cache} | keywords)
     with pytest.raises(ValueError, match="belongs to a fused model"):
         eager(tokens, **{CACHE: cache})

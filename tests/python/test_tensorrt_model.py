@@ -7,6 +7,7 @@ import torch
 from torch.export import Dim
 
 from backends import CPU, GPU, on
+from changes import CHANGES
 from foveal.tensorrt import rewrite, xqa_attn
 from tiny_models import TINY, assert_close, tiny_model, transformers
 
@@ -88,6 +89,39 @@ def test_a_prompt_may_come_in_chunks_that_fill_the_cache(backend, kind, settings
 def test_a_model_that_the_op_would_change_is_refused(make, reason):
     with pytest.raises(ValueError, match=reason):
         rewrite(make(), capacity=CAPACITY)
+
+
+@pytest.mark.parametrize("is_before", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("name", sorted(CHANGES.keys() - {"window", "layer_types"}))
+@torch.no_grad()
+def test_a_change_counts_or_is_refused(name, is_before, monkeypatch):
+    model, prompt = causal_model(), random_tokens("cpu", 2, 6)
+    decoder = None if is_before else rewrite(model, capacity=CAPACITY)
+    CHANGES[name](model, monkeypatch)
+    refusal = None
+    try:
+        decoder = decoder or rewrite(model, capacity=CAPACITY)
+        logits, _ = decoder(prompt, prompt.new_zeros(2), decoder.new_caches(2))
+    except ValueError as error:
+        refusal = str(error)
+    if refusal:
+        assert "rewrit" in refusal
+        assert not name.endswith(("_norm", "_proj", "layernorm", "mlp")) or name.startswith("global")
+    else:
+        assert_close(logits, model(prompt, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_notices_a_change(strict):
+    model = causal_model()
+    decoder, prompt = rewrite(model, capacity=CAPACITY), random_tokens("cpu", 2, 3)
+    inputs = prompt, prompt.new_zeros(2), decoder.new_caches(2)
+    program = torch.export.export(decoder, inputs, strict=strict)
+    assert not program.constants
+    assert_close(program.module()(*inputs)[0], model(prompt).logits)
+    model.model.rotary_emb.inv_freq.data /= 2
+    with pytest.raises(Exception, match="call rewrite again"):
+        torch.export.export(decoder, inputs, strict=strict)
 
 
 def test_bad_inputs_are_named():

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from foveal._arguments import check_positive
-from foveal._rope import Rope
 from foveal._sdpa import refuse_dropout
 from foveal.tensorrt._op import xqa_attn
 
@@ -22,8 +22,9 @@ class Decoder(torch.nn.Module):
         self.layers = decoder.layers[: decoder.config.num_hidden_layers]
         self._heads = decoder.config.num_attention_heads, decoder.config.num_key_value_heads
         self._head_dim = decoder.layers[0].self_attn.head_dim
-        table = Rope.from_config(decoder.config, positions=capacity, device=decoder.device).table
-        self.register_buffer("rope", table.mT.flatten(1)[None])
+        self.register_buffer("rope", _rope_of(decoder, capacity))
+        self._source = (model,)  # in a tuple, so that its weights are not registered twice
+        self._frequencies = _frequencies_of(decoder)
 
     def new_caches(self, batch: int) -> list[Tensor]:
         """An empty cache for each layer."""
@@ -40,6 +41,7 @@ class Decoder(torch.nn.Module):
             )
         if len(caches) != len(self.layers):
             raise ValueError(f"caches has {len(caches)} tensors; pass one for each of the {len(self.layers)} layers")
+        self._refuse_changes()
         # The op counts stored tokens only if S is 1. Tensors make that choice, so one exported program serves every S.
         tokens = torch.ones_like(input_ids, dtype=lengths.dtype).sum(1, dtype=lengths.dtype)
         ctx_len = torch.where(tokens == 1, lengths + 1, tokens)
@@ -52,6 +54,36 @@ class Decoder(torch.nn.Module):
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
             updated.append(cache)
         return self.lm_head(self.norm(hidden)), updated
+
+    def _refuse_changes(self) -> None:
+        """The model may have changed since `rewrite`, in what this module bypasses or has copied."""
+        (model,) = self._source
+        if obstacle := _obstacle(model, self.rope.shape[1]):
+            raise ValueError(f"cannot run this rewritten model: {obstacle}")
+        decoder = model.base_model
+        ours = [self.embed_tokens, self.norm, self.lm_head, *self.layers]
+        theirs = [
+            decoder.embed_tokens,
+            decoder.norm,
+            model.lm_head,
+            *decoder.layers[: decoder.config.num_hidden_layers],
+        ]
+        if ours != theirs or _frequencies_of(decoder) != self._frequencies:
+            raise ValueError("the model's modules or its RoPE have changed since rewrite; call rewrite again")
+
+
+@torch.no_grad()
+def _rope_of(decoder: Any, capacity: int) -> Tensor:
+    from foveal.transformers._step import rope_table
+
+    positions = torch.arange(capacity, device=decoder.device)[None]
+    return rope_table(decoder, positions, positions).mT.flatten(2)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _frequencies_of(decoder: Any) -> tuple[float, ...]:
+    with _disable_current_modes():  # or an export would record the read
+        return (decoder.rotary_emb.attention_scaling, *decoder.rotary_emb.inv_freq.tolist())
 
 
 def _project(module: Any, hidden: Tensor) -> Tensor:
@@ -79,13 +111,22 @@ def rewrite(model: torch.nn.Module, *, capacity: int) -> Decoder:
 def _obstacle(model: Any, capacity: int) -> str | None:
     from foveal.transformers import _layers
 
-    if obstacle := _layers.obstacle(model, quantizes=False):
+    if obstacle := _layers.obstacle(model):
         return obstacle
     if not hasattr(model, "lm_head"):
         return "it has no lm_head; load it with AutoModelForCausalLM"
     if getattr(model.config, "is_causal", None) is False:
         return "its config has is_causal=False, but the op is causal"
-    window = min(_layers.window_of(layer.self_attn) or capacity for layer in model.base_model.layers)
+    decoder = model.base_model
+    layers = _layers.layers_of(decoder)
+    if obstacle := _layers.code_obstacle(decoder, model):
+        return obstacle
+    for module in model, decoder, decoder.rotary_emb, *layers, *(layer.self_attn for layer in layers):
+        if _layers.has_hooks(module):
+            return f"its {type(module).__name__} has a hook, which would not run"
+    if any(layer.self_attn.scaling != layer.self_attn.head_dim**-0.5 for layer in layers):
+        return "its attention has a scaling of its own, and the op has 1 / sqrt(head_dim)"
+    window = min(each or capacity for each in _layers.windows_of(decoder))
     if window < capacity:
         return f"it has a window of {window} keys, and the op has none; use a capacity of at most {window}"
     return None

@@ -1,19 +1,22 @@
 """`fuse`, and the decoder's forward pass that it installs. Every module and weight of the model stays in its place."""
 
 import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import capture_outputs
 
-from foveal._rope import Rope
-from foveal.transformers import _layers
-from foveal.transformers._step import Step, mask_options, rows_needed
+from foveal.transformers import _graph, _layers, _scales
+from foveal.transformers._snapshot import Snapshot
+from foveal.transformers._step import Step, attend, mask_of
 from foveal.transformers._store import Store
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -32,43 +35,83 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
     """
     if cache_dtype not in (None, torch.float8_e4m3fn):
         raise ValueError(f"cache_dtype is {cache_dtype!r}; use torch.float8_e4m3fn, or None for the model's dtype")
-    if obstacle := _layers.obstacle(model, quantizes=cache_dtype is not None):
+    decoder: Any = getattr(model, "base_model", None)
+    if obstacle := _layers.obstacle(model) or (cache_dtype and _scales.obstacle(decoder)):
         raise ValueError(f'cannot fuse {type(model).__name__}: {obstacle}; use attn_implementation="foveal"')
-    decoder: Any = model.base_model
     if cuda_graph and decoder.device.type != "cuda":
         raise ValueError(f"cuda_graph is True, but the model is on {decoder.device}; move it to a GPU first")
 
-    fusion = _Fusion(cache_dtype, cuda_graph, Rope.from_config(decoder.config, positions=4096, device=decoder.device))
-    decoder.forward = partial(_forward, decoder, fusion=fusion)
-    for index, layer in enumerate(decoder.layers):
-        layer.self_attn.forward = partial(_layers.attend, layer.self_attn, index)
+    decoder.forward = partial(
+        _undoing_failure, decoder, partial(_forward, decoder, fusion=_Fusion(cache_dtype, cuda_graph))
+    )
+    for layer in decoder.layers:
+        layer.self_attn.forward = partial(attend, layer.self_attn)
+    if not _layers.is_fused(vars(model).get("forward"), model):  # the logits are often a call's largest allocation
+        forward: Any = partial(_undoing_failure, model, vars(model).get("forward"))
+        forward.__signature__ = inspect.signature(model.forward)  # `generate` reads it
+        model.forward = forward
     if hasattr(model, "generate"):
         model.__dict__["_prepare_cache_for_generation"] = partial(_prepare_cache, model)
     return model
 
 
-@dataclasses.dataclass
 class _Fusion:
-    cache_dtype: torch.dtype | None
-    cuda_graph: bool
-    rope: Rope
+    def __init__(self, cache_dtype: torch.dtype | None, cuda_graph: bool) -> None:
+        self.cache_dtype, self.cuda_graph = cache_dtype, cuda_graph
+        self._passed: tuple[Snapshot, bool] | None = None
 
-    def rope_for(self, config: Any, rows: int, device: torch.device) -> Rope:
-        """The table grows with the text, since one for all of a model's positions can take hundreds of megabytes."""
-        rope = self.rope
-        if rope.table.shape[0] < rows or rope.table.device != device:
-            rope = self.rope = _new_rope(config, positions=2 * rows, device=device)
-        return rope
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Fusion, (self.cache_dtype, self.cuda_graph)  # a copy of a model has other modules
+
+    def review(self, decoder: Any) -> Snapshot | None:
+        """Refuses a decoder that has changed in what fusing bypasses. Returns its snapshot if graphs may replay it."""
+        if torch.compiler.is_compiling():
+            self._refuse_changes(decoder)
+            return None
+        passed = self._passed
+        if passed is None or not passed[0].holds():
+            self._passed = None
+            self._refuse_changes(decoder)
+            snapshot = Snapshot(decoder)
+            if obstacle := self.cuda_graph and _graph.obstacle(snapshot):
+                warnings.warn(f"the fused model runs without CUDA graphs while {obstacle}", stacklevel=2)
+            passed = self._passed = snapshot, self.cuda_graph and not obstacle
+        return passed[0] if passed[1] else None
+
+    def _refuse_changes(self, decoder: Any) -> None:
+        if obstacle := _layers.layers_obstacle(decoder) or (self.cache_dtype and _scales.obstacle(decoder)):
+            raise ValueError(f"cannot run this fused model: {obstacle}; undo that, or use a model that is not fused")
+        for layer in _layers.layers_of(decoder):
+            own = layer.self_attn.__dict__
+            if not any(_layers.is_fused(own.get(name), layer.self_attn) for name in ("forward", "_old_forward")):
+                raise ValueError("this fused model has an attention module that is not fused; call fuse again")
 
 
-_new_rope = torch.compiler.disable(Rope.from_config)
-
-
-def _prepare_cache(model: Any, generation_config: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+def _prepare_cache(
+    model: Any, config: Any, inputs: dict[str, Any], mode: Any, batch: int, max_cache_length: int, **keywords: Any
+) -> None:
     """Takes over the cache before `generate` can see a static one, for which it would build masks and compile."""
-    type(model)._prepare_cache_for_generation(model, generation_config, inputs, *args, **kwargs)
+    type(model)._prepare_cache_for_generation(model, config, inputs, mode, batch, max_cache_length, **keywords)
     if inputs.get(CACHE_KEYWORD) is not None:
-        Store.inside(inputs[CACHE_KEYWORD]).graphs.clear()  # weights may have moved since an earlier call
+        Store.inside(inputs[CACHE_KEYWORD]).expected_length = max_cache_length
+
+
+def _undoing_failure(module: Any, forward: Callable[..., Any] | None, /, *args: Any, **keywords: Any) -> Any:
+    """A call that raises leaves its cache as it was. With no `forward`, the module's class has it."""
+    if forward is None:
+        forward = partial(type(module).forward, module)
+    cache: Any = next((x for x in (*args, *keywords.values()) if isinstance(x, Cache)), None)
+    if cache is None or is_tracing():
+        return forward(*args, **keywords)
+    before = vars(cache).copy()
+    stores = [(x, x.length, x.capacity) for x in cache.layers if isinstance(x, Store)]
+    try:
+        return forward(*args, **keywords)
+    except BaseException:
+        vars(cache).update(before)
+        for store, length, capacity in stores:
+            store.rewind(length, capacity)
+        raise
 
 
 @capture_outputs  # type: ignore[untyped-decorator]
@@ -86,6 +129,7 @@ def _forward(
 ) -> BaseModelOutputWithPast:
     config = decoder.config
     _refuse_requests(config, keywords)
+    snapshot = fusion.review(decoder)
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("pass exactly one of input_ids and inputs_embeds")
     hidden = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -96,17 +140,13 @@ def _forward(
         cache = DynamicCache()
     store = None if cache is None else Store.inside(cache)
     keys = tokens + (0 if store is None else store.length)
-    options = mask_options(attention_mask, position_ids, hidden, keys, may_be_packed=store is None)
-    rows = rows_needed(position_ids, hidden, keys)
+    causal, mask = mask_of(attention_mask, position_ids, hidden, keys, may_be_packed=store is None)
     if store is not None:
         store.make_room(decoder, hidden, fusion.cache_dtype)
-        rows = max(rows, store.capacity)
-    options["rope"] = fusion.rope_for(config, rows, hidden.device)
-    options["positions"] = None if position_ids is None else position_ids.int()
 
-    step = Step(options, None if store is None else store.layers)
-    if store is not None and fusion.cuda_graph and _can_replay(config, hidden, options, keywords):
-        hidden = store.graphs.run(decoder, hidden, step, store.capacity)
+    step = Step(causal, mask, position_ids, None if store is None else store.layers)
+    if store is not None and snapshot is not None and _can_replay(config, hidden, step, keywords):
+        hidden = store.graphs.run(decoder, snapshot, hidden, step, store.capacity)
     else:
         hidden = step.run(decoder, hidden)
     if store is not None:
@@ -123,12 +163,12 @@ def _refuse_requests(config: Any, keywords: dict[str, Any]) -> None:
         raise ValueError("cu_seq_lens_q is given; to a fused model pass packed position_ids and use_cache=False")
 
 
-def _can_replay(config: Any, hidden: Tensor, options: dict[str, Any], keywords: dict[str, Any]) -> bool:
+def _can_replay(config: Any, hidden: Tensor, step: Step, keywords: dict[str, Any]) -> bool:
     return (
         not is_tracing(hidden)
         and hidden.is_cuda
         and hidden.shape[1] == 1
-        and options["causal"]
+        and step.causal
         and not keywords.get("output_hidden_states", config.output_hidden_states)
         and not hidden.requires_grad
         and not torch.is_autocast_enabled("cuda")

@@ -1,118 +1,156 @@
-"""The one kind of layer that `fuse` knows: projections, an optional RMS norm of q and k, RoPE and a window."""
+"""The one kind of layer that `fuse` knows: projections, an optional RMS norm of q and k, RoPE and a window.
 
+Fusing bypasses some of a model's code, so that code must be transformers' own, with nothing attached to it.
+"""
+
+import sys
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from foveal._attention import attention, cached_attention
-from foveal._options import QKNorm
-from foveal._rope import Rope
-from foveal._sdpa import refuse_dropout
-from foveal.transformers._step import Step
+from torch.nn.modules import module as torch_hooks
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 # Models are listed, since a look at their modules cannot tell what a forward pass does with them.
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_BYPASSED_FUNCTIONS = (
+    *("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward"),
+    *("create_causal_mask", "create_sliding_window_causal_mask"),
+)
+_STOCK_PACKAGES = ("transformers.", "kernels.", "torch.", "foveal.")
 
 
 def config_obstacle(config: Any) -> str | None:
     """Why no model with this config can be fused, if none can."""
     if (kind := getattr(config, "model_type", None)) not in _MODEL_TYPES:
         return f"its model_type is {kind!r}, and not one of {', '.join(_MODEL_TYPES)}"
-    if (rope_type := config.rope_parameters["rope_type"]) not in _FIXED_ROPE_TYPES:
+    return _rope_obstacle(config.rope_parameters["rope_type"])
+
+
+def _rope_obstacle(rope_type: str) -> str | None:
+    if rope_type not in _FIXED_ROPE_TYPES:
         return f"its rope_type is {rope_type!r}, and not one of {', '.join(_FIXED_ROPE_TYPES)}"
     return None
 
 
-def obstacle(model: Any, quantizes: bool) -> str | None:
+def obstacle(model: Any) -> str | None:
     """Why the model cannot be fused, if it cannot."""
     decoder: Any = getattr(model, "base_model", None)
-    if reason := config_obstacle(getattr(decoder, "config", None)):
+    if reason := config_obstacle(getattr(decoder, "config", None)) or code_obstacle(decoder, decoder):
         return reason
-    kind, layers = decoder.config.model_type, getattr(decoder, "layers", [])
-    bypassed = [decoder, getattr(decoder, "rotary_emb", None), *(getattr(x, "self_attn", x) for x in layers)]
-    for module in (*bypassed, *layers):
-        if type(module).__module__ != f"transformers.models.{kind}.modeling_{kind}":
-            return f"its {type(module).__name__} is not transformers' own code for {kind}"
-    if patched := next(filter(_is_patched, bypassed), None):
-        return f"the forward pass of its {type(patched).__name__} has been replaced"
     devices = sorted({str(parameter.device) for parameter in decoder.parameters()})
     if len(devices) > 1 or devices == ["meta"]:
         return f"its weights are on {' and '.join(devices)}, and not all loaded on one device"
-    if not _rotates_as_its_config_says(decoder):
-        return "its rotary_emb is not the RoPE that its config describes"
-    if quantizes:
-        for projection in (p for layer in layers for p in (layer.self_attn.k_proj, layer.self_attn.v_proj)):
-            if type(projection) is not torch.nn.Linear:
-                return f"an FP8 cache takes its scales from plain weights, but it has a {type(projection).__name__}"
+    return layers_obstacle(decoder)
+
+
+def layers_obstacle(decoder: Any) -> str | None:
+    """What a user may also change after fusing."""
+    config, rotary = decoder.config, decoder.rotary_emb
+    modeling = sys.modules[_modeling_name(decoder)]
+    if type(decoder).__module__ != modeling.__name__ or not _is_stock(type(decoder).forward):
+        return f"the forward pass of its {type(decoder).__name__} has been replaced"
+    for name in _BYPASSED_FUNCTIONS:
+        if hasattr(modeling, name) and not _is_stock(getattr(modeling, name)):
+            return f"transformers' {name} has been replaced"
+    backend = config._attn_implementation
+    if not _is_stock(ALL_ATTENTION_FUNCTIONS.get_interface(backend, modeling.eager_attention_forward)):
+        return f"its attn_implementation is {backend!r}, which is not transformers' own"
+
+    if reason := code_obstacle(decoder, rotary) or _rope_obstacle(rotary.rope_type):
+        return reason
+    if torch_hooks._global_forward_hooks_with_kwargs:
+        return "a global hook with kwargs would get no mask, RoPE or cache from its layers"
+    for layer in layers_of(decoder):
+        for module in layer, getattr(layer, "self_attn", layer):
+            if reason := code_obstacle(decoder, module):
+                return reason
+            if module._forward_pre_hooks_with_kwargs or module._forward_hooks_with_kwargs:
+                return f"its {type(module).__name__} has a hook with kwargs, and would get no mask, RoPE or cache there"
+        if not layer.self_attn.is_causal:
+            return f"its {type(layer.self_attn).__name__} has is_causal=False"
     return None
 
 
+def code_obstacle(decoder: Any, module: Any) -> str | None:
+    if type(module).__module__ != _modeling_name(decoder):
+        return f"its {type(module).__name__} is not transformers' own code for {decoder.config.model_type}"
+    return f"the forward pass of its {type(module).__name__} has been replaced" if _is_patched(module) else None
+
+
+def _modeling_name(decoder: Any) -> str:
+    kind = decoder.config.model_type
+    return f"transformers.models.{kind}.modeling_{kind}"
+
+
+def is_plain_norm(module: Any) -> bool:
+    """Whether it is an RMS norm of one of the known models, whose weight and epsilon say all that it does."""
+    kind = type(module)
+    is_known = kind.__name__.endswith("RMSNorm") and kind.__module__.rpartition(".modeling_")[2] in _MODEL_TYPES
+    return is_known and is_untouched(module)
+
+
+def is_untouched(module: Any) -> bool:
+    return not (_is_patched(module) or has_hooks(module))
+
+
+def has_hooks(module: Any) -> bool:
+    """Global ones count. Those that transformers leaves behind act only in a call that asks for hidden states."""
+    if module._forward_pre_hooks or torch_hooks._global_forward_pre_hooks or torch_hooks._global_forward_hooks:
+        return True
+    return any(not _records_outputs(hook) for hook in module._forward_hooks.values())
+
+
+def _records_outputs(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def _is_patched(module: Any) -> bool:
-    """By other code than accelerate's, which only moves tensors, or an earlier `fuse`."""
-    forward = getattr(module, "_old_forward", module.forward)
-    is_fused = isinstance(forward, partial) and forward.func.__module__.startswith(f"{__package__}.")
-    return not is_fused and getattr(forward, "__func__", None) is not type(module).forward
+    """By other code than `fuse`, or the hook of accelerate's that only moves tensors."""
+    own = module.__dict__
+    forward = own.get("forward")
+    if type(own.get("_hf_hook")).__name__ == "AlignDevicesHook" and _wraps(forward, module, "accelerate."):
+        if module._hf_hook.offload:
+            return True
+        forward = own["_old_forward"]
+    is_own = getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
+    return not ((forward is None or is_own or is_fused(forward, module)) and _is_stock(type(module).forward))
 
 
-def _rotates_as_its_config_says(decoder: Any) -> bool:
-    """These models ignore some settings of a config, and their frequencies may have been edited."""
-    rope = Rope.from_config(decoder.config, positions=2, device="cpu")
-    if rope.style != "neox" or rope.first_channel != 0 or rope.axes is not None:
-        return False
-    one = torch.ones(1, 1, dtype=torch.float32, device=decoder.device)
-    theirs = torch.stack(decoder.rotary_emb(one, one.long()), -1)[0, 0].cpu()  # the cosines and sines of position 1
-    ours = rope.table[1].repeat(2, 1)
-    # Casting a model to 16 bits rounds its frequencies too.
-    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=2**-6, atol=1e-7)
+def is_fused(forward: Any, module: Any) -> bool:
+    return _wraps(forward, module, "foveal.")
 
 
-def attend(module: Any, index: int, hidden_states: Tensor, *, step: Step, **_: Any) -> tuple[Tensor, None]:
-    """Takes the place of an attention module's forward pass. In a pruned model, `index` is not its `layer_idx`."""
-    refuse_dropout("attention_dropout", module.attention_dropout if module.training else 0.0)
-    projections = (module.q_proj, module.k_proj, module.v_proj)
-    q, k, v = (project(hidden_states).unflatten(-1, (-1, module.head_dim)) for project in projections)
-    options = {"scale": module.scaling, "window": window_of(module) if step.options["causal"] else None, **step.options}
-    if step.layers is None:
-        out = attention(q, k, v, qk_norm=norm_of(module), **options)
-    else:
-        state = step.layers[index]
-        out = cached_attention(q, k, v, state.cache, qk_norm=state.norm, **options)
-    return module.o_proj(out.flatten(-2)), None
+def _wraps(forward: Any, module: Any, package: str) -> bool:
+    return isinstance(forward, partial) and forward.func.__module__.startswith(package) and forward.args[0] is module
 
 
-def window_of(module: Any) -> int | None:
-    """Mistral has one for all layers, and Qwen one for each."""
-    return getattr(module.config if module.config.model_type == "mistral" else module, "sliding_window", None)
+def _is_stock(function: Any) -> bool:
+    """With the kernels package installed, transformers makes a module of a function."""
+    if isinstance(function, torch.nn.Module):
+        return type(function).__module__.startswith(_STOCK_PACKAGES)
+    return bool(_is_from_stock_files(function))
 
 
-def norm_of(module: Any) -> QKNorm | None:
-    if not hasattr(module, "q_norm"):
-        return None
-    q, k = (norm.weight.detach().float() for norm in (module.q_norm, module.k_norm))
-    return QKNorm(q, k, epsilon=module.q_norm.variance_epsilon)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_from_stock_files(function: Any) -> bool:
+    """`functools.wraps` gives a patch the name and module of the original, but not its globals."""
+    while function is not None:
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_STOCK_PACKAGES):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
-@torch.no_grad()
-def fp8_scales(layer: Any) -> dict[str, Tensor]:
-    """Scales at which no key or value can overflow, so that they need no calibration and suit every prompt.
+def layers_of(decoder: Any) -> list[Any]:
+    return list(decoder.layers)[: decoder.config.num_hidden_layers]
 
-    Before its weights, an RMS norm leaves n channels with a length of sqrt(n), which bounds any projection of them.
-    Usual values are some tens of times smaller, and cost no precision: E4M3's normal numbers span a factor of 28,672.
-    """
-    module, gains = layer.self_attn, layer.input_layernorm.weight.float()
 
-    def bound(projection: torch.nn.Linear) -> Tensor:
-        channels: Tensor = (projection.weight * gains).norm(dim=1) * len(gains) ** 0.5
-        if projection.bias is not None:
-            channels += projection.bias.abs()
-        return channels.view(-1, module.head_dim).amax(1)
-
-    if hasattr(module, "k_norm"):
-        keys = module.k_norm.weight.float().abs().amax(0, keepdim=True) * module.head_dim**0.5
-    else:
-        keys = bound(module.k_proj)
-    bounds = {"k_scale": 2 * keys, "v_scale": bound(module.v_proj)}  # RoPE mixes two channels, and YaRN enlarges them
-    return {name: (each / torch.finfo(torch.float8_e4m3fn).max).clamp(min=2**-60) for name, each in bounds.items()}
+def windows_of(decoder: Any) -> list[int | None]:
+    """For each layer, as the decoder's masks have them. Mistral has one for all layers, and Qwen one for some."""
+    config, layers = decoder.config, len(decoder.layers)
+    if config.model_type in ("llama", "mistral"):
+        return [config.sliding_window if config.model_type == "mistral" else None] * layers
+    window = config.sliding_window
+    return [window if kind == "sliding_attention" else None for kind in config.layer_types]

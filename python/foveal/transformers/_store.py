@@ -1,18 +1,21 @@
 """A fused model's cache. It moves into the caller's transformers cache, so `generate` and its users keep their own."""
 
+import contextlib
 import dataclasses
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, StaticCache
+from transformers.utils.import_utils import is_tracing
 
 from foveal._cache import KVCache
-from foveal.transformers import _layers
+from foveal.transformers import _layers, _scales
 from foveal.transformers._graph import Graphs
-from foveal.transformers._step import LayerState
+from foveal.transformers._step import require
 
 _SPARE_TOKENS = 256
+_EDITED = "the weights that gave this FP8 cache its scales have changed; pass an empty cache"
 
 
 class Store(CacheLayerMixin):
@@ -20,14 +23,22 @@ class Store(CacheLayerMixin):
 
     is_croppable = True
     is_sliding = False
+    is_initialized = False
     supports_early_init = False
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.capacity = capacity
-        self.length = 0  # what `lengths` holds, so that the host never reads it
-        self.layers: list[LayerState] = []
+    def __init__(self, first_capacity: int) -> None:  # the base's would assign `keys` and `values`
+        self.first_capacity = first_capacity
         self.graphs = Graphs()
+        self.reset()
+
+    def reset(self) -> None:
+        self.layers: list[KVCache] = []
+        self.graphs.clear()
+        self.expected_length = 0  # that `generate` may reach
+        self._length = 0  # what `lengths` holds, so that the host need not read it
+        self._is_in_callers_graph = False  # whose replays advance only `lengths`
+        self._owners: list[int] = []  # each layer's `layer_idx`
+        self._weight_sizes: Tensor | None = None
 
     @staticmethod
     def inside(cache: Any) -> "Store":
@@ -47,54 +58,108 @@ class Store(CacheLayerMixin):
 
     @property
     def lengths(self) -> Tensor:
-        lengths: Tensor = self.layers[0].cache.lengths
+        lengths: Tensor = self.layers[0].lengths
         return lengths
+
+    @property
+    def length(self) -> int:
+        if not torch.compiler.is_compiling() and self._is_in_callers_graph and not is_tracing():
+            self._length = int(self.lengths[0])
+            if self._length > self.capacity:
+                raise ValueError(f"a graph has replayed beyond the cache's {self.capacity} tokens; use a larger one")
+        return self._length
+
+    @property
+    def capacity(self) -> int:
+        """Layers differ only after a failed allocation."""
+        return min([layer.k.shape[1] for layer in self.layers]) if self.layers else self.first_capacity
 
     def make_room(self, decoder: Any, hidden: Tensor, dtype: torch.dtype | None) -> None:
         batch, tokens, _ = hidden.shape
-        needed = self.length + tokens
-        if self.length > 0 and batch != len(self.lengths):
-            raise ValueError(f"the batch has {batch} sequences, but the cache has {len(self.lengths)}")
-        capacity = self.capacity if needed <= self.capacity else needed + max(needed // 4, _SPARE_TOKENS)
-        if self.length == 0:
-            self._allocate(decoder, hidden, capacity, dtype)
+        device, length, capacity = hidden.device, self.length, self.capacity
+        if dtype is None:
+            dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
+        if length > 0:
+            self._check_fit(decoder, batch, dtype, device)
+        if (needed := length + tokens) > capacity:
+            # Each growth costs a copy and a capture, but a short text in a large batch should not hold mostly spare.
+            wanted = needed + max(needed // 4, _SPARE_TOKENS)
+            capacity = min(wanted, max(needed + needed * 3 // 4, self.expected_length))
+        if length == 0:
+            self._allocate(decoder, batch, capacity, dtype, device)
         elif capacity > self.capacity:
-            self._move(torch.arange(batch, device=hidden.device), capacity)
+            self._resize(capacity)
+        if is_tracing():  # a compiled step may be captured later
+            self._is_in_callers_graph = True
+
+    def _check_fit(self, decoder: Any, batch: int, dtype: torch.dtype, device: torch.device) -> None:
+        k = self.layers[0].k
+        if batch != len(k):
+            raise ValueError(f"the batch has {batch} sequences, but the cache has {len(k)}")
+        if (k.dtype, k.device) != (dtype, device):
+            raise ValueError(f"the cache is {k.dtype} on {k.device}, and not {dtype} on {device}; pass an empty cache")
+        if _owners_of(decoder) != self._owners:
+            raise ValueError("the cache was filled by other layers, or in another order; pass an empty cache")
+        if self._weight_sizes is not None:
+            sizes = _scales.sizes_of(decoder)
+            if sizes.shape != self._weight_sizes.shape:
+                raise ValueError(_EDITED)
+            require(torch.isclose(sizes, self._weight_sizes, rtol=1e-3, atol=0), _EDITED)
 
     def advance(self, tokens: int) -> None:
-        self.length += tokens
         self.lengths.add_(tokens)
+        self._length += tokens
+
+    def rewind(self, length: int, capacity: int) -> None:
+        """Undoes a call that failed. It has written only beyond `length`."""
+        if length == 0:
+            self.reset()
+            return
+        self._length = length
+        self.lengths.fill_(length)
+        with contextlib.suppress(RuntimeError, MemoryError):  # room that cannot be given back does no harm
+            self._resize(capacity)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.inference_mode(False)  # the cache may be continued outside that mode
-    def _allocate(self, decoder: Any, hidden: Tensor, capacity: int, dtype: torch.dtype | None) -> None:
-        device = hidden.device
-        usual = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
-        lengths = torch.zeros(len(hidden), dtype=torch.int32, device=device)
+    def _allocate(self, decoder: Any, batch: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         self.reset()
-        self.capacity = capacity
-        for layer in decoder.layers:
-            shape = (len(hidden), capacity, decoder.config.num_key_value_heads, layer.self_attn.head_dim)
-            k, v = (torch.empty(shape, dtype=dtype or usual, device=device) for _ in "kv")
-            scales: dict[str, Any] = _layers.fp8_scales(layer) if dtype else {}
-            self.layers.append(LayerState(KVCache(k, v, lengths, **scales), _layers.norm_of(layer.self_attn)))
+        lengths, is_fp8 = torch.zeros(batch, dtype=torch.int32, device=device), dtype == torch.float8_e4m3fn
+        for layer in _layers.layers_of(decoder):
+            shape = (batch, capacity, decoder.config.num_key_value_heads, layer.self_attn.head_dim)
+            k, v = (torch.empty(shape, dtype=dtype, device=device) for _ in "kv")
+            scales: dict[str, Any] = _scales.scales_of(decoder, layer) if is_fp8 else {}
+            self.layers.append(KVCache(k, v, lengths, **scales))
+        self._owners = _owners_of(decoder)
+        self._weight_sizes = _scales.sizes_of(decoder) if is_fp8 else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.inference_mode(False)
-    def _move(self, sequences: Tensor, capacity: int) -> None:
-        """Keeps these sequences, in new tensors. Only one layer is held twice at a time."""
-        lengths = self.lengths[sequences]
-        self.capacity = capacity
-        self.graphs.clear()
+    def _resize(self, capacity: int) -> None:
+        """Only one layer is held twice at a time, and the store is whole after each."""
         for index, layer in enumerate(self.layers):
-            k, v = (old.new_empty(len(sequences), capacity, *old.shape[2:]) for old in (layer.cache.k, layer.cache.v))
-            self._gather(layer.cache, sequences, k, v)
-            cache = dataclasses.replace(layer.cache, k=k, v=v, lengths=lengths)
-            self.layers[index] = LayerState(cache, layer.norm)
+            if layer.k.shape[1] != capacity:
+                self.graphs.clear()
+                k, v = (_with_room(x[:, : self._length], capacity) for x in (layer.k, layer.v))
+                self.layers[index] = dataclasses.replace(layer, k=k, v=v)
 
-    def _gather(self, source: KVCache, sequences: Tensor, k: Tensor, v: Tensor) -> None:
-        for old, new in ((source.k, k), (source.v, v)):
-            new[:, : self.length] = old[sequences, : self.length]
+    # Beyond its tokens a cache holds whatever its memory held before, so a copy or a pickle gets only the tokens.
+
+    def __getstate__(self) -> dict[str, Any]:
+        length, layers = self.length, []
+        for layer in self.layers:
+            k, v = (_with_room(x[:, :length], length).view(torch.uint8) for x in (layer.k, layer.v))
+            layers.append((k, v, layer.k.dtype, layer.k_scale, layer.v_scale))  # torch cannot unpickle FP8 tensors
+        return vars(self) | {"layers": layers, "graphs": None, "capacity": self.capacity}
+
+    @torch.inference_mode(False)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, layers=[], graphs=Graphs(), _is_in_callers_graph=False)
+        capacity = vars(self).pop("capacity")
+        for k, v, dtype, k_scale, v_scale in state["layers"]:
+            lengths = self.lengths if self.layers else k.new_full((len(k),), self._length, dtype=torch.int32)
+            k, v = (_with_room(x, capacity).view(dtype) for x in (k, v))
+            self.layers.append(KVCache(k, v, lengths, k_scale=k_scale, v_scale=v_scale))
 
     # What transformers asks of a layer.
 
@@ -107,28 +172,33 @@ class Store(CacheLayerMixin):
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length, 0
 
-    def reset(self) -> None:
-        self.length, self.layers = 0, []
-        self.graphs.clear()
-
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}; pass -n to remove the last n tokens")
-        if self.length > 0:
-            self.advance(max(int(tokens_to_remove), -self.length))
+        if (length := self.length) > 0:
+            self.advance(max(int(tokens_to_remove), -length))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """In place, so that a graph stays valid."""
-        if self.length == 0 or len(beam_idx) != len(self.lengths):
+        """In place, so that a graph stays valid. Nothing is allocated after the first write."""
+        if (length := self.length) == 0 or len(beam_idx) != len(self.lengths):
             self.batch_select_indices(beam_idx)
             return
         beam_idx = beam_idx.to(self.lengths.device)
-        for layer in self.layers:
-            self._gather(layer.cache, beam_idx, layer.cache.k, layer.cache.v)
+        held = [x[:, :length].view(torch.uint8) for layer in self.layers for x in (layer.k, layer.v)]
+        scratch = held[0].new_empty(held[0].shape)
+        for tokens in held:
+            tokens.copy_(torch.index_select(tokens, 0, beam_idx, out=scratch))
 
+    @torch.inference_mode(False)
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.length > 0:
-            self._move(torch.arange(len(self.lengths), device=self.lengths.device)[indices], self.capacity)
+        """All layers change at once, since they share their lengths."""
+        if (length := self.length) > 0:
+            lengths, capacity, layers = self.lengths[indices], self.capacity, []
+            for layer in self.layers:
+                k, v = (_with_room(x[indices, :length], capacity) for x in (layer.k, layer.v))
+                layers.append(dataclasses.replace(layer, k=k, v=v, lengths=lengths))
+            self.graphs.clear()
+            self.layers = layers
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.length > 0:
@@ -138,3 +208,19 @@ class Store(CacheLayerMixin):
         raise ValueError("the cache belongs to a fused model; give this model a new one")
 
     lazy_initialization = update
+
+    @property
+    def keys(self) -> NoReturn:  # type: ignore[override]
+        raise ValueError("a fused model's cache has no keys and values to read; copy it with copy.deepcopy(cache)")
+
+    values = keys
+
+
+def _with_room(tokens: Tensor, capacity: int) -> Tensor:
+    larger = tokens.new_empty(len(tokens), capacity, *tokens.shape[2:])
+    larger[:, : tokens.shape[1]] = tokens
+    return larger
+
+
+def _owners_of(decoder: Any) -> list[int]:
+    return [layer._modules["self_attn"].layer_idx for layer in _layers.layers_of(decoder)]

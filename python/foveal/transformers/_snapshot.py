@@ -1,0 +1,55 @@
+"""Whether anything about a decoder has changed but the values in its tensors, in a small part of a step's time."""
+
+import sys
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_hooks
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_OF_A_FORWARD_PASS = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
+_OF_NO_EFFECT = vars(torch.nn.Module()).keys() - _OF_A_FORWARD_PASS
+
+
+class Snapshot:
+    """It keeps what each attribute held, in flat lists, so that every loop of `holds` runs in C."""
+
+    def __init__(self, decoder: Any) -> None:
+        self.modules = [x for part in (decoder.layers, decoder.norm, decoder.rotary_emb) for x in part.modules()]
+        self._owners = [*self.modules, decoder, decoder.config]
+        self._types = list(map(type, self._owners))
+        self._namespaces: list[Any] = [
+            *map(vars, (*self._owners, *set(self._types), sys.modules[type(decoder).__module__])),
+            *(torch_hooks._global_forward_hooks, torch_hooks._global_forward_pre_hooks),
+            *(ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping),
+        ]
+        self._copies = [dict(x) for x in self._namespaces]
+
+        # Children, weights and hooks are in dicts that change in place, as are PEFT's scales.
+        attributes = [x for each in self._owners for name, x in vars(each).items() if name not in _OF_NO_EFFECT]
+        containers = [x for x in attributes if isinstance(x, (dict, list, set))]
+        self._empty = [x for x in containers if not x]
+        self._views = [x.values() if isinstance(x, dict) else x for x in containers if x]
+        self._lengths = list(map(len, self._views))
+        self._items = list(chain.from_iterable(self._views))
+
+        tensors = [x for x in attributes + self._items if isinstance(x, Tensor)]
+        self._tensors = [x for x in tensors if type(x) in (Tensor, torch.nn.Parameter)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self.knows_addresses = len(self._tensors) == len(tensors)
+
+    def holds(self) -> bool:
+        try:
+            return (
+                not any(self._empty)
+                and list(map(len, self._views)) == self._lengths
+                and all(map(is_, chain.from_iterable(self._views), self._items))
+                and list(map(type, self._owners)) == self._types
+                and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+                and self._namespaces == self._copies
+            )
+        except (RuntimeError, ValueError):  # an attribute has a new array, whose == gives no bool
+            return False

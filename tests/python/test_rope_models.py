@@ -226,7 +226,7 @@ def yarn(factor, trained, **more):
 MROPE = {"hidden_size": 3584, "num_attention_heads": 28, "rope_theta": 1e6}
 HUNYUAN = {"type": "dynamic", "alpha": 1000.0, "factor": 1.0, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0}
 STEP = {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0}
-SU = {"type": "su", "short_factor": [1.1] * 48, "long_factor": [3.0] * 48}
+SU = {"type": "su", "original_max_position_embeddings": 4096, "short_factor": [1.1] * 48, "long_factor": [3.0] * 48}
 # In the shapes that checkpoints ship.
 SHIPPED = {
     "deepseek_v3": {"rope_theta": 10000, "rope_scaling": yarn(40, 4096, mscale=1.0, mscale_all_dim=1.0, beta_fast=32)},

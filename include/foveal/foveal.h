@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -40,6 +41,13 @@ enum Fault : int {
   kBadScale = 16,    // a scale of an 8-bit cache or input is out of range
 };
 
+// A GPU that this machine need not have. `foveal info` prints these figures.
+struct GpuSpec {
+  int arch = 0;  // 90 for sm_90
+  int sms = 0;
+  int shared_bytes = 0;  // the most shared memory that a CTA can have; 0 for the architecture's usual amount
+};
+
 // Where a call runs. The CPU needs none of the memory here.
 struct Context {
   Backend backend = Backend::kAuto;
@@ -50,6 +58,12 @@ struct Context {
   // for each stream that it meets. A captured graph always gets its own.
   void* state = nullptr;
   void* status = nullptr;  // an int32 of device memory, which any calls may share; by default the first of `state`
+  // Optional: called at most once, before any launch, if `workspace` is too small. It returns a workspace of that many
+  // bytes, which the caller frees in stream order after the call. This saves the second plan of workspace_bytes.
+  void* (*allocate)(std::size_t bytes, void* user_data) = nullptr;
+  void* user_data = nullptr;
+  // Optional: the functions that only plan do so for this GPU, wherever the tensors are. The others refuse it.
+  std::optional<GpuSpec> gpu{};
 };
 
 // out = softmax(scores(q, k)) v.
@@ -69,10 +83,17 @@ inline constexpr std::size_t kMaxPartials = 32;
 // absent. Needs no workspace and no state.
 void merge(std::span<const Partial> parts, const Partial& result, const Context& context = {});
 
-// The workspace that a call needs. These and `explain` read no tensor, so data pointers may be null. A null
-// pointer stands for one that is aligned to 16 bytes.
+// The functions below only plan. They read no tensor, so data pointers may be null. A null pointer stands for one that
+// is aligned to 16 bytes.
+
+// The workspace that a call needs. A smaller call may need more, for instance to split its keys over the SMs.
 std::size_t workspace_bytes(const Tensors& tensors, const Options& options = {}, const Context& context = {});
 std::size_t workspace_bytes(const Tensors& tensors, const KVCache& cache, const Options& options = {},
+                            const Context& context = {});
+
+// A workspace that serves this call, and any with the same options and no more sequences, queries or keys.
+std::size_t workspace_bound(const Tensors& largest, const Options& options = {}, const Context& context = {});
+std::size_t workspace_bound(const Tensors& largest, const KVCache& cache, const Options& options = {},
                             const Context& context = {});
 
 // The kernels that a call would run, and why each other was passed over. The wording may change.

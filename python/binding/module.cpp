@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -27,21 +26,32 @@ T* pointer(std::uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): Python holds pointers as integers
 }
 
+// Asks a Python function for an array, and keeps it until the call has been launched.
+struct Workspace {
+  nb::handle allocate;
+  nb::object array{};
+
+  static void* make(std::size_t bytes, void* user_data) {
+    const nb::gil_scoped_acquire locked;
+    Workspace& workspace = *static_cast<Workspace*>(user_data);
+    workspace.array = workspace.allocate(bytes);
+    return Arrays().output(workspace.array, "the workspace").data;
+  }
+};
+
 void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, const nb::dict& options,
             int backend, std::uintptr_t stream, nb::handle allocate) {
   Arrays arrays;
   const Call call = read_call(q, k, v, out, lse, options, arrays);
-  nb::object workspace;
-  const auto new_workspace = [&](std::size_t bytes) {
-    const nb::gil_scoped_acquire locked;
-    workspace = allocate(bytes);
-    return arrays.output(workspace, "the workspace").data;
-  };
+  Workspace workspace{allocate};
+  const Context context{.backend = Backend{backend},
+                        .stream = pointer<void>(stream),
+                        .status = call.status,
+                        .allocate = Workspace::make,
+                        .user_data = &workspace};
 
   const nb::gil_scoped_release unlocked;
-  core::attend({call.tensors, call.cache ? &*call.cache : nullptr, call.options},
-               {.backend = Backend{backend}, .stream = pointer<void>(stream), .status = call.status},
-               std::cref(new_workspace));
+  core::attend({call.tensors, call.cache ? &*call.cache : nullptr, call.options}, context);
 }
 
 std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <span>
 #include <string>
 
@@ -18,11 +17,10 @@ struct Call {
   const Options& options;
 };
 
-// Gives a workspace of this many bytes, in place of the context's. It spares a caller that has an allocator from asking
-// workspace_bytes, which validates and plans the call once more.
-using Allocate = std::function<void*(std::size_t bytes)>;
+void attend(const Call& call, const Context& context);
 
-void attend(const Call& call, const Context& context, const Allocate& allocate = {});
+// The context's workspace if it has this many bytes, or else one from its allocator. Refuses the call with neither.
+void* workspace_of(const Context& context, std::size_t bytes);
 
 }  // namespace foveal::core
 
@@ -42,10 +40,13 @@ std::string describe_machine();  // one line: the instruction set in use, and th
 
 namespace foveal::cuda {
 class Gpu;
+struct GpuInfo;
 Gpu* host_gpu();  // if not null, it stands in for a GPU and takes tensors in host memory
-void attend(const rules::Problem& problem, Device device, const Context& context, const core::Allocate& allocate);
+void attend(const rules::Problem& problem, Device device, const Context& context);
 void merge(const rules::MergeProblem& problem, Device device, const Context& context);
+GpuInfo gpu_to_plan_for(Device device, const void* memory, const Context& context);  // Context::gpu, or else the device
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context);
+std::size_t workspace_bound(const rules::Problem& largest, Device device, const Context& context);
 std::string explain(const rules::Problem& problem, Device device, const Context& context);
 std::string describe_machine();  // a line each for the driver, NVRTC, the kernel cache and every GPU; never throws
 }  // namespace foveal::cuda

@@ -11,22 +11,30 @@ namespace foveal {
 namespace core {
 namespace {
 
-enum class Family { kReference, kCpu, kCuda };
+enum class Processor { kReference, kCpu, kCuda };
 
-Family choose_family(Backend backend, Device device) {
-  const bool on_host = device.kind == Device::Kind::kCpu;
+Processor choose_processor(const Context& context, Device device, Purpose purpose) {
+  const Backend backend = context.backend;
+  if (context.gpu) {
+    if (purpose == Purpose::kRun) refuse("gpu is given, but a call runs on the device of its tensors; leave it out");
+    check_range("gpu.arch", context.gpu->arch, 80, 999);
+    check_range("gpu.sms", context.gpu->sms, 1, 1024);
+    if (const int bytes = context.gpu->shared_bytes) check_range("gpu.shared_bytes", bytes, 99 << 10, 1 << 20);
+  }
+  const bool on_host = device.kind == Device::Kind::kCpu && !context.gpu;
   switch (backend) {
     case Backend::kAuto:
-      return on_host ? Family::kCpu : Family::kCuda;
+      return on_host ? Processor::kCpu : Processor::kCuda;
     case Backend::kReference:
     case Backend::kCpu:
-      if (on_host) return backend == Backend::kCpu ? Family::kCpu : Family::kReference;
+      if (on_host) return backend == Backend::kCpu ? Processor::kCpu : Processor::kReference;
       break;
     case Backend::kCudaPortable:
     case Backend::kCudaHopper:
-      if (!on_host || cuda::host_gpu() != nullptr) return Family::kCuda;
+      if (!on_host || cuda::host_gpu() != nullptr) return Processor::kCuda;
       break;
   }
+  if (context.gpu) refuse("backend is ", backend, ", but gpu is given; choose auto, cuda-portable or cuda-hopper");
   refuse("backend is ", backend, ", but the tensors are on ", device, "; move them, or choose auto, ",
          on_host ? "cpu or reference" : "cuda-portable or cuda-hopper");
 }
@@ -43,47 +51,61 @@ rules::Problem problem_of(const Call& call, const Sizes& sizes) {
   return problem;
 }
 
-std::size_t workspace_bytes(const Call& call, const Context& context) {
+// `measure` is cuda::workspace_bytes or cuda::workspace_bound.
+std::size_t workspace(const Call& call, const Context& context, decltype(cuda::workspace_bytes) measure) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kPlan);
-  if (choose_family(context.backend, device) != Family::kCuda || is_empty(call.tensors.out)) return 0;
-  return cuda::workspace_bytes(problem_of(call, sizes), device, context);
+  if (choose_processor(context, device, Purpose::kPlan) != Processor::kCuda || is_empty(call.tensors.out)) return 0;
+  return measure(problem_of(call, sizes), device, context);
 }
 
 std::string explain(const Call& call, const Context& context) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kPlan);
-  const Family family = choose_family(context.backend, device);
+  const Processor processor = choose_processor(context, device, Purpose::kPlan);
   if (is_empty(call.tensors.out)) return join("nothing to run: out has shape ", shape_of(call.tensors.out));
 
   const rules::Problem problem = problem_of(call, sizes);
-  std::string text = family == Family::kCuda  ? cuda::explain(problem, device, context)
-                     : family == Family::kCpu ? cpu::explain(problem)
-                                              : "reference: float64 loops";
+  std::string text = processor == Processor::kCuda  ? cuda::explain(problem, device, context)
+                     : processor == Processor::kCpu ? cpu::explain(problem)
+                                                    : "reference: float64 loops";
   if (!text.ends_with('\n')) text += '\n';
   if (context.backend != Backend::kAuto) return join(text, "not other backends: ", context.backend, " is named");
-  return join(text, "not ", family == Family::kCpu ? "cuda" : "cpu", ": the tensors are on ", device,
+  if (context.gpu) return text + "not other backends: a GPU is described";
+  return join(text, "not ", processor == Processor::kCpu ? "cuda" : "cpu", ": the tensors are on ", device,
               "\nnot reference: it runs only when named");
 }
 
 }  // namespace
 
-void attend(const Call& call, const Context& context, const Allocate& allocate) {
+void attend(const Call& call, const Context& context) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kRun);
-  const Family family = choose_family(context.backend, device);
+  const Processor processor = choose_processor(context, device, Purpose::kRun);
   if (is_empty(call.tensors.out)) return;
 
   rules::Problem problem = problem_of(call, sizes);
-  if (family == Family::kCuda) {
+  if (processor == Processor::kCuda) {
     check_alignment("workspace", context.workspace, 16);
     check_alignment("state", context.state, alignof(int));
     check_alignment("status", context.status, alignof(int));
     problem.status = static_cast<u32*>(context.status ? context.status : context.state);
-    return cuda::attend(problem, device, context, allocate);
+    return cuda::attend(problem, device, context);
   }
   check_values(call, sizes, problem);
-  return family == Family::kCpu ? cpu::attend(problem) : reference::attend(call);
+  return processor == Processor::kCpu ? cpu::attend(problem) : reference::attend(call);
+}
+
+void* workspace_of(const Context& context, std::size_t bytes) {
+  const std::size_t given = context.workspace ? context.workspace_size : 0;
+  if (given >= bytes) return context.workspace;
+  if (!context.allocate) {
+    refuse("workspace has ", given, " bytes, but this call needs ", bytes, "; ask workspace_bytes, or pass allocate");
+  }
+  void* workspace = context.allocate(bytes, context.user_data);
+  if (workspace == nullptr) refuse<std::runtime_error>("allocate returned null for a workspace of ", bytes, " bytes");
+  check_alignment("the result of allocate", workspace, 16);
+  return workspace;
 }
 
 }  // namespace core
@@ -98,20 +120,29 @@ void cached_attention(const Tensors& tensors, const KVCache& cache, const Option
 
 void merge(std::span<const Partial> parts, const Partial& result, const Context& context) {
   core::validate_merge(parts, result, context.backend);
-  const core::Family family = core::choose_family(context.backend, result.out.device);
+  const core::Processor processor = core::choose_processor(context, result.out.device, core::Purpose::kRun);
   if (core::is_empty(result.out)) return;
-  if (family == core::Family::kReference) return reference::merge(parts, result);
+  if (processor == core::Processor::kReference) return reference::merge(parts, result);
   const rules::MergeProblem problem = core::lower_merge(parts, result);
-  return family == core::Family::kCpu ? cpu::merge(problem) : cuda::merge(problem, result.out.device, context);
+  return processor == core::Processor::kCpu ? cpu::merge(problem) : cuda::merge(problem, result.out.device, context);
 }
 
 std::size_t workspace_bytes(const Tensors& tensors, const Options& options, const Context& context) {
-  return core::workspace_bytes({tensors, nullptr, options}, context);
+  return core::workspace({tensors, nullptr, options}, context, cuda::workspace_bytes);
 }
 
 std::size_t workspace_bytes(const Tensors& tensors, const KVCache& cache, const Options& options,
                             const Context& context) {
-  return core::workspace_bytes({tensors, &cache, options}, context);
+  return core::workspace({tensors, &cache, options}, context, cuda::workspace_bytes);
+}
+
+std::size_t workspace_bound(const Tensors& largest, const Options& options, const Context& context) {
+  return core::workspace({largest, nullptr, options}, context, cuda::workspace_bound);
+}
+
+std::size_t workspace_bound(const Tensors& largest, const KVCache& cache, const Options& options,
+                            const Context& context) {
+  return core::workspace({largest, &cache, options}, context, cuda::workspace_bound);
 }
 
 std::string explain(const Tensors& tensors, const Options& options, const Context& context) {

@@ -4,6 +4,7 @@
 #include "core/errors.h"
 #include "cuda/merge.h"
 #include "cuda/plan.h"
+#include "cuda/workspace_bound.h"
 
 namespace foveal::cuda {
 namespace {
@@ -14,9 +15,8 @@ Gpu& gpu_of(Device device, const void* memory, const Context& context) {
   return device.kind == Device::Kind::kCuda ? open_gpu(device, memory, context.stream) : *host_gpu();
 }
 
-Target target_of(const Gpu& gpu, Backend backend) {
-  const GpuInfo& info = gpu.info();
-  if (backend == Backend::kCudaHopper && info.arch != 90 && !gpu.only_plans()) {
+Target target_of(const GpuInfo& info, Backend backend, bool only_plans = false) {
+  if (backend == Backend::kCudaHopper && info.arch != 90 && !only_plans) {
     core::refuse("backend is ", backend, ", which needs sm_90, but ", info.name, " is sm_", info.arch,
                  "; choose auto or cuda-portable");
   }
@@ -25,34 +25,42 @@ Target target_of(const Gpu& gpu, Backend backend) {
 
 }  // namespace
 
-void attend(const rules::Problem& problem, Device device, const Context& context, const core::Allocate& allocate) {
+void attend(const rules::Problem& problem, Device device, const Context& context) {
   Gpu& gpu = gpu_of(device, problem.out.data, context);
-  const Plan plan = plan_call(problem, target_of(gpu, context.backend));
+  const Plan plan = plan_call(problem, target_of(gpu.info(), context.backend, gpu.only_plans()));
   if (!problem.status) core::refuse("status is null; pass an int32 of device memory, in which faults are reported");
-  void* workspace = context.workspace;
-  if (const std::size_t given = workspace ? context.workspace_size : 0; given < plan.workspace_bytes) {
-    if (!allocate) {
-      core::refuse("workspace has ", given, " bytes, but this call needs ", plan.workspace_bytes,
-                   "; ask workspace_bytes");
-    }
-    workspace = allocate(plan.workspace_bytes);
-  }
+  void* workspace = core::workspace_of(context, plan.workspace_bytes);
   Counters* counters = gpu.counters(context.stream, static_cast<Counters*>(context.state));
   run(plan, problem, {gpu, context.stream, static_cast<char*>(workspace), counters});
 }
 
 void merge(const rules::MergeProblem& problem, Device device, const Context& context) {
   Gpu& gpu = gpu_of(device, problem.result.out.data, context);
-  target_of(gpu, context.backend);  // one kernel serves every GPU, but a backend that this one lacks is still refused
+  // One kernel serves every GPU, but a backend that this one lacks is still refused.
+  target_of(gpu.info(), context.backend, gpu.only_plans());
   run_merge(problem, gpu, context.stream);
 }
 
+GpuInfo gpu_to_plan_for(Device device, const void* memory, const Context& context) {
+  if (!context.gpu) return gpu_of(device, memory, context).info();
+  const auto [arch, sms, shared_bytes] = *context.gpu;
+  const int usual_kb = arch == 80 || arch == 87 ? 163 : arch >= 90 && arch < 120 ? 227 : 99;
+  return {.name = "gpu", .arch = arch, .sms = sms, .shared_bytes = shared_bytes > 0 ? shared_bytes : usual_kb << 10};
+}
+
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context) {
-  return plan_call(problem, target_of(gpu_of(device, problem.out.data, context), context.backend)).workspace_bytes;
+  const GpuInfo gpu = gpu_to_plan_for(device, problem.out.data, context);
+  return plan_call(problem, target_of(gpu, context.backend)).workspace_bytes;
+}
+
+std::size_t workspace_bound(const rules::Problem& largest, Device device, const Context& context) {
+  const GpuInfo gpu = gpu_to_plan_for(device, largest.out.data, context);
+  return workspace_bound(largest, target_of(gpu, context.backend));
 }
 
 std::string explain(const rules::Problem& problem, Device device, const Context& context) {
-  return describe(plan_call(problem, target_of(gpu_of(device, problem.out.data, context), context.backend)));
+  const GpuInfo gpu = gpu_to_plan_for(device, problem.out.data, context);
+  return describe(plan_call(problem, target_of(gpu, context.backend)));
 }
 
 }  // namespace foveal::cuda

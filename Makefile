@@ -26,12 +26,12 @@ RUN = PATH="$$('$(PYTHON)' -c 'import sysconfig; print(sysconfig.get_path("scrip
       PYTHONPATH='$(CURDIR)/python'$${PYTHONPATH:+:$$PYTHONPATH}
 CONFIGURE = $(RUN) cmake --log-level=NOTICE -DFOVEAL_TESTS=ON $(CMAKE_FLAGS) \
             -DPython_EXECUTABLE="$$('$(PYTHON)' -c 'import sys; print(sys.executable)')"
-CTEST = $(RUN) ctest --output-on-failure --no-tests=error
-# Idle OpenMP threads must sleep, since pytest's workers share the cores.
+# Idle OpenMP threads must sleep, since tests run side by side.
+CTEST = $(RUN) OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 PYTEST = $(RUN) OMP_WAIT_POLICY=passive FOVEAL_BUILD_DIR='$(CURDIR)/build' '$(PYTHON)' -m pytest $(PYTEST_FLAGS)
-CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
+CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.c')
 # Kernels are linted as the emulator builds them: as host code, with the twins of the PTX wrappers.
-TIDY_KERNEL = xargs -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
+TIDY_KERNEL = xargs -P $(JOBS) -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
               -I'$(CURDIR)/src' -include builtins.h
 
 .PHONY: demo test test-slow lint sanitize races nvrtc12 arm packages all configure clean
@@ -46,10 +46,11 @@ demo: configure
 	@$(RUN) '$(PYTHON)' examples/demo.py
 
 test: all
-	@$(CTEST) --test-dir build
+	@$(CTEST) --test-dir build --label-exclude slow
 	@$(PYTEST) -m 'not slow'
 
 test-slow: all
+	@$(CTEST) --test-dir build --label-regex slow
 	@$(PYTEST) -m slow
 
 sanitize: $(ENVIRONMENT)
@@ -73,7 +74,7 @@ nvrtc12: configure
 arm: $(ENVIRONMENT)
 	@$(CONFIGURE) -S tests/arm -B build-arm -DFOVEAL_TESTS=OFF
 	@$(RUN) cmake --build build-arm --parallel $(JOBS)
-	@$(CTEST) --test-dir build-arm --parallel $(JOBS)
+	@$(CTEST) --test-dir build-arm
 
 packages: $(ENVIRONMENT)
 	@HF_HUB_OFFLINE=0 '$(PYTHON)' tests/install/check.py

@@ -8,5 +8,7 @@ target_compile_definitions(foveal_compile_check PRIVATE
   NVDISASM="$<$<BOOL:${FOVEAL_NVDISASM}>:${FOVEAL_NVDISASM}>")
 target_compile_options(foveal_compile_check PRIVATE -O1)  # its time goes to NVRTC
 
+add_test(NAME kernels_compile_sample COMMAND foveal_compile_check --sample)
 add_test(NAME kernels_compile COMMAND foveal_compile_check)
-set_tests_properties(kernels_compile PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(kernels_compile_sample kernels_compile PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(kernels_compile PROPERTIES LABELS slow)

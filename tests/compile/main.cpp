@@ -6,6 +6,7 @@
 //   PROBLEM      only the problems whose name holds this
 //   KERNEL       only the kernels whose name holds this, such as "hopper" or "decode.sm_90"
 //   --all        on every GPU, rather than on sm_90a and one other for each problem
+//   --sample     only one variant of each kernel
 //   --keep DIR   also writes each kernel's source, cubin and ptxas report there
 //   --write DIR  only writes the sources that `make lint` reads
 #include <unistd.h>
@@ -16,7 +17,6 @@
 #include <ctime>
 #include <filesystem>
 #include <fstream>
-#include <map>
 #include <numeric>
 #include <regex>
 #include <set>
@@ -37,7 +37,7 @@ namespace fs = std::filesystem;
 
 struct Arguments {
   std::string problem, kernel;
-  bool all = false;
+  bool all = false, sample = false;
   fs::path keep, write;
 };
 
@@ -93,13 +93,17 @@ void write_file(const fs::path& path, std::string_view contents) {
 }
 
 // One variant of each kernel: the one with the most features, whose source is the longest.
-void write_sources(const std::vector<Job>& jobs, const fs::path& folder) {
-  std::map<std::string, std::string> longest;
+std::vector<Job> sample_of(const std::vector<Job>& jobs) {
+  std::vector<Job> sample;
   for (const Job& job : jobs) {
-    std::string& text = longest[job.source.name];
-    if (job.source.text.size() > text.size()) text = job.source.text;
+    const auto same = std::ranges::find(sample, job.source.name, [](const Job& each) { return each.source.name; });
+    if (same == sample.end()) {
+      sample.push_back(job);
+    } else if (job.source.text.size() > same->source.text.size()) {
+      *same = job;
+    }
   }
-  for (const auto& [name, text] : longest) write_file(folder / (name + ".cpp"), text);
+  return sample;
 }
 
 int number_before(const std::string& log, const std::string& words) {
@@ -181,12 +185,15 @@ Arguments parse(std::span<char*> words) {
     const std::string word = words[i];
     if (word == "--all") {
       arguments.all = true;
+    } else if (word == "--sample") {
+      arguments.sample = true;
     } else if ((word == "--keep" || word == "--write") && i + 1 < words.size()) {
       (word == "--keep" ? arguments.keep : arguments.write) = fs::absolute(words[++i]);
     } else if (!word.starts_with("-") && names < 2) {
       (names++ == 0 ? arguments.problem : arguments.kernel) = word;
     } else {
-      throw std::runtime_error("usage: foveal_compile_check [--all] [--keep DIR | --write DIR] [PROBLEM [KERNEL]]");
+      throw std::runtime_error(
+          "usage: foveal_compile_check [--all] [--sample] [--keep DIR | --write DIR] [PROBLEM [KERNEL]]");
     }
   }
   return arguments;
@@ -198,9 +205,10 @@ Arguments parse(std::span<char*> words) {
 int main(int argc, char** argv) try {
   using namespace foveal::compile_check;
   const Arguments arguments = parse({argv + 1, argv + argc});
-  const std::vector<Job> jobs = plan_jobs(arguments);
+  std::vector<Job> jobs = plan_jobs(arguments);
+  if (arguments.sample || !arguments.write.empty()) jobs = sample_of(jobs);
   if (!arguments.write.empty()) {
-    write_sources(jobs, arguments.write);
+    for (const Job& job : jobs) write_file(arguments.write / (job.source.name + ".cpp"), job.source.text);
     return 0;
   }
 

@@ -60,6 +60,7 @@ def unfused(model):
 
 
 @everywhere
+@pytest.mark.sweep
 @pytest.mark.parametrize("when", ["before", "after", "midway"])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_counts_or_is_refused(backend, name, when):

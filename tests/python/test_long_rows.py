@@ -52,8 +52,7 @@ def segment_cases():
     """Keys enough for three segments, or two where the emulator would take long."""
     yield pytest.param(*EMULATED[0].values, torch.float32, 40, 4500, marks=EMULATED[0].marks, id="emulated-portable")
     yield pytest.param(*EMULATED[1].values, torch.float32, 1, 20000, marks=EMULATED[1].marks, id="emulated-decode")
-    marks = [*EMULATED[1].marks, pytest.mark.slow]
-    yield pytest.param(*EMULATED[1].values, torch.float16, 40, 66000, marks=marks, id="emulated-hopper")
+    yield pytest.param(*EMULATED[1].values, torch.float16, 40, 66000, marks=EMULATED[1].marks, id="emulated-hopper")
     for each in GPU:
         for dtype, q_len, kv_len in (torch.float16, 200, 140000), (torch.float32, 40, 4500), (torch.float32, 1, 20000):
             yield pytest.param(*each.values, dtype, q_len, kv_len, marks=each.marks, id=f"{each.id}-{dtype}-{q_len}")

@@ -58,17 +58,15 @@ def check_staircase(backend, dtype, stored, q_len, counts, steps, sink=None, **o
     torch.testing.assert_close(lse[:, 0].double(), exact_lse[:, None].expand(-1, q_len), rtol=1e-6, atol=rtol)
 
 
-def cases(formats, quick):
-    """The emulator is slow, so `make test` gives it only the formats in `quick`."""
-    for each in CPU + GPU + EMULATED:
-        for dtype, stored in formats:
-            is_slow = each in EMULATED and (each is EMULATED[0] or (dtype, stored) not in quick)
-            name = f"{each.id}-{dtype}-{stored}".replace("torch.", "")
-            yield pytest.param(*each.values, dtype, stored, id=name, marks=[*each.marks, *[pytest.mark.slow] * is_slow])
-
-
-def on_formats(formats, quick=()):
-    return pytest.mark.parametrize(("backend", "dtype", "stored"), list(cases(formats, quick)), indirect=["backend"])
+def on_formats(formats):
+    cases = [
+        pytest.param(
+            *each.values, dtype, stored, id=f"{each.id}-{dtype}-{stored}".replace("torch.", ""), marks=each.marks
+        )
+        for each in CPU + GPU + EMULATED
+        for dtype, stored in formats
+    ]
+    return pytest.mark.parametrize(("backend", "dtype", "stored"), cases, indirect=["backend"])
 
 
 def steps_for(backend):
@@ -80,7 +78,7 @@ def steps_for(backend):
 DENSE = [(FP16, None), (BF16, None), (FP32, None)]
 
 
-@on_formats([*DENSE, (FP16, FP16), (FP16, E4M3), (BF16, E4M3), (BF16, INT8), (FP32, INT8)], [DENSE[0], (BF16, E4M3)])
+@on_formats([*DENSE, (FP16, FP16), (FP16, E4M3), (BF16, E4M3), (BF16, INT8), (FP32, INT8)])
 @pytest.mark.parametrize("q_len", [DECODE, PREFILL])
 def test_scores_in_steps(backend, dtype, stored, q_len):
     for shape in "jump", "outlier", "climb":
@@ -131,7 +129,7 @@ def test_a_jump_on_the_way_back_from_the_diagonal(backend, dtype, stored):
     torch.testing.assert_close(out[..., -1], torch.ones_like(out[..., -1]), rtol=2**-9, atol=0)
 
 
-@on_formats([(BF16, E4M3), (BF16, INT8)], [(BF16, E4M3)])
+@on_formats([(BF16, E4M3), (BF16, INT8)])
 def test_the_highest_key_has_no_value(backend, dtype, stored):
     q, k, v = operands(backend, 1, 256, dtype=dtype)
     k, v = ((x * 4).to(stored).to(dtype) for x in (k, v))

@@ -79,11 +79,13 @@ def assert_its_family_ran(variant, plans):
     assert any(ran), f"no case ran {family}; the last had this plan:\n{[*plans.values()][-1]}"
 
 
+@pytest.mark.sweep
 def test_reference(for_each_case):
     with foveal.use_backend("reference"):
         for_each_case(verify)
 
 
+@pytest.mark.sweep
 def test_cpu(for_each_case):
     with foveal.use_backend("cpu"):
         for_each_case(verify)

@@ -140,6 +140,28 @@ def test_a_filler_hides_a_key_whatever_its_score(name):
     torch.testing.assert_close(program.module()(q, k, v, keep), SPELLINGS[name](q, k, v, keep), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("fills_first", [False, True])
+@pytest.mark.parametrize(
+    ("filler", "added"), [(-1e4, -1e4), (-1e4, -6e3), (-1e4, None), (-1e6, -1e4), (-1e9, -1e9), (-INF, -1e4)]
+)
+def test_a_row_may_be_masked_by_a_filler_and_an_added_term(filler, added, fills_first):
+    """As in early GPT-2 with left padding. Keys with -1e4 added keep their scores, beside filled keys."""
+
+    def attend(q, k, v, future, padding):
+        scores = q @ k.mT
+        scores = scores.masked_fill(future, filler) + padding if fills_first else scores + padding
+        return (scores if fills_first else scores.masked_fill(future, filler)).softmax(-1) @ v
+
+    q, k, v, _ = inputs(q_len=7)
+    is_token = torch.arange(7) >= torch.tensor([3, 7]).view(2, 1, 1, 1)
+    arguments = q, k, v, torch.ones(7, 7, dtype=torch.bool).triu(1), additive(is_token, q, added)
+    shapes = [(*[{2: Dim.AUTO}] * 3, {0: Dim.AUTO, 1: Dim.AUTO}, {3: Dim.AUTO})]
+    program, _ = rewritten(attend, arguments, dynamic_shapes=shapes)
+    assert len(calls(program)) == 1
+    # float32 rounds a score near -1e4 to 1e-3.
+    torch.testing.assert_close(program.module()(*arguments), attend(*arguments), atol=3e-3, rtol=0)
+
+
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
     arguments = inputs()

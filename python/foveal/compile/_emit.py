@@ -15,7 +15,7 @@ from foveal._sdpa import DTYPES, MAX_HEAD_SIZE
 from foveal.compile._axes import PERMUTATIONS, RESHAPES, Labelled, Layout, finest, order_of
 from foveal.compile._builder import Builder, aten, size_of
 from foveal.compile._forms import Form
-from foveal.compile._match import Added, Attention, Filled
+from foveal.compile._match import Added, Attention, Filled, Scores
 from foveal.compile._nodes import CASTS, COPIES, Mismatch, is_tensor, kind, same, same_sizes, value
 
 
@@ -36,18 +36,11 @@ def replace(attention: Attention) -> str:
     q = build.arrange(scores.q, q_layout)
     k = build.arrange(scores.k, [attention.batch, attention.keys, kv_heads, scores.channels])
     v = build.arrange(attention.v, [attention.batch, attention.keys, kv_heads, attention.v_channels])
-    mask_layout = [attention.batch, heads, attention.queries, attention.keys]
-    mask = _mask(build, scores.masks, mask_layout)
-
     for op, factor in scores.q_factors:
-        q = build.call(op, q, _factor(build, factor, q_layout))
-    if mask is not None and scores.flat_below is not None:
-        is_flat = build.call(aten.le.Scalar, build.call(aten.amax.default, mask, [3], True), scores.flat_below)
-        q = build.call(aten.masked_fill.Scalar, q, build.permute(is_flat, [0, 2, 1, 3]), 0)
-        # A filler takes a score's place, and a large score would outweigh one that is added. So other rows get -inf.
-        hiding = [dataclasses.replace(x, filler=-math.inf) if isinstance(x, Filled) else x for x in scores.masks]
-        if any(isinstance(x, Filled) for x in hiding):
-            mask = build.call(aten.where.self, is_flat, mask, _mask(build, hiding, mask_layout, may_be_boolean=False))
+        q = build.call(
+            op, q, build.arrange(factor, q_layout, broadcasts=True) if isinstance(factor, Labelled) else factor
+        )
+    q, k, v, mask = _masked(build, scores, q, k, v, [attention.batch, heads, attention.queries, attention.keys])
     dtype = _dtype(attention)
     q, k, v = (_with_adjacent_channels(build, build.cast(x, dtype)) for x in (q, k, v))
 
@@ -96,8 +89,29 @@ def _dtype(attention: Attention) -> torch.dtype:
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-def _factor(build: Builder, factor: Labelled | Node, layout: Layout) -> Node:
-    return build.arrange(factor, layout, broadcasts=True) if isinstance(factor, Labelled) else factor
+def _masked(
+    build: Builder, scores: Scores, q: Node, k: Node, v: Node, layout: Layout
+) -> tuple[Node, Node, Node, Node | None]:
+    """A filler replaces a score, but Foveal can only add a mask. So a filled key gets -inf, or else a product of 0."""
+    mask = _mask(build, scores.masks, layout)
+    if mask is None or (scores.flat_below is None and scores.mixed_below is None):
+        return q, k, v, mask
+    row_max = build.call(aten.amax.default, mask, [3], True)
+    hiding = [dataclasses.replace(x, filler=-math.inf) if isinstance(x, Filled) else x for x in scores.masks]
+    unfilled = _mask(build, hiding, layout, may_be_boolean=False) if hiding != scores.masks else mask
+    if scores.flat_below is not None:
+        is_flat = build.call(aten.le.Scalar, row_max, scores.flat_below)
+        q = build.call(aten.masked_fill.Scalar, q, build.permute(is_flat, [0, 2, 1, 3]), 0)
+    if scores.mixed_below is None:
+        return q, k, v, mask if unfilled is mask else build.call(aten.where.self, is_flat, mask, unfilled)
+
+    # Each key gets a twin of zeros, which a row sees if the key is filled. Other rows skip the twins' tiles.
+    is_mixed = build.call(aten.le.Scalar, row_max, scores.mixed_below)
+    sees_twin = build.call(aten.logical_and.default, is_mixed, build.call(aten.eq.Scalar, unfilled, -math.inf))
+    filled = build.call(aten.where.self, sees_twin, mask, _scalar(build, -math.inf, mask))
+    halves = [build.call(aten.expand.default, x, [-1, -1, -1, *build.shape(layout[3:])]) for x in (unfilled, filled)]
+    k = build.call(aten.cat.default, [k, build.call(aten.zeros_like.default, k)], 1)
+    return q, k, build.call(aten.cat.default, [v, v], 1), build.call(aten.cat.default, halves, 3)
 
 
 def _mask(build: Builder, masks: list[Added | Filled], layout: Layout, may_be_boolean: bool = True) -> Node | None:

@@ -56,7 +56,9 @@ class Scores:
     """Ops that multiply or divide, each with a factor that is known only in a run and is the same for every key."""
     masks: list[Added | Filled] = field(default_factory=list)
     flat_below: float | None = None
-    """In a row whose masks are all below this, the original loses the product and weighs keys by the masks alone."""
+    """In a row whose masks are all below this, rounding loses the product, and the masks alone weigh the keys."""
+    mixed_below: float | None = None
+    """In a row whose masks are all below this, filled keys get weight beside keys that still have their product."""
 
 
 @dataclass(frozen=True)

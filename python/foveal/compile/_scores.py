@@ -28,6 +28,8 @@ from foveal.compile._products import PRODUCTS, factors_of
 
 # A filler above this might leave a key some weight.
 _HIDING = -1e3
+# A term whose floats are this far apart absorbs the score that it is added to.
+_ABSORBING_ULP = 32
 
 
 @dataclass
@@ -44,8 +46,10 @@ class ScoreWalk:
         fillers = [mask.filler for mask in scores.masks if isinstance(mask, Filled) and mask.filler != -math.inf]
         if not all(filler <= _HIDING for filler in fillers):
             raise Mismatch(f"scores are filled with {max(fillers):g}, which does not hide a key")
-        # Foveal adds masks in float32, where the lowest float16 does not swallow a score as it does in the original.
-        if any(isinstance(mask, Added) and mask.dtype == torch.float16 for mask in scores.masks):
+        sums = {mask.dtype for mask in scores.masks if isinstance(mask, Added)}
+        if any(-filler * torch.finfo(dtype).eps < _ABSORBING_ULP for filler in fillers for dtype in sums):
+            scores.mixed_below, fillers = max(fillers) / 2, []
+        if torch.float16 in sums:  # its lowest value absorbs a score, but not in Foveal's float32 sum
             fillers.append(torch.finfo(torch.float16).min)
         scores.flat_below = max(fillers) / 2 if fillers else None
         if scores.softcap is not None:  # so far c tanh(s x), which Foveal writes as c tanh(s c x / c)

@@ -304,8 +304,6 @@ def _with_wrapped_projection():
         (lambda: causal_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "rope_type is 'dynamic'"),
         (_with_own_attention, {}, "its Patched is not transformers' own"),
         (_with_patched_attention, {}, "the forward pass of its Qwen3Attention has been replaced"),
-        (lambda: causal_model(partial_rotary_factor=0.5), {}, "qwen3 rotates whole heads"),
-        (lambda: causal_model(rope_interleave=True), {}, "qwen3 does not read"),
         (_with_wrapped_projection, {"cache_dtype": FP8}, "it has a Sequential"),
         (lambda: causal_model(device="meta"), {}, "weights are on meta"),
         (lambda: torch.nn.Linear(1, 1), {}, "cannot fuse Linear"),

@@ -84,6 +84,14 @@ def test_a_change_counts_or_is_refused(backend, name, when):
         assert when == "midway" or not torch.allclose(expected, logits(None, unfused), atol=1e-3)
 
 
+@on(CPU)
+def test_norms_that_the_layer_never_calls_are_not_applied(backend):
+    ours, eager = twins(backend, "llama")
+    attention, inputs = ours.model.layers[1].self_attn, prompts(backend, [6])
+    attention.q_norm = attention.k_norm = type(ours.model.norm)(attention.head_dim)
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
 @everywhere
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("compiles", [False, True])

@@ -84,6 +84,10 @@ def _modeling_name(decoder: Any) -> str:
     return f"transformers.models.{kind}.modeling_{kind}"
 
 
+def has_qk_norm(module: Any) -> bool:
+    return bool(module.config.model_type == "qwen3")
+
+
 def is_plain_norm(module: Any) -> bool:
     """Whether it is an RMS norm of one of the known models, whose weight and epsilon say all that it does."""
     kind = type(module)

@@ -23,7 +23,7 @@ def obstacle(decoder: Any) -> str | None:
 
 def _sources(layer: Any) -> list[Any]:
     module = layer.self_attn
-    return [layer.input_layernorm, module.k_norm if hasattr(module, "k_norm") else module.k_proj, module.v_proj]
+    return [layer.input_layernorm, module.k_norm if _layers.has_qk_norm(module) else module.k_proj, module.v_proj]
 
 
 @torch.no_grad()

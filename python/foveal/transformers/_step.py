@@ -33,7 +33,8 @@ class Step:
     def run(self, decoder: Any, hidden: Tensor) -> Tensor:
         layers, windows = _layers.layers_of(decoder), _layers.windows_of(decoder)
         shared = {"causal": self.causal, "mask": self.mask, **self._rope(decoder, hidden)}
-        for index, (layer, norm) in enumerate(zip(layers, _norms(layers), strict=True)):
+        norms = _norms(layers) if _layers.has_qk_norm(decoder) else [None] * len(layers)
+        for index, (layer, norm) in enumerate(zip(layers, norms, strict=True)):
             options = {"window": windows[index] if self.causal else None, "qk_norm": norm, **shared}
             hidden = layer(hidden, foveal=Call(options, None if self.caches is None else self.caches[index]))
         out: Tensor = decoder.norm(hidden)
@@ -70,7 +71,7 @@ def require(condition: Tensor, message: str) -> None:
 
 
 def _norms(layers: list[Any]) -> list[QKNorm | None]:
-    """None where a layer has no norms, or has to call them itself. Two kernels convert the weights of all layers."""
+    """None where a layer has to call its norms itself. Two kernels convert the weights of all layers."""
     children = [layer._modules["self_attn"]._modules for layer in layers]  # Module.__getattr__ is slow
     pairs = [(each.get("q_norm"), each.get("k_norm")) for each in children]
     fusable = {
@@ -94,7 +95,7 @@ def attend(module: Any, /, hidden_states: Tensor, *args: Any, foveal: Call | Non
     options, cache = foveal
     projections = (module.q_proj, module.k_proj, module.v_proj)
     q, k, v = (project(hidden_states).unflatten(-1, (-1, module.head_dim)) for project in projections)
-    if options["qk_norm"] is None and module.config.model_type == "qwen3":
+    if options["qk_norm"] is None and _layers.has_qk_norm(module):
         q, k = module.q_norm(q).to(v.dtype), module.k_norm(k).to(v.dtype)
     if cache is None:
         out = attention(q, k, v, scale=module.scaling, **options)

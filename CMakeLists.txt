@@ -24,28 +24,8 @@ if(FOVEAL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(foveal STATIC
-  src/core/errors.cpp
-  src/core/footprint.cpp
-  src/core/foveal.cpp
-  src/core/limits.cpp
-  src/core/lower.cpp
-  src/core/lower_options.cpp
-  src/core/tables.cpp
-  src/core/tensor.cpp
-  src/core/tensor_checks.cpp
-  src/core/validate.cpp
-  src/core/validate_absent.cpp
-  src/core/validate_cache.cpp
-  src/core/validate_options.cpp
-  src/core/validate_quantization.cpp
-  src/core/values.cpp
-  src/reference/elements.cpp
-  src/reference/reference.cpp
-  src/reference/results.cpp
-  src/reference/scores.cpp
-  src/reference/sequence.cpp
-  src/reference/tokens.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/reference/*.cpp)
+add_library(foveal STATIC ${sources})
 add_library(foveal::foveal ALIAS foveal)
 target_compile_features(foveal PUBLIC cxx_std_20)
 target_include_directories(foveal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)

@@ -17,7 +17,7 @@ struct Call {
   void* status;
 };
 
-// `options` holds those that were given, by the flat names of python/foveal/_flatten.py.
+// `options` holds those that were given, by the flat names of python/foveal/_api/_flatten.py.
 Call read_call(nanobind::handle q, nanobind::handle k, nanobind::handle v, nanobind::handle out, nanobind::handle lse,
                const nanobind::dict& options, Arrays& arrays);
 

@@ -1,11 +1,12 @@
 """Foveal: attention for inference, on NVIDIA GPUs and on CPUs."""
 
-from foveal import _core, _frameworks
-from foveal._attention import attention, cached_attention, explain, merge, split_qkv
-from foveal._backend import use_backend
-from foveal._cache import Beams, KVCache, Ring
-from foveal._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
-from foveal._rope import Rope, logn_table
+from foveal import _core
+from foveal._api._attention import attention, cached_attention, explain, merge, split_qkv
+from foveal._api._cache import Beams, KVCache, Ring
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
+from foveal._api._rope import Rope, logn_table
+from foveal._runtime import _frameworks
+from foveal._runtime._backend import use_backend
 
 __version__ = _core.VERSION
 __all__ = [
@@ -30,8 +31,8 @@ __all__ = [
 ]
 
 if _frameworks.HAS_TORCH:
+    from foveal._api._sdpa import scaled_dot_product_attention
     from foveal._cross_check import cross_check
-    from foveal._launch import status
-    from foveal._sdpa import scaled_dot_product_attention
+    from foveal._runtime._launch import status
 
     __all__ += ["cross_check", "scaled_dot_product_attention", "status"]

@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from foveal._arguments import Array, Options
+from foveal._runtime._arguments import Array, Options
 
 VERSION: str
 MAX_PARTIALS: int

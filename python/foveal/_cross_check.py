@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal import _backend, _core, _formats, _launch
-from foveal._arguments import CACHE_POOLS, Array, Options, lse_shape, out_shape
-from foveal._results import FP8, NVFP4
+from foveal import _core, _formats
+from foveal._runtime import _backend, _launch
+from foveal._runtime._arguments import CACHE_POOLS, Array, Options, lse_shape, out_shape
+from foveal._runtime._results import FP8, NVFP4
 
 _LEAST_TOLERANCE = 1e-4
 _EIGHT_BIT_TOLERANCE, _EIGHT_BIT_SCORE_ERROR = 0.2, 0.04

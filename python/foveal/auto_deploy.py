@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from foveal._attention import cached_attention
-from foveal._cache import CacheOfOneCall
-from foveal._sdpa import refuse_dropout
+from foveal._api._attention import cached_attention
+from foveal._api._cache import CacheOfOneCall
+from foveal._api._sdpa import refuse_dropout
 
 __all__ = ["Descriptor", "cached_attention_with_cache", "register"]
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.attention.flex_attention import BlockMask
 
-from foveal._attention import Precision
-from foveal._sdpa import DTYPES, MAX_HEAD_SIZE, Redirection, refuse_dropout, sdpa_with
+from foveal._api._attention import Precision
+from foveal._api._sdpa import DTYPES, MAX_HEAD_SIZE, Redirection, refuse_dropout, sdpa_with
 
 __all__ = ["disable", "enable"]
 

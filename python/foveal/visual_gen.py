@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import Precision, attention, explain
+from foveal._api._attention import Precision, attention, explain
 
 __all__ = ["FovealAttention"]
 

@@ -5,7 +5,7 @@
 
 #include "core/errors.h"
 #include "core/lower.h"
-#include "core/values.h"
+#include "core/validate/values.h"
 
 namespace foveal {
 namespace core {

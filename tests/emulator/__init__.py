@@ -9,7 +9,7 @@ import torch
 import foveal
 from emulator.library import emulated_gpu, set_buffers
 from foveal import _core
-from foveal._arguments import CACHE_POOLS
+from foveal._runtime._arguments import CACHE_POOLS
 
 ARCHS = {"cuda-hopper": 90, "cuda-portable": 86}
 _attend, _merge = _core.attend, _core.merge

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from emulator.library import HERE, emulated_gpu, run_kernel
 from foveal import _core
-from foveal._backend import available
+from foveal._runtime._backend import available
 
 PORTABLE, HOPPER = "portable_wrappers.cuh", "hopper_wrappers.cuh"
 E4M3 = torch.float8_e4m3fn

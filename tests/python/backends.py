@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import foveal
-from foveal._backend import available
+from foveal._runtime._backend import available
 
 BAD_LENGTH, BAD_PAGE, BAD_POSITION, BAD_BEAM, BAD_SCALE = 1, 2, 4, 8, 16  # the bits of a status
 

@@ -8,7 +8,8 @@ import torch
 
 import foveal
 from backends import CPU, GPU, on
-from foveal import _backend, _core
+from foveal import _core
+from foveal._runtime import _backend
 from oracle import assert_same_bits, indices, operands
 
 pytestmark = on(CPU + GPU[1:])

@@ -1,9 +1,10 @@
 """Dependencies go one way.
 
-In Python the command line uses the adapters, which use the call path in the package's root.
+In Python the tools use the adapters, which use the API, which uses the runtime.
 """
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -34,21 +35,42 @@ MAY_INCLUDE = {
 
 
 def layer_of(name):
+    if name in ("_core", "_runtime"):
+        return -1
     return 2 + TOOLS.index(name) if name in TOOLS else 1 if name in ADAPTERS else 0
 
 
-def imports_of(path):
-    """What follows "foveal." in each, even inside a function."""
+def imported_names(path):
+    """Dotted names that start with "foveal", even those inside a function or only for type checking."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = (prefix + alias.name for alias in node.names)
-            yield from (name.split(".")[1] for name in names if name.startswith("foveal."))
+            yield from (name for name in names if name.split(".")[0] == "foveal")
+
+
+def imports_of(path):
+    """What follows "foveal." in each."""
+    return (name.split(".")[1] for name in imported_names(path) if "." in name)
+
+
+def test_imports_have_no_circle():
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+
+    def module_of(name):
+        return name if name in paths or name == "foveal._core" else module_of(name.rpartition(".")[0])
+
+    graph = {module: set(map(module_of, imported_names(path))) for module, path in paths.items()}
+    assert "foveal._runtime._frameworks" in graph["foveal._api._attention"]
+    graphlib.TopologicalSorter(graph).prepare()  # a CycleError names the modules
 
 
 def test_no_module_imports_a_layer_above_its_own():
     modules = {path.relative_to(PACKAGE).with_suffix(""): set(imports_of(path)) for path in PACKAGE.rglob("*.py")}
-    assert "_attention" in modules[Path("__init__")]
+    assert "_api" in modules[Path("__init__")]
     upward = [
         f"{module} imports {name}"
         for module, names in modules.items()

@@ -20,7 +20,7 @@ from diffusers.models.attention_dispatch import attention_backend  # noqa: E402
 from diffusers.models.attention_processor import Attention, AttnProcessor  # noqa: E402
 from diffusers.models.transformers.transformer_kandinsky import Kandinsky5Attention  # noqa: E402
 
-from foveal import _launch  # noqa: E402
+from foveal._runtime import _launch  # noqa: E402
 from foveal.diffusers import disable, enable  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:.*off Foveal", "ignore:flex_attention called without")

@@ -10,8 +10,9 @@ import torch
 
 import foveal
 from backends import GPU, on
-from foveal import _backend, _core
+from foveal import _core
 from foveal.__main__ import main
+from foveal._runtime import _backend
 from tiny_models import tiny_model, transformers
 
 precompile = pytest.importorskip("foveal._commands.precompile")

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import foveal
-from foveal import _model_config
-from foveal._rope_models import traits_of
+from foveal._api import _model_config
+from foveal._api._rope_models import traits_of
 
 transformers = pytest.importorskip("transformers")
 import rotary_code  # noqa: E402

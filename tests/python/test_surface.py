@@ -18,10 +18,10 @@ import pytest
 import torch
 
 import foveal
-from foveal import _ops, _results, _torch
 from foveal.__main__ import _COMMANDS
-from foveal._attention import _PLAIN_KEYWORDS
-from foveal._flatten import flatten
+from foveal._api._attention import _PLAIN_KEYWORDS
+from foveal._api._flatten import flatten
+from foveal._runtime import _ops, _results, _torch
 
 RECORD = Path(__file__).with_name("surface.txt")
 OP_NAMESPACES = "foveal::", "tensorrt_edge_llm::"

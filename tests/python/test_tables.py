@@ -12,7 +12,8 @@ import torch
 
 import foveal
 from backends import GPU, on
-from foveal import _model_config, _torch
+from foveal._api import _model_config
+from foveal._runtime import _torch
 from oracle import assert_accurate, indices, operands
 
 MODEL = {"hidden_size": 256, "num_attention_heads": 4, "max_position_embeddings": 512}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from foveal._arguments import check_positive
 from foveal._bench import host, models, rows, series, sheet, video, workloads
 from foveal._bench.contenders import PEER_NAMES
+from foveal._runtime._arguments import check_positive
 
 _DEFAULTS = {
     "peers": None,

@@ -7,7 +7,7 @@ from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
-from foveal._model_config import refuse_text
+from foveal._api._model_config import refuse_text
 
 
 def load_config(name: str) -> Any:

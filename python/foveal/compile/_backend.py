@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
-from foveal._ops import _WithoutGradient
+from foveal._runtime._ops import _WithoutGradient
 from foveal.compile._pass import Finding, replace_attention
 
 _reports: ContextVar[tuple[list[Finding], ...]] = ContextVar("reports", default=())

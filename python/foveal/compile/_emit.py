@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from foveal import _ops, _torch
-from foveal._flatten import flatten
-from foveal._sdpa import DTYPES, MAX_HEAD_SIZE
+from foveal._api._flatten import flatten
+from foveal._api._sdpa import DTYPES, MAX_HEAD_SIZE
+from foveal._runtime import _ops, _torch
 from foveal.compile._axes import PERMUTATIONS, RESHAPES, Labelled, Layout, finest, order_of
 from foveal.compile._builder import Builder, aten, size_of
 from foveal.compile._forms import Form

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from foveal._sdpa import refuse_dropout
+from foveal._api._sdpa import refuse_dropout
 from foveal.compile._nodes import bind
 
 

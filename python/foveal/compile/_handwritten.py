@@ -4,7 +4,7 @@ import operator
 
 from torch.fx import Node
 
-from foveal._sdpa import refuse_dropout
+from foveal._api._sdpa import refuse_dropout
 from foveal.compile._axes import VIEWS, Axes, Labelled, after_view, finest, new_axes
 from foveal.compile._match import Attention, source_of
 from foveal.compile._nodes import CASTS, Mismatch, arguments, describe, first_input, is_overwritten, kind, value

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from foveal._sdpa import DTYPES
+from foveal._api._sdpa import DTYPES
 from foveal.compile._axes import VIEWS, Axes, Labelled, before_view
 from foveal.compile._forms import Form
 from foveal.compile._nodes import (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from foveal._sdpa import DTYPES
+from foveal._api._sdpa import DTYPES
 from foveal.compile._axes import VIEWS, Axes, Labelled, before_view, broadcast, finest
 from foveal.compile._match import Added, Filled, Scores, scaling, source_of
 from foveal.compile._nodes import (

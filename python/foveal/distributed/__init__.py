@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from foveal._arguments import Scale
-from foveal._attention import Causal, Precision
+from foveal._api._attention import Causal, Precision
+from foveal._runtime._arguments import Scale
 from foveal.distributed import _call
 from foveal.distributed._axis import GroupAxis, Solo
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _torch
-from foveal._arguments import Scale
-from foveal._attention import Causal, Precision, explain
-from foveal._ops import without_gradient
-from foveal._unusual import refuse_unreadable
+from foveal._api._attention import Causal, Precision, explain
+from foveal._runtime import _torch
+from foveal._runtime._arguments import Scale
+from foveal._runtime._ops import without_gradient
+from foveal._runtime._unusual import refuse_unreadable
 from foveal.distributed import _schemes
 from foveal.distributed._axis import Axis
 from foveal.distributed._local import Call, Keys, Partial

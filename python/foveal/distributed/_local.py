@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal._attention import attention, merge
-from foveal._results import plain_dtype
+from foveal._api._attention import attention, merge
+from foveal._runtime._results import plain_dtype
 from foveal.distributed._axis import Arrival, new_tokens
 
 

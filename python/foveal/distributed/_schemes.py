@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from foveal._results import plain_dtype
+from foveal._runtime._results import plain_dtype
 from foveal.distributed._axis import Arrival, Axis
 from foveal.distributed._local import Call, Keys, Partial, attend, merged
 

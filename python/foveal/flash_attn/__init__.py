@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import attend
-from foveal._cache import CacheOfOneCall
-from foveal._options import Alibi
-from foveal._results import FP8
-from foveal._rope import Rope
-from foveal._sdpa import refuse_dropout
+from foveal._api._attention import attend
+from foveal._api._cache import CacheOfOneCall
+from foveal._api._options import Alibi
+from foveal._api._rope import Rope
+from foveal._api._sdpa import refuse_dropout
+from foveal._runtime._results import FP8
 from foveal.flash_attn import _calls
 
 __all__ = [

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal._attention import attend
-from foveal._cache import KVCache
-from foveal._results import FP8
+from foveal._api._attention import attend
+from foveal._api._cache import KVCache
+from foveal._runtime._results import FP8
 
 Keywords: TypeAlias = dict[str, Any]  # of `attention` or `cached_attention`
 Descales: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]

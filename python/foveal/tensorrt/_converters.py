@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from foveal import _torch
-from foveal._attention import Precision
-from foveal._flatten import flatten
+from foveal._api._attention import Precision
+from foveal._api._flatten import flatten
+from foveal._runtime import _torch
 from foveal.compile._forms import FORMS, translate
 from foveal.compile._nodes import bind
 from foveal.tensorrt import _plugins

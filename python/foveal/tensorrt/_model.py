@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from foveal._arguments import check_positive
-from foveal._sdpa import refuse_dropout
+from foveal._api._sdpa import refuse_dropout
+from foveal._runtime._arguments import check_positive
 from foveal.tensorrt._op import xqa_attn
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from foveal._arguments import check_positive
-from foveal._attention import cached_attention, split_qkv
-from foveal._cache import CacheOfOneCall
-from foveal._rope import Rope
+from foveal._api._attention import cached_attention, split_qkv
+from foveal._api._cache import CacheOfOneCall
+from foveal._api._rope import Rope
+from foveal._runtime._arguments import check_positive
 
 
 @torch.library.custom_op("tensorrt_edge_llm::xqa_attn", mutates_args=())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from foveal._sdpa import DTYPES, MAX_HEAD_SIZE
+from foveal._api._sdpa import DTYPES, MAX_HEAD_SIZE
 from foveal.compile._forms import translate
 from foveal.compile._nodes import Mismatch, arguments, is_tensor, same, same_sizes, value
 

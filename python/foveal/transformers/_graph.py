@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _backend
+from foveal._runtime import _backend
 from foveal.transformers import _layers
 from foveal.transformers._snapshot import Snapshot
 from foveal.transformers._step import Step

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from foveal._attention import attention
-from foveal._sdpa import autocast, refuse_dropout
+from foveal._api._attention import attention
+from foveal._api._sdpa import autocast, refuse_dropout
 from foveal.transformers._callers import keywords_of
 from foveal.transformers._causal_mask import CausalMask
 from foveal.transformers._masks import make_mask

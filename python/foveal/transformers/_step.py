@@ -8,11 +8,11 @@ from torch import Tensor
 from transformers.masking_utils import find_packed_sequence_indices
 from transformers.utils.import_utils import is_tracing
 
-from foveal._attention import attention, cached_attention
-from foveal._cache import KVCache
-from foveal._options import QKNorm
-from foveal._rope import Rope
-from foveal._sdpa import refuse_dropout
+from foveal._api._attention import attention, cached_attention
+from foveal._api._cache import KVCache
+from foveal._api._options import QKNorm
+from foveal._api._rope import Rope
+from foveal._api._sdpa import refuse_dropout
 from foveal.transformers import _layers
 
 

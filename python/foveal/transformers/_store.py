@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, StaticCache
 from transformers.utils.import_utils import is_tracing
 
-from foveal._cache import KVCache
+from foveal._api._cache import KVCache
 from foveal.transformers import _layers, _scales
 from foveal.transformers._graph import Graphs
 from foveal.transformers._step import require

@@ -7,8 +7,8 @@ import pytest
 import foveal
 from conformance.strategies import cases, has_aligned_rows, variants
 from conformance.variants import OFF
-from foveal._backend import available
 from foveal._check import verify
+from foveal._runtime._backend import available
 
 hypothesis = pytest.importorskip("hypothesis")
 

@@ -3,8 +3,9 @@
 import argparse
 import textwrap
 
-from foveal import _backend, _core
-from foveal._frameworks import HAS_TORCH
+from foveal import _core
+from foveal._runtime import _backend
+from foveal._runtime._frameworks import HAS_TORCH
 
 if HAS_TORCH:
     from foveal._commands.check import with_torch as _suite

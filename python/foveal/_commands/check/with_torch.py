@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, product
 
-from foveal import _backend
 from foveal._check import Case, verify
 from foveal._check.data import generate
 from foveal._check.features import FEATURES
 from foveal._check.layout import lay_out
+from foveal._runtime import _backend
 
 __all__ = ["FEATURES", "backends", "check", "prepare"]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._cache import CacheOfOneCall, KVCache
+from foveal._api._cache import CacheOfOneCall, KVCache
+from foveal._api._options import QKNorm
+from foveal._api._rope import Rope
 from foveal._commands.precompile.layers import Layer
 from foveal._commands.precompile.sweep import Call, Sizes, blank
-from foveal._options import QKNorm
-from foveal._rope import Rope
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal import _core, _torch
-from foveal._cache import KVCache
-from foveal._flatten import flatten
+from foveal import _core
+from foveal._api._cache import KVCache
+from foveal._api._flatten import flatten
+from foveal._runtime import _torch
 
 Kernel: TypeAlias = tuple[str, str]
 """Its name and its source."""

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from foveal import _core
-from foveal._arguments import Array, check_positive
-from foveal._frameworks import HAS_TORCH, on_device
+from foveal._runtime._arguments import Array, check_positive
+from foveal._runtime._frameworks import HAS_TORCH, on_device
 
 if HAS_TORCH:
     import torch

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from foveal import _core
-from foveal._arguments import Array
-from foveal._model_config import checked, text_settings
-from foveal._rope_models import AXES, HEAD_SIZES, SWITCHES, traits_of
+from foveal._api._model_config import checked, text_settings
+from foveal._api._rope_models import AXES, HEAD_SIZES, SWITCHES, traits_of
+from foveal._runtime._arguments import Array
 
 _Scaling: TypeAlias = "_core.Scaling"  # only the stub has it
 

@@ -2,8 +2,8 @@
 #include "core/validate.h"
 
 #include "core/errors.h"
-#include "core/limits.h"
-#include "core/validator.h"
+#include "core/validate/limits.h"
+#include "core/validate/validator.h"
 
 namespace foveal::core {
 namespace {

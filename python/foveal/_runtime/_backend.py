@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from foveal._cross_check import Checker
+from foveal._runtime._arguments import Array, Options
 
 # The values of foveal::Backend.
 AUTO, REFERENCE, CPU, CUDA_PORTABLE, CUDA_HOPPER = range(5)
@@ -18,8 +17,16 @@ NAMES = {
     "cuda-hopper": CUDA_HOPPER,
 }
 
+
+class Checker(Protocol):
+    """Runs a call in place of the runtime, once its results are allocated. `cross_check` installs one."""
+
+    def attend(self, q: Array, k: Array, v: Array, out: Array, lse: Array, options: Options) -> None: ...
+    def merge(self, outs: list[Array], lses: list[Array], out: Array, lse: Array) -> None: ...
+
+
 chosen = ContextVar("foveal.backend", default=AUTO)
-checker: "ContextVar[Checker | None]" = ContextVar("foveal.checker", default=None)
+checker: ContextVar[Checker | None] = ContextVar("foveal.checker", default=None)
 
 
 @contextmanager

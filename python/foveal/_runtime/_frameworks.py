@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from foveal import _core, _numpy
-from foveal._arguments import Array
+from foveal import _core
+from foveal._runtime import _numpy
+from foveal._runtime._arguments import Array
 
 HAS_TORCH = find_spec("torch") is not None
 if HAS_TORCH:
     # Not lazily: the ops must exist before a compiled or exported program calls them.
     import torch
 
-    from foveal import _torch
+    from foveal._runtime import _torch
 
 
 def framework_of(array: Array, name: str) -> ModuleType:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
-from foveal import _launch, _results
-from foveal._arguments import CACHE_POOLS, Options, lse_shape
+from foveal._runtime import _launch, _results
+from foveal._runtime._arguments import CACHE_POOLS, Options, lse_shape
 
 _Results = tuple[Tensor, ...]  # out, the LSE and, from attention, block scales. One that a call lacks is empty.
 

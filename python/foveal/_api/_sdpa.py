@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from foveal import _backend, _launch, _torch
-from foveal._arguments import Options
-from foveal._attention import Precision
-from foveal._flatten import BOTTOM_RIGHT, TOP_LEFT, flatten
-from foveal._torch import is_observed
-from foveal._unusual import explain_failure, overrides_functions
+from foveal._api._attention import Precision
+from foveal._api._flatten import BOTTOM_RIGHT, TOP_LEFT, flatten
+from foveal._runtime import _backend, _launch, _torch
+from foveal._runtime._arguments import Options
+from foveal._runtime._torch import is_observed
+from foveal._runtime._unusual import explain_failure, overrides_functions
 
 # What the kernels take, for adapters that leave the rest to their framework.
 DTYPES = torch.float16, torch.bfloat16, torch.float32

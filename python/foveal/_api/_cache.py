@@ -2,8 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from foveal._arguments import Array, Scale
-from foveal._frameworks import framework_of
+from foveal._runtime._arguments import Array, Scale
+from foveal._runtime._frameworks import framework_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,10 +33,10 @@ class Validator {
   void check_bounds() const;
   void check_overlaps() const;
 
-  // validate_absent.cpp
+  // absent.cpp
   void check_absent_tensors() const;
 
-  // validate_cache.cpp
+  // cache.cpp
   void check_cache();
   void check_pages();
   void check_second_pool() const;
@@ -45,7 +45,7 @@ class Validator {
   void check_beams() const;
   void check_pool_overlaps() const;
 
-  // validate_options.cpp
+  // options.cpp
   void check_mask() const;
   void check_blocks() const;
   void check_bits() const;
@@ -56,7 +56,7 @@ class Validator {
   void check_rope() const;
   void check_positions() const;
 
-  // validate_quantization.cpp
+  // quantization.cpp
   void check_quantized_inputs() const;
   void check_out_layout() const;
   void check_block_scales() const;

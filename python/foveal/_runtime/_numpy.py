@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from foveal import _backend, _core
-from foveal._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
+from foveal import _core
+from foveal._runtime import _backend
+from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
 
 
 def as_int32(indices: Array | None) -> Array | None:

@@ -3,9 +3,9 @@
 
 #include <bit>
 
-#include "core/limits.h"
-#include "core/lower_options.h"
-#include "core/views.h"
+#include "core/lower/options.h"
+#include "core/lower/views.h"
+#include "core/validate/limits.h"
 #include "rules/sequence.h"
 
 namespace foveal::core {

@@ -1,4 +1,4 @@
-#include "core/limits.h"
+#include "core/validate/limits.h"
 
 #include <optional>
 

@@ -1,6 +1,6 @@
 // Rank 0 means "not given". A tensor that has memory all the same is a scalar, or a view whose rank was forgotten, and
 // to drop such a mask or scale would give a wrong result in silence.
-#include "core/validator.h"
+#include "core/validate/validator.h"
 
 namespace foveal::core {
 namespace {

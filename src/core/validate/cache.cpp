@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "core/errors.h"
-#include "core/validator.h"
+#include "core/validate/validator.h"
 
 namespace foveal::core {
 namespace {

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from foveal import _core
-from foveal._arguments import Array, check_positive
-from foveal._frameworks import framework_of, on_device
-from foveal._options import CopiedToGpus, own_table
-from foveal._rope_config import RopeConfig
+from foveal._api._options import CopiedToGpus, own_table
+from foveal._api._rope_config import RopeConfig
+from foveal._runtime._arguments import Array, check_positive
+from foveal._runtime._frameworks import framework_of, on_device
 
 Style: TypeAlias = Literal["neox", "gptj"]
 

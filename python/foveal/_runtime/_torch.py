@@ -21,11 +21,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from foveal import _launch, _ops, _results
-from foveal._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
-from foveal._launch import explain, new_state
-from foveal._results import FP8, NVFP4, deliver
-from foveal._unusual import explain_failure, refuse_unreadable
+from foveal._runtime import _launch, _ops, _results
+from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
+from foveal._runtime._launch import explain, new_state
+from foveal._runtime._results import FP8, NVFP4, deliver
+from foveal._runtime._unusual import explain_failure, refuse_unreadable
 
 __all__ = [
     "as_float32",

@@ -1,9 +1,9 @@
-#include "core/lower_options.h"
+#include "core/lower/options.h"
 
 #include <cmath>
 #include <optional>
 
-#include "core/views.h"
+#include "core/lower/views.h"
 
 namespace foveal::core {
 namespace {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._arguments import Options, lse_shape, out_shape
+from foveal._runtime._arguments import Options, lse_shape, out_shape
 
 FP8, NVFP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 OUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, FP8, NVFP4)

@@ -1,7 +1,7 @@
-#include "core/values.h"
+#include "core/validate/values.h"
 
 #include "core/errors.h"
-#include "core/limits.h"
+#include "core/validate/limits.h"
 #include "rules/address.h"
 #include "rules/inputs.h"
 #include "rules/quantize.h"

@@ -8,10 +8,10 @@ from dataclasses import MISSING, fields
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from foveal._arguments import Array, Options
-from foveal._cache import Beams, KVCache, Ring
-from foveal._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
-from foveal._rope import Rope
+from foveal._api._cache import Beams, KVCache, Ring
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
+from foveal._api._rope import Rope
+from foveal._runtime._arguments import Array, Options
 
 # Adds a value, which is not None, to the options under a name.
 _Adder: TypeAlias = Callable[[Options, str, Any, ModuleType], None]

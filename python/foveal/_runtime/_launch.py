@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _backend, _core, _results
-from foveal._arguments import CACHE_POOLS, Options, lse_shape
+from foveal import _core
+from foveal._runtime import _backend, _results
+from foveal._runtime._arguments import CACHE_POOLS, Options, lse_shape
 
 
 def new_state(like: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from foveal import _core
-from foveal._arguments import Array, Scale, check_positive
-from foveal._cache import KVCache
-from foveal._flatten import flatten
-from foveal._frameworks import framework_of
-from foveal._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
-from foveal._rope import Rope
+from foveal._api._cache import KVCache
+from foveal._api._flatten import flatten
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
+from foveal._api._rope import Rope
+from foveal._runtime._arguments import Array, Scale, check_positive
+from foveal._runtime._frameworks import framework_of
 
 Causal: TypeAlias = bool | Literal["bottom_right", "top_left"]
 Precision: TypeAlias = Literal["8bit", "fp8"]

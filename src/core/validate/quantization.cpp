@@ -1,6 +1,6 @@
 // Tensors of 8 and 4 bits, and their scales.
 #include "core/errors.h"
-#include "core/validator.h"
+#include "core/validate/validator.h"
 #include "rules/quantize.h"
 
 namespace foveal::core {

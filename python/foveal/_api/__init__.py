@@ -1,0 +1,1 @@
+"""The public calls and classes, and how their arguments become flat options."""

@@ -1,10 +1,15 @@
 # The plugins' logic, which needs nothing of TensorRT.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp plugin/*.cpp gpt/*.cpp)
 add_library(foveal_plugins STATIC ${sources})
-target_link_libraries(foveal_plugins PUBLIC foveal_internal ${CMAKE_DL_LIBS})
-target_include_directories(foveal_plugins PUBLIC .)
-add_subdirectory(gpt)
-target_include_directories(foveal_plugins SYSTEM PUBLIC ${FOVEAL_CUDA_INCLUDE_DIR})
+target_link_libraries(foveal_plugins PUBLIC foveal::foveal ${CMAKE_DL_LIBS})  # so nothing of src/ can be included
+target_include_directories(foveal_plugins PUBLIC . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# The kernels are compiled for a GPU at run time, so the library carries them as one string.
+file(READ plugin/kernels.h common_kernels)
+file(READ gpt/kernels.h gpt_kernels)
+string(REGEX REPLACE "#pragma once|#include \"[^\"]*\"" "" kernels "${common_kernels}${gpt_kernels}")
+file(CONFIGURE OUTPUT kernels.inc CONTENT "R\"embedded(@kernels@)embedded\"" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS plugin/kernels.h gpt/kernels.h)
 
 if(NOT FOVEAL_TENSORRT_INCLUDE_DIR)
   return()
@@ -14,7 +19,7 @@ endif()
 find_path(FOVEAL_CUDA_CRT_INCLUDE_DIR crt/host_defines.h HINTS ${FOVEAL_CUDA_INCLUDE_DIR} REQUIRED)
 add_library(foveal_tensorrt_headers INTERFACE)
 target_include_directories(foveal_tensorrt_headers SYSTEM INTERFACE
-                           ${FOVEAL_TENSORRT_INCLUDE_DIR} ${FOVEAL_CUDA_CRT_INCLUDE_DIR})
+                           ${FOVEAL_TENSORRT_INCLUDE_DIR} ${FOVEAL_CUDA_INCLUDE_DIR} ${FOVEAL_CUDA_CRT_INCLUDE_DIR})
 target_compile_options(foveal_tensorrt_headers INTERFACE -Wno-deprecated-declarations)  # as IPluginV2 is
 
 # It links neither TensorRT nor CUDA, and stays loaded, since a captured graph may still name its kernels.

@@ -2,14 +2,11 @@
 #include <algorithm>
 #include <array>
 
-#include "core/errors.h"
-#include "plugin/kind.h"
-#include "rules/basics.h"
+#include "plugin/errors.h"
+#include "plugin/spec.h"
 
 namespace foveal::trt {
 namespace {
-
-using core::refuse;
 
 struct Settings {
   int heads = 0, kv_heads = 0, dim = 0;
@@ -21,8 +18,8 @@ enum class Mode { kPrefill, kChunk, kDecode, kTree };
 // One enqueue, whose shapes have been checked.
 class Step {
  public:
-  Step(const Settings& settings, const Buffers& buffers, Mode mode, Run& run)
-      : s_(settings), buffers_(buffers), mode_(mode), run_(run) {
+  Step(const Settings& settings, const Buffers& buffers, Mode mode, Launcher& launcher)
+      : s_(settings), buffers_(buffers), mode_(mode), launcher_(launcher) {
     const std::int64_t width = buffers.input("qkv").shape[2];
     const auto heads = [&](int first, int count) {
       return buffers.input("qkv").view({batch_, tokens_, count, s_.dim}, {tokens_ * width, width, s_.dim, 1},
@@ -41,10 +38,10 @@ class Step {
 
   void update_cache() {
     const Buffer& updated = buffers_.output("present");
-    run_.copy_unless_same(updated, buffers_.input("cache"));
+    launcher_.copy_unless_same(updated, buffers_.input("cache"));
     KVCache cache = cache_in(updated, mode_ == Mode::kChunk ? first_slots() : lengths_);
     cache.lengths_include_new = mode_ != Mode::kChunk;
-    run_.attend(tensors_, cache, options_);
+    launcher_.attend(tensors_, &cache, options_);
   }
 
   // The input cache may not be written, and is too large to copy. So the new tokens attend to each other in a cache of
@@ -54,24 +51,24 @@ class Step {
     KVCache own = cache_in(delta, lengths_);
     if (counts_new_tokens()) {
       own.lengths_include_new = true;
-      run_.fill(delta.view({delta.elements()}), 0);  // for the padding, which the caller merges too
+      launcher_.zero(delta.view({delta.elements()}));  // for the padding, which the caller merges too
     } else {
-      own.lengths = run_.scratch(DType::kInt32, {batch_});
-      run_.fill(own.lengths, 0);
+      own.lengths = launcher_.scratch(DType::kInt32, {batch_});
+      launcher_.zero(own.lengths);
     }
-    if (mode_ == Mode::kPrefill) return run_.attend(tensors_, own, options_);
+    if (mode_ == Mode::kPrefill) return launcher_.attend(tensors_, &own, options_);
 
     const Tensor first = first_slots();
     if (mode_ != Mode::kTree) {
-      options_.rope.positions = run_.scratch(DType::kInt32, {batch_, tokens_});
-      run_.copy(options_.rope.positions, for_each_token(first), 0, /*step=*/1);
+      options_.rope.positions = launcher_.scratch(DType::kInt32, {batch_, tokens_});
+      launcher_.copy(options_.rope.positions, for_each_token(first), 0, /*step=*/1);
     }
     const std::array parts{new_partial(), new_partial()};
-    run_.attend({tensors_.q, tensors_.k, tensors_.v, parts[0].out, parts[0].lse}, own, options_);
+    launcher_.attend({tensors_.q, tensors_.k, tensors_.v, parts[0].out, parts[0].lse}, &own, options_);
     options_.mask = {.causal = Causal::kNone};
-    run_.attend({.q = tensors_.q, .out = parts[1].out, .lse = parts[1].lse}, cache_in(buffers_.input("cache"), first),
-                options_);
-    run_.merge(parts, {.out = tensors_.out});
+    const KVCache past = cache_in(buffers_.input("cache"), first);
+    launcher_.attend({.q = tensors_.q, .out = parts[1].out, .lse = parts[1].lse}, &past, options_);
+    launcher_.merge(parts, {.out = tensors_.out});
   }
 
  private:
@@ -79,8 +76,8 @@ class Step {
 
   Tensor first_slots() {
     if (mode_ == Mode::kChunk) return buffers_.input("start_index").view();
-    const Tensor first = run_.scratch(DType::kInt32, {batch_});
-    run_.copy(first, lengths_, -int(tokens_));
+    const Tensor first = launcher_.scratch(DType::kInt32, {batch_});
+    launcher_.copy(first, lengths_, -int(tokens_));
     return first;
   }
 
@@ -96,16 +93,16 @@ class Step {
     const Buffer& rope = buffers_.input("rope");
     const std::int64_t tables = rope.shape[0], rows = rope.shape[1], pairs = rope.shape[2] / 2;
     const Tensor given = rope.view({tables, rows, pairs, 2}, {rows * 2 * pairs, 2 * pairs, 1, pairs});
-    const Tensor table = run_.scratch(DType::kFloat32, {tables, rows, pairs, 2});
+    const Tensor table = launcher_.scratch(DType::kFloat32, {tables, rows, pairs, 2});
     if (mode_ == Mode::kPrefill) {
       const std::int64_t used = std::min(tokens_, rows);
-      run_.copy(slice(table, 1, 0, used), slice(given, 1, 0, used));
+      launcher_.copy(slice(table, 1, 0, used), slice(given, 1, 0, used));
     } else if (mode_ == Mode::kChunk) {
-      run_.copy_rows(table, given, {.at = for_each_token(first_slots()), .step = 1});
+      launcher_.copy_rows(table, given, {.at = for_each_token(first_slots()), .step = 1});
     } else if (mode_ == Mode::kDecode) {
-      run_.copy_rows(table, given, {.at = for_each_token(lengths_), .addend = -1});
+      launcher_.copy_rows(table, given, {.at = for_each_token(lengths_), .addend = -1});
     } else {
-      run_.copy_rows(table, given, {.at = buffers_.input("positions").view()});
+      launcher_.copy_rows(table, given, {.at = buffers_.input("positions").view()});
     }
     return tables == 1 ? contiguous(table.data, table.dtype, {rows, pairs, 2}, table.device) : table;
   }
@@ -119,14 +116,14 @@ class Step {
   }
 
   Partial new_partial() {
-    return {run_.scratch(tensors_.q.dtype, {batch_, tokens_, s_.heads, s_.dim}),
-            run_.scratch(DType::kFloat32, {batch_, s_.heads, tokens_})};
+    return {launcher_.scratch(tensors_.q.dtype, {batch_, tokens_, s_.heads, s_.dim}),
+            launcher_.scratch(DType::kFloat32, {batch_, s_.heads, tokens_})};
   }
 
   const Settings& s_;
   const Buffers& buffers_;
   Mode mode_;
-  Run& run_;
+  Launcher& launcher_;
   std::int64_t batch_ = buffers_.input("qkv").shape[0], tokens_ = buffers_.input("qkv").shape[1];
   Tensor lengths_ = buffers_.input("context_lengths").view();
   Tensors tensors_{};
@@ -141,24 +138,24 @@ class EdgeLlm final : public Logic {
     }
   }
 
-  Extents output_shape(std::string_view output, std::span<const Extents> inputs) const override {
-    const Extents &qkv = inputs[0], &cache = inputs[1];
+  ShapeExpr output_shape(std::string_view output, std::span<const ShapeExpr> inputs) const override {
+    const ShapeExpr &qkv = inputs[0], &cache = inputs[1];
     if (qkv.size() != 3 || cache.size() != 5) {
       refuse("qkv and cache have ", qkv.size(), " and ", cache.size(), " axes; they must have 3 and 5. ",
              edge_llm_attention().identity.note);
     }
     if (output == "out") return {qkv[0], qkv[1], s_.heads, s_.dim};
-    return s_.delta ? Extents{qkv[0], 2, s_.kv_heads, qkv[1], s_.dim} : cache;
+    return s_.delta ? ShapeExpr{qkv[0], 2, s_.kv_heads, qkv[1], s_.dim} : cache;
   }
 
-  void enqueue(const Buffers& buffers, Run& run) const override {
+  void enqueue(const Buffers& buffers, Launcher& launcher) const override {
     check_shapes(buffers);
-    if (buffers.input("qkv").elements() > 0) return take_step(buffers, checked_mode(buffers), run);
-    if (!s_.delta) run.copy_unless_same(buffers.output("present"), buffers.input("cache"));
+    if (buffers.input("qkv").elements() > 0) return take_step(buffers, checked_mode(buffers), launcher);
+    if (!s_.delta) launcher.copy_unless_same(buffers.output("present"), buffers.input("cache"));
   }
 
   // A profile bounds each input on its own, so the largest shapes need not agree. Those of qkv decide.
-  void rehearse(const Buffers& largest, Run& run) const override {
+  void size_workspace(const Buffers& largest, Launcher& launcher) const override {
     largest.input("qkv").expect({kAny, kAny, width()});
     largest.input("cache").expect({kAny, 2, s_.kv_heads, kAny, s_.dim});
     check_rope(largest.input("rope"));
@@ -174,8 +171,8 @@ class EdgeLlm final : public Logic {
     }
     agreed.outputs[0].shape = {batch, tokens, s_.heads, s_.dim};
     agreed.outputs[1].shape = {batch, 2, s_.kv_heads, present_slots(agreed), s_.dim};
-    for (const Mode mode : {Mode::kPrefill, Mode::kChunk, Mode::kDecode}) take_step(agreed, mode, run);
-    if (s_.tree) take_step(agreed, Mode::kTree, run);
+    for (const Mode mode : {Mode::kPrefill, Mode::kChunk, Mode::kDecode}) take_step(agreed, mode, launcher);
+    if (s_.tree) take_step(agreed, Mode::kTree, launcher);
   }
 
  private:
@@ -217,8 +214,8 @@ class EdgeLlm final : public Logic {
     return Mode::kTree;
   }
 
-  void take_step(const Buffers& buffers, Mode mode, Run run) const {
-    Step step(s_, buffers, mode, run);
+  void take_step(const Buffers& buffers, Mode mode, Launcher launcher) const {
+    Step step(s_, buffers, mode, launcher);
     return s_.delta ? step.write_delta() : step.update_cache();
   }
 
@@ -227,19 +224,19 @@ class EdgeLlm final : public Logic {
 
 }  // namespace
 
-const Kind& edge_llm_attention() {
+const PluginSpec& edge_llm_attention() {
   using enum Type;
   const std::vector halves{kFloat16, kBFloat16};
   const auto with_tree = [](const Settings& s) { return s.tree; };
   constexpr FieldType kInt = FieldType::kInt32;
   constexpr Limits kHeads{1, 1 << 20};
-  static const Kind kind = describe<EdgeLlm, Settings>(
-      {"AttentionPlugin", "", Kind::Interface::kV2,
+  static const PluginSpec spec = describe<EdgeLlm, Settings>(
+      {"AttentionPlugin", "", PluginSpec::Interface::kV2,
        "Foveal implements the contract of Edge-LLM 0.4.0. Later releases changed it under the same name, and their "
        "networks are not supported"},
       {{&Settings::heads, {"num_q_heads", kInt, kHeads, "H"}},
        {&Settings::kv_heads, {"num_kv_heads", kInt, kHeads, "Hkv"}},
-       {&Settings::dim, {"head_size", kInt, {2, kMaxHeadSize}, "D"}},
+       {&Settings::dim, {"head_size", kInt, {2, kLargestHead}, "D"}},
        {&Settings::tree, {"enable_tree_attention", kInt, kFlag}},
        {&Settings::delta,
         {"enable_delta_kv_output", kInt, kFlag, "`present` holds only the new tokens; by default 0",
@@ -253,7 +250,7 @@ const Kind& edge_llm_attention() {
        {{"positions", {kInt32}, "[B, S or 1]", "enable_tree_attention"}, with_tree}},
       {{{"out", halves, "[B, S, H, D]", "", "qkv"}},
        {{"present", halves, "as `cache`, or [B, 2, Hkv, S, D]", "", "qkv"}}});
-  return kind;
+  return spec;
 }
 
 }  // namespace foveal::trt

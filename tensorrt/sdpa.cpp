@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "core/errors.h"
-#include "plugin/kind.h"
+#include "plugin/errors.h"
+#include "plugin/spec.h"
 
 namespace foveal::trt {
 namespace {
@@ -19,14 +19,13 @@ class Sdpa final : public Logic {
  public:
   explicit Sdpa(const Settings& settings) : settings_(settings) {}
 
-  Extents output_shape(std::string_view, std::span<const Extents> inputs) const override {
-    const Extents &q = inputs[0], &v = inputs[2];
-    if (q.size() != 4 || v.size() != 4)
-      core::refuse("q and v have ", q.size(), " and ", v.size(), " axes; they must have 4");
+  ShapeExpr output_shape(std::string_view, std::span<const ShapeExpr> inputs) const override {
+    const ShapeExpr &q = inputs[0], &v = inputs[2];
+    if (q.size() != 4 || v.size() != 4) refuse("q and v have ", q.size(), " and ", v.size(), " axes; they must have 4");
     return {q[0], q[1], q[2], v[3]};
   }
 
-  void enqueue(const Buffers& buffers, Run& run) const override {
+  void enqueue(const Buffers& buffers, Launcher& launcher) const override {
     const Buffer &q = buffers.input("q"), &k = buffers.input("k"), &v = buffers.input("v"),
                  &out = buffers.output("out");
     q.expect({kAny, kAny, kAny, kAny});
@@ -34,14 +33,14 @@ class Sdpa final : public Logic {
     v.expect({q.shape[0], k.shape[1], k.shape[2], kAny});
     out.expect({q.shape[0], q.shape[1], q.shape[2], v.shape[3]});
     const auto tokens_first = [](const Buffer& buffer) { return permute(buffer.view(), {0, 2, 1, 3}); };
-    run.attend({tokens_first(q), tokens_first(k), tokens_first(v), tokens_first(out)},
-               {.mask = {.causal = settings_.causal, .dense = buffers.input("mask").view()},
-                .score = {.scale = settings_.scale},
-                .quantization = {.precision = settings_.precision}});
+    launcher.attend({tokens_first(q), tokens_first(k), tokens_first(v), tokens_first(out)}, nullptr,
+                    {.mask = {.causal = settings_.causal, .dense = buffers.input("mask").view()},
+                     .score = {.scale = settings_.scale},
+                     .quantization = {.precision = settings_.precision}});
   }
 
   // A profile bounds each input on its own, so the largest shapes need not agree. Those of q and k decide.
-  void rehearse(const Buffers& largest, Run& run) const override {
+  void size_workspace(const Buffers& largest, Launcher& launcher) const override {
     for (const char* name : {"q", "k", "v"}) largest.input(name).expect({kAny, kAny, kAny, kAny});
     Buffers agreed = largest;
     Shape &q = agreed.inputs[0].shape, &k = agreed.inputs[1].shape, &v = agreed.inputs[2].shape;
@@ -55,7 +54,7 @@ class Sdpa final : public Logic {
         if (mask.end()[-back] > 1) mask.end()[-back] = scores.end()[-back];
       }
     }
-    enqueue(agreed, run);
+    enqueue(agreed, launcher);
   }
 
  private:
@@ -64,12 +63,12 @@ class Sdpa final : public Logic {
 
 }  // namespace
 
-const Kind& foveal_attention() {
+const PluginSpec& foveal_attention() {
   using enum Type;
   const std::vector floats{kFloat32, kFloat16, kBFloat16};
   constexpr bool kOptional = true;
-  static const Kind kind = describe<Sdpa, Settings>(
-      {"FovealAttention", "", Kind::Interface::kV3},
+  static const PluginSpec spec = describe<Sdpa, Settings>(
+      {"FovealAttention", "", PluginSpec::Interface::kV3},
       {{&Settings::causal,
         {"causal", FieldType::kInt32, {0, 2}, "0 none (the default), 1 bottom-right, 2 top-left", kOptional}},
        {&Settings::scale, {"scale", FieldType::kFloat32, {}, "by default 1 / sqrt(D)", kOptional}},
@@ -85,7 +84,7 @@ const Kind& foveal_attention() {
          "has_mask"},
         [](const Settings& s) { return s.has_mask; }}},
       {{{"out", floats, "[B, H, S, Dv]", "", "q"}}});
-  return kind;
+  return spec;
 }
 
 }  // namespace foveal::trt

@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/errors.h"
-#include "rules/basics.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt::gpt {
 namespace {
-
-using core::refuse;
 
 Size sum_of(std::span<const int> lengths) { return std::accumulate(lengths.begin(), lengths.end(), Size{0}); }
 
@@ -154,7 +151,7 @@ Part decode_of(const Batch& batch, Size first, Size count, Size first_token, Siz
   return phase;
 }
 
-Size share_of(const Batch& batch, const Part& phase) {
+Size shard_rows(const Batch& batch, const Part& phase) {
   const Size ranks = batch.settings.cp_size;
   if (ranks == 1 || !phase.prefill) return ceil_div(phase.tokens, ranks);
   Size rows = 0;
@@ -172,8 +169,8 @@ void read_phases(Batch& batch) {
   Size taken = 0;
   const auto add = [&](Part phase) {
     read_history(batch, phase);
-    phase.share = share_of(batch, phase);
-    taken += phase.share;
+    phase.shard = shard_rows(batch, phase);
+    taken += phase.shard;
     batch.phases.push_back(phase);
   };
   if (prefills > 0) add(prefill_of(batch, prefills));

@@ -9,13 +9,13 @@
 
 namespace foveal::trt::gpt {
 
-// Adjacent sequences that are all in prefill or all in decode.
+// A sub-batch: adjacent sequences that are all in prefill or all in decode.
 struct Part {
   bool prefill = false;
   Size first = 0, count = 0;
   Size first_of_phase = 0;           // inputs that list only the decode requests count from here
   Size first_token = 0, tokens = 0;  // rows of q, padding included
-  Size share = 0;                    // a phase's rows on each rank, which are fewer with a cp_size
+  Size shard = 0;                    // a phase's rows on each rank, which are fewer with a cp_size
 
   Size max_q_len = 0;
   Size longest = 0;     // what the host takes L to be at most, which decides whether the cache wraps or a table ends
@@ -51,7 +51,7 @@ struct Batch {
   }
 };
 
-// Only what the shapes say, which a rehearsal knows too.
+// Only what the shapes say, which is all that workspace sizing knows.
 Batch measure_batch(const Settings& settings, const Buffers& buffers);
 Batch read_batch(const Settings& settings, const Buffers& buffers);
 

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "gpt/for_each.h"
+#include "gpt/kernels.h"
 
 namespace foveal::trt::gpt {
 namespace {
@@ -41,7 +41,7 @@ KVCache paged_cache(const Batch& batch, const Part& part, Device device) {
 }
 
 // TensorRT-LLM's indirection is a ring of its own: past the sink tokens it wraps around at its last axis.
-Beams beams_of(const Batch& batch, const Part& part, const KVCache& cache, Run& run) {
+Beams beams_of(const Batch& batch, const Part& part, const KVCache& cache, Launcher& launcher) {
   const Size beams = batch.beam_width, slots = batch[kIndirection].shape[2], sinks = batch.sink_tokens;
   const Tensor given =
       batch[kIndirection].view({part.count / beams, beams, slots}, (part.first - part.first_of_phase) * slots);
@@ -50,15 +50,14 @@ Beams beams_of(const Batch& batch, const Part& part, const KVCache& cache, Run& 
   const bool agrees = cache.ring ? start == sinks && slots == batch.capacity : part.longest <= slots;
   if (agrees || batch.window > slots) return {given, prompt_lengths};  // the engine refuses one that is too short
 
-  const Tensor by_slot = run.scratch(DType::kInt32, {part.count / beams, beams, batch.capacity});
-  for_each(run, part.count * batch.capacity,
-           BeamsBySlot{.by_slot = data_of<int>(by_slot),
-                       .given = data_of<int>(given),
-                       .lengths = data_of<int>(cache.lengths),
-                       .slots = batch.capacity,
-                       .given_slots = slots,
-                       .sinks = sinks,
-                       .ring_start = start});
+  const Tensor by_slot = launcher.scratch(DType::kInt32, {part.count / beams, beams, batch.capacity});
+  launcher.for_each(part.count * batch.capacity, BeamsBySlot{.by_slot = data_of<int>(by_slot),
+                                                             .given = data_of<int>(given),
+                                                             .lengths = data_of<int>(cache.lengths),
+                                                             .slots = batch.capacity,
+                                                             .given_slots = slots,
+                                                             .sinks = sinks,
+                                                             .ring_start = start});
   return {by_slot, prompt_lengths};
 }
 
@@ -81,15 +80,15 @@ bool has_window(const Batch& batch, const Part& part) {
   return batch.window < (s.cached ? batch.capacity : part.max_kv_len) || ring_start(batch, part);
 }
 
-KVCache cache_of(const Batch& batch, const Part& part, Run& run) {
+KVCache cache_of(const Batch& batch, const Part& part, Launcher& launcher) {
   const Settings& s = batch.settings;
-  KVCache cache = s.paged ? paged_cache(batch, part, run.device()) : linear_cache(batch, part);
+  KVCache cache = s.paged ? paged_cache(batch, part, launcher.device()) : linear_cache(batch, part);
   cache.lengths = batch.per_sequence(s.cross ? kEncoderLengths : kLengths, part);
   cache.lengths_include_new = true;
   cache.k_scale = cache.v_scale = batch[kDequantScale].view({1});
   cache.position_shift = s.position_shift;
   if (const std::optional<Size> start = ring_start(batch, part)) cache.ring = Ring{.start = start};
-  if (!part.prefill && batch.beam_width > 1) cache.beams = beams_of(batch, part, cache, run);
+  if (!part.prefill && batch.beam_width > 1) cache.beams = beams_of(batch, part, cache, launcher);
   return cache;
 }
 

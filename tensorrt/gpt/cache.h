@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpt/batch.h"
-#include "plugin/run.h"
+#include "plugin/launcher.h"
 
 namespace foveal::trt::gpt {
 
@@ -12,6 +12,6 @@ std::optional<Size> ring_start(const Batch& batch, const Part& part);
 // Whether the layer's window can hide one of the part's keys.
 bool has_window(const Batch& batch, const Part& part);
 
-KVCache cache_of(const Batch& batch, const Part& part, Run& run);
+KVCache cache_of(const Batch& batch, const Part& part, Launcher& launcher);
 
 }  // namespace foveal::trt::gpt

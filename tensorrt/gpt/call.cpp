@@ -2,11 +2,10 @@
 
 #include <cmath>
 
-#include "core/errors.h"
 #include "gpt/cache.h"
-#include "gpt/for_each.h"
+#include "gpt/kernels.h"
 #include "gpt/rope.h"
-#include "rules/quantize.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt::gpt {
 namespace {
@@ -33,8 +32,9 @@ Tensor unflatten(Tensor tensor, Size outer, Size inner) {
 
 class Call {
  public:
-  // Queues the steps that its arguments need.
-  Call(const Batch& batch, const Part& part, const Tensors& tokens, Run& run) : batch_(batch), part_(part), run_(run) {
+  // Queues the kernels that its arguments need.
+  Call(const Batch& batch, const Part& part, const Tensors& tokens, Launcher& launcher)
+      : batch_(batch), part_(part), launcher_(launcher) {
     set_queries(tokens);
     s_.cross ? set_encoder_keys() : set_own_keys(tokens);
     set_mask();
@@ -42,12 +42,12 @@ class Call {
     set_inputs();
     set_score();
     set_quantization();
-    if (s_.rotates()) options_.rope = rope_of(batch_, part_, rows_, options_.mask.tree.depths, run_);
-    if (s_.cached) cache_ = cache_of(batch_, part_, run_);
+    if (s_.rotates()) options_.rope = rope_of(batch_, part_, rows_, options_.mask.tree.depths, launcher_);
+    if (s_.cached) cache_ = cache_of(batch_, part_, launcher_);
   }
 
-  bool fits() const { return run_.fits(tensors_, s_.cached ? &cache_ : nullptr, options_); }
-  void attend() const { return s_.cached ? run_.attend(tensors_, cache_, options_) : run_.attend(tensors_, options_); }
+  bool fits() const { return launcher_.fits(tensors_, s_.cached ? &cache_ : nullptr, options_); }
+  void attend() const { launcher_.attend(tensors_, s_.cached ? &cache_ : nullptr, options_); }
 
  private:
   // A tensor whose first axis is the part's rows, as the call takes it.
@@ -59,9 +59,9 @@ class Call {
   // The entries of an input from the first sequence to the part's last, of which offsets are sums.
   Tensor up_to_last(std::string_view input) const { return batch_[input].view({part_.first + part_.count}); }
 
-  Tensor running_sums(const Tensor& lengths) {
-    const Tensor sums = run_.scratch(DType::kInt32, {lengths.shape[0] + 1});
-    run_.running_sums(sums, lengths);
+  Tensor prefix_sums(const Tensor& lengths) {
+    const Tensor sums = launcher_.scratch(DType::kInt32, {lengths.shape[0] + 1});
+    launcher_.for_each(sums.shape[0], PrefixSums{data_of<int>(sums), data_of<int>(lengths)});
     return sums;
   }
 
@@ -75,7 +75,7 @@ class Call {
     }
     Sequences& sequences = options_.sequences;
     if (part_.ragged) {
-      sequences.q_offsets = running_sums(lengths);
+      sequences.q_offsets = prefix_sums(lengths);
     } else {
       sequences.q_lengths = lengths;
     }
@@ -99,7 +99,7 @@ class Call {
     tensors_.k = heads_of(encoded, 0, s_.kv_heads, s_.head_size);
     tensors_.v = heads_of(encoded, s_.kv_heads, s_.kv_heads, s_.head_size);
     if (s_.packed) {
-      sequences.kv_offsets = slice(running_sums(up_to_last(kEncoderLengths)), 0, part_.first, part_.count + 1);
+      sequences.kv_offsets = slice(prefix_sums(up_to_last(kEncoderLengths)), 0, part_.first, part_.count + 1);
     } else {
       for (Tensor* half : {&tensors_.k, &tensors_.v}) {
         *half = slice(unflatten(*half, encoded.shape[0], encoded.shape[1]), 0, part_.first, part_.count);
@@ -112,13 +112,13 @@ class Call {
   // Offsets cannot skip rows, so a packed part has a single sequence here.
   void append_only_in_first_chunks() {
     Sequences& sequences = options_.sequences;
-    const Tensor spans = run_.scratch(DType::kInt32, {2 * part_.count});
-    for_each(run_, part_.count,
-             EncoderSpans{.spans = data_of<int>(spans),
-                          .starts = data_of<int>(sequences.kv_offsets),
-                          .encoder_lengths = data_of<int>(batch_.per_sequence(kEncoderLengths, part_)),
-                          .lengths = data_of<int>(batch_.per_sequence(kLengths, part_)),
-                          .chunk_lengths = data_of<int>(batch_.per_sequence(kContextLengths, part_))});
+    const Tensor spans = launcher_.scratch(DType::kInt32, {2 * part_.count});
+    launcher_.for_each(part_.count,
+                       EncoderSpans{.spans = data_of<int>(spans),
+                                    .starts = data_of<int>(sequences.kv_offsets),
+                                    .encoder_lengths = data_of<int>(batch_.per_sequence(kEncoderLengths, part_)),
+                                    .lengths = data_of<int>(batch_.per_sequence(kLengths, part_)),
+                                    .chunk_lengths = data_of<int>(batch_.per_sequence(kContextLengths, part_))});
     if (s_.packed) {
       sequences.kv_offsets = spans;
     } else {
@@ -144,20 +144,21 @@ class Call {
       const Size head_step = s_.heads_share_blocks ? 0 : max<Size>(s_.vertical_stride / s_.own_heads(), 1);
       mask.block_sparse = {s_.block_size, s_.local_blocks, s_.vertical_stride, head_step};
     } else if ((s_.mask == MaskType::kBidirectional || s_.mask == MaskType::kGlm) && part_.prefill && !s_.cross) {
-      mask.prefix_lengths = run_.scratch(DType::kInt32, {part_.count});
-      run_.copy(mask.prefix_lengths, batch_.per_sequence(s_.cached ? kLengths : kContextLengths, part_), -1);
+      mask.prefix_lengths = launcher_.scratch(DType::kInt32, {part_.count});
+      launcher_.copy(mask.prefix_lengths, batch_.per_sequence(s_.cached ? kLengths : kContextLengths, part_), -1);
     }
   }
 
   void set_packed_mask() {
     const Buffer& words = batch_[kPackedMask];
     if (words.rank() != 2 || words.shape[0] % kMaskRows != 0 || words.shape[1] % (kMaskKeys / 32) != 0) {
-      core::refuse(kPackedMask, " has shape ", core::shape_of(words.view()), "; its sizes must be multiples of [",
-                   kMaskRows, ", ", kMaskKeys / 32, "]");
+      refuse(kPackedMask, " has shape ", shape_text(words.view()), "; its sizes must be multiples of [", kMaskRows,
+             ", ", kMaskKeys / 32, "]");
     }
-    const Tensor lengths = up_to_last(kContextLengths), first_rows = run_.scratch(DType::kInt32, {lengths.shape[0]});
-    for_each(run_, lengths.shape[0],
-             RoundedSums{data_of<int>(first_rows), data_of<int>(lengths), kMaskRows, kMaskRows});
+    const Tensor lengths = up_to_last(kContextLengths),
+                 first_rows = launcher_.scratch(DType::kInt32, {lengths.shape[0]});
+    launcher_.for_each(lengths.shape[0],
+                       PrefixSums{data_of<int>(first_rows), data_of<int>(lengths), kMaskRows, kMaskRows});
     options_.mask.bit_mask = {words.view(), BitMask::Layout::kTensorRtLlm,
                               slice(first_rows, 0, part_.first, part_.count)};
   }
@@ -170,8 +171,8 @@ class Call {
       return;
     }
     const Size rows = round_up<Size>(part_.tokens, kMaskRows), words = round_up<Size>(keys, kMaskKeys) / 32;
-    const Tensor bits = run_.scratch(DType::kInt32, {rows, words});
-    for_each(run_, rows * words, MaskBits{data_of<u32>(bits), data_of<u8>(given), part_.tokens, keys, words});
+    const Tensor bits = launcher_.scratch(DType::kInt32, {rows, words});
+    launcher_.for_each(rows * words, MaskBits{data_of<u32>(bits), data_of<u8>(given), part_.tokens, keys, words});
     options_.mask.bit_mask = {bits, BitMask::Layout::kTensorRtLlm,
                               slice(options_.sequences.q_offsets, 0, 0, part_.count)};
   }
@@ -182,8 +183,8 @@ class Call {
     tree.words = by_sequence(batch_[kDraftMask].view({part_.tokens, words}, first_row * words));
     tree.depths = batch_[kDraftDepths].view({part_.count, part_.max_q_len}, first_row);
     if (!part_.ragged) return;
-    const Tensor packed = run_.scratch(DType::kInt32, {part_.tokens});
-    for_each(run_, part_.tokens, PackedDepths{data_of<int>(packed), data_of<int>(tree.depths), rows_});
+    const Tensor packed = launcher_.scratch(DType::kInt32, {part_.tokens});
+    launcher_.for_each(part_.tokens, PackedDepths{data_of<int>(packed), data_of<int>(tree.depths), rows_});
     tree.depths = packed;
   }
 
@@ -204,8 +205,10 @@ class Call {
     score.softcap = s_.softcap;
     if (s_.has_alibi()) {
       const Tensor given = batch_[kSlopes].view({s_.own_heads()}, s_.first_own_head());
-      score.alibi.slopes = s_.type == Type::kFloat32 ? given : run_.scratch(DType::kFloat32, {s_.own_heads()});
-      if (s_.type != Type::kFloat32) run_.copy(score.alibi.slopes, given);
+      score.alibi.slopes = s_.type == Type::kFloat32 ? given : launcher_.scratch(DType::kFloat32, {s_.own_heads()});
+      const ToFloat convert{data_of<float>(score.alibi.slopes), data_of<unsigned short>(given),
+                            s_.type == Type::kBFloat16};
+      if (s_.type != Type::kFloat32) launcher_.for_each(s_.own_heads(), convert);
     }
     if (const Buffer& table = batch_[kRelativeBias]) {
       s_.max_distance > 0 ? table.expect({s_.heads, kAny}) : table.expect({s_.heads, kAny, kAny});
@@ -221,20 +224,20 @@ class Call {
     }
     if (!s_.fp4_output) return;
     const Tensor fp8_scale = quantization.out_scale, fp4_scale = batch_[kFp4Scale].view({1});
-    quantization.out_scale = fp8_scale ? run_.scratch(DType::kFloat32, {1}) : fp4_scale;
+    quantization.out_scale = fp8_scale ? launcher_.scratch(DType::kFloat32, {1}) : fp4_scale;
     if (fp8_scale) {
-      for_each(run_, 1,
-               Product{data_of<float>(quantization.out_scale), data_of<float>(fp8_scale), data_of<float>(fp4_scale)});
+      launcher_.for_each(
+          1, Product{data_of<float>(quantization.out_scale), data_of<float>(fp8_scale), data_of<float>(fp4_scale)});
     }
-    const Size rows = round_up<Size>(part_.first_token + part_.tokens, rules::kNvfp4TileTokens);
-    const Size blocks = round_up<Size>(Size{s_.heads} * s_.head_size / rules::kNvfp4Block, rules::kNvfp4TileBlocks);
+    const Size rows = round_up<Size>(part_.first_token + part_.tokens, kNvfp4TileTokens);
+    const Size blocks = round_up<Size>(Size{s_.heads} * s_.head_size / kNvfp4Block, kNvfp4TileBlocks);
     quantization.out_block_scales = batch_.buffers.output(kOutputScales).view({rows, blocks});
     quantization.first_out_token = part_.first_token;
   }
 
   const Batch& batch_;
   const Part& part_;
-  Run& run_;
+  Launcher& launcher_;
   const Settings& s_ = batch_.settings;
   const Size ordinal_ = part_.first - part_.first_of_phase;
   Tensors tensors_{};
@@ -257,12 +260,12 @@ Tensors tokens_of(const Batch& batch) {
           .out = out.view({rows_of(qkv), s.heads, s.fp4_output ? s.head_size / 2 : s.head_size})};
 }
 
-void attend(const Batch& batch, const Part& part, const Tensors& tokens, Run run) {
-  if (part.tokens > 0) Call(batch, part, tokens, run).attend();
+void attend(const Batch& batch, const Part& part, const Tensors& tokens, Launcher launcher) {
+  if (part.tokens > 0) Call(batch, part, tokens, launcher).attend();
 }
 
-bool fits(const Batch& batch, const Part& part, const Tensors& tokens, const Run& run) {
-  Run dry = run.dry();
+bool fits(const Batch& batch, const Part& part, const Tensors& tokens, const Launcher& launcher) {
+  Launcher dry = launcher.dry_run();
   return part.tokens == 0 || Call(batch, part, tokens, dry).fits();
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpt/batch.h"
-#include "plugin/run.h"
+#include "plugin/launcher.h"
 
 namespace foveal::trt::gpt {
 
@@ -12,9 +12,9 @@ inline constexpr int kMaskRows = 128, kMaskKeys = 256;  // what TensorRT-LLM's l
 Tensors tokens_of(const Batch& batch);
 
 // `tokens` has this rank's own heads, and the part's rows from Part::first_token on.
-void attend(const Batch& batch, const Part& part, const Tensors& tokens, Run run);
+void attend(const Batch& batch, const Part& part, const Tensors& tokens, Launcher launcher);
 
 // Whether the workspace suffices. It refuses what `attend` would refuse before it starts, and writes nothing.
-bool fits(const Batch& batch, const Part& part, const Tensors& tokens, const Run& run);
+bool fits(const Batch& batch, const Part& part, const Tensors& tokens, const Launcher& launcher);
 
 }  // namespace foveal::trt::gpt

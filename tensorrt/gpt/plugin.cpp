@@ -3,15 +3,12 @@
 #include <cstdlib>
 #include <optional>
 
-#include "core/errors.h"
 #include "gpt/call.h"
 #include "gpt/ulysses.h"
-#include "rules/quantize.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt::gpt {
 namespace {
-
-using core::refuse;
 
 // TensorRT-LLM's builder sets this, since TensorRT then enqueues made-up inputs, and some of ours hold addresses.
 bool is_building() {
@@ -23,26 +20,26 @@ bool is_building() {
 // some calls copy each sequence's keys, and the workspace has room only for the longest request's.
 class Phase {
  public:
-  Phase(const Batch& batch, const Part& whole, const Tensors& given, const Run& run)
-      : batch_(batch), given_(given), tokens_(given), run_(run) {
+  Phase(const Batch& batch, const Part& whole, const Tensors& given, const Launcher& launcher)
+      : batch_(batch), given_(given), tokens_(given), launcher_(launcher) {
     Part part = whole;
     if (batch.settings.cp_size > 1) {
-      tokens_ = ulysses_.emplace(batch, whole, run_).tokens();
+      tokens_ = ulysses_.emplace(batch, whole, launcher_).tokens();
       part.first_token = 0;
     }
     add(part);
   }
 
-  void enqueue(const Exchange* exchange) {
-    if (ulysses_) ulysses_->gather(given_, *exchange, run_);
-    for (const Part& part : parts_) attend(batch_, part, tokens_, run_);
-    if (ulysses_) ulysses_->scatter(given_, *exchange, run_);
+  void enqueue(const Communicator* communicator) {
+    if (ulysses_) ulysses_->gather(given_, *communicator, launcher_);
+    for (const Part& part : parts_) attend(batch_, part, tokens_, launcher_);
+    if (ulysses_) ulysses_->scatter(given_, *communicator, launcher_);
   }
 
  private:
   void add(const Part& part) {
     const bool skips_rows = batch_.settings.cross && part.ragged && part.later_chunks && part.count > 1;
-    if (!skips_rows && fits(batch_, part, tokens_, run_)) return parts_.push_back(part);
+    if (!skips_rows && fits(batch_, part, tokens_, launcher_)) return parts_.push_back(part);
     if (!can_halve(batch_, part)) {
       refuse("the workspace is too small for the ", part.prefill ? "prefill" : "decode", " of ", part.count,
              " sequences from ", part.first, " on; it must have the size that the plugin asks for",
@@ -55,7 +52,7 @@ class Phase {
 
   const Batch& batch_;
   Tensors given_, tokens_;
-  Run run_;
+  Launcher launcher_;
   std::optional<Ulysses> ulysses_;
   std::vector<Part> parts_;
 };
@@ -64,9 +61,9 @@ class Phase {
 
 Plugin::Plugin(Settings settings) : s_(std::move(settings)) { check(s_); }
 
-Extents Plugin::output_shape(std::string_view output, std::span<const Extents> inputs) const {
+ShapeExpr Plugin::output_shape(std::string_view output, std::span<const ShapeExpr> inputs) const {
   if (output == kPresentCache) return inputs[index_of_input(s_, kPastCache)];
-  Extents shape = inputs[0];
+  ShapeExpr shape = inputs[0];
   const std::size_t rank = s_.packed ? 2 : 3;
   if (shape.size() != rank) {
     refuse(kQkv, " has ", shape.size(), " axes; it must have ", rank, ", since remove_input_padding is ", s_.packed);
@@ -74,36 +71,36 @@ Extents Plugin::output_shape(std::string_view output, std::span<const Extents> i
   const Size width = Size{s_.heads} * s_.head_size;
   shape.back() = width;
   if (output == kOutputScales) {
-    shape[rank - 2] = divide_up(shape[rank - 2], rules::kNvfp4TileTokens) * rules::kNvfp4TileTokens;
-    shape.back() = round_up<Size>(width / rules::kNvfp4Block, rules::kNvfp4TileBlocks);
+    shape[rank - 2] = divide_up(shape[rank - 2], kNvfp4TileTokens) * kNvfp4TileTokens;
+    shape.back() = round_up<Size>(width / kNvfp4Block, kNvfp4TileBlocks);
   }
   return shape;
 }
 
 void Plugin::initialize() const {
-  if (!is_building()) exchange();
+  if (!is_building()) communicator();
 }
 
-const Exchange* Plugin::exchange() const {
+const Communicator* Plugin::communicator() const {
   if (s_.cp_size == 1) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (!exchange_) exchange_ = open_exchange(s_.cp_group);
-  return exchange_.get();
+  if (!communicator_) communicator_ = open_communicator(s_.cp_group);
+  return communicator_.get();
 }
 
-void Plugin::enqueue(const Buffers& buffers, Run& run) const {
+void Plugin::enqueue(const Buffers& buffers, Launcher& launcher) const {
   if (is_building() || (s_.skippable && host_values<char>(buffers.input(kSkip), 1)[0] != 0)) return;
   const Batch batch = read_batch(s_, buffers);
   const Tensors tokens = tokens_of(batch);
   std::optional<Phase> prefill, decode;
-  for (const Part& part : batch.phases) (part.prefill ? prefill : decode).emplace(batch, part, tokens, run);
+  for (const Part& part : batch.phases) (part.prefill ? prefill : decode).emplace(batch, part, tokens, launcher);
   const Size progress = prefill ? host_values<Size>(batch[kProgress], 1)[0] : 0;
   const RecordProgress record = progress != 0 ? bind_progress(reinterpret_cast<void*>(progress)) : nullptr;
-  const Exchange* ranks = exchange();
+  const Communicator* ranks = communicator();
 
-  if (s_.has_linear_cache()) run.copy_unless_same(buffers.output(kPresentCache), batch[kPastCache]);
+  if (s_.has_linear_cache()) launcher.copy_unless_same(buffers.output(kPresentCache), batch[kPastCache]);
   if (prefill) prefill->enqueue(ranks);
-  if (record) record(s_.layer, run.stream());
+  if (record) record(s_.layer, launcher.stream());
   if (decode) decode->enqueue(ranks);
 }
 

@@ -5,7 +5,7 @@
 
 #include "gpt/session.h"
 #include "gpt/settings.h"
-#include "plugin/kind.h"
+#include "plugin/spec.h"
 
 namespace foveal::trt::gpt {
 
@@ -14,17 +14,17 @@ class Plugin final : public Logic {
   explicit Plugin(Settings settings);
   const Settings& settings() const { return s_; }
 
-  Extents output_shape(std::string_view output, std::span<const Extents> inputs) const override;
+  ShapeExpr output_shape(std::string_view output, std::span<const ShapeExpr> inputs) const override;
   void initialize() const override;
-  void enqueue(const Buffers& buffers, Run& run) const override;
-  void rehearse(const Buffers& largest, Run& run) const override;
+  void enqueue(const Buffers& buffers, Launcher& launcher) const override;
+  void size_workspace(const Buffers& largest, Launcher& launcher) const override;
 
  private:
-  const Exchange* exchange() const;  // null unless there is a cp_size
+  const Communicator* communicator() const;  // null unless there is a cp_size
 
   Settings s_;
   mutable std::mutex mutex_;
-  mutable std::unique_ptr<Exchange> exchange_;
+  mutable std::unique_ptr<Communicator> communicator_;
 };
 
 // The place of an input that is present with these settings.

@@ -1,7 +1,7 @@
 #include "gpt/rope.h"
 
 #include "gpt/cache.h"
-#include "gpt/for_each.h"
+#include "gpt/kernels.h"
 
 namespace foveal::trt::gpt {
 namespace {
@@ -21,7 +21,7 @@ Tensor prompt_tables(const Batch& batch, const Part& part) {
   return tables.view({part.count, values / dim, dim / 2, 2}, {values, dim, 2, 1}, part.first * values);
 }
 
-Turns turns_of(const Batch& batch, const Part& part, const Tensor& table, const Tensor& deltas) {
+RopeTable table_kernel_of(const Batch& batch, const Part& part, const Tensor& table, const Tensor& deltas) {
   const Settings& s = batch.settings;
   const bool lone_token = !part.prefill && !part.drafts;  // TensorRT-LLM then scales by the tokens before it
   return {
@@ -42,32 +42,32 @@ Turns turns_of(const Batch& batch, const Part& part, const Tensor& table, const 
                   .factor = s.rope_scale,
                   .trained_length = s.max_positions,
                   .uncounted = lone_token ? 1 : 0,
-                  .longest = int(positions_of(batch, part, kMaxTokens)) - (lone_token ? 1 : 0)}};
+                  .longest = int(positions_of(batch, part, kMostTokens)) - (lone_token ? 1 : 0)}};
 }
 
 // Under a position shift every key is rotated as it is read, so the table needs each rank.
-void make_table_of_ranks(const Batch& batch, const Part& part, Turns turns, Rope& rope, Run& run) {
-  const Size tables = turns.dynamic.on || batch[kMRopeDeltas] ? part.count : 1;
+void make_table_of_ranks(const Batch& batch, const Part& part, RopeTable kernel, Rope& rope, Launcher& launcher) {
+  const Size tables = kernel.dynamic.on || batch[kMRopeDeltas] ? part.count : 1;
   const Size ranks = positions_of(batch, part, part.max_kv_len);
-  rope.table = run.scratch(DType::kFloat32, {tables, ranks, turns.pairs, 2});
-  turns.table = data_of<float>(rope.table);
-  turns.rows = {nullptr, nullptr, int(tables), int(ranks)};
-  for_each(run, tables * ranks * turns.pairs, turns);
+  rope.table = launcher.scratch(DType::kFloat32, {tables, ranks, kernel.pairs, 2});
+  kernel.table = data_of<float>(rope.table);
+  kernel.rows = {nullptr, nullptr, int(tables), int(ranks)};
+  launcher.for_each(tables * ranks * kernel.pairs, kernel);
 }
 
-void make_table_of_tokens(const Part& part, Turns turns, Rope& rope, Run& run) {
-  rope.table = run.scratch(DType::kFloat32, {part.tokens, turns.pairs, 2});
-  turns.table = data_of<float>(rope.table);
-  for_each(run, part.tokens * turns.pairs, turns);
-  const Tensor own_row = run.scratch(DType::kInt32, {part.tokens});
-  run.copy(own_row, {}, 0, /*step=*/1);
+void make_table_of_tokens(const Part& part, RopeTable kernel, Rope& rope, Launcher& launcher) {
+  rope.table = launcher.scratch(DType::kFloat32, {part.tokens, kernel.pairs, 2});
+  kernel.table = data_of<float>(rope.table);
+  launcher.for_each(part.tokens * kernel.pairs, kernel);
+  const Tensor own_row = launcher.scratch(DType::kInt32, {part.tokens});
+  launcher.copy(own_row, {}, 0, /*step=*/1);
   rope.positions =
       part.ragged ? own_row : contiguous(own_row.data, own_row.dtype, {part.count, part.max_q_len}, own_row.device);
 }
 
 }  // namespace
 
-Rope rope_of(const Batch& batch, const Part& part, const Rows& rows, const Tensor& depths, Run& run) {
+Rope rope_of(const Batch& batch, const Part& part, const Rows& rows, const Tensor& depths, Launcher& launcher) {
   const Settings& s = batch.settings;
   Rope rope{.style = s.position == Position::kGptj ? Rope::Style::kGptj : Rope::Style::kNeox};
   if (s.position == Position::kMRope && part.prefill) {
@@ -85,13 +85,13 @@ Rope rope_of(const Batch& batch, const Part& part, const Rows& rows, const Tenso
     rope.position_offsets = deltas;
     return rope;
   }
-  Turns turns = turns_of(batch, part, table, deltas);
-  turns.rows = rows;
-  turns.depths = data_of<int>(depths);
-  if (turns.by_rank) {
-    make_table_of_ranks(batch, part, turns, rope, run);
+  RopeTable kernel = table_kernel_of(batch, part, table, deltas);
+  kernel.rows = rows;
+  kernel.depths = data_of<int>(depths);
+  if (kernel.by_rank) {
+    make_table_of_ranks(batch, part, kernel, rope, launcher);
   } else {
-    make_table_of_tokens(part, turns, rope, run);
+    make_table_of_tokens(part, kernel, rope, launcher);
   }
   return rope;
 }

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "gpt/batch.h"
-#include "gpt/steps.h"
-#include "plugin/run.h"
+#include "gpt/kernels.h"
+#include "plugin/launcher.h"
 
 namespace foveal::trt::gpt {
 
 // `depths` are those of a tree, one for each row.
-Rope rope_of(const Batch& batch, const Part& part, const Rows& rows, const Tensor& depths, Run& run);
+Rope rope_of(const Batch& batch, const Part& part, const Rows& rows, const Tensor& depths, Launcher& launcher);
 
 }  // namespace foveal::trt::gpt

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "core/errors.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt::gpt {
 namespace {
@@ -20,13 +20,13 @@ Function* find(const char* needed_by, std::initializer_list<const char*> names) 
     if (!symbol && library) symbol = dlsym(library.get(), name);
     if (symbol) return reinterpret_cast<Function*>(symbol);
   }
-  core::refuse(needed_by, " needs ", *names.begin(), ", which this process lacks; load ", kLibrary, " first");
+  refuse(needed_by, " needs ", *names.begin(), ", which this process lacks; load ", kLibrary, " first");
 }
 
-class NcclExchange final : public Exchange {
+class NcclCommunicator final : public Communicator {
  public:
-  explicit NcclExchange(std::span<const int> group)
-      : ranks_(int(group.size())), communicator_(get_communicator_({group.begin(), group.end()})) {}
+  explicit NcclCommunicator(std::span<const int> group)
+      : ranks_(int(group.size())), nccl_(get_communicator_({group.begin(), group.end()})) {}
 
   void all_to_all(const void* sent, void* received, std::size_t piece_bytes, void* stream) const override {
     constexpr int kInt8 = 0;
@@ -34,9 +34,9 @@ class NcclExchange final : public Exchange {
     int status = 0;
     for (int rank = 0; rank < ranks_ && status == 0; ++rank) {
       const std::size_t first = rank * piece_bytes;
-      status = send_(static_cast<const char*>(sent) + first, piece_bytes, kInt8, rank, *communicator_, stream);
+      status = send_(static_cast<const char*>(sent) + first, piece_bytes, kInt8, rank, *nccl_, stream);
       if (status == 0)
-        status = receive_(static_cast<char*>(received) + first, piece_bytes, kInt8, rank, *communicator_, stream);
+        status = receive_(static_cast<char*>(received) + first, piece_bytes, kInt8, rank, *nccl_, stream);
     }
     const int ended = end_group_();  // even after a failure, or the thread's later calls would join the group
     check(status != 0 ? status : ended);
@@ -47,7 +47,7 @@ class NcclExchange final : public Exchange {
   using Transfer = int(const void* data, std::size_t count, int type, int peer, void* communicator, void* stream);
 
   void check(int status) const {
-    if (status != 0) throw std::runtime_error(core::join("NCCL failed among cp_group: ", error_string_(status)));
+    if (status != 0) throw std::runtime_error(join("NCCL failed among cp_group: ", error_string_(status)));
   }
 
   static constexpr auto kField = "a cp_size above 1";
@@ -61,12 +61,14 @@ class NcclExchange final : public Exchange {
   const char* (*error_string_)(int) = find<const char*(int)>(kField, {"ncclGetErrorString"});
 
   int ranks_;
-  std::shared_ptr<void*> communicator_;
+  std::shared_ptr<void*> nccl_;
 };
 
 }  // namespace
 
-std::unique_ptr<Exchange> open_exchange(std::span<const int> group) { return std::make_unique<NcclExchange>(group); }
+std::unique_ptr<Communicator> open_communicator(std::span<const int> group) {
+  return std::make_unique<NcclCommunicator>(group);
+}
 
 RecordProgress bind_progress(void* progress) {
   // ContextProgress::recordEvent, whose first argument is `this`.

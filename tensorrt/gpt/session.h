@@ -9,20 +9,20 @@
 
 namespace foveal::trt::gpt {
 
-// The ranks of a cp_group, as one of them sees them.
-class Exchange {
+// Connects the ranks of a cp_group.
+class Communicator {
  public:
-  Exchange() = default;
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
-  virtual ~Exchange() = default;
+  Communicator() = default;
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
 
   // Piece p of `sent` goes to rank p, and piece p of `received` comes from it. It is queued on the stream.
   virtual void all_to_all(const void* sent, void* received, std::size_t piece_bytes, void* stream) const = 0;
 };
 
 // NCCL, on the session's communicator for these ranks. It waits for all of them.
-std::unique_ptr<Exchange> open_exchange(std::span<const int> group);
+std::unique_ptr<Communicator> open_communicator(std::span<const int> group);
 
 // Tells a ContextProgress that a layer's prefill is queued.
 using RecordProgress = std::function<void(int layer, void* stream)>;

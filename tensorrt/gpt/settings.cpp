@@ -3,13 +3,10 @@
 #include <cmath>
 #include <set>
 
-#include "core/errors.h"
-#include "rules/quantize.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt::gpt {
 namespace {
-
-using core::refuse;
 
 void check_heads(const Settings& s) {
   if (s.type != Type::kFloat32 && s.type != Type::kFloat16 && s.type != Type::kBFloat16) {
@@ -69,8 +66,8 @@ void check_storage(const Settings& s) {
     refuse("kv_cache_quant_mode is ", s.quant_mode, "; a cache is INT8 (", kInt8Cache, "), FP8 (", kFp8Cache,
            ") or neither, and never FP4 (", kFp4Cache, ")");
   }
-  if (s.fp4_output && s.head_size % rules::kNvfp4Block != 0) {
-    refuse("head_size is ", s.head_size, "; with fuse_fp4_quant it must be a multiple of ", rules::kNvfp4Block);
+  if (s.fp4_output && s.head_size % kNvfp4Block != 0) {
+    refuse("head_size is ", s.head_size, "; with fuse_fp4_quant it must be a multiple of ", kNvfp4Block);
   }
 }
 

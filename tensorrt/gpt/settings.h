@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "plugin/buffer.h"
+#include "plugin/kernels.h"
 
 namespace foveal::trt::gpt {
 
@@ -15,6 +16,9 @@ enum class MaskType { kPadding, kCausal, kSlidingWindow, kBidirectional, kGlm, k
 
 // Bits of kv_cache_quant_mode. Its others describe the model's weights.
 inline constexpr int kInt8Cache = 1 << 6, kFp8Cache = 1 << 7, kFp4Cache = 1 << 13;
+
+// An NVFP4 output has a scale for each block of channels. The scales lie in tiles of tokens and blocks.
+inline constexpr int kNvfp4Block = 16, kNvfp4TileTokens = 128, kNvfp4TileBlocks = 4;
 
 struct Settings {
   int layer, heads, kv_heads, unsplit_kv_heads, head_size, unidirectional;

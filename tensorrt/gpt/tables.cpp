@@ -1,7 +1,6 @@
 // GPTAttention's fields, inputs and outputs, in TensorRT-LLM's order. N counts sequences, each beam as one, and T is
 // the type that type_id names.
 #include "gpt/plugin.h"
-#include "rules/basics.h"
 
 namespace foveal::trt::gpt {
 namespace {
@@ -19,7 +18,7 @@ std::vector<FieldOf<S>> fields() {
       {&S::vision_length, {"vision_length", kInt32, kOrOff, "How many tokens share the next position, or -1."}},
       {&S::kv_heads, {"num_kv_heads", kInt32, kHeads, "Hkv, on this tensor-parallel rank."}},
       {&S::unsplit_kv_heads, {"num_kv_heads_origin", kInt32, kAnyValue, "Not read: `num_kv_heads` suffices."}},
-      {&S::head_size, {"head_size", kInt32, {1, kMaxHeadSize}, "D."}},
+      {&S::head_size, {"head_size", kInt32, {1, kLargestHead}, "D."}},
       {&S::unidirectional, {"unidirectional", kInt32, {1, 1}, "Always 1; `mask_type` chooses the mask."}},
       {&S::q_scaling, {"q_scaling", kFloat, kAnyValue, "The scale is 1 / (q_scaling sqrt(D))."}},
       {&S::softcap, {"attn_logit_softcapping_scale", kFloat, kNotNegative, "The softcap, or 0."}},
@@ -28,7 +27,7 @@ std::vector<FieldOf<S>> fields() {
         kInt8,
         {0, 9},
         "Learned, GPT-J, NeoX, LongRoPE, ALiBi, scaled ALiBi, relative, ChatGLM, YaRN, M-RoPE."}},
-      {&S::rope_dim, {"rotary_embedding_dim", kInt32, {0, kMaxHeadSize}, "R, or 0 without RoPE."}},
+      {&S::rope_dim, {"rotary_embedding_dim", kInt32, {0, kLargestHead}, "R, or 0 without RoPE."}},
       {&S::rope_base, {"rotary_embedding_base", kFloat, kAnyValue, "Theta, for dynamic scaling."}},
       {&S::scaling,
        {"rotary_embedding_scale_type", kInt8, {0, 6}, "2 is dynamic NTK. The tables hold every other scaling."}},
@@ -208,8 +207,8 @@ std::size_t index_of_input(const Settings& settings, std::string_view name) {
 
 }  // namespace foveal::trt::gpt
 
-const foveal::trt::Kind& foveal::trt::gpt_attention() {
-  static const Kind kind = describe<gpt::Plugin, gpt::Settings>({"GPTAttention", "tensorrt_llm", Kind::Interface::kV2},
-                                                                gpt::fields(), gpt::inputs(), gpt::outputs());
-  return kind;
+const foveal::trt::PluginSpec& foveal::trt::gpt_attention() {
+  static const PluginSpec spec = describe<gpt::Plugin, gpt::Settings>(
+      {"GPTAttention", "tensorrt_llm", PluginSpec::Interface::kV2}, gpt::fields(), gpt::inputs(), gpt::outputs());
+  return spec;
 }

@@ -3,12 +3,11 @@
 #include <bit>
 #include <cstring>
 
-#include "core/errors.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt {
 namespace {
 
-using core::refuse;
 using Word = std::uint32_t;
 
 static_assert(std::endian::native == std::endian::little);
@@ -47,11 +46,11 @@ class Reader {
 
 }  // namespace
 
-std::string write_blob(const Kind& kind, const Values& values) {
+std::string write_blob(const PluginSpec& spec, const Values& values) {
   std::string fields;
   Word count = 0;
   for (std::size_t row = 0; row < values.size(); ++row) {
-    const Field& field = kind.fields[row];
+    const Field& field = spec.fields[row];
     if (field.optional && values[row].empty()) continue;
     const bool real = field.type == FieldType::kFloat32;
     put(fields, field.name);
@@ -62,12 +61,12 @@ std::string write_blob(const Kind& kind, const Values& values) {
   }
   std::string blob(kMagic);
   put(blob, kFormat);
-  put(blob, kind.identity.name);
+  put(blob, spec.identity.name);
   put(blob, count);
   return blob + fields;
 }
 
-std::vector<GivenField> read_blob(const Kind& kind, std::string_view blob) {
+std::vector<GivenField> read_blob(const PluginSpec& spec, std::string_view blob) {
   Reader reader(blob);
   if (reader.bytes(kMagic.size(), "the header") != kMagic) {
     refuse("the stored layer was written by another library's plugin of this name; build the engine again");
@@ -76,12 +75,12 @@ std::vector<GivenField> read_blob(const Kind& kind, std::string_view blob) {
     refuse("the stored layer has format ", format, format > kFormat ? ", which is newer than " : ", not ", kFormat,
            "; load the Foveal that built the engine, or build it again");
   }
-  if (const std::string_view name = reader.name("the header"); name != kind.identity.name) {
+  if (const std::string_view name = reader.name("the header"); name != spec.identity.name) {
     refuse("the stored layer belongs to the plugin ", name);
   }
   std::vector<GivenField> fields;
   for (Word count = reader.word("the header"); count > 0; --count) {
-    if (fields.size() == kind.fields.size()) refuse("the stored layer has more than ", fields.size(), " fields");
+    if (fields.size() == spec.fields.size()) refuse("the stored layer has more than ", fields.size(), " fields");
     const std::string_view name = reader.name("a field's name");
     const auto type = FieldType(reader.word(name));
     if (type != FieldType::kInt32 && type != FieldType::kFloat32) refuse("the stored field ", name, " is ", type);

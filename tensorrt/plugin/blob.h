@@ -9,13 +9,13 @@
 #include <string>
 #include <string_view>
 
-#include "plugin/kind.h"
+#include "plugin/spec.h"
 
 namespace foveal::trt {
 
-std::string write_blob(const Kind& kind, const Values& values);
+std::string write_blob(const PluginSpec& spec, const Values& values);
 
 // The fields point into the blob, and are as little checked as a caller's.
-std::vector<GivenField> read_blob(const Kind& kind, std::string_view blob);
+std::vector<GivenField> read_blob(const PluginSpec& spec, std::string_view blob);
 
 }  // namespace foveal::trt

@@ -4,15 +4,14 @@
 #include <array>
 #include <functional>
 #include <numeric>
-#include <string>
+#include <span>
 
-#include "core/errors.h"
-#include "core/tensor_checks.h"
+#include "foveal/foveal.h"
+#include "plugin/errors.h"
+#include "plugin/kernels.h"
 
 namespace foveal::trt {
 namespace {
-
-using core::refuse;
 
 template <class Sizes>
 std::string in_brackets(const Sizes& sizes) {
@@ -22,20 +21,22 @@ std::string in_brackets(const Sizes& sizes) {
   return "[" + text + "]";
 }
 
-// Memory that is only planned with stays null.
-Tensor moved(Tensor tensor, std::int64_t elements) {
-  if (tensor.data) tensor.data = static_cast<char*>(tensor.data) + elements * core::bytes_of(tensor.dtype);
+bool is_empty(const Tensor& tensor) { return std::count(&tensor.shape[0], &tensor.shape[0] + tensor.rank, 0) > 0; }
+
+// A null pointer, as in workspace sizing, stays null.
+Tensor advanced(Tensor tensor, std::int64_t elements) {
+  if (tensor.data) tensor.data = static_cast<char*>(tensor.data) + elements * bytes_of(tensor.dtype);
   return tensor;
 }
 
-Tensor placed(const Buffer& buffer, Tensor view, std::int64_t first) {
+Tensor checked_view(const Buffer& buffer, Tensor view, std::int64_t first) {
   std::int64_t last = first;
   for (int axis = 0; axis < view.rank; ++axis) last += (view.shape[axis] - 1) * view.strides[axis];
-  if (core::is_empty(view)) return view;
-  if (buffer.data && (first < 0 || (last + 1) * core::bytes_of(view.dtype) > std::int64_t(buffer.bytes()))) {
+  if (is_empty(view)) return view;
+  if (buffer.data && (first < 0 || (last + 1) * bytes_of(view.dtype) > std::int64_t(buffer.bytes()))) {
     refuse(buffer.name, " has shape ", in_brackets(buffer.shape), "; it must hold at least ", last + 1, " elements");
   }
-  return moved(view, first);
+  return advanced(view, first);
 }
 
 const Buffer& named(const std::vector<Buffer>& buffers, std::string_view name) {
@@ -56,6 +57,14 @@ std::size_t bytes_of(Type type, std::int64_t elements) {
   constexpr std::array kBits{32, 16, 8, 32, 8, 8, 8, 16, 64, 4, 4};
   return ceil_div<std::size_t>(elements * kBits.at(std::size_t(type)), 8);
 }
+
+int bytes_of(DType dtype) {
+  if (dtype == DType::kFloat64) return 8;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 1;
+}
+
+std::string shape_text(const Tensor& tensor) { return in_brackets(std::span(tensor.shape).first(tensor.rank)); }
 
 std::int64_t Buffer::elements() const {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
@@ -103,14 +112,14 @@ Tensor Buffer::view() const {
 }
 
 Tensor Buffer::view(Axes sizes, std::int64_t first) const {
-  return *this ? placed(*this, contiguous(data, dtype(), sizes, device), first) : Tensor{};
+  return *this ? checked_view(*this, contiguous(data, dtype(), sizes, device), first) : Tensor{};
 }
 
 Tensor Buffer::view(Axes sizes, Axes strides, std::int64_t first) const {
   if (!*this) return {};
   Tensor tensor = contiguous(data, dtype(), sizes, device);
   std::copy_n(strides.begin(), tensor.rank, tensor.strides.begin());
-  return placed(*this, tensor, first);
+  return checked_view(*this, tensor, first);
 }
 
 const Buffer& Buffers::input(std::string_view name) const { return named(inputs, name); }
@@ -119,12 +128,12 @@ const Buffer& Buffers::output(std::string_view name) const { return named(output
 Tensor slice(const Tensor& tensor, int axis, std::int64_t first, std::int64_t count) {
   if (!tensor) return {};
   if (first < 0 || count < 0 || first + count > tensor.shape[axis]) {
-    refuse("a tensor has shape ", core::shape_of(tensor), "; its axis ", axis, " must hold ", count, " entries from ",
+    refuse("a tensor has shape ", shape_text(tensor), "; its axis ", axis, " must hold ", count, " entries from ",
            first, " on");
   }
   Tensor part = tensor;
   part.shape[axis] = count;
-  return core::is_empty(part) ? part : moved(part, first * tensor.strides[axis]);
+  return is_empty(part) ? part : advanced(part, first * tensor.strides[axis]);
 }
 
 Tensor permute(const Tensor& tensor, std::initializer_list<int> order) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <ostream>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -21,6 +22,13 @@ using Axes = std::initializer_list<std::int64_t>;
 inline constexpr std::int64_t kAny = -1;
 
 std::size_t bytes_of(Type type, std::int64_t elements);
+int bytes_of(DType dtype);
+std::string shape_text(const Tensor& tensor);  // as "[2, 3]"
+
+template <class T>
+T* data_of(const Tensor& tensor) {
+  return static_cast<T*>(tensor.data);
+}
 
 struct Buffer {
   void* data = nullptr;

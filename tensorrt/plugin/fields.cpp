@@ -4,12 +4,11 @@
 #include <cstring>
 #include <iomanip>
 
-#include "core/errors.h"
+#include "foveal/foveal.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt {
 namespace {
-
-using core::refuse;
 
 bool is_real(FieldType type) { return type == FieldType::kFloat32 || type == FieldType::kFloat64; }
 
@@ -45,7 +44,7 @@ Reader reader_of(FieldType type) {
 double checked(const Field& field, double value) {
   const auto [least, most] = range_of(field);
   const auto print = [&](double x) {
-    return is_real(field.type) ? core::join(x) : core::join(std::fixed, std::setprecision(0), x);
+    return is_real(field.type) ? join(x) : join(std::fixed, std::setprecision(0), x);
   };
   if (!(value >= least && value <= most)) {
     refuse("field ", field.name, " is ", print(value), "; it must be from ", print(least), " to ", print(most));

@@ -3,42 +3,42 @@
 #include <algorithm>
 #include <array>
 
-#include "core/errors.h"
 #include "plugin/blob.h"
-#include "rules/basics.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt {
 namespace {
 
-using core::refuse;
+// The workspace starts with Context::status. Nothing reads it: TensorRT has no way to report a fault of a kernel.
+constexpr std::size_t kStatusBytes = 256;
 
 template <class Items, class Print>
 std::string listed(const Items& items, const char* separator, Print print) {
   std::string text;
-  for (const auto& item : items) text += core::join(text.empty() ? "" : separator, std::invoke(print, item));
+  for (const auto& item : items) text += join(text.empty() ? "" : separator, std::invoke(print, item));
   return text;
 }
 
-std::int64_t evaluate(const Extent& extent, std::span<const Buffer> inputs) {
-  if (extent.op == Extent::Op::kConstant) return extent.value;
-  if (extent.op == Extent::Op::kInput) return inputs[extent.input].shape[extent.value];
-  const std::int64_t a = evaluate(extent.operands[0], inputs), b = evaluate(extent.operands[1], inputs);
-  return extent.op == Extent::Op::kSum ? a + b : extent.op == Extent::Op::kProduct ? a * b : ceil_div(a, b);
+std::int64_t evaluate(const DimExpr& dim, std::span<const Buffer> inputs) {
+  if (dim.op == DimExpr::Op::kConstant) return dim.value;
+  if (dim.op == DimExpr::Op::kInput) return inputs[dim.input].shape[dim.value];
+  const std::int64_t a = evaluate(dim.operands[0], inputs), b = evaluate(dim.operands[1], inputs);
+  return dim.op == DimExpr::Op::kSum ? a + b : dim.op == DimExpr::Op::kProduct ? a * b : ceil_div(a, b);
 }
 
 }  // namespace
 
-Layer::Layer(const Kind& kind, std::span<const GivenField> fields) : kind_(&kind) {
-  const Values values = parse_fields(kind.fields, fields, kind.identity.note);
-  instance_ = kind.instantiate(values);
-  blob_ = write_blob(kind, values);
+Layer::Layer(const PluginSpec& spec, std::span<const GivenField> fields) : spec_(&spec) {
+  const Values values = parse_fields(spec.fields, fields, spec.identity.note);
+  instance_ = spec.instantiate(values);
+  blob_ = write_blob(spec, values);
 }
 
-Layer Layer::restore(const Kind& kind, std::string_view blob) { return {kind, read_blob(kind, blob)}; }
+Layer Layer::restore(const PluginSpec& spec, std::string_view blob) { return {spec, read_blob(spec, blob)}; }
 
 void Layer::check_input_count(std::size_t count) const {
   if (count == inputs().size()) return;
-  const std::string_view note = kind_->identity.note;
+  const std::string_view note = spec_->identity.note;
   refuse("there are ", count, " inputs; with these fields there must be ", inputs().size(), ": ",
          listed(inputs(), ", ", &Port::name), note.empty() ? "" : ". ", note);
 }
@@ -62,11 +62,11 @@ Type Layer::output_type(std::size_t output, std::span<const Type> input_types) c
   return types_of(outputs().at(output), input_types).front();
 }
 
-Extents Layer::output_shape(std::size_t output, std::span<const int> input_ranks) const {
+ShapeExpr Layer::output_shape(std::size_t output, std::span<const int> input_ranks) const {
   check_input_count(input_ranks.size());
-  std::vector<Extents> shapes(input_ranks.size());
+  std::vector<ShapeExpr> shapes(input_ranks.size());
   for (int input = 0; input < std::ssize(shapes); ++input) {
-    for (int axis = 0; axis < input_ranks[input]; ++axis) shapes[input].push_back(Extent::of_input(input, axis));
+    for (int axis = 0; axis < input_ranks[input]; ++axis) shapes[input].push_back(DimExpr::of_input(input, axis));
   }
   return instance_.logic->output_shape(outputs().at(output).name, shapes);
 }
@@ -81,7 +81,7 @@ std::vector<Buffer> Layer::outputs_for(std::span<const Buffer> inputs) const {
   std::vector<Buffer> results;
   for (std::size_t i = 0; i < outputs().size(); ++i) {
     results.push_back({.type = output_type(i, types), .name = outputs()[i].name});
-    for (const Extent& extent : output_shape(i, ranks)) results.back().shape.push_back(evaluate(extent, inputs));
+    for (const DimExpr& dim : output_shape(i, ranks)) results.back().shape.push_back(evaluate(dim, inputs));
   }
   return results;
 }
@@ -110,20 +110,23 @@ std::size_t Layer::workspace_bytes(Buffers largest, Device device, Backend backe
   for (Buffer& input : largest.inputs) input.data = nullptr;
   for (Buffer& output : largest.outputs) output.data = nullptr;
   std::size_t bytes = 0;
-  Run run = Run::rehearsal(device, backend, bytes);
-  instance_.logic->rehearse(largest, run);
-  return bytes;
+  Launcher launcher = Launcher::for_sizing(device, backend, bytes);
+  instance_.logic->size_workspace(largest, launcher);
+  return kStatusBytes + bytes;
 }
 
-void Layer::enqueue(Buffers buffers, Device device, const Context& context) const {
+void Layer::enqueue(Buffers buffers, Device device, Context context) const {
   check_and_name(buffers, device);
-  Run run(device, context);
-  instance_.logic->enqueue(buffers, run);
+  context.status = Launcher(device, context).scratch(DType::kInt8, {kStatusBytes}).data;
+  context.workspace = static_cast<char*>(context.workspace) + kStatusBytes;
+  context.workspace_size -= kStatusBytes;
+  Launcher launcher(device, context);
+  instance_.logic->enqueue(buffers, launcher);
 }
 
-std::span<const Kind* const> all_kinds() {
-  static const std::array kinds{&foveal_attention(), &edge_llm_attention(), &gpt_attention()};
-  return kinds;
+std::span<const PluginSpec* const> all_plugins() {
+  static const std::array specs{&foveal_attention(), &edge_llm_attention(), &gpt_attention()};
+  return specs;
 }
 
 }  // namespace foveal::trt

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <mutex>
 
-#include "core/errors.h"
+#include "plugin/errors.h"
 #include "shell/shell.h"
 
 namespace foveal::trt {
@@ -17,7 +17,7 @@ namespace {
 template <class Function>
 Function* tensorrt_function(const char* name) {
   for (const char* runtime : {"libnvinfer", "libnvinfer_lean"}) {
-    const std::string file = core::join(runtime, ".so.", NV_TENSORRT_MAJOR);
+    const std::string file = join(runtime, ".so.", NV_TENSORRT_MAJOR);
     if (void* library = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD))
       return reinterpret_cast<Function*>(dlsym(library, name));
   }
@@ -29,11 +29,11 @@ class Creators {
   Creators() {
     if (auto* find_registry = tensorrt_function<decltype(getPluginRegistry)>("getPluginRegistry"))
       registry_ = find_registry();
-    for (const Kind* kind : all_kinds()) {
-      const bool v2 = kind->identity.interface == Kind::Interface::kV2;
+    for (const PluginSpec* spec : all_plugins()) {
+      const bool v2 = spec->identity.interface == PluginSpec::Interface::kV2;
       nv::IPluginCreatorInterface* creator =
-          all_.emplace_back((v2 ? make_v2_creator(*kind) : make_v3_creator(*kind)).release());
-      if (registry_ && registry_->registerCreator(*creator, kind->identity.name_space)) registered_.push_back(creator);
+          all_.emplace_back((v2 ? make_v2_creator(*spec) : make_v3_creator(*spec)).release());
+      if (registry_ && registry_->registerCreator(*creator, spec->identity.name_space)) registered_.push_back(creator);
     }
   }
 
@@ -63,9 +63,8 @@ nv::ILogger* find_logger() {
 }  // namespace
 
 // TensorRT has no logger until a builder or a runtime exists.
-void log_error(const Kind& kind, const char* layer_name, const char* message) noexcept {
-  const std::string text =
-      core::join("Foveal's ", kind.identity.name, " \"", layer_name ? layer_name : "", "\": ", message);
+void log_error(const PluginSpec& spec, const char* layer_name, const char* message) noexcept {
+  const std::string text = join("Foveal's ", spec.identity.name, " \"", layer_name ? layer_name : "", "\": ", message);
   if (nv::ILogger* logger = find_logger()) return logger->log(nv::ILogger::Severity::kERROR, text.c_str());
   std::fprintf(stderr, "%s\n", text.c_str());
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/errors.h"
+#include "plugin/errors.h"
 
 namespace foveal::trt {
 namespace {
@@ -28,14 +28,14 @@ std::vector<Buffer> buffers_of(Side<Description> side, const void* const* data =
   return buffers;
 }
 
-const nv::IDimensionExpr* expression_of(const Extent& extent, const nv::DimsExprs* shapes, nv::IExprBuilder& builder) {
-  if (extent.op == Extent::Op::kConstant) return builder.constant(extent.value);
-  if (extent.op == Extent::Op::kInput) return shapes[extent.input].d[extent.value];
-  const auto operation = extent.op == Extent::Op::kSum       ? nv::DimensionOperation::kSUM
-                         : extent.op == Extent::Op::kProduct ? nv::DimensionOperation::kPROD
-                                                             : nv::DimensionOperation::kCEIL_DIV;
-  return builder.operation(operation, *expression_of(extent.operands[0], shapes, builder),
-                           *expression_of(extent.operands[1], shapes, builder));
+const nv::IDimensionExpr* expression_of(const DimExpr& dim, const nv::DimsExprs* shapes, nv::IExprBuilder& builder) {
+  if (dim.op == DimExpr::Op::kConstant) return builder.constant(dim.value);
+  if (dim.op == DimExpr::Op::kInput) return shapes[dim.input].d[dim.value];
+  const auto operation = dim.op == DimExpr::Op::kSum       ? nv::DimensionOperation::kSUM
+                         : dim.op == DimExpr::Op::kProduct ? nv::DimensionOperation::kPROD
+                                                           : nv::DimensionOperation::kCEIL_DIV;
+  return builder.operation(operation, *expression_of(dim.operands[0], shapes, builder),
+                           *expression_of(dim.operands[1], shapes, builder));
 }
 
 }  // namespace
@@ -49,8 +49,8 @@ std::vector<GivenField> given_fields(const nv::PluginFieldCollection* collection
   return fields;
 }
 
-AdvertisedFields::AdvertisedFields(const Kind& kind) {
-  for (const Field& field : kind.fields) {
+AdvertisedFields::AdvertisedFields(const PluginSpec& spec) {
+  for (const Field& field : spec.fields) {
     fields_.emplace_back(field.name, nullptr, nv::PluginFieldType(field.type), field.is_list ? 0 : 1);
   }
   collection_ = {static_cast<int>(fields_.size()), fields_.data()};
@@ -67,16 +67,10 @@ nv::DimsExprs Shell::output_shape(int output, const nv::DimsExprs* shapes, int i
   std::vector<int> ranks(inputs);
   std::transform(shapes, shapes + inputs, ranks.begin(), [](const nv::DimsExprs& shape) { return shape.nbDims; });
   nv::DimsExprs shape{};
-  for (const Extent& extent : layer_.output_shape(output, ranks)) {
-    shape.d[shape.nbDims++] = expression_of(extent, shapes, builder);
+  for (const DimExpr& dim : layer_.output_shape(output, ranks)) {
+    shape.d[shape.nbDims++] = expression_of(dim, shapes, builder);
   }
   return shape;
-}
-
-void Shell::attach() {
-  if (state_) return;
-  layer_.initialize();
-  state_ = std::make_unique<StateBuffer>();
 }
 
 // Only the descriptions up to `position` are valid.
@@ -118,19 +112,17 @@ std::size_t Shell::workspace_bytes(Profiled inputs, Profiled outputs) const noex
 int Shell::enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
                    const void* const* inputs, void* const* outputs, void* workspace, void* stream) noexcept {
   return guard(kFailed, [&] {
-    attach();
+    const Device device = device_of(workspace);
+    if (device.kind != Device::Kind::kCuda) refuse("the workspace at ", workspace, " is not in a GPU's memory");
     Buffers buffers{buffers_of(Described{input_descriptions, static_cast<int>(layer_.inputs().size())}, inputs),
                     buffers_of(Described{output_descriptions, output_count()}, outputs)};
     if (!std::ranges::equal(buffers.inputs, last_shapes_, {}, &Buffer::shape)) {
-      last_workspace_bytes_ = layer_.workspace_bytes(buffers, state_->device());
+      last_workspace_bytes_ = layer_.workspace_bytes(buffers, device);
       last_shapes_.clear();
       for (const Buffer& input : buffers.inputs) last_shapes_.push_back(input.shape);
     }
-    layer_.enqueue(std::move(buffers), state_->device(),
-                   {.stream = stream,
-                    .workspace = workspace,
-                    .workspace_size = workspace ? last_workspace_bytes_ : 0,
-                    .state = state_->data()});
+    layer_.enqueue(std::move(buffers), device,
+                   {.stream = stream, .workspace = workspace, .workspace_size = last_workspace_bytes_});
     return kSucceeded;
   });
 }

@@ -1,4 +1,5 @@
-// What the two shells share: a Layer in TensorRT's types. Nothing here throws; errors go to TensorRT's logger.
+// A shell implements one of TensorRT's plugin interfaces around a Layer. This is what the two share: a Layer in
+// TensorRT's types. Nothing here throws; errors go to TensorRT's logger.
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -8,7 +9,6 @@
 #include <vector>
 
 #include "plugin/layer.h"
-#include "plugin/memory.h"
 
 static_assert(NV_TENSORRT_MAJOR == 10 || NV_TENSORRT_MAJOR == 11, "the plugins need the headers of TensorRT 10 or 11");
 
@@ -19,15 +19,15 @@ namespace nv = nvinfer1;
 inline constexpr const char* kPluginVersion = "1";
 inline constexpr int kSucceeded = 0, kFailed = 1;
 
-void log_error(const Kind& kind, const char* layer_name, const char* message) noexcept;
+void log_error(const PluginSpec& spec, const char* layer_name, const char* message) noexcept;
 
 // What `act` returns, or `failed` once its exception has been logged.
 template <class Act>
-auto guarded(const Kind& kind, const char* layer_name, std::invoke_result_t<Act> failed, Act act) noexcept {
+auto guarded(const PluginSpec& spec, const char* layer_name, std::invoke_result_t<Act> failed, Act act) noexcept {
   try {
     return act();
   } catch (const std::exception& error) {
-    log_error(kind, layer_name, error.what());
+    log_error(spec, layer_name, error.what());
     return failed;
   }
 }
@@ -37,7 +37,7 @@ std::vector<GivenField> given_fields(const nv::PluginFieldCollection* collection
 // The table of fields, as a creator shows it.
 class AdvertisedFields {
  public:
-  explicit AdvertisedFields(const Kind& kind);
+  explicit AdvertisedFields(const PluginSpec& spec);
   const nv::PluginFieldCollection* collection() const { return &collection_; }
 
  private:
@@ -58,23 +58,18 @@ class Shell {
  public:
   Shell(Layer layer, const char* name) : layer_(std::move(layer)), name_(name ? name : "") {}
 
-  // Clones may run at once, so each gets a state of its own.
-  Shell(const Shell& other) : layer_(other.layer_), name_(other.name_) {}
-  Shell& operator=(const Shell&) = delete;
-
   const Layer& layer() const { return layer_; }
-  const Kind::Identity& identity() const { return layer_.kind().identity; }
+  const PluginSpec::Identity& identity() const { return layer_.spec().identity; }
   int output_count() const { return static_cast<int>(layer_.outputs().size()); }
 
   template <class Act>
   auto guard(std::invoke_result_t<Act> failed, Act act) const noexcept {
-    return guarded(layer_.kind(), name_.c_str(), failed, act);
+    return guarded(layer_.spec(), name_.c_str(), failed, act);
   }
 
-  // These three throw.
+  // These two throw.
   nv::DataType output_type(int output, const nv::DataType* types, int inputs) const;
   nv::DimsExprs output_shape(int output, const nv::DimsExprs* shapes, int inputs, nv::IExprBuilder& builder) const;
-  void attach();
 
   bool supports(int position, const nv::PluginTensorDesc* all, int inputs) const noexcept;
   bool supports(int position, const nv::DynamicPluginTensorDesc* all, int inputs) const noexcept;
@@ -91,14 +86,13 @@ class Shell {
 
   Layer layer_;
   std::string name_;
-  std::unique_ptr<StateBuffer> state_;
 
   // TensorRT does not say how large the workspace is, but it has at least what the shapes of an enqueue would ask for.
   std::vector<Shape> last_shapes_;
   std::size_t last_workspace_bytes_ = 0;
 };
 
-std::unique_ptr<nv::IPluginCreatorInterface> make_v2_creator(const Kind& kind);
-std::unique_ptr<nv::IPluginCreatorInterface> make_v3_creator(const Kind& kind);
+std::unique_ptr<nv::IPluginCreatorInterface> make_v2_creator(const PluginSpec& spec);
+std::unique_ptr<nv::IPluginCreatorInterface> make_v3_creator(const PluginSpec& spec);
 
 }  // namespace foveal::trt

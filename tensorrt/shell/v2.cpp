@@ -51,14 +51,6 @@ class PluginV2 final : public nv::IPluginV2DynamicExt {
   }
   void terminate() noexcept override {}
 
-  // It cannot fail, so the first enqueue tries again.
-  void attachToContext(cudnnContext*, cublasContext*, nv::IGpuAllocator*) noexcept override {
-    shell_.guard(kFailed, [&] {
-      shell_.attach();
-      return kSucceeded;
-    });
-  }
-
   int enqueue(const nv::PluginTensorDesc* input_descriptions, const nv::PluginTensorDesc* output_descriptions,
               const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
     return shell_.enqueue(input_descriptions, output_descriptions, inputs, outputs, workspace, stream);
@@ -71,21 +63,21 @@ class PluginV2 final : public nv::IPluginV2DynamicExt {
 
 class CreatorV2 final : public nv::IPluginCreator {
  public:
-  explicit CreatorV2(const Kind& kind) : kind_(kind), fields_(kind), name_space_(kind.identity.name_space) {}
+  explicit CreatorV2(const PluginSpec& spec) : spec_(spec), fields_(spec), name_space_(spec.identity.name_space) {}
 
-  const char* getPluginName() const noexcept override { return kind_.identity.name; }
+  const char* getPluginName() const noexcept override { return spec_.identity.name; }
   const char* getPluginVersion() const noexcept override { return kPluginVersion; }
   const char* getPluginNamespace() const noexcept override { return name_space_.c_str(); }
   void setPluginNamespace(const char* name_space) noexcept override { name_space_ = name_space ? name_space : ""; }
   const nv::PluginFieldCollection* getFieldNames() noexcept override { return fields_.collection(); }
 
   nv::IPluginV2* createPlugin(const char* name, const nv::PluginFieldCollection* fields) noexcept override {
-    return guarded(kind_, name, nullptr, [&] { return plugin_of({kind_, given_fields(fields)}, name); });
+    return guarded(spec_, name, nullptr, [&] { return plugin_of({spec_, given_fields(fields)}, name); });
   }
 
   nv::IPluginV2* deserializePlugin(const char* name, const void* data, std::size_t size) noexcept override {
     const std::string_view blob(static_cast<const char*>(data), data ? size : 0);
-    return guarded(kind_, name, nullptr, [&] { return plugin_of(Layer::restore(kind_, blob), name); });
+    return guarded(spec_, name, nullptr, [&] { return plugin_of(Layer::restore(spec_, blob), name); });
   }
 
  private:
@@ -93,15 +85,15 @@ class CreatorV2 final : public nv::IPluginCreator {
     return new PluginV2({std::move(layer), name}, name_space_);
   }
 
-  const Kind& kind_;
+  const PluginSpec& spec_;
   AdvertisedFields fields_;
   std::string name_space_;
 };
 
 }  // namespace
 
-std::unique_ptr<nv::IPluginCreatorInterface> make_v2_creator(const Kind& kind) {
-  return std::make_unique<CreatorV2>(kind);
+std::unique_ptr<nv::IPluginCreatorInterface> make_v2_creator(const PluginSpec& spec) {
+  return std::make_unique<CreatorV2>(spec);
 }
 
 }  // namespace foveal::trt

@@ -1,5 +1,5 @@
 // The shell of the plugins whose networks call addPluginV3.
-#include "core/errors.h"
+#include "plugin/errors.h"
 #include "shell/shell.h"
 
 namespace foveal::trt {
@@ -38,7 +38,7 @@ class PluginV3 final : public nv::IPluginV3,
   int getOutputShapes(const nv::DimsExprs* shapes, int inputs, const nv::DimsExprs*, int shape_inputs,
                       nv::DimsExprs* results, int outputs, nv::IExprBuilder& builder) noexcept override {
     return shell_.guard(kFailed, [&] {
-      if (shape_inputs != 0) core::refuse("there are ", shape_inputs, " shape inputs; there must be none");
+      if (shape_inputs != 0) refuse("there are ", shape_inputs, " shape inputs; there must be none");
       for (int output = 0; output < outputs; ++output)
         results[output] = shell_.output_shape(output, shapes, inputs, builder);
       return kSucceeded;
@@ -61,9 +61,8 @@ class PluginV3 final : public nv::IPluginV3,
 
   nv::IPluginV3* attachToContext(nv::IPluginResourceContext*) noexcept override {
     return shell_.guard(nullptr, [&] {
-      auto attached = std::make_unique<PluginV3>(shell_);
-      attached->shell_.attach();
-      return attached.release();
+      shell_.layer().initialize();
+      return std::make_unique<PluginV3>(shell_).release();
     });
   }
   int onShapeChange(const nv::PluginTensorDesc*, int, const nv::PluginTensorDesc*, int) noexcept override {
@@ -83,35 +82,35 @@ class PluginV3 final : public nv::IPluginV3,
 
 class CreatorV3 final : public nv::IPluginCreatorV3One {
  public:
-  explicit CreatorV3(const Kind& kind) : kind_(kind), fields_(kind) {}
+  explicit CreatorV3(const PluginSpec& spec) : spec_(spec), fields_(spec) {}
 
-  const char* getPluginName() const noexcept override { return kind_.identity.name; }
+  const char* getPluginName() const noexcept override { return spec_.identity.name; }
   const char* getPluginVersion() const noexcept override { return kPluginVersion; }
-  const char* getPluginNamespace() const noexcept override { return kind_.identity.name_space; }
+  const char* getPluginNamespace() const noexcept override { return spec_.identity.name_space; }
   const nv::PluginFieldCollection* getFieldNames() noexcept override { return fields_.collection(); }
 
   nv::IPluginV3* createPlugin(const char* name, const nv::PluginFieldCollection* fields,
                               nv::TensorRTPhase) noexcept override {
-    return guarded(kind_, name, nullptr,
+    return guarded(spec_, name, nullptr,
                    [&] { return std::make_unique<PluginV3>(Shell(layer_of(given_fields(fields)), name)).release(); });
   }
 
  private:
   // An engine gives back what getFieldsToSerialize gave it.
   Layer layer_of(const std::vector<GivenField>& fields) const {
-    if (fields.size() != 1 || fields[0].name != kBlobField) return {kind_, fields};
+    if (fields.size() != 1 || fields[0].name != kBlobField) return {spec_, fields};
     const std::size_t size = fields[0].data && fields[0].length > 0 ? fields[0].length : 0;
-    return Layer::restore(kind_, {static_cast<const char*>(fields[0].data), size});
+    return Layer::restore(spec_, {static_cast<const char*>(fields[0].data), size});
   }
 
-  const Kind& kind_;
+  const PluginSpec& spec_;
   AdvertisedFields fields_;
 };
 
 }  // namespace
 
-std::unique_ptr<nv::IPluginCreatorInterface> make_v3_creator(const Kind& kind) {
-  return std::make_unique<CreatorV3>(kind);
+std::unique_ptr<nv::IPluginCreatorInterface> make_v3_creator(const PluginSpec& spec) {
+  return std::make_unique<CreatorV3>(spec);
 }
 
 }  // namespace foveal::trt

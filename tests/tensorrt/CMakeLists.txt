@@ -11,7 +11,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(foveal_plugin_cases OBJECT ${sources})
-target_link_libraries(foveal_plugin_cases PUBLIC foveal_plugins GTest::gtest_main)
+target_link_libraries(foveal_plugin_cases PUBLIC foveal_plugins foveal_internal GTest::gtest_main)
 target_compile_options(foveal_plugin_cases PUBLIC -O1)
 
 add_library(foveal_stand_in SHARED tools/tensorrt_llm.cpp)
@@ -22,6 +22,11 @@ set_source_files_properties(gpt_session_test.cpp PROPERTIES
 add_executable(foveal_plugin_tests drivers/logic.cpp)
 target_link_libraries(foveal_plugin_tests PRIVATE foveal_plugin_cases)
 add_dependencies(foveal_plugin_tests foveal_stand_in)
+if(NOT FOVEAL_SANITIZE)
+  target_link_libraries(foveal_plugin_tests PRIVATE foveal_emulator)
+  target_include_directories(foveal_plugin_tests PRIVATE ../emulator/twins)
+  target_compile_definitions(foveal_plugin_tests PRIVATE FOVEAL_HAS_EMULATOR)
+endif()
 add_test(NAME plugin_tests COMMAND foveal_plugin_tests --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 if(TARGET foveal_tensorrt)

@@ -1,13 +1,11 @@
 // The manual's tables are the code's. When one changes, paste in what the failure prints.
 #include <algorithm>
 
-#include "core/errors.h"
+#include "plugin/errors.h"
 #include "rig.h"
 
 namespace foveal::trt {
 namespace {
-
-using core::join;
 
 std::string values_of(const Field& field) {
   const auto [least, most] = field.limits;
@@ -19,9 +17,9 @@ std::string values_of(const Field& field) {
 }
 
 // Fields that would read alike share a row.
-std::string fields_table(const Kind& kind) {
+std::string fields_table(const PluginSpec& spec) {
   std::vector<std::pair<std::string, std::string>> rows;
-  for (const Field& field : kind.fields) {
+  for (const Field& field : spec.fields) {
     const std::string name = join('`', field.name, '`'), rest = join(values_of(field), " | ", field.meaning);
     const auto row = std::ranges::find(rows, rest, [](const auto& each) { return each.second; });
     if (row == rows.end()) {
@@ -43,18 +41,18 @@ std::string row_of(const Port& port, const char* side) {
               port.when, " |\n");
 }
 
-std::string ports_table(const Kind& kind) {
+std::string ports_table(const PluginSpec& spec) {
   std::string text = "| Tensor | Type | Shape | Only with |\n|---|---|---|---|\n";
-  for (const Port& port : kind.inputs) text += row_of(port, "");
-  for (const Port& port : kind.outputs) text += row_of(port, " (output)");
+  for (const Port& port : spec.inputs) text += row_of(port, "");
+  for (const Port& port : spec.outputs) text += row_of(port, " (output)");
   return text;
 }
 
 TEST(PluginManual, HasEveryTable) {
   const std::string manual = text_of("docs/reference/tensorrt-plugins.md");
-  for (const Kind* kind : all_kinds()) {
-    const std::string tables = fields_table(*kind) + "\n" + ports_table(*kind) + "\n";
-    EXPECT_TRUE(manual.find(tables) != std::string::npos) << kind->identity.name << " needs:\n" << tables;
+  for (const PluginSpec* spec : all_plugins()) {
+    const std::string tables = fields_table(*spec) + "\n" + ports_table(*spec) + "\n";
+    EXPECT_TRUE(manual.find(tables) != std::string::npos) << spec->identity.name << " needs:\n" << tables;
   }
 }
 

@@ -71,23 +71,23 @@ Values Model::take(const Values& row, int first_head, int count, int first_bias_
 
 // `length` is what dynamic scaling goes by.
 Values Model::rotated(Values x, const Step& step, int position, int length) const {
-  const int kind = field("position_embedding_type");
+  const int spec = field("position_embedding_type");
   const int start = field("vision_start"), count = field("vision_length"),
             trained = field("rotary_embedding_max_positions");
   if (start >= 0 && position > start) position = position <= start + count ? start + 1 : position - count + 1;
-  if (kind == kMRope && !step.prefill) position += delta(step.request);
+  if (spec == kMRope && !step.prefill) position += delta(step.request);
   const double factor = fields.at("rotary_embedding_scale")[0], m = magnitude(step.long_rope);
   for (int pair = 0; pair < pairs; ++pair) {
     double angle = position * frequency(pair, step.long_rope);
-    if (kind == kMRope && step.prefill) angle = prompt_angle(step.request, position, pair);
+    if (spec == kMRope && step.prefill) angle = prompt_angle(step.request, position, pair);
     if (field("rotary_embedding_scale_type") == kDynamic && length > trained) {
       const double theta = 10000 * std::pow(factor * length / trained - factor + 1, pairs / (pairs - 1.0));
       angle = position * std::pow(theta, -double(pair) / pairs);
     }
     const double cos = m * std::cos(angle), sin = m * std::sin(angle);
     for (std::size_t head = 0; head < x.size(); head += dim) {
-      double &a = x[head + (kind == kGptj ? 2 * pair : pair)],
-             &b = x[head + (kind == kGptj ? 2 * pair + 1 : pair + pairs)];
+      double &a = x[head + (spec == kGptj ? 2 * pair : pair)],
+             &b = x[head + (spec == kGptj ? 2 * pair + 1 : pair + pairs)];
       std::tie(a, b) = std::pair(a * cos - b * sin, b * cos + a * sin);
     }
   }
@@ -128,9 +128,9 @@ bool Model::sees(const Step& step, int before, int head, int query, int key) con
 }
 
 double Model::score_bias(int head, int query_position, int key_position) const {
-  const int kind = field("position_embedding_type"), farthest = field("max_distance"), exact = kBuckets / 2;
-  if (kind == kAlibi || kind == kScaledAlibi) return slope(head) * (key_position - query_position);
-  if (kind != kRelative) return 0;
+  const int spec = field("position_embedding_type"), farthest = field("max_distance"), exact = kBuckets / 2;
+  if (spec == kAlibi || spec == kScaledAlibi) return slope(head) * (key_position - query_position);
+  if (spec != kRelative) return 0;
   if (farthest == 0) return relative_bias(head, query_position, key_position);
   const int distance = std::max(query_position - key_position, 0);
   if (distance < exact) return relative_bias(head, 0, distance);

@@ -194,13 +194,13 @@ void Server::add_tokens(Named& inputs) {
     all.resize(std::size_t(share) * ranks_);
     rows_.insert(rows_.end(), all.begin() + rank_ * share, all.begin() + (rank_ + 1) * share);
   };
-  std::vector<Row> run;
+  std::vector<Row> launcher;
   for (int s = 0; s < std::ssize(steps_); ++s) {
     for (int i = 0; i < (packed_ ? steps_[s].size() : longest_step_); ++i)
-      run.push_back({i < steps_[s].size() ? s : -1, i});
-    if (s < prefills_) take_share(std::exchange(run, {}));
+      launcher.push_back({i < steps_[s].size() ? s : -1, i});
+    if (s < prefills_) take_share(std::exchange(launcher, {}));
   }
-  take_share(run);
+  take_share(launcher);
 
   const auto columns = [&](int first, int count) {
     const Shape shape = packed_ ? Shape{std::ssize(rows_), count} : Shape{std::ssize(steps_), longest_step_, count};

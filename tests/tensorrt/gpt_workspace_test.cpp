@@ -1,8 +1,7 @@
-// GPTAttention on a GPU, as far as that can be tested without one: its workspace, the halving of a batch that does not
-// fit in it, and the kernels of its steps.
-#include "cuda/compiler.h"
+// GPTAttention on a GPU, as far as that can be tested without one: its workspace, and the halving of a batch that does
+// not fit in it.
+#include "cuda/gpu.h"
 #include "gpt/call.h"
-#include "gpt/for_each.h"
 #include "gpt/plugin.h"
 #include "gpt_server.h"
 
@@ -41,9 +40,9 @@ class GptWorkspace : public testing::Test {
   // In the workspace that these very shapes ask for, as the shell assumes.
   int launches_of(const Layer& layer, const Buffers& buffers) {
     const std::size_t bytes = bytes_for(layer, buffers);
-    const std::unique_ptr<char[]> workspace(new char[bytes]), state(new char[kStateBytes]);
+    const std::unique_ptr<char[]> workspace(new char[bytes]);
     gpu.launches = 0;
-    layer.enqueue(buffers, {}, {Backend::kCudaHopper, nullptr, workspace.get(), bytes, state.get()});
+    layer.enqueue(buffers, {}, {Backend::kCudaHopper, nullptr, workspace.get(), bytes});
     return gpu.launches;
   }
 
@@ -166,11 +165,11 @@ TEST_F(GptWorkspace, Fp8PrefillQuantisesItsOperands) {
   EXPECT_GT(launches_of(fp8, llama(fp8, {900}, 64, 4096, 900)), launches_of(plain, llama(plain, {900}, 64, 4096, 900)));
 }
 
-void attend_by_requests(const gpt::Batch& batch, const gpt::Part& part, const Run& run) {
-  if (!can_halve(batch, part)) return attend(batch, part, tokens_of(batch), run);
+void attend_by_requests(const gpt::Batch& batch, const gpt::Part& part, const Launcher& launcher) {
+  if (!can_halve(batch, part)) return attend(batch, part, tokens_of(batch), launcher);
   const auto [front, back] = halve(batch, part);
-  attend_by_requests(batch, back, run);
-  attend_by_requests(batch, front, run);
+  attend_by_requests(batch, back, launcher);
+  attend_by_requests(batch, front, launcher);
 }
 
 // The CPU needs too little workspace for the plugin to halve most batches itself.
@@ -178,31 +177,18 @@ TEST_F(GptWorkspace, PartsOfABatchAgreeWithTheModel) {
   for (const Scenario& scenario : scenarios()) {
     SCOPED_TRACE(scenario.name);
     Server server(scenario);
-    const Kind& kind = gpt_attention();
+    const PluginSpec& spec = gpt_attention();
     const Instance instance =
-        kind.instantiate(parse_fields(kind.fields, EncodedFields(kind, server.model.fields).given, ""));
+        spec.instantiate(parse_fields(spec.fields, EncodedFields(spec, server.model.fields).given, ""));
     for (Named inputs; !(inputs = server.next_inputs()).empty();) {
       const Buffers buffers = server.buffers_for(inputs);
       std::vector<char> workspace(server.plugin.layer().workspace_bytes(buffers, {}), char(0xFF));
-      trt::Run run({}, {.workspace = workspace.data(), .workspace_size = workspace.size()});
-      run.copy_unless_same(buffers.output(gpt::kPresentCache), buffers.input(gpt::kPastCache));
+      Launcher launcher({}, {.workspace = workspace.data(), .workspace_size = workspace.size()});
+      launcher.copy_unless_same(buffers.output(gpt::kPresentCache), buffers.input(gpt::kPastCache));
       const gpt::Batch batch = read_batch(dynamic_cast<const gpt::Plugin&>(*instance.logic).settings(), buffers);
-      for (const gpt::Part& phase : batch.phases) attend_by_requests(batch, phase, run);
+      for (const gpt::Part& phase : batch.phases) attend_by_requests(batch, phase, launcher);
       server.check(buffers.outputs);
     }
-  }
-}
-
-TEST(GptSteps, CompileForAGpu) {
-  try {
-    cuda::describe_compiler();
-  } catch (const std::runtime_error& error) {
-    GTEST_SKIP() << error.what();
-  }
-  using namespace gpt;
-  for (const char* name : {RoundedSums::kName, Product::kName, PackedDepths::kName, EncoderSpans::kName,
-                           MaskBits::kName, BeamsBySlot::kName, Turns::kName, Shares::kName}) {
-    EXPECT_FALSE(cuda::compile(source_of(StepVariant{name}), 80, cuda::KernelCache("")).cubin.empty()) << name;
   }
 }
 

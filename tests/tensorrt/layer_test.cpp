@@ -2,8 +2,8 @@
 #include <chrono>
 #include <cstdlib>
 
-#include "core/errors.h"
 #include "gpt_model.h"
+#include "plugin/errors.h"
 #include "rig.h"
 
 namespace foveal::trt {
@@ -59,12 +59,12 @@ TEST(PluginTypes, FollowTheFirstInput) {
 }
 
 // Engines hold such bytes, so these files never change.
-std::string stored_blob(const Kind& kind) {
-  return text_of(core::join("tests/tensorrt/blobs/", kind.identity.name, ".format1"));
+std::string stored_blob(const PluginSpec& spec) {
+  return text_of(join("tests/tensorrt/blobs/", spec.identity.name, ".format1"));
 }
 
 TEST(StoredLayers, OfFormat1KeepTheirMeaning) {
-  const std::pair<const Kind&, Fields> layers[] = {
+  const std::pair<const PluginSpec&, Fields> layers[] = {
       {foveal_attention(), {{"causal", {2}}, {"scale", {0.125}}, {"has_mask", {1}}, {"precision", {1}}}},
       {edge_llm_attention(),
        {{"num_q_heads", {14}},
@@ -73,15 +73,15 @@ TEST(StoredLayers, OfFormat1KeepTheirMeaning) {
         {"enable_tree_attention", {1}},
         {"enable_delta_kv_output", {1}}}},
       {gpt_attention(), model::fields_with("cp_size 2 cp_rank 1 position_embedding_type 2 rotary_embedding_dim 16")}};
-  for (const auto& [kind, fields] : layers) {
-    EXPECT_EQ(Layer::restore(kind, stored_blob(kind)).blob(), layer_of(kind, fields).blob()) << kind.identity.name;
+  for (const auto& [spec, fields] : layers) {
+    EXPECT_EQ(Layer::restore(spec, stored_blob(spec)).blob(), layer_of(spec, fields).blob()) << spec.identity.name;
   }
 }
 
 TEST(StoredLayers, AreRefusedWithTheReason) {
-  for (const Kind* kind : all_kinds()) {
-    const std::string blob = stored_blob(*kind);
-    const auto restores = [&](const std::string& bytes) { return [=] { Layer::restore(*kind, bytes); }; };
+  for (const PluginSpec* spec : all_plugins()) {
+    const std::string blob = stored_blob(*spec);
+    const auto restores = [&](const std::string& bytes) { return [=] { Layer::restore(*spec, bytes); }; };
     for (std::size_t size = 0; size < blob.size(); ++size)
       ASSERT_TRUE(refuses(restores(blob.substr(0, size)), "truncated"));
     EXPECT_TRUE(refuses(restores(blob + "ab"), "2 bytes after its last field"));
@@ -128,21 +128,21 @@ TEST(StoredLayers, SurviveFuzzing) {
   SCOPED_TRACE(seed);
   std::mt19937 random(seed);
   std::vector<std::vector<std::string>> pools;
-  for (const Kind* kind : all_kinds()) pools.emplace_back(64, stored_blob(*kind));
+  for (const PluginSpec* spec : all_plugins()) pools.emplace_back(64, stored_blob(*spec));
 
   std::int64_t tried = 0, accepted = 0;
   for (; tried < 30'000 || std::chrono::steady_clock::now() < end; ++tried) {
-    const Kind& kind = *all_kinds()[tried % pools.size()];
+    const PluginSpec& spec = *all_plugins()[tried % pools.size()];
     std::vector<std::string>& pool = pools[tried % pools.size()];
     std::string blob = pool[random() % pool.size()];
     for (int count = 1 + random() % 3; count > 0; --count) mutate(blob, random);
     const std::vector<char> exact(blob.begin(), blob.end());  // so that a sanitizer sees a read past the end
     try {
-      const Layer layer = Layer::restore(kind, {exact.data(), exact.size()});
+      const Layer layer = Layer::restore(spec, {exact.data(), exact.size()});
       ++accepted;
       pool[1 + random() % (pool.size() - 1)] = blob;
       std::string again;
-      ASSERT_NO_THROW(again = Layer::restore(kind, layer.blob()).blob());
+      ASSERT_NO_THROW(again = Layer::restore(spec, layer.blob()).blob());
       ASSERT_EQ(again, layer.blob());
       std::vector<Buffer> inputs;
       for (const Port& port : layer.inputs()) inputs.push_back({nullptr, port.types[0], Shape(random() % 6, 2)});

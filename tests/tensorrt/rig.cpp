@@ -17,10 +17,10 @@ Tensor flat(const Buffer& buffer) { return contiguous(buffer.data, buffer.dtype(
 
 }  // namespace
 
-EncodedFields::EncodedFields(const Kind& kind, const Fields& fields) {
+EncodedFields::EncodedFields(const PluginSpec& spec, const Fields& fields) {
   for (const auto& [name, numbers] : fields) {
-    const auto row = std::ranges::find(kind.fields, name, &Field::name);
-    const FieldType type = row == kind.fields.end() ? FieldType::kInt32 : row->type;
+    const auto row = std::ranges::find(spec.fields, name, &Field::name);
+    const FieldType type = row == spec.fields.end() ? FieldType::kInt32 : row->type;
     const std::string& own_name = memory.emplace_back(name);
     std::string& bytes = memory.emplace_back();
     for (const double number : numbers) {
@@ -32,7 +32,7 @@ EncodedFields::EncodedFields(const Kind& kind, const Fields& fields) {
   }
 }
 
-Layer layer_of(const Kind& kind, const Fields& fields) { return {kind, EncodedFields(kind, fields).given}; }
+Layer layer_of(const PluginSpec& spec, const Fields& fields) { return {spec, EncodedFields(spec, fields).given}; }
 
 std::string text_of(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
@@ -102,8 +102,8 @@ bool same_bits(const Buffer& a, const Buffer& b) {
   return a.shape == b.shape && a.type == b.type && std::memcmp(a.data, b.data, a.bytes()) == 0;
 }
 
-Plugin::Plugin(Rig& rig, const Kind& kind, const Fields& fields)
-    : rig_(rig), driver_(driver_for(kind, EncodedFields(kind, fields).given)), layer_(layer_of(kind, fields)) {}
+Plugin::Plugin(Rig& rig, const PluginSpec& spec, const Fields& fields)
+    : rig_(rig), driver_(driver_for(spec, EncodedFields(spec, fields).given)), layer_(layer_of(spec, fields)) {}
 
 Plugin::~Plugin() = default;
 
@@ -128,9 +128,9 @@ std::vector<Buffer> Plugin::enqueue(const Named& inputs, const Named& bound) {
   return buffers.outputs;
 }
 
-void run_on_cpu(const std::function<void(Run&, const Rig::View&)>& steps) {
-  Run run({}, {});
-  steps(run, [](const Buffer& buffer) { return buffer.view(); });
+void run_on_cpu(const std::function<void(Launcher&, const Rig::View&)>& steps) {
+  Launcher launcher({}, {});
+  steps(launcher, [](const Buffer& buffer) { return buffer.view(); });
 }
 
 void enqueue_on_cpu(const Layer& layer, const Buffers& buffers, const Buffers& largest) {

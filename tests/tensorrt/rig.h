@@ -18,14 +18,14 @@ using Named = std::map<std::string, Buffer>;
 
 // Fields as a caller gives them, with the memory that they point to.
 struct EncodedFields {
-  EncodedFields(const Kind& kind, const Fields& fields);
+  EncodedFields(const PluginSpec& spec, const Fields& fields);
 
   std::deque<std::string> memory;
   std::vector<GivenField> given;
 };
 
 // The layer alone, for tests of refusals.
-Layer layer_of(const Kind& kind, const Fields& fields);
+Layer layer_of(const PluginSpec& spec, const Fields& fields);
 
 // A file of the repository, whose root the tests run in.
 std::string text_of(const std::string& path);
@@ -57,7 +57,7 @@ class Rig {
 
   // Takes steps where plugins run, on views that `view` makes.
   using View = std::function<Tensor(const Buffer&)>;
-  void run(const std::function<void(Run&, const View& view)>& steps);  // the driver's
+  void run(const std::function<void(Launcher&, const View& view)>& steps);  // the driver's
 
   std::deque<Block>& blocks() { return blocks_; }
 
@@ -72,7 +72,7 @@ bool same_bits(const Buffer& a, const Buffer& b);
 // It has been created, stored, restored and cloned. Whatever it refuses is thrown as std::invalid_argument.
 class Plugin {
  public:
-  Plugin(Rig& rig, const Kind& kind, const Fields& fields);
+  Plugin(Rig& rig, const PluginSpec& spec, const Fields& fields);
   ~Plugin();
 
   // Inputs that the layer does not have are left out. `bound` gives outputs by name; the others are new and blank.
@@ -90,7 +90,7 @@ class Plugin {
     virtual std::vector<Buffer> outputs_for(const std::vector<Buffer>& inputs) = 0;
     virtual void enqueue(Rig& rig, const Buffers& buffers, const Buffers& largest) = 0;
   };
-  static std::unique_ptr<Driver> driver_for(const Kind& kind, std::span<const GivenField> fields);
+  static std::unique_ptr<Driver> driver_for(const PluginSpec& spec, std::span<const GivenField> fields);
 
  private:
   std::vector<Buffer> in_order(const Named& inputs) const;
@@ -105,7 +105,7 @@ class Plugin {
 void* allocate_twin(std::size_t bytes);
 void free_twin(void* twin);
 
-void run_on_cpu(const std::function<void(Run&, const Rig::View&)>& steps);
+void run_on_cpu(const std::function<void(Launcher&, const Rig::View&)>& steps);
 
 // Runs the layer on the CPU backend, in a workspace of exactly the size that the shell would assume, and full of NaN.
 void enqueue_on_cpu(const Layer& layer, const Buffers& buffers, const Buffers& largest);

@@ -120,9 +120,8 @@ TEST_F(Workspace, CoversEverySmallerCall) {
     if (scores > Int{1} << 34) s.mask = s.bits = false;  // no GPU could hold it
     const Call largest(s, most);
     std::size_t bound = 0;
-    trt::Run run = trt::Run::rehearsal({}, Backend::kCudaHopper, bound);
-    s.cached ? run.attend(largest.tensors, largest.cache, largest.options)
-             : run.attend(largest.tensors, largest.options);
+    Launcher launcher = Launcher::for_sizing({}, Backend::kCudaHopper, bound);
+    launcher.attend(largest.tensors, s.cached ? &largest.cache : nullptr, largest.options);
 
     const Context context{.backend = attach_some_gpu()};
     const auto need = [&](const Call& c) {
@@ -137,8 +136,8 @@ TEST_F(Workspace, CoversEverySmallerCall) {
 
       // The shell takes the bound of an enqueue's own shapes for the size of the workspace.
       std::size_t own_bound = 0;
-      run = trt::Run::rehearsal({}, Backend::kCudaHopper, own_bound);
-      s.cached ? run.attend(call.tensors, call.cache, call.options) : run.attend(call.tensors, call.options);
+      launcher = Launcher::for_sizing({}, Backend::kCudaHopper, own_bound);
+      launcher.attend(call.tensors, s.cached ? &call.cache : nullptr, call.options);
       ASSERT_LE(bytes, own_bound) << "trial " << trial;
       ASSERT_LE(own_bound, bound) << "trial " << trial;
     }

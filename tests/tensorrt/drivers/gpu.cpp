@@ -20,8 +20,6 @@ struct HostDriver {
   FOVEAL_IMPORT(wait, cuStreamSynchronize);
   FOVEAL_IMPORT(begin_capture, cuStreamBeginCapture);
   FOVEAL_IMPORT(end_capture, cuStreamEndCapture);
-  FOVEAL_IMPORT(list_nodes, cuGraphGetNodes);
-  FOVEAL_IMPORT(node_type, cuGraphNodeGetType);
   FOVEAL_IMPORT(instantiate, cuGraphInstantiateWithFlags);
   FOVEAL_IMPORT(launch_graph, cuGraphLaunch);
   FOVEAL_IMPORT(destroy_graph, cuGraphDestroy);
@@ -69,18 +67,6 @@ Graph capture(const std::function<void()>& enqueue) {
   return graph;
 }
 
-int copies_in(const Graph& graph) {
-  std::size_t count = 0;
-  check(api().list_nodes(graph.get(), nullptr, &count));
-  std::vector<CUgraphNode> nodes(count);
-  if (count > 0) check(api().list_nodes(graph.get(), nodes.data(), &count));
-  return int(std::ranges::count_if(nodes, [](CUgraphNode node) {
-    CUgraphNodeType type{};
-    check(api().node_type(node, &type));
-    return type == CU_GRAPH_NODE_TYPE_MEMCPY;
-  }));
-}
-
 void replay(const Graph& graph) {
   CUgraphExec executable = nullptr;
   check(api().instantiate(&executable, graph.get(), 0));
@@ -114,19 +100,20 @@ void free_twin(void* twin) {
   if (twin) api().free(address_of(twin));
 }
 
-void Rig::run(const std::function<void(Run&, const View&)>& steps) {
+void Rig::run(const std::function<void(Launcher&, const View&)>& steps) {
   if (!has_gpu()) return run_on_cpu(steps);
   run_captured_and_eager(*this, 0, [&](void*, CUstream stream) {
-    Run run(Device::cuda(), {.stream = stream});
-    steps(run, [&](Buffer buffer) {
+    Launcher launcher(Device::cuda(), {.stream = stream});
+    steps(launcher, [&](Buffer buffer) {
       buffer.data = reinterpret_cast<void*>(address_of(buffer.data));
-      buffer.device = run.device();
+      buffer.device = launcher.device();
       return buffer.view();
     });
   });
 }
 
-int run_captured_and_eager(Rig& rig, std::size_t workspace_bytes, const std::function<void(void*, CUstream)>& enqueue) {
+void run_captured_and_eager(Rig& rig, std::size_t workspace_bytes,
+                            const std::function<void(void*, CUstream)>& enqueue) {
   constexpr std::size_t kFenceBytes = 4096;
   const std::unique_ptr<void, decltype(&free_twin)> workspace(allocate_twin(workspace_bytes + kFenceBytes), free_twin);
   const auto run = [&](const std::function<void()>& act) {
@@ -147,7 +134,6 @@ int run_captured_and_eager(Rig& rig, std::size_t workspace_bytes, const std::fun
   const auto replayed = run([&] { replay(graph); });
   EXPECT_TRUE(run(directly) == replayed) << "a captured enqueue gives other bits than a direct one";
   for (std::size_t i = 0; i < replayed.size(); ++i) std::ranges::copy(replayed[i], rig.blocks()[i].host.begin());
-  return copies_in(graph);
 }
 
 }  // namespace foveal::trt

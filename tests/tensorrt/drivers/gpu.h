@@ -12,7 +12,7 @@ bool has_gpu();
 
 // Runs `enqueue` on the twins of the rig's memory, and copies them back. It does so twice from the same contents, and
 // expects the same bits: first in a captured graph, where a synchronisation is an error, and then directly. The
-// workspace is full of NaN, and nothing past its end may change. Returns how many copies of memory the graph had.
-int run_captured_and_eager(Rig& rig, std::size_t workspace_bytes, const std::function<void(void*, CUstream)>& enqueue);
+// workspace is full of NaN, and nothing past its end may change.
+void run_captured_and_eager(Rig& rig, std::size_t workspace_bytes, const std::function<void(void*, CUstream)>& enqueue);
 
 }  // namespace foveal::trt

@@ -24,11 +24,11 @@ using Allocate = void* (*)(int type, int rank, const std::int64_t* shape);
 
 void run(std::string_view name, std::span<const ProbeField> fields, std::span<const ProbeTensor> inputs,
          Allocate allocate) {
-  const auto kind = std::ranges::find(all_kinds(), name, [](const Kind* each) { return each->identity.name; });
-  if (kind == all_kinds().end()) throw std::invalid_argument("there is no plugin " + std::string(name));
+  const auto spec = std::ranges::find(all_plugins(), name, [](const PluginSpec* each) { return each->identity.name; });
+  if (spec == all_plugins().end()) throw std::invalid_argument("there is no plugin " + std::string(name));
   std::vector<GivenField> given;
   for (const ProbeField& field : fields) given.push_back({field.name, FieldType(field.type), field.data, field.length});
-  const Layer layer = Layer::restore(**kind, Layer(**kind, given).blob());
+  const Layer layer = Layer::restore(**spec, Layer(**spec, given).blob());
   layer.initialize();
 
   Buffers buffers;

@@ -1,6 +1,6 @@
 // What each plugin provides: tables of its fields, inputs and outputs, and its logic. None of it knows TensorRT.
 //
-// Whatever is wrong is thrown as an exception, best by core::refuse. The shell logs it and tells TensorRT.
+// Whatever is wrong is thrown as an exception, best by `refuse`. The shell logs it and tells TensorRT.
 #pragma once
 
 #include <functional>
@@ -11,9 +11,10 @@
 #include <vector>
 
 #include "plugin/buffer.h"
-#include "plugin/extent.h"
+#include "plugin/dim_expr.h"
+#include "plugin/errors.h"
 #include "plugin/fields.h"
-#include "plugin/run.h"
+#include "plugin/launcher.h"
 
 namespace foveal::trt {
 
@@ -27,7 +28,7 @@ struct Port {
   bool on_host = false;
 };
 
-// Clones of a layer share its logic, and may run at once.
+// What a plugin computes. Clones of a layer share it, and may run at once.
 class Logic {
  public:
   Logic() = default;
@@ -39,23 +40,24 @@ class Logic {
   virtual void initialize() const {}
 
   // `inputs` are those that are present, in order, and their ranks have not been checked.
-  virtual Extents output_shape(std::string_view output, std::span<const Extents> inputs) const = 0;
+  virtual ShapeExpr output_shape(std::string_view output, std::span<const ShapeExpr> inputs) const = 0;
 
   // The buffers have the right count and types. Their shapes have not been checked.
-  virtual void enqueue(const Buffers& buffers, Run& run) const = 0;
+  virtual void enqueue(const Buffers& buffers, Launcher& launcher) const = 0;
 
   // Takes every path that `enqueue` could take on these or smaller shapes, each at its largest. No buffer has data.
-  // Smaller shapes must never ask for more: an enqueue is not told the workspace's size, and assumes what its own ask.
-  virtual void rehearse(const Buffers& largest, Run& run) const { enqueue(largest, run); }
+  // The size must grow with the shapes: TensorRT does not tell an enqueue how large its workspace is, so the shell
+  // assumes the size that the enqueue's own shapes would get.
+  virtual void size_workspace(const Buffers& largest, Launcher& launcher) const { enqueue(largest, launcher); }
 };
 
-// What the values of the fields make of a Kind.
+// A plugin whose fields have values.
 struct Instance {
   std::shared_ptr<const Logic> logic;
   std::vector<Port> inputs, outputs;  // those that are present
 };
 
-struct Kind {
+struct PluginSpec {
   enum class Interface { kV2, kV3 };
   struct Identity {
     const char* name;
@@ -103,8 +105,8 @@ struct PortOf {
 
 // PluginLogic is constructed from the settings, and refuses those that do not go together.
 template <class PluginLogic, class Settings>
-Kind describe(const Kind::Identity& identity, const std::vector<FieldOf<Settings>>& fields,
-              const std::vector<PortOf<Settings>>& inputs, const std::vector<PortOf<Settings>>& outputs) {
+PluginSpec describe(const PluginSpec::Identity& identity, const std::vector<FieldOf<Settings>>& fields,
+                    const std::vector<PortOf<Settings>>& inputs, const std::vector<PortOf<Settings>>& outputs) {
   const auto instantiate = [=](const Values& values) {
     Settings settings{};
     for (std::size_t row = 0; row < fields.size(); ++row) {
@@ -121,16 +123,16 @@ Kind describe(const Kind::Identity& identity, const std::vector<FieldOf<Settings
     };
     return Instance{std::make_shared<PluginLogic>(settings), present(inputs), present(outputs)};
   };
-  Kind kind{identity, {}, {}, {}, instantiate};
-  for (const FieldOf<Settings>& row : fields) kind.fields.push_back(row.field);
-  for (const PortOf<Settings>& row : inputs) kind.inputs.push_back(row.port);
-  for (const PortOf<Settings>& row : outputs) kind.outputs.push_back(row.port);
-  return kind;
+  PluginSpec spec{identity, {}, {}, {}, instantiate};
+  for (const FieldOf<Settings>& row : fields) spec.fields.push_back(row.field);
+  for (const PortOf<Settings>& row : inputs) spec.inputs.push_back(row.port);
+  for (const PortOf<Settings>& row : outputs) spec.outputs.push_back(row.port);
+  return spec;
 }
 
-const Kind& foveal_attention();
-const Kind& edge_llm_attention();
-const Kind& gpt_attention();
-std::span<const Kind* const> all_kinds();
+const PluginSpec& foveal_attention();
+const PluginSpec& edge_llm_attention();
+const PluginSpec& gpt_attention();
+std::span<const PluginSpec* const> all_plugins();
 
 }  // namespace foveal::trt

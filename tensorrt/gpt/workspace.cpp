@@ -4,7 +4,6 @@
 #include "gpt/call.h"
 #include "gpt/plugin.h"
 #include "gpt/ulysses.h"
-#include "rules/basics.h"
 
 namespace foveal::trt::gpt {
 namespace {
@@ -25,13 +24,14 @@ Buffers consistent(const Batch& given, const Sizes& sizes) {
   Buffers buffers = given.buffers;
   for (Buffer& input : buffers.inputs) {
     const std::string_view name = input.name;
-    if (name == kQkv || name == kK || name == kV) input.shape = {kMaxTokens, input.rank() > 0 ? input.shape.back() : 0};
+    if (name == kQkv || name == kK || name == kV)
+      input.shape = {kMostTokens, input.rank() > 0 ? input.shape.back() : 0};
     if (name == kCrossKv) {
       const Size tokens = buffers.input(kLongestEncoder).shape[0], width = Size{2} * s.kv_heads * s.head_size;
       const Size rows = s.packed && input.rank() > 0 ? max(input.shape[0], tokens) : tokens;
       input.shape = s.packed ? Shape{rows, width} : Shape{sizes.sequences, rows, width};
     }
-    if (name == kPackedMask) input.shape = {round_up<Size>(sizes.longest_prompt, kMaskRows), kMaxTokens / 32};
+    if (name == kPackedMask) input.shape = {round_up<Size>(sizes.longest_prompt, kMaskRows), kMostTokens / 32};
     if (name == kDraftMask) input.shape = {1, ceil_div<Size>(sizes.draft_length, 32)};
     if (name == kIndirection) input.shape = {1, 1, given.capacity + 1};  // unlike the cache, which costs more
     if (name == kMRopeTables) input.shape = {1, s.rope_dim};
@@ -39,15 +39,16 @@ Buffers consistent(const Batch& given, const Sizes& sizes) {
   return buffers;
 }
 
-class Rehearsal {
+class WorstCases {
  public:
-  Rehearsal(const Batch& batch, const Sizes& sizes, const Run& run) : batch_(batch), sizes_(sizes), run_(run) {}
+  WorstCases(const Batch& batch, const Sizes& sizes, const Launcher& launcher)
+      : batch_(batch), sizes_(sizes), launcher_(launcher) {}
 
   void prefill() {
     Part part{.prefill = true,
               .count = sizes_.sequences,
               .tokens = sizes_.rows,
-              .share = sizes_.rows / s_.cp_size,
+              .shard = sizes_.rows / s_.cp_size,
               .max_q_len = sizes_.longest_prompt,
               .ragged = s_.packed,
               .later_chunks = s_.cached};
@@ -59,7 +60,7 @@ class Rehearsal {
 
   void decode(Size beams) {
     const Size count = min(sizes_.sequences, sizes_.rows);
-    const Part part{.count = count, .tokens = count, .share = ceil_div<Size>(count, s_.cp_size), .max_q_len = 1};
+    const Part part{.count = count, .tokens = count, .shard = ceil_div<Size>(count, s_.cp_size), .max_q_len = 1};
     start(part);
     take(part, History::kNone);
     batch_.beam_width = beams;
@@ -76,7 +77,7 @@ class Rehearsal {
       take(part, History::kAny);
       const Size head_bytes = round_up<Size>(bytes_of(s_.type, s_.head_size), 16);
       const Size keys = part.tokens + part.count * batch_.capacity;
-      phase_run_.scratch(DType::kInt8, {min(2 * keys * s_.kv_heads * head_bytes, kBytesForWrappedDrafts)});
+      phase_launcher_.scratch(DType::kInt8, {min(2 * keys * s_.kv_heads * head_bytes, kBytesForWrappedDrafts)});
     }
     take(part, History::kNone);
   }
@@ -85,16 +86,16 @@ class Rehearsal {
   enum class History { kNone, kAny, kWrapped };
 
   void start(const Part& phase) {
-    phase_run_ = run_;
-    tokens_ = s_.cp_size > 1 ? Ulysses(batch_, phase, phase_run_).tokens() : tokens_of(batch_);
+    phase_launcher_ = launcher_;
+    tokens_ = s_.cp_size > 1 ? Ulysses(batch_, phase, phase_launcher_).tokens() : tokens_of(batch_);
   }
 
   void take(Part part, History history) {
-    batch_.window = history == History::kWrapped ? max<Size>(batch_.capacity, 1) : kMaxTokens;
-    part.longest = s_.cached ? kMaxTokens : part.max_q_len;  // beyond the cache, and beyond RoPE's table
+    batch_.window = history == History::kWrapped ? max<Size>(batch_.capacity, 1) : kMostTokens;
+    part.longest = s_.cached ? kMostTokens : part.max_q_len;  // beyond the cache, and beyond RoPE's table
     part.max_kv_len = history == History::kNone ? part.max_q_len : batch_.capacity + 2 * part.max_q_len;
     if (s_.cross) part.max_kv_len = batch_[kLongestEncoder].shape[0];
-    attend(batch_, part, tokens_, phase_run_);
+    attend(batch_, part, tokens_, phase_launcher_);
   }
 
   void take_one_request(Part part, Size sequences) {
@@ -107,13 +108,13 @@ class Rehearsal {
   Batch batch_;
   const Settings& s_ = batch_.settings;
   Sizes sizes_;
-  Run run_, phase_run_ = run_;
+  Launcher launcher_, phase_launcher_ = launcher_;
   Tensors tokens_{};
 };
 
 }  // namespace
 
-void Plugin::rehearse(const Buffers& largest, Run& run) const {
+void Plugin::size_workspace(const Buffers& largest, Launcher& launcher) const {
   const Batch given = measure_batch(s_, largest);
   const Shape &qkv = given[kQkv].shape, &depths = given[kDraftDepths].shape;
   const Size rows = s_.packed ? qkv[0] * s_.cp_size : qkv[0] * qkv[1];
@@ -124,11 +125,11 @@ void Plugin::rehearse(const Buffers& largest, Run& run) const {
   if (sizes.sequences == 0 || rows == 0) return;
 
   const Buffers buffers = consistent(given, sizes);
-  Rehearsal rehearsal({s_, buffers, given.capacity}, sizes, run);
-  rehearsal.prefill();
+  WorstCases cases({s_, buffers, given.capacity}, sizes, launcher);
+  cases.prefill();
   if (!s_.cached) return;
-  rehearsal.decode(s_.cp_size == 1 ? max<Size>(given.beam_width, 1) : 1);
-  if (sizes.draft_length > 1) rehearsal.drafts();
+  cases.decode(s_.cp_size == 1 ? max<Size>(given.beam_width, 1) : 1);
+  if (sizes.draft_length > 1) cases.drafts();
 }
 
 }  // namespace foveal::trt::gpt

@@ -1,10 +1,9 @@
-// Small translations of inputs that live on the device. A step does one element at a time, in a loop on the host or in
-// a kernel, for which this file is compiled at run time.
+// GPTAttention's own kernels, which translate inputs in device memory. They are functors as in plugin/kernels.h.
 //
-// None trusts a length. One that is wrong gives a wrong element, and no stray access; the attention then reports it.
+// A bad length gives a wrong element, and never an access out of bounds. The attention kernel then reports the fault.
 #pragma once
 
-#include "rules/basics.h"
+#include "plugin/kernels.h"
 
 #ifndef __CUDACC__
 #include <math.h>
@@ -12,16 +11,7 @@
 
 namespace foveal::trt::gpt {
 
-constexpr int kStepThreads = 128;
-
-// The kernel's one argument.
-template <class Step>
-struct StepParams {
-  Step step;
-  i64 count;
-};
-
-// Whose tokens the rows of a call are.
+// Maps a row of a call to its sequence and token.
 struct Rows {
   struct Token {
     int sequence;
@@ -30,26 +20,26 @@ struct Rows {
 
   const int* offsets;  // if they are packed
   const int* lengths;  // if they are padded, and not every row is a token
-  int sequences, each;
+  int sequences, max_length;
 
   Token at(i64 row) const {
-    if (!offsets) return {int(row / each), row % each, lengths ? lengths[row / each] : each};
-    Range range{0, sequences};
-    while (range.size() > 1) {
-      const int middle = range.begin + range.size() / 2;
-      (offsets[middle] <= row ? range.begin : range.end) = middle;
+    if (!offsets) return {int(row / max_length), row % max_length, lengths ? lengths[row / max_length] : max_length};
+    int low = 0;
+    for (int high = sequences; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      (offsets[middle] <= row ? low : high) = middle;
     }
-    const i64 first = offsets[range.begin];
-    return {range.begin, row - first, offsets[range.begin + 1] - first};
+    const i64 first = offsets[low];
+    return {low, row - first, offsets[low + 1] - first};
   }
 };
 
-// Running sums of ceil(length / divisor) * factor.
-struct RoundedSums {
-  static constexpr auto kName = "RoundedSums";
+// Exclusive prefix sums of ceil(length / divisor) * factor.
+struct PrefixSums {
+  static constexpr auto kName = "gpt::PrefixSums";
   int* sums;
   const int* lengths;
-  int divisor, factor;
+  int divisor = 1, factor = 1;
 
   void operator()(i64 count) const {
     i64 sum = 0;
@@ -58,8 +48,23 @@ struct RoundedSums {
   }
 };
 
+// From float16 or bfloat16.
+struct ToFloat {
+  static constexpr auto kName = "gpt::ToFloat";
+  float* to;
+  const unsigned short* from;
+  bool is_bfloat16;
+
+  void operator()(i64 i) const {
+    const u32 bits = from[i], sign = (bits & 0x8000) << 16, magnitude = (bits & 0x7FFF) << 13;
+    const u32 not_finite = (bits & 0x7C00) == 0x7C00 ? 0x7F800000 : 0;
+    const float half = __builtin_bit_cast(float, sign | not_finite | magnitude) * 0x1p112F;  // the exponents' biases
+    to[i] = is_bfloat16 ? __builtin_bit_cast(float, bits << 16) : half;
+  }
+};
+
 struct Product {
-  static constexpr auto kName = "Product";
+  static constexpr auto kName = "gpt::Product";
   float* product;
   const float *first, *second;
 
@@ -68,20 +73,21 @@ struct Product {
 
 // A tree's depths are padded even when its tokens are packed.
 struct PackedDepths {
-  static constexpr auto kName = "PackedDepths";
+  static constexpr auto kName = "gpt::PackedDepths";
   int* packed;
   const int* padded;
   Rows rows;
 
   void operator()(i64 row) const {
     const Rows::Token token = rows.at(row);
-    packed[row] = u64(token.index) < u64(rows.each) ? padded[i64{token.sequence} * rows.each + token.index] : 0;
+    const bool is_token = 0 <= token.index && token.index < rows.max_length;
+    packed[row] = is_token ? padded[i64{token.sequence} * rows.max_length + token.index] : 0;
   }
 };
 
 // The rows of the encoder's keys that each sequence appends: all of its own in its first chunk, and later none.
 struct EncoderSpans {
-  static constexpr auto kName = "EncoderSpans";
+  static constexpr auto kName = "gpt::EncoderSpans";
   int* spans;
   const int* starts;  // if they are packed
   const int *encoder_lengths, *lengths, *chunk_lengths;
@@ -93,9 +99,9 @@ struct EncoderSpans {
   }
 };
 
-// A bool mask's rows in TensorRT-LLM's layout of bits, the only one in which packed sequences can find theirs.
+// Packs a bool mask in TensorRT-LLM's layout, which is the only mask layout that takes packed sequences.
 struct MaskBits {
-  static constexpr auto kName = "MaskBits";
+  static constexpr auto kName = "gpt::MaskBits";
   u32* words;
   const u8* mask;
   i64 rows, keys, words_per_row;
@@ -115,7 +121,7 @@ struct MaskBits {
 
 // The indirection by the slots of the cache, where it wraps around at another length than the cache does.
 struct BeamsBySlot {
-  static constexpr auto kName = "BeamsBySlot";
+  static constexpr auto kName = "gpt::BeamsBySlot";
   int* by_slot;
   const int *given, *lengths;
   i64 slots, given_slots, sinks, ring_start;
@@ -132,8 +138,8 @@ struct BeamsBySlot {
 };
 
 // A RoPE table with a row for each row of a call, made from the frequencies.
-struct Turns {
-  static constexpr auto kName = "Turns";
+struct RopeTable {
+  static constexpr auto kName = "gpt::RopeTable";
   float* table;
   Rows rows;
   int pairs;
@@ -174,36 +180,32 @@ struct Turns {
   }
 };
 
-// Ulysses: moves rows between whole prompts and their shares, [ranks, rows of a rank]. Shares are padded with zeros.
-struct Shares {
-  static constexpr auto kName = "Shares";
-  struct alignas(16) Wide {
-    u64 halves[2];
-  };
-
-  char *shares, *prompts;
-  Rows share_rows;
+// Ulysses: moves rows between whole prompts and their shards, [ranks, rows of a rank]. Shards are padded with zeros.
+struct ReorderShards {
+  static constexpr auto kName = "gpt::ReorderShards";
+  char *shards, *prompts;
+  Rows shard_rows;
   const int* prompt_offsets;
   i64 rows_per_rank, prompt_tokens;
   i64 units_per_row;
-  bool wide;  // a unit is a Wide, and not a byte
-  bool to_shares;
+  bool wide;  // a unit is 16 bytes, and not one
+  bool to_shards;
 
-  void operator()(i64 unit) const { return wide ? move<Wide>(unit) : move<u8>(unit); }
+  void operator()(i64 unit) const { return wide ? move<Bytes<16>>(unit) : move<u8>(unit); }
 
   template <class Unit>
   void move(i64 unit) const {
     const i64 row = unit / units_per_row;
-    const Rows::Token token = share_rows.at(row % rows_per_rank);
+    const Rows::Token token = shard_rows.at(row % rows_per_rank);
     const int* offsets = prompt_offsets + token.sequence;
     const i64 place = offsets[0] + row / rows_per_rank * token.length + token.index;
-    Unit& share = reinterpret_cast<Unit*>(shares)[unit];
+    Unit& shard = reinterpret_cast<Unit*>(shards)[unit];
     if (place < 0 || place >= min<i64>(offsets[1], prompt_tokens)) {
-      if (to_shares) share = {};
+      if (to_shards) shard = {};
       return;
     }
     Unit& prompt = reinterpret_cast<Unit*>(prompts)[place * units_per_row + unit % units_per_row];
-    (to_shares ? share : prompt) = to_shares ? prompt : share;
+    (to_shards ? shard : prompt) = to_shards ? prompt : shard;
   }
 };
 

@@ -31,8 +31,8 @@ __all__ = [
 ]
 
 if _frameworks.HAS_TORCH:
+    from foveal._api._cross_check import cross_check
     from foveal._api._sdpa import scaled_dot_product_attention
-    from foveal._cross_check import cross_check
     from foveal._runtime._launch import status
 
     __all__ += ["cross_check", "scaled_dot_product_attention", "status"]

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-# Only the chosen one is imported from foveal._commands, as some need torch.
+# Only the chosen one is imported from foveal._tools, as some need torch.
 _COMMANDS = {
     "info": "show the versions, the CPU, the GPUs and the kernel cache",
     "generate": "stream text from a transformers model",
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # A script that shortened a flag would break when another flag is added.
             command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
             if name in arguments[:1]:
-                module = importlib.import_module(f"foveal._commands.{name}")
+                module = importlib.import_module(f"foveal._tools.{name}" + ".command" * (name == "bench"))
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
         args = parser.parse_args(arguments)

@@ -61,7 +61,7 @@ def check_contents(wheel):
         libraries = [name for name in names if re.search(r"\.(so[.\d]*|a)$", name)]
         assert [name.partition(".")[0] for name in libraries] == ["foveal/_core"], libraries
         extension = archive.extract(libraries[0], "unpacked")
-    assert {"foveal/py.typed", "foveal/_core.pyi", "foveal/_bench/workloads.csv"} <= set(names)
+    assert {"foveal/py.typed", "foveal/_core.pyi", "foveal/_tools/bench/workloads.csv"} <= set(names)
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
     # OpenMP must be the process's own, so that torch shares its threads.

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import foveal
-from foveal._bench import limits, mixed, series, timing, workloads
-from foveal._bench.contenders import foveal_on
-from foveal._bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
-from foveal._bench.inputs import Inputs
-from foveal._bench.measure import measure
-from foveal._commands import bench
+from foveal._tools.bench import command as bench
+from foveal._tools.bench import limits, mixed, series, timing, workloads
+from foveal._tools.bench.contenders import foveal_on
+from foveal._tools.bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
+from foveal._tools.bench.inputs import Inputs
+from foveal._tools.bench.measure import measure
 
 CACHE_FEATURES = "ring", "beams", "latent", *CACHE_DTYPES
 PROMPT_FEATURES = workloads.PAGED_READ, workloads.PAGED_APPEND, workloads.MIXED

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import pytest
 
 from foveal.__main__ import main
-from foveal._bench import series
-from foveal._bench.report import COLUMNS
-from foveal._bench.series import Bar, Key, Point
+from foveal._tools.bench import series
+from foveal._tools.bench.report import COLUMNS
+from foveal._tools.bench.series import Bar, Key, Point
 
 pytest.importorskip("matplotlib")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from foveal._bench import host
+from foveal._tools.bench import host
 
 
 @on(CPU + GPU[1:])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from foveal._bench import models
+from foveal._tools.bench import models
 from tiny_models import TINY, transformers
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from foveal._bench.overflows import count
+from foveal._tools.bench.overflows import count
 
 
 @pytest.mark.parametrize(

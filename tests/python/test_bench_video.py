@@ -5,7 +5,7 @@ import torch
 
 import foveal
 from backends import CPU, GPU, on
-from foveal._bench import ranks, video
+from foveal._tools.bench import ranks, video
 
 TINY = video.Sizes(heads=4, hidden=64, tokens=720, text_tokens=16, dim=64)
 TENSOR_BYTES = 720 * 4 * 64 * 2

@@ -10,9 +10,9 @@ import torch
 
 import foveal
 from foveal.__main__ import main
-from foveal._bench import workloads
-from foveal._bench.workloads import Workload
-from foveal._commands import hub
+from foveal._tools import hub
+from foveal._tools.bench import workloads
+from foveal._tools.bench.workloads import Workload
 
 
 def test_info_describes_the_machine(capsys):

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import foveal
 from backends import GPU, Backend, on
 from foveal import distributed
-from foveal._bench.ranks import in_turn
+from foveal._tools.bench.ranks import in_turn
 from foveal.distributed import _local
 from foveal.distributed._axis import GroupAxis
 from oracle import assert_accurate, assert_same_bits, operands, plain_attention

@@ -15,8 +15,8 @@ from foveal.__main__ import main
 from foveal._runtime import _backend
 from tiny_models import tiny_model, transformers
 
-precompile = pytest.importorskip("foveal._commands.precompile")
-sweep = pytest.importorskip("foveal._commands.precompile.sweep")
+precompile = pytest.importorskip("foveal._tools.precompile")
+sweep = pytest.importorskip("foveal._tools.precompile.sweep")
 
 H100, RTX_4090 = sweep.Gpu(90, 132, 227 << 10), sweep.Gpu(89, 128, 99 << 10)
 AN_H100 = ["--arch", "90", "--sms", "132"]

@@ -94,7 +94,7 @@ def ops():
 def commands():
     for name in _COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"foveal._commands.{name}").add_arguments(parser)
+        importlib.import_module(f"foveal._tools.{name}" + ".command" * (name == "bench")).add_arguments(parser)
         yield f"\n# foveal {name}"
         for action in parser._actions:
             default = getattr(action.default, "name", action.default)  # of a path, which may be in the package

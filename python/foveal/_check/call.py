@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _formats
+from foveal._api import _formats
 from foveal._check.case import Case
 from foveal._check.data import NORM_EPSILON
 from foveal._check.memory import duplicates

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _formats
+from foveal._api import _formats
 from foveal._check.case import Case
 from foveal._check.geometry import Geometry
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _formats
+from foveal._api import _formats
 from foveal._check import limits, plain
 from foveal._check.call import Call
 from foveal._check.case import Case

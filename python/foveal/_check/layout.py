@@ -7,7 +7,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from foveal import _formats
+from foveal._api import _formats
 from foveal._check import words
 from foveal._check.call import Call
 from foveal._check.case import Case

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foveal import _formats
+from foveal._api import _formats
 from foveal._check.data import Data
 from foveal._check.plain import Inputs, Plain, dots, inputs_of, weighted
 

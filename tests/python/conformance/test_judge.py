@@ -16,7 +16,7 @@ from foveal._check import Case, ConformanceError, plain, verify
 from foveal._check.data import generate
 from foveal._check.features import FEATURES
 from foveal._check.layout import lay_out
-from foveal._commands.check import with_torch
+from foveal._tools.check import with_torch
 
 PROMPT = Case(q_lens=(40,), kv_lens=(900,), group=2, causal=True, lse=False)
 STEP = Case(q_lens=(1, 1), kv_lens=(37, 3000), cache="paged", causal=True, rope="neox", rope_dim=64)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal import _core, _formats
+from foveal import _core
+from foveal._api import _formats
 from foveal._runtime import _backend, _launch
 from foveal._runtime._arguments import CACHE_POOLS, Array, Options, lse_shape, out_shape
 from foveal._runtime._results import FP8, NVFP4

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal._bench.inputs import Inputs
-from foveal._bench.workloads import PAGED_READ
+from foveal._tools.bench.inputs import Inputs
+from foveal._tools.bench.workloads import PAGED_READ
 
 # Takes the index of a copy of the cache, and returns [B, S, H, Dv].
 Runner = Callable[[int], Tensor]

@@ -8,12 +8,12 @@ from functools import cache, partial
 import torch
 
 from foveal import _core
-from foveal._bench import mixed, workloads
-from foveal._bench.contenders import FP8_PEER, PEER_NAMES, Contender, foveal_on, installed_peers
-from foveal._bench.features import baseline_of
-from foveal._bench.limits import Limits
-from foveal._bench.measure import Entry, Result, compile_ahead, measure
-from foveal._bench.report import (
+from foveal._tools.bench import mixed, workloads
+from foveal._tools.bench.contenders import FP8_PEER, PEER_NAMES, Contender, foveal_on, installed_peers
+from foveal._tools.bench.features import baseline_of
+from foveal._tools.bench.limits import Limits
+from foveal._tools.bench.measure import Entry, Result, compile_ahead, measure
+from foveal._tools.bench.report import (
     PRECISIONS,
     CostTable,
     CsvFile,
@@ -25,7 +25,7 @@ from foveal._bench.report import (
     plain_of,
     with_precision,
 )
-from foveal._bench.workloads import EIGHT_BIT, MIXED, Workload
+from foveal._tools.bench.workloads import EIGHT_BIT, MIXED, Workload
 
 DEFAULT_DTYPES = {"cuda": ["bfloat16"], "cpu": ["float32", "bfloat16"]}
 

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from foveal._bench.features import feature_of
-from foveal._bench.workloads import EIGHT_BIT, Workload
+from foveal._tools.bench.features import feature_of
+from foveal._tools.bench.workloads import EIGHT_BIT, Workload
 
 PAGE_SIZE = 16
 ROTATED_BYTES = 300_000_000  # of caches that decode visits in turn, so that no processor cache holds the next one

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import torch
 
-from foveal._bench import timing
-from foveal._bench.contenders import Runner
-from foveal._bench.inputs import ROTATED_BYTES, Inputs
-from foveal._bench.mixed import MixedInputs
-from foveal._bench.workloads import MIXED, Workload
+from foveal._tools.bench import timing
+from foveal._tools.bench.contenders import Runner
+from foveal._tools.bench.inputs import ROTATED_BYTES, Inputs
+from foveal._tools.bench.mixed import MixedInputs
+from foveal._tools.bench.workloads import MIXED, Workload
 
 COMPILING_THREADS = 12
 

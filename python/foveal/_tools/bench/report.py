@@ -10,10 +10,10 @@ from typing import TextIO
 import torch
 
 from foveal import _core
-from foveal._bench.contenders import FP8_PEER
-from foveal._bench.measure import Result
-from foveal._bench.sheet import as_text
-from foveal._bench.workloads import Workload
+from foveal._tools.bench.contenders import FP8_PEER
+from foveal._tools.bench.measure import Result
+from foveal._tools.bench.sheet import as_text
+from foveal._tools.bench.workloads import Workload
 
 BEST = "best peer"
 PRECISIONS = "8bit", "fp8"

@@ -10,12 +10,12 @@ import torch
 from foveal import _core
 from foveal._api._rope import Rope
 from foveal._api._rope_config import UnrotatedLayersError
-from foveal._commands import hub
-from foveal._commands.compilers import compile_all
-from foveal._commands.precompile.layers import layers_of
-from foveal._commands.precompile.serving import Serving
-from foveal._commands.precompile.sweep import Calls, Gpu, Kernel, all_sizes, kernels_of
 from foveal._runtime._arguments import check_positive
+from foveal._tools import hub
+from foveal._tools.compilers import compile_all
+from foveal._tools.precompile.layers import layers_of
+from foveal._tools.precompile.serving import Serving
+from foveal._tools.precompile.sweep import Calls, Gpu, Kernel, all_sizes, kernels_of
 from foveal.transformers._layers import config_obstacle
 
 _KEYWORDS = ("rope", "positions", "qk_norm", "batch_invariant")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from foveal._bench.contenders import Runner
+from foveal._tools.bench.contenders import Runner
 
 MOST_CALLS = 40  # in a graph, unless there are more copies of the cache
 GRAPH_MS = 4  # long enough to hide its launch

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from foveal._bench import sheet
+from foveal._tools.bench import sheet
 
 BUILT_IN = Path(__file__).with_name("workloads.csv")
 MASKS = ("none", "causal", "window", "padding", "documents", "bias", "ragged")

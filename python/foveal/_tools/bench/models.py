@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal._bench import timing
-from foveal._bench.measure import side_stream
+from foveal._tools.bench import timing
+from foveal._tools.bench.measure import side_stream
 
 SUITE = "models"
 MOST_DIFFERENCE = 0.1  # in relative L2, between the logits of the two sides, which both round to 16 bits at every layer

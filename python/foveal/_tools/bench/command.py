@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from foveal._bench import host, models, rows, series, sheet, video, workloads
-from foveal._bench.contenders import PEER_NAMES
 from foveal._runtime._arguments import check_positive
+from foveal._tools.bench import host, models, rows, series, sheet, video, workloads
+from foveal._tools.bench.contenders import PEER_NAMES
 
 _DEFAULTS = {
     "peers": None,
@@ -82,7 +82,7 @@ def _draw(args: argparse.Namespace) -> int:
     if args.rows:
         raise ValueError(f"--draw runs nothing; leave out {' '.join(args.rows)}")
     _refuse_all_but(["into"], args, "--draw")
-    from foveal._bench import charts  # matplotlib is optional
+    from foveal._tools.bench import charts  # matplotlib is optional
 
     paths = charts.draw(series.read(args.draw), args.into, inputs=args.draw)
     if not paths:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from foveal._bench import host, models, sheet
-from foveal._bench.contenders import FP8_PEER, PEER_NAMES
-from foveal._bench.report import COLUMNS, plain_of, with_precision
-from foveal._bench.workloads import EIGHT_BIT, GROWTH
+from foveal._tools.bench import host, models, sheet
+from foveal._tools.bench.contenders import FP8_PEER, PEER_NAMES
+from foveal._tools.bench.report import COLUMNS, plain_of, with_precision
+from foveal._tools.bench.workloads import EIGHT_BIT, GROWTH
 
 PORTABLE = "cuda-portable"
 USUAL = "cpu", "cuda-hopper", "foveal"  # the names under which Foveal's usual kernels run

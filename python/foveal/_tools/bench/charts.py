@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from foveal._bench.series import Bar, Key, Point, Results, Series
-from foveal._bench.sheet import refuse_overwriting
+from foveal._tools.bench.series import Bar, Key, Point, Results, Series
+from foveal._tools.bench.sheet import refuse_overwriting
 
 INK, AHEAD, BEHIND = "#767e88", "#2f81e0", "#d9701a"
 STYLE = {

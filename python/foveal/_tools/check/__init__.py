@@ -8,9 +8,9 @@ from foveal._runtime import _backend
 from foveal._runtime._frameworks import HAS_TORCH
 
 if HAS_TORCH:
-    from foveal._commands.check import with_torch as _suite
+    from foveal._tools.check import with_torch as _suite
 else:
-    from foveal._commands.check import with_numpy as _suite  # type: ignore[no-redef]
+    from foveal._tools.check import with_numpy as _suite  # type: ignore[no-redef]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ import sys
 import time
 from typing import Any
 
-from foveal._commands import hub
 from foveal._runtime._arguments import check_positive
 from foveal._runtime._backend import NAMES, use_backend
+from foveal._tools import hub
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal._bench import timing
-from foveal._bench.measure import COMPILING_THREADS, side_stream
-from foveal._bench.ranks import LoneRank, Shape, in_turn
+from foveal._tools.bench import timing
+from foveal._tools.bench.measure import COMPILING_THREADS, side_stream
+from foveal._tools.bench.ranks import LoneRank, Shape, in_turn
 
 SUITES = "video", "scaling"
 

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveal._bench import timing
-from foveal._bench.features import CACHE_DTYPES
-from foveal._bench.measure import side_stream
-from foveal._bench.workloads import EIGHT_BIT, Workload
+from foveal._tools.bench import timing
+from foveal._tools.bench.features import CACHE_DTYPES
+from foveal._tools.bench.measure import side_stream
+from foveal._tools.bench.workloads import EIGHT_BIT, Workload
 
 GEMM_SIZE = {"cuda": 8192, "cpu": 1024}
 READ_BYTES = {"cuda": 2**31, "cpu": 2**28}

@@ -1,7 +1,7 @@
 """How often pretrained models defeat the fixed softmax reference of Hopper's prefill, and what that costs.
 
-    python -m foveal._bench.overflows count    # on a CPU. It downloads three models.
-    python -m foveal._bench.overflows time     # on an H100
+    python -m foveal._tools.bench.overflows count    # on a CPU. It downloads three models.
+    python -m foveal._tools.bench.overflows time     # on an H100
 
 `count` models the rule of kernels/prefill/softmax.cuh and kernels/hopper/steps_16_bit.cuh at head size 64.
 """
@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import foveal
-from foveal._bench import timing
-from foveal._bench.contenders import Runner
-from foveal._bench.measure import side_stream
+from foveal._tools.bench import timing
+from foveal._tools.bench.contenders import Runner
+from foveal._tools.bench.measure import side_stream
 
 TILE_KEYS, WARP_ROWS, PIECE_ROWS = 128, 16, 192
 FAR = 1024  # octaves of a reference, past which its warp keeps a running maximum

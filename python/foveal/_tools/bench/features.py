@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _formats
-from foveal._bench.workloads import EIGHT_BIT, MIXED, PAGED_APPEND, PAGED_READ, Workload
+from foveal._api import _formats
 from foveal._check import plain, words
+from foveal._tools.bench.workloads import EIGHT_BIT, MIXED, PAGED_APPEND, PAGED_READ, Workload
 
 CACHE_DTYPES = {"fp8-cache": _formats.E4M3, "int8-cache": torch.int8}
 CACHE_SCALE = 2**-5  # a power of two, so that every dtype holds the stored values exactly

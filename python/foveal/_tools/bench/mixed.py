@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import foveal
-from foveal._bench.contenders import Runner
-from foveal._bench.inputs import Inputs
-from foveal._bench.workloads import PAGED_APPEND, Workload
+from foveal._tools.bench.contenders import Runner
+from foveal._tools.bench.inputs import Inputs
+from foveal._tools.bench.workloads import PAGED_APPEND, Workload
 
 
 class MixedInputs:

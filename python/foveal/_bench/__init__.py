@@ -1,1 +1,0 @@
-"""The workloads, the contenders and the timing of `foveal bench`."""

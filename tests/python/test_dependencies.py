@@ -27,9 +27,9 @@ MAY_INCLUDE = {
     "src/cpu": CORE | {"cpu"},
     "src/cuda": CORE | {"cuda"},
     "src/cuda/kernels": {"rules", "cuda/kernels"},
-    "tensorrt/plugin": CORE | {"reference", "cuda", "plugin"},
-    "tensorrt/gpt": CORE | {"reference", "cuda", "plugin", "gpt"},
-    "tensorrt/shell": CORE | {"plugin", "shell"},
+    "tensorrt/plugin": {"foveal", "plugin"},
+    "tensorrt/gpt": {"foveal", "plugin", "gpt"},
+    "tensorrt/shell": {"plugin", "shell"},
     "python/binding": CORE | {"cuda"},
 }
 

@@ -2,8 +2,8 @@
 
 #include <nanobind/stl/string.h>
 
-#include "cuda/compiler.h"
-#include "cuda/dry_run.h"
+#include "cuda/jit/compiler.h"
+#include "cuda/runtime/dry_run.h"
 
 namespace foveal::python {
 namespace {

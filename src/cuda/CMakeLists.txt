@@ -18,7 +18,7 @@ endforeach()
 
 # Kernels are compiled at run time, so the library carries their headers as strings.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
-     ${PROJECT_SOURCE_DIR}/src/rules/*.h kernels/*.h kernels/*.cuh)
+     ${PROJECT_SOURCE_DIR}/src/rules/*.h device/* kernels/*/variant.h kernels/*.cuh)
 set(entries "")
 foreach(header ${headers})
   file(READ ${PROJECT_SOURCE_DIR}/src/${header} text)
@@ -27,7 +27,7 @@ foreach(header ${headers})
 endforeach()
 file(CONFIGURE OUTPUT kernel_headers.inc CONTENT "@entries@" @ONLY)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 target_sources(foveal PRIVATE ${sources})
 target_include_directories(foveal PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(foveal PRIVATE ${CMAKE_DL_LIBS})

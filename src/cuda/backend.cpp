@@ -2,7 +2,7 @@
 #include "core/backend.h"
 
 #include "core/errors.h"
-#include "cuda/merge.h"
+#include "cuda/kernels/merge/plan.h"
 #include "cuda/plan.h"
 #include "cuda/workspace_bound.h"
 

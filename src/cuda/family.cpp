@@ -126,8 +126,8 @@ Field::Field(std::string_view name, std::initializer_list<Field> members) : text
 KernelSource variant_source(std::string_view kernel, std::string_view type, std::initializer_list<Field> fields) {
   const std::string include = "#include \"cuda/kernels/" + std::string(kernel);
   return {.name = "foveal_" + std::string(kernel),
-          .text = include + ".h\"\nnamespace foveal::cuda {\nconstexpr " + std::string(type) + " kVariant" +
-                  braces(fields) + ";\n}\n" + include + ".cuh\"\n"};
+          .text = include + "/variant" + ".h\"\nnamespace foveal::cuda {\nconstexpr " + std::string(type) +
+                  " kVariant" + braces(fields) + ";\n}\n" + include + "/kernel" + ".cuh\"\n"};
 }
 
 }  // namespace foveal::cuda

@@ -17,8 +17,8 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/gpu.h"
-#include "cuda/kernels/counters.h"
+#include "cuda/device/counters.h"
+#include "cuda/runtime/gpu.h"
 #include "rules/problem.h"
 
 namespace foveal::cuda {

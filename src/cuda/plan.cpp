@@ -25,8 +25,8 @@ bool should_stage(const rules::Problem& problem, const Target& target) {
   if (reads_codes ? f.invariant || staged_cache_bytes(problem) > kMostDequantizedBytes : !f.invariant) return false;
   rules::Problem alone = problem;
   alone.batch = 1;
-  const auto suits_hopper = [&](bool stages) {
-    return !hopper_obstacle(prepared(plan_prepare(alone, target, kEveryLength, stages), alone, nullptr), target);
+  const auto suits_hopper = [&](bool staging) {
+    return !hopper_unsupported(prepared(plan_prepare(alone, target, kEveryLength, staging), alone, nullptr), target);
   };
   return !suits_hopper(false) && suits_hopper(true);
 }
@@ -45,7 +45,7 @@ void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target,
   if (problem.features.products != rules::Element::kNone) {
     bytes += plan.quantize.emplace(plan_quantize(problem, target, q_lens)).workspace_bytes;
   }
-  plan.why_not_hopper = hopper_obstacle(problem, target);
+  plan.why_not_hopper = hopper_unsupported(problem, target);
   if (plan.why_not_hopper) {
     bytes += plan.portable.emplace(plan_portable(problem, target, q_lens)).workspace_bytes;
   } else {
@@ -56,7 +56,7 @@ void plan_prefill(Plan& plan, const rules::Problem& given, const Target& target,
 // Decode is bound by memory and prefill by the tensor cores, so they share the GPU well. Hopper's kernel then follows
 // decode's launch at once, and its CTAs start wherever an SM is free.
 bool can_run_side_by_side(const Plan& plan) {
-  return plan.hopper && plan.hopper->variant.queued() && !plan.hopper->variant.masked() && !plan.quantize;
+  return plan.hopper && plan.hopper->variant.dynamic() && !plan.hopper->variant.masked() && !plan.quantize;
 }
 
 void run_prefill(const Plan& plan, const rules::Problem& problem, const Runtime& runtime) {
@@ -72,12 +72,12 @@ Plan plan_call(const rules::Problem& problem, const Target& target) {
   Plan plan;
   const rules::Problem native = with_native_products(problem);  // decode is bound by memory
   plan.why_not_decode =
-      problem.features.input == rules::Element::kNone ? decode_obstacle(native, target) : "q, k and v are E4M3";
+      problem.features.input == rules::Element::kNone ? decode_unsupported(native, target) : "q, k and v are E4M3";
   const Range decoded = plan.why_not_decode ? Range{0, 0} : decode_share(native, target);
   if (decoded.empty() && !plan.why_not_decode) plan.why_not_decode = "the sequences have too many queries";
   const bool prefills = !decoded.contains(problem.max_q_len);
   if (problem.features.products != rules::Element::kNone) {
-    plan.why_not_quantized = prefills ? quantize_obstacle(problem) : "with few queries 16-bit products are faster";
+    plan.why_not_quantized = prefills ? quantize_unsupported(problem) : "with few queries 16-bit products are faster";
   }
   if (prefills) plan_prefill(plan, plan.why_not_quantized ? native : problem, target, {decoded.end, kEveryLength.end});
   if (!decoded.empty()) {

@@ -3,11 +3,11 @@
 
 #include <optional>
 
-#include "cuda/decode.h"
-#include "cuda/hopper.h"
-#include "cuda/portable.h"
-#include "cuda/prepare.h"
-#include "cuda/quantize.h"
+#include "cuda/kernels/decode/plan.h"
+#include "cuda/kernels/hopper/plan.h"
+#include "cuda/kernels/portable/plan.h"
+#include "cuda/kernels/prepare/plan.h"
+#include "cuda/kernels/quantize/plan.h"
 
 namespace foveal::cuda {
 

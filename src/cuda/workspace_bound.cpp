@@ -20,7 +20,7 @@ i64 decode_bytes(const Problem& p, const GpuInfo& gpu) {
 }
 
 i64 hopper_bytes(const Problem& p, const Target& target) {
-  constexpr int kMostRows = 4 * kGroupRows, kMostChannels = 256;
+  constexpr int kMostRows = 4 * kWarpgroupRows, kMostChannels = 256;
   if (!target.wgmma || p.features.element == Element::kFloat32) return 0;
   return partial_bytes(target.gpu.sms, kMostRows, min(p.v_dim, kMostChannels));
 }
@@ -44,8 +44,8 @@ i64 quantize_bytes(const Problem& p, const Target& target) {
   return plan.workspace_bytes + sizeof(float) * plan.variant.part_pitch() * kMostPartsPerSm * target.gpu.sms;
 }
 
-i64 prefill_bytes(const Problem& p, const Target& target, bool stages) {
-  const PreparePlan prepare = plan_prepare(p, target, kEveryLength, stages);
+i64 prefill_bytes(const Problem& p, const Target& target, bool staging) {
+  const PreparePlan prepare = plan_prepare(p, target, kEveryLength, staging);
   const Problem rest = prepared(prepare, p, nullptr);
   return prepare.workspace_bytes + quantize_bytes(rest, target) + summary_bytes(rest) + hopper_bytes(rest, target);
 }

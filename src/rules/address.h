@@ -5,7 +5,7 @@
 
 namespace foveal::rules {
 
-enum class Half { kKey, kValue };
+enum class Kv { kKey, kValue };
 
 // The first two indices of Problem::k or Problem::v. Ask `exists` before touching it.
 struct Slot {
@@ -20,11 +20,11 @@ FOVEAL_INLINE int page_index(const PageTable& table, int place) {
 
 // A sequence's slots are its *places*, which are below kv_rows.
 FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, int sequence, int kv_start, int place,
-                           Half half = Half::kKey) {
+                           Kv kv = Kv::kKey) {
   if (!f.paged) return {sequence, kv_start + place};
   const PageTable& table = p.page_table;
   const int index = page_index(table, place);
-  const int page = f.two_tables && half == Half::kValue
+  const int page = f.two_tables && kv == Kv::kValue
                        ? p.cache.v_table[sequence * p.cache.v_sequence_stride + index * p.cache.v_entry_stride]
                        : table.data[sequence * table.sequence_stride + index * table.entry_stride];
   return {page, place - index * table.page_size};
@@ -38,7 +38,7 @@ FOVEAL_INLINE int place_of(const Features& f, const Problem& p, const Sequence& 
 }
 
 // Where a key below s.keys.end is read. In a ring that the call wraps around, new tokens must be read from new_k.
-FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, const Sequence& s, int key, Half half = Half::kKey) {
+FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, const Sequence& s, int key, Kv kv = Kv::kKey) {
   if (f.staged) return {s.index, s.kv_start + key};
   const int index = s.index_of(f, key), place = place_of(f, p, s, index);
   int holder = s.index;
@@ -50,7 +50,7 @@ FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, const Sequence& 
     if (u32(beam) >= u32(p.cache.beam_width)) return {0, Slot::kNoBeam};
     holder = first + beam;
   }
-  return slot_of(f, p, holder, s.kv_start, place, half);
+  return slot_of(f, p, holder, s.kv_start, place, kv);
 }
 
 // A ring stores no padding, and no token that a later one of the same call overwrites.
@@ -61,9 +61,8 @@ FOVEAL_INLINE bool is_stored(const Features& f, const Problem& p, const Sequence
 }
 
 // Where a new token is written, if it is_stored.
-FOVEAL_INLINE Slot new_slot_of(const Features& f, const Problem& p, const Sequence& s, int token,
-                               Half half = Half::kKey) {
-  return slot_of(f, p, s.index, 0, place_of(f, p, s, s.first_new_index() + token), half);
+FOVEAL_INLINE Slot new_slot_of(const Features& f, const Problem& p, const Sequence& s, int token, Kv kv = Kv::kKey) {
+  return slot_of(f, p, s.index, 0, place_of(f, p, s, s.first_new_index() + token), kv);
 }
 
 FOVEAL_INLINE bool in_second_pool(const Features& f, Slot slot) { return f.two_pools && slot.page < 0; }
@@ -82,14 +81,14 @@ FOVEAL_INLINE int fault_of(const Features& f, Slot slot) {
   return f.beams && slot.token == Slot::kNoBeam ? kBadBeam : kBadPage;
 }
 
-FOVEAL_INLINE View pool_of(const Features& f, const Problem& p, Slot slot, Half half) {
-  View view = half == Half::kKey ? p.k : p.v;
-  if (in_second_pool(f, slot)) view.data = half == Half::kKey ? p.cache.second_k : p.cache.second_v;
+FOVEAL_INLINE View pool_of(const Features& f, const Problem& p, Slot slot, Kv kv) {
+  View view = kv == Kv::kKey ? p.k : p.v;
+  if (in_second_pool(f, slot)) view.data = kv == Kv::kKey ? p.cache.second_k : p.cache.second_v;
   return view;
 }
 
-FOVEAL_INLINE char* stored_row(const Features& f, const Problem& p, Slot slot, int kv_head, Half half) {
-  return pool_of(f, p, slot, half).row(page_in_pool(f, slot), slot.token, kv_head);
+FOVEAL_INLINE char* stored_row(const Features& f, const Problem& p, Slot slot, int kv_head, Kv kv) {
+  return pool_of(f, p, slot, kv).row(page_in_pool(f, slot), slot.token, kv_head);
 }
 
 // How many places, from this slot on, lie one token stride apart.

@@ -8,7 +8,7 @@
 namespace foveal::rules {
 
 // The bias of the i-th key of a range is first + slope * i.
-struct Line {
+struct LinearBias {
   float first, slope;
 
   FOVEAL_INLINE float at(int i) const { return first + slope * float(i); }
@@ -38,10 +38,10 @@ class RowBias {
   }
 
   // Most tiles lie far enough from the query that their bias is a line, which costs one FMA a score.
-  FOVEAL_INLINE bool is_always_line() const {
+  FOVEAL_INLINE bool is_always_linear() const {
     return f_.relative == Element::kNone && !f_.symmetric && !f_.tree && !f_.sink_tokens;
   }
-  FOVEAL_INLINE bool is_line(Range keys) const {
+  FOVEAL_INLINE bool is_linear(Range keys) const {
     if (f_.relative != Element::kNone && !f_.buckets) return false;
     if (f_.tree && keys.end > s_.first_new_key()) return false;
     if (f_.sink_tokens && keys.begin < s_.sink_end && s_.sink_end < keys.end) return false;
@@ -50,7 +50,7 @@ class RowBias {
     return (!f_.buckets && !f_.symmetric) || last <= -near || first >= near;
   }
 
-  FOVEAL_INLINE Line line_from(int first_key) const {
+  FOVEAL_INLINE LinearBias linear_from(int first_key) const {
     const int ahead = s_.position_of(f_, first_key) - position_;
     const float slope = f_.symmetric && ahead >= 0 ? -slope_ : slope_;
     return {slope * float(ahead) + (!f_.buckets ? 0 : ahead > 0 ? far_ahead_ : far_behind_), slope};
@@ -63,8 +63,8 @@ class RowBias {
   FOVEAL_INLINE int bucket_of(int ahead) const {
     const BiasRules& rules = p_.bias;
     const int distance = rules.bidirectional ? max(ahead, -ahead) : max(-ahead, 0), exact = rules.buckets / 2;
-    const float octaves = Math::log2(float(max(distance, exact)) / float(exact));
-    const int coarse = min(exact + int(octaves * rules.buckets_per_octave + kMargin), rules.buckets - 1);
+    const float log2_ratio = Math::log2(float(max(distance, exact)) / float(exact));
+    const int coarse = min(exact + int(log2_ratio * rules.buckets_per_octave + kMargin), rules.buckets - 1);
     return (rules.bidirectional && ahead > 0 ? rules.buckets : 0) + (distance < exact ? distance : coarse);
   }
 

@@ -35,14 +35,15 @@ FOVEAL_INLINE bool is_padding(const Features& f, const Problem& p, const Sequenc
   int head = kv_head * p.group;
   for (const int end = head + (p.mask.head ? p.group : 1); head < end; ++head) {
     const char* entry = mask_entry(p, s.index, head, 0, s.index_of(f, key));
-    const Cover cover = f.mask == Element::kBool ? cover_of_flag(*entry) : cover_of_bias(Math::load(f.mask, entry));
-    if (cover != kHidden) return false;
+    const Coverage coverage =
+        f.mask == Element::kBool ? coverage_of_flag(*entry) : coverage_of_bias(Math::load(f.mask, entry));
+    if (coverage != kEmpty) return false;
   }
   return true;
 }
 
 // An E4M3 code is nearly 8 log2(value) + 56, so a weight's code is taken to be a linear function of its score, rounded.
 // The highest score of a row in a tile gets the top code, and the denominator adds up the same rounded weights.
-constexpr float kTopWeightCode = 126, kWeightCodesPerOctave = 8;
+constexpr float kTopWeightCode = 126, kCodesPerPowerOfTwo = 8;
 
 }  // namespace foveal::rules

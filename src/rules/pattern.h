@@ -60,21 +60,21 @@ class Pattern {
   }
 
   // It may call a tile mixed that is not. The bit mask is left out: only a scan can tell its cover.
-  FOVEAL_INLINE Cover cover(Range any_rows, Range keys) const {
-    if (f_.sink_tokens && keys.begin < s_.sink_end && s_.sink_end < keys.end) return kMixed;
+  FOVEAL_INLINE Coverage coverage(Range any_rows, Range keys) const {
+    if (f_.sink_tokens && keys.begin < s_.sink_end && s_.sink_end < keys.end) return kPartial;
     const Range rows{clamp(any_rows.begin, 0, s_.q_len - 1), clamp(any_rows.end, 1, s_.q_len)};
     const int first = s_.index_of(f_, keys.begin);
     const Range indices{first, first + max(min(keys.end, s_.keys.end) - keys.begin, 1)};
     const Range queries =
         f_.tree ? Range{diagonal(), diagonal() + s_.q_len} : Range{diagonal() + rows.begin, diagonal() + rows.end};
 
-    Cover cover = f_.tree && indices.end > diagonal() ? kMixed : kShown;
+    Coverage coverage = f_.tree && indices.end > diagonal() ? kPartial : kFull;
     if (has_edges() && keys.begin >= s_.sink_end && indices.begin < edge(queries.end - 1)) {
-      cover = indices.end <= edge(queries.begin) ? kHidden : kMixed;
+      coverage = indices.end <= edge(queries.begin) ? kEmpty : kPartial;
     }
-    if (f_.block_sparse) cover = both(cover, sparse_cover(queries, indices));
-    if (f_.block_map) cover = both(cover, map_cover(rows, indices));
-    return cover;
+    if (f_.block_sparse) coverage = both(coverage, sparse_coverage(queries, indices));
+    if (f_.block_map) coverage = both(coverage, map_coverage(rows, indices));
+    return coverage;
   }
 
  private:
@@ -124,13 +124,14 @@ class Pattern {
     return own - block < rules.local_blocks ||
            u32(block + head_ * rules.head_step + 1) % u32(rules.vertical_stride) == 0;
   }
-  FOVEAL_INLINE Cover sparse_cover(Range queries, Range indices) const {
+  FOVEAL_INLINE Coverage sparse_coverage(Range queries, Range indices) const {
     const int first = sparse_block(queries.begin), last = sparse_block(queries.end - 1);
-    int cover = 0;
-    for (int block = sparse_block(indices.begin); block <= sparse_block(indices.end - 1) && cover != kMixed; ++block) {
-      cover |= cover_of_flag(sparse_shows(first, block)) | cover_of_flag(sparse_shows(last, block));
+    int coverage = 0;
+    for (int block = sparse_block(indices.begin); block <= sparse_block(indices.end - 1) && coverage != kPartial;
+         ++block) {
+      coverage |= coverage_of_flag(sparse_shows(first, block)) | coverage_of_flag(sparse_shows(last, block));
     }
-    return f_.tree && indices.end > diagonal() ? kMixed : Cover(cover);
+    return f_.tree && indices.end > diagonal() ? kPartial : Coverage(coverage);
   }
 
   FOVEAL_INLINE int map_block(int index) const { return quotient(max(index, 0), p_.pattern.map_keys); }
@@ -138,15 +139,15 @@ class Pattern {
     const View& map = p_.pattern.block_map;
     return map.row(s_.index, own, head_)[block * map.channel] != 0;
   }
-  FOVEAL_INLINE Cover map_cover(Range rows, Range indices) const {
+  FOVEAL_INLINE Coverage map_coverage(Range rows, Range indices) const {
     const int last = map_block(min(indices.end, s_.keys.end + s_.skipped) - 1);
-    int cover = 0;
+    int coverage = 0;
     for (int own = quotient(rows.begin, p_.pattern.map_rows); own * p_.pattern.map_rows < rows.end; ++own) {
-      for (int block = min(map_block(indices.begin), last); block <= last && cover != kMixed; ++block) {
-        cover |= cover_of_flag(map_shows(own, block));
+      for (int block = min(map_block(indices.begin), last); block <= last && coverage != kPartial; ++block) {
+        coverage |= coverage_of_flag(map_shows(own, block));
       }
     }
-    return Cover(cover);
+    return Coverage(coverage);
   }
 
   Features f_;

@@ -68,8 +68,8 @@ FOVEAL_INLINE float scale_of(const View& scales, int sequence, int head) {
   return scales.data ? *reinterpret_cast<const float*>(scales.row(sequence, 0, head)) : 1;
 }
 
-FOVEAL_INLINE float stored_scale(const Problem& p, int kv_head, Half half) {
-  return scale_of(half == Half::kKey ? p.scales.k : p.scales.v, 0, kv_head);
+FOVEAL_INLINE float stored_scale(const Problem& p, int kv_head, Kv kv) {
+  return scale_of(kv == Kv::kKey ? p.scales.k : p.scales.v, 0, kv_head);
 }
 
 FOVEAL_INLINE constexpr bool is_stored_scale(float x) { return 0x1p-120F <= x && x <= 0x1p120F; }
@@ -89,8 +89,8 @@ FOVEAL_INLINE bool has_bad_scale(const Features& f, const Problem& p, int sequen
 
 // An append stores to_code(features.stored, x * storing_factor), where x has been rounded to features.element.
 template <class Math>
-FOVEAL_INLINE float storing_factor(const Problem& p, int kv_head, Half half) {
-  return exact_reciprocal<Math>(stored_scale(p, kv_head, half));
+FOVEAL_INLINE float storing_factor(const Problem& p, int kv_head, Kv kv) {
+  return exact_reciprocal<Math>(stored_scale(p, kv_head, kv));
 }
 
 // An E4M3 output is to_e4m3(o * output_scale), where o is the float32 result. NVFP4 starts from the same product.

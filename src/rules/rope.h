@@ -25,11 +25,11 @@ FOVEAL_INLINE int rope_row(const Features& f, const Problem& p, const Sequence& 
 }
 
 // The cosine and the sine of every pair, at one position.
-FOVEAL_INLINE const float* rope_turns(const Problem& p, int position) {
+FOVEAL_INLINE const float* rope_cos_sin(const Problem& p, int position) {
   return p.rope_table + i64(position) * p.rope_dim;
 }
-FOVEAL_INLINE const float* rope_turns(const Features& f, const Problem& p, const Sequence& s, int row) {
-  return rope_turns(p, row) + (f.own_positions ? s.index * p.rope.table_stride : 0);
+FOVEAL_INLINE const float* rope_cos_sin(const Features& f, const Problem& p, const Sequence& s, int row) {
+  return rope_cos_sin(p, row) + (f.own_positions ? s.index * p.rope.table_stride : 0);
 }
 
 struct ChannelPair {

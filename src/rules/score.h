@@ -11,9 +11,9 @@ namespace foveal::rules {
 constexpr float kNoScore = -3.4028234663852886e38F;
 
 // The two factors of a logit.
-FOVEAL_INLINE float squash_factor(const Features& f, const Problem& p) { return f.softcap ? p.scale / p.softcap : 1; }
+FOVEAL_INLINE float softcap_factor(const Features& f, const Problem& p) { return f.softcap ? p.scale / p.softcap : 1; }
 template <class Math, class Value>
-FOVEAL_INLINE Value squashed(const Features& f, float factor, Value dot) {
+FOVEAL_INLINE Value softcapped(const Features& f, float factor, Value dot) {
   return f.softcap ? Math::tanh(dot * factor) : dot;
 }
 FOVEAL_INLINE float gain(const Features& f, const Problem& p) { return f.softcap ? p.softcap : p.scale; }
@@ -22,12 +22,12 @@ FOVEAL_INLINE float gain(const Features& f, const Problem& p) { return f.softcap
 // units, since a mask may hold the lowest float, which log2(e) would turn into -infinity.
 template <class Math, class Value>
 FOVEAL_INLINE Value logit(const Features& f, const Problem& p, Value dot) {
-  return squashed<Math>(f, squash_factor(f, p), dot) * gain(f, p);
+  return softcapped<Math>(f, softcap_factor(f, p), dot) * gain(f, p);
 }
 
 // A kernel's softmax works on *scores*: logits with features.logits, and else q . k as it is.
 FOVEAL_INLINE float logits_per_score(const Features& f, const Problem& p) { return f.logits ? 1.0F : p.scale; }
-FOVEAL_INLINE float octaves_per_score(const Features& f, const Problem& p) { return logits_per_score(f, p) * kLog2E; }
+FOVEAL_INLINE float scale_log2(const Features& f, const Problem& p) { return logits_per_score(f, p) * kLog2E; }
 
 // The LSE of a part of a merge. flash_attn writes +infinity for a row that saw no key.
 FOVEAL_INLINE float lse_of_part(float given) { return given == kInfinity ? -kInfinity : given; }
@@ -39,13 +39,13 @@ struct RowResult {
 
 // Ends a row whose weights, measured from the score `reference`, add up to `sum` over all its keys.
 template <class Math>
-FOVEAL_INLINE RowResult finish_row(const Features& f, const Problem& p, int head, float reference, float sum) {
+FOVEAL_INLINE RowResult finish_row(const Features& f, const Problem& p, int head, float row_max, float row_sum) {
   const float sink = p.sinks.data ? *reinterpret_cast<const float*>(p.sinks.row(0, 0, head)) : -kInfinity;
-  if (sum == 0) return {0, sink};
-  const float base = reference * logits_per_score(f, p);
-  if (!p.sinks.data) return {1 / sum, base + Math::log2(sum) * kLn2};
+  if (row_sum == 0) return {0, sink};
+  const float base = row_max * logits_per_score(f, p);
+  if (!p.sinks.data) return {1 / row_sum, base + Math::log2(row_sum) * kLn2};
   const float top = max(base, sink), share = Math::exp2((base - top) * kLog2E);
-  const float total = sum * share + Math::exp2((sink - top) * kLog2E);
+  const float total = row_sum * share + Math::exp2((sink - top) * kLog2E);
   return {share / total, top + Math::log2(total) * kLn2};
 }
 

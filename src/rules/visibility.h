@@ -47,12 +47,14 @@ FOVEAL_INLINE const char* mask_entry(const Problem& p, int sequence, int head, i
 }
 
 // What a mask does to a tile of scores. The cover of a tile is the bitwise or of its entries' covers.
-enum Cover : u8 { kShown = 1, kHidden = 2, kMixed = 3 };
+enum Coverage : u8 { kFull = 1, kEmpty = 2, kPartial = 3 };
 
 // Of two masks that both apply.
-FOVEAL_INLINE Cover both(Cover a, Cover b) { return a == kHidden || b == kHidden ? kHidden : Cover(a | b); }
+FOVEAL_INLINE Coverage both(Coverage a, Coverage b) { return a == kEmpty || b == kEmpty ? kEmpty : Coverage(a | b); }
 
-FOVEAL_INLINE Cover cover_of_flag(u8 keeps) { return keeps ? kShown : kHidden; }
-FOVEAL_INLINE Cover cover_of_bias(float bias) { return bias == 0 ? kShown : bias == -kInfinity ? kHidden : kMixed; }
+FOVEAL_INLINE Coverage coverage_of_flag(u8 keeps) { return keeps ? kFull : kEmpty; }
+FOVEAL_INLINE Coverage coverage_of_bias(float bias) {
+  return bias == 0 ? kFull : bias == -kInfinity ? kEmpty : kPartial;
+}
 
 }  // namespace foveal::rules

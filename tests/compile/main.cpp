@@ -25,8 +25,8 @@
 #include <vector>
 
 #include "../cpp/gpus.h"
-#include "cuda/compiler.h"
-#include "cuda/dry_run.h"
+#include "cuda/jit/compiler.h"
+#include "cuda/runtime/dry_run.h"
 #include "problems.h"
 #include "sass.h"
 

@@ -1,4 +1,4 @@
-#include "cuda/compiler.h"
+#include "cuda/jit/compiler.h"
 
 #include <gtest/gtest.h>
 #include <sys/resource.h>
@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "core/backend.h"
-#include "cuda/kernel_headers.h"
+#include "cuda/jit/kernel_headers.h"
 
 namespace foveal::cuda {
 namespace {
@@ -108,10 +108,9 @@ class Compiler : public DiskCache {
   }
 
   static KernelSource storing(const std::string& value) {
-    return {
-        "store",
-        "#include \"cuda/kernels/ptx/thread.cuh\"\nusing Out = int*; FOVEAL_KERNEL(store, Out, 32, 1) { *params = " +
-            value + "; }"};
+    return {"store",
+            "#include \"cuda/device/ptx/thread.cuh\"\nusing Out = int*; FOVEAL_KERNEL(store, Out, 32, 1) { *params = " +
+                value + "; }"};
   }
 };
 

@@ -3,8 +3,8 @@
 
 #include <tuple>
 
-#include "cuda/decode.h"
-#include "cuda/merge.h"
+#include "cuda/kernels/decode/plan.h"
+#include "cuda/kernels/merge/plan.h"
 #include "gpus.h"
 #include "problem_parts.h"
 
@@ -120,7 +120,7 @@ void expect_a_sound_plan(const Shape& s, const Target& target) {
   EXPECT_LT((plan.row_blocks - 1) * plan.variant.rows(), s.tokens * s.group);
   EXPECT_GE(i64{plan.chunk} * depth, s.batch);
   EXPECT_LT(i64{plan.chunk} * (depth - 1), s.batch);
-  EXPECT_LE(plan.chunk, plan.variant.most_balanced_sequences());
+  EXPECT_LE(plan.chunk, plan.variant.stream_k_sequences());
   EXPECT_LE(max(columns, depth), 65535U);
   if (width > 1 && plan.launch.cluster == 1) {
     EXPECT_LE(i64{width} * columns * depth, Counters::kArrivals);
@@ -135,7 +135,7 @@ TEST(DecodePlan, EveryPlanFitsTheDeviceAndCoversTheCall) {
           for (const int tokens : {1, 3, 16}) {
             const Shape s{.batch = batch, .tokens = tokens, .kv_heads = 2, .group = group, .dim = dim};
             SCOPED_TRACE(testing::Message() << dim << ' ' << batch << ' ' << group << ' ' << tokens);
-            ASSERT_EQ(decode_obstacle(problem_of(s), target), nullptr);
+            ASSERT_EQ(decode_unsupported(problem_of(s), target), nullptr);
             expect_a_sound_plan(s, target);
           }
         }
@@ -148,7 +148,7 @@ TEST(DecodePlan, AnEightBitCacheKeepsAsManyBytesInFlight) {
   const auto in_flight = [](const Shape& s, const Target& target) {
     expect_a_sound_plan(s, target);
     const DecodeVariant v = plan_of(s, target).variant;
-    return v.teams() * v.stages * v.tile_bytes();
+    return v.warp_groups() * v.stages * v.tile_bytes();
   };
   for (const Target& target : {kHopper, kConsumer}) {
     for (const int batch : {1, 64}) {
@@ -161,7 +161,7 @@ TEST(DecodePlan, ShiftedCodesHaveRoomToBeWidened) {
   for (const int dim : {16, 128, 208, 512}) {
     Problem p = problem_of({.dim = dim, .stored = Element::kInt8});
     p.features.shift = true;
-    ASSERT_EQ(decode_obstacle(p, kConsumer), nullptr);
+    ASSERT_EQ(decode_unsupported(p, kConsumer), nullptr);
     const DecodeVariant v = plan_for(p, kConsumer).variant;
     EXPECT_GE(v.spare_tiles() * v.tile_bytes(), kDecodeTileKeys * dim * 2);
     EXPECT_LE(v.shared_bytes(), kSmall.shared_bytes);
@@ -170,7 +170,7 @@ TEST(DecodePlan, ShiftedCodesHaveRoomToBeWidened) {
 
 TEST(DecodePlan, NamesWhatItCannotTake) {
   const auto obstacle = [](const Problem& p) -> std::string {
-    const char* text = decode_obstacle(p, kConsumer);
+    const char* text = decode_unsupported(p, kConsumer);
     return text ? text : "";
   };
   const auto mentions = [&](const Problem& p, const char* words) {
@@ -221,9 +221,9 @@ TEST(DecodePlan, AppendsToARingOnlyWhatOverwritesNoKeyInSight) {
   EXPECT_EQ(plan_for(p).launch.cluster, 8);
   EXPECT_FALSE(plan_for(p).variant.scattered);
   p.reach_left = 1024;
-  EXPECT_NE(decode_obstacle(p, kHopper), nullptr);
+  EXPECT_NE(decode_unsupported(p, kHopper), nullptr);
   p.new_k = p.new_v = {};
-  EXPECT_EQ(decode_obstacle(p, kHopper), nullptr);
+  EXPECT_EQ(decode_unsupported(p, kHopper), nullptr);
 }
 
 TEST(DecodePlan, ReadsALatentRowOnceForUpTo32Heads) {
@@ -234,8 +234,8 @@ TEST(DecodePlan, ReadsALatentRowOnceForUpTo32Heads) {
     const DecodePlan plan = plan_for(p);
     EXPECT_EQ(plan.row_blocks, 1);
     EXPECT_EQ(plan.variant.tile_bytes(), kDecodeTileKeys * 576 * 2);
-    EXPECT_GE(plan.variant.teams() * plan.variant.stages, 6);
-    EXPECT_EQ(decode_obstacle(p, kConsumer), nullptr);
+    EXPECT_GE(plan.variant.warp_groups() * plan.variant.stages, 6);
+    EXPECT_EQ(decode_unsupported(p, kConsumer), nullptr);
   }
 }
 
@@ -248,7 +248,8 @@ TEST(DecodePlan, InvariantSumsKeepTheirOrderInAnyBatch) {
       EXPECT_LE(plan.launch.shared_bytes, target.gpu.shared_bytes);
       const auto [width, columns, depth] = plan.launch.grid;
       EXPECT_LE(depth, plan.variant.clustered ? 65535 : Counters::kArrivals / (width * columns));
-      return std::tuple(decode_tokens(p, target), plan.variant.teams(), plan.variant.stripes, plan.variant.clustered);
+      return std::tuple(decode_tokens(p, target), plan.variant.warp_groups(), plan.variant.splits,
+                        plan.variant.clustered);
     };
     for (const Shape& s : {Shape{.batch = 70000}, {.tokens = 500}, {.keys = 1 << 20}, {.batch = 9, .page_size = 3}}) {
       EXPECT_EQ(order(s), order({}));

@@ -1,7 +1,7 @@
 // What the planner of Hopper prefill chooses. None of this needs a GPU.
 #include <gtest/gtest.h>
 
-#include "cuda/hopper.h"
+#include "cuda/kernels/hopper/plan.h"
 #include "gpus.h"
 
 namespace foveal::cuda {
@@ -49,10 +49,10 @@ TEST(HopperPlan, FitsEveryHeadSizeWithEveryKindOfRule) {
 }
 
 TEST(HopperPlan, SplitsOnlyWhereWavesAreLeftEmpty) {
-  EXPECT_EQ(plan_of(problem_of({.tokens = 128 * 33})).deal.split_jobs, 0);  // four whole waves
+  EXPECT_EQ(plan_of(problem_of({.tokens = 128 * 33})).schedule.split_jobs, 0);  // four whole waves
 
   const HopperPlan ragged_wave = plan_of(problem_of({.heads = 10}));  // 320 items
-  EXPECT_EQ(ragged_wave.deal.split_jobs, 320 - 132);
+  EXPECT_EQ(ragged_wave.schedule.split_jobs, 320 - 132);
   EXPECT_EQ(ragged_wave.ctas, 132);
 
   const HopperPlan few_items = plan_of(problem_of({.tokens = 128, .keys = 65536, .heads = 4}));
@@ -64,15 +64,15 @@ TEST(HopperPlan, SharesTheFewItemsOfAQueue) {
   const Problem chunk = cached({.tokens = 128, .keys = 32768, .heads = 32});
   EXPECT_EQ(plan_of(chunk).ctas, 32 * 4);
   EXPECT_GT(plan_of(chunk).workspace_bytes, 0);
-  EXPECT_FALSE(plan_hopper(chunk, kHopper, {17, kMaxTokens}).deal.splits());  // decode has the counters
-  EXPECT_FALSE(plan_of(cached({.tokens = 128, .keys = 512, .heads = 32})).deal.splits());
-  EXPECT_FALSE(plan_of(cached({.tokens = 512, .keys = 32768, .heads = 32})).deal.splits());
+  EXPECT_FALSE(plan_hopper(chunk, kHopper, {17, kMaxTokens}).schedule.splits());  // decode has the counters
+  EXPECT_FALSE(plan_of(cached({.tokens = 128, .keys = 512, .heads = 32})).schedule.splits());
+  EXPECT_FALSE(plan_of(cached({.tokens = 512, .keys = 32768, .heads = 32})).schedule.splits());
 }
 
 TEST(HopperPlan, PairsLongAndShortCausalItems) {
-  const Deal deal = plan_of(problem_of({.batch = 4}, {.right_bound = true})).deal;
-  EXPECT_EQ(deal.jobs, deal.items / 2);
-  EXPECT_EQ(deal.job_steps, 1 + 32);
+  const Schedule schedule = plan_of(problem_of({.batch = 4}, {.right_bound = true})).schedule;
+  EXPECT_EQ(schedule.jobs, schedule.items / 2);
+  EXPECT_EQ(schedule.job_steps, 1 + 32);
 }
 
 TEST(HopperPlan, DealsTheLongestFirstWhereAllKeysFitInL2) {
@@ -89,7 +89,7 @@ TEST(HopperPlan, SortsAsManyWindowsAsFitInL2) {
   Problem p = problem_of({.batch = 3, .tokens = 8000}, {.left_bound = true, .right_bound = true});
   p.reach_left = 1500;
   EXPECT_TRUE(plan_of(p).longest_first);
-  EXPECT_EQ(plan_of(p).deal.section_heads, 24);  // of 48
+  EXPECT_EQ(plan_of(p).schedule.section_heads, 24);  // of 48
 }
 
 TEST(HopperPlan, NeedsNoMoreWorkspaceForLongerInputs) {
@@ -104,7 +104,7 @@ TEST(HopperPlan, KeepsOneShapeAndNeverSplitsAnInvariantCall) {
                                Shape{.tokens = 192, .keys = 50000, .heads = 1, .dim = dim}}) {
       const HopperPlan plan = plan_of(problem_of(shape, {.invariant = true}));
       EXPECT_EQ(plan.variant, first);
-      EXPECT_FALSE(plan.deal.splits());
+      EXPECT_FALSE(plan.schedule.splits());
     }
   }
 }
@@ -118,7 +118,7 @@ TEST(HopperPlan, CopiesNoBoxAcrossAPage) {
     EXPECT_EQ(plan.variant.keys % plan.box_keys, 0);
   }
   p.page_table.page_size = 12;
-  EXPECT_STREQ(hopper_obstacle(p, kHopper), "the page size must be a multiple of 8");
+  EXPECT_STREQ(hopper_unsupported(p, kHopper), "the page size must be a multiple of 8");
 }
 
 }  // namespace

@@ -236,7 +236,7 @@ TEST(CallPlan, HopperRunsBesideDecodeIfNoLaunchLiesBetween) {
 TEST(CallPlan, PrefillTakesWhatDecodeRefuses) {
   const Plan plan = plan_call(with_ring(with_rope(cached({.tokens = 1, .dim = 38}))), kHopper);
   EXPECT_FALSE(plan.decode);
-  EXPECT_TRUE(plan.prepare.value().stages);
+  EXPECT_TRUE(plan.prepare.value().staging);
   EXPECT_TRUE(plan.portable.value().q_lens.contains(0));
 }
 
@@ -258,10 +258,10 @@ TEST(CallPlan, AnInvariantCallStagesPagesThatHopperCannotRead) {
   const Problem odd_pages = cached({.page_size = 3});
   EXPECT_TRUE(plan_call(odd_pages, kHopper).portable);
   EXPECT_TRUE(plan_call(invariant(odd_pages), kHopper).hopper);
-  EXPECT_FALSE(plan_call(invariant(odd_pages), kPortable).prepare.value().stages);
-  EXPECT_FALSE(plan_call(invariant(cached()), kHopper).prepare.value().stages);
+  EXPECT_FALSE(plan_call(invariant(odd_pages), kPortable).prepare.value().staging);
+  EXPECT_FALSE(plan_call(invariant(cached()), kHopper).prepare.value().staging);
   const Problem too_large_to_stage = packed(cached({.batch = 8192, .keys = 1 << 17}));
-  EXPECT_FALSE(plan_call(invariant(too_large_to_stage), kConsumer).prepare.value().stages);
+  EXPECT_FALSE(plan_call(invariant(too_large_to_stage), kConsumer).prepare.value().staging);
 }
 
 Problem with_codes(Problem p) {
@@ -284,7 +284,7 @@ TEST(CallPlan, ReadsAnEightBitCacheInPlaceOtherwise) {
   for (const Plan& plan : {plan_call(server, kHopper), plan_call(with_codes(cached()), kConsumer),
                            plan_call(invariant(with_codes(cached())), kHopper)}) {
     EXPECT_EQ(plan.prepare.value().workspace_bytes, 0U);
-    EXPECT_TRUE(plan.portable.value().variant.widens() && plan.portable->variant.aligned_inputs);
+    EXPECT_TRUE(plan.portable.value().variant.dequantizes() && plan.portable->variant.aligned_inputs);
   }
 }
 
@@ -329,7 +329,7 @@ TEST(QuantizePlan, E4M3InputsNeedNoStatisticsAndAvoidDecode) {
   p.features.input = Element::kE4M3;
   const Plan plan = plan_call(p, kHopper);
   EXPECT_FALSE(plan.decode);
-  EXPECT_EQ(plan.quantize.value().survey_ctas, 0U);
+  EXPECT_EQ(plan.quantize.value().statistics_ctas, 0U);
 }
 
 TEST(QuantizePlan, TakesAboutAByteForEachLiveElement) {
@@ -360,7 +360,7 @@ TEST(QuantizePlan, GivesWayWhereALooseBoundWouldOutgrowTheCache) {
 
 TEST(QuantizePlan, StatisticsFillTheGpuUnlessTheirOrderIsFixed) {
   const Problem few = uncached({.batch = 1, .keys = 1 << 14, .kv_heads = 3}), many = uncached({.batch = 64});
-  EXPECT_GE(quantize_for(few).survey_ctas, 132U);
+  EXPECT_GE(quantize_for(few).statistics_ctas, 132U);
   EXPECT_EQ(quantize_for(many).statistics.most_parts, 1);
   EXPECT_EQ(quantize_for(invariant(few)).statistics.most_parts, quantize_for(invariant(many)).statistics.most_parts);
 }

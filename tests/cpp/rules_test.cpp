@@ -154,15 +154,15 @@ Values row_by_rules(const rules::Problem& p, const rules::Sequence& s, int head,
 void expect_true_shortcuts(const rules::Problem& p, const rules::Sequence& s, int head, Range rows, Range keys) {
   const rules::Features f = p.features;
   const rules::Pattern pattern(f, p, s, head);
-  const rules::Cover cover = pattern.cover(rows, keys);
+  const rules::Coverage coverage = pattern.coverage(rows, keys);
   for (int row = rows.begin; row < rows.end; ++row) {
     const rules::RowBias<HostMath> bias(f, p, s, head, row);
     const Range band = rules::Band::of(p, s).seen_by(f, p, row);
     for (int key = max(keys.begin, band.begin); key < min(keys.end, band.end); ++key) {
       const bool shown = (pattern.shown_from(row, key) & 1U) != 0;
-      ASSERT_TRUE(shown ? cover != rules::kHidden : cover != rules::kShown || f.bits != rules::BitLayout::kNone);
-      if (!bias.is_line(keys)) continue;
-      ASSERT_NEAR(bias.line_from(keys.begin).at(key - keys.begin), bias.at(key), 1e-4);
+      ASSERT_TRUE(shown ? coverage != rules::kEmpty : coverage != rules::kFull || f.bits != rules::BitLayout::kNone);
+      if (!bias.is_linear(keys)) continue;
+      ASSERT_NEAR(bias.linear_from(keys.begin).at(key - keys.begin), bias.at(key), 1e-4);
     }
   }
 }

@@ -1,5 +1,5 @@
 // What a server asks before it has a request: a workspace for every shape, an allocator, and kernels compiled ahead.
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 #include "gpus.h"
 #include "planned.h"
 

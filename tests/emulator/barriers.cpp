@@ -1,7 +1,7 @@
 // The barriers of a CTA and of a cluster, and those in shared memory.
 #include <utility>
 
-#include "cuda/kernels/ptx/cluster.cuh"
+#include "cuda/device/ptx/cluster.cuh"
 #include "machine.h"
 
 namespace foveal::emulator {
@@ -98,8 +98,8 @@ namespace foveal::ptx {
 
 using namespace emulator;
 
-bool sync_cta_any(bool x) {
-  warp_wide("sync_cta", x, [](Lanes<bool> lanes) {
+bool syncthreads_or(bool x) {
+  warp_wide("syncthreads", x, [](Lanes<bool> lanes) {
     Rendezvous& barrier = self->cta->named[0];
     for (int lane = 0; lane < kLanes; ++lane) barrier.vote |= lanes[lane];
     wait_at(barrier, arrive_at(barrier), "CTA barrier", 0);
@@ -108,15 +108,15 @@ bool sync_cta_any(bool x) {
   return x;
 }
 
-void sync_named(int id, int threads) {
-  warp_wide("sync_named", [&] {
+void bar_sync(int id, int threads) {
+  warp_wide("bar_sync", [&] {
     Rendezvous& barrier = named_barrier(id, threads);
     wait_at(barrier, arrive_at(barrier), "named barrier", id);
   });
 }
 
-void arrive_named(int id, int threads) {
-  warp_wide("arrive_named", [&] {
+void bar_arrive(int id, int threads) {
+  warp_wide("bar_arrive", [&] {
     arrive_at(named_barrier(id, threads));
     give_way();
   });
@@ -138,7 +138,7 @@ void cluster_wait() {
   });
 }
 
-void init_barrier(Barrier& barrier, int arrivals) {
+void mbarrier_init(Mbarrier& barrier, int arrivals) {
   require_sm90("an mbarrier");
   const u32 address = shared_address(&barrier);
   access_shared(*self->cta, address, sizeof barrier, Access::kWrite);
@@ -149,9 +149,9 @@ void init_barrier(Barrier& barrier, int arrivals) {
   state.expected = state.missing = arrivals;
 }
 
-void publish_barriers() { require_sm90("an mbarrier"); }
+void fence_mbarrier_init() { require_sm90("an mbarrier"); }
 
-void arrive_expecting(Barrier& barrier, int bytes) {
+void mbarrier_arrive_expect_tx(Mbarrier& barrier, int bytes) {
   const u32 address = shared_address(&barrier);
   MemoryBarrier& state = barrier_at(*self->cta, address);
   if (bytes < 0 || bytes > kMostPerPhase) fail(format("expects %d bytes on an mbarrier", bytes));
@@ -164,13 +164,13 @@ void arrive_expecting(Barrier& barrier, int bytes) {
   if (end_phase_if_complete(state)) idle();
 }
 
-void arrive_once_per_warp(Barrier& barrier, bool wanted) {
-  warp_wide("arrive_once_per_warp", wanted, [&](Lanes<bool> lanes) {
-    if (lanes[0]) arrive(barrier);
+void mbarrier_arrive_elected(Mbarrier& barrier, bool wanted) {
+  warp_wide("mbarrier_arrive_elected", wanted, [&](Lanes<bool> lanes) {
+    if (lanes[0]) mbarrier_arrive(barrier);
   });
 }
 
-void wait(Barrier& barrier, int parity) {
+void mbarrier_wait(Mbarrier& barrier, int parity) {
   const u32 address = shared_address(&barrier);
   MemoryBarrier& state = barrier_at(*self->cta, address);
   if (parity != 0 && parity != 1) fail(format("waits for parity %d, which is neither 0 nor 1", parity));

@@ -1,4 +1,4 @@
-// Builds a kernel's source with the host compiler, against the twins of cuda/kernels/ptx/.
+// Builds a kernel's source with the host compiler, against the twins of cuda/device/ptx/.
 #include <dlfcn.h>
 #include <unistd.h>
 

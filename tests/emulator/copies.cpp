@@ -3,9 +3,9 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "cuda/kernels/ptx/cluster.cuh"
-#include "cuda/kernels/ptx/copy.cuh"
-#include "cuda/kernels/ptx/tma.cuh"
+#include "cuda/device/ptx/cluster.cuh"
+#include "cuda/device/ptx/copy.cuh"
+#include "cuda/device/ptx/tma.cuh"
 #include "machine.h"
 
 namespace foveal::emulator {
@@ -112,7 +112,7 @@ cuda::TensorMap encode(const cuda::TensorMapLayout& layout) {
   return map;
 }
 
-void wait_copies(int pending) {
+void cp_async_wait(int pending) {
   std::vector<Thread::Copy>& copies = self->copies;
   const auto end = std::ranges::lower_bound(copies, self->copy_groups - pending, {}, &Thread::Copy::group);
   if (end != copies.begin()) idle();
@@ -128,7 +128,7 @@ namespace foveal::ptx {
 
 using namespace emulator;
 
-void copy_async(u32 to, const void* from, int bytes) {
+void cp_async(u32 to, const void* from, int bytes) {
   count_step();
   check_alignment(to, 16, "the destination of a cp.async");
   check_alignment(u64(from), 16, "the source of a cp.async");
@@ -143,11 +143,11 @@ void copy_async(u32 to, const void* from, int bytes) {
   self->copies.push_back({to, self->copy_groups});
 }
 
-void commit_copies() { ++self->copy_groups; }
+void cp_async_commit() { ++self->copy_groups; }
 
-void prefetch(const cuda::TensorMap&) { require_sm90("TMA"); }
+void prefetch_tensormap(const cuda::TensorMap&) { require_sm90("TMA"); }
 
-void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[kAxes], Barrier& barrier) {
+void tma_load(u32 to, const cuda::TensorMap& map, const int (&at)[kAxes], Mbarrier& barrier) {
   const cuda::TensorMapLayout& layout = check_box(to, map, at);
   const int rows = rows_of(layout);
   char* box = start_transfer(*self->cta, to, rows * kRowBytes, shared_address(&barrier));
@@ -160,7 +160,7 @@ void load_box(u32 to, const cuda::TensorMap& map, const int (&at)[kAxes], Barrie
   }
 }
 
-void load_bytes(u32 to, const void* from, int bytes, Barrier& barrier) {
+void cp_async_bulk(u32 to, const void* from, int bytes, Mbarrier& barrier) {
   require_sm90("TMA");
   check_alignment(to, 16, "the destination of a bulk copy");
   check_alignment(u64(from), 16, "the source of a bulk copy");
@@ -169,20 +169,20 @@ void load_bytes(u32 to, const void* from, int bytes, Barrier& barrier) {
   std::memcpy(start_transfer(*self->cta, to, bytes, shared_address(&barrier)), from, bytes);
 }
 
-void publish_shared() {
+void fence_proxy_async() {
   require_sm90("a proxy fence");
   self->proxy_fence_at = grid->clock;
 }
 
-void store_box_once_per_warp(bool wanted, const cuda::TensorMap& map, const int (&at)[kAxes], u32 from) {
+void tma_store_elected(bool wanted, const cuda::TensorMap& map, const int (&at)[kAxes], u32 from) {
   BoxStore own{wanted, map, at, from};
-  warp_wide("store_box_once_per_warp", own, [](Lanes<BoxStore> lanes) {
+  warp_wide("tma_store_elected", own, [](Lanes<BoxStore> lanes) {
     if (lanes[0].wanted) store_box(lanes[0]);
   });
 }
 
-void wait_until_boxes_are_read() {
-  warp_wide("wait_until_boxes_are_read", [] {
+void tma_store_wait_read() {
+  warp_wide("tma_store_wait_read", [] {
     require_sm90("TMA");
     std::vector<u32>& stored = self->warp->stored;
     if (!stored.empty()) idle();
@@ -191,7 +191,7 @@ void wait_until_boxes_are_read() {
   });
 }
 
-void send(int rank, uint4& to, Barrier& barrier, uint4 x) {
+void st_async(int rank, uint4& to, Mbarrier& barrier, uint4 x) {
   require_sm90("st.async");
   std::vector<Cta>& ctas = self->cta->cluster->ctas;
   if (u32(rank) >= ctas.size()) fail(format("sends to rank %d of a cluster of %zu", rank, ctas.size()));

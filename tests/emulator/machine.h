@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "builtins.h"
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 #include "fiber.h"
 
 namespace foveal::emulator {

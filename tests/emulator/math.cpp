@@ -1,5 +1,5 @@
 // Conversions, and the special functions with their flushing of subnormals.
-#include "cuda/kernels/ptx/math.cuh"
+#include "cuda/device/ptx/math.cuh"
 
 #include <algorithm>
 #include <cmath>
@@ -60,14 +60,12 @@ namespace foveal::ptx {
 
 using namespace emulator;
 
-float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
-float log2(float x) { return std::log2(flush(x)); }
-float reciprocal(float x) { return flush(1 / flush(x)); }
+float ex2(float x) { return x < -126 ? 0 : std::exp2(x); }
+float lg2(float x) { return std::log2(flush(x)); }
+float rcp(float x) { return flush(1 / flush(x)); }
 float rsqrt(float x) { return 1 / std::sqrt(flush(x)); }
 
-u32 pack_positive(float low, float high) {
-  return round_pair(Element::kFloat16, low <= 0 ? 0 : low, high <= 0 ? 0 : high);
-}
+u32 pack_relu(float low, float high) { return round_pair(Element::kFloat16, low <= 0 ? 0 : low, high <= 0 ? 0 : high); }
 
 u32 pack_int8(float a, float b, float c, float d) {
   return round_to_int8(a) | round_to_int8(b) << 8 | round_to_int8(c) << 16 | round_to_int8(d) << 24;
@@ -80,13 +78,13 @@ u32 pack_e4m3(float a, float b, float c, float d) {
   return round_to_e4m3(a) | round_to_e4m3(b) << 8 | round_to_e4m3(c) << 16 | round_to_e4m3(d) << 24;
 }
 
-uint2 widen_e4m3(u32 four) {
+uint2 unpack_e4m3(u32 four) {
   require_sm89("a conversion from E4M3");
   const auto value = [&](int i) { return value_of_e4m3(u8(four >> 8 * i)); };
   return {round_pair(Element::kFloat16, value(0), value(1)), round_pair(Element::kFloat16, value(2), value(3))};
 }
 
-u32 permute_bytes(u32 low, u32 high, u32 selector) {
+u32 prmt(u32 low, u32 high, u32 selector) {
   const u64 bytes = u64(high) << 32 | low;
   u32 word = 0;
   for (int i = 0; i < 4; ++i) word |= u32(bytes >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <cstring>
 
-#include "cuda/kernels/ptx/math.cuh"
-#include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/ptx/wgmma.cuh"
+#include "cuda/device/ptx/math.cuh"
+#include "cuda/device/ptx/mma.cuh"
+#include "cuda/device/ptx/wgmma.cuh"
 #include "machine.h"
 
 namespace foveal::emulator {
@@ -119,7 +119,7 @@ u32 pair_of(const Matrix& m, int lane, bool transposed) {
 }
 
 template <bool kTransposed>
-uint4 load_matrices(u32 from) {
+uint4 ldmatrix(u32 from) {
   check_alignment(from, 16, "a row of ldmatrix");
   uint4 own{from, 0, 0, 0};
   warp_wide(kTransposed ? "ldmatrix.trans" : "ldmatrix", own, [](Lanes<uint4> lanes) {
@@ -335,7 +335,7 @@ float4 mma(Element type, float4 c, uint4 a, uint2 b) {
 
 void start_product(ProductOperands operands) { warp_wide("wgmma", operands, multiply_quarter); }
 
-void wait_products(int pending) {
+void wgmma_wait(int pending) {
   warp_wide("wgmma.wait_group", [&] {
     Warp& warp = *self->warp;
     const auto is_due = [&] {
@@ -352,10 +352,10 @@ namespace foveal::ptx {
 
 using namespace emulator;
 
-uint4 load_matrices(u32 from) { return emulator::load_matrices<false>(from); }
-uint4 load_matrices_transposed(u32 from) { return emulator::load_matrices<true>(from); }
+uint4 ldmatrix(u32 from) { return emulator::ldmatrix<false>(from); }
+uint4 ldmatrix_trans(u32 from) { return emulator::ldmatrix<true>(from); }
 
-void store_matrices(u32 to, uint4 r) {
+void stmatrix(u32 to, uint4 r) {
   struct Rows {
     u32 to, pairs[4];
   } own{to, {r.x, r.y, r.z, r.w}};
@@ -371,7 +371,7 @@ void store_matrices(u32 to, uint4 r) {
   });
 }
 
-u32 transpose(u32 matrix) {
+u32 movmatrix_trans(u32 matrix) {
   warp_wide("movmatrix", matrix, [](Lanes<u32> lanes) {
     Matrix m;
     for (int lane = 0; lane < kLanes; ++lane) std::memcpy(&m[lane / 4][lane % 4 * 2], &lanes[lane], 4);
@@ -380,11 +380,11 @@ u32 transpose(u32 matrix) {
   return matrix;
 }
 
-void begin_products() {
+void wgmma_fence() {
   warp_wide("wgmma.fence", [] { require_sm90("wgmma"); });
 }
 
-void commit_products() {
+void wgmma_commit() {
   warp_wide("wgmma.commit_group", [] { ++self->warp->product_groups; });
 }
 

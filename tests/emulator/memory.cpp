@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cuda/kernels/ptx/thread.cuh"
+#include "cuda/device/ptx/thread.cuh"
 #include "machine.h"
 
 namespace foveal::emulator {

@@ -103,9 +103,9 @@ def inverse_root():
     return Case("inverse_root", x, x.rsqrt(), {"threads": 256}, rtol=2**-20)
 
 
-def rough_tanh():
+def tanh_approx():
     x = 3 * torch.randn(256)
-    return Case("rough_tanh", x, x.tanh(), {"threads": 256}, rtol=2**-11)
+    return Case("tanh_approx", x, x.tanh(), {"threads": 256}, rtol=2**-11)
 
 
 def rounding(dtype):
@@ -117,7 +117,7 @@ def rounding(dtype):
     return Case(f"round_{name_of(dtype)}", x, x.to(dtype).float(), {"grid": (512, 1, 1), "threads": 256})
 
 
-def fma_pairs(dtype):
+def fma_x2(dtype):
     x = torch.randint(-200, 200, (3, 512)).float()
     x[:, :2] = torch.tensor([[torch.finfo(dtype).tiny / 8, math.nan], [256, 1], [0, 0]])
     return Case(f"fma_{name_of(dtype)}", x.to(dtype), (x[0] * x[1] + x[2]).to(dtype), {"threads": 256})
@@ -271,9 +271,9 @@ every_case = pytest.mark.parametrize(
     ("file", "make"),
     [
         *each(PORTABLE, identity, exchanges, meetings, atomics, copies, fragments),
-        *each(PORTABLE, exact_arithmetic, bits, special_functions, inverse_root, rough_tanh, mma_rounds_towards_zero),
+        *each(PORTABLE, exact_arithmetic, bits, special_functions, inverse_root, tanh_approx, mma_rounds_towards_zero),
         *each(PORTABLE, rounding, dtypes=HALVES),
-        *each(PORTABLE, fma_pairs, dtypes=HALVES),
+        *each(PORTABLE, fma_x2, dtypes=HALVES),
         *each(PORTABLE, mma, dtypes=(*HALVES, torch.float32)),
         *each(PORTABLE, round_positive, round_int8, round_e4m3),
         *each(PORTABLE, mma_bytes, dtypes=(torch.int8, E4M3)),
@@ -292,10 +292,10 @@ def case(make):
 
 
 def test_every_wrapper_is_run():
-    headers = "".join(path.read_text() for path in (HERE.parents[1] / "src/cuda/kernels/ptx").iterdir())
+    headers = "".join(path.read_text() for path in (HERE.parents[1] / "src/cuda/device/ptx").iterdir())
     wrappers = set(re.findall(r"^\w[\w &*]* (\w+)\(.*[{,]", headers, re.MULTILINE))
     kernels = "".join((HERE / "kernels" / file).read_text() for file in ("common.cuh", PORTABLE, HOPPER))
-    assert {"thread", "mma", "load_box"} <= wrappers
+    assert {"thread", "mma", "tma_load"} <= wrappers
     assert wrappers - set(re.findall(r"ptx::(\w+)", kernels)) == set()
 
 

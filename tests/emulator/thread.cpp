@@ -1,5 +1,5 @@
 // Who a thread is, the exchanges within a warp, and atomics.
-#include "cuda/kernels/ptx/thread.cuh"
+#include "cuda/device/ptx/thread.cuh"
 
 #include <utility>
 
@@ -39,7 +39,7 @@ u32 shuffle(u32 x, int from_lane) {
   return own.taken;
 }
 
-void shrink_registers(int count) {
+void setmaxnreg_dec(int count) {
   warp_wide("setmaxnreg.dec", [&] {
     check_register_count(count, count <= self->warp->registers);
     self->cta->spare_registers += std::exchange(self->warp->registers, count) - count;
@@ -47,7 +47,7 @@ void shrink_registers(int count) {
   });
 }
 
-void grow_registers(int count) {
+void setmaxnreg_inc(int count) {
   warp_wide("setmaxnreg.inc", [&] {
     Cta& cta = *self->cta;
     const int more = count - self->warp->registers;
@@ -76,11 +76,11 @@ void assume(bool fact) {
   if (!fact) fail("assumes what is not so");
 }
 
-void sync_warp() {
-  warp_wide("sync_warp", [] {});
+void syncwarp() {
+  warp_wide("syncwarp", [] {});
 }
 
-u32 ballot(bool x) {
+u32 vote_ballot(bool x) {
   u32 votes = x ? self->bit() : 0;
   warp_wide("a vote", votes, [](Lanes<u32> lanes) {
     u32 all = 0;
@@ -90,20 +90,20 @@ u32 ballot(bool x) {
   return votes;
 }
 
-bool elect() {
+bool elect_sync() {
   warp_wide("elect", [] { require_sm90("elect"); });
   return self->lane() == 0;
 }
 
-void await_earlier_kernels() {
+void griddep_wait() {
   require_sm90("griddepcontrol");
   if (self->has_touched_global) fail("waits for earlier kernels after it has touched global memory");
 }
-void outlast_earlier_kernels() { require_sm90("griddepcontrol"); }
-void admit_next_kernel() { require_sm90("griddepcontrol"); }
+void griddep_wait_at_exit() { require_sm90("griddepcontrol"); }
+void griddep_launch_dependents() { require_sm90("griddepcontrol"); }
 
 // The lanes of a warp that poll together see the same value, as on a GPU.
-u32 arrivals(const u32* counter) {
+u32 ld_acquire(const u32* counter) {
   check_alignment(u64(counter), 4, "a polled word");
   self->warp->polling |= self->bit();
   block([&] { return format("the global word at %p to change", static_cast<const void*>(counter)); });
@@ -111,13 +111,13 @@ u32 arrivals(const u32* counter) {
   return *counter;
 }
 
-u32 atomic_add(u32* word, u32 x) {
+u32 atom_add(u32* word, u32 x) {
   return atomic(word, [&](u32 old) { return old + x; });
 }
-void atomic_or(u32* word, u32 bits) {
+void atom_or(u32* word, u32 bits) {
   atomic(word, [&](u32 old) { return old | bits; });
 }
-u32 count_arrival(u32* counter, u32 last) {
+u32 atom_inc_acq_rel(u32* counter, u32 last) {
   return atomic(counter, [&](u32 old) { return old >= last ? 0 : old + 1; });
 }
 

@@ -14,8 +14,8 @@
 #include "../cpp/random_call.h"
 #include "core/backend.h"
 #include "core/errors.h"
-#include "cuda/kernels/decode.h"
-#include "cuda/nvrtc_search.h"
+#include "cuda/jit/nvrtc_search.h"
+#include "cuda/kernels/decode/variant.h"
 #include "stubs.h"
 
 // The linker sends every dlopen here. A bare name finds only what a test has opened, and nothing of this machine's.

@@ -1,6 +1,6 @@
 // GPTAttention on a GPU, as far as that can be tested without one: its workspace, and the halving of a batch that does
 // not fit in it.
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 #include "gpt/call.h"
 #include "gpt/plugin.h"
 #include "gpt_server.h"

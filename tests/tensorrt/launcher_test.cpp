@@ -1,8 +1,8 @@
 // The plugins' own kernels. They run in the emulator, or with the test host on its GPU.
 #include <numeric>
 
-#include "cuda/compiler.h"
-#include "cuda/dry_run.h"
+#include "cuda/jit/compiler.h"
+#include "cuda/runtime/dry_run.h"
 #include "gpt/kernels.h"
 #include "gpt/settings.h"
 #include "rig.h"

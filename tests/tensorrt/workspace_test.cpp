@@ -1,7 +1,7 @@
 // What is asked for on the largest shapes must serve every smaller call, on every GPU. Nothing here is computed.
 #include <algorithm>
 
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 #include "rig.h"
 
 namespace foveal::trt {

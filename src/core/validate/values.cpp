@@ -11,7 +11,7 @@
 namespace foveal::core {
 namespace {
 
-using rules::Half;
+using rules::Kv;
 using rules::Problem;
 using rules::Sequence;
 
@@ -122,7 +122,7 @@ Sequence unbounded_sequence(Problem p, int index) {
   refuse_short_table(p, s);
 }
 
-[[noreturn, gnu::cold]] void refuse_slot(const Problem& p, const Sequence& s, int index, rules::Slot slot, Half half) {
+[[noreturn, gnu::cold]] void refuse_slot(const Problem& p, const Sequence& s, int index, rules::Slot slot, Kv kv) {
   const rules::Features f = p.features;
   const int place = rules::place_of(f, p, s, index);
   if (rules::fault_of(f, slot) == rules::kBadBeam) {
@@ -131,7 +131,7 @@ Sequence unbounded_sequence(Problem p, int index) {
            *reinterpret_cast<const int*>(p.cache.indirection.row(request, place, beam)), "; it must be from 0 to ",
            width - 1);
   }
-  const char* table = f.two_tables && half == Half::kValue ? "cache.v_page_table[" : "cache.page_table[";
+  const char* table = f.two_tables && kv == Kv::kValue ? "cache.v_page_table[" : "cache.page_table[";
   const std::string row = f.beams ? join("a beam of request ", s.index / p.cache.beam_width) : join(s.index);
   refuse(table, row, ", ", rules::page_index(p.page_table, place), "] is ", slot.page,
          "; it must be at least 0 and below ", p.page_table.pages, ", the pages of cache.k",
@@ -145,19 +145,19 @@ Range used_keys(const Problem& p, const Sequence& s) {
 }
 
 // The slots that the call reads, and those that it writes.
-void check_slots(const Problem& p, const Sequence& s, Half half) {
+void check_slots(const Problem& p, const Sequence& s, Kv kv) {
   const rules::Features f = p.features;
   const Range live = used_keys(p, s);
   for (int key = live.begin; key < live.end;) {
-    const rules::Slot slot = rules::slot_of(f, p, s, key, half);
-    if (!rules::exists(f, p, slot)) refuse_slot(p, s, s.index_of(f, key), slot, half);
+    const rules::Slot slot = rules::slot_of(f, p, s, key, kv);
+    if (!rules::exists(f, p, slot)) refuse_slot(p, s, s.index_of(f, key), slot, kv);
     key += rules::run_from(f, p, s, key, slot);
   }
   if (p.new_k.data == nullptr) return;
   for (int token = 0; token < s.new_len; ++token) {
     if (!rules::is_stored(f, p, s, token)) continue;
-    const rules::Slot slot = rules::new_slot_of(f, p, s, token, half);
-    if (!rules::exists(f, p, slot)) refuse_slot(p, s, s.first_new_index() + token, slot, half);
+    const rules::Slot slot = rules::new_slot_of(f, p, s, token, kv);
+    if (!rules::exists(f, p, slot)) refuse_slot(p, s, s.first_new_index() + token, slot, kv);
   }
 }
 
@@ -208,9 +208,9 @@ void check_positions(const Problem& p, const Sequence& s) {
   }
 }
 
-void check_stored_scales(const Problem& p, const char* name, Half half) {
+void check_stored_scales(const Problem& p, const char* name, Kv kv) {
   for (int head = 0; head < p.kv_heads; ++head) {
-    const float scale = rules::stored_scale(p, head, half);
+    const float scale = rules::stored_scale(p, head, kv);
     if (!rules::is_stored_scale(scale)) {
       refuse(name, " is ", scale, " for head ", head, "; it must be positive, from 2^-120 to 2^120");
     }
@@ -229,8 +229,8 @@ void check_input_scales(const Problem& p, const char* name, const rules::View& s
 
 void check_scales(const Problem& p) {
   if (p.features.stored != rules::Element::kNone) {
-    check_stored_scales(p, "cache.k_scale", Half::kKey);
-    check_stored_scales(p, "cache.v_scale", Half::kValue);
+    check_stored_scales(p, "cache.k_scale", Kv::kKey);
+    check_stored_scales(p, "cache.v_scale", Kv::kValue);
   } else if (p.features.input != rules::Element::kNone) {
     check_input_scales(p, "qkv_scales.q", p.scales.q, p.heads);
     check_input_scales(p, "qkv_scales.k", p.scales.k, p.kv_heads);
@@ -256,8 +256,8 @@ void check_values(const Call& call, const Sizes& sizes, const Problem& p) {
     if (s.fault != 0) refuse_sequence(call, sizes, p, index);
     if (f.tree) check_depths(p, s);
     if (f.own_positions) check_positions(p, s);
-    if (f.paged || f.beams) check_slots(p, s, Half::kKey);
-    if (f.two_tables) check_slots(p, s, Half::kValue);
+    if (f.paged || f.beams) check_slots(p, s, Kv::kKey);
+    if (f.two_tables) check_slots(p, s, Kv::kValue);
   }
 }
 

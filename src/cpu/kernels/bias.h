@@ -29,8 +29,8 @@ class BiasTile {
 
  private:
   static FOVEAL_INLINE Floats vector_of(const rules::RowBias<Math>& bias, Range keys) {
-    if (bias.is_line(keys)) {
-      const auto [first, slope] = bias.line_from(keys.begin);
+    if (bias.is_linear(keys)) {
+      const auto [first, slope] = bias.linear_from(keys.begin);
       return fma(splat(slope), __builtin_convertvector(lane_numbers(), Floats), splat(first));
     }
     float each[kLanes];

@@ -170,15 +170,15 @@ class Kernel {
   void weigh(Row& row, int in_block, int count) {
     Block& block = buffers_.block;
     const Floats highest = block.corrections[in_block];
-    const float octaves = rules::octaves_per_score(p_.features, p_);
+    const float scale_log2 = rules::scale_log2(p_.features, p_);
     float* weights = block.weights[in_block];
     Floats sum{};
     for (int i = 0; i < count; i += kLanes) {
-      const Floats weight = Math::exp2((load(weights + i) - highest) * octaves);
+      const Floats weight = Math::exp2((load(weights + i) - highest) * scale_log2);
       store(weights + i, weight);
       sum += weight;
     }
-    const Floats correction = block.corrections[in_block] = Math::exp2((row.highest - highest) * octaves);
+    const Floats correction = block.corrections[in_block] = Math::exp2((row.highest - highest) * scale_log2);
     row.highest = highest;
     row.weights = fma(row.weights, correction, sum);
   }
@@ -196,7 +196,7 @@ class Kernel {
   const Problem& p_;
   const Task& task_;
   Buffers& buffers_;
-  const Source k_{p_, task_.sequence, Half::kKey}, v_{p_, task_.sequence, Half::kValue};
+  const Source k_{p_, task_.sequence, Kv::kKey}, v_{p_, task_.sequence, Kv::kValue};
   const int key_vectors_ = ceil_div(p_.dim, kLanes), value_vectors_ = ceil_div(p_.v_dim, kLanes);
 };
 

@@ -9,7 +9,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 
 // Takes the statistics of one KV head.
 inline void survey(const Problem& p, const Sequence& s, int kv_head, float* all_statistics) {
-  const Source k(p, s, Half::kKey), v(p, s, Half::kValue);
+  const Source k(p, s, Kv::kKey), v(p, s, Kv::kValue);
   const Range live = rules::live_keys(p.features, p, s);
   Channels sums{}, largest{}, x;
   int count = 0;
@@ -127,8 +127,9 @@ class Rounder {
 };
 
 // About 2^octaves, for a score that many octaves from the highest of its row and tile.
-FOVEAL_INLINE Floats coded_weight(Floats octaves) {
-  const Floats code = higher(Floats{}, fma(octaves, splat(rules::kWeightCodesPerOctave), splat(rules::kTopWeightCode)));
+FOVEAL_INLINE Floats coded_weight(Floats scale_log2) {
+  const Floats code =
+      higher(Floats{}, fma(scale_log2, splat(rules::kCodesPerPowerOfTwo), splat(rules::kTopWeightCode)));
   return is_nan(code) ? code : from_e4m3(nearest_integer(code)) * (1 / rules::kLargestE4M3);
 }
 

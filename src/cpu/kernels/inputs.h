@@ -9,12 +9,12 @@
 
 namespace foveal::cpu::FOVEAL_ISA {
 
-using rules::Half;
+using rules::Kv;
 using rules::Problem;
 using rules::Sequence;
 
-FOVEAL_INLINE const rules::View& storage_of(const Problem& p, Half half) { return half == Half::kKey ? p.k : p.v; }
-FOVEAL_INLINE int channels_of(const Problem& p, Half half) { return half == Half::kKey ? p.dim : p.v_dim; }
+FOVEAL_INLINE const rules::View& storage_of(const Problem& p, Kv kv) { return kv == Kv::kKey ? p.k : p.v; }
+FOVEAL_INLINE int channels_of(const Problem& p, Kv kv) { return kv == Kv::kKey ? p.dim : p.v_dim; }
 
 // The channels of one head.
 struct Strided {
@@ -57,7 +57,7 @@ class Head {
   void rotate(const Sequence& s, int position, int token) {
     if (p_.features.rope == rules::RopeStyle::kNone) return;
     const auto turns_of = [&](int pair) {
-      return rules::rope_turns(p_.features, p_, s, rules::rope_row(p_.features, p_, s, position, token, pair));
+      return rules::rope_cos_sin(p_.features, p_, s, rules::rope_row(p_.features, p_, s, position, token, pair));
     };
     if (!p_.rope.axes) return rotate_by(turns_of(0));
     Channels turns;
@@ -117,19 +117,19 @@ FOVEAL_INLINE float product_scale(const Problem& p, const Sequence& s, int head)
 }
 
 // Whether a cache would store something other than the caller's k, or v.
-FOVEAL_INLINE bool changes_when_stored(const Problem& p, Half half) {
-  if (half == Half::kValue) return p.inputs.v_bias.data;
+FOVEAL_INLINE bool changes_when_stored(const Problem& p, Kv kv) {
+  if (kv == Kv::kValue) return p.inputs.v_bias.data;
   return p.inputs.k_bias.data || p.inputs.k_norm.data ||
          (p.features.rope != rules::RopeStyle::kNone && !p.features.shift);
 }
 
 // What a cache would store for a head of the caller's k or v. If that differs, it is put in `room`.
-inline Strided as_stored(const Problem& p, const Sequence& s, Half half, Strided given, int head, int position,
-                         int token, Channels& room) {
-  if (!changes_when_stored(p, half)) return given;
+inline Strided as_stored(const Problem& p, const Sequence& s, Kv kv, Strided given, int head, int position, int token,
+                         Channels& room) {
+  if (!changes_when_stored(p, kv)) return given;
   Channels channels;
-  Head x(p, given, channels_of(p, half), channels);
-  if (half == Half::kValue) {
+  Head x(p, given, channels_of(p, kv), channels);
+  if (kv == Kv::kValue) {
     x.add_bias(p.inputs.v_bias, head);
   } else {
     x.add_bias(p.inputs.k_bias, head);
@@ -140,32 +140,32 @@ inline Strided as_stored(const Problem& p, const Sequence& s, Half half, Strided
 }
 
 // The same for a token that the call appends, as codes if the cache has 8 bits.
-inline Strided new_row(const Problem& p, const Sequence& s, Half half, int token, int head, Channels& room) {
-  if (p.features.latent) half = Half::kKey;
-  const rules::View& view = half == Half::kKey ? p.new_k : p.new_v;
+inline Strided new_row(const Problem& p, const Sequence& s, Kv kv, int token, int head, Channels& room) {
+  if (p.features.latent) kv = Kv::kKey;
+  const rules::View& view = kv == Kv::kKey ? p.new_k : p.new_v;
   const Strided given{p.features.element, view.row(s.index, s.new_start + token, head), view.channel};
-  const Strided row = as_stored(p, s, half, given, head, rules::new_key_position(p.features, p, s, token), token, room);
+  const Strided row = as_stored(p, s, kv, given, head, rules::new_key_position(p.features, p, s, token), token, room);
   if (p.features.stored == Element::kNone) return row;
   Channels channels;
-  Head x(p, row, channels_of(p, half), channels);
-  x.scale(rules::storing_factor<Math>(p, head, half));
+  Head x(p, row, channels_of(p, kv), channels);
+  x.scale(rules::storing_factor<Math>(p, head, kv));
   return x.rounded_into(room, p.features.stored);
 }
 
 inline void append(const Problem& p, const Sequence& s, Range tokens) {
-  const auto write = [&](Half half, int token) {
-    const rules::Slot slot = rules::new_slot_of(p.features, p, s, token, half);
+  const auto write = [&](Kv kv, int token) {
+    const rules::Slot slot = rules::new_slot_of(p.features, p, s, token, kv);
     for (int head = 0; head < p.kv_heads; ++head) {
       Channels room;
-      const Strided row = new_row(p, s, half, token, head, room);
-      copy_elements(row.element, rules::stored_row(p.features, p, slot, head, half), storage_of(p, half).channel,
-                    row.data, row.stride, channels_of(p, half));
+      const Strided row = new_row(p, s, kv, token, head, room);
+      copy_elements(row.element, rules::stored_row(p.features, p, slot, head, kv), storage_of(p, kv).channel, row.data,
+                    row.stride, channels_of(p, kv));
     }
   };
   for (int token = tokens.begin; token < tokens.end; ++token) {
     if (!rules::is_stored(p.features, p, s, token)) continue;
-    write(Half::kKey, token);
-    if (!p.features.latent) write(Half::kValue, token);
+    write(Kv::kKey, token);
+    if (!p.features.latent) write(Kv::kValue, token);
   }
 }
 

@@ -38,13 +38,15 @@ inline void apply_pattern(const Problem& p, const Sequence& s, Query query, Rang
 }
 
 // As far as the rules can tell without looking at each score.
-inline rules::Cover pattern_cover(const Problem& p, const Sequence& s, const Rows& rows, Range keys) {
-  int cover = 0;
+inline rules::Coverage pattern_coverage(const Problem& p, const Sequence& s, const Rows& rows, Range keys) {
+  int coverage = 0;
   Query query = rows.first;
-  for (int i = 0; i < min(rows.count, p.group) && cover != rules::kMixed; ++i, query = query.next(p, rows.kv_head)) {
-    cover |= rules::Pattern(p.features, p, s, query.head).cover(rows.tokens, keys);
+  for (int i = 0; i < min(rows.count, p.group) && coverage != rules::kPartial;
+       ++i, query = query.next(p, rows.kv_head)) {
+    coverage |= rules::Pattern(p.features, p, s, query.head).coverage(rows.tokens, keys);
   }
-  return rules::both(rules::Cover(cover), p.features.bits == rules::BitLayout::kNone ? rules::kShown : rules::kMixed);
+  return rules::both(rules::Coverage(coverage),
+                     p.features.bits == rules::BitLayout::kNone ? rules::kFull : rules::kPartial);
 }
 
 template <int kRows, int kKeys>
@@ -53,10 +55,10 @@ class MaskTile {
   // Returns the keys without those at either end that no row sees.
   FOVEAL_INLINE Range read(const Problem& p, const Sequence& s, const Rows& rows, Range keys) {
     has_effect_ = false;
-    const rules::Cover cover = p.features.patterned() ? pattern_cover(p, s, rows, keys) : rules::kShown;
-    if (cover == rules::kHidden) return {};
-    if (cover == rules::kShown && p.features.mask == Element::kNone && !p.features.biased()) return keys;
-    make_rows(p, s, rows, keys, cover == rules::kMixed);
+    const rules::Coverage coverage = p.features.patterned() ? pattern_coverage(p, s, rows, keys) : rules::kFull;
+    if (coverage == rules::kEmpty) return {};
+    if (coverage == rules::kFull && p.features.mask == Element::kNone && !p.features.biased()) return keys;
+    make_rows(p, s, rows, keys, coverage == rules::kPartial);
     return trim(keys);
   }
 
@@ -94,8 +96,8 @@ class MaskTile {
   }
 
   Range trim(Range keys) {
-    while (!keys.empty() && cover(keys.begin) == rules::kHidden) ++keys.begin;
-    while (!keys.empty() && cover(keys.end - 1) == rules::kHidden) --keys.end;
+    while (!keys.empty() && coverage(keys.begin) == rules::kEmpty) ++keys.begin;
+    while (!keys.empty() && coverage(keys.end - 1) == rules::kEmpty) --keys.end;
     u32 differences = 0, biases = 0;
     for (int i = keys.begin - first_key_; i < keys.end - first_key_; ++i) {
       differences |= differences_[i];
@@ -106,8 +108,8 @@ class MaskTile {
     return keys;
   }
 
-  rules::Cover cover(int key) const {
-    return differences_[key - first_key_] ? rules::kMixed : rules::cover_of_bias(*biases(0, key));
+  rules::Coverage coverage(int key) const {
+    return differences_[key - first_key_] ? rules::kPartial : rules::coverage_of_bias(*biases(0, key));
   }
 
   alignas(64) float biases_[kRows][kKeys + kLanes];

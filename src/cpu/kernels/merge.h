@@ -10,7 +10,7 @@ FOVEAL_INLINE void add_scaled(float* __restrict sum, const float* __restrict val
 }
 
 inline void join(const Problem& p, const Join& join, const float* partials) {
-  const float octaves = rules::octaves_per_score(p.features, p);
+  const float scale_log2 = rules::scale_log2(p.features, p);
   const i64 split_stride = i64(p.kv_heads) * join.rows * partial_floats(p);
   for (int row = 0; row < join.rows; ++row) {
     const float* first = partials + (join.partial + row) * partial_floats(p);
@@ -20,7 +20,7 @@ inline void join(const Problem& p, const Join& join, const float* partials) {
     for (int i = 0; i < join.splits; ++i) totals.highest = max(totals.highest, first[i * split_stride + p.v_dim]);
     for (int i = 0; i < join.splits; ++i) {
       const float* partial = first + i * split_stride;
-      const float share = Math::exp2((partial[p.v_dim] - totals.highest) * octaves);
+      const float share = Math::exp2((partial[p.v_dim] - totals.highest) * scale_log2);
       totals.weights += share * partial[p.v_dim + 1];
       add_scaled(values.at, partial, share, p.v_dim);
     }

@@ -83,8 +83,7 @@ class Prefill {
   // After the last segment the panel holds the whole rows, and after any other its sums are zero.
   void end_segment(Panel& panel, Carry& carry, bool is_last) {
     for (int v = 0; v < panel.vectors; ++v) {
-      const Floats correction =
-          Math::exp2((carry.highest[v] - panel.highest[v]) * rules::octaves_per_score(p_.features, p_));
+      const Floats correction = Math::exp2((carry.highest[v] - panel.highest[v]) * rules::scale_log2(p_.features, p_));
       const auto add = [&](Floats& earlier, Floats& own) {
         earlier = fma(earlier, correction, own);
         own = is_last ? earlier : Floats{};
@@ -275,12 +274,12 @@ class Prefill {
     Line* scores = &scores_of(blocks.begin);
     const int count = blocks.size();
     const Floats highest = highest_score(v, blocks, panel.highest[v]);
-    const float octaves = rules::octaves_per_score(p_.features, p_);
+    const float scale_log2 = rules::scale_log2(p_.features, p_);
     Floats sum{};
     for (int i = 0; i < count; i += 4) {
       Floats weights[4];
       FOVEAL_UNROLL
-      for (int j = 0; j < 4; ++j) weights[j] = (scores[i + j][v] - highest) * octaves;
+      for (int j = 0; j < 4; ++j) weights[j] = (scores[i + j][v] - highest) * scale_log2;
       Math::exp2(weights);
       sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
       FOVEAL_UNROLL
@@ -292,18 +291,18 @@ class Prefill {
   // The same, with weights that E4M3 holds.
   Floats weigh_in_codes(Panel& panel, int v, Range blocks) {
     const Floats top = highest_score(v, blocks, splat(rules::kNoScore)), highest = higher(top, panel.highest[v]);
-    const float octaves = rules::octaves_per_score(p_.features, p_);
-    const Floats top_weight = Math::exp2((top - highest) * octaves);
+    const float scale_log2 = rules::scale_log2(p_.features, p_);
+    const Floats top_weight = Math::exp2((top - highest) * scale_log2);
     Floats sum{};
     for (int key = blocks.begin; key < blocks.end; ++key) {
       Floats& score = scores_of(key)[v];
-      sum += score = coded_weight((score - top) * octaves) * top_weight;
+      sum += score = coded_weight((score - top) * scale_log2) * top_weight;
     }
     return add_weights(panel, v, highest, sum);
   }
 
   Floats add_weights(Panel& panel, int v, Floats highest, Floats sum) {
-    const Floats correction = Math::exp2((panel.highest[v] - highest) * rules::octaves_per_score(p_.features, p_));
+    const Floats correction = Math::exp2((panel.highest[v] - highest) * rules::scale_log2(p_.features, p_));
     panel.highest[v] = highest;
     panel.weights[v] = fma(panel.weights[v], correction, sum);
     return correction;
@@ -353,7 +352,7 @@ class Prefill {
   const Task& task_;
   const float* statistics_;
   Buffers& buffers_;
-  const Source k_{p_, task_.sequence, Half::kKey}, v_{p_, task_.sequence, Half::kValue};
+  const Source k_{p_, task_.sequence, Kv::kKey}, v_{p_, task_.sequence, Kv::kValue};
   const int kv_head_ = task_.kv_heads.begin, panels_ = ceil_div(task_.rows, kPanelRows);
   const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_lines_ = round_up(p_.v_dim, kChannelStep);
   const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_lines_);

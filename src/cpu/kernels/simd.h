@@ -67,10 +67,10 @@ FOVEAL_INLINE Floats shuffle(Floats a, Floats b) {
 
 // One round of a transposition, between vectors that are kDistance apart. The first two rounds take the even or the
 // odd lanes within each 128 bits, and later ones swap whole blocks: each is one instruction everywhere.
-template <int kDistance, int kHalf>
+template <int kDistance, int kKv>
 constexpr int exchanged_lane(int lane) {
-  if (kDistance < 4) return (lane & 2 ? kLanes : 0) + (lane & ~3) + (lane & 1) * 2 + kHalf;
-  return (lane & kDistance ? kLanes - kDistance : 0) + lane + kHalf * kDistance;
+  if (kDistance < 4) return (lane & 2 ? kLanes : 0) + (lane & ~3) + (lane & 1) * 2 + kKv;
+  return (lane & kDistance ? kLanes - kDistance : 0) + lane + kKv * kDistance;
 }
 
 template <int kDistance = 1>

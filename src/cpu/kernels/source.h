@@ -17,7 +17,7 @@ FOVEAL_INLINE bool is_padding(const Problem& p, const Sequence& s, int kv_head, 
 // keys whose positions shift, the new tokens of a ring, and the padding of E4M3 inputs, which counts as zeros.
 class Source {
  public:
-  Source(const Problem& p, const Sequence& s, Half half) : p_(p), s_(s), half_(half) {}
+  Source(const Problem& p, const Sequence& s, Kv kv) : p_(p), s_(s), half_(kv) {}
 
   // Finds KV head 0 of some live keys.
   void locate(Range keys, const char** rows) const {
@@ -72,9 +72,9 @@ class Source {
 
   const Problem& p_;
   const Sequence& s_;
-  const Half half_;
+  const Kv half_;
   const bool is_raw_ = !p_.cache_lengths && changes_when_stored(p_, half_);
-  const bool shifts_ = half_ == Half::kKey && p_.features.shift && p_.features.rope != rules::RopeStyle::kNone;
+  const bool shifts_ = half_ == Kv::kKey && p_.features.shift && p_.features.rope != rules::RopeStyle::kNone;
   const bool pads_ = p_.features.input != Element::kNone && may_have_padding(p_);
 };
 

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 
 namespace foveal::test {
 

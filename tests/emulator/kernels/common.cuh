@@ -1,10 +1,10 @@
 // Goes before each of the other files here.
-#include "cuda/kernels/ptx/cluster.cuh"
-#include "cuda/kernels/ptx/copy.cuh"
-#include "cuda/kernels/ptx/math.cuh"
-#include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/ptx/tma.cuh"
-#include "cuda/kernels/ptx/wgmma.cuh"
+#include "cuda/device/ptx/cluster.cuh"
+#include "cuda/device/ptx/copy.cuh"
+#include "cuda/device/ptx/math.cuh"
+#include "cuda/device/ptx/mma.cuh"
+#include "cuda/device/ptx/tma.cuh"
+#include "cuda/device/ptx/wgmma.cuh"
 
 using namespace foveal;
 using rules::Element;

@@ -37,13 +37,13 @@ FOVEAL_KERNEL(stray_access, Params, 32, 1) {
       params.output[0] = array[zero + 4];
       break;
     case StrayAccess::kCopy:
-      ptx::copy_async(ptx::shared_address(shared), params.input + 8192, 1);
+      ptx::cp_async(ptx::shared_address(shared), params.input + 8192, 1);
       break;
     case StrayAccess::kZero:
       params.output[0] = 7 / zero;
       break;
     case StrayAccess::kBeforeWait:
-      ptx::await_earlier_kernels();
+      ptx::griddep_wait();
       break;
   }
 }
@@ -53,27 +53,27 @@ enum class Hang { kMissingLane, kMixedCalls, kNamedBarrier, kPolling, kSpinning,
 FOVEAL_KERNEL(hang, Params, 256, 2) {
   switch (Hang(params.input[0])) {
     case Hang::kMissingLane:
-      if (ptx::thread() != 35) ptx::shuffle(1, 0);
+      if (ptx::thread() != 35) ptx::shfl(1, 0);
       break;
     case Hang::kMixedCalls:
-      ptx::lane() < 16 ? ptx::sync_warp() : void(ptx::any(true));
+      ptx::lane() < 16 ? ptx::syncwarp() : void(ptx::vote_any(true));
       break;
     case Hang::kNamedBarrier:
-      ptx::sync_named(warp() == 0 ? 1 : 2, 256);
+      ptx::bar_sync(warp() == 0 ? 1 : 2, 256);
       break;
     case Hang::kPolling:
-      while (warp() == 1 && ptx::any(ptx::arrivals(params.output) == 0)) continue;
+      while (warp() == 1 && ptx::vote_any(ptx::ld_acquire(params.output) == 0)) continue;
       break;
     case Hang::kSpinning:
       while (*static_cast<volatile u32*>(params.output) == 0) continue;
       break;
     case Hang::kRegisters:
-      warp() < 4 ? ptx::shrink_registers<120>() : ptx::grow_registers<144>();
+      warp() < 4 ? ptx::setmaxnreg_dec<120>() : ptx::setmaxnreg_inc<144>();
       break;
     case Hang::kLaterCta:
       if (ptx::thread() != 0) return;
-      ptx::atomic_add(params.output, 1);
-      while (ptx::arrivals(params.output) < ptx::ctas()) continue;
+      ptx::atom_add(params.output, 1);
+      while (ptx::ld_acquire(params.output) < ptx::ctas()) continue;
       break;
   }
 }
@@ -85,12 +85,12 @@ FOVEAL_KERNEL(copy_ring, Params, 64, 1) {
   const auto fault = Ring(params.input[0]);
   auto& tile = ptx::shared_memory<uint4[64]>();
   for (int step = 0; step < 4; ++step) {
-    ptx::copy_async(ptx::shared_address(&tile[ptx::thread()]), params.inputs<uint4>() + 64 * step + ptx::thread(), 16);
-    ptx::commit_copies();
-    if (fault != Ring::kNoWait) ptx::wait_copies<0>();
-    if (fault != Ring::kNoBarrierAfterWait) ptx::sync_cta();
+    ptx::cp_async(ptx::shared_address(&tile[ptx::thread()]), params.inputs<uint4>() + 64 * step + ptx::thread(), 16);
+    ptx::cp_async_commit();
+    if (fault != Ring::kNoWait) ptx::cp_async_wait<0>();
+    if (fault != Ring::kNoBarrierAfterWait) ptx::syncthreads();
     params.output[ptx::thread()] += tile[63 - ptx::thread()].y;
-    if (fault != Ring::kNoBarrierAfterReads) ptx::sync_cta();
+    if (fault != Ring::kNoBarrierAfterReads) ptx::syncthreads();
   }
 }
 
@@ -113,22 +113,22 @@ enum class Pipeline {
 FOVEAL_KERNEL(pipeline, Params, 160, 1) {
   struct Shared {
     alignas(1024) char stage[2][16 * 128];
-    ptx::Barrier full[2], empty[2];
+    ptx::Mbarrier full[2], empty[2];
   };
   const auto fault = Pipeline(params.input[0]);
   auto& shared = ptx::shared_memory<Shared>();
   if (ptx::thread() < 2) {
-    ptx::init_barrier(shared.full[ptx::thread()], 1), ptx::init_barrier(shared.empty[ptx::thread()], 4);
+    ptx::mbarrier_init(shared.full[ptx::thread()], 1), ptx::mbarrier_init(shared.empty[ptx::thread()], 4);
   }
-  ptx::sync_cta();
+  ptx::syncthreads();
 
   const int steps = 6;
   if (warp() == 4) {
     for (int step = 0; ptx::lane() == 0 && step < steps + (fault == Pipeline::kExitInFlight); ++step) {
       const int stage = step % 2;
-      if (fault != Pipeline::kNoWaitForEmpty) ptx::wait(shared.empty[stage], step / 2 % 2 ^ 1);
-      ptx::arrive_expecting(shared.full[stage], 2048 + 16 * (fault == Pipeline::kTooManyBytes));
-      ptx::load_box(ptx::shared_address(shared.stage[stage]), params.map, {0, 16, 0, 0}, shared.full[stage]);
+      if (fault != Pipeline::kNoWaitForEmpty) ptx::mbarrier_wait(shared.empty[stage], step / 2 % 2 ^ 1);
+      ptx::mbarrier_arrive_expect_tx(shared.full[stage], 2048 + 16 * (fault == Pipeline::kTooManyBytes));
+      ptx::tma_load(ptx::shared_address(shared.stage[stage]), params.map, {0, 16, 0, 0}, shared.full[stage]);
     }
     return;
   }
@@ -138,19 +138,19 @@ FOVEAL_KERNEL(pipeline, Params, 160, 1) {
   for (int step = 0; step < steps; ++step) {
     const int stage = step % 2;
     const bool releases_early = fault == Pipeline::kEarlyRelease || fault == Pipeline::kDroppedRace;
-    if (fault != Pipeline::kNoWaitForFull || step != steps - 1) ptx::wait(shared.full[stage], step / 2 % 2);
+    if (fault != Pipeline::kNoWaitForFull || step != steps - 1) ptx::mbarrier_wait(shared.full[stage], step / 2 % 2);
     if (fault == Pipeline::kNoProxyFence) shared.stage[stage][0] = 0;
-    ptx::begin_products();
+    ptx::wgmma_fence();
     if (fault != Pipeline::kIdleWarp || warp() != 2) {
-      ptx::multiply<Element::kFloat16>(d, ones, descriptor(shared.stage[stage], 0), fault != Pipeline::kDroppedRace);
+      ptx::wgmma_rs<Element::kFloat16>(d, ones, descriptor(shared.stage[stage], 0), fault != Pipeline::kDroppedRace);
     }
-    ptx::commit_products();
-    if (releases_early) ptx::arrive_once_per_warp(shared.empty[stage]);
+    ptx::wgmma_commit();
+    if (releases_early) ptx::mbarrier_arrive_elected(shared.empty[stage]);
     if (fault == Pipeline::kEarlyRead) params.outputs<float>()[0] = d[3];
     if (fault == Pipeline::kEarlyWrite) d[3] = 0;
     if (fault == Pipeline::kEarlyWriteOfA) ones.z = 0;
-    ptx::wait_products<0>();
-    if (!releases_early) ptx::arrive_once_per_warp(shared.empty[stage]);
+    ptx::wgmma_wait<0>();
+    if (!releases_early) ptx::mbarrier_arrive_elected(shared.empty[stage]);
   }
   params.outputs<float>()[ptx::thread()] = d[0];
 }
@@ -162,13 +162,13 @@ FOVEAL_KERNEL(store, Params, 32, 1) {
   const auto fault = Store(params.input[0]);
   const u32 box = ptx::shared_address(&ptx::shared_memory<char>());
   for (int step = 0; step < 2; ++step) {
-    if (fault != Store::kEarlyWrite) ptx::wait_until_boxes_are_read();
-    ptx::store_matrices(box + 16 * ptx::lane(), {1, 2, 3, 4});
-    if (fault == Store::kOneLaneFences ? ptx::lane() == 0 : fault != Store::kNoProxyFence) ptx::publish_shared();
-    ptx::sync_warp();
-    ptx::store_box_once_per_warp(true, params.map, {0, 4 * step - (fault == Store::kNegativeCorner), 0, 0}, box);
+    if (fault != Store::kEarlyWrite) ptx::tma_store_wait_read();
+    ptx::stmatrix(box + 16 * ptx::lane(), {1, 2, 3, 4});
+    if (fault == Store::kOneLaneFences ? ptx::lane() == 0 : fault != Store::kNoProxyFence) ptx::fence_proxy_async();
+    ptx::syncwarp();
+    ptx::tma_store_elected(true, params.map, {0, 4 * step - (fault == Store::kNegativeCorner), 0, 0}, box);
   }
-  if (fault != Store::kExitInFlight) ptx::wait_until_boxes_are_read();
+  if (fault != Store::kExitInFlight) ptx::tma_store_wait_read();
 }
 
 enum class Bulk { kNone, kNoWait, kOddSize, kPastInput, kEarlyRead };
@@ -177,22 +177,22 @@ enum class Bulk { kNone, kNoWait, kOddSize, kPastInput, kEarlyRead };
 FOVEAL_KERNEL(bulk, Params, 128, 1) {
   struct Shared {
     alignas(1024) char rows[8 * 128];
-    ptx::Barrier full;
+    ptx::Mbarrier full;
   };
   const auto fault = Bulk(params.input[0]);
   auto& shared = ptx::shared_memory<Shared>();
   if (ptx::thread() == 0) {
-    ptx::init_barrier(shared.full, 1), ptx::arrive_expecting(shared.full, 1024);
-    ptx::load_bytes(ptx::shared_address(shared.rows), params.input + (fault == Bulk::kPastInput ? 8000 : 0),
-                    fault == Bulk::kOddSize ? 1000 : 1024, shared.full);
+    ptx::mbarrier_init(shared.full, 1), ptx::mbarrier_arrive_expect_tx(shared.full, 1024);
+    ptx::cp_async_bulk(ptx::shared_address(shared.rows), params.input + (fault == Bulk::kPastInput ? 8000 : 0),
+                       fault == Bulk::kOddSize ? 1000 : 1024, shared.full);
   }
-  ptx::sync_cta();
-  if (fault != Bulk::kNoWait) ptx::wait(shared.full, 0);
+  ptx::syncthreads();
+  if (fault != Bulk::kNoWait) ptx::mbarrier_wait(shared.full, 0);
   u32 d[64];
-  ptx::begin_products();
-  ptx::multiply_bytes<ptx::Bytes::kSigned>(d, descriptor(shared.rows, 0, 0), descriptor(shared.rows, 0, 0), false);
-  ptx::commit_products();
-  if (fault != Bulk::kEarlyRead) ptx::wait_products<0>();
+  ptx::wgmma_fence();
+  ptx::wgmma_ss_8_bit<ptx::Bytes::kSigned>(d, descriptor(shared.rows, 0, 0), descriptor(shared.rows, 0, 0), false);
+  ptx::wgmma_commit();
+  if (fault != Bulk::kEarlyRead) ptx::wgmma_wait<0>();
   params.output[ptx::thread()] = d[0];
 }
 
@@ -202,7 +202,7 @@ FOVEAL_KERNEL(fp8, Params, 32, 1) {
   const auto use = Fp8(params.input[0]);
   float c[4] = {};
   if (use == Fp8::kPack) ptx::pack_e4m3(0, 0, 0, 0);
-  if (use == Fp8::kWiden) ptx::widen_e4m3(0);
+  if (use == Fp8::kWiden) ptx::unpack_e4m3(0);
   if (use == Fp8::kProduct) ptx::mma<Element::kE4M3>(c, {}, {});
 }
 
@@ -211,15 +211,15 @@ enum class Inbox { kNone, kNoClusterBarrier, kNoWait };
 FOVEAL_KERNEL(inbox, Params, 32, 1) {
   struct Shared {
     uint4 inbox;
-    ptx::Barrier full;
+    ptx::Mbarrier full;
   };
   const auto fault = Inbox(params.input[0]);
   auto& shared = ptx::shared_memory<Shared>();
-  if (ptx::lane() == 0) ptx::open_inbox(shared.full, 16);
+  if (ptx::lane() == 0) ptx::mbarrier_init_expect_tx(shared.full, 16);
   if (fault != Inbox::kNoClusterBarrier) ptx::cluster_arrive(), ptx::cluster_wait();
   if (ptx::lane() != 0) return;
-  ptx::send(ptx::cta() ^ 1, shared.inbox, shared.full, {});
-  if (fault != Inbox::kNoWait) ptx::wait_for_inbox(shared.full);
+  ptx::st_async(ptx::cta() ^ 1, shared.inbox, shared.full, {});
+  if (fault != Inbox::kNoWait) ptx::mbarrier_wait_cluster(shared.full);
 }
 
 FOVEAL_KERNEL(fresh_shared_memory, Params, 32, 1) {

@@ -9,12 +9,12 @@ FOVEAL_KERNEL(identity, Params, 64, 1) {
 FOVEAL_KERNEL(exchanges, Params, 32, 1) {
   const u32 x = params.input[ptx::lane()];
   u32* out = params.output + ptx::lane();
-  out[0] = ptx::shuffle(x, 7 * ptx::lane() + 40);
-  out[32] = ptx::as_bits(ptx::shuffle_xor(ptx::as_float(x), 5));
-  out[64] = ptx::ballot(x % 2);
-  out[96] = ptx::any(ptx::lane() == 9) + 2 * ptx::any(false);
-  ptx::sync_warp();
-  out[128] = ptx::uniform(int(params.input[3]));
+  out[0] = ptx::shfl(x, 7 * ptx::lane() + 40);
+  out[32] = ptx::as_bits(ptx::shfl_xor(ptx::as_float(x), 5));
+  out[64] = ptx::vote_ballot(x % 2);
+  out[96] = ptx::vote_any(ptx::lane() == 9) + 2 * ptx::vote_any(false);
+  ptx::syncwarp();
+  out[128] = ptx::warp_uniform(int(params.input[3]));
 }
 
 // The input goes round: reversed by all, from warp 0 to warp 1 by a named barrier, and to warp 2 by the CTA's.
@@ -25,19 +25,19 @@ FOVEAL_KERNEL(meetings, Params, 96, 1) {
   };
   auto& shared = ptx::shared_memory<Shared>();
   shared.words[ptx::thread()] = params.input[ptx::thread()];
-  ptx::sync_cta();
+  ptx::syncthreads();
   u32 x = shared.words[95 - ptx::thread()];
-  x += ptx::sync_cta_any(ptx::thread() == 70);
-  x += 2 * ptx::sync_cta_any(false);
+  x += ptx::syncthreads_or(ptx::thread() == 70);
+  x += 2 * ptx::syncthreads_or(false);
   if (warp() == 0) {
     shared.handed[ptx::lane()] = x;
-    ptx::arrive_named(3, 64);
+    ptx::bar_arrive(3, 64);
   } else if (warp() == 1) {
-    ptx::sync_named(3, 64);
+    ptx::bar_sync(3, 64);
     x = shared.handed[ptx::lane()];
     if (ptx::lane() == 0) shared.posted = int(x);
   }
-  ptx::sync_cta();
+  ptx::syncthreads();
   if (warp() == 2) x = shared.posted;
   params.output[ptx::thread()] = x;
 }
@@ -46,30 +46,29 @@ FOVEAL_KERNEL(meetings, Params, 96, 1) {
 FOVEAL_KERNEL(atomics, Params, 32, 1) {
   if (ptx::lane() != 0) return;
   u32* out = params.output;
-  ptx::store_through_l2(params.outputs<float4>() + 2 + ptx::cta(),
-                        ptx::load_through_l2(params.inputs<float4>() + ptx::cta()));
-  ptx::atomic_add(out + 1, ptx::atomic_add(out, 1));
-  ptx::atomic_or(out + 2, 1U << 2 * ptx::cta());
-  if (ptx::count_arrival(out + 3, 5) != 5) return;
-  out[4] = ptx::arrivals(out);
-  for (int cta = 0; cta < 6; ++cta) out[5] += ptx::load_through_l2(params.outputs<uint4>() + 2 + cta).w;
+  ptx::st_cg(params.outputs<float4>() + 2 + ptx::cta(), ptx::ld_cg(params.inputs<float4>() + ptx::cta()));
+  ptx::atom_add(out + 1, ptx::atom_add(out, 1));
+  ptx::atom_or(out + 2, 1U << 2 * ptx::cta());
+  if (ptx::atom_inc_acq_rel(out + 3, 5) != 5) return;
+  out[4] = ptx::ld_acquire(out);
+  for (int cta = 0; cta < 6; ++cta) out[5] += ptx::ld_cg(params.outputs<uint4>() + 2 + cta).w;
 }
 
 FOVEAL_KERNEL(exact_arithmetic, Params, 256, 1) {
   const auto [a, b, c, d] = params.inputs<float4>()[ptx::thread()];
   float* out = params.outputs<float>() + 4 * ptx::thread();
   out[0] = ptx::fma(a, b, c);
-  out[1] = ptx::multiply_unfused(a, b) + c;
+  out[1] = ptx::mul_rn(a, b) + c;
   out[2] = ptx::fmax(a, d);
   out[3] = ptx::abs(a);
 }
 
 FOVEAL_KERNEL(bits, Params, 32, 1) {
   const char* from = params.inputs<char>() + 16 * ptx::lane();
-  ptx::pin(from);
-  const uint4 x = ptx::load_for_last_time(reinterpret_cast<const uint4*>(from));
+  ptx::fence_operand(from);
+  const uint4 x = ptx::ld_cs(reinterpret_cast<const uint4*>(from));
   ptx::assume(x.x > 0);
-  params.outputs<uint2>()[ptx::lane()] = {ptx::permute_bytes(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w))};
+  params.outputs<uint2>()[ptx::lane()] = {ptx::prmt(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w))};
 }
 
 FOVEAL_KERNEL(inverse_root, Params, 256, 1) {
@@ -78,11 +77,11 @@ FOVEAL_KERNEL(inverse_root, Params, 256, 1) {
 
 FOVEAL_KERNEL(special_functions, Params, 256, 1) {
   const float x = params.inputs<float>()[ptx::thread()];
-  params.outputs<float4>()[ptx::thread()] = {ptx::exp2(x), ptx::log2(x), ptx::reciprocal(x), ptx::tanh(x)};
+  params.outputs<float4>()[ptx::thread()] = {ptx::ex2(x), ptx::lg2(x), ptx::rcp(x), ptx::tanh(x)};
 }
 
-FOVEAL_KERNEL(rough_tanh, Params, 256, 1) {
-  params.outputs<float>()[ptx::thread()] = ptx::rough_tanh(params.inputs<float>()[ptx::thread()]);
+FOVEAL_KERNEL(tanh_approx, Params, 256, 1) {
+  params.outputs<float>()[ptx::thread()] = ptx::tanh_approx(params.inputs<float>()[ptx::thread()]);
 }
 
 template <Element kType>
@@ -97,14 +96,14 @@ FOVEAL_KERNEL(round_bfloat16, Params, 256, 1) { round_trip<Element::kBFloat16>(p
 template <Element kType>
 void multiply_add_pairs(const Params& params) {
   const u32* x = params.input + ptx::thread();
-  params.output[ptx::thread()] = ptx::fma_pairs<kType>(x[0], x[256], x[512]);
+  params.output[ptx::thread()] = ptx::fma_x2<kType>(x[0], x[256], x[512]);
 }
 FOVEAL_KERNEL(fma_float16, Params, 256, 1) { multiply_add_pairs<Element::kFloat16>(params); }
 FOVEAL_KERNEL(fma_bfloat16, Params, 256, 1) { multiply_add_pairs<Element::kBFloat16>(params); }
 
 FOVEAL_KERNEL(round_positive, Params, 256, 1) {
   const float2 x = params.inputs<float2>()[ptx::thread()];
-  params.output[ptx::thread()] = ptx::pack_positive(x.x, x.y);
+  params.output[ptx::thread()] = ptx::pack_relu(x.x, x.y);
 }
 
 FOVEAL_KERNEL(round_int8, Params, 256, 1) {
@@ -116,26 +115,27 @@ FOVEAL_KERNEL(round_int8, Params, 256, 1) {
 FOVEAL_KERNEL(copies, Params, 32, 1) {
   auto& shared = ptx::shared_memory<uint4[64]>();
   const int lane = ptx::lane();
-  ptx::copy_async(ptx::shared_address(&shared[lane]), params.inputs<uint4>() + lane, lane % 17);
-  ptx::commit_copies();
-  ptx::stream_async(ptx::shared_address(&shared[32 + lane]), params.inputs<uint4>() + 32 + lane, lane % 17);
-  ptx::commit_copies();
-  ptx::wait_copies<1>();
-  ptx::store_if(lane % 2, params.outputs<uint4>() + lane, shared[lane]);
-  ptx::wait_copies<0>();
-  ptx::store_if(true, params.outputs<uint4>() + 32 + lane, ptx::as_float(shared[32 + lane].x));
+  ptx::cp_async(ptx::shared_address(&shared[lane]), params.inputs<uint4>() + lane, lane % 17);
+  ptx::cp_async_commit();
+  ptx::cp_async_evict_first(ptx::shared_address(&shared[32 + lane]), params.inputs<uint4>() + 32 + lane, lane % 17);
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<1>();
+  ptx::st_global_if(lane % 2, params.outputs<uint4>() + lane, shared[lane]);
+  ptx::cp_async_wait<0>();
+  ptx::st_global_if(true, params.outputs<uint4>() + 32 + lane, ptx::as_float(shared[32 + lane].x));
 }
 
 FOVEAL_KERNEL(fragments, Params, 32, 1) {
   auto& rows = ptx::shared_memory<uint4[32]>();
   rows[31 - ptx::lane()] = params.inputs<uint4>()[ptx::lane()];
-  ptx::sync_warp();
+  ptx::syncwarp();
   const u32 row = ptx::shared_address(&rows[31 - ptx::lane()]);
-  const uint4 m = ptx::load_matrices(row);
+  const uint4 m = ptx::ldmatrix(row);
   uint4* out = params.outputs<uint4>() + ptx::lane();
   out[0] = m;
-  out[32] = ptx::load_matrices_transposed(row);
-  out[64] = {ptx::transpose(m.x), ptx::transpose(m.y), ptx::transpose(m.z), ptx::transpose(m.w)};
+  out[32] = ptx::ldmatrix_trans(row);
+  out[64] = {ptx::movmatrix_trans(m.x), ptx::movmatrix_trans(m.y), ptx::movmatrix_trans(m.z),
+             ptx::movmatrix_trans(m.w)};
 }
 
 // The input is 16 rows of a, then 8 of b, each of 32 bytes, and then c, [16, 8]. The output is c + a b^T.
@@ -147,7 +147,7 @@ void warp_product(const Params& params) {
   float c[4] = {from[0], from[1], from[64], from[65]};
   if constexpr (kType == Element::kInt8) {
     int sums[4] = {int(c[0]), int(c[1]), int(c[2]), int(c[3])};
-    ptx::mma_int8(sums, {a[0], a[64], a[4], a[68]}, {b[0], b[4]});
+    ptx::mma_s8(sums, {a[0], a[64], a[4], a[68]}, {b[0], b[4]});
     c[0] = float(sums[0]), c[1] = float(sums[1]), c[2] = float(sums[2]), c[3] = float(sums[3]);
   } else {
     ptx::mma<kType>(c, {a[0], a[64], a[4], a[68]}, {b[0], b[4]});
@@ -158,12 +158,12 @@ void warp_product(const Params& params) {
 FOVEAL_KERNEL(mma_float16, Params, 32, 1) { warp_product<Element::kFloat16>(params); }
 FOVEAL_KERNEL(mma_bfloat16, Params, 32, 1) { warp_product<Element::kBFloat16>(params); }
 FOVEAL_KERNEL(mma_float32, Params, 32, 1) { warp_product<Element::kFloat32>(params); }
-FOVEAL_KERNEL(mma_int8, Params, 32, 1) { warp_product<Element::kInt8>(params); }
+FOVEAL_KERNEL(mma_s8, Params, 32, 1) { warp_product<Element::kInt8>(params); }
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
 FOVEAL_KERNEL(round_float8_e4m3fn, Params, 256, 1) {
   const auto [a, b, c, d] = params.inputs<float4>()[ptx::thread()];
-  if (ptx::converts_e4m3()) params.outputs<uint2>()[ptx::thread()] = ptx::widen_e4m3(ptx::pack_e4m3(a, b, c, d));
+  if (ptx::converts_e4m3()) params.outputs<uint2>()[ptx::thread()] = ptx::unpack_e4m3(ptx::pack_e4m3(a, b, c, d));
 }
 
 FOVEAL_KERNEL(mma_float8_e4m3fn, Params, 32, 1) { warp_product<Element::kE4M3>(params); }

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "../rig.h"
-#include "cuda/driver.h"
+#include "cuda/runtime/driver.h"
 
 namespace foveal::trt {
 

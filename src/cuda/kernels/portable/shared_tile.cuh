@@ -5,11 +5,11 @@
 // twice.
 #pragma once
 
-#include "cuda/kernels/channels.cuh"
-#include "cuda/kernels/portable.h"
-#include "cuda/kernels/ptx/copy.cuh"
-#include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/ptx/thread.cuh"
+#include "cuda/device/channels.cuh"
+#include "cuda/device/ptx/copy.cuh"
+#include "cuda/device/ptx/mma.cuh"
+#include "cuda/device/ptx/thread.cuh"
+#include "cuda/kernels/portable/variant.h"
 
 namespace foveal::cuda {
 
@@ -50,7 +50,7 @@ class ScatteredRows {
   FOVEAL_INLINE explicit ScatteredRows(const char* found) : found_(reinterpret_cast<u64>(found)) {}
 
   FOVEAL_INLINE const char* next() {
-    const u64 high = ptx::shuffle(u32(found_ >> 32), finder_), low = ptx::shuffle(u32(found_), finder_);
+    const u64 high = ptx::shfl(u32(found_ >> 32), finder_), low = ptx::shfl(u32(found_), finder_);
     ++finder_;
     return reinterpret_cast<const char*>(high << 32 | low) + own_offset();
   }
@@ -82,7 +82,7 @@ class alignas(kPanelBytes) SharedTile {
   // The same for the rows of an 8-bit cache. A thread puts 16 codes where the first of their values will lie, so that
   // it can `widen` them with no barrier and no more memory.
   template <class Rows>
-  FOVEAL_INLINE void request_codes(Rows rows, Range present, int channels, i64 channel_stride) {
+  FOVEAL_INLINE void request_8_bit(Rows rows, Range present, int channels, i64 channel_stride) {
     FOVEAL_UNROLL
     for (int row = team(), pass = 0; pass < kPasses; ++pass, row += kPassRows) {
       const char* from = rows.next();
@@ -90,7 +90,7 @@ class alignas(kPanelBytes) SharedTile {
       for_own_codes([&](int channel) {
         const u32 to = offset(row, channel * kElementBytes);
         if constexpr (kVariant.aligned_inputs) {
-          ptx::copy_async(start() + to, from + (channel - own_offset()), channel < count ? kOwnCodes : 0);
+          ptx::cp_async(start() + to, from + (channel - own_offset()), channel < count ? kOwnCodes : 0);
         } else {
           FOVEAL_NO_UNROLL
           for (int i = 0; i < kOwnCodes; ++i)
@@ -101,14 +101,14 @@ class alignas(kPanelBytes) SharedTile {
   }
 
   // Once this thread's codes have arrived.
-  FOVEAL_INLINE void widen(float scale) {
+  FOVEAL_INLINE void dequantize(float scale) {
     constexpr int kChunkChannels = 16 / kElementBytes;
     FOVEAL_UNROLL
     for (int row = team(), pass = 0; pass < kPasses; ++pass, row += kPassRows) {
       for_own_codes([&](int channel) {
         const auto place = [&](int i) { return bytes_ + offset(row, (channel + i) * kElementBytes); };
         float x[kOwnCodes];
-        Channels<kVariant.widens() ? kFeatures.stored : kElement, kOwnCodes>::load(place(0)).unpack(x);
+        Channels<kVariant.dequantizes() ? kFeatures.stored : kElement, kOwnCodes>::load(place(0)).unpack(x);
         FOVEAL_UNROLL
         for (float& value : x) value *= scale;
         FOVEAL_UNROLL
@@ -124,22 +124,22 @@ class alignas(kPanelBytes) SharedTile {
     FOVEAL_UNROLL
     for (int i = 0; i < kPasses * kPanels; ++i) {
       const int row = i / kPanels * kPassRows + team(), byte = i % kPanels * kPanelBytes + 16 * place_in_team();
-      if (byte < kRowBytes) ptx::copy_async(start() + offset(row, byte), chunk_at(row, byte), 16);
+      if (byte < kRowBytes) ptx::cp_async(start() + offset(row, byte), chunk_at(row, byte), 16);
     }
   }
 
   // 16 rows by 32 bytes, from a multiple of each, as the first operand of a product.
   FOVEAL_INLINE uint4 rows_operand(int row, int byte) const {
-    return ptx::load_matrices(start() + offset(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte));
+    return ptx::ldmatrix(start() + offset(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte));
   }
   // The same, as the second operands of two products, whose columns are 8 of these rows each.
   FOVEAL_INLINE uint4 columns_operands(int row, int byte) const {
     const int lane = ptx::lane();
-    return ptx::load_matrices(start() + offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16, row, byte));
+    return ptx::ldmatrix(start() + offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16, row, byte));
   }
   // The same, as the second operands of two 16-bit products along these rows, whose columns are 8 channels each.
   FOVEAL_INLINE uint4 transposed_operands(int row, int byte) const {
-    return ptx::load_matrices_transposed(start() + offset(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte));
+    return ptx::ldmatrix_trans(start() + offset(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte));
   }
 
   FOVEAL_INLINE u32 word(int lane_row, int lane_byte, int row, int byte) const {
@@ -180,7 +180,7 @@ class alignas(kPanelBytes) SharedTile {
     FOVEAL_UNROLL
     for (int byte = 0; byte < kRowBytes; byte += kPanelBytes) {
       if (byte + own_byte < kRowBytes) {
-        ptx::copy_async(to + byte * kRows, from + byte, present && byte + own_byte < channels * kElementBytes ? 16 : 0);
+        ptx::cp_async(to + byte * kRows, from + byte, present && byte + own_byte < channels * kElementBytes ? 16 : 0);
       }
     }
   }

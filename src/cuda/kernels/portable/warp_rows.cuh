@@ -1,12 +1,12 @@
 // What a warp keeps for its rows from one tile of keys to the next.
 #pragma once
 
-#include "cuda/kernels/portable/products_8_bit.cuh"
-#include "cuda/kernels/prefill/carry.cuh"
-#include "cuda/kernels/prefill/dense_mask.cuh"
-#include "cuda/kernels/prefill/output.cuh"
-#include "cuda/kernels/prefill/score_rules.cuh"
-#include "cuda/kernels/prefill/tile_walk.cuh"
+#include "cuda/device/carry.cuh"
+#include "cuda/device/dense_mask.cuh"
+#include "cuda/device/epilogue.cuh"
+#include "cuda/device/key_source.cuh"
+#include "cuda/device/score_steps.cuh"
+#include "cuda/kernels/portable/gemm_8_bit.cuh"
 
 namespace foveal::cuda {
 
@@ -21,7 +21,7 @@ class WarpRows {
       : params_(params),
         p_(params.problem),
         work_(work),
-        first_row_(ptx::uniform(ptx::thread() / 32) * kBlocks * kWarpRows),
+        first_row_(ptx::warp_uniform(ptx::thread() / 32) * kBlocks * kWarpRows),
         masks_(masks + (kHasDenseMask ? first_row_ / kWarpRows : 0)),
         band_(rules::Band::of(p_, work.sequence)) {
     const Range tokens{first_token(0), min(first_token(kBlocks - 1) + kWarpRows, work.tokens.end)};
@@ -38,7 +38,7 @@ class WarpRows {
   }
 
   FOVEAL_INLINE void request_mask(KeyTile tile) {
-    if (!tile.mixed) return;
+    if (!tile.needs_mask) return;
     FOVEAL_NO_UNROLL
     for (int block = 0; block < kBlocks; ++block) {
       const rules::Sequence& s = work_.sequence;
@@ -50,7 +50,7 @@ class WarpRows {
 
   // From q . k to what the softmax takes.
   FOVEAL_INLINE void apply_rules(Scores& scores, KeyTile tile) const {
-    if (kHasDenseMask && tile.mixed) {
+    if (kHasDenseMask && tile.needs_mask) {
       FOVEAL_UNROLL
       for (int block = 0; block < kBlocks; ++block) masks_[block].apply<kElement>(scores[block], kFeatures, p_);
     } else {
@@ -69,7 +69,7 @@ class WarpRows {
         bias.add_to(scores[block], first_key, bias.lines({first_key, first_key + kKeys}));
       }
     }
-    if (kFeatures.patterned() && tile.mixed) {
+    if (kFeatures.patterned() && tile.needs_mask) {
       FOVEAL_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
         hide_by_pattern(scores[block], first_key,
@@ -89,11 +89,11 @@ class WarpRows {
   // Adds a tile to the softmax and to the output.
   FOVEAL_INLINE void attend(Scores& scores, const VTile& values) {
     if constexpr (kVariant.values == Element::kE4M3) {
-      const float octaves = rules::octaves_per_score(kFeatures, p_);
+      const float scale_log2 = rules::scale_log2(kFeatures, p_);
       CodedWeights weights[kBlocks];
       FOVEAL_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
-        weights[block] = CodedWeights::of(scores[block], softmax_[block], output_[block], octaves);
+        weights[block] = CodedWeights::of(scores[block], softmax_[block], output_[block], scale_log2);
       }
       add_e4m3_values(output_, weights, values);
     } else {
@@ -114,7 +114,7 @@ class WarpRows {
     for (int block = 0; block < kBlocks; ++block) {
       const int row = first_row_ + kWarpRows * block;
       if (row >= work_.rows()) break;
-      softmax_[block].total_up();
+      softmax_[block].reduce_row_sum();
       if (kQuantized) {
         const float* scales = params_.quantized.value_scales(p_, work_.sequence.index, work_.kv_head);
         scale_columns(output_[block], scales + work_.channels.begin);
@@ -146,26 +146,26 @@ class WarpRows {
 
   // From scores to weights. Most tiles move no reference, and pay one vote to find that out.
   FOVEAL_INLINE void weigh(Scores& scores) {
-    const float octaves = rules::octaves_per_score(kFeatures, p_);
+    const float scale_log2 = rules::scale_log2(kFeatures, p_);
     bool behind = false;
     FOVEAL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) behind |= is_behind(softmax_[block], scores[block], octaves);
-    if (ptx::any(behind)) {
+    for (int block = 0; block < kBlocks; ++block) behind |= is_behind(softmax_[block], scores[block], scale_log2);
+    if (ptx::vote_any(behind)) {
       FOVEAL_UNROLL
       for (int block = 0; block < kBlocks; ++block)
-        softmax_[block].follow(scores[block], octaves).apply_to(output_[block]);
+        softmax_[block].update_row_max(scores[block], scale_log2).apply_to(output_[block]);
     }
     FOVEAL_UNROLL
-    for (int block = 0; block < kBlocks; ++block) softmax_[block].weigh<0, kKeys / 2>(scores[block], octaves);
+    for (int block = 0; block < kBlocks; ++block) softmax_[block].weigh<0, kKeys / 2>(scores[block], scale_log2);
   }
 
   // Whether Softmax::follow would have work to do for this thread's scores.
-  FOVEAL_INLINE static bool is_behind(const Softmax& softmax, const float (&scores)[kKeys / 2], float octaves) {
+  FOVEAL_INLINE static bool is_behind(const Softmax& softmax, const float (&scores)[kKeys / 2], float scale_log2) {
     float best[2] = {scores[0], scores[2]};
     FOVEAL_UNROLL
     for (int i = 1; i < kKeys / 2; ++i) best[row_of(i)] = i == 2 ? best[1] : ptx::fmax(best[row_of(i)], scores[i]);
-    const float lead = ptx::fmax(best[0] - softmax.reference[0], best[1] - softmax.reference[1]);
-    return softmax.far | (lead * octaves > Softmax::kLag);
+    const float lead = ptx::fmax(best[0] - softmax.row_max[0], best[1] - softmax.row_max[1]);
+    return softmax.far | (lead * scale_log2 > Softmax::kLag);
   }
 
   const PortableParams& params_;

@@ -1,9 +1,9 @@
 // A warp moves all heads of one token. A lane thus loads its cosines and weights once, and has several heads in flight.
 #pragma once
 
-#include "cuda/kernels/blank_rows.cuh"
-#include "cuda/kernels/prepare.h"
-#include "cuda/kernels/transform.cuh"
+#include "cuda/device/fill_rows.cuh"
+#include "cuda/device/transform.cuh"
+#include "cuda/kernels/prepare/variant.h"
 
 namespace foveal::cuda::preparing {
 
@@ -26,9 +26,7 @@ using RowSlice = RowTransform::RowSlice;
 constexpr bool kStoresCodes = kFeatures.stored != Element::kNone;
 using StoredSlice = Slice<kTransforms, kPairs, kStoresCodes ? kFeatures.stored : kFeatures.element>;
 
-FOVEAL_INLINE rules::Half half_of(Operand operand) {
-  return operand == kValues ? rules::Half::kValue : rules::Half::kKey;
-}
+FOVEAL_INLINE rules::Kv kv_of(Operand operand) { return operand == kV ? rules::Kv::kValue : rules::Kv::kKey; }
 
 // One token of a tensor. Absent if `data` is null.
 struct Heads {
@@ -52,7 +50,7 @@ struct Move {
 
 FOVEAL_INLINE StoredSlice as_stored(const rules::Problem& p, Part part, int head, auto slice) {
   if constexpr (kStoresCodes) {
-    return slice.quantized(rules::storing_factor<Math<kFeatures.element>>(p, head, half_of(part.operand)));
+    return slice.quantized(rules::storing_factor<Math<kFeatures.element>>(p, head, kv_of(part.operand)));
   } else {
     return slice;
   }
@@ -64,11 +62,11 @@ FOVEAL_INLINE RowSlice ready_for_scores(const rules::Problem& p, Part part, int 
   const bool rotates = kFeatures.shift && RowTransform::place_of(p, part).rotates;
   if constexpr (kStoresCodes) {
     RowSlice::Floats x;
-    stored.unpack_times(x, rules::stored_scale(p, head, half_of(part.operand)));
-    if (rotates) RowSlice::rotate(x, transform.turns);
+    stored.unpack_times(x, rules::stored_scale(p, head, kv_of(part.operand)));
+    if (rotates) RowSlice::rotate(x, transform.cos_sin);
     return RowSlice::pack(x);
   } else {
-    if (rotates) stored.rotate(transform.turns);
+    if (rotates) stored.rotate(transform.cos_sin);
     return stored;
   }
 }
@@ -77,8 +75,8 @@ FOVEAL_INLINE void deliver(const rules::Problem& p, const Move& move, Part part,
                            const RowTransform& transform) {
   const SlicePlace place = RowTransform::place_of(p, part);
   const int channels = RowTransform::channels_of(p, part);
-  if (!kVariant.stages || move.to.data) stored.store(move.to.row(head), move.to.channel, place, channels);
-  if (!kVariant.stages || !move.staged.data) return;
+  if (!kVariant.staging || move.to.data) stored.store(move.to.row(head), move.to.channel, place, channels);
+  if (!kVariant.staging || !move.staged.data) return;
   RowSlice ready = ready_for_scores(p, part, head, stored, transform);
   if (move.lost) ready = RowSlice::filled_with(ptx::as_float(kNanBits));
   ready.store(move.staged.row(head), move.staged.channel, place, channels);
@@ -100,7 +98,7 @@ FOVEAL_INLINE void move_given(const rules::Problem& p, const Move& move, Part pa
     const RowSlice slice = transform.apply(p, part, row_at(i), held[i], team_size);
     const int head = head_at(i);
     if (head >= heads.end) continue;
-    if (kStoresCodes && part.operand == kQueries) {
+    if (kStoresCodes && part.operand == kQ) {
       slice.store(move.to.row(head), move.to.channel, RowTransform::place_of(p, part), p.dim);
     } else {
       deliver(p, move, part, head, as_stored(p, part, head, slice), transform);
@@ -127,8 +125,8 @@ FOVEAL_INLINE void move_stored(const rules::Problem& p, const Move& move, Part p
 // The warp splits into teams that each span a row. A norm needs all lanes to take the same way through the loops.
 FOVEAL_INLINE void carry_out(const PrepareParams& params, const rules::Sequence& s, const Move& move) {
   const rules::Problem& p = params.problem;
-  const int heads = move.operand == kQueries ? p.heads : p.kv_heads;
-  const int slices = ceil_div(move.operand == kValues ? p.v_dim : p.dim, 2 * kPairs);
+  const int heads = move.operand == kQ ? p.heads : p.kv_heads;
+  const int slices = ceil_div(move.operand == kV ? p.v_dim : p.dim, 2 * kPairs);
   const int team_size = kTransforms.norm ? norm_team(slices) : min(slices, 32);
   const int teams = quotient(32, team_size), team = quotient(ptx::lane(), team_size);
   if (team >= teams) return;

@@ -3,14 +3,14 @@
 // Each warp takes 16 rows. A team of 8 lanes takes four of those, and a lane 8 channels in each column of 64.
 #pragma once
 
-#include "cuda/kernels/elements.cuh"
-#include "cuda/kernels/ptx/thread.cuh"
-#include "cuda/kernels/quantize.h"
+#include "cuda/device/elements.cuh"
+#include "cuda/device/ptx/thread.cuh"
+#include "cuda/kernels/quantize/variant.h"
 #include "rules/quantize.h"
 
 namespace foveal::cuda {
 
-using rules::Half;
+using rules::Kv;
 
 constexpr rules::Features kFeatures = kVariant.features;
 constexpr Element kQueryType = kFeatures.given_element();
@@ -38,7 +38,7 @@ struct Larger {  // ignores a NaN
 template <int kFirst, int kEnd, class Combine>
 FOVEAL_INLINE float over_lanes(float x, Combine combine) {
   FOVEAL_UNROLL
-  for (int bit = kFirst; bit < kEnd; bit *= 2) x = combine(x, ptx::shuffle_xor(x, bit));
+  for (int bit = kFirst; bit < kEnd; bit *= 2) x = combine(x, ptx::shfl_xor(x, bit));
   return x;
 }
 
@@ -71,7 +71,7 @@ struct Chunk {
     } else if constexpr (kBytes == 2) {
       return pick(ptx::unpack<kType>(word));
     } else if constexpr (kType == Element::kE4M3 && kVariant.values == Element::kE4M3) {
-      const uint2 pairs = ptx::widen_e4m3(word);
+      const uint2 pairs = ptx::unpack_e4m3(word);
       return pick(ptx::unpack<Element::kFloat16>(i % 4 < 2 ? pairs.x : pairs.y));
     } else {
       return rules::from_code(kType, u8(word >> i % 4 * 8));
@@ -94,7 +94,7 @@ struct Chunk {
       FOVEAL_UNROLL
       for (int i = 0; i < kWords; i += 4) {
         const uint4* at = reinterpret_cast<const uint4*>(from) + i / 4;
-        const uint4 x = kVariant.surveys ? *at : ptx::load_for_last_time(at);
+        const uint4 x = kVariant.takes_statistics ? *at : ptx::ld_cs(at);
         words[i] = x.x, words[i + 1] = x.y, words[i + 2] = x.z, words[i + 3] = x.w;
       }
     }
@@ -155,7 +155,7 @@ class Rows {
     FOVEAL_UNROLL
     for (Chunk<kType>& chunk : chunks) {
       FOVEAL_UNROLL
-      for (u32& word : chunk.words) ptx::pin(word);
+      for (u32& word : chunk.words) ptx::fence_operand(word);
     }
   }
 
@@ -184,11 +184,11 @@ struct KeyHead {
 
   // A key's two pages count as one.
   FOVEAL_INLINE bool has_bad_page(int key) const {
-    const auto is_missing = [&](Half half) {
-      return !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, key, half));
+    const auto is_missing = [&](Kv kv) {
+      return !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, key, kv));
     };
     return kFeatures.paged && live.contains(key) &&
-           (is_missing(Half::kKey) || (kFeatures.two_tables && is_missing(Half::kValue)));
+           (is_missing(Kv::kKey) || (kFeatures.two_tables && is_missing(Kv::kValue)));
   }
 
   // The variant has a mask only if that is the same for every row.
@@ -198,24 +198,24 @@ struct KeyHead {
 
   // `key_of(row)` is the key of each of the team's rows.
   template <class KeyOf>
-  FOVEAL_INLINE RowStarts find(Half half, KeyOf key_of) const {
+  FOVEAL_INLINE RowStarts find(Kv kv, KeyOf key_of) const {
     RowStarts starts;
-    starts.channel_stride = half == Half::kKey ? p.k.channel : p.v.channel;
+    starts.channel_stride = kv == Kv::kKey ? p.k.channel : p.v.channel;
     FOVEAL_UNROLL
     for (int row = 0; row < kTeamRows; ++row) {
       const int key = clamp(key_of(row), live.begin, live.end - 1);
-      starts.start[row] = rules::stored_row(kFeatures, p, rules::slot_of(kFeatures, p, s, key, half), kv_head, half);
+      starts.start[row] = rules::stored_row(kFeatures, p, rules::slot_of(kFeatures, p, s, key, kv), kv_head, kv);
       starts.present[row] = !(has_bad_page(key) | is_padding(key)) && key == key_of(row);
     }
     return starts;
   }
 
   // What the stored numbers are multiplied by.
-  FOVEAL_INLINE float given_scale(Half half) const {
+  FOVEAL_INLINE float given_scale(Kv kv) const {
     if (rules::bytes_of(kKeyType) > 1) return 1;
     return kFeatures.stored != Element::kNone
-               ? rules::stored_scale(p, kv_head, half)
-               : rules::scale_of(half == Half::kKey ? p.scales.k : p.scales.v, s.index, kv_head);
+               ? rules::stored_scale(p, kv_head, kv)
+               : rules::scale_of(kv == Kv::kKey ? p.scales.k : p.scales.v, s.index, kv_head);
   }
 };
 

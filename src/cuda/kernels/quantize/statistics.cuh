@@ -13,30 +13,30 @@ constexpr int kSliceChannels = kVariant.slice_channels(), kCountIndex = kVariant
 // Otherwise every live key counts. A bad page makes the count NaN.
 constexpr bool kCountsKeys = kFeatures.paged || kFeatures.mask != Element::kNone;
 
-template <Half kHalf>
+template <Kv kKv>
 FOVEAL_INLINE float combine(float a, float b) {
-  return kHalf == Half::kKey ? a + b : rules::larger_magnitude(a, b);
+  return kKv == Kv::kKey ? a + b : rules::larger_magnitude(a, b);
 }
 
-FOVEAL_INLINE float* part_of(const Statistics& statistics, const KeyHead& head, Half half, int part) {
+FOVEAL_INLINE float* part_of(const Statistics& statistics, const KeyHead& head, Kv kv, int part) {
   const i64 slot = statistics.slots.first(head.s.index) + part;
-  return statistics.data + (i64{head.kv_head * 2 + int(half)} * statistics.slots.count + slot) * kVariant.part_pitch();
+  return statistics.data + (i64{head.kv_head * 2 + int(kv)} * statistics.slots.count + slot) * kVariant.part_pitch();
 }
 
-template <Half kHalf>
-FOVEAL_INLINE void survey_part(const QuantizeParams& params, const KeyHead& head, int part, int slice) {
-  const Range channels{slice * kSliceChannels, kHalf == Half::kKey ? kVariant.dim : kVariant.v_dim};
+template <Kv kKv>
+FOVEAL_INLINE void take_statistics_of_part(const QuantizeParams& params, const KeyHead& head, int part, int slice) {
+  const Range channels{slice * kSliceChannels, kKv == Kv::kKey ? kVariant.dim : kVariant.v_dim};
   if (channels.empty()) return;
   float totals[kSliceChannels / kColumnChannels][kLaneChannels] = {}, count = 0;
   FOVEAL_NO_UNROLL
   for (int tile = part; tile < head.tiles(); tile += params.statistics.most_parts) {
     const auto key_of = [&](int row) { return head.first_key(tile) + row_in_tile(row); };
-    const RowStarts starts = head.find(kHalf, key_of);
+    const RowStarts starts = head.find(kKv, key_of);
     Rows<kKeyType, kSliceChannels>(starts, channels).sweep([&](int column, const auto& chunks) {
       FOVEAL_UNROLL
       for (int i = 0; i < kTeamRows * kLaneChannels; ++i) {
         float& total = totals[column][i % kLaneChannels];
-        total = combine<kHalf>(total, chunks[i / kLaneChannels][i % kLaneChannels]);
+        total = combine<kKv>(total, chunks[i / kLaneChannels][i % kLaneChannels]);
       }
     });
     FOVEAL_UNROLL
@@ -49,34 +49,33 @@ FOVEAL_INLINE void survey_part(const QuantizeParams& params, const KeyHead& head
   FOVEAL_UNROLL
   for (int i = 0; i < kSliceChannels / kColumnChannels * kLaneChannels; ++i) {
     const int column = i / kLaneChannels, channel = i % kLaneChannels;
-    const float total =
-        over_lanes<8, 32>(totals[column][channel], [](float a, float b) { return combine<kHalf>(a, b); });
+    const float total = over_lanes<8, 32>(totals[column][channel], [](float a, float b) { return combine<kKv>(a, b); });
     if (team() == 0) of_warps[warp()][first_channel_in(column) + channel] = total;
   }
   count = over_lanes<8, 32>(count, Sum{});
   if (ptx::lane() == 0) of_warps[warp()][kSliceChannels] = count;
-  ptx::sync_cta();
+  ptx::syncthreads();
 
   const bool counts = ptx::thread() == kSliceChannels && slice == 0;
   if (ptx::thread() >= kSliceChannels && !counts) return;
   float total = 0;
   FOVEAL_UNROLL
   for (const auto& of_warp : of_warps) {
-    total = counts ? total + of_warp[ptx::thread()] : combine<kHalf>(total, of_warp[ptx::thread()]);
+    total = counts ? total + of_warp[ptx::thread()] : combine<kKv>(total, of_warp[ptx::thread()]);
   }
-  part_of(params.statistics, head, kHalf, part)[counts ? kCountIndex : channels.begin + ptx::thread()] = total;
-  if (kFeatures.paged && counts && rules::is_nan(total)) ptx::atomic_or(params.problem.status, rules::kBadPage);
+  part_of(params.statistics, head, kKv, part)[counts ? kCountIndex : channels.begin + ptx::thread()] = total;
+  if (kFeatures.paged && counts && rules::is_nan(total)) ptx::atom_or(params.problem.status, rules::kBadPage);
 }
 
 // Of all a head's parts: a channel's mean, or its largest magnitude. Either is NaN after a bad page.
-template <Half kHalf>
+template <Kv kKv>
 FOVEAL_INLINE float statistic_of(const Statistics& statistics, const KeyHead& head, int channel) {
   constexpr int kAtOnce = 12, kPitch = kVariant.part_pitch();
   const int parts = min(head.tiles(), statistics.most_parts);
   float total = 0, count = kCountsKeys ? 0 : float(head.live.size());
   FOVEAL_NO_UNROLL
   for (int first = 0; first < parts; first += kAtOnce) {
-    const float* from = part_of(statistics, head, kHalf, first);
+    const float* from = part_of(statistics, head, kKv, first);
     float totals[kAtOnce], counts[kAtOnce];
     FOVEAL_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
@@ -84,9 +83,9 @@ FOVEAL_INLINE float statistic_of(const Statistics& statistics, const KeyHead& he
       counts[i] = kCountsKeys && first + i < parts ? from[i * kPitch + kCountIndex] : 0;
     }
     FOVEAL_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) total = combine<kHalf>(total, totals[i]), count += counts[i];
+    for (int i = 0; i < kAtOnce; ++i) total = combine<kKv>(total, totals[i]), count += counts[i];
   }
-  return rules::is_nan(count) ? count : kHalf == Half::kKey ? total * ptx::reciprocal(ptx::fmax(count, 1)) : total;
+  return rules::is_nan(count) ? count : kKv == Kv::kKey ? total * ptx::rcp(ptx::fmax(count, 1)) : total;
 }
 
 }  // namespace foveal::cuda

@@ -1,9 +1,9 @@
-// One CTA turns 128 queries, keys or values into the codes and scales of cuda/kernels/quantized.h.
+// One CTA turns 128 queries, keys or values into the codes and scales of cuda/device/quantized_operands.h.
 //
 // Each function requests its rows first, so that they travel while the statistics are added up.
 #pragma once
 
-#include "cuda/kernels/channels.cuh"
+#include "cuda/device/channels.cuh"
 #include "cuda/kernels/quantize/statistics.cuh"
 
 namespace foveal::cuda {
@@ -14,7 +14,7 @@ struct Shared {
   uint4 transposed[2][kValuePanels][kColumnChannels][8];  // two columns of V, in turns
   float of_channels[kVariant.widest()];                   // K's means, or V's factors
 };
-static_assert(kVariant.surveys || sizeof(Shared) == kVariant.shared_bytes());
+static_assert(kVariant.takes_statistics || sizeof(Shared) == kVariant.shared_bytes());
 
 FOVEAL_INLINE Shared& shared() { return ptx::shared_memory<Shared>(); }
 
@@ -36,8 +36,7 @@ FOVEAL_INLINE u32 encode_four(Number number, int first, float factor) {
   } else {
     // The sum's lowest byte is the rounded product. A conversion would take eight times as long.
     const auto code = [&](int i) { return ptx::as_bits(ptx::fma(number(first + i), factor, 0x1.8p23F)); };
-    return ptx::permute_bytes(ptx::permute_bytes(code(0), code(1), 0x40), ptx::permute_bytes(code(2), code(3), 0x40),
-                              0x5410);
+    return ptx::prmt(ptx::prmt(code(0), code(1), 0x40), ptx::prmt(code(2), code(3), 0x40), 0x5410);
   }
 }
 
@@ -52,9 +51,9 @@ FOVEAL_INLINE void share_means(const Statistics& statistics, const KeyHead& head
   FOVEAL_NO_UNROLL
   for (int channel = ptx::thread(); channel < kVariant.widest(); channel += kThreads) {
     const bool has_mean = !kVariant.copies() && channel < kVariant.dim;
-    shared().of_channels[channel] = has_mean ? statistic_of<Half::kKey>(statistics, head, channel) : 0;
+    shared().of_channels[channel] = has_mean ? statistic_of<Kv::kKey>(statistics, head, channel) : 0;
   }
-  ptx::sync_cta();
+  ptx::syncthreads();
 }
 
 FOVEAL_INLINE void quantize_queries(const QuantizeParams& params, const KeyHead& keys, int head, int tile) {
@@ -93,13 +92,13 @@ FOVEAL_INLINE void quantize_queries(const QuantizeParams& params, const KeyHead&
   FOVEAL_UNROLL
   for (int row = 0; row < kTeamRows; ++row) {
     const rules::Scaling scaling = scaling_to_fit(over_lanes<1, 8>(largest[row], Larger{}), kVariant.codes);
-    const float whole_shift = over_lanes<1, 8>(shift[row], Sum{}) * given * keys.given_scale(Half::kKey);
+    const float whole_shift = over_lanes<1, 8>(shift[row], Sum{}) * given * keys.given_scale(Kv::kKey);
     factor[row] = scaling.factor;
     auto* scales = reinterpret_cast<RowScales*>(to + kVariant.sizes().query_code_bytes());
     const int token = tile * kQuantizedKeys + row_in_tile(row);
     const bool bad_depth =
         kFeatures.input != Element::kNone && token < s.q_len && rules::depth_of(kFeatures, p, s, token) < 0;
-    if (bad_depth) ptx::atomic_or(params.problem.status, rules::kBadPosition);
+    if (bad_depth) ptx::atom_or(params.problem.status, rules::kBadPosition);
     const float scale = bad_depth ? ptx::as_float(0x7fc00000) : scaling.scale * given;
     if (place_in_team() == 0) scales[row_in_tile(row) % kQuantizedRows] = {scale, whole_shift};
   }
@@ -117,7 +116,7 @@ FOVEAL_INLINE void quantize_keys(const QuantizeParams& params, const KeyHead& he
   const auto key_in_tile = [](int row) {
     return warp() % 2 * 64 + warp() / 2 * 2 + team() / 2 * 8 + team() % 2 + 16 * row;
   };
-  const RowStarts starts = head.find(Half::kKey, [&](int row) { return head.first_key(tile) + key_in_tile(row); });
+  const RowStarts starts = head.find(Kv::kKey, [&](int row) { return head.first_key(tile) + key_in_tile(row); });
   Rows<kKeyType, kVariant.dim> rows(starts, {0, kVariant.dim});
   share_means(params.statistics, head);
   const auto for_each_centred = [&](auto visit) {
@@ -143,7 +142,7 @@ FOVEAL_INLINE void quantize_keys(const QuantizeParams& params, const KeyHead& he
 
   char* to = params.quantized.keys(head.kv_head, params.quantized.key_slots.first(head.s.index) + tile);
   auto* scales = reinterpret_cast<float*>(to + kVariant.sizes().key_code_bytes());
-  if (ptx::lane() == 0) scales[warp()] = scaling.scale * head.given_scale(Half::kKey);
+  if (ptx::lane() == 0) scales[warp()] = scaling.scale * head.given_scale(Kv::kKey);
   for_each_centred([&](int row, int column, auto number) {
     store_codes(to, kQuantizedKeys, key_in_tile(row), column, scaling.factor, number);
   });
@@ -155,12 +154,12 @@ FOVEAL_INLINE void share_value_factors(const QuantizeParams& params, const KeyHe
   FOVEAL_NO_UNROLL
   for (int channel = ptx::thread(); channel < kVariant.sizes().value_scale_pitch(); channel += kThreads) {
     const bool has_largest = !kVariant.copies() && channel < kVariant.v_dim;
-    const float largest = has_largest ? statistic_of<Half::kValue>(params.statistics, head, channel) : 0;
+    const float largest = has_largest ? statistic_of<Kv::kValue>(params.statistics, head, channel) : 0;
     const rules::Scaling scaling = scaling_to_fit(largest, Element::kE4M3);
     if (channel < kVariant.widest()) shared().of_channels[channel] = scaling.factor;
-    if (tile == 0) scales[channel] = scaling.scale * head.given_scale(Half::kValue);
+    if (tile == 0) scales[channel] = scaling.scale * head.given_scale(Kv::kValue);
   }
-  ptx::sync_cta();
+  ptx::syncthreads();
 }
 
 // A column's channels become rows on their way through shared memory. There the rows of one lane share a swizzle, so
@@ -183,7 +182,7 @@ FOVEAL_INLINE void transpose_values(char* to, int column, const Column& chunks) 
       word(2 * warp() + 1) = ptx::pack<Element::kFloat16>(code(2), code(3));
     }
   }
-  ptx::sync_cta();
+  ptx::syncthreads();
 
   constexpr int kRows = kVariant.sizes().value_rows();
   FOVEAL_UNROLL
@@ -198,7 +197,7 @@ FOVEAL_INLINE void transpose_values(char* to, int column, const Column& chunks) 
 
 FOVEAL_INLINE void quantize_values(const QuantizeParams& params, const KeyHead& head, int tile) {
   if (head.live.empty()) return share_value_factors(params, head, tile);
-  const RowStarts starts = head.find(Half::kValue, [&](int row) { return head.first_key(tile) + row_in_tile(row); });
+  const RowStarts starts = head.find(Kv::kValue, [&](int row) { return head.first_key(tile) + row_in_tile(row); });
   Rows<kKeyType, kVariant.v_dim> rows(starts, {0, kVariant.v_dim});
   share_value_factors(params, head, tile);
   char* to = params.quantized.values(head.kv_head, params.quantized.key_slots.first(head.s.index) + tile);

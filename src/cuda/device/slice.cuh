@@ -1,0 +1,109 @@
+// A thread's share of a row of q, k or v.
+#pragma once
+
+#include "cuda/device/channels.cuh"
+#include "cuda/device/slice.h"
+#include "rules/rope.h"
+
+namespace foveal::cuda {
+
+// Where the two runs of a slice begin. A run that begins past the row's last channel does not exist.
+struct SlicePlace {
+  int first, second;
+  bool rotates;
+};
+
+// A slice is two runs of kPairs channels, which between them hold whole RoPE pairs. The slices that rotate come first.
+// kPairs divides rope_dim / 2 and rope.first_channel.
+template <rules::Features kFeatures, int kPairs, Element kType = kFeatures.element>
+struct Slice {
+  using Run = Channels<kType, kPairs>;
+  using CosSin = Channels<Element::kFloat32, 2 * kPairs>;  // the cosine and the sine of each pair
+  using Place = SlicePlace;
+  using Floats = float[2 * kPairs];
+
+  Run first, second;
+
+  FOVEAL_INLINE static Place place_of(const rules::Problem& p, int slice, bool row_rotates) {
+    const int pair = slice * kPairs, start = p.rope.first_channel;
+    if (kFeatures.rope == rules::RopeStyle::kNone || !row_rotates) return {2 * pair, 2 * pair + kPairs, false};
+    if (2 * pair >= p.rope_dim) {
+      const auto around_rope = [&](int channel) {
+        return channel - p.rope_dim < start ? channel - p.rope_dim : channel;
+      };
+      return {around_rope(2 * pair), around_rope(2 * pair + kPairs), false};
+    }
+    const rules::ChannelPair channels = rules::rope_channels(kFeatures, p, pair);
+    const int second = kFeatures.rope == rules::RopeStyle::kGptj ? channels.first + kPairs : channels.second;
+    return {start + channels.first, start + second, true};
+  }
+
+  // A run that does not exist reads the row's first instead, so that no load waits behind a branch.
+  FOVEAL_INLINE static Slice load(const char* row, i64 stride, Place place, int channels) {
+    const auto run = [&](int channel) { return Run::load(row + offset(channel < channels ? channel : 0, stride)); };
+    return {run(place.first), run(place.second)};
+  }
+
+  FOVEAL_INLINE void store(char* row, i64 stride, Place place, int channels) const {
+    if (place.first < channels) first.store(row + offset(place.first, stride));
+    if (place.second < channels) second.store(row + offset(place.second, stride));
+  }
+
+  FOVEAL_INLINE static Slice pack(const Floats& x) { return {Run::pack(x), Run::pack(x + kPairs)}; }
+  FOVEAL_INLINE void unpack(Floats& x) const {
+    first.unpack(x);
+    second.unpack(x + kPairs);
+  }
+
+  // As an 8-bit cache holds it. `factor` is the head's rules::storing_factor.
+  FOVEAL_INLINE auto quantized(float factor) const {
+    Floats x;
+    unpack_times(x, factor);
+    return Slice<kFeatures, kPairs, kFeatures.stored>::pack(x);
+  }
+
+  // With rules::stored_scale, this dequantises.
+  FOVEAL_INLINE void unpack_times(Floats& x, float factor) const {
+    unpack(x);
+    FOVEAL_UNROLL
+    for (float& entry : x) entry = ptx::mul_rn(entry, factor);
+  }
+
+  FOVEAL_INLINE static Slice filled_with(float value) {
+    Floats x;
+    FOVEAL_UNROLL
+    for (float& entry : x) entry = value;
+    return pack(x);
+  }
+
+  // For a problem without features.own_positions.
+  FOVEAL_INLINE static CosSin turns_at(const rules::Problem& p, int position, int slice) {
+    return CosSin::load(reinterpret_cast<const char*>(rules::rope_cos_sin(p, position) + 2 * kPairs * slice));
+  }
+
+  FOVEAL_INLINE static void rotate(Floats& x, const CosSin& cos_sin) {
+    Floats pairs;
+    cos_sin.unpack(pairs);
+    FOVEAL_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const bool adjacent = kFeatures.rope == rules::RopeStyle::kGptj;
+      const int a = adjacent ? 2 * pair : pair, b = adjacent ? a + 1 : a + kPairs;
+      rules::rotate<Math<kType>>(x[a], x[b], pairs[2 * pair], pairs[2 * pair + 1]);
+    }
+  }
+
+  FOVEAL_INLINE void rotate(const CosSin& cos_sin) {
+    Floats x;
+    unpack(x);
+    rotate(x, cos_sin);
+    *this = pack(x);
+  }
+
+ private:
+  // Runs of several channels are contiguous.
+  FOVEAL_INLINE static i64 offset(int channel, i64 stride) {
+    return kPairs > 1 ? u32(channel) * rules::bytes_of(kType) : channel * stride;
+  }
+};
+
+}  // namespace foveal::cuda

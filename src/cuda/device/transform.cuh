@@ -1,0 +1,180 @@
+// rules/inputs.h for a slice of one head of one token: bias, norm, RoPE and logn. Prepare and decode both use this, so
+// they write the same bits to the cache.
+//
+// `of` and `load` only start loads, and `apply` does the arithmetic. One Transform serves every head of its token.
+#pragma once
+
+#include "cuda/device/slice.cuh"
+#include "rules/inputs.h"
+
+namespace foveal::cuda {
+
+constexpr u32 kNanBits = 0x7fc00000;
+
+// Which slice of which kind of row. One past the row's end is harmless: it reads something, and counts for nothing.
+struct Part {
+  Operand operand;
+  int slice;
+};
+
+// One head of one token, as the caller gave it.
+struct InputRow {
+  const char* data;
+  i64 channel_stride;
+  int head;
+};
+
+template <rules::Features kFeatures, int kPairs>
+struct Transform {
+  using RowSlice = Slice<kFeatures, kPairs>;
+  using Weights = Slice<kFeatures, kPairs, Element::kFloat32>;
+  using CosSin = typename RowSlice::CosSin;
+  using Floats = typename RowSlice::Floats;
+
+  struct Input {
+    RowSlice slice, bias;
+  };
+
+  CosSin cos_sin;
+  Weights weights;    // of the norm
+  float factor;       // logn
+  bool bad_position;  // the result holds NaN, and the caller reports kBadPosition
+
+  FOVEAL_INLINE static SlicePlace place_of(const rules::Problem& p, Part part) {
+    return RowSlice::place_of(p, part.slice, part.operand != kV);
+  }
+  FOVEAL_INLINE static int channels_of(const rules::Problem& p, Part part) {
+    return part.operand == kV ? p.v_dim : p.dim;
+  }
+
+  // `position` is from rules/inputs.h, so it is -1 or lies within the tables; `token` is as in rules::rope_row.
+  FOVEAL_INLINE static Transform of(const rules::Problem& p, const rules::Sequence& s, Part part, int position,
+                                    int token) {
+    const SlicePlace place = place_of(p, part);
+    Transform t{.cos_sin = {}, .weights = {}, .factor = 1, .bad_position = false};
+    if constexpr (kFeatures.rope != rules::RopeStyle::kNone) {
+      t.load_cos_sin(p, s, place.rotates ? part.slice : 0, position, token);
+      t.bad_position &= place.rotates;
+    }
+    if (const rules::View norm = norm_of(p, part); norm.data) {
+      t.weights = Weights::load(norm.data, norm.channel, place, p.dim);
+    }
+    if (kFeatures.logn && part.operand == kQ) t.factor = rules::logn_factor(p, position);
+    if (kFeatures.tree && part.operand == kQ && position < 0) {
+      t.factor = ptx::as_float(kNanBits);
+      t.bad_position = true;
+    }
+    return t;
+  }
+
+  FOVEAL_INLINE static Input load(const rules::Problem& p, Part part, InputRow row) {
+    const SlicePlace place = place_of(p, part);
+    Input input{.slice = RowSlice::load(row.data, row.channel_stride, place, channels_of(p, part)), .bias = {}};
+    if (const rules::View bias = bias_of(p, part); bias.data) {
+      input.bias = RowSlice::load(bias.row(0, 0, row.head), bias.channel, place, channels_of(p, part));
+    }
+    return input;
+  }
+
+  // Under features.shift a key is left unrotated, as it is stored. RowSlice::rotate(turns) then finishes it.
+  //
+  // With features.norm all 32 lanes call this together. A row's slices lie on adjacent lanes from a multiple of `team`,
+  // which is a power of two from norm_team(the slices of p.dim) up to 32. Other lanes of a team are past the row's end.
+  FOVEAL_INLINE RowSlice apply(const rules::Problem& p, Part part, InputRow row, Input input, int team) const {
+    const bool rotates = place_of(p, part).rotates && !(kFeatures.shift && part.operand == kK);
+    if constexpr (!kFeatures.input_bias && !kFeatures.norm && !kScales) {
+      if (rotates) input.slice.rotate(cos_sin);
+      return input.slice;
+    } else {
+      Floats x;
+      add_bias(x, p, part, input);
+      if constexpr (kFeatures.norm) normalise(x, p, part, row, team);
+      if (rotates) RowSlice::rotate(x, cos_sin);
+      FOVEAL_UNROLL
+      for (float& value : x) value = kScales ? value * factor : value;
+      return RowSlice::pack(x);
+    }
+  }
+
+ private:
+  static constexpr bool kScales = kFeatures.logn || kFeatures.tree;
+
+  // Field by field, since a choice between references would force the problem into local memory.
+  FOVEAL_INLINE static rules::View either(bool first, const rules::View& a, const rules::View& b) {
+    return {first ? a.data : b.data, 0, 0, first ? a.head : b.head, first ? a.channel : b.channel};
+  }
+  FOVEAL_INLINE static rules::View bias_of(const rules::Problem& p, Part part) {
+    if (!kFeatures.input_bias) return {};
+    return either(part.operand == kQ, p.inputs.q_bias, either(part.operand == kK, p.inputs.k_bias, p.inputs.v_bias));
+  }
+  FOVEAL_INLINE static rules::View norm_of(const rules::Problem& p, Part part) {
+    if (!kFeatures.norm || part.operand == kV) return {};
+    return either(part.operand == kQ, p.inputs.q_norm, p.inputs.k_norm);
+  }
+
+  FOVEAL_INLINE void load_cos_sin(const rules::Problem& p, const rules::Sequence& s, int slice, int position,
+                                  int token) {
+    const auto address_of = [&](int pair) {
+      const int row = rules::rope_row(kFeatures, p, s, position, token, pair);
+      bad_position |= (kFeatures.own_positions || kFeatures.tree) && row < 0;
+      return reinterpret_cast<const char*>(rules::rope_cos_sin(kFeatures, p, s, bad_position ? 0 : row) + 2 * pair);
+    };
+    if (kFeatures.own_positions && p.rope.axes) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kPairs; ++i) {
+        const auto turn = Channels<Element::kFloat32, 2>::load(address_of(slice * kPairs + i));
+        cos_sin.words[2 * i] = turn.words[0];
+        cos_sin.words[2 * i + 1] = turn.words[1];
+      }
+    } else {
+      cos_sin = CosSin::load(address_of(slice * kPairs));
+    }
+    FOVEAL_UNROLL
+    for (u32& word : cos_sin.words) word = bad_position ? kNanBits : word;
+  }
+
+  FOVEAL_INLINE static void add_bias(Floats& x, const rules::Problem& p, Part part, const Input& input) {
+    input.slice.unpack(x);
+    if (!bias_of(p, part).data) return;
+    Floats bias;
+    input.bias.unpack(bias);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i) x[i] += bias[i];
+  }
+
+  FOVEAL_INLINE static float add_squares(float sum, const Floats& x, const rules::Problem& p, Part part) {
+    const SlicePlace place = place_of(p, part);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      if ((i < kPairs ? place.first : place.second) < p.dim) sum = ptx::fma(x[i], x[i], sum);
+    }
+    return sum;
+  }
+
+  // The order of the sum is fixed by the slices alone, and a larger team only adds zeros to it.
+  FOVEAL_INLINE void normalise(Floats& x, const rules::Problem& p, Part part, InputRow row, int team) const {
+    const int slices = ceil_div(p.dim, 2 * kPairs);
+    float sum = slices <= 32 ? add_squares(0, x, p, part) : 0;
+    if (slices > 32 && norm_of(p, part).data) {  // the warp holds only some of the row, and reads it all again
+      FOVEAL_NO_UNROLL
+      for (Part other{part.operand, ptx::lane()}; other.slice < slices; other.slice += 32) {
+        Floats y;
+        add_bias(y, p, other, load(p, other, row));
+        sum = add_squares(sum, y, p, other);
+      }
+    }
+    FOVEAL_UNROLL
+    for (int lanes = 1; lanes < 32; lanes *= 2) {
+      if (lanes < team) sum += ptx::shfl_xor(sum, lanes);
+    }
+    if (!norm_of(p, part).data) return;
+
+    const float scale = rules::norm_factor<Math<kFeatures.element>>(p, sum);
+    Floats weight;
+    weights.unpack(weight);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i) x[i] = x[i] * scale * weight[i];
+  }
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,145 @@
+// Brings one team's tiles into its ring of stages. It runs kStages ahead of the arithmetic, also across sequences.
+#pragma once
+
+#include "cuda/device/ptx/copy.cuh"
+#include "cuda/kernels/decode/coverage.cuh"
+#include "cuda/kernels/decode/scheduler.cuh"
+
+namespace foveal::cuda::decoding {
+
+class Loader {
+ public:
+  // kMissing: a page or a beam does not exist. kMixedKeys: the pattern may hide some of them.
+  enum Content : u32 { kNothing, kKeys, kMissing, kMixedKeys };
+
+  static bool has_keys(Content content) { return content == kKeys || (kFeatures.patterned() && content == kMixedKeys); }
+
+  // Comes before the schedule, so that the first page ids, if they can, load beside the length rather than after it.
+  FOVEAL_INLINE explicit Loader(const RowBlock& block) : block_(block) {
+    if constexpr (kEarlyPages) {
+      find_slots(FixedSplitScheduler::sequence_index(block), 0,
+                 FixedSplitScheduler::keys_before(own_step()) + own_key());
+      ptx::syncwarp();
+    }
+  }
+
+  FOVEAL_INLINE void start(const Scheduler& scheduler) { look_up(scheduler, 0, kEarlyPages); }
+
+  // Starts to copy the tile of a step. Steps come in order, and may lie past the end.
+  FOVEAL_INLINE void request(const Scheduler& scheduler, u32 step, Tile& tile) {
+    const int first_lane = step % kStepsPerLookup * kRunsPerTile;
+    const auto any_run = [&](bool x) { return (ptx::vote_ballot(x) >> first_lane & ((1 << kRunsPerTile) - 1)) != 0; };
+    Content content = any_run(run_.shown) ? kKeys : kNothing;
+    if (kFeatures.patterned() && content == kKeys && any_run(run_.needs_mask)) content = kMixedKeys;
+    if ((kFeatures.paged || kFeatures.beams) && any_run(is_missing())) content = kMissing;
+    if (kFeatures.beams && is_missing()) faults_ |= rules::fault_of(kFeatures, run_.slot);
+    if (has_keys(content)) copy(first_lane, tile);
+    ptx::cp_async_commit();
+    contents_ = contents_ << 2 | content;
+    if ((step + 1) % kStepsPerLookup == 0) look_up(scheduler, step + 1, false);
+  }
+
+  // Waits for the oldest tile. Exactly kStages must have been requested and not yet waited for.
+  Content wait() const {
+    ptx::cp_async_wait<kStages - 1>();
+    sync_warp_group();
+    return static_cast<Content>(contents_ >> 2 * (kStages - 1) & 3);
+  }
+
+  // Why tiles were kMissing, as far as this lane knows.
+  int faults() const { return kFeatures.beams ? faults_ : rules::kBadPage; }
+
+ private:
+  // A run is keys that are sure to be adjacent. Each lane looks up one, so the warp knows several steps ahead.
+  static constexpr int kRunKeys = kVariant.scattered ? 1 : kTileKeys;
+  static constexpr int kRunsPerTile = kTileKeys / kRunKeys, kStepsPerLookup = 32 / kRunsPerTile;
+  static constexpr bool kKeysArePlaces = !kFeatures.sink_tokens && !kFeatures.cyclic && !kFeatures.beams;
+  static constexpr bool kEarlyPages = kFeatures.paged && kSplits > 1 && !kFeatures.left_bound && kKeysArePlaces;
+
+  struct Run {
+    rules::Slot slot, v_slot;
+    u32 live;         // a bit for each key
+    bool shown;       // some row may see one of them
+    bool needs_mask;  // the pattern may hide one from some row
+  };
+
+  static int own_step() { return ptx::lane() / kRunsPerTile; }
+  static int own_key() { return warp_group() * kTileKeys + ptx::lane() % kRunsPerTile; }
+
+  // `where` is what rules::slot_of takes before the half.
+  template <class... Where>
+  FOVEAL_INLINE void set_slots(const Where&... where) {
+    run_.slot = rules::slot_of(kFeatures, block_.p, where..., rules::Kv::kKey);
+    if (kFeatures.two_tables) run_.v_slot = rules::slot_of(kFeatures, block_.p, where..., rules::Kv::kValue);
+  }
+  FOVEAL_INLINE void find_slots(int sequence, int kv_start, int place) {
+    set_slots(sequence, kv_start, min(place, block_.p.kv_rows - 1));
+  }
+  FOVEAL_INLINE void find_slots(const rules::Sequence& s, int key) {
+    kKeysArePlaces ? find_slots(s.index, s.kv_start, key) : set_slots(s, max(min(key, s.keys.end - 1), 0));
+  }
+
+  FOVEAL_INLINE bool is_missing() const {
+    const auto lacks = [&](rules::Slot slot) { return !rules::exists(kFeatures, block_.p, slot); };
+    return run_.live && (lacks(run_.slot) || (kFeatures.two_tables && lacks(run_.v_slot)));
+  }
+
+  // Nothing here uses the page id, so nothing waits for it.
+  FOVEAL_INLINE void look_up(const Scheduler& scheduler, int first_step, bool has_slot) {
+    const auto [s, first_key] = scheduler.position(first_step + own_step());
+    const int key = first_key + own_key();
+    if (!has_slot) find_slots(s, key);
+    const Range stored = block_.stored_keys(s);
+    const int begin = clamp(stored.begin - key, 0, kRunKeys), end = clamp(stored.end - key, begin, kRunKeys);
+    run_.live = (1 << end) - (1 << begin);
+    run_.shown = begin < end;
+    run_.needs_mask = false;
+    const Range keys{key + begin, key + end};
+    if (kFeatures.patterned() && run_.shown && block_.attends(s)) {
+      const rules::Coverage coverage = pattern_coverage(block_, s, keys);
+      run_.shown = coverage != rules::kEmpty;
+      run_.needs_mask = coverage != rules::kFull;
+    }
+    if (kMasked && run_.shown && block_.attends(s)) run_.shown = !hides<kRunKeys>(block_, s, keys);
+  }
+
+  // Eight lanes take 128 bytes of a key. Keys that are not live arrive as zeros: a weight of 0 would not cancel a NaN.
+  FOVEAL_INLINE void copy(int first_lane, Tile& tile) const {
+    const rules::Problem& p = block_.p;
+    const int own = 4 * warp_in_group() + ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
+    const char *k = nullptr, *v = nullptr;
+    u32 live = 0;
+    FOVEAL_UNROLL
+    for (int key = 0; key < kTileKeys; key += 4 * kGroupWarps) {
+      if (key % kRunKeys == 0) {
+        const int lane = first_lane + (key + own) / kRunKeys, in_run = own % kRunKeys;
+        const int page = ptx::shfl(run_.slot.page, lane), token = ptx::shfl(run_.slot.token, lane) + in_run;
+        live = ptx::shfl(run_.live, lane) >> in_run;
+        const int v_page = kFeatures.two_tables ? ptx::shfl(run_.v_slot.page, lane) : page;
+        k = block_.stored_row({page, token}, rules::Kv::kKey) + byte;
+        v = block_.stored_row({v_page, token}, rules::Kv::kValue) + byte;
+      } else {
+        live >>= 4 * kGroupWarps, k += 4 * kGroupWarps * p.k.token, v += 4 * kGroupWarps * p.v.token;
+      }
+      ptx::fence_operand(k), ptx::fence_operand(v);  // keeps the offsets of the panels as immediates
+      copy_row<Keys>(Keys::moved(tile.k.address(own, byte), key, 0), k, byte, live & 1);
+      if (!kFeatures.latent) copy_row<Values>(Values::moved(tile.v.address(own, byte), key, 0), v, byte, live & 1);
+    }
+  }
+
+  template <class To>
+  static void copy_row(u32 to, const char* from, int byte, bool live) {
+    FOVEAL_UNROLL
+    for (int panel = 0; panel < To::kPanels; ++panel) {
+      const bool in_row = 128 * (panel + 1) <= To::kRowBytes || 128 * panel + byte < To::kRowBytes;
+      ptx::cp_async_evict_first(to + To::offset(0, 128 * panel), from + 128 * panel, live && in_row ? 16 : 0);
+    }
+  }
+
+  const RowBlock& block_;
+  Run run_{};
+  u32 contents_ = 0;  // two bits for each tile, the newest lowest
+  int faults_ = 0;
+};
+
+}  // namespace foveal::cuda::decoding

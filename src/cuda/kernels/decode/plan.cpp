@@ -1,0 +1,345 @@
+// Plans decode from shapes alone, never from lengths. docs/reference/gpu.md has the measurements behind it.
+#include "cuda/kernels/decode/plan.h"
+
+#include <bit>
+#include <optional>
+
+#include "core/errors.h"
+#include "cuda/kernels/prepare/plan.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kMostHeads = 4096;  // keeps Divisor exact, and the columns within a grid
+constexpr int kMostGridDepth = 65535;
+constexpr int kMostTokens = 64;
+
+// With features.invariant these two fix the order of every sum. CTAs are small, so that an SM overlaps the start and
+// the end of one with the copies of others.
+constexpr int kInvariantSplits = 8, kInvariantWarps = 4;
+
+bool appends(const rules::Problem& p) { return p.new_k.data != nullptr; }
+
+bool is_scattered(const rules::Problem& p) {
+  const rules::Features& f = p.features;
+  const auto splits_tiles = [](int tokens) { return tokens % kDecodeTileKeys != 0; };
+  if (f.sink_tokens || f.beams || (f.paged && splits_tiles(p.page_table.page_size))) return true;
+  return f.cyclic && (p.left_padding || splits_tiles(p.cache.ring_start | p.cache.ring_size));
+}
+
+// One warp could hold the sums of only 8 rows of a wide head.
+int group_warps_of(const rules::Problem& p) {
+  return p.v_dim > 256 && p.features.element != rules::Element::kFloat32 ? 4 : 1;
+}
+
+// A thread holds a quarter of its warp's channels for each row tile. Masks, biases, scattered keys, the codes of a
+// wide head and the copies of a very wide V need registers too.
+int most_row_tiles(const rules::Problem& p) {
+  const rules::Features& f = p.features;
+  if (f.element == rules::Element::kFloat32) return 1;  // without tensor cores, more rows share no work
+  const bool widens_many = f.stored != rules::Element::kNone && max(p.dim, p.v_dim) > 128;
+  const bool copies_many = p.v_dim > 256 && !f.latent;
+  const int sums =
+      f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || widens_many || copies_many ? 96 : 128;
+  return clamp(sums / (4 * ceil_div(p.v_dim, 16 * group_warps_of(p))), 1, 4);
+}
+
+// Gives a variant the best ring of tiles that fits. 8 warps of 2 stages beat 4 warps or 1 stage by 1-3%, and a deeper
+// ring gains nothing once 150 KB are in flight. A tile of codes has half the bytes, so it takes more stages.
+std::optional<DecodeVariant> with_pipeline(DecodeVariant variant, int shared_bytes) {
+  constexpr int kEnoughBytes = 150 * 1024;
+  const bool invariant = variant.features.invariant;
+  const int most_wide_stages = invariant || variant.group_warps > 1 ? 4 : variant.clustered ? 2 : 3;
+  const int most_stages = variant.has_8_bit_cache() ? most_wide_stages + 2 : most_wide_stages;
+  for (int warps = invariant ? kInvariantWarps : 8; warps >= (invariant ? kInvariantWarps : variant.group_warps);
+       warps /= 2) {
+    for (int stages = most_stages; stages >= (warps == 8 ? 2 : 1); --stages) {
+      variant.warps = warps;
+      variant.stages = stages;
+      if (stages > 2 && variant.warp_groups() * stages * variant.tile_bytes() > kEnoughBytes) continue;
+      if (variant.shared_bytes() <= shared_bytes) return variant;
+    }
+  }
+  return std::nullopt;
+}
+
+bool has_cheap_addresses(rules::Problem p) {
+  bool fit = true;
+  for_each_stride(p, [&](i64 stride) { fit &= stride == static_cast<u32>(stride); });
+  return fit && (!p.features.paged || p.page_table.page_shift >= 0);
+}
+
+// The variant that takes the most rows at once, if any fits.
+std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Target& target, int tokens) {
+  const bool reads_kv_lengths = !p.cache_lengths || p.features.own_new_len;
+  DecodeVariant shape{.features = p.features,
+                      .dim = p.dim,
+                      .v_dim = p.v_dim,
+                      .has_q_offsets = static_cast<bool>(p.q_offsets),
+                      .has_q_lengths = static_cast<bool>(p.q_lengths),
+                      .has_kv_offsets = reads_kv_lengths && p.kv_offsets,
+                      .has_kv_lengths = reads_kv_lengths && p.kv_lengths,
+                      .has_cache_lengths = static_cast<bool>(p.cache_lengths),
+                      .has_left_padding = static_cast<bool>(p.left_padding),
+                      .partial_rope = p.features.rope != rules::RopeStyle::kNone && p.rope_dim < p.dim,
+                      .scattered = is_scattered(p),
+                      .cheap_addresses = has_cheap_addresses(p),
+                      .row_tiles = most_row_tiles(p),
+                      .new_tiles = appends(p) ? ceil_div(tokens, kDecodeTileKeys) : 0,
+                      .warps = 0,
+                      .group_warps = group_warps_of(p),
+                      .stages = 0,
+                      .splits = p.features.invariant ? kInvariantSplits : 1,
+                      .clustered = p.features.invariant && target.largest_cluster >= kInvariantSplits,
+                      .pdl = target.pdl,
+                      .has_clusters = target.largest_cluster > 1,
+                      .long_sums = false};
+  for (; shape.row_tiles > 0; --shape.row_tiles) {
+    if (const auto variant = with_pipeline(shape, target.gpu.shared_bytes)) return variant;
+  }
+  return std::nullopt;
+}
+
+// How many tokens can be appended while other CTAs still read the cache.
+int room_to_append(const rules::Problem& p) {
+  return p.features.cyclic && appends(p) ? p.cache.ring_size - most_earlier_keys(p) : kMaxTokens;
+}
+
+int most_live_keys(const rules::Problem& p, int tokens) {
+  const int reach = p.top_left && p.features.right_bound && !p.features.prefix ? p.reach_right : most_earlier_keys(p);
+  const int stored = p.features.cyclic ? p.kv_rows : kMaxTokens;
+  return min(p.max_kv_len, min(reach + p.pattern.sink_tokens, stored) + tokens);
+}
+
+// The sequences that are balanced together. Their steps must add up within an int.
+int most_stream_k_sequences(const rules::Problem& p, const DecodeVariant& variant) {
+  return min(variant.stream_k_sequences(), (1 << 30) / (most_live_keys(p, kMostTokens) / kDecodeTileKeys + 32));
+}
+
+// The tokens of a sequence that stands beside longer ones: what two row tiles hold, since every sequence pays for the
+// rows of the longest. With features.invariant no longer one may ever come here, so it is enough for a short draft.
+int tokens_in_a_mix(const rules::Problem& p) {
+  if (p.features.invariant) return clamp(2 * kDecodeTileRows / p.group, 4, kDecodeTileKeys);
+  return max(min(most_row_tiles(p), 2) * kDecodeTileRows / p.group, 1);
+}
+
+// Whether decode should take more than a tile of tokens. Prefill spends about as long on a query head as decode does on
+// a column, but leaves SMs idle in a small batch. Without a long history it is the faster one, and so it is when most
+// sequences may be single tokens, which a tree rules out.
+bool takes_long_drafts(const rules::Problem& p, const Target& target) {
+  constexpr int kShortHistory = 1024;
+  const bool may_be_mixed = (p.q_offsets || p.q_lengths) && p.batch > 1 && !p.features.tree;
+  if (!p.cache_lengths || may_be_mixed || p.max_q_len > kMostTokens) return false;
+  const std::optional<DecodeVariant> widest = widest_variant(p, target, p.max_q_len);
+  if (!widest || most_live_keys(p, p.max_q_len) <= kShortHistory) return false;
+  const i64 columns = i64{p.batch} * p.kv_heads * ceil_div(p.max_q_len * p.group, widest->rows());
+  return columns <= max<i64>(i64{p.batch} * p.heads, target.gpu.sms);
+}
+
+// A cluster for each sequence and column needs no prefix sum and merges through shared memory, which saves 1.2 us. But
+// clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
+int cluster_size(const Target& target, i64 clusters, int steps) {
+  constexpr int kSmallest = 4, kMostStepsPerCta = 16;
+  const u32 room = min<i64>(target.gpu.sms / 2 / clusters, target.largest_cluster);
+  const auto size = static_cast<int>(std::bit_floor(room));
+  return size >= kSmallest && steps <= size * kMostStepsPerCta ? size : 1;
+}
+
+// Kv of an H100's SMs read at 99% of its memory's rate, unless a tile needs more than the two products.
+bool can_spare_sms(const DecodeVariant& v, int row_blocks) {
+  const bool plain =
+      !v.has_8_bit_cache() && !v.shifts_keys() && !v.scattered && !v.features.logits && !v.features.patterned();
+  return plain && v.group_warps == 1 && row_blocks * v.row_tiles <= 2;
+}
+
+// One CTA per SM, or up to 5% fewer if sequences of equal length are then never cut: a cut costs about 3 us.
+int stream_k_ctas(int sms, int columns, int sequences) {
+  const int most = max(sms / columns, 1);
+  for (int shares = most; 20 * shares > 19 * most; --shares) {
+    if (sequences % shares == 0) return shares;
+  }
+  return most;
+}
+
+// Columns have the same steps only if each holds all the rows of its KV head.
+bool pairs_heads(const DecodeVariant& variant, const rules::Problem& p, int row_blocks) {
+  const bool adjacent = p.k.head == p.dim * rules::bytes_of(p.features.stored_element());
+  return variant.may_pair_heads() && adjacent && row_blocks == 1 && p.kv_heads % 2 == 0;
+}
+
+// The depth of the ring changes no bit, so it follows the batch: deep while SMs have a CTA each, and else shallow
+// enough for them to hold several.
+DecodeVariant with_invariant_pipeline(const DecodeVariant& variant, const GpuInfo& gpu, i64 ctas, int keys) {
+  constexpr int kShortKeys = 2048;
+  for (int per_sm = ctas <= gpu.sms ? 1 : keys > kShortKeys ? 2 : 3; per_sm > 1; --per_sm) {
+    if (const auto shallow = with_pipeline(variant, gpu.shared_bytes_each(per_sm))) return *shallow;
+  }
+  return with_pipeline(variant, gpu.shared_bytes).value();
+}
+
+DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 columns, int keys) {
+  if (variant.features.invariant) return with_invariant_pipeline(variant, target.gpu, columns * variant.splits, keys);
+  const DecodeVariant stream_k = with_pipeline(variant, target.gpu.shared_bytes).value();
+  DecodeVariant fixed_splits = variant;
+  fixed_splits.splits = cluster_size(target, columns, ceil_div(keys, 8 / variant.group_warps * kDecodeTileKeys));
+  fixed_splits.clustered = fixed_splits.splits > 1;
+  return with_pipeline(fixed_splits, target.gpu.shared_bytes).value_or(stream_k);
+}
+
+// Stripes that are no cluster meet in the workspace, where each needs a counter and room for its rows.
+int sequences_per_launch(const DecodeVariant& variant, const GpuInfo& gpu, int columns) {
+  if (variant.clustered) return kMostGridDepth;
+  return max(min(Counters::kArrivals, 16 * gpu.sms) / (variant.splits * columns), 1);
+}
+
+}  // namespace
+
+const char* decode_unsupported(const rules::Problem& p, const Target& target) {
+  const rules::Features& f = p.features;
+  const auto aligned = [&](const rules::View& view, int channels) {
+    return has_aligned_rows(view, channels, f.element);
+  };
+  const bool has_8_bit_cache = f.stored != rules::Element::kNone;
+  if (has_8_bit_cache && f.element == rules::Element::kFloat32) return "an 8-bit cache needs 16-bit queries";
+  if (!has_wide_slices(p)) {
+    return "head sizes and RoPE's must be multiples of 8, and tables, biases and norms aligned to 16 bytes";
+  }
+  if (!aligned(p.q, p.dim) || !aligned(p.new_k, p.dim) || !aligned(p.new_v, p.v_dim) || !has_aligned_output(p) ||
+      !has_aligned_keys_and_values(p)) {
+    return "rows must be contiguous and aligned to 16 bytes";
+  }
+  const bool rotates = f.rope != rules::RopeStyle::kNone;
+  if (!p.cache_lengths && (rotates || p.inputs.k_bias.data || p.inputs.v_bias.data || p.inputs.k_norm.data)) {
+    return "with no cache, every key must be transformed first";
+  }
+  if (f.own_new_len && appends(p)) return "the new keys are not the queries' own";
+  if (room_to_append(p) < 1) return "the append may overwrite keys of the ring that the call sees";
+  if (p.kv_rows == 0) return "there are no keys";
+  if ((rotates && p.rope_positions == 0) || (f.logn && p.inputs.logn_positions == 0)) return "a table is empty";
+  if (p.heads > kMostHeads) return "there are more than 4096 heads";
+
+  const std::optional<DecodeVariant> widest = widest_variant(p, target, 1);
+  if (!widest) return "a tile of these head sizes does not fit in shared memory";
+  if (!f.invariant) {
+    const i64 most_sequences = i64{kMostGridDepth} * most_stream_k_sequences(p, *widest);
+    return p.batch <= most_sequences ? nullptr : "the batch is too large for one grid";
+  }
+  const int most_columns = p.kv_heads * ceil_div(p.group * tokens_in_a_mix(p), kDecodeTileRows);
+  return widest->clustered || most_columns * widest->splits <= Counters::kArrivals ? nullptr
+                                                                                   : "there are too many heads";
+}
+
+// A batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle.
+int decode_tokens(const rules::Problem& p, const Target& target) {
+  constexpr int kFewKeys = 64;
+  const auto wanted = [&] {
+    if (p.features.invariant) return tokens_in_a_mix(p);
+    if (p.max_q_len <= kDecodeTileKeys) return p.cache_lengths || p.max_kv_len > kFewKeys ? max(p.max_q_len, 1) : 1;
+    return takes_long_drafts(p, target) ? p.max_q_len : tokens_in_a_mix(p);
+  };
+  return min(wanted(), room_to_append(p));
+}
+
+DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_lens, bool beside_prefill) {
+  const int tokens = max(min(q_lens.end - 1, p.max_q_len), 1);
+  DecodeVariant variant = widest_variant(p, target, tokens).value();
+  const int row_tiles = ceil_div(tokens * p.group, kDecodeTileRows);
+  const int row_blocks = ceil_div(row_tiles, variant.row_tiles), columns = p.kv_heads * row_blocks;
+  variant.row_tiles = ceil_div(row_tiles, row_blocks);
+  variant = with_schedule(variant, target, i64{columns} * p.batch, most_live_keys(p, tokens));
+  // A piece starts at the multiple of a tile below its first key.
+  const int most_keys =
+      min(p.max_kv_len, p.features.left_bound ? most_live_keys(p, tokens) + kDecodeTileKeys : kMaxTokens);
+  variant.long_sums = ceil_div(most_keys, variant.splits * variant.step_keys()) > variant.segment_steps();
+
+  int width = variant.splits, depth = 0, chunk = 1;
+  if (variant.splits > 1) {
+    depth = min(p.batch, sequences_per_launch(variant, target.gpu, columns));
+  } else {
+    depth = ceil_div(p.batch, most_stream_k_sequences(p, variant));
+    chunk = ceil_div(p.batch, depth);
+    const i64 counters = Counters::kArrivals / (i64{columns} * depth);  // every CTA of a column that is cut needs one
+    const int all_sms = target.gpu.sms, about_half = min((all_sms + columns) / 2, all_sms);
+    const int sms = beside_prefill && can_spare_sms(variant, row_blocks) ? about_half : all_sms;
+    width = static_cast<int>(clamp<i64>(counters, 1, stream_k_ctas(sms, columns, chunk)));
+  }
+  const std::size_t partials = width > 1 && !variant.clustered ? std::size_t{2} * width * columns * depth : 0;
+  const bool pairs = pairs_heads(variant, p, row_blocks);
+  return {.variant = variant,
+          .launch = {.grid = {static_cast<u32>(width), static_cast<u32>(columns), static_cast<u32>(depth)},
+                     .threads = variant.threads(),
+                     .shared_bytes = variant.shared_bytes(),
+                     .cluster = pairs ? 2 : variant.cluster(),
+                     .cluster_axis = pairs ? 1 : 0,
+                     .pdl = variant.pdl},
+          .q_lens = q_lens,
+          .tokens = tokens,
+          .row_blocks = row_blocks,
+          .chunk = chunk,
+          .beside_prefill = beside_prefill,
+          .pairs_heads = pairs,
+          .workspace_bytes = partials * variant.rows() * variant.partial_bytes()};
+}
+
+void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& runtime) {
+  DecodeParams params{.q_lens = plan.q_lens,
+                      .tokens = plan.tokens,
+                      .row_blocks = plan.row_blocks,
+                      .by_group = Divisor::of(problem.group),
+                      .by_row_blocks = Divisor::of(plan.row_blocks),
+                      .chunk = plan.chunk,
+                      .first_sequence = 0,
+                      .beside_prefill = plan.beside_prefill,
+                      .pairs_heads = plan.pairs_heads,
+                      .counters = runtime.counters,
+                      .partials = runtime.workspace,
+                      .problem = problem};
+  const Gpu::Kernel kernel = kernel_of(runtime.gpu, plan.variant);
+  const int sequences = static_cast<int>(plan.launch.grid[2]) * plan.chunk;  // all of them, unless features.invariant
+  for (Launch launch = plan.launch; params.first_sequence < problem.batch; params.first_sequence += sequences) {
+    launch.grid[2] = min<u32>(launch.grid[2], problem.batch - params.first_sequence);
+    runtime.gpu.launch(kernel, launch, &params, runtime.stream);
+  }
+}
+
+std::string describe(const DecodePlan& plan) {
+  const DecodeVariant& v = plan.variant;
+  const std::string ctas = core::join(plan.launch.grid[0], " CTAs");
+  const std::string split = v.clustered               ? "keys split over clusters of " + ctas
+                            : v.splits > 1            ? "each sequence split over " + ctas
+                            : plan.launch.grid[0] > 1 ? "keys split evenly over " + ctas
+                                                      : "whole sequences";
+  const std::string warp_groups =
+      v.group_warps > 1 ? core::join(v.warp_groups(), " x ", v.group_warps) : core::join(v.warps);
+  return core::join("decode: up to ", plan.tokens, " tokens, ", plan.row_blocks, " x ", v.rows(), " rows per KV head, ",
+                    split, ", ", warp_groups, " warps of ", v.stages, " stages",
+                    plan.pairs_heads ? ", heads in pairs" : "", plan.beside_prefill ? ", beside the prefill" : "");
+}
+
+KernelSource source_of(const DecodeVariant& v) {
+  return variant_source("decode", "DecodeVariant",
+                        {{"features", v.features},
+                         {"dim", v.dim},
+                         {"v_dim", v.v_dim},
+                         {"has_q_offsets", v.has_q_offsets},
+                         {"has_q_lengths", v.has_q_lengths},
+                         {"has_kv_offsets", v.has_kv_offsets},
+                         {"has_kv_lengths", v.has_kv_lengths},
+                         {"has_cache_lengths", v.has_cache_lengths},
+                         {"has_left_padding", v.has_left_padding},
+                         {"partial_rope", v.partial_rope},
+                         {"scattered", v.scattered},
+                         {"cheap_addresses", v.cheap_addresses},
+                         {"row_tiles", v.row_tiles},
+                         {"new_tiles", v.new_tiles},
+                         {"warps", v.warps},
+                         {"group_warps", v.group_warps},
+                         {"stages", v.stages},
+                         {"splits", v.splits},
+                         {"clustered", v.clustered},
+                         {"pdl", v.pdl},
+                         {"has_clusters", v.has_clusters},
+                         {"long_sums", v.long_sums}});
+}
+
+}  // namespace foveal::cuda

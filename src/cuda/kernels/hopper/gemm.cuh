@@ -1,0 +1,54 @@
+// What the matrix products of a warpgroup need, in any arithmetic.
+#pragma once
+
+#include "cuda/device/pipeline.cuh"
+#include "cuda/device/ptx/wgmma.cuh"
+
+namespace foveal::cuda::hopper {
+
+// Tells wgmma of panels with the 128-byte swizzle. Only the low word differs between matrices.
+struct Descriptor {
+  static constexpr u64 kSwizzled = u64(1) << 62, kEightRows = u64(8 * kPanelRowBytes / 16) << 32;
+
+  u32 low;
+
+  FOVEAL_INLINE static Descriptor of(const char* panels, int panel_bytes) {
+    return {(ptx::shared_address(panels) & 0x3ffff) / 16 + (panel_bytes / 16 << 16)};
+  }
+  FOVEAL_INLINE u64 at(int bytes) const { return kSwizzled | kEightRows | (low + bytes / 16); }
+  FOVEAL_INLINE u64 first_rows_repeated() const { return kSwizzled | low; }
+};
+
+// Calls multiply(q, k, add) for each 32 bytes of a head.
+template <int kHeadBytes, class Dot, class Multiply>
+FOVEAL_INLINE void gemm_qk(Dot (&dots)[kKeys / 2], int group, int q_slot, Stage stage, Multiply multiply) {
+  const auto q = Descriptor::of(shared().q[q_slot][group], kQueryPanelBytes);
+  const auto k = Descriptor::of(shared().k[stage.index], kKeyPanelBytes);
+  FOVEAL_UNROLL
+  for (Dot& dot : dots) ptx::discard_operand(dot);
+  ptx::wgmma_fence();
+  FOVEAL_UNROLL
+  for (int step = 0; step < kHeadBytes / 32; ++step) {
+    const int panel = step / 4, bytes = step % 4 * 32;
+    multiply(q.at(panel * kQueryPanelBytes + bytes), k.at(panel * kKeyPanelBytes + bytes), step > 0);
+  }
+}
+
+template <class Register, int kCount>
+FOVEAL_INLINE void fence_operands(Register (&registers)[kCount], int count = kCount) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < count; ++i) ptx::fence_operand(registers[i]);
+}
+
+template <int kCount>
+FOVEAL_INLINE void fence_operands(uint4 (&operands)[kCount]) {
+  FOVEAL_UNROLL
+  for (uint4& operand : operands) {
+    ptx::fence_operand(operand.x);
+    ptx::fence_operand(operand.y);
+    ptx::fence_operand(operand.z);
+    ptx::fence_operand(operand.w);
+  }
+}
+
+}  // namespace foveal::cuda::hopper

@@ -1,0 +1,285 @@
+#include "cuda/kernels/hopper/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+#include <span>
+
+#include "core/errors.h"
+
+namespace foveal::cuda {
+namespace {
+
+// What ptx::wgmma_rs can produce.
+constexpr std::array kValueWidths{16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 224, 256};
+
+// What a kernel carries beside the products and the softmax.
+enum class Load { kPlain, kMask, kSlopes, kRules };
+
+Load load_of(const HopperVariant& variant) {
+  const rules::Features& f = variant.features;
+  if (f.patterned() || f.symmetric || f.relative != rules::Element::kNone) return Load::kRules;
+  if (f.alibi && !variant.backwards()) return Load::kSlopes;  // with a running maximum
+  return f.mask != rules::Element::kNone ? Load::kMask : Load::kPlain;
+}
+
+// A thread needs 3/4 keys + v_dim / 2 registers and about 30 more, and has 112, 160 or 232 of them with 4, 3 or 2
+// warpgroups. More warpgroups hide more of the exponentials, which bound the small heads.
+struct TileShape {
+  Range v_dims;
+  int warpgroups, keys, overlap;
+  double rate;  // scores per unit of time on long inputs, relative to the others for its head sizes, on an H100
+  Load load;    // the most that its spare registers and shared memory can bear
+  bool softcap = false;  // it has that rate only with a softcap, whose tanh is one more thing to hide
+};
+
+constexpr std::array kTileShapes{
+    TileShape{.v_dims = {0, 41}, .warpgroups = 4, .keys = 80, .overlap = 6, .rate = 1.05, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 65}, .warpgroups = 3, .keys = 128, .overlap = 5, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {65, 73}, .warpgroups = 4, .keys = 64, .overlap = 6, .rate = 1.02, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 65}, .warpgroups = 4, .keys = 64, .overlap = 6, .rate = 1.02, .load = Load::kMask},
+    TileShape{.v_dims = {0, 65}, .warpgroups = 3, .keys = 96, .overlap = 4, .rate = 0.92, .load = Load::kSlopes},
+    TileShape{.v_dims = {73, 97}, .warpgroups = 3, .keys = 96, .overlap = 4, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {97, 129},
+              .warpgroups = 3,
+              .keys = 64,
+              .overlap = 8,
+              .rate = 0.92,
+              .load = Load::kPlain,
+              .softcap = true},
+    TileShape{.v_dims = {0, 129}, .warpgroups = 2, .keys = 128, .overlap = 4, .rate = 0.86, .load = Load::kRules},
+    TileShape{.v_dims = {65, 193}, .warpgroups = 2, .keys = 96, .overlap = 4, .rate = 0.83, .load = Load::kRules},
+    TileShape{.v_dims = {193, 257}, .warpgroups = 2, .keys = 64, .overlap = 4, .rate = 0.75, .load = Load::kRules},
+    TileShape{.v_dims = {0, 257}, .warpgroups = 2, .keys = 48, .overlap = 4, .rate = 0.6, .load = Load::kRules},
+};
+
+// In 8 bits a thread also keeps each tile's P V apart from the totals, so a launch takes at most 128 channels of V.
+constexpr std::array kQuantizedValueWidths{32, 40, 64, 72, 88, 104, 128};
+constexpr std::array kQuantizedTileShapes{
+    TileShape{
+        .v_dims = {0, 129}, .warpgroups = 2, .keys = kQuantizedKeys, .overlap = 8, .rate = 1, .load = Load::kPlain},
+    TileShape{
+        .v_dims = {0, 129}, .warpgroups = 2, .keys = kQuantizedKeys, .overlap = 0, .rate = 0.8, .load = Load::kRules},
+};
+
+bool is_quantized(const rules::Problem& problem) { return problem.features.products != rules::Element::kNone; }
+
+std::span<const TileShape> tile_shapes(const rules::Problem& problem) {
+  return is_quantized(problem) ? std::span<const TileShape>(kQuantizedTileShapes) : kTileShapes;
+}
+
+int value_width(const rules::Problem& problem) {
+  if (!is_quantized(problem)) return *std::ranges::lower_bound(kValueWidths, problem.v_dim);
+  return *std::ranges::lower_bound(kQuantizedValueWidths, min(problem.v_dim, kQuantizedValueWidths.back()));
+}
+
+constexpr int kKeysInFlight = 384;  // more stages than this needs gain nothing
+
+// Spends shared memory where it gains the most first. The result may still not fit.
+HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem, const GpuInfo& gpu) {
+  HopperVariant variant{.features = problem.features,
+                        .dim = round_up(problem.dim, is_quantized(problem) ? 32 : 16),
+                        .v_dim = value_width(problem),
+                        .warpgroups = shape.warpgroups,
+                        .keys = shape.keys,
+                        .q_slots = 1,
+                        .stages = 2,
+                        .out_panels = 0,
+                        .overlap = shape.overlap,
+                        .long_sums = false};
+  variant.long_sums = !variant.quantized() && problem.max_kv_len > variant.segment_tiles() * variant.keys;
+  const auto raise = [&](int& count, int most) {
+    const int least = count;
+    for (count = most; count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
+  };
+  raise(variant.q_slots, 2);
+  raise(variant.stages, 3);
+  if (problem.features.output == rules::Element::kNone) raise(variant.out_panels, variant.v_panels());
+  raise(variant.stages, kKeysInFlight / shape.keys);
+  return variant;
+}
+
+// Visits each shape that suits the problem, whatever its lengths, with its variant.
+template <class Visit>
+void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit visit) {
+  for (const TileShape& shape : tile_shapes(problem)) {
+    const HopperVariant variant = variant_for(shape, problem, gpu);
+    const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(variant) &&
+                       (!shape.softcap || problem.features.softcap);
+    if (suits && variant.shared_bytes() <= gpu.shared_bytes) visit(shape, variant);
+  }
+}
+
+constexpr int kFewestBoxKeys = 8;  // one period of the swizzle
+
+// Where keys may start inside a box, its size moves the tiles (see key_tiles_of), and so the last bits.
+int box_keys_of(const rules::Problem& problem, int tile_keys) {
+  const rules::Features& f = problem.features;
+  if (f.invariant && (f.left_bound || problem.left_padding)) return kFewestBoxKeys;
+  return f.paged ? std::gcd(problem.page_table.page_size, tile_keys) : tile_keys;
+}
+
+bool suits_tma(const rules::View& view, int channels, rules::Element element) {
+  const auto in_range = [](i64 stride) { return stride >= 0 && stride < i64{1} << 40; };
+  return has_aligned_rows(view, channels, element) && in_range(view.batch) && in_range(view.token) &&
+         in_range(view.head);
+}
+
+struct Extents {
+  int pages, tokens, heads, channels;
+};
+
+TensorMaps maps_of(Gpu& gpu, const HopperVariant& variant, const rules::View& view, Extents extents, int box_rows) {
+  constexpr u64 kOne = 1, kDigits = kOne << TensorMaps::kDigitBits;
+  const std::array<u32, 4> box{kPanelChannels, u32(box_rows), 1, 1};
+  const TensorMapLayout whole{
+      .data = view.data,
+      .sizes = {u64(extents.channels), u64(extents.tokens), u64(extents.heads), u64(extents.pages)},
+      .strides = {u64(view.token), u64(view.head), u64(view.batch)},
+      .box = box};
+  const TensorMapLayout cut{
+      .data = view.data,
+      .sizes = {u64(extents.channels), u64(box_rows), kDigits, kDigits},
+      .strides = {u64(view.token), kOne << TensorMaps::kNearStrideBits, kOne << TensorMaps::kFarStrideBits},
+      .box = box};
+  return {gpu.encode(whole), variant.cuts() ? gpu.encode(cut) : TensorMap{}};
+}
+
+const char* arithmetic_of(const HopperVariant& variant) {
+  if (variant.features.products == rules::Element::kInt8) return "INT8 QK, FP8 PV";
+  if (variant.quantized()) return "FP8 QK, FP8 PV";
+  return variant.fixed_max() ? "fixed reference" : "running maximum";
+}
+
+}  // namespace
+
+const char* hopper_unsupported(const rules::Problem& problem, const Target& target) {
+  const rules::Element element = problem.features.element;
+  if (!target.tma || !target.wgmma) return target.gpu.arch == 90 ? "cuda-portable is named" : "it needs sm_90";
+  if (element == rules::Element::kFloat32) return "it takes float16 and bfloat16";
+  if (max(problem.dim, problem.v_dim) > kValueWidths.back()) return "it takes head sizes up to 256";
+  if (problem.max_q_len == 0 || problem.max_kv_len == 0) return "there are no queries or no keys";
+  const bool reads_inputs = !is_quantized(problem);
+  const bool inputs_suit = suits_tma(problem.q, problem.dim, element) && suits_tma(problem.k, problem.dim, element) &&
+                           suits_tma(problem.v, problem.v_dim, element);
+  if (reads_inputs && problem.features.stored != rules::Element::kNone)
+    return "it reads an 8-bit cache only from a copy, of at most 512 MiB and without batch_invariant";
+  const bool output_suits = problem.features.output == rules::Element::kNone
+                                ? suits_tma(problem.out, problem.v_dim, element)
+                                : has_aligned_output(problem);
+  if ((reads_inputs && !inputs_suit) || !output_suits) {
+    return "rows must be contiguous and aligned to 16 bytes, and strides not negative";
+  }
+  if (reads_inputs && !has_aligned_second_pool(problem)) return "the second pool must be aligned to 16 bytes";
+  if (reads_inputs && problem.features.paged && problem.page_table.page_size % kFewestBoxKeys != 0)
+    return "the page size must be a multiple of 8";
+
+  const double tiles =
+      problem.q_offsets ? problem.batch + problem.q_rows / 128.0 : problem.batch * (problem.q_rows / 128.0 + 1);
+  const double steps = tiles * problem.heads * (problem.features.ragged ? 1 : problem.max_kv_len / 48.0 + 2);
+  return steps < 1 << 30 ? nullptr : "it counts its tiles in 32 bits";
+}
+
+HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens) {
+  HopperPlan plan{};
+  // Each half of L2 keeps its own copy of what the SMs beside it read.
+  plan.cached_keys = static_cast<int>(target.gpu.l2_bytes / 2 / (i64{2} * (problem.dim + problem.v_dim)));
+
+  double lowest_cost = std::numeric_limits<double>::infinity();
+  for_each_candidate(problem, target.gpu, [&](const TileShape& shape, const HopperVariant& variant) {
+    const int most_ctas = min(target.gpu.sms, Counters::kArrivals / (4 * variant.warpgroups));
+    const bool without_decode = q_lens.contains(0);
+    const CostedSchedule costed =
+        plan_schedule(variant, problem, most_ctas, variant.splits() && without_decode, plan.cached_keys);
+    // A piece's start and end cost about as much as 128 more keys, and looking up a tile's pages as much as 8.
+    const double more_keys = 128.0 / costed.schedule.job_steps + (variant.boxed() ? 8 : 0);
+    const double keys = static_cast<double>(costed.steps) * (variant.keys + more_keys);
+    const double cost = (problem.features.invariant ? 1 : keys * variant.rows()) / shape.rate;
+    if (cost < lowest_cost) {
+      lowest_cost = cost;
+      plan.variant = variant;
+      plan.schedule = costed.schedule;
+      plan.longest_first = costed.longest_first;
+      plan.ctas =
+          variant.dynamic() ? min(costed.schedule.items * costed.schedule.item_ctas, target.gpu.sms) : costed.ctas;
+    }
+  });
+
+  const HopperVariant& variant = plan.variant;
+  plan.q_lens = q_lens;
+  plan.box_keys = box_keys_of(problem, variant.keys);
+  plan.summary = plan_mask_summary(problem, variant.rows(), variant.keys);
+  const std::size_t partial_bytes = std::size_t{16} * variant.partial_words() * variant.consumers();
+  plan.workspace_bytes = plan.summary.workspace_bytes + (plan.schedule.splits() ? partial_bytes * 2 * plan.ctas : 0);
+  return plan;
+}
+
+void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized) {
+  Gpu& gpu = runtime.gpu;
+  const Gpu::Kernel kernel = kernel_of(gpu, plan.variant);
+  const rules::Features& f = problem.features;
+  if (gpu.wants_candidates() && !f.invariant) {
+    for_each_candidate(problem, gpu.info(), [&](const TileShape&, const HopperVariant& each) { kernel_of(gpu, each); });
+  }
+  const int pages = f.paged ? problem.page_table.pages : problem.batch;
+  const int tokens = f.paged ? problem.page_table.page_size : f.staged ? kMaxTokens : problem.kv_rows;
+  const auto maps = [&](const rules::View& view, Extents extents, int box_rows) {
+    return maps_of(gpu, plan.variant, view, extents, box_rows);
+  };
+  const auto input_maps = [&](const rules::View& view, Extents extents, int box_rows) {
+    return plan.variant.quantized() ? TensorMaps{} : maps(view, extents, box_rows);
+  };
+  HopperParams params{
+      .q = input_maps(problem.q, {problem.batch, problem.q_rows, problem.heads, problem.dim}, kWarpgroupRows),
+      .k = input_maps(problem.k, {pages, tokens, problem.kv_heads, problem.dim}, plan.box_keys),
+      .v = input_maps(problem.v, {pages, tokens, problem.kv_heads, problem.v_dim}, plan.box_keys),
+      .out = plan.variant.out_panels
+                 ? maps(problem.out, {problem.batch, problem.q_rows, problem.heads, problem.v_dim}, kOutputBoxRows)
+                 : TensorMaps{},
+      .problem = problem,
+      .q_lens = plan.q_lens,
+      .box_keys = plan.box_keys,
+      .schedule = plan.schedule,
+      .cached_keys = plan.cached_keys,
+      .summary = run(plan.summary, problem, runtime),
+      .quantized = quantized,
+      .first_channel = 0,
+      .partials = runtime.after(plan.summary.workspace_bytes).workspace,
+      .counters = runtime.counters,
+      .beside_decode = plan.beside_decode};
+  const Launch launch{.grid = {static_cast<u32>(plan.ctas), 1, 1},
+                      .threads = plan.variant.threads(),
+                      .shared_bytes = plan.variant.shared_bytes(),
+                      .pdl = true};
+  for (; params.first_channel < problem.v_dim; params.first_channel += plan.variant.v_dim) {
+    gpu.launch(kernel, launch, &params, runtime.stream);
+  }
+}
+
+std::string describe(const HopperPlan& plan) {
+  const HopperVariant& variant = plan.variant;
+  const char* order = variant.dynamic() ? "drawn from a queue" : "dealt out";
+  const char* parts = plan.schedule.splits() ? " and split along the keys"
+                      : plan.longest_first   ? " longest first"
+                                             : " whole";
+  return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", order, parts,
+                    ", on ", plan.ctas, " CTAs; ", arithmetic_of(variant),
+                    has_summary(variant.features) ? "; after a scan of the mask" : "");
+}
+
+KernelSource source_of(const HopperVariant& variant) {
+  return variant_source("hopper", "HopperVariant",
+                        {{"features", variant.features},
+                         {"dim", variant.dim},
+                         {"v_dim", variant.v_dim},
+                         {"warpgroups", variant.warpgroups},
+                         {"keys", variant.keys},
+                         {"q_slots", variant.q_slots},
+                         {"stages", variant.stages},
+                         {"out_panels", variant.out_panels},
+                         {"overlap", variant.overlap},
+                         {"long_sums", variant.long_sums}});
+}
+
+}  // namespace foveal::cuda

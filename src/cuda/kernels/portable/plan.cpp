@@ -1,0 +1,171 @@
+#include "cuda/kernels/portable/plan.h"
+
+#include <climits>
+
+#include "core/errors.h"
+#include "cuda/kernels/quantize/plan.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kWarpsPerSm = 8;  // with 255 registers a thread
+
+// In order of preference. The first two read each fragment of K and V once for 32 rows; the last few are for heads so
+// wide that little else fits.
+constexpr PortableTiling kTilings[] = {
+    {.warps = 4, .blocks = 2, .keys = 64, .stages = 2}, {.warps = 4, .blocks = 2, .keys = 32, .stages = 2},
+    {.warps = 8, .blocks = 1, .keys = 64, .stages = 2}, {.warps = 4, .blocks = 1, .keys = 64, .stages = 2},
+    {.warps = 8, .blocks = 1, .keys = 32, .stages = 2}, {.warps = 4, .blocks = 1, .keys = 32, .stages = 2},
+    {.warps = 4, .blocks = 1, .keys = 16, .stages = 2}, {.warps = 2, .blocks = 1, .keys = 16, .stages = 2},
+    {.warps = 1, .blocks = 1, .keys = 16, .stages = 2}, {.warps = 1, .blocks = 1, .keys = 16, .stages = 1},
+    {.warps = 4, .blocks = 1, .keys = 32, .stages = 1}, {.warps = 2, .blocks = 1, .keys = 32, .stages = 1}};
+
+// A product in 8 bits takes 32 keys at once, so that only there do wide heads need one stage of that many.
+bool suits_operands(const PortableVariant& variant) {
+  const PortableTiling& tiling = variant.tiling;
+  if (variant.quantized()) return tiling.keys >= 32;
+  if (tiling.stages == 1 && tiling.keys > 16) return false;
+  return variant.features.element != rules::Element::kFloat32 || (tiling.blocks == 1 && tiling.keys <= 32);
+}
+
+// How many CTAs an SM's shared memory holds, up to as many as its registers do.
+int resident_ctas(const PortableVariant& variant, const GpuInfo& gpu) {
+  int ctas = kWarpsPerSm / variant.tiling.warps;
+  while (ctas > 0 && variant.shared_bytes() > gpu.shared_bytes_each(ctas)) --ctas;
+  return ctas;
+}
+
+bool has_same_masks_for_all_heads(const rules::Problem& p) {
+  const rules::PatternRules& pattern = p.pattern;
+  return p.mask.head == 0 && pattern.bits.head == 0 && pattern.block_map.head == 0 && pattern.head_step == 0;
+}
+
+// With few tokens, the heads of a group fill a block of rows better.
+bool stacks_heads(const rules::Problem& p, int tokens) {
+  return has_same_masks_for_all_heads(p) && i64{tokens} * ceil_div(p.group, 64) < i64{p.group} * ceil_div(tokens, 64);
+}
+
+bool has_aligned_inputs(const rules::Problem& p) {
+  return has_aligned_rows(p.q, p.dim, p.features.element) && has_aligned_keys_and_values(p);
+}
+
+PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, int tokens, const GpuInfo& gpu) {
+  const int head_tiles = ceil_div(p.group, variant.tile_heads());
+  const i64 tiles_each = max(ceil_div(tokens, variant.tile_tokens()), 1);
+  const i64 tiles_in_all = p.q_rows / variant.tile_tokens() + i64{p.batch};
+  const bool spans_batch = p.q_offsets && tiles_in_all < tiles_each * p.batch;
+  const i64 tiles = spans_batch ? tiles_in_all : tiles_each;
+  const i64 per_kv_head = i64{head_tiles} * variant.slices();
+  const i64 columns = per_kv_head * p.kv_heads * (spans_batch ? 1 : p.batch);
+  if (columns > INT_MAX / tiles) {
+    core::refuse("q has ", columns, " x ", tiles, " tiles of rows, and a GPU takes fewer than 2^31. Split the batch.");
+  }
+
+  // CTAs that run together should share keys, so a section is one KV head. But where tiles grow along the diagonal it
+  // is a few waves, so that long tiles start early and the short ones even out the end.
+  constexpr int kWaves = 3;
+  const bool uneven = p.features.right_bound && !p.features.left_bound;
+  const i64 wanted = uneven ? ceil_div<i64>(kWaves * gpu.sms * variant.ctas_per_sm, tiles) : 1;
+  return {.tiles = static_cast<int>(tiles),
+          .columns = static_cast<int>(columns),
+          .section_columns = static_cast<int>(min(round_up(wanted, per_kv_head), columns)),
+          .head_tiles = head_tiles,
+          .spans_batch = spans_batch};
+}
+
+PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target& target) {
+  const GpuInfo& gpu = target.gpu;
+  const Arithmetic arithmetic = Arithmetic::of(p.features, target);
+  const bool quantized = arithmetic.codes != rules::Element::kNone;
+  PortableVariant variant{.features = p.features,
+                          .dim = p.dim,
+                          .v_dim = p.v_dim,
+                          .tiling = {},
+                          .ctas_per_sm = 0,
+                          .rows_are_heads = !quantized && stacks_heads(p, tokens),
+                          .aligned_inputs = quantized || has_aligned_inputs(p),
+                          .aligned_output = has_aligned_output(p),
+                          .codes = arithmetic.codes,
+                          .values = arithmetic.values,
+                          .long_sums = false};
+  variant.long_sums = variant.values != rules::Element::kE4M3 && p.max_kv_len > variant.segment_keys();
+  const int rows = variant.rows_are_heads ? p.group : tokens;
+  const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on
+  const int lookups = p.features.relative != rules::Element::kNone ? 40 : 0;  // registers of a second block's bias
+  // These GPUs widen the operands of an E4M3 mma.sync to float16, in registers that neither a second block nor a long
+  // tile of a wide head leaves room for.
+  const bool widens = quantized && gpu.arch >= 90 && gpu.arch < 120;
+  PortableVariant best = variant;
+  for (const PortableTiling& tiling : kTilings) {
+    variant.tiling = tiling;
+    variant.ctas_per_sm = resident_ctas(variant, gpu);
+    const int spare = reserve + (tiling.blocks - 1) * lookups;
+    if (variant.ctas_per_sm == 0 || variant.accumulators() + spare > variant.most_accumulators()) continue;
+    if (!suits_operands(variant) || (tiling.rows() > 64 && rows <= 64)) continue;
+    if (widens && (tiling.blocks > 1 || (tiling.keys > 32 && variant.slice_channels() > 192))) continue;
+    if (variant.ctas_per_sm * tiling.warps > best.ctas_per_sm * best.tiling.warps) best = variant;
+  }
+  return best;
+}
+
+}  // namespace
+
+PortablePlan plan_portable(const rules::Problem& problem, const Target& target, Range q_lens) {
+  const int tokens = min(problem.max_q_len, q_lens.end - 1);
+  // An invariant call gets the tiles of a long sequence, whatever it holds.
+  const PortableVariant variant = choose_variant(problem, problem.features.invariant ? kMaxTokens : tokens, target);
+  const MaskSummaryPlan summary = plan_mask_summary(problem, variant.tile_tokens(), variant.tiling.keys);
+  return {.variant = variant,
+          .q_lens = q_lens,
+          .grid = grid_of(problem, variant, tokens, target.gpu),
+          .summary = summary,
+          .workspace_bytes = summary.workspace_bytes};
+}
+
+void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized) {
+  const PortableParams params{.problem = problem,
+                              .q_lens = plan.q_lens,
+                              .grid = plan.grid,
+                              .summary = run(plan.summary, problem, runtime),
+                              .quantized = quantized};
+  const Launch launch{.grid = {static_cast<u32>(plan.grid.tiles * plan.grid.columns), 1, 1},
+                      .threads = plan.variant.tiling.threads(),
+                      .shared_bytes = plan.variant.shared_bytes()};
+  runtime.gpu.launch(kernel_of(runtime.gpu, plan.variant), launch, &params, runtime.stream);
+}
+
+std::string describe(const PortablePlan& plan) {
+  const PortableVariant& variant = plan.variant;
+  std::string line = core::join("portable: ", plan.grid.tiles * plan.grid.columns, " CTAs of ", variant.tiling.warps,
+                                " warps, tiles of ", variant.tiling.rows(),
+                                variant.rows_are_heads ? " heads by " : " queries by ", variant.tiling.keys, " keys");
+  if (variant.slices() > 1) line += core::join(", V in ", variant.slices(), " slices");
+  if (!variant.aligned_inputs) line += ", slow loads (rows of q, k or v are not aligned to 16 bytes)";
+  if (variant.dequantizes()) line += ", dequantised in shared memory";
+  if (variant.quantized()) {
+    line += core::join("; ", variant.codes == rules::Element::kInt8 ? "INT8" : "FP8", " QK, ",
+                       variant.values == rules::Element::kE4M3 ? "FP8" : "float16", " PV");
+  }
+  return line;
+}
+
+KernelSource source_of(const PortableVariant& variant) {
+  const Field tiling("tiling", {{"warps", variant.tiling.warps},
+                                {"blocks", variant.tiling.blocks},
+                                {"keys", variant.tiling.keys},
+                                {"stages", variant.tiling.stages}});
+  return variant_source("portable", "PortableVariant",
+                        {{"features", variant.features},
+                         {"dim", variant.dim},
+                         {"v_dim", variant.v_dim},
+                         tiling,
+                         {"ctas_per_sm", variant.ctas_per_sm},
+                         {"rows_are_heads", variant.rows_are_heads},
+                         {"aligned_inputs", variant.aligned_inputs},
+                         {"aligned_output", variant.aligned_output},
+                         {"codes", variant.codes},
+                         {"values", variant.values},
+                         {"long_sums", variant.long_sums}});
+}
+
+}  // namespace foveal::cuda

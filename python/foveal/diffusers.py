@@ -59,7 +59,7 @@ def enable(target: _Target, *, precision: Precision | None = None) -> _Target:
 def disable(target: _Target) -> _Target:
     """Undoes `enable`. Returns `target`."""
     modules = [module for model in _models(target) for module in model.modules()]
-    for module in reversed(modules):  # of those that share a processor, the first knows its old backend
+    for module in reversed(modules):  # of modules that share a processor, only the first saved its old backend
         if forward := vars(module).get("_foveal_forward"):
             forward.remove(module)
     return target
@@ -79,7 +79,7 @@ def _models(target: Any) -> list[Module]:
 
 
 def _attention_modules(module: Module) -> Iterator[Module]:
-    """Most have a processor. A few, in autoencoders, have only the name."""
+    """Most attention modules have a processor. A few, in autoencoders, are known only by their class's name."""
     is_unet_block = hasattr(module, "has_cross_attention")  # which may have the name and no attention
     is_named = re.search("Attention|Attn", type(module).__name__) and not is_unet_block
     if hasattr(module, "processor") or (is_named and not any(hasattr(x, "processor") for x in module.modules())):
@@ -94,12 +94,12 @@ def _name(module: Module) -> str:
 
 
 def _needs_its_backend(module: Module) -> bool:
-    """A user chooses the backend of a processor. One that its class names is part of the model."""
+    """A user chooses the backend of a processor. A backend that the processor's class sets is part of the model."""
     return getattr(type(getattr(module, "processor", None)), "_attention_backend", None) not in (None, _NATIVE)
 
 
 def _native_or_flex(**arguments: Any) -> Any:
-    """Only a call shows that a layer needs flex. The native backend would raise for it, in any model."""
+    """Sends a BlockMask to flex, since the native backend raises for one. Only the call shows that a layer has it."""
     if not isinstance(arguments["attn_mask"], BlockMask):
         return _native_backend(**arguments)
     refuse_dropout("dropout_p", arguments.pop("dropout_p"))
@@ -112,8 +112,8 @@ def _warn(name: str, reason: str) -> None:
     warnings.warn(f"layers with {name} stay off Foveal: {reason}", stacklevel=1)
 
 
-def _limit_passed(query: Tensor, value: Tensor) -> str | None:
-    """In a compiled model the core's refusal would come too late to be caught."""
+def _unsupported_reason(query: Tensor, value: Tensor) -> str | None:
+    """Checked before the call, since a compiled model cannot catch the core's error."""
     if max(query.size(-1), value.size(-1)) > MAX_HEAD_SIZE:
         return f"their heads have more than {MAX_HEAD_SIZE} channels"
     if query.dtype not in DTYPES or query.device.type not in ("cpu", "cuda", "meta"):
@@ -122,7 +122,7 @@ def _limit_passed(query: Tensor, value: Tensor) -> str | None:
 
 
 class _Forward:
-    """Takes the place of a module's `forward`, as the hooks of diffusers and accelerate do."""
+    """Replaces a module's `forward`, as the hooks of diffusers and accelerate do."""
 
     def __init__(self, module: Any, precision: Precision | None) -> None:
         self.precision, self.name, self.is_on = precision, _name(module), True
@@ -136,7 +136,7 @@ class _Forward:
 
         self.processor = getattr(module, "processor", None)
         self.backend = getattr(self.processor, "_attention_backend", None)
-        self._choose(_NATIVE)
+        self._set_backend(_NATIVE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_on:
@@ -149,7 +149,7 @@ class _Forward:
         return results
 
     def _with_native_backend(self, args: Any, kwargs: Any) -> Any:
-        """Some processors name no backend, and get that of the process."""
+        """Some processors name no backend, and get the process-wide one."""
         active = _AttentionBackendRegistry._active_backend
         if active == _NATIVE:
             return self.__wrapped__(*args, **kwargs)
@@ -170,7 +170,7 @@ class _Forward:
         **kwargs: Any,
     ) -> Tensor:
         refuse_dropout("dropout_p", dropout_p)
-        if (reason := _limit_passed(query, value)) is None:
+        if (reason := _unsupported_reason(query, value)) is None:
             try:
                 return sdpa_with(self.precision, query, key, value, attn_mask, 0.0, *args, **kwargs)
             except (TypeError, ValueError) as refusal:
@@ -185,9 +185,9 @@ class _Forward:
             if self.wraps_a_hook:
                 setattr(self.owner, self.slot, self.__wrapped__)
         del module._foveal_forward
-        if getattr(self.processor, "_attention_backend", None) == _NATIVE:  # a later choice stays
-            self._choose(self.backend)
+        if getattr(self.processor, "_attention_backend", None) == _NATIVE:  # a backend that the user chose later stays
+            self._set_backend(self.backend)
 
-    def _choose(self, backend: AttentionBackendName | None) -> None:
+    def _set_backend(self, backend: AttentionBackendName | None) -> None:
         if self.processor is not None and hasattr(self.processor, "_attention_backend"):
             self.processor._attention_backend = backend

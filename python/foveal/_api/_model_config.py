@@ -55,19 +55,19 @@ def text_settings(config: Any) -> dict[str, Any]:
             raise TypeError(f"config is a {type(config).__name__}; pass a model's config, or a config.json as a dict")
         settings = dict(config) if isinstance(config, Mapping) else config.to_dict()
         refuse_text(settings)
-        if (config := _completed(settings)) is None:
+        if (config := _with_defaults(settings)) is None:
             text = checked("text_config", settings.get("text_config")) or settings
             return {**text, "model_type": text.get("model_type") or settings.get("model_type")}
     config = config.get_text_config()
     settings = config.to_dict()
     settings |= {alias: settings[name] for alias, name in config.attribute_map.items() if name in settings}
-    if (settings.get("rope_parameters") or {}).get("rope_type") == "default":  # only a scaling looks for it outside
-        settings.pop("partial_rotary_factor", None)
+    if (settings.get("rope_parameters") or {}).get("rope_type") == "default":
+        settings.pop("partial_rotary_factor", None)  # only a scaling reads the top-level value
     return dict(settings)
 
 
-def _completed(settings: dict[str, Any]) -> Any:
-    """A config.json omits its model's defaults, which only transformers has. Without them it must state more."""
+def _with_defaults(settings: dict[str, Any]) -> Any:
+    """The config object of a config.json, with its model's defaults. None if transformers cannot build one."""
     if not (model_type := checked("model_type", settings.get("model_type"))) or not find_spec("transformers"):
         return None
     from transformers import CONFIG_MAPPING

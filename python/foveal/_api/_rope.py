@@ -72,7 +72,7 @@ class Rope(CopiedToGpus):
         table = np.empty((rows, settings.pairs(), 2), np.float32)
         _core.fill_rope_table(table, settings.theta(), scaling, length)
         return cls(
-            own_table(settings.arrange(table), device),
+            own_table(settings.adjust(table), device),
             style=style or ("gptj" if settings.interleaves_pairs() else "neox"),
             first_channel=settings.first_channel(),
             axes=None if axes is None else own_table(np.array(axes, np.int32), device),

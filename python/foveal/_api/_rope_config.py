@@ -12,22 +12,23 @@ from foveal._runtime._arguments import Array
 
 _Scaling: TypeAlias = "_core.Scaling"  # only the stub has it
 
-# What RoPE parameters may hold. Each scaling reads some. No rotation depends on llama_4_scaling_beta or finetuned.
+# The keys of rope_parameters or rope_scaling. No rotation depends on llama_4_scaling_beta or finetuned.
 _PARAMETERS = """
     rope_type type factor attention_factor beta_fast beta_slow truncate mscale mscale_all_dim low_freq_factor
     high_freq_factor short_factor long_factor llama_4_scaling_beta finetuned"""
-_PARAMETERS_OF_SOME = {
+_PARAMETERS_BY_TRAIT = {
     "alpha": "alpha",
-    "mscales": "short_mscale long_mscale",
-    "sections": "mrope_section mrope_interleaved interleaved",
+    "short_mscale": "short_mscale long_mscale",
+    "mrope_section": "mrope_section mrope_interleaved interleaved",
 }
-_INSIDE_OR_OUTSIDE = "rope_theta partial_rotary_factor original_max_position_embeddings max_position_embeddings"
-# All that is known of RoPE in the rest of a config whose model is not listed.
+# These may be among the RoPE parameters, or at the top level of the config.
+_SHARED = "rope_theta partial_rotary_factor original_max_position_embeddings max_position_embeddings"
+# The top-level RoPE settings that the config of an unlisted model may have.
 _SETTINGS = """
     rope_parameters rope_scaling rope_theta rotary_emb_base rope_local_base_freq partial_rotary_factor rotary_pct
     rotary_dim qk_rope_head_dim rope_interleave mrope_section mrope_interleaved rope_type no_rope_layers
     no_rope_layer_interval"""
-_YOURSELF = "or build the table yourself"
+_OR_BUILD_IT = "or build the table yourself"
 
 
 class UnrotatedLayersError(ValueError):
@@ -42,10 +43,10 @@ class RopeConfig:
         model = {name: value for name, value in settings.items() if value is not None}
         self._name, self._layers = model.get("model_type"), [model]
         self._traits = traits_of(self._name)
-        if self._has("sliding if any") and settings.get("sliding_window", True):  # by default it has a window
+        if self._has("sliding only if windowed") and settings.get("sliding_window", True):  # by default it has a window
             self._traits.add("sliding only")
         if not self._has("unlisted"):  # transformers reads these only inside the RoPE parameters
-            for name in " ".join([_PARAMETERS, *_PARAMETERS_OF_SOME.values()]).split():
+            for name in " ".join([_PARAMETERS, *_PARAMETERS_BY_TRAIT.values()]).split():
                 model.pop(name, None)
         self._check_model(model, style)
         self._parameters = self._parameters_of(model, layer_type)
@@ -67,7 +68,7 @@ class RopeConfig:
             )
         for name, value in model.items():
             if value and re.search(r"rotary|(\b|_)m?rope", name) and name not in _SETTINGS.split():
-                raise ValueError(f"the config has {name}, which Foveal does not know; remove it, {_YOURSELF}")
+                raise ValueError(f"the config has {name}, which Foveal does not know; remove it, {_OR_BUILD_IT}")
         for name in "position_embedding_type", "position_embeddings_type":
             if model.get(name, "rope") not in ("rope", "rotary"):
                 raise ValueError(f"the config's {name} is {model[name]!r}, so the model has no RoPE")
@@ -76,19 +77,19 @@ class RopeConfig:
         parameters = self.get("rope_scaling") or self.get("rope_parameters") or {}
         if self.get("rope_scaling") and self.get("rope_parameters") not in (None, {}, parameters):
             raise ValueError("the config has both rope_parameters and rope_scaling, and they differ; keep one")
-        if not parameters and self._has("own parameters"):
+        if not parameters and self._has("needs rope_parameters"):
             self.require("rope_parameters")
         is_nested = any(isinstance(value, Mapping) for value in parameters.values())
-        if self._has("scales full layers") and not is_nested:  # transformers lets no older `type` replace this one
+        if self._has("scales full layers") and not is_nested:  # as in transformers, an older `type` is then ignored
             parameters = {"rope_type": "default", "rope_theta": model.get("rope_theta"), **parameters}
-        if self._has("local base") and "rope_local_base_freq" in model and "rope_parameters" not in model:
+        if self._has("rope_local_base_freq") and "rope_local_base_freq" in model and "rope_parameters" not in model:
             local = {"rope_theta": self.get("rope_local_base_freq")}
             parameters, is_nested = {"full_attention": parameters, "sliding_attention": local}, True
         elif self._has("by layer type") and not (is_nested and "rope_parameters" in model):
             if is_nested or not (self._has("scales full layers") and layer_type == "full_attention"):
                 raise ValueError(f"{self._name} needs rope_parameters for each layer type; add them to the config")
             parameters, is_nested = {layer_type: parameters}, True
-        elif self._has("some layers scaled") and parameters.get("rope_type", parameters.get("type")) != "default":
+        elif self._has("rope_scaling_layers") and parameters.get("rope_type", parameters.get("type")) != "default":
             scaled = self.get("rope_scaling_layers")
             if parameters and scaled is not None and len(scaled) < self.require("num_hidden_layers"):
                 unscaled = {"rope_theta": parameters.get("rope_theta")}
@@ -101,13 +102,13 @@ class RopeConfig:
             if layer_type not in types:
                 raise ValueError(f"layer_type is {layer_type!r}; this model needs one of {', '.join(types)}")
             parameters = parameters[layer_type]
-            if self._has("by layer type"):  # each of these models has its own rule for what stands outside
+            if self._has("by layer type"):  # each of these models has its own rule for top-level settings
                 for name in {"rope_theta", "partial_rotary_factor"} & model.keys() - parameters.keys():
                     raise ValueError(f"the config has {name} only outside rope_parameters[{layer_type!r}]; move it in")
         parameters = {name: value for name, value in parameters.items() if value is not None}
         if "max_position_embeddings" in model:
             parameters.pop("max_position_embeddings", None)
-        # As in transformers, this one setting is the model's to override (Phi-3), unless layer types have their own.
+        # As in transformers, the top-level value wins here (Phi-3), unless the parameters are by layer type.
         if trained := model.get("original_max_position_embeddings"):
             fallback = parameters.get("original_max_position_embeddings", model.get("max_position_embeddings"))
             parameters["original_max_position_embeddings"] = fallback if is_nested and self._name else trained
@@ -115,17 +116,19 @@ class RopeConfig:
 
     def _layers_of(self, model: dict[str, Any], layer_type: str | None) -> list[dict[str, Any]]:
         """The settings of each layer of the type, or with None of each layer that has RoPE."""
-        flags = self.get("no_rope_layers") if self._has("flags") else None  # despite the name, 1 means RoPE
-        thetas = self.get("layer_rope_theta") if self._has("layer thetas") else None
+        flags = self.get("no_rope_layers") if self._has("no_rope_layers") else None  # despite the name, 1 means RoPE
+        thetas = self.get("layer_rope_theta") if self._has("layer_rope_theta") else None
         overrides = {int(index): values for index, values in self.get("per_layer_config", {}).items()}
-        if self._has("layer heads") and "per_layer_config" not in model and layer_type != "sliding_attention":
+        if self._has("global_head_dim") and "per_layer_config" not in model and layer_type != "sliding_attention":
             model = model | {"head_dim": self.require("global_head_dim")}
         if self._has("latent") and self._has("by layer type"):
             self.require("per_layer_config")
         if overrides and layer_type:
             self.require("layer_types")
-        if layer_type and not (flags or thetas) and self._has("skips layers"):
-            raise ValueError("the config does not list the layers that have RoPE; leave layer_type out for theirs")
+        if layer_type and not (flags or thetas) and self._has("needs layer list"):
+            raise ValueError(
+                "the config does not list the layers that have RoPE; leave layer_type out to get their RoPE"
+            )
         types = self.get("layer_types") or [layer_type] * max(len(flags or thetas or ()), max(overrides, default=0) + 1)
 
         layers, rotates = [], []
@@ -133,7 +136,7 @@ class RopeConfig:
             if layer_type in (kind, None):
                 layers.append(model | overrides.get(index, {}))
                 rotates.append(all(each[index : index + 1] != [0] for each in map(list, (flags or [], thetas or []))))
-                if thetas and rotates[-1] and self._has("own thetas"):
+                if thetas and rotates[-1] and self._has("theta by layer"):
                     layers[-1]["layer_theta"] = thetas[min(index, len(thetas) - 1)]
         if layer_type and (
             not all(rotates)
@@ -146,11 +149,11 @@ class RopeConfig:
             )
         if rotates and not any(rotates):
             raise ValueError("no layer of this model has RoPE; attend with rope=None")
-        return [layer for layer, does in zip(layers, rotates, strict=True) if does] or [model]
+        return [layer for layer, is_rotated in zip(layers, rotates, strict=True) if is_rotated] or [model]
 
     def _check_parameters(self) -> None:
-        kind, extras = self.kind(), (names for trait, names in _PARAMETERS_OF_SOME.items() if self._has(trait))
-        known = " ".join([_PARAMETERS, _INSIDE_OR_OUTSIDE, *extras]).split()
+        kind, extras = self.rope_type(), (names for trait, names in _PARAMETERS_BY_TRAIT.items() if self._has(trait))
+        known = " ".join([_PARAMETERS, _SHARED, *extras]).split()
         unread = {
             "type": kind == "default" and self.get("type") not in ("default", "mrope", "axial"),
             "alpha": kind != "dynamic",
@@ -164,7 +167,7 @@ class RopeConfig:
             if name not in known or unread.get(name):
                 raise ValueError(
                     f"the config's RoPE has {name}, which {self._name or 'Foveal'} does not read "
-                    f"with rope_type {kind!r}; remove it, {_YOURSELF}"
+                    f"with rope_type {kind!r}; remove it, {_OR_BUILD_IT}"
                 )
 
     def _has(self, trait: str) -> bool:
@@ -173,21 +176,21 @@ class RopeConfig:
     def get(self, name: str, default: Any = None) -> Any:
         value, *others = (layer.get(name) for layer in self._layers)
         if any(other != value for other in others):
-            raise ValueError(f"the layers differ in {name}; pass a layer_type whose layers agree, {_YOURSELF}")
+            raise ValueError(f"the layers differ in {name}; pass a layer_type whose layers agree, {_OR_BUILD_IT}")
         return default if value is None else checked(name, value)
 
     def require(self, *spellings: str) -> Any:
         for name in spellings:
             if (value := self.get(name)) is not None:
                 return value
-        raise ValueError(f"the config has no {spellings[0]}; add it, {_YOURSELF}")
+        raise ValueError(f"the config has no {spellings[0]}; add it, {_OR_BUILD_IT}")
 
-    def _spelled(self, name: str, neox_name: str) -> tuple[str, ...]:
-        if self._has("neox names") and name not in self._parameters:
+    def _spellings(self, name: str, neox_name: str) -> tuple[str, ...]:
+        if self._has("rotary_pct") and name not in self._parameters:
             return (neox_name,)
         return (name, neox_name) if self._has("unlisted") else (name,)
 
-    def kind(self) -> str:
+    def rope_type(self) -> str:
         kind = self.get("rope_type") or self.get("type") or "default"
         is_phi3 = self.get("long_factor") if self._has("unlisted") else self._has("phi3")
         if kind == "su" or (kind == "yarn" and is_phi3):
@@ -198,17 +201,17 @@ class RopeConfig:
         """Adjusted, so that the core's exponent of -n / pairs gives the model's frequencies."""
         if self._has("fixed theta"):
             return 1e4
-        theta = self.get("layer_theta") or self.require(*self._spelled("rope_theta", "rotary_emb_base"))
-        if (theirs := self.get("attn_config", {}).get("rope_theta", theta)) != theta:  # DBRX
-            raise ValueError(f"attn_config has rope_theta {theirs}, but transformers takes {theta}; make them agree")
+        theta = self.get("layer_theta") or self.require(*self._spellings("rope_theta", "rotary_emb_base"))
+        if (nested := self.get("attn_config", {}).get("rope_theta", theta)) != theta:  # DBRX
+            raise ValueError(f"attn_config has rope_theta {nested}, but transformers takes {theta}; make them agree")
         channels, alpha = self.channels(), self._alpha() or 1
         if min(theta, alpha) <= 0:
             raise ValueError(f"the config's {'alpha' if theta > 0 else 'rope_theta'} is not above 0; correct it")
         return float((theta * alpha ** (channels / max(channels - 2, 1))) ** (2 * self.pairs() / channels))
 
     def _alpha(self) -> float | None:
-        """Hunyuan's stretch, which no length changes."""
-        return self.get("alpha") if self.kind() == "dynamic" else None
+        """Hunyuan's NTK factor, which does not depend on the length."""
+        return self.get("alpha") if self.rope_type() == "dynamic" else None
 
     def max_length(self) -> int:
         return int(self.require("max_position_embeddings"))
@@ -224,7 +227,7 @@ class RopeConfig:
         return self._has("latent") or (self._has("unlisted") and bool(self.get("qk_rope_head_dim")))
 
     def _head_size(self) -> int:
-        usual = "head_dim" if self.get("head_dim") or self._has("own head size") else "hidden_size num_attention_heads"
+        usual = "head_dim" if self.get("head_dim") or self._has("needs head_dim") else "hidden_size num_attention_heads"
         names = HEAD_SIZES.get(self._name or "", "qk_rope_head_dim" if self._is_latent() else usual)
         width, *divisors = map(self.require, names.split())
         size = int(width // max(math.prod(divisors), 1))
@@ -232,23 +235,24 @@ class RopeConfig:
             raise ValueError(f"the config's head_dim is not the {size} of its {names.split()[0]}; remove it")
         return size
 
-    def _share(self) -> float:
-        names = self._spelled("partial_rotary_factor", "rotary_pct")
-        if self._has("partial by default") or any(self.get(name) is not None for name in names):
+    def _fraction(self) -> float:
+        names = self._spellings("partial_rotary_factor", "rotary_pct")
+        if self._has("needs fraction") or any(self.get(name) is not None for name in names):
             return float(self.require(*names))
         return 1
 
     def channels(self) -> int:
-        """R, which is odd in some partly rotated heads."""
-        if self._has("rotary_dim") and self.get("rotary_dim") and (self._has("unlisted") or self._share() == 1):
+        """The rotated channels. Their count is odd in some partly rotated heads."""
+        if self._has("rotary_dim") and self.get("rotary_dim") and (self._has("unlisted") or self._fraction() == 1):
             return int(self.get("rotary_dim"))
         head = self._head_size()
-        share = 1 if self._is_latent() or self.kind() == "proportional" else self._share()
-        if share != 1 and self.kind() == "default" and not self._has("partial"):  # every scaling reads it
-            raise ValueError(f"partial_rotary_factor is {share}, but {self._name} rotates whole heads; remove it")
-        channels = head - head % 6 if self._has("three axes") else int(head * share)
-        if not 0 < channels <= head - head % 2 or (channels % 2 and self.kind() in ("dynamic", "yarn")):
-            raise ValueError(f"the config rotates {channels} of {head} channels; check head_dim, {_YOURSELF}")
+        fraction = 1 if self._is_latent() or self.rope_type() == "proportional" else self._fraction()
+        # Only a default RoPE may ignore the fraction, since transformers' scalings all read it.
+        if fraction != 1 and self.rope_type() == "default" and not self._has("partial_rotary_factor"):
+            raise ValueError(f"partial_rotary_factor is {fraction}, but {self._name} rotates whole heads; remove it")
+        channels = head - head % 6 if self._has("three axes") else int(head * fraction)
+        if not 0 < channels <= head - head % 2 or (channels % 2 and self.rope_type() in ("dynamic", "yarn")):
+            raise ValueError(f"the config rotates {channels} of {head} channels; check head_dim, {_OR_BUILD_IT}")
         return channels
 
     def pairs(self) -> int:
@@ -263,15 +267,15 @@ class RopeConfig:
 
     def interleaves_pairs(self) -> bool:
         default = self._has("gptj")
-        says = bool(self.get("rope_interleave", default))
-        if says != default and not self._has("says style"):
-            raise ValueError(f"rope_interleave is {says}, which {self._name} does not read; remove it, or pass style")
-        return says
+        stated = bool(self.get("rope_interleave", default))
+        if stated != default and not self._has("rope_interleave"):
+            raise ValueError(f"rope_interleave is {stated}, which {self._name} does not read; remove it, or pass style")
+        return stated
 
     def scaling(self, length: int | None) -> _Scaling:
-        if (kind := self.kind()) not in _SCALINGS or (kind != "default" and self._has("never scaled")):
+        if (kind := self.rope_type()) not in _SCALINGS or (kind != "default" and self._has("never scaled")):
             kinds = "default" if self._has("never scaled") else ", ".join(_SCALINGS)
-            raise ValueError(f"rope_type is {kind!r}; use one of {kinds}, {_YOURSELF}")
+            raise ValueError(f"rope_type is {kind!r}; use one of {kinds}, {_OR_BUILD_IT}")
         if self._name == "phimoe" and kind == "longrope" and (length or 0) > self.trained_length():
             raise ValueError(
                 f"length is {length}, where transformers keeps phimoe's short_factor; to take its long_factor, "
@@ -279,34 +283,34 @@ class RopeConfig:
             )
         return _SCALINGS["default" if self._alpha() else kind](self)
 
-    def arrange(self, table: Array) -> Array:
-        """Applies what is no scaling to the core's table."""
+    def adjust(self, table: Array) -> Array:
+        """Edits the core's table for the traits that no scaling expresses."""
         pairs = table.shape[1]
-        if self.kind() == "proportional":
-            table[:, int(self._share() * pairs) :] = 1, 0
+        if self.rope_type() == "proportional":
+            table[:, int(self._fraction() * pairs) :] = 1, 0
         if self._has("clockwise"):
             table[..., 1] *= -1
         if not self._has("vision"):
             return table
-        # The pairs of each axis span all the frequencies, in longer steps.
+        # With n axes, the pairs of each axis take every nth frequency.
         axes, shift = self.axes() or [], self._has("odd frequencies")
         return table.take([len(set(axes)) * axes[:n].count(axis) + shift * axis for n, axis in enumerate(axes)], 1)
 
     def axes(self) -> list[int] | None:
-        """Which of a token's positions turns each pair: time, height or width, or a patch's row or column."""
-        order, pairs, says = next(filter(self._has, AXES), None), self.pairs(), self.get("mrope_interleaved")
+        """The position axis of each pair: time, height or width, or a patch's row or column."""
+        order, pairs, stated = next(filter(self._has, AXES), None), self.pairs(), self.get("mrope_interleaved")
         if self._has("unlisted") and (self.get("mrope_section") or "mrope" in map(self.get, ("type", "rope_type"))):
-            if says is None and self._name:
+            if stated is None and self._name:
                 raise ValueError(
                     f"model_type is {self._name!r}, whose order of mrope_section is unknown; set mrope_interleaved "
                     "to False (as in Qwen2-VL) or True (as in Qwen3-VL), or give Rope its axes yourself"
                 )
-            order = "interleaved" if says else "in a row"
-        elif order and says is not None and bool(says) != (order == "interleaved"):
-            raise ValueError(f"mrope_interleaved is {says}, which {self._name} does not read; remove it")
+            order = "interleaved" if stated else "contiguous"
+        elif order and stated is not None and bool(stated) != (order == "interleaved"):
+            raise ValueError(f"mrope_interleaved is {stated}, which {self._name} does not read; remove it")
         if order is None:
             return None
-        if not self._has("sections"):
+        if not self._has("mrope_section"):
             count = 3 if self._has("three axes") else 2
             if pairs % count:
                 raise ValueError(f"the config's {pairs} pairs do not split between {count} axes; check head_dim")

@@ -43,6 +43,7 @@ class Labelled:
 
 
 def finest(*groups: Axes) -> list[Axis]:
+    """The axes of all groups, with each split axis replaced by its parts."""
     return [part for group in groups for axis in group for part in (finest(axis.parts) or [axis])]
 
 
@@ -51,7 +52,7 @@ def new_axes(size: Size) -> Axes:
 
 
 def regroup(axes: Axes, shape: Iterable[Size]) -> Layout:
-    """Deals axes out to the dimensions of a shape, and splits one that spans two."""
+    """Assigns axes to the dimensions of a shape in order, and splits an axis that spans two dimensions."""
     waiting = finest(axes)
     layout = []
     for size in shape:

@@ -41,7 +41,7 @@ def backend(
     if loses_a_backward:
         findings = [Finding(each.where, False, _OWN_BACKWARD) if each.replaced else each for each in findings]
     if any(finding.replaced for finding in findings):
-        _transplant(lowered, module)
+        _replace_graph(lowered, module)
     settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
     compiled = torch._inductor.compile(module, inputs, settings)
     for collected in _reports.get():  # only now, as Inductor may ask Dynamo to start again
@@ -50,7 +50,7 @@ def backend(
 
 
 class _Inliner(fx.Interpreter):
-    """Runs Dynamo's graph for a second trace, with the regions that would not survive one as plain code."""
+    """Runs Dynamo's graph under a second trace. It inlines the regions that such a trace would get wrong."""
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is torch.ops.higher_order.tag_activation_checkpoint:  # which matters only to training
@@ -64,7 +64,7 @@ class _Inliner(fx.Interpreter):
 
 
 def _lower(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphModule, bool]:
-    """Also says whether the lowered graph has other gradients, as the trace goes through an autograd.Function."""
+    """Also says whether the graph has a custom autograd.Function, whose backward the trace drops."""
     fake_mode = TracingContext.get().fake_mode
     assert fake_mode is not None
     fakes = [fake_mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
@@ -72,10 +72,10 @@ def _lower(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphModule, b
 
     def run(*operands: Any) -> Any:
         nonlocal loses_a_backward
-        earlier = _gradient_steps(operands)
+        earlier = _autograd_nodes(operands)
         results = _Inliner(module).run(*operands)
-        steps = _gradient_steps((operands, results)) - earlier  # the graph may write to its operands
-        loses_a_backward = any(map(_is_custom_function, steps))
+        nodes = _autograd_nodes((operands, results)) - earlier  # the graph may write to its operands
+        loses_a_backward = any(map(_is_custom_function, nodes))
         return results
 
     # Tracing runs the graph's own changes of the gradient mode, which must not outlast it.
@@ -84,30 +84,30 @@ def _lower(module: fx.GraphModule, inputs: list[Any]) -> tuple[fx.GraphModule, b
     return lowered, loses_a_backward
 
 
-def _gradient_steps(tensors: Any) -> set[Any]:
+def _autograd_nodes(tensors: Any) -> set[Any]:
     """The nodes of autograd's graph that lead to these tensors."""
-    steps, waiting = set(), [x.grad_fn for x in tree_leaves(tensors) if isinstance(x, torch.Tensor)]
+    nodes, waiting = set(), [x.grad_fn for x in tree_leaves(tensors) if isinstance(x, torch.Tensor)]
     while waiting:
-        if (step := waiting.pop()) is not None and step not in steps:
-            steps.add(step)
-            waiting += [before for before, _ in step.next_functions]
-    return steps
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [before for before, _ in node.next_functions]
+    return nodes
 
 
-def _is_custom_function(step: Any) -> bool:
-    """One that serves a registered op does not count, since the trace keeps the op."""
-    function = getattr(step, "_forward_cls", None)
+def _is_custom_function(node: Any) -> bool:
+    """The function behind a registered op does not count, since the trace keeps that op."""
+    function = getattr(node, "_forward_cls", None)
     return function not in (None, _WithoutGradient) and not function.__name__.startswith("GeneratedBackwardFor_")
 
 
-def _transplant(donor: fx.GraphModule, module: fx.GraphModule) -> None:
-    """Replaces all but the inputs, whose notes tell Inductor which are weights that a CUDA graph need not copy."""
+def _replace_graph(lowered: fx.GraphModule, module: fx.GraphModule) -> None:
+    """Keeps only the module's placeholders, whose metadata tells Inductor which inputs a CUDA graph need not copy."""
     graph = module.graph
     for node in reversed(graph.nodes):
         if node.op != "placeholder":
             graph.erase_node(node)
-    for node in donor.graph.find_nodes(op="get_attr"):
-        setattr(module, node.target, getattr(donor, node.target))
-    inputs = dict(zip(donor.graph.find_nodes(op="placeholder"), graph.nodes, strict=True))
-    graph.output(graph.graph_copy(donor.graph, inputs))
+    for node in lowered.graph.find_nodes(op="get_attr"):
+        setattr(module, node.target, getattr(lowered, node.target))
+    inputs = dict(zip(lowered.graph.find_nodes(op="placeholder"), graph.nodes, strict=True))
+    graph.output(graph.graph_copy(lowered.graph, inputs))
     module.recompile()

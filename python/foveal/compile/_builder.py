@@ -1,6 +1,7 @@
 """Adds nodes to a graph, each with the fake value that later passes expect."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +19,9 @@ _ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "torch_fn", "cus
 
 
 class Builder:
-    def __init__(self, before: Node, like: Node, leaving: set[Node]) -> None:
-        """New nodes stand before `before`, pass for part of `like`, and take no size from the nodes in `leaving`."""
-        self._before, self._like, self._leaving = before, like, leaving
+    def __init__(self, before: Node, like: Node, removed: set[Node]) -> None:
+        """New nodes go before `before`, copy `like`'s source location, and read no size from a node in `removed`."""
+        self._before, self._like, self._removed = before, like, removed
         self._sizes: dict[Axis, Node] = {}
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -84,7 +85,7 @@ class Builder:
                 break
             if matches(value(node)):
                 return node  # type: ignore[no-any-return]
-            if isinstance(value(node), torch.Tensor) and node not in self._leaving:
+            if isinstance(value(node), torch.Tensor) and node not in self._removed:
                 for dim, other in enumerate(value(node).shape):
                     if matches(other):
                         return self.call(aten.sym_size.int, node, dim)
@@ -92,7 +93,4 @@ class Builder:
 
 
 def size_of(axes: Axes) -> Size:
-    size: Size = 1
-    for axis in axes:
-        size = size * axis.size
-    return size
+    return math.prod(axis.size for axis in axes)

@@ -1,4 +1,4 @@
-"""Puts one call to Foveal in the place of a match."""
+"""Replaces a match with one call to Foveal."""
 
 import dataclasses
 import math
@@ -23,11 +23,11 @@ def replace(attention: Attention) -> str:
     """Returns a description of the call. If it raises Mismatch, it has added only nodes that nothing uses."""
     _check(attention)
     scores, result = attention.scores, attention.result.node
-    leaving = {each.node for each in attention.inner}
-    # torch's ops with several results are replaced where they stand, ahead of the nodes that pick those results.
+    removed = {each.node for each in attention.inner}
+    # torch's ops with several results are replaced at the op itself, ahead of its getitem nodes.
     start = result.args[0] if result.target is operator.getitem else result
     assert isinstance(start, Node)
-    build = Builder(start, result, leaving)
+    build = Builder(start, result, removed)
 
     # Heads along which k and v only repeat go last, where they form the groups of GQA.
     kv_heads = [x for x in finest(attention.heads) if scores.k.varies_along([x]) or attention.v.varies_along([x])]
@@ -55,7 +55,7 @@ def replace(attention: Attention) -> str:
         lse = Labelled(build.call(operator.getitem, call, 1), [attention.batch, heads, attention.queries])
         rows = build.arrange(lse, attention.result.layout[:-1])
         successors[attention.lse[0]] = _lse(build, rows, *attention.lse)
-    _swap(attention, successors)
+    _rewire(attention, successors)
     return _describe({"q": q, "k": k, "v": v, "mask": mask}, options)
 
 
@@ -71,7 +71,7 @@ def _check(attention: Attention) -> None:
 
 
 def _dtype(attention: Attention) -> torch.dtype:
-    """Foveal sums in float32, so operands that were only widened stay narrow, if the result is narrowed again."""
+    """Foveal accumulates in float32, so upcast operands keep their 16 bits if the result is cast down again."""
 
     def narrower(node: Node, dtype: torch.dtype) -> torch.dtype:
         own: torch.dtype = value(node).dtype
@@ -105,10 +105,10 @@ def _masked(
     if scores.mixed_below is None:
         return q, k, v, mask if unfilled is mask else build.call(aten.where.self, is_flat, mask, unfilled)
 
-    # Each key gets a twin of zeros, which a row sees if the key is filled. Other rows skip the twins' tiles.
+    # Each key gets a second copy of zeros, which a mixed row sees if the key is filled. Other rows skip those tiles.
     is_mixed = build.call(aten.le.Scalar, row_max, scores.mixed_below)
-    sees_twin = build.call(aten.logical_and.default, is_mixed, build.call(aten.eq.Scalar, unfilled, -math.inf))
-    filled = build.call(aten.where.self, sees_twin, mask, _scalar(build, -math.inf, mask))
+    sees_copy = build.call(aten.logical_and.default, is_mixed, build.call(aten.eq.Scalar, unfilled, -math.inf))
+    filled = build.call(aten.where.self, sees_copy, mask, _scalar(build, -math.inf, mask))
     halves = [build.call(aten.expand.default, x, [-1, -1, -1, *build.shape(layout[3:])]) for x in (unfilled, filled)]
     k = build.call(aten.cat.default, [k, build.call(aten.zeros_like.default, k)], 1)
     return q, k, build.call(aten.cat.default, [v, v], 1), build.call(aten.cat.default, halves, 3)
@@ -140,7 +140,7 @@ def _scalar(build: Builder, number: float, beside: Node) -> Node:
 
 
 def _with_adjacent_channels(build: Builder, node: Node) -> Node:
-    """The kernels take any strides, but load whole vectors only from these."""
+    """The kernels take any strides, but vectorised loads need a channel stride of 1."""
     return node if same(value(node).stride(-1), 1) else build.contiguous(node)
 
 
@@ -149,15 +149,16 @@ def _with_strides_of(build: Builder, node: Node, original: Node) -> Node:
     new, old = value(node), value(original)
     if all(same(size, 1) or same(a, b) for size, a, b in zip(old.shape, new.stride(), old.stride(), strict=True)):
         return node
-    if all(_forgets_strides(user, new) for user in original.users):
+    if all(_makes_contiguous(user, new) for user in original.users):
         return node
-    order = sorted(range(old.ndim), key=lambda dim: -_hint(old.stride(dim)))
+    strides = [x if isinstance(x, int) else x.node.hint or math.inf for x in old.stride()]
+    order = sorted(range(old.ndim), key=lambda dim: -strides[dim])
     dense = build.contiguous(build.permute(node, order))
     return build.permute(dense, [order.index(dim) for dim in range(old.ndim)])
 
 
-def _forgets_strides(user: Node, new: torch.Tensor) -> bool:
-    """Whether this is the usual `transpose(1, 2).contiguous()`, and finds its work done."""
+def _makes_contiguous(user: Node, new: torch.Tensor) -> bool:
+    """Whether `user` begins the usual `transpose(1, 2).contiguous()`, for which `new` needs no copy."""
     if kind(user) not in PERMUTATIONS or not all(kind(x) in ("contiguous", "reshape", "flatten") for x in user.users):
         return False
     step: Any = 1
@@ -166,10 +167,6 @@ def _forgets_strides(user: Node, new: torch.Tensor) -> bool:
             return False
         step = step * new.shape[dim]
     return True
-
-
-def _hint(size: Any) -> float:
-    return size if isinstance(size, int) else size.node.hint or math.inf
 
 
 def _lse(build: Builder, lse: Node, original: Node, form: Form) -> Node:
@@ -185,19 +182,19 @@ def _lse(build: Builder, lse: Node, original: Node, form: Form) -> Node:
     return _with_strides_of(build, lse, original)
 
 
-def _swap(attention: Attention, successors: dict[Node, Node]) -> None:
-    leaving = {each.node for each in attention.inner} | set(successors)
-    # What still uses an inner node wants only its shape and dtype.
+def _rewire(attention: Attention, successors: dict[Node, Node]) -> None:
+    removed = {each.node for each in attention.inner} | set(successors)
+    # The remaining users of an inner node read only its shape and dtype.
     stand_ins = {}
     for each in attention.inner:
-        if not leaving.issuperset(each.node.users):
-            build, like = Builder(each.node, each.node, leaving), value(each.node)
+        if not removed.issuperset(each.node.users):
+            build, like = Builder(each.node, each.node, removed), value(each.node)
             one = build.call(aten.empty.memory_format, [], dtype=like.dtype, device=like.device)
             stand_ins[each.node] = build.call(aten.expand.default, one, build.shape(each.layout))
 
     for old, new in (successors | stand_ins).items():
         old.replace_all_uses_with(new)
-    for old in sorted(leaving, reverse=True):
+    for old in sorted(removed, reverse=True):
         for check in [user for user in stand_ins.get(old, old).users if kind(user) == "_assert_tensor_metadata"]:
             old.graph.erase_node(check)
         old.graph.erase_node(old)
@@ -206,10 +203,6 @@ def _swap(attention: Attention, successors: dict[Node, Node]) -> None:
 
 
 def _describe(tensors: dict[str, Node | None], options: dict[str, Any]) -> str:
-    parts = [
-        f"{name}={str(value(node).dtype).removeprefix('torch.')}{list(value(node).shape)}"
-        for name, node in tensors.items()
-        if node
-    ]
+    parts = [f"{name}={value(x).dtype}{list(value(x).shape)}".replace("torch.", "") for name, x in tensors.items() if x]
     parts += [f"{name}={x:.6g}" if isinstance(x, float) else f"{name}={x!r}" for name, x in options.items() if x]
     return f"attention({', '.join(parts)})"

@@ -12,11 +12,12 @@ from foveal.compile._products import PRODUCTS, multiply
 from foveal.compile._scores import ScoreWalk
 
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax", "special_softmax"}
+_DROPOUTS = {"dropout", "native_dropout"}
 
-# These read a tensor's shape and dtype, but not its values.
-_IMITATE_FIRST = {"sym_size", "sym_numel", "_assert_tensor_metadata", "empty_like", "zeros_like", "ones_like"}
-_IMITATE_FIRST |= {"full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
-_IMITATE_SECOND = {"type_as", "expand_as", "view_as", "reshape_as"}
+# These ops read the shape and dtype of their first or second argument, but not its values.
+_METADATA_OF_FIRST = {"sym_size", "sym_numel", "_assert_tensor_metadata", "empty_like", "zeros_like", "ones_like"}
+_METADATA_OF_FIRST |= {"full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
+_METADATA_OF_SECOND = {"type_as", "expand_as", "view_as", "reshape_as"}
 
 
 def match(softmax: Node) -> Attention:
@@ -24,8 +25,8 @@ def match(softmax: Node) -> Attention:
     if len(layout) < 2:
         raise Mismatch("the scores are not a matrix")
     keys = layout[arguments(softmax)["dim"]]
-    weights, product, dropout = _follow_probabilities(Labelled(softmax, layout))
-    v, result, summed = multiply(weights[-1], product)
+    probabilities, product, dropout = _follow_probabilities(Labelled(softmax, layout))
+    v, result, summed = multiply(probabilities[-1], product)
     if set(finest(summed)) != set(finest(keys)):
         raise Mismatch("the second product does not sum over the softmax's axis")
     if kind(product) == "baddbmm":
@@ -35,7 +36,7 @@ def match(softmax: Node) -> Attention:
 
     walk = ScoreWalk(keys, product)
     scores = walk.back_from(Labelled(first_input(softmax), layout))
-    inner = sorted(walk.visited + weights, key=lambda each: each.node)
+    inner = sorted(walk.visited + probabilities, key=lambda each: each.node)
     inside = {each.node for each in inner}
     for each in walk.visited:
         if outside := [user for user in _readers(each.node) if user not in inside]:
@@ -51,25 +52,25 @@ def match(softmax: Node) -> Attention:
     return Attention(scores, v, result, batch, heads, queries, keys, v_channels, inner)
 
 
-def _follow_probabilities(weights: Labelled) -> tuple[list[Labelled], Node, float]:
+def _follow_probabilities(probabilities: Labelled) -> tuple[list[Labelled], Node, float]:
     """The nodes from the softmax up to the next product, that product, and the dropout on the way."""
-    path, dropout = [weights], 0.0
+    path, dropout = [probabilities], 0.0
     while True:
-        users = _readers(weights.node)
+        users = _readers(probabilities.node)
         if len(users) != 1:
             raise Mismatch(f"the probabilities are used by {' and '.join(map(describe, users)) or 'nothing'}")
         (user,) = users
         if kind(user) in PRODUCTS:
             return path, user, dropout
-        if kind(user) in ("dropout", "native_dropout") and arguments(user)["train"] is not False:
+        if kind(user) in _DROPOUTS and arguments(user)["train"] is not False:
             dropout = dropout or arguments(user)["p"]
         if kind(user) in VIEWS:
-            weights = after_view(weights, user)
+            probabilities = after_view(probabilities, user)
         elif _keeps_probabilities(user):
-            weights = Labelled(user, weights.layout)
+            probabilities = Labelled(user, probabilities.layout)
         else:
             raise Mismatch(f"the probabilities go to {describe(user)}, and not to a product")
-        path.append(weights)
+        path.append(probabilities)
 
 
 def _keeps_probabilities(node: Node) -> bool:
@@ -80,14 +81,12 @@ def _keeps_probabilities(node: Node) -> bool:
         return not arguments(node)["nan"]
     if node.target is operator.getitem:  # of native_dropout, whose second result is its mask
         return not node.args[1]
-    return kind(node) in ("dropout", "native_dropout")
+    return kind(node) in _DROPOUTS
 
 
 def _readers(node: Node) -> list[Node]:
-    def reads(user: Node) -> bool:
-        return kind(user) not in _IMITATE_FIRST and (kind(user) not in _IMITATE_SECOND or user.args[0] is node)
-
-    return list(filter(reads, node.users))
+    users = [user for user in node.users if kind(user) not in _METADATA_OF_FIRST]
+    return [user for user in users if kind(user) not in _METADATA_OF_SECOND or user.args[0] is node]
 
 
 def _roles(layout: list[Axes], keys: Axes, k: Labelled, v: Labelled) -> tuple[Axes, Axes, Axes]:

@@ -34,7 +34,7 @@ class Added:
 
 @dataclass(frozen=True)
 class Filled:
-    """The scores give way to `filler` wherever the condition equals `when`."""
+    """where(condition == when, filler, scores)"""
 
     condition: Labelled
     when: bool
@@ -49,11 +49,11 @@ class Scores:
     k: Labelled
     channels: Axes
     dtype: torch.dtype
-    """That of the product, which autocast may make narrower than its factors."""
+    """The product's dtype, which autocast may make narrower than that of q and k."""
     scale: float | None
     softcap: float | None = None
     q_factors: list[tuple[Any, Labelled | Node]] = field(default_factory=list)
-    """Ops that multiply or divide, each with a factor that is known only in a run and is the same for every key."""
+    """Ops that multiply or divide, each with a factor that is known only at run time and is the same for every key."""
     masks: list[Added | Filled] = field(default_factory=list)
     flat_below: float | None = None
     """In a row whose masks are all below this, rounding loses the product, and the masks alone weigh the keys."""
@@ -72,7 +72,7 @@ class Attention:
     keys: Axes
     v_channels: Axes
     inner: list[Labelled]
-    """The nodes that it takes the place of, in the graph's order, up to but without the result."""
+    """The nodes that the call replaces, in the graph's order, without the result."""
     causal: Any = False
     lse: tuple[Node, Form] | None = None
 
@@ -89,9 +89,9 @@ def scaling(node: Node) -> tuple[Node, float] | None:
 
 
 def source_of(operand: Labelled, end: Node, *, unscale: bool = False) -> tuple[Labelled, float]:
-    """Looks behind views, copies, repeats, widening casts and, if asked, scales, whose product it also returns.
+    """The tensor behind any views, copies, repeats and upcasts. `unscale` skips scales too, and returns their product.
 
-    What it finds still holds the same values when the graph reaches `end`.
+    The walk stops at a tensor that is overwritten before `end`.
     """
     scale = 1.0
     while True:

@@ -74,16 +74,16 @@ def first_input(node: Node) -> Node:
     return node.args[0]
 
 
-def number(argument: Any, steady: Sequence[Size] = ()) -> float | None:
-    """The value of a number, or of a constant tensor that holds only one. None if it is not known before a run.
+def number(argument: Any, stable_sizes: Sequence[Size] = ()) -> float | None:
+    """The value of a number, or of a constant tensor that holds only one. None if it is known only at run time.
 
-    Dynamo can compile again for another value. That suits a model's floats and the `steady` sizes, but not a length.
+    Reading a symbol makes Dynamo recompile when it changes. That suits floats and `stable_sizes`, but not a length.
     """
     if not isinstance(argument, Node):
         return float(argument) if isinstance(argument, (int, float)) else None
     held = value(argument)
     if isinstance(held, (torch.SymInt, torch.SymFloat)):
-        varies = any(symbol.is_integer for symbol in free_symbols(held) - free_symbols(list(steady)))
+        varies = any(symbol.is_integer for symbol in free_symbols(held) - free_symbols(list(stable_sizes)))
         return float(held) if TracingContext.try_get() and held.node.has_hint() and not varies else None
     constant = _constant(argument) if is_tensor(argument) else None
     return None if constant is None or is_overwritten(argument, argument, None) else constant
@@ -115,7 +115,7 @@ def is_overwritten(tensor: Node, after: Node, before: Node | None) -> bool:
 
 
 def _memory(node: Node) -> set[StorageWeakRef]:
-    """In a program that was loaded from a file, views do not share their storage, so it asks the schemas too."""
+    """A tensor's storage, and that of its bases by the ops' schemas, since a loaded program's views share none."""
     own = {StorageWeakRef(value(node).untyped_storage())} if is_tensor(node) else set()
     is_view = node.target is operator.getitem or (
         isinstance(node.target, OpOverload) and any(result.alias_info for result in node.target._schema.returns)

@@ -20,13 +20,13 @@ _WHOLE_LAYERS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd
 
 @dataclass(frozen=True)
 class Finding:
-    """What became of one softmax, or of one of torch's attention ops."""
+    """What the pass did with one softmax, or with one of torch's attention ops."""
 
     where: str
     """The path of its module in the model or, outside any, the name of its node."""
     replaced: bool
     detail: str
-    """The call that took its place, or why it was left alone. The wording may change."""
+    """The call that replaced it, or why it was left alone. The wording may change."""
 
     def __str__(self) -> str:
         return f"{self.where}: {'replaced by' if self.replaced else 'left alone:'} {self.detail}"

@@ -27,7 +27,7 @@ from foveal.compile._nodes import (
 from foveal.compile._products import PRODUCTS, factors_of
 
 # A filler above this might leave a key some weight.
-_HIDING = -1e3
+_HIGHEST_FILLER = -1e3
 # A term whose floats are this far apart absorbs the score that it is added to.
 _ABSORBING_ULP = 32
 
@@ -36,15 +36,15 @@ _ABSORBING_ULP = 32
 class ScoreWalk:
     keys: Axes
     end: Node
-    """The second product, where the fused call will stand."""
+    """The second product, where the fused call will go."""
     visited: list[Labelled] = field(default_factory=list)
     reads: list[tuple[Node, Node]] = field(default_factory=list)
-    """Visited nodes, each with a tensor that it takes from outside."""
+    """Visited nodes, each with an operand that is not the scores."""
 
     def back_from(self, last: Labelled) -> Scores:
         scores = self._scores(last)
         fillers = [mask.filler for mask in scores.masks if isinstance(mask, Filled) and mask.filler != -math.inf]
-        if not all(filler <= _HIDING for filler in fillers):
+        if not all(filler <= _HIGHEST_FILLER for filler in fillers):
             raise Mismatch(f"scores are filled with {max(fillers):g}, which does not hide a key")
         sums = {mask.dtype for mask in scores.masks if isinstance(mask, Added)}
         if any(-filler * torch.finfo(dtype).eps < _ABSORBING_ULP for filler in fillers for dtype in sums):
@@ -74,7 +74,7 @@ class ScoreWalk:
             return _cap(self._through(at, node.args[0]))
         if op == "masked_fill":
             return self._fill(at, node.args[0], node.args[1], True, node.args[2])
-        if op == "sub" and self._is_row_maximum(node.args[1], at):
+        if op == "sub" and self._is_row_max(node.args[1], at):
             return self._through(at, node.args[0])
         if op in ("add", "sub", "mul", "div", "where"):
             return self._either_side(at)
@@ -87,7 +87,7 @@ class ScoreWalk:
         return self._scores(Labelled(source, at.layout))
 
     def _either_side(self, at: Labelled) -> Scores:
-        """Either operand may be the scores, so it tries both. If neither is, the longer walk has the better reason."""
+        """Tries each operand as the scores. If both fail, the longer walk gives the reason."""
         node, op = at.node, kind(at.node)
         first, second = node.args[-2:] if op == "where" else node.args[:2]
         commutes = op in ("add", "mul", "where") and not node.is_impure() and node.kwargs.get("alpha", 1) == 1
@@ -139,11 +139,11 @@ class ScoreWalk:
         return scores
 
     def _factor(self, at: Labelled, source: Any, other: Any) -> Scores:
-        """A factor that only a run knows, such as a learnt temperature, moves to q."""
+        """A factor that is known only at run time, such as a learnt temperature, moves to q."""
         scores = self._through(at, source)
         if arguments(at.node).get("rounding_mode"):
             raise Mismatch("the scores are rounded")
-        if constant := number(other, steady=[axis.size for axis in scores.channels]):
+        if constant := number(other, stable_sizes=[axis.size for axis in scores.channels]):
             return _scale(scores, constant if kind(at.node) == "mul" else 1 / constant)
         factor = self._operand(at, other) if is_tensor(other) else other
         if (
@@ -156,8 +156,8 @@ class ScoreWalk:
         scores.q_factors.append((getattr(torch.ops.aten, kind(at.node)).Tensor, factor))
         return scores
 
-    def _is_row_maximum(self, term: Any, at: Labelled) -> bool:
-        """Subtracting it changes no probability."""
+    def _is_row_max(self, term: Any, at: Labelled) -> bool:
+        """Subtracting the row max changes no probability."""
         path = [term]
         while kind(path[-1]) == "detach" or getattr(path[-1], "target", None) is operator.getitem:
             path.append(path[-1].args[0])

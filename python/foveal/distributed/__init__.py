@@ -1,12 +1,12 @@
-"""Attention over a sequence whose tokens are shared out among the ranks of a DeviceMesh.
+"""Sequence parallelism: attention over a sequence whose tokens are sharded among the ranks of a DeviceMesh.
 
-Each rank passes its own run of tokens, [B, S, heads, channels], and gets the result for its own queries. Runs follow
-each other in the row-major order of the mesh, and may have any lengths. The three schemes take the same keywords:
+Each rank passes its shard, [B, S, heads, channels], and gets the result for its own queries. Shards follow each other
+in the row-major order of the mesh, and may have any lengths. The three schemes take the same keywords:
 
     scale, causal, precision, qkv_scales, return_lse: as in `foveal.attention` on the whole sequence.
     key_mask: [B, this rank's keys]. True keeps a key; a float is added to its scores.
     q_splits, kv_splits: every rank's count of tokens. `kv_splits` defaults to `q_splits`. Without them the ranks
-        ask each other, which makes the host wait for the GPU.
+        all-gather their counts, which makes the host wait for the GPU.
 """
 
 from collections.abc import Sequence
@@ -44,12 +44,12 @@ def ulysses(q: Tensor, k: Tensor, v: Tensor, *, mesh: DeviceMesh, **options: "Un
 
 
 def ring(q: Tensor, k: Tensor, v: Tensor, *, mesh: DeviceMesh, **options: "Unpack[_Options]") -> Any:
-    """Keys and values go round the ranks while they attend. The mesh is (ring[, ulysses])."""
+    """Keys and values move from rank to rank, overlapped with attention. The mesh is (ring[, ulysses])."""
     return _run(("ring",), q, k, v, mesh, options)
 
 
 def attention2d(q: Tensor, k: Tensor, v: Tensor, *, mesh: DeviceMesh, **options: "Unpack[_Options]") -> Any:
-    """A rank takes its row's queries and its column's keys. The mesh is (rows, columns[, ulysses])."""
+    """A rank gathers its row's queries and its column's keys. The mesh is (rows, columns[, ulysses])."""
     return _run(("rows", "columns"), q, k, v, mesh, options)
 
 
@@ -78,7 +78,7 @@ def _check_mesh(mesh: DeviceMesh, own_axes: tuple[str, ...]) -> None:
     if mesh.ndim - len(own_axes) not in (0, 1) or "ulysses" in names[: len(own_axes)]:
         shapes = " or ".join(f"({', '.join(axes)})" for axes in (own_axes, (*own_axes, "ulysses")) if axes)
         raise ValueError(f"mesh has the axes {names or tuple(mesh.shape)}; this scheme takes {shapes}")
-    # A process group orders its ranks by number, wherever they stand in the mesh.
+    # A process group orders its ranks by number, whatever their order in the mesh.
     ranks = mesh.mesh
     if any((ranks.diff(dim=axis) < 0).any() for axis in range(mesh.ndim)):
         raise ValueError(f"mesh is {ranks.tolist()}; its ranks must rise along every axis")

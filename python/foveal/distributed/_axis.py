@@ -1,4 +1,4 @@
-"""How the ranks along one axis of a mesh pass tokens to each other."""
+"""The collectives along one axis of a mesh."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,31 +9,31 @@ import torch.distributed as dist
 from torch import Tensor
 
 Arrival: TypeAlias = Callable[[], Tensor]
-"""Waits for a transfer that has started, and returns what came."""
+"""Waits for an asynchronous collective, and returns its result."""
 
 
 def new_tokens(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """A [B, S, ...] tensor stored token by token, so that any run of its tokens travels without a copy."""
+    """A [B, S, ...] tensor stored token by token, so that a collective takes any range of tokens without a copy."""
     batch, tokens, *rest = shape
     return like.new_empty((tokens, batch, *rest), dtype=dtype).transpose(0, 1)
 
 
 class Axis(ABC):
-    """Moves tensors of [B, S, ...] along S. The schemes know no other way to communicate, so they need no processes."""
+    """Moves tensors of [B, S, ...] along S. The schemes use only this interface, so one process can simulate them."""
 
     def __init__(self, size: int, index: int) -> None:
         self.size, self.index = size, index
 
     @abstractmethod
     def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Arrival:
-        """Sends the next `sent[n]` tokens of x to rank n, and joins the `received[n]` that come from each rank."""
+        """All-to-all: sends the next `sent[n]` tokens of x to rank n, and joins the `received[n]` from each rank n."""
 
     @abstractmethod
     def gather_equal(self, x: Tensor) -> Arrival:
-        """Joins every rank's x, if all have as many tokens."""
+        """All-gather, for ranks with equal counts of tokens."""
 
     def gather(self, x: Tensor, counts: Sequence[int]) -> Arrival:
-        """Joins every rank's x, of which rank n's has `counts[n]` tokens."""
+        """All-gather, where rank n has `counts[n]` tokens."""
         if min(counts) == max(counts):
             return self.gather_equal(x)
         copies = torch.cat([x.transpose(0, 1)] * self.size).transpose(0, 1)
@@ -72,7 +72,7 @@ class GroupAxis(Axis):
 
     def _start(self, collective: Callable[..., Any], x: Tensor, tokens: int, *splits: list[int]) -> Arrival:
         result = new_tokens(x, (x.shape[0], tokens, *x.shape[2:]))
-        work = collective(_wire(result), _wire(x), *splits, group=self._group, async_op=True)
+        work = collective(_as_buffer(result), _as_buffer(x), *splits, group=self._group, async_op=True)
 
         def arrival() -> Tensor:
             work.wait()
@@ -81,7 +81,7 @@ class GroupAxis(Axis):
         return arrival
 
 
-def _wire(x: Tensor) -> Tensor:
-    """Collectives cut contiguous tensors along their first axis, and gloo has no 8-bit floats."""
+def _as_buffer(x: Tensor) -> Tensor:
+    """Collectives split contiguous tensors along their first axis, and gloo has no 8-bit floats."""
     x = x.transpose(0, 1).contiguous()
     return x.view(torch.uint8) if x.element_size() == 1 else x

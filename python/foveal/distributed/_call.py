@@ -19,7 +19,7 @@ from foveal.distributed import _schemes
 from foveal.distributed._axis import Axis
 from foveal.distributed._local import Call, Keys, Partial
 
-_SCHEMES: tuple[Callable[..., Partial], ...] = _schemes.alone, _schemes.ring, _schemes.grid  # by their count of axes
+_SCHEMES: tuple[Callable[..., Partial], ...] = _schemes.one_rank, _schemes.ring, _schemes.grid  # by their count of axes
 
 
 def run(
@@ -37,7 +37,7 @@ def run(
     kv_splits: Sequence[int] | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """The last axis is that of Ulysses. One more before it is a ring, and two more are a grid."""
+    """The last axis is Ulysses'. One axis before it is a ring, and two are a grid."""
     *outer, last = axes
     options: dict[str, Any] = {"scale": scale, "precision": precision}
     _check_operands(q, k, v, key_mask, last.size)
@@ -54,14 +54,14 @@ def run(
     elif kv_splits is not None:
         raise ValueError("kv_splits is given without q_splits; pass both, or neither")
     else:
-        alike = {"causal": causal, "key_mask": getattr(key_mask, "dtype", None), "return_lse": return_lse, **options}
-        alike["qkv_scales"] = scales and [None if x is None else x.tolist() for x in scales]  # they do not travel
-        q_splits, kv_splits = _ask_for_splits(axes, q, v, alike)
+        common = {"causal": causal, "key_mask": getattr(key_mask, "dtype", None), "return_lse": return_lse, **options}
+        common["qkv_scales"] = scales and [None if x is None else x.tolist() for x in scales]  # scales are never sent
+        q_splits, kv_splits = _gather_splits(axes, q, v, common)
 
     call = Call(
         rank=rank,
-        q_runs=_runs(q_splits),
-        kv_runs=_runs(kv_splits),
+        q_shards=_shards(q_splits),
+        kv_shards=_shards(kv_splits),
         diagonal=None if not causal else 0 if causal == "top_left" else sum(kv_splits) - sum(q_splits),
         scales=scales,
         options=options,
@@ -72,7 +72,7 @@ def run(
         out, *lse = _schemes.ulysses(last, inner, call, q, Keys(k, v, key_mask), return_lse)
         return out.contiguous(), lse[0].mT.contiguous() if lse else out.new_empty(0)
 
-    # A transfer would cut the graph, and a derivative would then miss the error that it must raise.
+    # A collective detaches its result from autograd, so a backward pass would not raise as it must.
     out, lse = without_gradient(results, (q, k, v, key_mask))
     return (out, lse) if return_lse else out
 
@@ -102,19 +102,19 @@ def _check_splits(name: str, splits: Sequence[int], ranks: int, rank: int, x: Te
         raise ValueError(f"{name}[{rank}] is {splits[rank]}, but rank {rank} holds {x.shape[1]} such tokens")
 
 
-def _ask_for_splits(axes: Sequence[Axis], q: Tensor, v: Tensor, alike: dict[str, Any]) -> tuple[list[int], list[int]]:
-    """The same message shows whether the ranks make the same call, so that all raise if they do not."""
-    alike = {"B": q.shape[0], "H, D": tuple(q.shape[2:]), "Hkv, Dv": tuple(v.shape[2:]), "dtype": q.dtype, **alike}
-    table = torch.tensor([[[q.shape[1], v.shape[1], zlib.crc32(repr(alike).encode())]]], device=q.device)
+def _gather_splits(axes: Sequence[Axis], q: Tensor, v: Tensor, common: dict[str, Any]) -> tuple[list[int], list[int]]:
+    """Also gathers a checksum of each rank's arguments, so that all ranks raise if their calls differ."""
+    common = {"B": q.shape[0], "H, D": tuple(q.shape[2:]), "Hkv, Dv": tuple(v.shape[2:]), "dtype": q.dtype, **common}
+    table = torch.tensor([[[q.shape[1], v.shape[1], zlib.crc32(repr(common).encode())]]], device=q.device)
     for axis in reversed(axes):
         table = axis.gather(table, [table.shape[1]] * axis.size)()
     q_splits, kv_splits, digests = table[0].T.tolist()
     if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-        raise ValueError(f"ranks 0 and {others[0]} make different calls; all must agree on these, here {alike}")
+        raise ValueError(f"ranks 0 and {others[0]} make different calls; all must agree on these, here {common}")
     return q_splits, kv_splits
 
 
-def _runs(splits: Sequence[int]) -> list[range]:
+def _shards(splits: Sequence[int]) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(splits, initial=0))]
 
 

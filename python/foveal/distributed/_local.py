@@ -1,4 +1,4 @@
-"""What one rank computes: a run of the queries against the runs of keys that it holds for the moment."""
+"""What one rank computes: a shard of the queries against the shards of keys that it holds at present."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from foveal.distributed._axis import Arrival, new_tokens
 
 
 class Keys(NamedTuple):
-    """What travels together."""
+    """The tensors that are sent together."""
 
     k: Tensor
     v: Tensor
@@ -26,7 +26,7 @@ class Keys(NamedTuple):
 
 class Partial(NamedTuple):
     out: Tensor
-    lse: Tensor  # [B, S, H], since tokens travel along the second axis
+    lse: Tensor  # [B, S, H], since collectives split the second axis
 
 
 @dataclass(frozen=True)
@@ -34,33 +34,33 @@ class Call:
     """What a rank knows of the whole call."""
 
     rank: int
-    q_runs: Sequence[range]  # each rank's tokens
-    kv_runs: Sequence[range]
+    q_shards: Sequence[range]  # each rank's tokens
+    kv_shards: Sequence[range]
     diagonal: int | None  # if causal, query i sees the keys up to i + diagonal
     scales: Any  # of 8-bit q, k and v, each [B, heads]; or None
     options: dict[str, Any]  # those of `attention` that depend on neither tokens nor heads
 
-    def hides(self, queries: range, keys: range) -> bool:
+    def masks_all(self, queries: range, keys: range) -> bool:
         return self.diagonal is not None and keys.start >= queries.stop + self.diagonal
 
 
 def attend(
-    call: Call, q: Tensor, queries: range, keys: Keys, runs: Sequence[range], is_shared: bool = False
+    call: Call, q: Tensor, queries: range, keys: Keys, shards: Sequence[range], overlaps_transfer: bool = False
 ) -> Partial:
-    """`keys` holds these rising runs of the sequence, joined.
+    """`keys` is the concatenation of these shards, in ascending order.
 
-    If the GPU `is_shared` with a transfer, that holds some SMs, and tiles dealt to them in advance would wait for it.
-    Given lengths in its memory, a kernel draws its tiles from a queue instead, so the other SMs take them over.
+    A concurrent transfer occupies some SMs, and would delay the tiles that a static schedule gives them. So with
+    `overlaps_transfer` the lengths are passed in GPU memory, which selects the dynamic tile scheduler.
     """
     result = new_partial(q, (*q.shape[:3], keys.v.shape[3]), plain_dtype(q))
     mask = None if keys.mask is None else keys.mask.contiguous()[:, None, None]
-    for rows, count, band in _bands(queries, runs, call.diagonal):
+    for rows, count, band in _bands(queries, shards, call.diagonal):
         attention(
             q[:, rows],
             keys.k[:, :count],
             keys.v[:, :count],
             mask=None if mask is None else mask[..., :count],
-            kv_lengths=q.new_full(q.shape[:1], count, dtype=torch.int32) if is_shared else None,
+            kv_lengths=q.new_full(q.shape[:1], count, dtype=torch.int32) if overlaps_transfer else None,
             qkv_scales=call.scales,
             return_lse=True,
             out=(result.out[:, rows], result.lse[:, rows].mT),
@@ -70,23 +70,23 @@ def attend(
     return result
 
 
-def _bands(queries: range, runs: Sequence[range], diagonal: int | None) -> list[tuple[slice, int, dict[str, Any]]]:
-    """Cuts the rows into calls, each with its count of first keys and its mask. No call takes a key that none sees.
+def _bands(queries: range, shards: Sequence[range], diagonal: int | None) -> list[tuple[slice, int, dict[str, Any]]]:
+    """Splits the queries into calls: (rows, how many leading keys they see, the mask's options).
 
-    The diagonal enters a run, leaves it, and may cross a gap to the next. From one entry to the next it is one band.
+    The causal diagonal jumps at each gap between shards, so a new call starts at each row where it enters a shard.
     """
     if diagonal is None:
-        return [(slice(None), sum(map(len, runs)), {})]
-    entries = [min(max(run.start - diagonal - queries.start, 0), len(queries)) for run in runs[1:]]
+        return [(slice(None), sum(map(len, shards)), {})]
+    entries = [min(max(shard.start - diagonal - queries.start, 0), len(queries)) for shard in shards[1:]]
     bands, before = [], 0
-    for run, first, end in zip(runs, [0, *entries], [*entries, len(queries)], strict=True):
-        reach = max(queries.start + end + diagonal - run.start, 0)  # of the last row into the run, or past its end
-        overshoot = max(reach - len(run), 0)
+    for shard, first, end in zip(shards, [0, *entries], [*entries, len(queries)], strict=True):
+        reach = max(queries.start + end + diagonal - shard.start, 0)  # of the last row into the shard, or past its end
+        overshoot = max(reach - len(shard), 0)
         band: dict[str, Any] = {"window": (None, overshoot)} if overshoot else {"causal": True}
         if first < end:
             is_full = overshoot >= end - first - 1
             bands.append((slice(first, end), before + reach - overshoot, {} if is_full else band))
-        before += len(run)
+        before += len(shard)
     return bands
 
 

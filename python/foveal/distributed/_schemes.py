@@ -15,26 +15,26 @@ from foveal.distributed._local import Call, Keys, Partial, attend, merged
 
 Scheme: TypeAlias = Callable[[Call, Tensor, Keys], Partial]
 
-# A ring that merged into float32 at each step would move five times the bytes of a step's result. One that merged only
-# at the end would hold a result for every rank.
+# A ring that merged into float32 at each step would move five times the bytes of a step's result. A ring that merged
+# only at the end would hold a result for every rank.
 MOST_PARTS = 8
 
 
-def alone(call: Call, q: Tensor, keys: Keys) -> Partial:
-    return attend(call, q, call.q_runs[0], keys, call.kv_runs)
+def one_rank(call: Call, q: Tensor, keys: Keys) -> Partial:
+    return attend(call, q, call.q_shards[0], keys, call.kv_shards)
 
 
 def ring(axis: Axis, call: Call, q: Tensor, keys: Keys) -> Partial:
-    """The queries stay. Each run of keys moves on to the next rank while this one attends to it."""
-    queries, runs = call.q_runs[axis.index], call.kv_runs
+    """The queries stay. Each shard of keys moves on to the next rank while this one attends to it."""
+    queries, shards = call.q_shards[axis.index], call.kv_shards
     parts: list[Partial] = []
     for step in range(axis.size):
-        run, is_last = runs[axis.index - step], step == axis.size - 1
-        arrival = None if is_last else keys.moved(partial(axis.pass_on, count=len(runs[axis.index - step - 1])))
+        shard, is_last = shards[axis.index - step], step == axis.size - 1
+        arrival = None if is_last else keys.moved(partial(axis.pass_on, count=len(shards[axis.index - step - 1])))
         if len(parts) == MOST_PARTS:
             parts = [merged(parts, torch.float32)]
-        if not (parts and call.hides(queries, run)):
-            parts.append(attend(call, q, queries, keys, [run], is_shared=not is_last))
+        if not (parts and call.masks_all(queries, shard)):
+            parts.append(attend(call, q, queries, keys, [shard], overlaps_transfer=not is_last))
         if arrival:
             keys = arrival()
     return merged(parts, plain_dtype(q))
@@ -42,22 +42,22 @@ def ring(axis: Axis, call: Call, q: Tensor, keys: Keys) -> Partial:
 
 def grid(column: Axis, row: Axis, call: Call, q: Tensor, keys: Keys) -> Partial:
     """A rank attends its row's queries to its column's keys. Each result then goes to the rank that owns the query."""
-    q_runs = _groups(call.q_runs, row.size)[column.index]
-    kv_runs = call.kv_runs[row.index :: row.size]
-    queries = row.gather(q, _counts(q_runs))
-    all_keys = keys.moved(partial(column.gather, counts=_counts(kv_runs)))
-    result = attend(call, queries(), _joined(q_runs), all_keys(), kv_runs)
-    outs, lses = _return_to_owners(row, result, _counts(q_runs))
+    q_shards = _groups(call.q_shards, row.size)[column.index]
+    kv_shards = call.kv_shards[row.index :: row.size]
+    queries = row.gather(q, _counts(q_shards))
+    all_keys = keys.moved(partial(column.gather, counts=_counts(kv_shards)))
+    result = attend(call, queries(), _joined(q_shards), all_keys(), kv_shards)
+    outs, lses = _return_to_owners(row, result, _counts(q_shards))
     return merged([Partial(*part) for part in zip(outs.unbind(2), lses.unbind(2), strict=True)], plain_dtype(q))
 
 
 def ulysses(axis: Axis, inner: Scheme, call: Call, q: Tensor, keys: Keys, with_lse: bool) -> list[Tensor]:
-    """The ranks of the axis trade heads for tokens, so that to `inner` they are one rank with a longer run."""
+    """An all-to-all trades heads for tokens, so that to `inner` the axis is one rank with a longer shard."""
     wanted = 2 if with_lse else 1
     if axis.size == 1:
         return list(inner(call, q, keys)[:wanted])
 
-    q_groups, kv_groups = (_groups(runs, axis.size) for runs in (call.q_runs, call.kv_runs))
+    q_groups, kv_groups = (_groups(shards, axis.size) for shards in (call.q_shards, call.kv_shards))
     q_counts, kv_counts = (_counts(groups[call.rank // axis.size]) for groups in (q_groups, kv_groups))
     # With the least common multiple of KV heads, every rank's query heads fall into equal groups.
     heads = q.shape[2], *[math.lcm(keys.k.shape[2], axis.size)] * 2
@@ -70,8 +70,8 @@ def ulysses(axis: Axis, inner: Scheme, call: Call, q: Tensor, keys: Keys, with_l
     inner_call = replace(
         call,
         rank=call.rank // axis.size,
-        q_runs=[_joined(group) for group in q_groups],
-        kv_runs=[_joined(group) for group in kv_groups],
+        q_shards=[_joined(group) for group in q_groups],
+        kv_shards=[_joined(group) for group in kv_groups],
         scales=call.scales and tuple(map(partial(_own_scales, axis), call.scales, heads)),
     )
     q, k, v = (arrival() for arrival in arrivals)
@@ -100,13 +100,13 @@ def _return_to_owners(axis: Axis, results: Sequence[Tensor], counts: Sequence[in
     return [torch.unflatten(arrival(), 1, (axis.size, mine)).transpose(1, 2) for arrival in arrivals]
 
 
-def _groups(runs: Sequence[range], size: int) -> list[Sequence[range]]:
-    return [runs[first : first + size] for first in range(0, len(runs), size)]
+def _groups(shards: Sequence[range], size: int) -> list[Sequence[range]]:
+    return [shards[first : first + size] for first in range(0, len(shards), size)]
 
 
-def _joined(runs: Sequence[range]) -> range:
-    return range(runs[0].start, runs[-1].stop)
+def _joined(shards: Sequence[range]) -> range:
+    return range(shards[0].start, shards[-1].stop)
 
 
-def _counts(runs: Sequence[range]) -> list[int]:
-    return [len(run) for run in runs]
+def _counts(shards: Sequence[range]) -> list[int]:
+    return [len(shard) for shard in shards]

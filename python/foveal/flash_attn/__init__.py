@@ -134,9 +134,11 @@ def flash_attn_with_kvcache(
         options["batch_invariant"] = True
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:
-            raise ValueError("k is None, but rotary_cos and rotary_sin turn new tokens; pass k and v, or neither table")
+            raise ValueError(
+                "k is None, but rotary_cos and rotary_sin rotate new tokens; pass k and v, or neither table"
+            )
         options["rope"] = _rope(rotary_cos, rotary_sin, rotary_interleaved, capacity + tokens)
-        options["position_offsets"] = cache_leftpad  # flash_attn turns a token by its slot
+        options["position_offsets"] = cache_leftpad  # flash_attn's position is the slot, left padding included
     if q_descale is k_descale is v_descale is rotary_cos is None and not return_softmax_lse and q.dtype is not FP8:
         return attend(q, k, v, cache, options)  # nothing is left to translate
     out, lse = _calls.with_cache(q, k, v, cache, (q_descale, k_descale, v_descale), options)

@@ -33,30 +33,30 @@ def with_cache(
     if q.dtype != FP8 and q_descale is None and k_descale is None and v_descale is None:
         return _append_and_attend(q, k, v, cache, options)
 
-    # A descale belongs to a sequence, and a KVCache's scale to all of them. So the cache is used as bare codes: K's
+    # A descale belongs to a sequence, and a KVCache's scale to all of them. So the cache is read unscaled: K's
     # descale moves to q, and V's to the result.
     _check_descales(descales, q, cache.k, _batch(q, options))
     dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
     offsets = options.get("q_offsets")
 
-    def times(x: Tensor, *factors: Tensor | None) -> Tensor:
+    def scaled(x: Tensor, *factors: Tensor | None) -> Tensor:
         for factor in factors:
             if factor is not None:
                 x = (x.float().unflatten(-2, (factor.shape[1], -1)) * _by_token(factor, x, offsets)).flatten(-3, -2)
         return x.to(dtype)
 
-    def codes(x: Tensor | None, descale: Tensor | None) -> Tensor | None:
-        return None if x is None else times(x, None if descale is None or x.dtype == FP8 else 1 / descale)
+    def as_stored(x: Tensor | None, descale: Tensor | None) -> Tensor | None:
+        return None if x is None else scaled(x, None if descale is None or x.dtype == FP8 else 1 / descale)
 
-    q, k, v = times(q, q_descale, k_descale), codes(k, k_descale), codes(v, v_descale)
+    q, k, v = scaled(q, q_descale, k_descale), as_stored(k, k_descale), as_stored(v, v_descale)
     out, lse = _append_and_attend(q, k, v, cache, options)
-    return times(out, v_descale), lse
+    return scaled(out, v_descale), lse
 
 
 def _append_and_attend(q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache, options: Keywords) -> _Results:
     if k is not None and "rope" in options:
-        # flash_attn turns the queries as if they began at the first new key, and without a mask as if all stood there.
-        # Where that is not their own tokens' place, k is appended by a call of its own, whose queries see one key.
+        # flash_attn's queries count their positions from the first new key; with no mask, all have that key's position.
+        # If that differs from Foveal's rule, a first call only appends k and v: with chunk=1 a query sees one key.
         tokens, is_masked = q.shape[1], options["causal"] or "window" in options
         if k.shape[1] != tokens or (tokens > 1 and not is_masked):
             attend(q, k, v, cache, options | {"chunk": 1})
@@ -75,15 +75,15 @@ def _call(q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache | None, 
 
 
 def _check_descales(descales: Descales, q: Tensor, k: Tensor, batch: int) -> None:
-    for half, descale in zip("qkv", descales, strict=True):
+    for name, descale in zip("qkv", descales, strict=True):
         if descale is None:
             continue
-        dtype = q.dtype if half == "q" else k.dtype
+        dtype = q.dtype if name == "q" else k.dtype
         if dtype != FP8:
-            raise ValueError(f"{half}_descale is given, but {half} has dtype {dtype}; leave it out, or pass {FP8}")
+            raise ValueError(f"{name}_descale is given, but {name} has dtype {dtype}; leave it out, or pass {FP8}")
         if descale.ndim != 2 or descale.shape[0] != batch or descale.shape[1] != k.shape[-2]:
             raise ValueError(
-                f"{half}_descale has shape {list(descale.shape)}; it must be [B = {batch}, Hkv = {k.shape[-2]}]"
+                f"{name}_descale has shape {list(descale.shape)}; it must be [B = {batch}, Hkv = {k.shape[-2]}]"
             )
 
 
@@ -92,7 +92,7 @@ def _batch(q: Tensor, options: Keywords) -> int:
 
 
 def _by_token(factors: Tensor, x: Tensor, offsets: Tensor | None) -> Tensor:
-    """[B, Hkv], so that it broadcasts to x's tokens, its KV heads, the heads of each, and their channels."""
+    """Makes [B, Hkv] factors broadcast to x as [..., tokens, Hkv, heads of a group, channels]."""
     if offsets is None:
         return factors[:, None, :, None, None]
     sequences = torch.bucketize(torch.arange(x.shape[0], device=x.device), offsets[1:-1], right=True)

@@ -111,7 +111,7 @@ def rewrite(model: torch.nn.Module, *, capacity: int) -> Decoder:
 def _obstacle(model: Any, capacity: int) -> str | None:
     from foveal.transformers import _layers
 
-    if obstacle := _layers.obstacle(model):
+    if obstacle := _layers.unsupported_reason(model):
         return obstacle
     if not hasattr(model, "lm_head"):
         return "it has no lm_head; load it with AutoModelForCausalLM"
@@ -119,7 +119,7 @@ def _obstacle(model: Any, capacity: int) -> str | None:
         return "its config has is_causal=False, but the op is causal"
     decoder = model.base_model
     layers = _layers.layers_of(decoder)
-    if obstacle := _layers.code_obstacle(decoder, model):
+    if obstacle := _layers.unsupported_code(decoder, model):
         return obstacle
     for module in model, decoder, decoder.rotary_emb, *layers, *(layer.self_attn for layer in layers):
         if _layers.has_hooks(module):

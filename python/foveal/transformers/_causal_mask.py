@@ -53,7 +53,7 @@ class CausalMask(Tensor):
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    # What happens to a mask on its way to a layer keeps the band.
+    # Models apply these to a mask on its way to a layer, so they must keep the band.
 
     def contiguous(self, *_: Any, **__: Any) -> Tensor:
         return self

@@ -15,13 +15,13 @@ from transformers.utils.import_utils import is_tracing
 from transformers.utils.output_capturing import capture_outputs
 
 from foveal.transformers import _graph, _layers, _scales
+from foveal.transformers._cache import FusedLayer
 from foveal.transformers._snapshot import Snapshot
 from foveal.transformers._step import Step, attend, mask_of
-from foveal.transformers._store import Store
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
-# transformers renamed `past_key_values` to `cache`.
+# transformers 5.17 calls it `past_key_values`, and 5.27 `cache`.
 CACHE_KEYWORD = dataclasses.fields(BaseModelOutputWithPast)[1].name
 
 
@@ -36,17 +36,16 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
     if cache_dtype not in (None, torch.float8_e4m3fn):
         raise ValueError(f"cache_dtype is {cache_dtype!r}; use torch.float8_e4m3fn, or None for the model's dtype")
     decoder: Any = getattr(model, "base_model", None)
-    if obstacle := _layers.obstacle(model) or (cache_dtype and _scales.obstacle(decoder)):
-        raise ValueError(f'cannot fuse {type(model).__name__}: {obstacle}; use attn_implementation="foveal"')
+    if reason := _layers.unsupported_reason(model) or (cache_dtype and _scales.unsupported_reason(decoder)):
+        raise ValueError(f'cannot fuse {type(model).__name__}: {reason}; use attn_implementation="foveal"')
     if cuda_graph and decoder.device.type != "cuda":
         raise ValueError(f"cuda_graph is True, but the model is on {decoder.device}; move it to a GPU first")
 
-    decoder.forward = partial(
-        _undoing_failure, decoder, partial(_forward, decoder, fusion=_Fusion(cache_dtype, cuda_graph))
-    )
+    fusion = _Fusion(cache_dtype, cuda_graph)
+    decoder.forward = partial(_undoing_failure, decoder, partial(_forward, decoder, fusion=fusion))
     for layer in decoder.layers:
         layer.self_attn.forward = partial(attend, layer.self_attn)
-    if not _layers.is_fused(vars(model).get("forward"), model):  # the logits are often a call's largest allocation
+    if not _layers.is_fused(vars(model).get("forward"), model):  # the head may run out of memory after the decoder
         forward: Any = partial(_undoing_failure, model, vars(model).get("forward"))
         forward.__signature__ = inspect.signature(model.forward)  # `generate` reads it
         model.forward = forward
@@ -56,31 +55,33 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
 
 
 class _Fusion:
+    """The options of `fuse`, and the last state of the decoder that passed its checks."""
+
     def __init__(self, cache_dtype: torch.dtype | None, cuda_graph: bool) -> None:
         self.cache_dtype, self.cuda_graph = cache_dtype, cuda_graph
-        self._passed: tuple[Snapshot, bool] | None = None
+        self._checked: Snapshot | None = None
+        self._uses_graphs = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Fusion, (self.cache_dtype, self.cuda_graph)  # a copy of a model has other modules
 
-    def review(self, decoder: Any) -> Snapshot | None:
+    def check(self, decoder: Any) -> Snapshot | None:
         """Refuses a decoder that has changed in what fusing bypasses. Returns its snapshot if graphs may replay it."""
         if torch.compiler.is_compiling():
             self._refuse_changes(decoder)
             return None
-        passed = self._passed
-        if passed is None or not passed[0].holds():
-            self._passed = None
+        if (snapshot := self._checked) is None or not snapshot.holds():
+            self._checked = None  # it keeps replaced weights alive
             self._refuse_changes(decoder)
             snapshot = Snapshot(decoder)
-            if obstacle := self.cuda_graph and _graph.obstacle(snapshot):
-                warnings.warn(f"the fused model runs without CUDA graphs while {obstacle}", stacklevel=2)
-            passed = self._passed = snapshot, self.cuda_graph and not obstacle
-        return passed[0] if passed[1] else None
+            if reason := self.cuda_graph and _graph.unsupported_reason(snapshot):
+                warnings.warn(f"the fused model runs without CUDA graphs while {reason}", stacklevel=2)
+            self._uses_graphs, self._checked = self.cuda_graph and not reason, snapshot
+        return snapshot if self._uses_graphs else None
 
     def _refuse_changes(self, decoder: Any) -> None:
-        if obstacle := _layers.layers_obstacle(decoder) or (self.cache_dtype and _scales.obstacle(decoder)):
-            raise ValueError(f"cannot run this fused model: {obstacle}; undo that, or use a model that is not fused")
+        if reason := _layers.unsupported_layers(decoder) or (self.cache_dtype and _scales.unsupported_reason(decoder)):
+            raise ValueError(f"cannot run this fused model: {reason}; undo that, or use a model that is not fused")
         for layer in _layers.layers_of(decoder):
             own = layer.self_attn.__dict__
             if not any(_layers.is_fused(own.get(name), layer.self_attn) for name in ("forward", "_old_forward")):
@@ -93,24 +94,24 @@ def _prepare_cache(
     """Takes over the cache before `generate` can see a static one, for which it would build masks and compile."""
     type(model)._prepare_cache_for_generation(model, config, inputs, mode, batch, max_cache_length, **keywords)
     if inputs.get(CACHE_KEYWORD) is not None:
-        Store.inside(inputs[CACHE_KEYWORD]).expected_length = max_cache_length
+        FusedLayer.of(inputs[CACHE_KEYWORD]).expected_length = max_cache_length
 
 
 def _undoing_failure(module: Any, forward: Callable[..., Any] | None, /, *args: Any, **keywords: Any) -> Any:
-    """A call that raises leaves its cache as it was. With no `forward`, the module's class has it."""
+    """Calls `forward`, or else that of the module's class, and restores the cache if the call raises."""
     if forward is None:
         forward = partial(type(module).forward, module)
     cache: Any = next((x for x in (*args, *keywords.values()) if isinstance(x, Cache)), None)
     if cache is None or is_tracing():
         return forward(*args, **keywords)
     before = vars(cache).copy()
-    stores = [(x, x.length, x.capacity) for x in cache.layers if isinstance(x, Store)]
+    states = [(x, x.length, x.capacity) for x in cache.layers if isinstance(x, FusedLayer)]
     try:
         return forward(*args, **keywords)
     except BaseException:
         vars(cache).update(before)
-        for store, length, capacity in stores:
-            store.rewind(length, capacity)
+        for fused, length, capacity in states:
+            fused.rewind(length, capacity)
         raise
 
 
@@ -129,7 +130,7 @@ def _forward(
 ) -> BaseModelOutputWithPast:
     config = decoder.config
     _refuse_requests(config, keywords)
-    snapshot = fusion.review(decoder)
+    snapshot = fusion.check(decoder)
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("pass exactly one of input_ids and inputs_embeds")
     hidden = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -138,19 +139,19 @@ def _forward(
     cache = keywords.get("past_key_values", cache)
     if cache is None and (config.use_cache if use_cache is None else use_cache):
         cache = DynamicCache()
-    store = None if cache is None else Store.inside(cache)
-    keys = tokens + (0 if store is None else store.length)
-    causal, mask = mask_of(attention_mask, position_ids, hidden, keys, may_be_packed=store is None)
-    if store is not None:
-        store.make_room(decoder, hidden, fusion.cache_dtype)
+    fused = None if cache is None else FusedLayer.of(cache)
+    keys = tokens + (0 if fused is None else fused.length)
+    causal, mask = mask_of(attention_mask, position_ids, hidden, keys, may_be_packed=fused is None)
+    if fused is not None:
+        fused.reserve(decoder, hidden, fusion.cache_dtype)
 
-    step = Step(causal, mask, position_ids, None if store is None else store.layers)
-    if store is not None and snapshot is not None and _can_replay(config, hidden, step, keywords):
-        hidden = store.graphs.run(decoder, snapshot, hidden, step, store.capacity)
+    step = Step(causal, mask, position_ids, None if fused is None else fused.layers)
+    if fused is not None and snapshot is not None and _can_replay(config, hidden, step, keywords):
+        hidden = _graph.run(fused.graphs, decoder, snapshot, hidden, step, fused.capacity)
     else:
         hidden = step.run(decoder, hidden)
-    if store is not None:
-        store.advance(tokens)
+    if fused is not None:
+        fused.advance(tokens)
     return BaseModelOutputWithPast(hidden, cache)
 
 

@@ -8,8 +8,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from foveal._api._attention import attention
 from foveal._api._sdpa import autocast, refuse_dropout
-from foveal.transformers._callers import keywords_of
 from foveal.transformers._causal_mask import CausalMask
+from foveal.transformers._coverage import keywords_of
 from foveal.transformers._masks import make_mask
 
 _READ = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "output_attentions")
@@ -34,7 +34,7 @@ def _attend(
     """As with "eager", the mask says what a query sees, so `sliding_window` is read from it and not from a keyword."""
     refuse_dropout("dropout", dropout)
     for name, given in keywords.items():
-        if given is not None and name not in _UNDERSTOOD and not _only_passes_on(type(module), name):
+        if given is not None and name not in _UNDERSTOOD and not _is_unused(type(module), name):
             raise ValueError(f'this model passes {name}, which Foveal does not take; use attn_implementation="eager"')
     if keywords.get("output_attentions"):
         raise ValueError(
@@ -65,7 +65,7 @@ def _attend(
     if q.shape[0] != 1:
         raise ValueError(f"cu_seq_lens_q is given for a batch of {q.shape[0]}; pack the sequences into a batch of 1")
     kv_offsets = q_offsets if kv_offsets is None else kv_offsets
-    if mask is not None:  # it spans the whole pack, so the sequences join it
+    if mask is not None:  # it spans all packed sequences, so their boundaries are added to it
         together = _sequence_ids(q_offsets, q.shape[1])[:, None] == _sequence_ids(kv_offsets, k.shape[1])
         return attention(q, k, v, mask=_combine(together, mask), **options), None
     options.update(max_q_len=keywords.get("max_length_q"), max_kv_len=keywords.get("max_length_k"))
@@ -73,7 +73,7 @@ def _attend(
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _only_passes_on(layer: type, keyword: str) -> bool:
+def _is_unused(layer: type, keyword: str) -> bool:
     """All of a model's keywords reach its attention function. Eager ignores those that the layer's code never names."""
     named = keywords_of(layer)
     return named is not None and keyword not in named

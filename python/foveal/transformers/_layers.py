@@ -21,32 +21,29 @@ _BYPASSED_FUNCTIONS = (
 _STOCK_PACKAGES = ("transformers.", "kernels.", "torch.", "foveal.")
 
 
-def config_obstacle(config: Any) -> str | None:
+def unsupported_config(config: Any) -> str | None:
     """Why no model with this config can be fused, if none can."""
-    if (kind := getattr(config, "model_type", None)) not in _MODEL_TYPES:
-        return f"its model_type is {kind!r}, and not one of {', '.join(_MODEL_TYPES)}"
-    return _rope_obstacle(config.rope_parameters["rope_type"])
+    reason = _unless_among("model_type", getattr(config, "model_type", None), _MODEL_TYPES)
+    return reason or _unless_among("rope_type", config.rope_parameters["rope_type"], _FIXED_ROPE_TYPES)
 
 
-def _rope_obstacle(rope_type: str) -> str | None:
-    if rope_type not in _FIXED_ROPE_TYPES:
-        return f"its rope_type is {rope_type!r}, and not one of {', '.join(_FIXED_ROPE_TYPES)}"
-    return None
+def _unless_among(name: str, value: Any, known: tuple[str, ...]) -> str | None:
+    return None if value in known else f"its {name} is {value!r}, and not one of {', '.join(known)}"
 
 
-def obstacle(model: Any) -> str | None:
+def unsupported_reason(model: Any) -> str | None:
     """Why the model cannot be fused, if it cannot."""
     decoder: Any = getattr(model, "base_model", None)
-    if reason := config_obstacle(getattr(decoder, "config", None)) or code_obstacle(decoder, decoder):
+    if reason := unsupported_config(getattr(decoder, "config", None)) or unsupported_code(decoder, decoder):
         return reason
     devices = sorted({str(parameter.device) for parameter in decoder.parameters()})
     if len(devices) > 1 or devices == ["meta"]:
         return f"its weights are on {' and '.join(devices)}, and not all loaded on one device"
-    return layers_obstacle(decoder)
+    return unsupported_layers(decoder)
 
 
-def layers_obstacle(decoder: Any) -> str | None:
-    """What a user may also change after fusing."""
+def unsupported_layers(decoder: Any) -> str | None:
+    """The checks that are repeated after `fuse`, since a user may change the model later."""
     config, rotary = decoder.config, decoder.rotary_emb
     modeling = sys.modules[_modeling_name(decoder)]
     if type(decoder).__module__ != modeling.__name__ or not _is_stock(type(decoder).forward):
@@ -58,13 +55,13 @@ def layers_obstacle(decoder: Any) -> str | None:
     if not _is_stock(ALL_ATTENTION_FUNCTIONS.get_interface(backend, modeling.eager_attention_forward)):
         return f"its attn_implementation is {backend!r}, which is not transformers' own"
 
-    if reason := code_obstacle(decoder, rotary) or _rope_obstacle(rotary.rope_type):
+    if reason := unsupported_code(decoder, rotary) or _unless_among("rope_type", rotary.rope_type, _FIXED_ROPE_TYPES):
         return reason
     if torch_hooks._global_forward_hooks_with_kwargs:
         return "a global hook with kwargs would get no mask, RoPE or cache from its layers"
     for layer in layers_of(decoder):
         for module in layer, getattr(layer, "self_attn", layer):
-            if reason := code_obstacle(decoder, module):
+            if reason := unsupported_code(decoder, module):
                 return reason
             if module._forward_pre_hooks_with_kwargs or module._forward_hooks_with_kwargs:
                 return f"its {type(module).__name__} has a hook with kwargs, and would get no mask, RoPE or cache there"
@@ -73,7 +70,7 @@ def layers_obstacle(decoder: Any) -> str | None:
     return None
 
 
-def code_obstacle(decoder: Any, module: Any) -> str | None:
+def unsupported_code(decoder: Any, module: Any) -> str | None:
     if type(module).__module__ != _modeling_name(decoder):
         return f"its {type(module).__name__} is not transformers' own code for {decoder.config.model_type}"
     return f"the forward pass of its {type(module).__name__} has been replaced" if _is_patched(module) else None
@@ -100,18 +97,15 @@ def is_untouched(module: Any) -> bool:
 
 
 def has_hooks(module: Any) -> bool:
-    """Global ones count. Those that transformers leaves behind act only in a call that asks for hidden states."""
+    """Global hooks count. transformers' own hooks do not, since they only record hidden states."""
     if module._forward_pre_hooks or torch_hooks._global_forward_pre_hooks or torch_hooks._global_forward_hooks:
         return True
-    return any(not _records_outputs(hook) for hook in module._forward_hooks.values())
-
-
-def _records_outputs(hook: Any) -> bool:
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+    sources = (getattr(hook, "__module__", None) for hook in module._forward_hooks.values())
+    return any(source != "transformers.utils.output_capturing" for source in sources)
 
 
 def _is_patched(module: Any) -> bool:
-    """By other code than `fuse`, or the hook of accelerate's that only moves tensors."""
+    """Whether `forward` was replaced, other than by `fuse` or by accelerate's hook that only moves tensors."""
     own = module.__dict__
     forward = own.get("forward")
     if type(own.get("_hf_hook")).__name__ == "AlignDevicesHook" and _wraps(forward, module, "accelerate."):
@@ -131,7 +125,7 @@ def _wraps(forward: Any, module: Any, package: str) -> bool:
 
 
 def _is_stock(function: Any) -> bool:
-    """With the kernels package installed, transformers makes a module of a function."""
+    """Whether a function is unpatched. With the kernels package installed, transformers wraps some in modules."""
     if isinstance(function, torch.nn.Module):
         return type(function).__module__.startswith(_STOCK_PACKAGES)
     return bool(_is_from_stock_files(function))
@@ -152,9 +146,8 @@ def layers_of(decoder: Any) -> list[Any]:
 
 
 def windows_of(decoder: Any) -> list[int | None]:
-    """For each layer, as the decoder's masks have them. Mistral has one for all layers, and Qwen one for some."""
-    config, layers = decoder.config, len(decoder.layers)
+    """Each layer's sliding window, as in the decoder's masks. Mistral's is for all layers, and Qwen's for some."""
+    config = decoder.config
     if config.model_type in ("llama", "mistral"):
-        return [config.sliding_window if config.model_type == "mistral" else None] * layers
-    window = config.sliding_window
-    return [window if kind == "sliding_attention" else None for kind in config.layer_types]
+        return [config.sliding_window if config.model_type == "mistral" else None] * len(decoder.layers)
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]

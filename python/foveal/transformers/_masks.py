@@ -1,4 +1,4 @@
-"""The masks that the backend gives a model. Each is None or a 4-D tensor, with their meaning for "sdpa".
+"""The masks that the backend gives a model. Each is None or a 4-D tensor, and means what it does for "sdpa".
 
 A causal mask of several queries is never None, since many models' `is_causal` is wrong where "eager" does not read it.
 """
@@ -27,25 +27,25 @@ def make_mask(
     **options: Any,
 ) -> Tensor | None:
     config: Any = options.get("config")
-    whole = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
+    arguments = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
     support = _support(type(config).__module__, type(config).__name__)
     if support == "none":
         raise ValueError(f'{config.model_type} models call no attention backend; use attn_implementation="eager"')
     if support == "eager_masks":
-        return masking_utils.eager_mask(*whole, **options)
+        return masking_utils.eager_mask(*arguments, **options)
 
     if mask_function is masking_utils.bidirectional_mask_function and attention_mask is not None:
         # All queries see the same keys, so one row serves them all.
         row = masking_utils.sdpa_mask(batch_size, 1, kv_length, 0, kv_offset, mask_function, attention_mask, **options)
         return None if row is None else row.expand(-1, -1, q_length, -1)
     if q_length == 1:  # one row, and small
-        return masking_utils.sdpa_mask(*whole, **options)
+        return masking_utils.sdpa_mask(*arguments, **options)
 
     # A static cache's offset is a tensor, which a trace cannot read.
     window = _causal_window(mask_function, config, options)
     if window is None or (isinstance(q_offset, Tensor) and is_tracing(q_offset)):
         options["allow_is_causal_skip"] = False
-        return masking_utils.sdpa_mask(*whole, **options)
+        return masking_utils.sdpa_mask(*arguments, **options)
     keys = (int(q_offset) if isinstance(q_offset, Tensor) else q_offset) + q_length - kv_offset
     band = Band(keys, window if 0 < window < keys else None, _padding(attention_mask, kv_offset, keys))
     return CausalMask.of(band, (batch_size, 1, q_length, kv_length), options.get("device"))
@@ -78,10 +78,10 @@ def _support(config_module: str, config_name: str) -> str:
 
 @functools.cache
 def _look_up_support(config_module: str, config_name: str) -> Literal["full", "eager_masks", "none"]:
-    """How far the models of a config's class go along with a backend. All of them accept any backend's name.
+    """Which masks the models of a config's class can take.
 
-    Some never call it. Those that take none of transformers' own backends may still add the mask to scores, or extend
-    it, in some of their layers.
+    "none": they never call a backend. "eager_masks": they support none of transformers' own backends, so some of their
+    layers may add the mask to scores, or extend it.
     """
     modeling = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
     names = vars(modeling) if modeling else {}

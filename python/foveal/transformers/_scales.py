@@ -8,7 +8,7 @@ from torch import Tensor
 from foveal.transformers import _layers
 
 
-def obstacle(decoder: Any) -> str | None:
+def unsupported_reason(decoder: Any) -> str | None:
     """Why the weights do not bound the keys and values, if they do not."""
     reason = "an FP8 cache takes its scales from plain weights, but"
     for layer in _layers.layers_of(decoder):
@@ -28,7 +28,7 @@ def _sources(layer: Any) -> list[Any]:
 
 @torch.no_grad()
 def scales_of(decoder: Any, layer: Any) -> dict[str, Tensor]:
-    """Before its weights, an RMS norm leaves n channels with a length of sqrt(n), which bounds any projection of them.
+    """Before its weight is applied, an RMS norm's n outputs have an L2 norm of sqrt(n), which bounds any projection.
 
     Usual values are some tens of times smaller, and cost no precision: E4M3's normal numbers span a factor of 28,672.
     """
@@ -44,15 +44,15 @@ def scales_of(decoder: Any, layer: Any) -> dict[str, Tensor]:
             channels += source.bias.abs()
         return channels.view(-1, head_dim).amax(1)
 
-    rope = 1.5 * abs(decoder.rotary_emb.attention_scaling)  # it mixes two channels, and YaRN enlarges them
+    rope = 1.5 * abs(decoder.rotary_emb.attention_scaling)  # a rotation adds up to sqrt(2), and YaRN scales it
     bounds = {"k_scale": rope * bound(keys), "v_scale": bound(values)}
     return {name: (each / torch.finfo(torch.float8_e4m3fn).max).clamp(min=2**-60) for name, each in bounds.items()}
 
 
 @torch.no_grad()
-def sizes_of(decoder: Any) -> Tensor:
-    """The length of each weight behind the scales. Only values show an edit through `.data`."""
+def weight_norms(decoder: Any) -> Tensor:
+    """The L2 norm of each weight that the scales depend on. A version counter would miss an edit through `.data`."""
     sources = [source for layer in _layers.layers_of(decoder) for source in _sources(layer)]
     weights = [weight for source in sources for weight in source._parameters.values() if weight is not None]
-    sizes = torch.stack(torch._foreach_norm(weights, 2, torch.float32))
-    return torch.nn.functional.pad(sizes, (0, 1), value=decoder.rotary_emb.attention_scaling)
+    norms = torch.stack(torch._foreach_norm(weights, 2, torch.float32))
+    return torch.nn.functional.pad(norms, (0, 1), value=decoder.rotary_emb.attention_scaling)

@@ -1,4 +1,4 @@
-"""Whether anything about a decoder has changed but the values in its tensors, in a small part of a step's time."""
+"""Detects any change to a decoder except in the values of its tensors, fast enough to do so at every step."""
 
 import sys
 from itertools import chain
@@ -15,7 +15,7 @@ _OF_NO_EFFECT = vars(torch.nn.Module()).keys() - _OF_A_FORWARD_PASS
 
 
 class Snapshot:
-    """It keeps what each attribute held, in flat lists, so that every loop of `holds` runs in C."""
+    """The value of each attribute of each module, in flat lists, so that every loop of `holds` runs in C."""
 
     def __init__(self, decoder: Any) -> None:
         self.modules = [x for part in (decoder.layers, decoder.norm, decoder.rotary_emb) for x in part.modules()]

@@ -16,8 +16,8 @@ from foveal._api._sdpa import refuse_dropout
 from foveal.transformers import _layers
 
 
-class Call(NamedTuple):
-    """What a layer gets in place of a mask, RoPE and a cache."""
+class LayerInputs(NamedTuple):
+    """The keyword `foveal`, which a layer gets in place of a mask, RoPE and a cache."""
 
     options: dict[str, Any]  # of `attention` and `cached_attention`
     cache: KVCache | None
@@ -36,7 +36,7 @@ class Step:
         norms = _norms(layers) if _layers.has_qk_norm(decoder) else [None] * len(layers)
         for index, (layer, norm) in enumerate(zip(layers, norms, strict=True)):
             options = {"window": windows[index] if self.causal else None, "qk_norm": norm, **shared}
-            hidden = layer(hidden, foveal=Call(options, None if self.caches is None else self.caches[index]))
+            hidden = layer(hidden, foveal=LayerInputs(options, None if self.caches is None else self.caches[index]))
         out: Tensor = decoder.norm(hidden)
         return out
 
@@ -63,7 +63,7 @@ def rope_table(decoder: Any, hidden: Tensor, positions: Tensor) -> Tensor:
 
 
 def require(condition: Tensor, message: str) -> None:
-    """A trace cannot read the condition, and fails on the device."""
+    """Raises ValueError. A trace cannot read the condition, so there it asserts on the device."""
     if is_tracing(condition):
         torch._assert_async(condition.all(), message)
     elif not condition.all():
@@ -71,7 +71,7 @@ def require(condition: Tensor, message: str) -> None:
 
 
 def _norms(layers: list[Any]) -> list[QKNorm | None]:
-    """None where a layer has to call its norms itself. Two kernels convert the weights of all layers."""
+    """None where a layer has to call its norms itself. All weights become float32 in one batch."""
     children = [layer._modules["self_attn"]._modules for layer in layers]  # Module.__getattr__ is slow
     pairs = [(each.get("q_norm"), each.get("k_norm")) for each in children]
     fusable = {
@@ -87,7 +87,9 @@ def _norms(layers: list[Any]) -> list[QKNorm | None]:
     return norms
 
 
-def attend(module: Any, /, hidden_states: Tensor, *args: Any, foveal: Call | None = None, **keywords: Any) -> Any:
+def attend(
+    module: Any, /, hidden_states: Tensor, *args: Any, foveal: LayerInputs | None = None, **keywords: Any
+) -> Any:
     """Takes the place of an attention module's forward pass, in the calls that come from a fused decoder."""
     if foveal is None:
         return type(module).forward(module, hidden_states, *args, **keywords)
@@ -105,7 +107,7 @@ def attend(module: Any, /, hidden_states: Tensor, *args: Any, foveal: Call | Non
 
 
 def mask_of(mask: Any, positions: Tensor | None, hidden: Tensor, keys: int, may_be_packed: bool) -> tuple[bool, Any]:
-    """(causal, mask). Padding is one row for each sequence. As in transformers, a 4-D mask is all that counts."""
+    """(causal, mask). Padding is one row for each sequence. As in transformers, a 4-D mask replaces causality."""
     batch, tokens, _ = hidden.shape
     if positions is not None and positions.shape != (batch, tokens) and positions.shape != (1, tokens):
         raise ValueError(f"position_ids has shape {list(positions.shape)}; it must be [{batch} or 1, {tokens}]")

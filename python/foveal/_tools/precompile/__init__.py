@@ -16,7 +16,7 @@ from foveal._tools.compilers import compile_all
 from foveal._tools.precompile.layers import layers_of
 from foveal._tools.precompile.serving import Serving
 from foveal._tools.precompile.sweep import Calls, Gpu, Kernel, all_sizes, kernels_of
-from foveal.transformers._layers import config_obstacle
+from foveal.transformers._layers import unsupported_config
 
 _KEYWORDS = ("rope", "positions", "qk_norm", "batch_invariant")
 
@@ -72,7 +72,7 @@ def kernels_for(config: Any, args: argparse.Namespace, gpu: Gpu) -> set[Kernel]:
 
 def calls_for(config: Any, args: argparse.Namespace) -> list[Calls]:
     """Of each kind of layer."""
-    if args.way == "fuse" and (obstacle := config_obstacle(config)):
+    if args.way == "fuse" and (obstacle := unsupported_config(config)):
         raise ValueError(f"cannot fuse {args.model}: {obstacle}; use --for backend")
     usual = config.dtype or torch.bfloat16
     dtype = getattr(torch, args.dtype) if args.dtype else usual

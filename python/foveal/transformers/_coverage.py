@@ -1,4 +1,4 @@
-"""Which layers call the backend. transformers accepts a registered name for every model, and has no hook to object."""
+"""Tells users which layers never call the backend. transformers accepts any registered name, with no hook to refuse."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 @functools.cache
 def keywords_of(layer: type) -> frozenset[str] | None:
-    """The words that a class's attention code spells, keywords among them. None if the class calls no backend."""
+    """The string constants in a class's code, among them each keyword that it passes. None if it calls no backend."""
     own = [x for x in layer.__mro__ if not x.__module__.startswith(("torch.", PreTrainedModel.__module__))]
     functions = _reachable([value for x in own for value in vars(x).values()])
     codes = [code for function in functions for code in _nested(function.__code__)]
@@ -74,7 +74,7 @@ def _review(model: Any, is_asked_of_all: bool) -> None:
     for layer, config in _attention_layers(model, model.config):
         if config._attn_implementation == "foveal" and keywords_of(layer) is not None:
             served.add(id(config))
-        elif config._attn_implementation == "foveal" or is_asked_of_all:  # transformers passes over some parts
+        elif config._attn_implementation == "foveal" or is_asked_of_all:  # transformers skips some submodels
             others.append((layer, config))
     if not served:
         raise ValueError(
@@ -89,7 +89,7 @@ def _review(model: Any, is_asked_of_all: bool) -> None:
         warnings.warn(f"these layers of {type(model).__name__} do not run on Foveal: {names}", stacklevel=4)
 
 
-def _is_part(model: Any) -> bool:
+def _is_submodel(model: Any) -> bool:
     """Whether another model's constructor is building this one, and so will review it."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "__init__")
     return any(isinstance(x := frame.f_locals.get("self"), PreTrainedModel) and x is not model for frame in frames)
@@ -99,18 +99,14 @@ def _names_foveal(request: Any) -> bool:
     return any(map(_names_foveal, request.values())) if isinstance(request, dict) else request == "foveal"
 
 
-def _around(original: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
-    def install(wrapper: Callable[..., Any]) -> None:
-        @functools.wraps(original)
-        def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return wrapper(model, functools.partial(original, model), *args, **kwargs)
+def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    @functools.wraps(original)
+    def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(model, functools.partial(original, model), *args, **kwargs)
 
-        setattr(PreTrainedModel, original.__name__, method)
-
-    return install
+    setattr(PreTrainedModel, original.__name__, method)
 
 
-@_around(PreTrainedModel.get_correct_attn_implementation)
 def _choose(model: Any, choose: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     """GPT-Neo and others look their layers' class up by the backend's name. They are built eager, and then reviewed."""
     if (name := choose(*args, **kwargs)) == "foveal":
@@ -121,14 +117,12 @@ def _choose(model: Any, choose: Callable[..., str], *args: Any, **kwargs: Any) -
     return name
 
 
-@_around(PreTrainedModel.post_init)
 def _finish(model: Any, finish: Callable[[], None]) -> None:
-    if any(config._attn_implementation == "foveal" for config in _configs(model)) and not _is_part(model):
+    if any(config._attn_implementation == "foveal" for config in _configs(model)) and not _is_submodel(model):
         _review(model, is_asked_of_all=False)
     finish()
 
 
-@_around(PreTrainedModel.set_attn_implementation)
 def _switch(model: Any, switch: Callable[..., None], attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
     before = [(config, config._attn_implementation) for config in _configs(model)]
     switch(attn_implementation, *args, **kwargs)
@@ -139,3 +133,8 @@ def _switch(model: Any, switch: Callable[..., None], attn_implementation: Any, *
             for config, name in before:
                 config._attn_implementation_internal = name
             raise
+
+
+_wrap(PreTrainedModel.get_correct_attn_implementation, _choose)
+_wrap(PreTrainedModel.post_init, _finish)
+_wrap(PreTrainedModel.set_attn_implementation, _switch)

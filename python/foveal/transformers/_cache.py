@@ -1,8 +1,8 @@
-"""A fused model's cache. It moves into the caller's transformers cache, so `generate` and its users keep their own."""
+"""A fused model's KV cache. It replaces the layers of the caller's transformers cache, which stays in use."""
 
 import contextlib
 import dataclasses
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ from transformers.utils.import_utils import is_tracing
 
 from foveal._api._cache import KVCache
 from foveal.transformers import _layers, _scales
-from foveal.transformers._graph import Graphs
+from foveal.transformers._graph import Graph
 from foveal.transformers._step import require
 
 _SPARE_TOKENS = 256
 _EDITED = "the weights that gave this FP8 cache its scales have changed; pass an empty cache"
 
 
-class Store(CacheLayerMixin):
+class FusedLayer(CacheLayerMixin):
     """The keys and values of all layers. To transformers they are one layer, since they share a length."""
 
     is_croppable = True
@@ -26,40 +26,36 @@ class Store(CacheLayerMixin):
     is_initialized = False
     supports_early_init = False
 
-    def __init__(self, first_capacity: int) -> None:  # the base's would assign `keys` and `values`
+    def __init__(self, first_capacity: int) -> None:  # the base class would assign `keys` and `values`
         self.first_capacity = first_capacity
-        self.graphs = Graphs()
+        self.graphs: dict[Any, Graph] = {}
         self.reset()
 
     def reset(self) -> None:
         self.layers: list[KVCache] = []
         self.graphs.clear()
-        self.expected_length = 0  # that `generate` may reach
-        self._length = 0  # what `lengths` holds, so that the host need not read it
-        self._is_in_callers_graph = False  # whose replays advance only `lengths`
-        self._owners: list[int] = []  # each layer's `layer_idx`
-        self._weight_sizes: Tensor | None = None
+        self.expected_length = 0  # the length that `generate` may reach
+        self._length = 0  # a copy of `lengths` on the host, which saves a synchronisation
+        self._is_in_callers_graph = False  # replays of a caller's CUDA graph advance `lengths`, but not `_length`
+        self._layer_ids: list[int] = []
+        self._weight_norms: Tensor | None = None
 
     @staticmethod
-    def inside(cache: Any) -> "Store":
-        """The store of a cache. An empty cache is given one."""
+    def of(cache: Any) -> "FusedLayer":
+        """The fused layer of a transformers cache. An empty cache is given one."""
         if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
-            kind = (
-                f"an offloaded {type(cache).__name__}" if getattr(cache, "offloading", False) else type(cache).__name__
-            )
+            kind = ("an offloaded " if getattr(cache, "offloading", False) else "") + type(cache).__name__
             raise ValueError(f"the cache is {kind}; a fused model takes a DynamicCache or a StaticCache on its device")
-        if not (cache.layers and isinstance(cache.layers[0], Store)):
+        if not (cache.layers and isinstance(cache.layers[0], FusedLayer)):
             if cache.get_seq_length() > 0:
                 raise ValueError("the cache was filled by a model that is not fused; pass an empty one")
-            cache.layers = [Store(cache.get_max_length() if isinstance(cache, StaticCache) else 0)]
+            cache.layers = [FusedLayer(cache.get_max_length() if isinstance(cache, StaticCache) else 0)]
             cache.layer_class_to_replicate = None
-        store: Store = cache.layers[0]
-        return store
+        return cast(FusedLayer, cache.layers[0])
 
     @property
     def lengths(self) -> Tensor:
-        lengths: Tensor = self.layers[0].lengths
-        return lengths
+        return cast(Tensor, self.layers[0].lengths)
 
     @property
     def length(self) -> int:
@@ -71,10 +67,10 @@ class Store(CacheLayerMixin):
 
     @property
     def capacity(self) -> int:
-        """Layers differ only after a failed allocation."""
+        """In tokens. The layers' capacities differ only after a failed allocation."""
         return min([layer.k.shape[1] for layer in self.layers]) if self.layers else self.first_capacity
 
-    def make_room(self, decoder: Any, hidden: Tensor, dtype: torch.dtype | None) -> None:
+    def reserve(self, decoder: Any, hidden: Tensor, dtype: torch.dtype | None) -> None:
         batch, tokens, _ = hidden.shape
         device, length, capacity = hidden.device, self.length, self.capacity
         if dtype is None:
@@ -82,7 +78,7 @@ class Store(CacheLayerMixin):
         if length > 0:
             self._check_fit(decoder, batch, dtype, device)
         if (needed := length + tokens) > capacity:
-            # Each growth costs a copy and a capture, but a short text in a large batch should not hold mostly spare.
+            # Each growth costs a copy and a capture, but short texts in a large batch must not get mostly spare slots.
             wanted = needed + max(needed // 4, _SPARE_TOKENS)
             capacity = min(wanted, max(needed + needed * 3 // 4, self.expected_length))
         if length == 0:
@@ -98,13 +94,13 @@ class Store(CacheLayerMixin):
             raise ValueError(f"the batch has {batch} sequences, but the cache has {len(k)}")
         if (k.dtype, k.device) != (dtype, device):
             raise ValueError(f"the cache is {k.dtype} on {k.device}, and not {dtype} on {device}; pass an empty cache")
-        if _owners_of(decoder) != self._owners:
+        if _layer_ids(decoder) != self._layer_ids:
             raise ValueError("the cache was filled by other layers, or in another order; pass an empty cache")
-        if self._weight_sizes is not None:
-            sizes = _scales.sizes_of(decoder)
-            if sizes.shape != self._weight_sizes.shape:
+        if self._weight_norms is not None:
+            norms = _scales.weight_norms(decoder)
+            if norms.shape != self._weight_norms.shape:
                 raise ValueError(_EDITED)
-            require(torch.isclose(sizes, self._weight_sizes, rtol=1e-3, atol=0), _EDITED)
+            require(torch.isclose(norms, self._weight_norms, rtol=1e-3, atol=0), _EDITED)
 
     def advance(self, tokens: int) -> None:
         self.lengths.add_(tokens)
@@ -117,7 +113,7 @@ class Store(CacheLayerMixin):
             return
         self._length = length
         self.lengths.fill_(length)
-        with contextlib.suppress(RuntimeError, MemoryError):  # room that cannot be given back does no harm
+        with contextlib.suppress(RuntimeError, MemoryError):  # shrinking allocates, and spare slots do no harm
             self._resize(capacity)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -130,35 +126,35 @@ class Store(CacheLayerMixin):
             k, v = (torch.empty(shape, dtype=dtype, device=device) for _ in "kv")
             scales: dict[str, Any] = _scales.scales_of(decoder, layer) if is_fp8 else {}
             self.layers.append(KVCache(k, v, lengths, **scales))
-        self._owners = _owners_of(decoder)
-        self._weight_sizes = _scales.sizes_of(decoder) if is_fp8 else None
+        self._layer_ids = _layer_ids(decoder)
+        self._weight_norms = _scales.weight_norms(decoder) if is_fp8 else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.inference_mode(False)
     def _resize(self, capacity: int) -> None:
-        """Only one layer is held twice at a time, and the store is whole after each."""
+        """Layer by layer, so that only one layer is held twice, and a failed allocation loses no token."""
         for index, layer in enumerate(self.layers):
             if layer.k.shape[1] != capacity:
                 self.graphs.clear()
-                k, v = (_with_room(x[:, : self._length], capacity) for x in (layer.k, layer.v))
+                k, v = (_with_capacity(x[:, : self._length], capacity) for x in (layer.k, layer.v))
                 self.layers[index] = dataclasses.replace(layer, k=k, v=v)
 
-    # Beyond its tokens a cache holds whatever its memory held before, so a copy or a pickle gets only the tokens.
+    # Spare slots are uninitialised memory, so a copy or a pickle gets only the tokens.
 
     def __getstate__(self) -> dict[str, Any]:
         length, layers = self.length, []
         for layer in self.layers:
-            k, v = (_with_room(x[:, :length], length).view(torch.uint8) for x in (layer.k, layer.v))
+            k, v = (_with_capacity(x[:, :length], length).view(torch.uint8) for x in (layer.k, layer.v))
             layers.append((k, v, layer.k.dtype, layer.k_scale, layer.v_scale))  # torch cannot unpickle FP8 tensors
-        return vars(self) | {"layers": layers, "graphs": None, "capacity": self.capacity}
+        return vars(self) | {"layers": layers, "graphs": {}, "capacity": self.capacity}
 
     @torch.inference_mode(False)
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, layers=[], graphs=Graphs(), _is_in_callers_graph=False)
+        vars(self).update(state, layers=[], _is_in_callers_graph=False)
         capacity = vars(self).pop("capacity")
         for k, v, dtype, k_scale, v_scale in state["layers"]:
             lengths = self.lengths if self.layers else k.new_full((len(k),), self._length, dtype=torch.int32)
-            k, v = (_with_room(x, capacity).view(dtype) for x in (k, v))
+            k, v = (_with_capacity(x, capacity).view(dtype) for x in (k, v))
             self.layers.append(KVCache(k, v, lengths, k_scale=k_scale, v_scale=v_scale))
 
     # What transformers asks of a layer.
@@ -195,7 +191,7 @@ class Store(CacheLayerMixin):
         if (length := self.length) > 0:
             lengths, capacity, layers = self.lengths[indices], self.capacity, []
             for layer in self.layers:
-                k, v = (_with_room(x[indices, :length], capacity) for x in (layer.k, layer.v))
+                k, v = (_with_capacity(x[indices, :length], capacity) for x in (layer.k, layer.v))
                 layers.append(dataclasses.replace(layer, k=k, v=v, lengths=lengths))
             self.graphs.clear()
             self.layers = layers
@@ -216,11 +212,11 @@ class Store(CacheLayerMixin):
     values = keys
 
 
-def _with_room(tokens: Tensor, capacity: int) -> Tensor:
+def _with_capacity(tokens: Tensor, capacity: int) -> Tensor:
     larger = tokens.new_empty(len(tokens), capacity, *tokens.shape[2:])
     larger[:, : tokens.shape[1]] = tokens
     return larger
 
 
-def _owners_of(decoder: Any) -> list[int]:
+def _layer_ids(decoder: Any) -> list[int]:
     return [layer._modules["self_attn"].layer_idx for layer in _layers.layers_of(decoder)]

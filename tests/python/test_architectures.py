@@ -71,6 +71,8 @@ def outcome(kind, auto, monkeypatch):
     }.items(),
 )
 def test_a_sample(kind, expected, monkeypatch):
+    if kind not in names.MODEL_MAPPING_NAMES:
+        pytest.skip("this release of transformers has no such model")
     assert outcome(kind, transformers.AutoModel, monkeypatch) == expected
 
 
@@ -92,6 +94,13 @@ def test_every_architecture():
 def test_a_model_that_picks_its_layers_by_the_backends_name_is_refused():
     with pytest.raises(ValueError, match=f"gpt_neo {NOT_CALLED}"):
         tiny_model("gpt_neo", "foveal", attention_types=[[["global", "local"], 1]])
+
+
+def test_a_switch_reaches_the_copies_of_a_config():
+    model = transformers.T5Model(transformers.T5Config(d_model=8, d_ff=8, num_layers=1, vocab_size=8))
+    for name in "foveal", "eager":
+        model.set_attn_implementation(name)
+        assert model.encoder.config._attn_implementation == model.decoder.config._attn_implementation == name
 
 
 def test_a_refused_switch_changes_nothing():

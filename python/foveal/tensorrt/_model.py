@@ -80,10 +80,14 @@ def _rope_of(decoder: Any, capacity: int) -> Tensor:
     return rope_table(decoder, positions, positions).mT.flatten(2)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _frequencies_of(decoder: Any) -> tuple[float, ...]:
+    return decoder.rotary_emb.attention_scaling, *_values_of(decoder.rotary_emb.inv_freq)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _values_of(tensor: Tensor) -> tuple[float, ...]:
     with _disable_current_modes():  # or an export would record the read
-        return (decoder.rotary_emb.attention_scaling, *decoder.rotary_emb.inv_freq.tolist())
+        return tuple(tensor.tolist())
 
 
 def _project(module: Any, hidden: Tensor) -> Tensor:

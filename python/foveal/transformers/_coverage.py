@@ -126,6 +126,9 @@ def _finish(model: Any, finish: Callable[[], None]) -> None:
 def _switch(model: Any, switch: Callable[..., None], attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
     before = [(config, config._attn_implementation) for config in _configs(model)]
     switch(attn_implementation, *args, **kwargs)
+    for config, name in before:  # transformers 5.17 skips the copies of the model's config that T5's stacks have
+        if type(config) is type(model.config) and "foveal" in (name, attn_implementation):
+            config._attn_implementation_internal = model.config._attn_implementation
     if _names_foveal(attn_implementation):
         try:
             _review(model, is_asked_of_all=attn_implementation == "foveal")

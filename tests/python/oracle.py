@@ -1,10 +1,11 @@
-"""Attention in plain torch, and the inputs and assertions that the tests share."""
+"""The inputs and assertions that the tests share."""
 
 import math
 
 import torch
 
 import foveal
+from foveal._tools.oracle import allowed_error, attend
 
 
 def normal(backend, *shape, dtype=torch.bfloat16):
@@ -44,29 +45,20 @@ def paged(backend, k, v, lengths, page_size):
     return foveal.KVCache(pool(k), pool(v), indices(backend, lengths), page_table=table)
 
 
-def plain_attention(q, k, v, *, causal=False, mask=None, scale=None, softcap=None):
-    """[B, S, H, D] attention in q's dtype, with a float32 softmax at least. `causal` is bottom-right."""
-    group = q.shape[2] // k.shape[2]
-    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (-1, group)), k).flatten(1, 2)
-    scores = scores.to(torch.promote_types(q.dtype, torch.float32)) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    if causal:
-        hidden = torch.ones_like(scores, dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1)
-        scores = scores.masked_fill(hidden, -torch.inf)
-    weights = scores.softmax(-1).nan_to_num(0).to(q.dtype)
-    return torch.einsum("bhgqk,bkhd->bqhgd", weights.unflatten(1, (-1, group)), v).flatten(2, 3)
+def plain_attention(q, k, v, *, causal=False, mask=None, **options):
+    """The torch oracle's result. `causal` is bottom-right."""
+    if not causal:
+        return attend(q, k, v, mask, **options).out
+    band = q.new_ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+    return attend(q, k, v, mask, band, **options).out
 
 
 def assert_accurate(out, q, k, v, **options):
-    """The contract: at most twice the error of plain torch in the same dtype, plus that dtype's epsilon."""
+    """Holds `out` to the contract's accuracy rule."""
     exact = plain_attention(q.double(), k.double(), v.double(), **options)
     assert out.shape == exact.shape
     assert out.dtype == q.dtype
-    error, plain_error = ((x.double() - exact).norm().item() for x in (out, plain_attention(q, k, v, **options)))
-    assert error <= 2 * plain_error + torch.finfo(q.dtype).eps * exact.norm().item()
+    assert (out.double() - exact).norm().item() <= allowed_error(plain_attention(q, k, v, **options), exact)
 
 
 def assert_all(values, expected):

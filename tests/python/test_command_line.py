@@ -1,6 +1,5 @@
 import re
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -27,13 +26,6 @@ def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"usage: foveal {command}" in capsys.readouterr().out
-
-
-def test_check_works_without_torch():
-    program = "import sys; sys.modules['torch'] = None; from foveal.__main__ import main; sys.exit(main(['check']))"
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "torch is not installed" in printed
-    assert re.search(r"\n(\d+) of \1 passed\n$", printed)
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal.compile
 from backends import CPU, GPU, on
-from oracle import assert_accurate, operands, plain_attention
+from oracle import assert_accurate, operands
 from tiny_models import Function
 
 aten = torch.ops.aten
@@ -173,10 +173,18 @@ def test_spellings(name):
     )
 
 
+def by_einsum(q, k, v, keep):
+    group = q.shape[2] // k.shape[2]
+    scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (-1, group)), k).flatten(1, 2)
+    scores = (scores.float() * q.shape[-1] ** -0.5).masked_fill(~keep, -torch.inf)
+    weights = scores.softmax(-1).nan_to_num(0).to(q.dtype)
+    return torch.einsum("bhgqk,bkhd->bqhgd", weights.unflatten(1, (-1, group)), v).flatten(2, 3)
+
+
 GROUPED = {
     "expanded": lambda q, k, v, keep: (q @ repeated(k).mT + additive(keep, q)).softmax(-1) @ repeated(v),
     "interleaved": lambda q, k, v, keep: (q @ k.repeat_interleave(2, 1).mT).softmax(-1) @ v.repeat_interleave(2, 1),
-    "einsum": lambda q, k, v, keep: plain_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask=keep),
+    "einsum": lambda q, k, v, keep: by_einsum(*(x.transpose(1, 2) for x in (q, k, v)), keep),
     "sdpa": lambda q, k, v, keep: F.scaled_dot_product_attention(q, repeated(k), repeated(v), keep),
     "enable_gqa": lambda q, k, v, keep: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
 }

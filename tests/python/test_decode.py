@@ -8,10 +8,10 @@ import torch
 
 import foveal
 from backends import BAD_LENGTH, BAD_PAGE, BAD_POSITION, EMULATED, GPU, on
-from foveal._check import Case, verify
-from foveal._check.data import generate
-from foveal._check.layout import lay_out
-from foveal._check.memory import bits
+from conformance import Case, verify
+from conformance.data import generate
+from conformance.layout import lay_out
+from conformance.memory import bits
 
 PORTABLE, HOPPER = EMULATED[:1], EMULATED[1:]
 

@@ -14,7 +14,7 @@ import foveal
 from manual import ROOT
 
 PACKAGE = Path(foveal.__file__).parent
-TOOLS = "_check", "_tools", "__main__"  # each may import those before it
+TOOLS = "_tools", "__main__"  # each may import those before it
 ADAPTERS = {path.stem for path in PACKAGE.glob("[a-z]*") if path.suffix in ("", ".py")}
 
 CORE = {"foveal", "rules", "core"}

@@ -7,6 +7,7 @@ import torch
 
 import foveal
 from backends import CPU, GPU, on
+from foveal._tools import oracle
 from oracle import assert_accurate, assert_all, assert_same_bits, operands, paged, plain_attention
 
 E4M3 = torch.float8_e4m3fn
@@ -41,13 +42,10 @@ def random_inputs(kind, length, dim, device):
 
 
 def in_float64(q, k, v):
-    q, k, v = (x.transpose(1, 2).double() for x in (q, k, v))
-    outs, lses = [], []
-    for rows in q.split(512, 2):
-        scores = rows * q.shape[-1] ** -0.5 @ k.mT
-        outs.append(scores.softmax(-1) @ v)
-        lses.append(scores.logsumexp(-1))
-    return torch.cat(outs, 2).transpose(1, 2), torch.cat(lses, 2)
+    """The oracle's result and LSE, for 512 queries at a time so that the scores fit in memory."""
+    k, v = k.double(), v.double()
+    outs, lses = zip(*(oracle.attend(rows, k, v)[-2:] for rows in q.double().split(512, 1)), strict=True)
+    return torch.cat(outs, 1), torch.cat(lses, 1).mT
 
 
 def relative_error(out, exact):

@@ -5,7 +5,7 @@ import torch
 
 import foveal
 from backends import BAD_BEAM, BAD_PAGE, BAD_POSITION, EMULATED, GPU, on
-from foveal._check import words
+from foveal._api import _formats
 from maker import HEADS, KV_HEADS, Maker, attend
 from oracle import assert_same_bits
 
@@ -140,7 +140,7 @@ def test_tiles_that_either_mask_hides_are_skipped(backend):
         dense = (torch.arange(1570, device=make.device) // 384 != 2).expand(1, 1, 200, -1)
         call = make.tokens(2, 1570) | {"q": make.normal(2, 200, 2, 64), "mask": dense}
         call["v"][0, :768] = call["v"][:, 768:1152] = torch.nan  # a visit would spread these
-        return call | {"bit_mask": foveal.BitMask(words.in_rows(keep))}
+        return call | {"bit_mask": foveal.BitMask(_formats.pack_bits(keep))}
 
     assert_matches_the_reference(backend, make_call)
 

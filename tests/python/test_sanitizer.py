@@ -26,7 +26,7 @@ CASES = {
 
 PROGRAM = """
 import foveal, torch
-from foveal._check import Case, data, layout
+from conformance import Case, data, layout
 with foveal.use_backend({backend!r}):
     layout.lay_out(data.generate({case!r})).copy_to("cuda").run()
 torch.cuda.synchronize()
@@ -42,6 +42,6 @@ def test_the_sanitizer_finds_nothing(backend, case, tool):
     program = PROGRAM.format(backend=backend.name, case=case)
     options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=foveal"]
     command = ["compute-sanitizer", *options, sys.executable, "-c", program]
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]

@@ -12,12 +12,19 @@ from torch import Tensor
 
 from foveal import _core
 from foveal._api import _formats
+from foveal._api._comparison import (
+    LEAST_TOLERANCE,
+    DisagreementError,
+    Floats,
+    compare_results,
+    compare_rows,
+    row_limits,
+)
 from foveal._runtime import _backend, _launch
 from foveal._runtime._arguments import CACHE_POOLS, Array, Options, lse_shape, out_shape
 from foveal._runtime._results import FP8, NVFP4
 
-_LEAST_TOLERANCE = 1e-4
-_EIGHT_BIT_TOLERANCE, _EIGHT_BIT_SCORE_ERROR = 0.2, 0.04
+# With these a kernel rounds q or k to their dtype once more.
 _ROUNDED_INPUTS = frozenset(("qkv_bias.q", "qkv_bias.k", "qk_norm.q", "qk_norm.k", "rope.table", "logn"))
 
 
@@ -37,10 +44,6 @@ def cross_check(*, tolerance: float | None = None) -> Iterator[None]:
         yield
     finally:
         _backend.checker.reset(token)
-
-
-class _DisagreementError(Exception):
-    pass
 
 
 class Checker:
@@ -63,10 +66,12 @@ class Checker:
             _launch.attend(q, k, v, dict(options), False, out, lse)
 
             pools = [pool for pool in CACHE_POOLS if pool in options]
-            doubt = max((_compare_pool(pool, options[pool].cpu(), host_options[pool]) for pool in pools), default=0)
-            limits = self._limits(q.dtype, options, exact_lse, doubt)
+            cache_errors = [_compare_pool(pool, options[pool].cpu(), host_options[pool]) for pool in pools]
+            limits = self._limits(q.dtype, options, exact_lse, max(cache_errors, default=0))
             exact *= out_scale
-            _compare_results(_decode(out, options, exact), lse, exact, exact_lse, limits)
+            compare_results(
+                _floats(_decode(out, options, exact)), _floats(lse), exact.numpy(), exact_lse.numpy(), limits
+            )
 
     def merge(self, outs: list[Array], lses: list[Array], out: Array, lse: Array) -> None:
         outs, lses, out, lse = _as_tensors([outs, lses, out, lse])
@@ -75,7 +80,8 @@ class Checker:
             host_outs, host_lses = _launch.to_host((outs, lses), outs[0].device)
             _core.merge(host_outs, host_lses, exact, exact_lse, _backend.REFERENCE, 0)
             _launch.merge(outs, lses, out, lse)
-            _compare_results(out.cpu().double(), lse, exact, exact_lse, self._limits(out.dtype, {}, exact_lse, 0))
+            limits = self._limits(out.dtype, {}, exact_lse, 0)
+            compare_results(_floats(out), _floats(lse), exact.numpy(), exact_lse.numpy(), limits)
 
     @contextmanager
     def _checking(self, function: str, shown: Options, arguments: list[Any] | None) -> Iterator[None]:
@@ -87,7 +93,7 @@ class Checker:
         try:
             with torch.no_grad():
                 yield
-        except _DisagreementError as disagreement:
+        except DisagreementError as disagreement:
             lines = [f"{name}: {_describe(x)}" for name, x in shown.items() if x is not None and name != "state"]
             if arguments is not None:
                 q, k, v, out, lse, options = arguments
@@ -99,25 +105,24 @@ class Checker:
         finally:
             _backend.checker.reset(token)
 
-    def _limits(self, dtype: torch.dtype, options: Options, lse: Tensor, doubt: float) -> Tensor:
-        """Of each row's relative error, laid out like the LSE."""
+    def _limits(self, dtype: torch.dtype, options: Options, lse: Tensor, cache_error: float) -> Floats:
         if self._tolerance is not None:
-            return torch.full_like(lse, self._tolerance)
-        epsilon = torch.finfo(dtype).eps
-        tolerance = max(4 * epsilon, _LEAST_TOLERANCE)
-        # A weight's relative error is the absolute error of its score, and the LSE tells how large the scores are.
-        score_error = 16 * torch.finfo(torch.float32).eps + doubt
-        if not _ROUNDED_INPUTS.isdisjoint(options):
-            score_error += epsilon / 2
-        if dtype == FP8 or options.get("precision"):
-            tolerance, score_error = _EIGHT_BIT_TOLERANCE, score_error + _EIGHT_BIT_SCORE_ERROR
-        sizes = lse.abs().nan_to_num(math.nan, math.nan)
-        sizes = sizes.fmax(sizes.nanmedian()).nan_to_num(0)  # one score may be small by luck
-        return tolerance + doubt + score_error * sizes
+            return np.full(lse.shape, self._tolerance)
+        return row_limits(
+            torch.finfo(dtype).eps,
+            lse.numpy(),
+            rounds_inputs=not _ROUNDED_INPUTS.isdisjoint(options),
+            eight_bit=dtype == FP8 or bool(options.get("precision")),
+            cache_error=cache_error,
+        )
+
+
+def _floats(x: Tensor | None) -> Any:
+    return None if x is None else x.detach().cpu().double().numpy()
 
 
 def _as_tensors(value: Any) -> Any:
-    """An array that a call can write keeps its memory."""
+    """Turns arrays into tensors. One that a call can write shares its memory with its tensor."""
     if isinstance(value, dict):
         return {name: _as_tensors(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -144,7 +149,7 @@ def _describe(value: Any) -> str:
 def _decode(out: Tensor, options: Options, exact: Tensor) -> Tensor:
     """A code of 8 or 4 bits counts as the number, of all that round to it, that is nearest to the exact one."""
     if out.dtype not in (FP8, NVFP4):
-        return out.cpu().double()
+        return out
     codes = out.view(torch.uint8).cpu()
     if out.dtype == FP8:
         return _formats.nearest_to_e4m3(codes, exact)
@@ -155,51 +160,16 @@ def _decode(out: Tensor, options: Options, exact: Tensor) -> Tensor:
     return (values + scale_errors.repeat_interleave(_formats.NVFP4_BLOCK, -1)).view(exact.shape)
 
 
-def _compare_results(out: Tensor, lse: Tensor | None, exact: Tensor, exact_lse: Tensor, limits: Tensor) -> None:
-    # Where values cancel, a row is short but its error is not. So no row counts as shorter than a typical one.
-    lengths = exact.norm(dim=-1)
-    lengths = lengths.clamp(min=lengths.square().nan_to_num(math.nan, math.nan).nanmean().sqrt().nan_to_num(0))
-    errors = _differences(out, exact).norm(dim=-1) / lengths.nan_to_num(1, 1).clamp(min=1e-30)
-    _require_within("out", errors, limits.transpose(-1, -2), out, exact)
-    if lse is not None:
-        lse = lse.cpu().double()
-        _require_within("lse", _differences(lse, exact_lse).abs(), limits, lse, exact_lse)
-
-
 def _compare_pool(name: str, pool: Tensor, exact: Tensor) -> float:
     """Returns the largest relative difference of a stored head, whose values may have been rounded the other way."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[pool.element_size()]
     places = (pool.view(bits) != exact.view(bits)).any(-1).nonzero()
     if len(places) == 0:
         return 0
-    ours, theirs = (x.view(bits)[places.unbind(1)].view(x.dtype).double() for x in (pool, exact))
-    lengths = theirs.norm(dim=-1).nan_to_num(1, 1).clamp(min=1e-30)
-    errors = _differences(ours, theirs).norm(dim=-1) / lengths
+    ours, theirs = (_floats(x.view(bits)[places.unbind(1)].view(x.dtype)) for x in (pool, exact))
+    norms = np.nan_to_num(np.linalg.norm(theirs, axis=-1), nan=1, posinf=1).clip(min=1e-30)
     if pool.dtype == torch.int8:
-        limits = math.sqrt(pool.shape[-1]) / lengths
+        limits = math.sqrt(pool.shape[-1]) / norms
     else:
-        limits = torch.full_like(errors, max(torch.finfo(pool.dtype).eps, _LEAST_TOLERANCE))
-    _require_within(name, errors, limits, ours, theirs, places)
-    return float(errors.max())
-
-
-def _differences(ours: Tensor, exact: Tensor) -> Tensor:
-    agree = (ours == exact) | (ours.isnan() & exact.isnan())
-    return (ours - exact).nan_to_num(math.inf, math.inf, math.inf).masked_fill(agree, 0)
-
-
-def _require_within(
-    name: str, errors: Tensor, limits: Tensor, ours: Tensor, exact: Tensor, places: Tensor | None = None
-) -> None:
-    """`places` say where each of a list of errors lies in its tensor."""
-    wrong = (errors > limits).nonzero()
-    if len(wrong) == 0:
-        return
-    first = tuple(wrong[0].tolist())
-    place = list(first) if places is None else places[first].tolist()
-    worst = _differences(ours[first], exact[first]).abs().argmax()
-    got, expected = (float(x[first].flatten()[worst]) for x in (ours, exact))
-    raise _DisagreementError(
-        f"{name}{place} is off by {errors[first]:.2g}, and the limit is {limits[first]:.2g}. "
-        f"It has {got:.6g} in place of {expected:.6g}. Wrong rows: {len(wrong)}."
-    )
+        limits = max(torch.finfo(pool.dtype).eps, LEAST_TOLERANCE)
+    return compare_rows(name, ours, theirs, norms, limits, places.numpy())

@@ -1,4 +1,4 @@
-"""The formats of 8 and 4 bits, in plain PyTorch operations."""
+"""The formats of 8 bits, 4 bits and 1, in plain PyTorch operations."""
 
 import math
 
@@ -20,6 +20,12 @@ def encode(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 def decode(codes: Tensor, scale: Tensor | None) -> Tensor:
     return codes.double() if scale is None else codes.double() * scale[:, None, :, None]
+
+
+def pack_bits(bits: Tensor) -> Tensor:
+    """Entry j of the last axis becomes bit j % 32 of int32 word j // 32. Spare bits are set."""
+    bits = torch.nn.functional.pad(bits, (0, -bits.shape[-1] % 32), value=True).unflatten(-1, (-1, 32))
+    return (bits.long() << torch.arange(32, device=bits.device)).sum(-1).int()
 
 
 def nearest_to_e4m3(codes: Tensor, exact: Tensor) -> Tensor:

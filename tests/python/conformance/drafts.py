@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
+from conformance.case import Case
 from conformance.variants import OFF, Axis, Variant
-from foveal._check.case import Case
 
 st = pytest.importorskip("hypothesis.strategies")
 

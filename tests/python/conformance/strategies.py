@@ -7,10 +7,10 @@ from typing import get_args
 
 import pytest
 
+from conformance.case import Case, Layout, MaskPattern, Scores
 from conformance.drafts import AXES, FEATURES, LENGTHS, Draft, decodes, draw_extents, draw_lengths, feature
+from conformance.geometry import Geometry
 from conformance.variants import OFF, Variant, candidates, pairwise
-from foveal._check.case import Case, Layout, MaskPattern, Scores
-from foveal._check.geometry import Geometry
 
 st = pytest.importorskip("hypothesis.strategies")
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pytest
 
 import foveal
+from conformance import verify
 from conformance.strategies import cases, has_aligned_rows, variants
 from conformance.variants import OFF
-from foveal._check import verify
 from foveal._runtime._backend import available
 
 hypothesis = pytest.importorskip("hypothesis")

@@ -1,12 +1,12 @@
-"""Each feature alone: the cases of `foveal check`. `-k "alibi and decode and emulated"` runs one."""
+"""Each feature alone. `-k "alibi and decode and emulated"` runs one."""
 
 import re
 
 import pytest
 
 from backends import EMULATED, GPU, HOST
-from foveal._check import verify
-from foveal._check.features import FEATURES
+from conformance import verify
+from conformance.features import FEATURES
 
 
 def phase_of(case):

@@ -7,16 +7,13 @@ import torch
 
 import foveal
 from backends import CPU, EMULATED, GPU, on
+from conformance import Case, ConformanceError, plain, verify
+from conformance.data import generate
 from conformance.drafts import AXES
+from conformance.layout import lay_out
 from conformance.strategies import variants
 from conformance.test_drawn import SCALES
 from conformance.variants import candidates, pairs_of
-from foveal.__main__ import main
-from foveal._check import Case, ConformanceError, plain, verify
-from foveal._check.data import generate
-from foveal._check.features import FEATURES
-from foveal._check.layout import lay_out
-from foveal._tools.check import with_torch
 
 PROMPT = Case(q_lens=(40,), kv_lens=(900,), group=2, causal=True, lse=False)
 STEP = Case(q_lens=(1, 1), kv_lens=(37, 3000), cache="paged", causal=True, rope="neox", rope_dim=64)
@@ -175,19 +172,3 @@ def test_every_backend_gets_every_possible_pair_of_choices():
     wanted = set().union(*map(pairs_of, candidates(AXES, seed=1)))
     fewest = min(scale.variants for scale in SCALES.values())
     assert wanted - set().union(*map(pairs_of, variants(fewest))) == set()
-
-
-def test_the_command_prints_a_verdict_for_each_feature(capsys):
-    assert main(["check", "--backends", "cpu"]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.removesuffix("ok").strip() for line in lines[-2 - len(FEATURES) : -2]] == list(FEATURES)
-    assert lines[-1] == f"{len(FEATURES)} of {len(FEATURES)} passed"
-
-
-def test_the_command_reports_a_failure(monkeypatch, capsys):
-    monkeypatch.setattr(with_torch, "FEATURES", {"causal": [PROMPT]})
-    monkeypatch.setattr(foveal, "attention", lambda *tensors, **options: None)
-    assert main(["check", "--backends", "cpu"]) == 1
-    printed = capsys.readouterr().out
-    assert "FAILED" in printed
-    assert repr(PROMPT) in printed

@@ -7,8 +7,8 @@ from typing import get_args
 import pytest
 
 from backends import GPU, on
-from foveal._check import Case, verify
-from foveal._check.case import Scores
+from conformance import Case, verify
+from conformance.case import Scores
 
 PROMPT = Case(dim=128, v_dim=128, q_lens=(100,), kv_lens=(1700,))
 CAUSAL_PROMPTS = replace(PROMPT, group=3, causal=True, q_lens=(330, 330), kv_lens=(330, 330))

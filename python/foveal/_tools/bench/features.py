@@ -11,7 +11,7 @@ from torch import Tensor
 
 import foveal
 from foveal._api import _formats
-from foveal._check import plain, words
+from foveal._tools import oracle
 from foveal._tools.bench.workloads import EIGHT_BIT, MIXED, PAGED_APPEND, PAGED_READ, Workload
 
 CACHE_DTYPES = {"fp8-cache": _formats.E4M3, "int8-cache": torch.int8}
@@ -20,15 +20,15 @@ CACHE_SCALE = 2**-5  # a power of two, so that every dtype holds the stored valu
 
 @dataclass(frozen=True)
 class Feature:
-    """In the functions, `own` is the index of a query's own key, and the arguments broadcast."""
+    """Foveal's options, and the same feature as the oracle takes it. The functions' arguments broadcast."""
 
     options: dict[str, Any] = field(default_factory=dict)
     cache_options: dict[str, Any] = field(default_factory=dict)
-    sees: Callable[[Tensor, Tensor], Tensor] | None = None  # own, key: in place of the causal mask
-    score: Callable[[Tensor, Tensor, Tensor], Tensor] = lambda score, head, ahead: score
-    before_rope: Callable[[str, Tensor], Tensor] = lambda name, x: x
-    depths: Tensor | None = None
-    slot: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda sequence, key: (sequence, key)
+    sees: Callable[[Tensor, Tensor], Tensor] | None = None  # of a query's own key and a key; None is causal
+    bias: Callable[[Tensor, Tensor], Tensor] | None = None  # of a head, and a key's index less the query's
+    before_rope: Callable[[str, Tensor], Tensor] = lambda name, x: x  # of "q", "k" or "v", and that tensor
+    depths: Tensor | None = None  # of the queries in a tree
+    slot: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda sequence, key: (sequence, key)  # in the cache
     stored: torch.dtype | None = None  # of an 8-bit cache
 
     def codes(self, x: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _sink_tokens(w: Workload, _: torch.dtype) -> Feature:
 
 
 def _block_sparse(w: Workload, _: torch.dtype) -> Feature:
-    """Phi-3-small's, with the same pattern in every head."""
+    """The pattern of Phi-3-small, the same in every head."""
     size, local_blocks, stride = min(64, max(w.kv_len // 32, 1)), 16, 8
 
     def sees(own: Tensor, key: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ def _block_sparse(w: Workload, _: torch.dtype) -> Feature:
 
 
 def _block_map(w: Workload, _: torch.dtype) -> Feature:
-    """A chequerboard."""
+    """A chequerboard of blocks."""
     size, first = min(128, _span(w)), w.kv_len - w.q_len
     keep = (_range(w, math.ceil(w.q_len / size))[:, None] + _range(w, math.ceil(w.kv_len / size))) % 2 == 0
     options = {"block_map": foveal.BlockMap(keep, rows=size, keys=size)}
@@ -120,20 +120,20 @@ def _block_map(w: Workload, _: torch.dtype) -> Feature:
 
 
 def _bit_mask(w: Workload, _: torch.dtype) -> Feature:
-    """It hides few keys, but some in every tile."""
+    """The mask hides few keys, but some in every tile, so that no tile can be skipped or left unmasked."""
 
     def sees(own: Tensor, key: Tensor) -> Tensor:
         return (key <= own) & (key % 32 != (own + 1) % 32)
 
-    return Feature({"bit_mask": foveal.BitMask(words.in_rows(sees(_own_keys(w), _range(w, w.kv_len))))}, sees=sees)
+    return Feature({"bit_mask": foveal.BitMask(_formats.pack_bits(sees(_own_keys(w), _range(w, w.kv_len))))}, sees=sees)
 
 
 def _tree(w: Workload, _: torch.dtype) -> Feature:
-    """A binary one, in which node n, counted from 1, is a child of node n // 2."""
+    """A binary tree, in which node n, counted from 1, is a child of node n // 2."""
     nodes, first = _range(w, w.q_len) + 1, w.kv_len - w.q_len
     ancestors = ((nodes[:, None] >> _range(w, w.q_len.bit_length()))[:, :, None] == nodes).any(1)
     depths = ancestors.sum(1, dtype=torch.int32) - 1
-    tree = foveal.Tree(words.in_rows(ancestors).repeat(w.batch, 1, 1), depths.repeat(w.batch, 1))
+    tree = foveal.Tree(_formats.pack_bits(ancestors).repeat(w.batch, 1, 1), depths.repeat(w.batch, 1))
 
     def sees(own: Tensor, key: Tensor) -> Tensor:
         return (key < first) | ancestors[own - first, (key - first).clamp(min=0)]
@@ -149,20 +149,18 @@ def _sinks(w: Workload, _: torch.dtype) -> Feature:
 
 
 def _softcap(w: Workload, _: torch.dtype) -> Feature:
-    return Feature({"softcap": 2.0}, score=lambda score, head, ahead: 2 * torch.tanh(score / 2))
+    return Feature({"softcap": 2.0})
 
 
 def _alibi(w: Workload, _: torch.dtype) -> Feature:
     slopes = foveal.Alibi.for_heads(w.q_heads).slopes.to(w.device)
-    return Feature({"alibi": foveal.Alibi(slopes)}, score=lambda score, head, ahead: score + slopes[head] * ahead)
+    return Feature({"alibi": foveal.Alibi(slopes)}, bias=lambda head, distance: slopes[head] * distance)
 
 
 def _t5(w: Workload, dtype: torch.dtype) -> Feature:
     table = torch.randn(w.q_heads, 32, dtype=dtype, device=w.device)
     options = {"relative_bias": foveal.RelativeBias(table, max_distance=128)}
-    return Feature(
-        options, score=lambda score, head, ahead: score + table[head, plain.bucket_of(ahead, 32, 128, False)]
-    )
+    return Feature(options, bias=lambda head, distance: table[head, oracle.t5_bucket(distance, 32, 128, False)])
 
 
 def _qk_norm(w: Workload, _: torch.dtype) -> Feature:

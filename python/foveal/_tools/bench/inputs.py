@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from foveal._tools import oracle
 from foveal._tools.bench.features import feature_of
 from foveal._tools.bench.workloads import EIGHT_BIT, Workload
 
@@ -17,19 +18,22 @@ MOST_EIGHT_BIT_ERROR = 0.08  # beyond the rounding of any kernel with 8-bit prod
 
 
 @dataclass(frozen=True)
-class Step:
+class CacheBefore:
     """The cache of a call, before the append."""
 
     k_pages: Tensor  # [pages, PAGE_SIZE, Hkv, D]
     v_pages: Tensor
     page_table: Tensor
-    stored: Tensor
+    stored: Tensor  # the lengths
     rope_table: Tensor
-    first_rotated: int
+    first_rotated: int  # the channel at which RoPE starts
 
 
 class Inputs:
-    """Tensors are [B, S, H, D]. `given` is Foveal's q, k and v. All else comes after bias, norm, RoPE and append."""
+    """Tensors are [B, S, H, D]. `given` is the q, k and v that Foveal gets.
+
+    The peers and the oracle get `q` and `dense_kv`, to which any bias, norm, RoPE and append have been applied.
+    """
 
     def __init__(self, workload: Workload, dtype: torch.dtype, rotated_bytes: int = ROTATED_BYTES) -> None:
         self.workload, self.dtype, self.device = workload, dtype, workload.device
@@ -56,7 +60,7 @@ class Inputs:
             k = self.step.k_pages.index_put(slots, self._kv[0])
             self._kv = [k, k[..., : w.v_dim] if w.latent else self.step.v_pages.index_put(slots, self._kv[1])]
 
-    def _new_step(self) -> Step:
+    def _new_step(self) -> CacheBefore:
         w = self.workload
         counts = ((w.lengths() + PAGE_SIZE - 1) // PAGE_SIZE).tolist()
         table = torch.nn.utils.rnn.pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
@@ -68,7 +72,7 @@ class Inputs:
             return self.feature.as_stored(self._normal(sum(counts), PAGE_SIZE, w.kv_heads, dim))
 
         k_pages = pool(w.head_dim)
-        return Step(
+        return CacheBefore(
             k_pages=k_pages,
             v_pages=k_pages[..., : w.v_dim] if w.latent else pool(w.v_dim),
             page_table=table.to(self.device, torch.int32),
@@ -122,7 +126,7 @@ class Inputs:
 
     @cached_property
     def dense_mask(self) -> Tensor | None:
-        """For whoever has no flag for the workload's mask. It has only the axes along which it varies."""
+        """For a contender that has no flag for the workload's mask. It has only the axes along which it varies."""
         w = self.workload
         if w.mask in ("none", "bias"):
             return self.bias
@@ -131,7 +135,7 @@ class Inputs:
         )
 
     def error(self, out: Tensor) -> tuple[float, float]:
-        """The relative L2 error on a sample of rows, and the most that is right there."""
+        """The relative L2 error on a sample of rows, and the most that is allowed there."""
         (sequences, rows, heads), expected, limit = self._sample
         found = out[sequences][:, rows][:, :, heads] if out.isfinite().all() else math.inf
         error = float((found - expected).norm() / expected.norm())
@@ -146,25 +150,22 @@ class Inputs:
             torch.stack([self._plain(sequence, rows, heads, dtype) for sequence in sequences])
             for dtype in (torch.float64, self.dtype)
         )
-        return sample, exact, 2 * float((plain - exact).norm() / exact.norm()) + torch.finfo(self.dtype).eps
+        return sample, exact, oracle.allowed_error(plain, exact) / float(exact.norm())
 
     def _plain(self, sequence: Tensor, rows: Tensor, heads: Tensor, dtype: torch.dtype) -> Tensor:
         w, feature, b = self.workload, self.feature, int(sequence)
         length = int(w.lengths()[b])
         kv_heads = heads // (w.q_heads // w.kv_heads)
-        k, v = (x[0][:, kv_heads].transpose(0, 1).to(dtype) for x in self._kv_of(slice(b, b + 1), length))
-        scores = self.q[b, rows][:, heads].transpose(0, 1).to(dtype) @ k.mT * w.head_dim**-0.5
-        if self.bias is not None:
-            scores += self.bias[0, heads[:, None], rows]
+        k, v = (x[:, :, kv_heads].to(dtype) for x in self._kv_of(slice(b, b + 1), length))
         own, keys = rows[:, None] + length - w.q_len, self._range(length)
-        scores = feature.score(scores, heads[:, None, None], keys - own)
-        scores.masked_fill_(
-            ~(feature.sees(own, keys) if feature.sees else w.sees(sequence, rows[:, None], keys)), -math.inf
+        masks = (
+            None if self.bias is None else self.bias[0, heads[:, None], rows],
+            feature.bias(heads[:, None, None], keys - own) if feature.bias else None,
+            feature.sees(own, keys) if feature.sees else w.sees(sequence, rows[:, None], keys),
         )
-        if (sinks := feature.options.get("sinks")) is not None:
-            scores = torch.cat([scores, sinks[heads, None, None].expand(-1, len(rows), 1)], -1)
-        out: Tensor = scores.softmax(-1)[..., :length].to(dtype) @ v
-        return out.transpose(0, 1)
+        softcap, sinks = feature.options.get("softcap"), feature.options.get("sinks")
+        q = self.q[b, rows][None, :, heads].to(dtype)
+        return oracle.attend(q, k, v, *masks, softcap=softcap, sinks=None if sinks is None else sinks[heads]).out[0]
 
 
 def _spread(size: int, count: int) -> Tensor:

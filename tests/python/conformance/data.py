@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.case import Case
+from conformance.geometry import Geometry
 from foveal._api import _formats
-from foveal._check.case import Case
-from foveal._check.geometry import Geometry
 
 NORM_EPSILON = 0.1  # large enough to show
 POSITION_AXES = 3

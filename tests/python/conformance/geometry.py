@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from foveal._check.case import Case
+from conformance.case import Case
 
 
 class Geometry:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 import foveal
+from conformance import limits, plain
+from conformance.call import Call
+from conformance.case import Case
+from conformance.data import Data, generate
+from conformance.layout import lay_out
+from conformance.memory import bits, memory_of
 from foveal._api import _formats
-from foveal._check import limits, plain
-from foveal._check.call import Call
-from foveal._check.case import Case
-from foveal._check.data import Data, generate
-from foveal._check.layout import lay_out
-from foveal._check.memory import bits, memory_of
+from foveal._tools import oracle
 
 # The reference backend's loops take about 0.1 s for this many multiplications. Larger cases have only plain PyTorch.
 REFERENCE_BUDGET = 50_000_000
@@ -147,11 +148,11 @@ def _value_faults(data: Data, before: Call, after: Call, plan: str) -> Iterator[
         if (sigmas := limits.SIGMAS * float((errors / allowed)[sees_keys].square().mean().sqrt())) > TYPICAL_SIGMAS:
             yield f"the error is {sigmas:.2f} times what the rounding of 8-bit products explains"
     elif is_large:
-        size = float(expected.norm())
-        yardstick = float((plain.attend(data, dtype).out[queries] - expected).norm())
-        slack = torch.finfo(dtype).eps * size + float((underflow + limit.doubt[queries]).norm())
-        if (error := float(errors.norm())) > 2 * yardstick + slack:
-            yield f"the relative L2 error is {error / size:.2e}, and that of plain PyTorch {yardstick / size:.2e}"
+        contract = oracle.allowed_error(plain.attend(data, dtype).out[queries], expected)
+        most = contract + float((underflow + limit.doubt[queries]).norm())
+        if (error := float(errors.norm())) > most:
+            size = float(expected.norm())
+            yield f"the relative L2 error is {error / size:.2e}, and the contract allows {most / size:.2e}"
 
     if case.lse:
         lse = results["lse"]

@@ -1,9 +1,9 @@
-"""The fixed cases of `foveal check`: each feature alone, in prefill and in decode. Each case costs a GPU a compile."""
+"""Fixed cases: each feature alone, in prefill and in decode."""
 
 from dataclasses import replace
 from typing import Any
 
-from foveal._check.case import Case
+from conformance.case import Case
 
 _PROMPT = Case(kv_heads=2, q_lens=(140, 140), kv_lens=(333, 333))
 _CHUNK = replace(_PROMPT, kv_lens=(150, 333), cache="paged", causal=True, spare=5)

@@ -7,13 +7,13 @@ from random import Random
 import torch
 from torch import Tensor
 
+from conformance import words
+from conformance.call import Call
+from conformance.case import Case
+from conformance.data import Data
+from conformance.memory import guarded, scattered
+from conformance.storage import Writes, lay_out_cache
 from foveal._api import _formats
-from foveal._check import words
-from foveal._check.call import Call
-from foveal._check.case import Case
-from foveal._check.data import Data
-from foveal._check.memory import guarded, scattered
-from foveal._check.storage import Writes, lay_out_cache
 
 _TRANSFORMS = "q_bias", "k_bias", "v_bias", "q_norm", "k_norm", "logn", "rope_axes", "position_offsets"
 
@@ -131,7 +131,7 @@ def _masks(data: Data, queries: _Rows) -> dict[str, Tensor]:
         rows, keys = case.block_map
         t["block_map"] = data.block_map[:, :, : math.ceil(case.q_extent / rows), : math.ceil(case.kv_extent / keys)]
     if data.bits is not None and case.bit_mask == "rows":
-        t["bits"] = words.in_rows(data.bits)
+        t["bits"] = _formats.pack_bits(data.bits)
     for name in t:
         while case.layout == "contiguous" and t[name].ndim > 2 and len(t[name]) == 1:
             t[name] = t[name][0]
@@ -142,7 +142,7 @@ def _masks(data: Data, queries: _Rows) -> dict[str, Tensor]:
         if case.rows == "packed":
             t["first_rows"] = first_rows
     if data.tree is not None:
-        t["tree"] = queries.holding(words.in_rows(data.tree)[g.is_query])
+        t["tree"] = queries.holding(_formats.pack_bits(data.tree)[g.is_query])
     if data.depths is not None:
         t["depths"] = queries.holding(data.depths[g.is_query])
     if case.prefix_lens:

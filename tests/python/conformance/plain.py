@@ -1,13 +1,13 @@
-"""Attention in plain PyTorch operations. It shares nothing with any backend."""
+"""States a case's options as the plain inputs, biases and mask that the torch oracle takes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from foveal._check.data import NORM_EPSILON, Data
+from conformance.data import NORM_EPSILON, Data
+from foveal._tools import oracle
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Inputs:
 @dataclass(frozen=True)
 class Plain:
     inputs: Inputs
-    logits: Tensor  # [B, H, Sq, Sk], before any bias or mask
     biases: list[Tensor]
+    logits: Tensor  # [B, H, Sq, Sk], before any bias or mask
     scores: Tensor  # after them
     weights: Tensor
     out: Tensor  # [B, Sq, H, Dv]
@@ -32,18 +32,9 @@ class Plain:
 
 
 def attend(data: Data, dtype: torch.dtype) -> Plain:
-    """Every step rounds to `dtype`."""
     case, inputs, biases = data.case, inputs_of(data, dtype), _biases(data, torch.promote_types(dtype, torch.float32))
-    logits = dots(inputs.q, inputs.k) * case.effective_scale
-    if case.softcap:
-        logits = case.softcap * torch.tanh(logits / case.softcap)
-    scores = sum(biases, logits).masked_fill(~_visible(data), -math.inf)
-
-    sinks = scores.new_full((case.heads,), -math.inf) if data.sinks is None else data.sinks.to(scores.dtype)
-    with_sinks = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    weights = with_sinks.softmax(-1)[..., :-1].nan_to_num(0).to(dtype)  # NaN where a row sees nothing
-    lse = with_sinks.logsumexp(-1).transpose(1, 2)
-    return Plain(inputs, logits, biases, scores, weights, weighted(weights, inputs.v), lse)
+    options = {"scale": case.effective_scale, "softcap": case.softcap, "sinks": data.sinks}
+    return Plain(inputs, biases, *oracle.attend(inputs.q, inputs.k, inputs.v, *biases, _visible(data), **options))
 
 
 def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor] = lambda x: x) -> Inputs:
@@ -164,33 +155,8 @@ def _biases(data: Data, dtype: torch.dtype) -> list[Tensor]:
         biases.append(slopes[:, :, None, None] * ahead[:, None])
     if (table := data.relative_bias) is not None:
         if case.buckets:
-            entries = table[:, bucket_of(keys - queries, *case.buckets, case.bidirectional)]
+            entries = table[:, oracle.t5_bucket(keys - queries, *case.buckets, case.bidirectional)]
         else:
             entries = table[:, queries.clamp(0, table.shape[1] - 1), keys.clamp(max=table.shape[2] - 1)]
         biases.append(entries.transpose(0, 1))
     return biases
-
-
-def bucket_of(ahead: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
-    buckets //= 1 + bidirectional
-    distance, exact = ahead.abs() if bidirectional else (-ahead).clamp(min=0), buckets // 2
-    share = (distance.clamp(min=exact).double() / exact).log() / math.log(max_distance / exact)
-    coarse = (exact + (buckets - exact) * share + 1e-9).long().clamp(max=buckets - 1)  # a bucket may start exactly
-    return torch.where(distance < exact, distance, coarse) + buckets * bidirectional * (ahead > 0)
-
-
-def dots(q: Tensor, k: Tensor) -> Tensor:
-    """[B, Sq, H, D] and [B, Sk, Hkv, D] give [B, H, Sq, Sk]."""
-    return _grouped_product(q.transpose(1, 2), k.permute(0, 2, 3, 1))
-
-
-def weighted(weights: Tensor, v: Tensor) -> Tensor:
-    return _grouped_product(weights, v.transpose(1, 2)).transpose(1, 2)
-
-
-def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
-    """Consecutive heads of `a` share one of `b`. Sums are float32 at least, as in torch, but fast on any CPU."""
-    (batch, heads, rows, inner), kv_heads = a.shape, b.shape[1]
-    wide = torch.promote_types(a.dtype, torch.float32)
-    product = a.reshape(batch, kv_heads, heads // kv_heads * rows, inner).to(wide) @ b.to(wide)
-    return product.view(batch, heads, rows, b.shape[-1]).to(a.dtype)

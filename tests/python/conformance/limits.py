@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from conformance.data import Data
+from conformance.plain import Inputs, Plain, inputs_of
 from foveal._api import _formats
-from foveal._check.data import Data
-from foveal._check.plain import Inputs, Plain, dots, inputs_of, weighted
+from foveal._tools.oracle import dots, weighted
 
 EPS32 = torch.finfo(torch.float32).eps
 LONGEST_TILE = 256

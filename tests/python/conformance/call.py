@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 import foveal
+from conformance.case import Case
+from conformance.data import NORM_EPSILON
+from conformance.memory import duplicates
+from conformance.storage import Writes, slots
 from foveal._api import _formats
-from foveal._check.case import Case
-from foveal._check.data import NORM_EPSILON
-from foveal._check.memory import duplicates
-from foveal._check.storage import Writes, slots
 
 _PLAIN_OPTIONS = "scale", "causal", "window", "softcap", "chunk", "sink_tokens", "batch_invariant", "precision"
 _TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths", "out_scale"

@@ -7,9 +7,9 @@ from random import Random
 import torch
 from torch import Tensor
 
-from foveal._check.case import Case
-from foveal._check.data import Data
-from foveal._check.memory import scattered
+from conformance.case import Case
+from conformance.data import Data
+from conformance.memory import scattered
 
 SECOND_POOL = -(2**31)
 

@@ -101,6 +101,7 @@ configure: $(ENVIRONMENT)
 	python3 -m venv .venv
 	.venv/bin/pip install --quiet --upgrade pip
 	.venv/bin/pip install --config-settings wheel.cmake=false --editable '.[test,lint]'
+	.venv/bin/pip install --quiet --editable benchmarks
 	.venv/bin/pip install --quiet cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc nvidia-cuda-nvdisasm nvidia-cuda-crt
 	touch $@
 

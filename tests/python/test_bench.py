@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import foveal
-from foveal._tools.bench import command as bench
 from foveal._tools.bench import limits, mixed, series, timing, workloads
+from foveal._tools.bench import rows as bench
 from foveal._tools.bench.contenders import foveal_on
 from foveal._tools.bench.features import CACHE_DTYPES, FEATURES, Feature, baseline_of
 from foveal._tools.bench.inputs import Inputs
@@ -103,7 +103,7 @@ def test_each_precision_is_timed_beside_16_bits(run_bench, capsys, suite):
     for row in "full", "prompt":
         errors = {name: float(results[row, name]["error"]) for name in ("foveal", "math", "8bit", "fp8")}
         assert max(errors["foveal"], errors["math"]) < 0.01 < errors["8bit"] < errors["fp8"]
-    assert "x best peer over 2 rows" in capsys.readouterr().out
+    assert re.search(r"mean, 8bit: [\d.]+x foveal, [\d.]+x best peer, [\d.]+x math\n", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("suite", ["cpu-growth", pytest.param("growth", marks=NEEDS_GPU)])
@@ -117,8 +117,8 @@ def test_growth_is_relative_to_the_first_row_of_its_kind(run_bench, capsys, suit
 
 
 def test_the_lengths_of_a_curve_run_in_one_race(run_bench, monkeypatch):
-    races, race = [], timing.race
-    monkeypatch.setattr(timing, "race", lambda laps, *rest: races.append(len(laps)) or race(laps, *rest))
+    races, race = [], timing.Timer.time_bursts
+    monkeypatch.setattr(timing.Timer, "time_bursts", lambda *args: races.append(len(args[1])) or race(*args))
     run_bench("short", "long", suite="cpu-growth", rows=GROWTH_ROWS)
     assert races[0] == 2
 
@@ -162,7 +162,7 @@ def test_the_plain_call_sees_as_many_keys(feature, shape, plain_shape):
 
 
 def test_a_share_is_of_the_limit_that_bounds_the_row(run_bench, monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "race", lambda laps, *_: dict.fromkeys(laps, 1.0))
+    monkeypatch.setattr(timing.Timer, "time_bursts", lambda timer, bursts, device: dict.fromkeys(bursts, 1.0))
     _, results = run_bench("prefill-sinks", "decode-fp8-cache", rows=FEATURE_ROWS)
     operations, cache_bytes = 2 * 4 * 64 * 96 * 97 // 2, 4 * 70 * 2 * 48
     prefill, decode = operations / (2 * 64**3), cache_bytes / 4096
@@ -202,7 +202,7 @@ def test_decode_visits_its_copies_of_the_cache_in_turn():
         return lambda copy: visited.append(copy) or run(copy)
 
     workload = workloads.Workload("cpu", "step", 1, 1, 20, 2, 1, 8, 8, "causal")
-    assert measure({"foveal": (workload, recording)}, torch.float32, rounds=3, round_ms=0)["foveal"].status == "ok"
+    assert measure({"foveal": (workload, recording)}, torch.float32, timing.Timer(3, 0))["foveal"].status == "ok"
     assert visited == [0, 1, 2, 3, 4]
 
 
@@ -225,7 +225,7 @@ def test_rates_count_only_visible_work(name, work, unit):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["nothing"], "no row matches 'nothing'; use a suite \\(cpu, models, host, video, scaling\\)"),
+        (["nothing"], "no row matches 'nothing'; use a suite \\(cpu\\)"),
         (["--peers", "cudnn"], "peer cudnn is not installed for these rows; use some of flash, math, flex"),
         (["--backends", "cuda-hopper"], "some rows run on cpu"),
     ],
@@ -236,8 +236,8 @@ def test_bad_arguments_are_refused_before_the_file_is_written(run_bench, tmp_pat
     assert not (tmp_path / "results.csv").exists()
 
 
-def test_a_name_stays_text_in_a_spreadsheet_and_keeps_its_spelling_in_a_chart(run_bench, tmp_path):
-    names = ["=1+1", "+1", "-1", "@A1", "'quoted", "café"]
+def test_a_name_stays_text_in_a_spreadsheet_and_keeps_its_spelling_in_a_chart(run_bench, tmp_path, capsys):
+    names = ["=1+1", "+1", "-1", "@A1", "'[/b]:smile:", "café"]
     rows = ROWS.splitlines()[0] + "".join(f"\n{{0}},{name},1,32,32,2,2,32,32,none" for name in names)
     status, lines = run_bench("CPU", "--peers=math", suite="CPU", rows=rows)
     assert status == 0
@@ -245,4 +245,6 @@ def test_a_name_stays_text_in_a_spreadsheet_and_keeps_its_spelling_in_a_chart(ru
         *(f"'{name}" for name in names[:-1]),
         "café",
     ]
+    printed = capsys.readouterr().out
+    assert all(f"\n{name} bfloat16" in printed for name in names)
     assert list(series.read([tmp_path / "results.csv"]).series[series.Key("cpu", "bfloat16")].bars) == names

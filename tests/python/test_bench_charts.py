@@ -6,8 +6,8 @@ import pytest
 
 from foveal.__main__ import main
 from foveal._tools.bench import series
-from foveal._tools.bench.report import COLUMNS
 from foveal._tools.bench.series import Bar, Key, Point
+from foveal._tools.bench.summary import COLUMNS
 
 pytest.importorskip("matplotlib")
 
@@ -75,17 +75,16 @@ def test_each_kind_of_result_is_drawn(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("contents", "more", "message"),
+    ("contents", "message"),
     [
-        ("a,b\n", [], "pass a file that foveal bench wrote"),
-        (",".join(COLUMNS), [], "no row of .* has a rival's time"),
-        (",".join(COLUMNS) + "\nH100,prefill,row", [], "line 2 of .* is cut short"),
-        ("", ["decode"], "--draw runs nothing"),
+        ("a,b\n", "pass a file that foveal bench wrote"),
+        (",".join(COLUMNS), "no row of .* has a rival's time"),
+        (",".join(COLUMNS) + "\nH100,prefill,row", "line 2 of .* is cut short"),
     ],
 )
-def test_what_cannot_be_drawn_is_refused(tmp_path, capsys, contents, more, message):
+def test_what_cannot_be_drawn_is_refused(tmp_path, capsys, contents, message):
     (tmp_path / "results.csv").write_text(contents)
-    assert main(["bench", *more, "--draw", str(tmp_path / "results.csv"), "--into", str(tmp_path)]) == 1
+    assert main(["bench", "--draw", str(tmp_path / "results.csv"), "--into", str(tmp_path)]) == 1
     assert re.search(message, capsys.readouterr().err)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from foveal._tools.bench import models
+from foveal._tools.bench import models, timing
 from tiny_models import TINY, transformers
 
 
@@ -20,5 +20,5 @@ def test_the_configs_have_the_published_sizes(name, parameters):
 def test_both_sides_repeat_the_same_step(backend, monkeypatch):
     monkeypatch.setitem(models.CONFIGS, "tiny", TINY | {"model_type": "qwen3", "initializer_range": 0.05})
     cases = [models.Case("tiny", 1, 8), models.Case("tiny", 2, 5)]
-    rows = list(models.measure(cases, backend.device, compiled=False, rounds=2, round_ms=1))
+    rows = list(models.measure(cases, backend.device, compiled=False, timer=timing.Timer(2, 1)))
     assert [row.agrees and row.speedup > 0 for row in rows] == [True, True]

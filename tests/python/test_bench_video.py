@@ -1,18 +1,14 @@
-from functools import partial
-
 import pytest
 import torch
 
 import foveal
 from backends import CPU, GPU, on
-from foveal._tools.bench import ranks, video
+from foveal._tools.bench.timing import Timer
+from foveal_benchmarks import ranks, scaling, video
 
 TINY = video.Sizes(heads=4, hidden=64, tokens=720, text_tokens=16, dim=64)
 TENSOR_BYTES = 720 * 4 * 64 * 2
-
-
-def quick_race(backend):
-    return partial(video.race_on, backend.device, 1, 1)
+QUICK = Timer(rounds=1, round_ms=1)
 
 
 @pytest.mark.parametrize(("model", "millions"), [("wan-1.3b", 46), ("wan-14b", 351)])
@@ -23,9 +19,9 @@ def test_a_block_has_the_size_of_wans(model, millions):
 
 @on(CPU + GPU[1:])
 def test_every_side_computes_the_same(backend):
-    rows = list(video.time_block("tiny", TINY, backend.device, quick_race(backend)))
+    rows = list(video.time_block("tiny", TINY, backend.device, QUICK))
     for precision in None, "8bit":
-        rows += video.time_ranks([(2, 2, 1), (3, 1)], precision, TINY, backend.device, quick_race(backend))
+        rows += video.time_ranks([(2, 2, 1), (3, 1)], precision, TINY, backend.device, QUICK)
     assert [row.name for row in rows if not (row.agrees and row.ms > 0)] == []
     assert {"tiny foveal 8bit", "8bit attention2d 2x2", "bfloat16 ring 3"} <= {row.name for row in rows}
 
@@ -33,17 +29,17 @@ def test_every_side_computes_the_same(backend):
 @on(CPU)
 def test_the_bytes_sent_are_those_of_the_manual(backend):
     shapes = [(4,), (4, 1), (2, 3, 1), (3, 2)]
-    rows = list(video.predict(shapes, TINY, "cpu", quick_race(backend)))[1:]
+    rows = list(scaling.predict(shapes, TINY, "cpu", QUICK))[1:]
     lse = 4 / (2 * TINY.dim)
     tensors = [4 * 3 / 4**2, 2 * 3 / 4, ((2 + lse) * 2 + 2 * 1) / 6, (4 * 1 / 2 + 2 * 2) / 6]
     assert [row.sent_mb * 1e6 / TENSOR_BYTES for row in rows] == pytest.approx(tensors)
 
 
 def test_only_a_rings_transfers_hide_behind_its_kernels():
-    one_ms, delay = int(video.NVLINK), video.LATENCY_MS
-    assert video.predicted_ms((2, 8), 10, [[one_ms], [one_ms]], node=16) == pytest.approx(10 + 1 + delay)
-    assert video.predicted_ms((2, 8), 10, [[one_ms], [one_ms]], node=8) == pytest.approx(9 + 5 + 1 + 2 * delay)
-    assert video.predicted_ms((2, 8, 1), 10, [[one_ms], [one_ms], []], node=8) == pytest.approx(20 + 2 * delay)
+    one_ms, delay = int(scaling.NVLINK), scaling.LATENCY_MS
+    assert scaling.predicted_ms((2, 8), 10, [[one_ms], [one_ms]], node=16) == pytest.approx(10 + 1 + delay)
+    assert scaling.predicted_ms((2, 8), 10, [[one_ms], [one_ms]], node=8) == pytest.approx(9 + 5 + 1 + 2 * delay)
+    assert scaling.predicted_ms((2, 8, 1), 10, [[one_ms], [one_ms], []], node=8) == pytest.approx(20 + 2 * delay)
 
 
 def test_a_rank_that_fails_stops_the_others(monkeypatch):

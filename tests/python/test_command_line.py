@@ -1,5 +1,6 @@
 import re
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import foveal
-from foveal.__main__ import main
+from foveal.__main__ import COMMANDS, main
 from foveal._tools import hub
 from foveal._tools.bench import workloads
 from foveal._tools.bench.workloads import Workload
@@ -21,18 +22,25 @@ def test_info_describes_the_machine(capsys):
     assert foveal._core.describe_machine().strip() in printed
 
 
-@pytest.mark.parametrize("command", ["info", "generate", "precompile", "bench", "check"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
+        main([*command.split(), "--help"])
     assert f"usage: foveal {command}" in capsys.readouterr().out
 
 
-def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(SystemExit, match="1"):
-        main(["generate"])
-    assert capsys.readouterr().err == "foveal generate needs transformers: pip install transformers\n"
+@pytest.mark.parametrize(
+    ("command", "module", "advice"),
+    [
+        ("generate", "transformers", "transformers"),
+        ("bench host", "rich", "'foveal[bench]'"),
+        ("bench video", "foveal_benchmarks", "./benchmarks, in a checkout of Foveal"),
+    ],
+)
+def test_a_missing_extra_is_named(command, module, advice):
+    program = f"import sys; sys.modules[{module!r}] = None; from foveal.__main__ import main; main()"
+    result = subprocess.run([sys.executable, "-c", program, *command.split()], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, f"foveal {command} needs {module}: pip install {advice}\n")
 
 
 @pytest.fixture
@@ -74,7 +82,6 @@ def test_generate_streams_the_greedy_text_of_a_folder(saved, tmp_path, capsys):
         (["--device", "gpu"], "--device is 'gpu'; this machine has cpu"),
         (["--device", "cuda:99"], "--device is 'cuda:99'"),
         (["--device", "cpu", "--backend", "cuda-hopper"], "backend is cuda-hopper, but the tensors are on cpu"),
-        (["--max-new-tokens", "0"], "--max-new-tokens is 0; pass at least 1"),
         ([""], "the prompt '' has no tokens"),
     ],
 )
@@ -212,24 +219,31 @@ def test_bench_refuses_a_workload_file_in_one_line(tmp_path, capsys, text, messa
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("host cpu", "suite host runs alone"),
-        ("cpu model-qwen3*", "suite models runs alone"),
-        ("video scaling", "suite video runs alone"),
-        ("model-qwen3* --peers", "--peers does not apply to suite models"),
-        ("scaling --dtypes float16", "--dtypes does not apply to suite scaling"),
-        ("video --compile", "--compile does not apply to suite video"),
-        ("host --workloads rows.csv", "--workloads does not apply to suite host"),
-        ("--compile", "--compile does not apply to a race of workloads"),
-        ("--into charts", "--into does not apply to a race of workloads"),
-        ("--draw results.csv --rounds 3", "--rounds does not apply to --draw"),
-        ("--rounds 0", "--rounds is 0"),
-        ("--round-ms nan", "--round-ms is nan"),
+        ("bench host cpu", "unrecognized arguments: cpu"),
+        ("bench video scaling", "unrecognized arguments: scaling"),
+        ("bench models --peers", "unrecognized arguments: --peers"),
+        ("bench --dtypes float16 scaling", "unrecognized arguments: --dtypes float16"),
+        ("bench video --compile", "unrecognized arguments: --compile"),
+        ("bench host --workloads rows.csv", "unrecognized arguments: --workloads"),
+        ("bench --compile", "unrecognized arguments: --compile"),
+        ("bench --into charts", "unrecognized arguments: --into"),
+        ("bench --draw results.csv --rounds 3", "unrecognized arguments: --rounds"),
+        ("bench --rounds 0", "--rounds: it is '0'; pass a whole number of at least 1"),
+        ("bench --round-ms nan", "--round-ms: it is 'nan'"),
+        ("generate --max-new-tokens 0", "--max-new-tokens: it is '0'"),
     ],
 )
-def test_bench_refuses_what_it_cannot_honour_and_writes_nothing(tmp_path, monkeypatch, capsys, arguments, message):
+def test_a_flag_that_cannot_be_honoured_is_refused(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
-    assert message in refusal(capsys, "bench", *arguments.split())
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
+
+
+def test_bench_models_refuses_a_row_of_another_suite(capsys):
+    assert main(["bench", "cpu", "models"]) == 1
+    assert capsys.readouterr().err.startswith("foveal bench models: no row matches 'cpu'")
 
 
 @pytest.mark.parametrize("link", [None, "symlink_to", "hardlink_to"])

@@ -18,9 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 import foveal
 from backends import GPU, Backend, on
 from foveal import distributed
-from foveal._tools.bench.ranks import in_turn
 from foveal.distributed import _local
 from foveal.distributed._axis import GroupAxis
+from foveal_benchmarks.ranks import in_turn
 from oracle import assert_accurate, assert_same_bits, operands, plain_attention
 from worlds import World, mesh_of
 

@@ -2,7 +2,7 @@
 
 It may gain a name, a flag or an optional argument, and lose or change none. To record a gain, run this file:
 
-    PYTHONPATH=python python tests/python/test_surface.py
+    PYTHONPATH=python:benchmarks python tests/python/test_surface.py
 """
 
 import argparse
@@ -18,7 +18,7 @@ import pytest
 import torch
 
 import foveal
-from foveal.__main__ import _COMMANDS
+from foveal.__main__ import COMMANDS
 from foveal._api._attention import _PLAIN_KEYWORDS
 from foveal._api._flatten import flatten
 from foveal._runtime import _ops, _results, _torch
@@ -92,9 +92,9 @@ def ops():
 
 
 def commands():
-    for name in _COMMANDS:
+    for name, (module, _) in COMMANDS.items():
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"foveal._tools.{name}" + ".command" * (name == "bench")).add_arguments(parser)
+        importlib.import_module(module).add_arguments(parser)
         yield f"\n# foveal {name}"
         for action in parser._actions:
             default = getattr(action.default, "name", action.default)  # of a path, which may be in the package

@@ -1,1 +1,1 @@
-"""The command line. Each command is a module with add_arguments(parser) and run(args); hub and compilers serve them."""
+"""The commands that __main__.py lists, and what they share."""

@@ -5,9 +5,8 @@ import sys
 import time
 from typing import Any
 
-from foveal._runtime._arguments import check_positive
 from foveal._runtime._backend import NAMES, use_backend
-from foveal._tools import hub
+from foveal._tools import flags, hub
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -15,12 +14,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", default="Explain in three sentences how the human eye focuses.")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--max-new-tokens", type=int, default=96, help="%(default)s by default")
+    parser.add_argument("--max-new-tokens", type=flags.positive, default=96, help="%(default)s by default")
     parser.add_argument("--backend", choices=NAMES, default="auto", help="%(default)s by default")
     parser.add_argument("--device", help="a torch device; a GPU if there is one")
-    parser.add_argument(
-        "--dtype", choices=["float32", "float16", "bfloat16"], help="bfloat16 on a GPU, and float32 on the CPU"
-    )
+    parser.add_argument("--dtype", choices=flags.DTYPES, help="bfloat16 on a GPU, and float32 on the CPU")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,7 +26,6 @@ def run(args: argparse.Namespace) -> int:
 
     from foveal.transformers import fuse
 
-    check_positive("--max-new-tokens", args.max_new_tokens)
     device = _device(args.device or ("cuda" if torch.cuda.is_available() and args.backend != "cpu" else "cpu"))
     dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     config = hub.load_config(args.model)

@@ -1,5 +1,6 @@
-"""Draws saved results as SVG. The background is clear, and every colour reads on a light page and on a dark one."""
+"""foveal bench --draw: draws saved results as SVG, in colours that read on a light page and on a dark one."""
 
+import argparse
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from foveal._tools.bench.series import Bar, Key, Point, Results, Series
+from foveal._tools.bench.series import Bar, Key, Point, Results, Series, read
 from foveal._tools.bench.sheet import refuse_overwriting
 
 INK, AHEAD, BEHIND = "#767e88", "#2f81e0", "#d9701a"
@@ -51,15 +52,24 @@ HEADLINES = (
 )
 
 
-def draw(results: Results, folder: Path, suffix: str = ".svg", inputs: Sequence[Path] = ()) -> list[Path]:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="CSV", help="results of foveal bench")
+    parser.add_argument("--into", type=Path, default=Path(), metavar="FOLDER", help="default: the current folder")
+
+
+def run(args: argparse.Namespace) -> int:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         # A user's suite names a file, and never a path.
-        figures = {folder / (name.replace("/", "%2F") + suffix): figure for name, figure in _figures(results)}
-        refuse_overwriting(figures, inputs, "--into")
+        figures = {args.into / f"{name.replace('/', '%2F')}.svg": each for name, each in _figures(read(args.files))}
+        if not figures:
+            files = ", ".join(map(str, args.files))
+            raise ValueError(f"no row of {files} has a rival's time; run some rows with a peer")
+        refuse_overwriting(figures, args.files, "--into")
+        args.into.mkdir(parents=True, exist_ok=True)
         for path, figure in figures.items():
-            folder.mkdir(parents=True, exist_ok=True)
             figure.savefig(path, metadata={"Date": None})
-    return list(figures)
+            print(f"Wrote {path}.")
+    return 0
 
 
 def _figures(results: Results) -> Iterator[tuple[str, Figure]]:

@@ -21,6 +21,15 @@ Contender = Callable[[Inputs], Runner]
 MOST_STORED_SCORES = 2**30
 
 
+def plain_of(name: str) -> str:
+    """The name of a contender's call without the row's feature."""
+    return "plain" if name == "foveal" else f"{name} plain"
+
+
+def with_precision(name: str, precision: str) -> str:
+    return precision if name == "foveal" else f"{name} {precision}"
+
+
 def foveal_on(backend: str, inputs: Inputs, precision: str | None = None) -> Runner:
     w, feature, (q, k, v) = inputs.workload, inputs.feature, inputs.given
     options: dict[str, Any] = {"window": w.window, "precision": precision} | feature.options
@@ -84,7 +93,7 @@ def _flex(inputs: Inputs) -> Runner:
         options["block_mask"] = create_block_mask(
             lambda sequence, _, row, key: w.sees(sequence, row, key), batch, None, w.q_len, w.kv_len, w.device
         )
-    torch.compiler.reset()  # after a few shapes it would stop compiling
+    torch.compiler.reset()  # or torch stops compiling after a few shapes
     attend: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     return lambda copy: attend(q, *kv[copy], **options).transpose(1, 2)
 
@@ -107,7 +116,7 @@ def _flash(module: str, inputs: Inputs) -> Runner:
 
 
 def _flash_fused(module: str, inputs: Inputs) -> Runner:
-    """The same work as Foveal's decode."""
+    """Decode with pages, RoPE and the append: the same work as Foveal's."""
     if not inputs.workload.decodes:
         raise ValueError("only decodes")
     attend = importlib.import_module(module).flash_attn_with_kvcache
@@ -121,7 +130,7 @@ def _flash_fused(module: str, inputs: Inputs) -> Runner:
 def _flash_fp8(module: str, inputs: Inputs) -> Runner:
     """From the same 16-bit tensors as Foveal, with one scale for each and the quantisation compiled."""
     attend, options, w = importlib.import_module(module).flash_attn_func, _flash_options(inputs), inputs.workload
-    torch.compiler.reset()  # after a few shapes it would stop compiling
+    torch.compiler.reset()  # or torch stops compiling after a few shapes
 
     @torch.compile(dynamic=False, fullgraph=True)
     def quantize(qkv: tuple[Tensor, ...]) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,7 +1,6 @@
-"""The host's time for one eager call on a GPU: Foveal's entry points against torch's SDPA."""
+"""foveal bench host: the host's time for one eager call on a GPU, through each entry point and through torch's SDPA."""
 
 import argparse
-import csv
 import random
 import statistics
 import time
@@ -12,6 +11,7 @@ import torch
 
 import foveal
 from foveal import flash_attn
+from foveal._tools.bench import report, timing
 
 SUITE = "host"
 CALLS = 200  # in a burst. They fit in CUDA's queue of launches, so that the host never waits for the GPU.
@@ -20,18 +20,20 @@ HEADS, DIM = 8, 64
 COLUMNS = "shape", "call", "host_us", "of_sdpa"
 
 
+add_arguments = timing.add_arguments
+
+
 def run(args: argparse.Namespace) -> int:
-    with args.csv.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(COLUMNS)
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{'':<48}{'host us':>8}{'of sdpa':>9}")
+    print(timing.require_gpu())
+    table = []
+    with report.csv_file(args.csv, COLUMNS) as save:
         for shape, lengths in SHAPES.items():
             times = measure(calls_on(*lengths, "cuda"), "cuda", args.rounds, args.round_ms)
             for name, microseconds in times.items():
                 ratio = microseconds / times["sdpa"]
-                writer.writerow([shape, name, microseconds, ratio])
-                print(f"{shape:<9}{name:<39}{microseconds:8.1f}{ratio:8.2f}x", flush=True)
-    print(f"\nWrote {args.csv}.")
+                save({"shape": shape, "call": name, "host_us": microseconds, "of_sdpa": ratio})
+                table.append({"": f"{shape}, {name}", "host us": f"{microseconds:.1f}", "of sdpa": f"{ratio:.2f}x"})
+        report.print_table(table)
     return 0
 
 

@@ -6,9 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveal._tools.bench import timing
 from foveal._tools.bench.features import CACHE_DTYPES
-from foveal._tools.bench.measure import side_stream
+from foveal._tools.bench.timing import Timer
 from foveal._tools.bench.workloads import EIGHT_BIT, Workload
 
 GEMM_SIZE = {"cuda": 8192, "cpu": 1024}
@@ -17,10 +16,10 @@ PER_MICROSECOND = {"GB/s": 1e3, "GFLOP/s": 1e3, "TFLOP/s": 1e6}
 
 
 class Limits:
-    """Each is measured when a row first needs it."""
+    """Each limit is measured when a row first needs it."""
 
-    def __init__(self, rounds: int, round_ms: float) -> None:
-        self._rounds, self._round_ms = rounds, round_ms
+    def __init__(self, timer: Timer) -> None:
+        self._timer = timer
         self._rates: dict[tuple[str, str], float] = {}
 
     def of(self, workload: Workload, dtype: torch.dtype, unit: str) -> float:
@@ -28,10 +27,10 @@ class Limits:
         device = workload.device
         if unit == "GB/s":
             rate = self._rate(f"{device} read", unit, device, partial(_read, device))
-            return rate * dtype.itemsize if workload.feature in CACHE_DTYPES else rate  # they count 16-bit bytes
+            return rate * dtype.itemsize if workload.feature in CACHE_DTYPES else rate  # such a row counts 16-bit bytes
         operands = [dtype]
         if device == "cpu":
-            operands.append(torch.float32)  # which is faster unless it has instructions for 16 bits
+            operands.append(torch.float32)  # the faster, unless the CPU has 16-bit products
         elif workload.feature == EIGHT_BIT and torch.cuda.get_device_capability() >= (8, 9):
             operands = [torch.float8_e4m3fn]
         return max(
@@ -44,11 +43,8 @@ class Limits:
 
     def _rate(self, name: str, unit: str, device: str, make: Callable[[], tuple[Callable[[], Tensor], int]]) -> float:
         if (name, unit) not in self._rates:
-            with side_stream(device):
-                action, work = make()
-                action()
-                lap = timing.lap_of(lambda _: action(), 1, device)
-                microseconds = timing.race({name: lap}, device, self._rounds, self._round_ms)[name]
+            call, work = make()
+            microseconds = self._timer.time_calls({name: call}, device)[name]
             self._rates[name, unit] = work / microseconds / PER_MICROSECOND[unit]
         return self._rates[name, unit]
 

@@ -3,9 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -18,7 +16,7 @@ from foveal._tools.bench.workloads import MIXED, Workload
 
 COMPILING_THREADS = 12
 
-Entry = tuple[Workload, Callable[[Any], Runner]]  # which takes the inputs of that workload
+Entry = tuple[Workload, Callable[[Any], Runner]]  # a contender, and the workload whose inputs it takes
 
 
 @dataclass
@@ -28,17 +26,17 @@ class Result:
     error: float | None = None
     note: str = ""
     workspace_bytes: int | None = None
-    rate: float = 0
+    rate: float | None = None
     unit: str = ""
-    share: float = 0  # of the hardware's limit
+    share: float | None = None  # of the hardware's limit
 
 
-def measure(entries: Mapping[str, Entry], dtype: torch.dtype, rounds: int, round_ms: float) -> dict[str, Result]:
-    results, laps = {}, {}
+def measure(entries: Mapping[str, Entry], dtype: torch.dtype, timer: timing.Timer) -> dict[str, Result]:
+    results, bursts = {}, {}
     runners = []  # they own the memory that their graphs use
     workloads = {workload for workload, _ in entries.values()}
     (device,) = {workload.device for workload in workloads}
-    with side_stream(device), warnings.catch_warnings():
+    with timing.side_stream(device), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of every backend that it passes over
         inputs_of = {workload: _inputs_of(workload, dtype, ROTATED_BYTES) for workload in workloads}
         for name, (workload, contender) in entries.items():
@@ -48,15 +46,16 @@ def measure(entries: Mapping[str, Entry], dtype: torch.dtype, rounds: int, round
                 error, limit = inputs.error(runners[-1](0))
                 if error <= limit:
                     workspace_bytes = _workspace_bytes(runners[-1]) if device == "cuda" else None
-                    laps[name] = timing.lap_of(runners[-1], inputs.copies, device)
+                    bursts[name] = timing.burst_of(runners[-1], inputs.copies, device)
                     results[name] = Result("ok", error=error, workspace_bytes=workspace_bytes)
                 else:
                     results[name] = Result("wrong", error=error, note=f"the error is {error:.1e}, above {limit:.1e}")
-            except Exception as failure:  # peers refuse a workload in every way
+            except Exception as failure:  # a peer's refusal can be of any type
                 results[name] = Result("failed", note=f"{type(failure).__name__}: {failure}".strip())
-        for name, microseconds in timing.race(laps, device, rounds, round_ms).items():
+        for name, microseconds in timer.time_bursts(bursts, device).items():
             results[name].microseconds = microseconds
-        laps.clear()  # a peer's traceback may keep this frame, and a graph that is collected later breaks a capture
+        # A peer's traceback may keep this frame alive, and destroying a graph during a later capture breaks that.
+        bursts.clear()
     return results
 
 
@@ -83,15 +82,3 @@ def compile_ahead(calls: Iterable[tuple[Entry, torch.dtype]]) -> None:
         for entry, dtype in calls:
             pool.submit(call, entry, dtype)
     torch.cuda.synchronize()
-
-
-def side_stream(device: str) -> AbstractContextManager[Any]:
-    if device == "cpu":
-        return nullcontext()
-    torch.cuda.empty_cache()  # the last workload's graphs left pools that nothing else can use
-    return torch.cuda.stream(_stream())
-
-
-@cache
-def _stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()

@@ -1,8 +1,7 @@
-"""One decode step of a whole model: fused, against transformers' SDPA with a static cache."""
+"""foveal bench models: one decode step of a whole model, fused, against transformers' SDPA with a static cache."""
 
 import argparse
 import copy
-import csv
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal._tools.bench import timing
-from foveal._tools.bench.measure import side_stream
+from foveal._tools.bench import report, timing
 
 SUITE = "models"
 MOST_DIFFERENCE = 0.1  # in relative L2, between the logits of the two sides, which both round to 16 bits at every layer
@@ -102,20 +100,13 @@ class Row(NamedTuple):
     def agrees(self) -> bool:
         return self.difference <= MOST_DIFFERENCE
 
-    def __str__(self) -> str:
-        figures = f"{self.sdpa_ms:8.2f}{self.fused_ms:8.2f}{self.speedup:9.2f}x{self.difference:12.1e}"
-        return f"{self.name:<30}{figures}{'' if self.agrees else '  wrong'}"
+    def cells(self) -> dict[str, str]:
+        times = {"sdpa": f"{self.sdpa_ms:.2f}", "fused": f"{self.fused_ms:.2f}", "speed-up": f"{self.speedup:.2f}x"}
+        return {"ms a step": self.name, **times, "difference": f"{self.difference:.1e}{' WRONG' * (not self.agrees)}"}
 
 
-def matching(pattern: str) -> list[Case]:
-    """Only a pattern that asks for models by name gets them, since they need transformers."""
-    if pattern == SUITE:
-        return CASES
-    return [case for case in CASES if pattern.startswith("model") and fnmatchcase(case.name, pattern)]
-
-
-class _Side:
-    """A model that has read all but the last token. A call decodes that one, and takes it back with one kernel."""
+class _Step:
+    """A model that has read all but the last token. A call decodes that token, then removes it with one kernel."""
 
     def __init__(self, model: Any, tokens: Tensor, is_fused: bool) -> None:
         import transformers
@@ -135,20 +126,20 @@ class _Side:
         if is_fused:
             self._take_back = partial(cache.crop, -1)
         else:
-            # As `generate` does for a static cache, it is built outside the step.
+            # As in `generate` with a static cache, the mask is built outside the step.
             self._inputs["attention_mask"] = tokens.new_ones((batch, 1, 1, context), dtype=torch.bool)
             layers: list[Any] = cache.layers
             self._take_back = partial(torch._foreach_sub_, [layer.cumulative_length for layer in layers], 1)
-        self(0)
+        self()
 
     @torch.no_grad()
-    def __call__(self, _: int) -> Tensor:
+    def __call__(self) -> Tensor:
         logits: Tensor = self.model(**self._inputs).logits
         self._take_back()
         return logits
 
 
-def _twins(name: str, device: str) -> tuple[Any, Any]:
+def _plain_and_fused(name: str, device: str) -> tuple[Any, Any]:
     import transformers
 
     from foveal.transformers import fuse
@@ -160,48 +151,43 @@ def _twins(name: str, device: str) -> tuple[Any, Any]:
     return model, fuse(copy.deepcopy(model))
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rows", nargs="*", help="patterns of rows' names, such as 'model-qwen3*' (default: all)")
+    parser.add_argument("--compile", action="store_true", help="torch.compile both sides, which takes minutes")
+    timing.add_arguments(parser)
+
+
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if the two sides disagree in any case."""
-    cases = [case for case in CASES if any(case in matching(pattern) for pattern in args.rows)]
-
+    for pattern in args.rows:
+        if not any(fnmatchcase(case.name, pattern) for case in CASES):
+            raise ValueError(f"no row matches {pattern!r}; use a row such as {CASES[0].name}")
+    cases = [case for case in CASES if any(fnmatchcase(case.name, pattern) for pattern in args.rows or ["*"])]
+    print(timing.require_gpu() + ", compiled" * args.compile, flush=True)
     rows = []
-    with args.csv.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(Row._fields)
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}{', compiled' if args.compile else ''}")
-        print(f"{'ms a step':<30}{'sdpa':>8}{'fused':>8}{'speed-up':>10}{'difference':>12}", flush=True)
-        for row in measure(cases, "cuda", args.compile, args.rounds, args.round_ms):
+    with report.csv_file(args.csv, Row._fields) as save:
+        for row in measure(cases, "cuda", args.compile, timing.Timer(args.rounds, args.round_ms)):
             rows.append(row)
-            writer.writerow(row)
-            print(row, flush=True)
-    print(f"{'geometric mean':<46}{statistics.geometric_mean(row.speedup for row in rows):9.2f}x\n\nWrote {args.csv}.")
+            save(row._asdict())
+        report.print_table([row.cells() for row in rows])
+        print(f"geometric mean: {statistics.geometric_mean(row.speedup for row in rows):.2f}x")
     return 0 if all(row.agrees for row in rows) else 1
 
 
-def measure(cases: Sequence[Case], device: str, compiled: bool, rounds: int, round_ms: float) -> Iterator[Row]:
+def measure(cases: Sequence[Case], device: str, compiled: bool, timer: timing.Timer) -> Iterator[Row]:
     torch.manual_seed(0)
-    twins = {name: _twins(name, device) for name in dict.fromkeys(case.model for case in cases)}
+    pairs = {name: _plain_and_fused(name, device) for name in dict.fromkeys(case.model for case in cases)}
     prompts = {c: torch.randint(CONFIGS[c.model]["vocab_size"], (c.batch, c.context), device=device) for c in cases}
     with ThreadPoolExecutor(len(cases)) as pool:  # so that kernels compile side by side
-        fused = list(pool.map(lambda case: _Side(twins[case.model][1], prompts[case], is_fused=True), cases))
+        fused = list(pool.map(lambda case: _Step(pairs[case.model][1], prompts[case], is_fused=True), cases))
 
     for case, ours in zip(cases, fused, strict=True):
-        sides = {"sdpa": _Side(twins[case.model][0], prompts[case], is_fused=False), "fused": ours}
+        sides = {"sdpa": _Step(pairs[case.model][0], prompts[case], is_fused=False), "fused": ours}
         if compiled:
             torch.compiler.reset()
             for side in sides.values():
                 side.model = torch.compile(side.model, fullgraph=True, dynamic=False)
-        times, difference = _race(sides, device, rounds, round_ms)
+        times = timer.time_calls(sides, device)
+        expected, found = (side().float() for side in sides.values())
+        difference = float((found - expected).norm() / expected.norm())
         yield Row(case.name, compiled, times["sdpa"] / 1e3, times["fused"] / 1e3, difference)
-
-
-def _race(sides: dict[str, _Side], device: str, rounds: int, round_ms: float) -> tuple[dict[str, float], float]:
-    """Microseconds a step, and how far the logits then differ."""
-    torch.get_device_module(device).synchronize()
-    with side_stream(device):
-        for side in sides.values():
-            side(0)
-        laps = {name: timing.lap_of(side, 1, device) for name, side in sides.items()}
-        times = timing.race(laps, device, rounds, round_ms)
-        theirs, ours = (side(0).float() for side in sides.values())
-        return times, float((ours - theirs).norm() / theirs.norm())

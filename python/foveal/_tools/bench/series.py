@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from foveal._tools.bench import host, models, sheet
-from foveal._tools.bench.contenders import FP8_PEER, PEER_NAMES
-from foveal._tools.bench.report import COLUMNS, plain_of, with_precision
+from foveal._tools.bench.contenders import FP8_PEER, PEER_NAMES, plain_of, with_precision
+from foveal._tools.bench.summary import COLUMNS
 from foveal._tools.bench.workloads import EIGHT_BIT, GROWTH
 
 PORTABLE = "cuda-portable"

@@ -1,6 +1,5 @@
 """CSV files, as any spreadsheet may have saved them, or will open them."""
 
-import codecs
 import csv
 import io
 import re
@@ -8,6 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import charset_normalizer
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that spreadsheets save
 _FORMULA = r"[=+@'\s-]"  # how a cell begins that a spreadsheet would not show as it is
 
 
@@ -36,13 +38,16 @@ class Row:
 
 
 def rows(path: Path, *layouts: Collection[str], advice: str, optional: Collection[str] = ()) -> Iterator[Row]:
-    """Those that are not blank, under a header that names all the columns of a layout. A title may stand above it.
+    """The rows that are not blank, under a header that names all the columns of a layout. A title may precede it.
 
     Columns are named in lower case, and cells have no spaces around them.
     """
-    text = _decode(path.read_bytes())
+    text = charset_normalizer.from_bytes(path.read_bytes(), threshold=1, cp_isolation=_ENCODINGS).best()
+    if text is None:
+        raise ValueError(f"{path} is no CSV file in UTF-8, UTF-16 or Windows-1252; save it as CSV UTF-8")
+    # The delimiter is the one that reveals the header. csv.Sniffer is misled by a title, or by a comma in a heading.
     try:
-        tables = {delimiter: _lines(text, delimiter) for delimiter in ",;\t"}
+        tables = {delimiter: _lines(str(text), delimiter) for delimiter in ",;\t"}
     except csv.Error as error:
         raise ValueError(f"{path} is no CSV file: {error}") from error
     headers = [
@@ -76,16 +81,9 @@ def _lines(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return [line for line in lines if any(line[1])]
 
 
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
-def as_text(cell: str) -> str:
+def as_text(cell: object) -> object:
     """After an apostrophe, a spreadsheet evaluates nothing. `removeprefix("'")` undoes it."""
-    return f"'{cell}" if re.match(_FORMULA, cell) else cell
+    return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell
 
 
 def refuse_overwriting(outputs: Iterable[Path], inputs: Collection[Path], flag: str) -> None:

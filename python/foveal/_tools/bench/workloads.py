@@ -53,7 +53,7 @@ class Workload:
 
     @property
     def causal(self) -> bool:
-        """Whether a causal flag and `window` say all there is to say of the mask."""
+        """Whether a causal flag and `window` describe the whole mask."""
         return self.mask in ("causal", "ragged") or self.window is not None
 
     @property
@@ -75,8 +75,13 @@ class Workload:
     def lengths(self) -> Tensor:
         return torch.as_tensor(self.length(torch.arange(self.batch))).expand(self.batch)
 
+    @property
+    def keys(self) -> int:
+        """Of all sequences."""
+        return int(self.lengths().sum())
+
     def key_range(self, sequence: Tensor, row: Tensor) -> tuple[Tensor | int, Tensor | int]:
-        """A query sees the keys from the first of these up to the second."""
+        """The first key that a query sees, and the end of those that it sees."""
         own_key = row + self.length(sequence) - self.q_len
         if self.mask == "padding":
             return 0, self.kv_len * (4 - sequence % 4) // 4
@@ -91,10 +96,10 @@ class Workload:
         return (key >= begin) & (key < end)
 
     def rate(self, microseconds: float, dtype: torch.dtype) -> tuple[float, str]:
-        """Bytes of the cache for decode, and else the operations of the visible pairs."""
+        """The rate and its unit. Decode counts the bytes of the cache, and prefill the FLOPs of the visible pairs."""
         channels = self.head_dim + (0 if self.latent else self.v_dim)
         if self.decodes or self.feature == MIXED:
-            return int(self.lengths().sum()) * self.kv_heads * channels * dtype.itemsize / microseconds / 1e3, "GB/s"
+            return self.keys * self.kv_heads * channels * dtype.itemsize / microseconds / 1e3, "GB/s"
         begin, end = self.key_range(torch.arange(self.batch)[:, None], torch.arange(self.q_len))
         pairs = int(torch.as_tensor(end - begin).clamp(min=0).expand(self.batch, self.q_len).sum())
         gigaflops = 2 * pairs * self.q_heads * channels / microseconds / 1e3

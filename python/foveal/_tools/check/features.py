@@ -68,7 +68,7 @@ class Inputs:
         return foveal.cached_attention(q, k, v, cache or self.cache(), return_lse=True, **options)
 
 
-Feature: TypeAlias = Callable[[Inputs], Any]
+Feature: TypeAlias = Callable[[Inputs], tuple[Array, Array]]
 
 
 def _packed(x: Inputs) -> Any:
@@ -143,7 +143,7 @@ FEATURES: dict[str, Feature] = {
     "T5 buckets": lambda x: x.attention(relative_bias=foveal.RelativeBias(x.normal(HEADS, 32), max_distance=128)),
     "T5 table": lambda x: x.attention(relative_bias=foveal.RelativeBias(x.normal(HEADS, KEYS, KEYS))),
     # Caches.
-    "linear cache": lambda x: x.cached(foveal.KVCache(*x.qkv(KEYS)[1:3], lengths=x.array(STORED))),
+    "linear cache": lambda x: x.cached(x.cache(k=x.qkv(KEYS)[1], v=x.qkv(KEYS)[2], page_table=None)),
     "paged cache": lambda x: x.cached(),
     "left padding": lambda x: x.cached(x.cache(left_padding=x.array([129, 7]))),
     "V page table": lambda x: x.cached(x.cache(v_page_table=x.page_table())),

@@ -21,8 +21,14 @@ from foveal.distributed._axis import Arrival, Axis, Solo, new_tokens
 Shape = tuple[int, ...]
 
 
-class _Post:
-    """The ranks' mailboxes. Each rank has a thread, but runs only while it has the turn."""
+def name_of(shape: Shape) -> str:
+    *outer, ulysses = shape
+    parts = [f"{('ring', 'attention2d')[len(outer) - 1]} {'x'.join(map(str, outer))}"] if outer else []
+    return ", ".join(parts + [f"ulysses {ulysses}"] * (ulysses > 1))
+
+
+class _Mailboxes:
+    """A queue for each pair of ranks. Each rank has a thread, which runs only while it holds the lock `turn`."""
 
     def __init__(self, shape: Shape) -> None:
         self.places = list(product(*map(range, shape)))
@@ -40,10 +46,10 @@ class _Post:
         return tokens
 
 
-class _PostalAxis(Axis):
-    def __init__(self, post: _Post, shape: Shape, place: Shape, axis: int) -> None:
+class _MailboxAxis(Axis):
+    def __init__(self, mail: _Mailboxes, shape: Shape, place: Shape, axis: int) -> None:
         super().__init__(shape[axis], place[axis])
-        self._post, self._place = post, place
+        self._mail, self._place = mail, place
         self._peers = [(*place[:axis], index, *place[axis + 1 :]) for index in range(self.size)]
 
     def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Arrival:
@@ -54,26 +60,26 @@ class _PostalAxis(Axis):
 
     def _send(self, pieces: Sequence[Tensor]) -> Arrival:
         for peer, piece in zip(self._peers, pieces, strict=True):
-            self._post.boxes[self._place, peer].put(piece.transpose(0, 1))
-        result = torch.cat([self._post.take(peer, self._place) for peer in self._peers]).transpose(0, 1)
+            self._mail.boxes[self._place, peer].put(piece.transpose(0, 1))
+        result = torch.cat([self._mail.take(peer, self._place) for peer in self._peers]).transpose(0, 1)
         return lambda: result
 
 
 def in_turn(shape: Shape, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """Shares the tokens out, runs every rank with what the others really send it, and joins the results."""
-    post = _Post(shape)
+    """Divides the tokens among the ranks, runs every rank with what the others send it, and joins the results."""
+    mail = _Mailboxes(shape)
 
     def run_rank(place: Shape, *operands: Tensor) -> Any:
-        axes = [_PostalAxis(post, shape, place, axis) for axis in range(len(shape))]
+        axes = [_MailboxAxis(mail, shape, place, axis) for axis in range(len(shape))]
         try:
-            with post.turn:
+            with mail.turn:
                 return _call.run(axes, *operands, **options)
         finally:
-            for other in post.places:
-                post.boxes[place, other].put(None)
+            for other in mail.places:
+                mail.boxes[place, other].put(None)
 
-    shards = zip(post.places, *(x.tensor_split(len(post.places), 1) for x in (q, k, v)), strict=True)
-    with ThreadPoolExecutor(len(post.places)) as pool:
+    shards = zip(mail.places, *(x.tensor_split(len(mail.places), 1) for x in (q, k, v)), strict=True)
+    with ThreadPoolExecutor(len(mail.places)) as pool:
         ranks = [pool.submit(contextvars.copy_context().run, run_rank, *shard) for shard in shards]
     ranks_that_failed_first = [r for r in ranks if not isinstance(r.exception(), threading.BrokenBarrierError)]
     return torch.cat([rank.result() for rank in ranks_that_failed_first], 1)
@@ -112,7 +118,7 @@ class LoneRank:
         self._operands = [shard[rank] for shard in shards]
         self._options: dict[str, Any] = options | {"q_splits": [x.shape[1] for x in shards[0]]}
 
-    def __call__(self, _: int = 0) -> Any:
+    def __call__(self) -> Any:
         for axis in self.axes:
             axis.sent_bytes.clear()
         return _call.run([axis if axis.size > 1 else Solo() for axis in self.axes], *self._operands, **self._options)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "cuda/device/ptx/thread.cuh"
 #include "machine.h"
@@ -19,9 +20,15 @@ bool lies_in(const void* address, i64 bytes, const void* base, i64 size) {
   return u64(offset_of(address, base)) < u64(size) && bytes <= size - offset_of(address, base);
 }
 
+// Kernels read their constants in every loop, and dladdr is slow, so each page is looked up once.
 bool is_constant(const void* address) {
+  static std::set<std::pair<const Kernel*, u64>> known;
+  const std::pair page{&grid->kernel, u64(address) >> 12};
+  if (known.contains(page)) return true;
   Dl_info object;
-  return dladdr(address, &object) && object.dli_fname == grid->kernel.path;
+  if (!dladdr(address, &object) || object.dli_fname != grid->kernel.path) return false;
+  known.insert(page);
+  return true;
 }
 
 [[noreturn]] void fail_stray(const void* address, i64 bytes, Access access) {

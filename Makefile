@@ -1,6 +1,6 @@
 # make demo     prefill and decode beside torch, then text from a small model
 # make test     the C++ and Python tests, and the GPU ones where there is a GPU
-# make test-slow  the sweeps that `make test` only samples
+# make test-slow  the cases that `make test` only samples, and the long sweeps
 # make lint     clang-format, clang-tidy, ruff and mypy
 # make sanitize the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 # make races    calls from many threads under ThreadSanitizer

@@ -62,6 +62,7 @@ def check_contents(wheel):
         assert [name.partition(".")[0] for name in libraries] == ["foveal/_core"], libraries
         extension = archive.extract(libraries[0], "unpacked")
     assert {"foveal/py.typed", "foveal/_core.pyi", "foveal/_tools/bench/workloads.csv"} <= set(names)
+    assert all(name.startswith(("foveal/", "foveal-")) for name in names), names
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
     # OpenMP must be the process's own, so that torch shares its threads.
@@ -81,6 +82,9 @@ def use(folder):
     assert re.search(r"(\d+) of \1 passed", run(f"{name}: foveal check with no torch", foveal, "check"))
     refusal = run(f"{name}: foveal generate with no torch", foveal, "generate", status=1)
     assert re.fullmatch(r"foveal generate needs torch: .*\n", refusal), refusal
+
+    refusal = run(f"{name}: foveal bench video with no benchmarks", foveal, "bench", "video", status=1)
+    assert "pip install ./benchmarks" in refusal, refusal
 
     (packages,) = folder.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))

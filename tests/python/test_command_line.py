@@ -230,6 +230,7 @@ def test_bench_refuses_a_workload_file_in_one_line(tmp_path, capsys, text, messa
         ("bench --draw results.csv --rounds 3", "unrecognized arguments: --rounds"),
         ("bench --rounds 0", "--rounds: it is '0'; pass a whole number of at least 1"),
         ("bench --round-ms nan", "--round-ms: it is 'nan'"),
+        ("precompile llama --for paged --page-size 0", "--page-size: it is '0'"),
         ("generate --max-new-tokens 0", "--max-new-tokens: it is '0'"),
     ],
 )

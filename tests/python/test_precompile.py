@@ -132,7 +132,6 @@ def test_the_command_compiles_what_the_cache_lacks(folder, monkeypatch, capsys):
     ("kind", "options", "message"),
     [
         ("llama", "--for fuse --page-size 16", "--page-size does not apply to --for fuse"),
-        ("llama", "--for paged --page-size 0", "--page-size is 0"),
         ("llama", "--for fuse --cache-dtype int8", "use float8_e4m3fn"),
         ("llama", "--for paged --tensor-parallel 3", "3 ranks cannot share 32 heads"),
         ("llama", "--for paged --keywords qk_norm", "has no such norm"),

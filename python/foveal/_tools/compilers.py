@@ -1,4 +1,4 @@
-"""Compiles kernels side by side. It takes processes, since NVRTC's threads take turns at part of each compile."""
+"""Compiles kernels in parallel. It uses processes, since NVRTC holds a lock for part of each compile."""
 
 import multiprocessing
 import os
@@ -14,18 +14,9 @@ Job: TypeAlias = tuple[str, str, int]
 
 def compile_all(jobs: Collection[Job]) -> int:
     """Makes sure that the kernels are in the cache. Returns how many were not."""
-    # This process has threads, so it must not fork. A server that has imported only this module does that.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
     workers = min(len(jobs), len(os.sched_getaffinity(0)))
-    with ProcessPoolExecutor(workers, context, _set_environment, (dict(os.environ),)) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:  # a fork is unsafe with threads
         return sum(pool.map(_compile, jobs))
-
-
-def _set_environment(environment: dict[str, str]) -> None:
-    """It names the cache, and a server keeps the one that it started with."""
-    os.environ.clear()
-    os.environ.update(environment)
 
 
 def _compile(job: Job) -> bool:

@@ -29,9 +29,9 @@ def run(args: argparse.Namespace) -> int:
     device = _device(args.device or ("cuda" if torch.cuda.is_available() and args.backend != "cpu" else "cpu"))
     dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     config = hub.load_config(args.model)
-    tokenizer = hub.load(transformers.AutoTokenizer, args.model)
+    tokenizer = hub.load(transformers.AutoTokenizer.from_pretrained, args.model)
     options = {"config": config, "dtype": dtype, "attn_implementation": "foveal"}
-    model = hub.load(transformers.AutoModelForCausalLM, args.model, **options)
+    model = hub.load(transformers.AutoModelForCausalLM.from_pretrained, args.model, **options)
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]

@@ -1,7 +1,7 @@
 """Loads a model's parts for the command line, which says in one line why it cannot."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import textwrap
+from collections.abc import Callable
 from functools import cache
 from json import JSONDecodeError
 from pathlib import Path
@@ -13,36 +13,33 @@ from foveal._api._model_config import refuse_text
 def load_config(name: str) -> Any:
     import transformers
 
-    with _loading(name) as options:
+    def from_pretrained(name: str, **options: Any) -> Any:
         refuse_text(transformers.PreTrainedConfig.get_config_dict(name, **options)[0])
         return transformers.AutoConfig.from_pretrained(name, **options)
 
-
-def load(kind: Any, name: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, of a name on the Hugging Face Hub or of a path."""
-    with _loading(name) as where:
-        return kind.from_pretrained(name, **where, **options)
+    return load(from_pretrained, name)
 
 
-@contextmanager
-def _loading(name: str) -> Iterator[dict[str, Any]]:
-    _quieten()
+def load(from_pretrained: Callable[..., Any], name: str, **options: Any) -> Any:
+    """`name` is a model on the Hugging Face Hub, or a path."""
+    import transformers.utils.logging
+
+    transformers.utils.logging.set_verbosity_error()
     offline = not Path(name).exists() and not _hub_answers(name)
     try:
-        yield {"local_files_only": offline}
+        return from_pretrained(name, local_files_only=offline, **options)
     except Exception as error:  # a damaged config or checkpoint can raise anything
+        reason = textwrap.shorten(str(error).partition("\n\n")[0], 300) or type(error).__name__
         if isinstance(cause := error.__context__, JSONDecodeError | UnicodeError):
-            raise ValueError(
-                f"could not load {name}: {_gist(error)} Save it as JSON in plain UTF-8: {cause}"
-            ) from error
-        if offline and isinstance(error, OSError):
-            raise OSError(f"could not load {name}: it is not on this machine, and the Hub is out of reach") from error
-        raise ValueError(f"could not load {name}: {_gist(error)}") from error
+            reason += f" Save it as JSON in plain UTF-8: {cause}"
+        elif offline and isinstance(error, OSError):
+            reason = "it is not on this machine, and the Hub is out of reach"
+        raise ValueError(f"could not load {name}: {reason}") from error
 
 
 @cache
 def _hub_answers(name: str) -> bool:
-    """Asks once. A download would retry each file for half a minute."""
+    """Asks once. Left to itself, the Hub's client retries each absent file for 23 seconds before it takes the cache."""
     import huggingface_hub
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
@@ -50,22 +47,6 @@ def _hub_answers(name: str) -> bool:
         huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
     except HFValidationError as error:
         raise ValueError(f"could not load {name}: it is neither a folder nor a name such as owner/model") from error
-    except HfHubHTTPError as error:
-        return error.response.status_code < 500
-    except Exception:  # the errors of its HTTP client share no other base
-        return False
+    except Exception as error:  # the errors of its HTTP client share no other base
+        return isinstance(error, HfHubHTTPError) and error.response.status_code < 500
     return True
-
-
-def _gist(error: Exception) -> str:
-    first, *others = str(error).strip().splitlines() or [type(error).__name__]
-    return f"{first} {others[0].strip()}" if first.endswith(":") and others else first
-
-
-def _quieten() -> None:
-    """Keeps retries and advice out of the output. A download still shows its progress."""
-    import huggingface_hub.utils.logging
-    import transformers.utils.logging
-
-    huggingface_hub.utils.logging.set_verbosity_error()
-    transformers.utils.logging.set_verbosity_error()

@@ -10,8 +10,7 @@ import torch
 from foveal import _core
 from foveal._api._rope import Rope
 from foveal._api._rope_config import UnrotatedLayersError
-from foveal._runtime._arguments import check_positive
-from foveal._tools import hub
+from foveal._tools import flags, hub
 from foveal._tools.compilers import compile_all
 from foveal._tools.precompile.layers import layers_of
 from foveal._tools.precompile.serving import Serving
@@ -41,15 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="transformers with Foveal as its backend, a fused model, or cached_attention on a linear or paged cache",
     )
-    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="the config's, or else bfloat16")
+    parser.add_argument("--dtype", choices=flags.DTYPES, help="the config's, or else bfloat16")
     parser.add_argument("--cache-dtype", choices=["float8_e4m3fn", "int8"], help="by default the model's")
-    parser.add_argument("--page-size", type=int, help="16 by default")
+    parser.add_argument("--page-size", type=flags.positive, help="16 by default")
     parser.add_argument("--keywords", nargs="*", choices=_KEYWORDS, help="those that your calls pass; rope by default")
-    parser.add_argument("--tensor-parallel", type=int, metavar="RANKS", help="how many ranks share the heads")
+    parser.add_argument(
+        "--tensor-parallel", type=flags.positive, metavar="RANKS", help="how many ranks share the heads"
+    )
     parser.add_argument(
         "--arch", type=int, choices=_SHARED_KB, help="with --sms, a GPU that this machine need not have"
     )
-    parser.add_argument("--sms", type=int, help="`foveal info` shows both")
+    parser.add_argument("--sms", type=flags.positive, help="`foveal info` shows both")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -108,18 +109,11 @@ def _ropes_of(config: Any, layer_type: str | None) -> list[Rope | None]:
 def _check_options(args: argparse.Namespace) -> None:
     for name in sorted(_WAYS["paged"] - _WAYS[args.way]):
         if getattr(args, name) is not None:
-            raise ValueError(f"{_flag(name)} does not apply to --for {args.way}; leave it out")
-    for name in "page_size", "tensor_parallel", "sms":
-        if getattr(args, name) is not None:
-            check_positive(_flag(name), getattr(args, name))
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to --for {args.way}; leave it out")
     if args.way == "fuse" and args.cache_dtype == "int8":
         raise ValueError("--cache-dtype is int8, but a fused model has no such cache; use float8_e4m3fn")
     if (args.arch is None) != (args.sms is None):
         raise ValueError("--arch and --sms describe a GPU together; pass both, as in --arch 90 --sms 132")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _gpus(arch: int | None, sms: int | None) -> set[Gpu]:

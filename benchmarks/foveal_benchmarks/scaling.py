@@ -34,27 +34,14 @@ class Predicted(NamedTuple):
     speedup_on_nvlink: float
     speedup_across_nodes: float
 
-    def cells(self) -> dict[str, str]:
-        return {
-            "": self.name,
-            "GPUs": str(self.gpus),
-            "measured kernels, ms": f"{self.kernels_ms:.3f}",
-            "sent, MB": f"{self.sent_mb:.0f}",
-            "predicted on NVLink": f"{self.speedup_on_nvlink:.1f}x",
-            f"on nodes of {NODE}": f"{self.speedup_across_nodes:.1f}x",
-        }
-
 
 add_arguments = timing.add_arguments
 
 
 def run(args: argparse.Namespace) -> int:
-    print(timing.require_gpu())
-    with report.csv_file(args.csv, Predicted._fields) as save:
-        rows = list(predict(SCALED, DISTRIBUTED, "cuda", timing.Timer(args.rounds, args.round_ms)))
-        for row in rows:
-            save(row._asdict())
-        report.print_table([row.cells() for row in rows])
+    rows = predict(SCALED, DISTRIBUTED, timing.require_gpu(), timing.Timer(args.rounds, args.round_ms))
+    report.save_and_print(rows, Predicted._fields, args.csv)
+    print(f"Only kernels_ms is measured. The speedups are predictions, with {NODE} GPUs in a node.")
     return 0
 
 

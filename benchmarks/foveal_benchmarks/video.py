@@ -41,25 +41,16 @@ class Timed(NamedTuple):
     difference: float
     agrees: bool
 
-    def cells(self) -> dict[str, str]:
-        difference = f"{self.difference:.1e}{' WRONG' * (not self.agrees)}"
-        return {"": self.name, "ms": f"{self.ms:.2f}", "of first": f"{self.of_first:.3f}", "difference": difference}
-
 
 add_arguments = timing.add_arguments
 
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if any result is wrong."""
-    print(timing.require_gpu())
-    timer, rows = timing.Timer(args.rounds, args.round_ms), []
-    groups = [time_block(name, sizes, "cuda", timer) for name, sizes in MODELS.items()]
-    groups += [time_ranks(IN_TURN, precision, DISTRIBUTED, "cuda", timer) for precision in MOST_DIFFERENCE]
-    with report.csv_file(args.csv, Timed._fields) as save:
-        for row in chain(*groups):
-            rows.append(row)
-            save(row._asdict())
-        report.print_table([row.cells() for row in rows])
+    device, timer = timing.require_gpu(), timing.Timer(args.rounds, args.round_ms)
+    groups = [time_block(name, sizes, device, timer) for name, sizes in MODELS.items()]
+    groups += [time_ranks(IN_TURN, precision, DISTRIBUTED, device, timer) for precision in MOST_DIFFERENCE]
+    rows = report.save_and_print(chain(*groups), Timed._fields, args.csv)
     return 0 if all(row.agrees for row in rows) else 1
 
 

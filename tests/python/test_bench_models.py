@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from backends import CPU, GPU, on
-from foveal._tools.bench import models, timing
+from foveal.__main__ import main
+from foveal._tools.bench import models, series, timing
 from tiny_models import TINY, transformers
 
 
@@ -17,8 +18,10 @@ def test_the_configs_have_the_published_sizes(name, parameters):
 
 
 @on(CPU + GPU[:1])
-def test_both_sides_repeat_the_same_step(backend, monkeypatch):
+def test_both_sides_repeat_the_same_step(backend, monkeypatch, tmp_path):
     monkeypatch.setitem(models.CONFIGS, "tiny", TINY | {"model_type": "qwen3", "initializer_range": 0.05})
-    cases = [models.Case("tiny", 1, 8), models.Case("tiny", 2, 5)]
-    rows = list(models.measure(cases, backend.device, compiled=False, timer=timing.Timer(2, 1)))
-    assert [row.agrees and row.speedup > 0 for row in rows] == [True, True]
+    monkeypatch.setattr(models, "CASES", [*models.CASES, models.Case("tiny", 1, 8), models.Case("tiny", 2, 5)])
+    monkeypatch.setattr(timing, "require_gpu", lambda: backend.device)
+    assert main(["bench", "models", "model-tiny*", "--rounds=2", "--round-ms=1", f"--csv={tmp_path / 'out.csv'}"]) == 0
+    bars = series.read([tmp_path / "out.csv"]).series[series.Key("models", "bfloat16")].bars
+    assert [bar.ratio > 0 for bar in bars.values()] == [True, True]

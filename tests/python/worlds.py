@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-PATIENCE = 120  # seconds
+TIMEOUT = 120  # seconds
 
 # The server imports torch once. It starts no threads, so that it is safe to fork, as pytest's own process is not.
 _processes = multiprocessing.get_context("forkserver")
@@ -39,7 +39,7 @@ class World:
         try:
             for pipe in self._pipes:
                 _send(pipe, function, arguments)
-            results, deadline = {}, time.monotonic() + PATIENCE
+            results, deadline = {}, time.monotonic() + TIMEOUT
             while waiting := [pipe for pipe in self._pipes if pipe not in results]:
                 ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
                 assert ready, f"ranks {[self._pipes.index(pipe) for pipe in waiting]} do not answer"
@@ -62,7 +62,7 @@ def _serve(rank, size, folder, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=PATIENCE))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
     while True:
         function, arguments = _receive(pipe)
         try:

@@ -6,20 +6,9 @@ import torch
 from torch import Tensor
 
 E4M3 = torch.float8_e4m3fn
-LARGEST = {E4M3: 448, torch.int8: 127}
 NVFP4_BLOCK = 16
 
 _E2M1_VALUES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
-
-
-def encode(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The codes of [B, S, H, D] under a scale that broadcasts to [B, H], as float32 numbers."""
-    x = x.float() if scale is None else x.float() * (1 / scale)[:, None, :, None]
-    return x.clamp(-448, 448).to(E4M3).float() if dtype == E4M3 else x.clamp(-128, 127).round()
-
-
-def decode(codes: Tensor, scale: Tensor | None) -> Tensor:
-    return codes.double() if scale is None else codes.double() * scale[:, None, :, None]
 
 
 def pack_bits(bits: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ class Case:
     output: Literal["e4m3", "nvfp4"] | None = None
     scale_axes: Literal["", "h", "bh"] | None = "h"  # None passes no scales; those of a cache have no "b"
 
-    layout: Layout = "contiguous"  # none of these costs a row its alignment
+    layout: Layout = "contiguous"  # rows stay aligned in each
     misaligned: tuple[str, ...] = ()  # of "q", "k", "v", "out" and "mask": those whose rows start at odd addresses
     transposed: tuple[str, ...] = ()  # those whose last axis is not contiguous
     scores: Scores = "normal"
@@ -125,7 +125,7 @@ class Case:
 
     @property
     def share_of_hard_rows(self) -> float:
-        """Those that get the scores which `scores` names. Where these are huge, they carry all of the error."""
+        """The rows that get the scores which `scores` names. Where these are huge, they carry all of the error."""
         return 0.03 if self.scores == "rising_rows" else 1
 
     @property

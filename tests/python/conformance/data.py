@@ -1,4 +1,4 @@
-"""The values of a case, with every sequence padded to one length. Where they lie in memory is call.py's business."""
+"""The values of a case, with every sequence padded to one length. layout.py places them in memory."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from conformance.case import Case
+from conformance.codes import LARGEST, decode, encode
 from conformance.geometry import Geometry
-from foveal._api import _formats
 
 NORM_EPSILON = 0.1  # large enough to show
 POSITION_AXES = 3
@@ -74,11 +74,11 @@ class Data:
     def codes(self, name: str, x: Tensor) -> Tensor:
         """Rounds values of "q", "k" or "v" to the case's dtype, and then to the numbers that 8-bit tensors hold."""
         dtype = getattr(torch, str(self.case.stored))
-        return _formats.encode(x.to(self.k.dtype), getattr(self, f"{name}_scale"), dtype)
+        return encode(x.to(self.k.dtype), getattr(self, f"{name}_scale"), dtype)
 
     def as_stored(self, name: str, x: Tensor) -> Tensor:
         """What those numbers stand for."""
-        return _formats.decode(self.codes(name, x), getattr(self, f"{name}_scale")).to(x.dtype)
+        return decode(self.codes(name, x), getattr(self, f"{name}_scale")).to(x.dtype)
 
     def to(self, device: str) -> "Data":
         if self.q.device == torch.device(device):
@@ -99,14 +99,14 @@ class Data:
         return replace(self, case=case, **parts)
 
 
-class _Dice:
+class _Random:
     def __init__(self, seed: int) -> None:
         self.generator = torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator)
 
-    def chance(self, *shape: int) -> Tensor:
+    def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator)
 
     def below(self, end: int, *shape: int) -> Tensor:
@@ -114,146 +114,148 @@ class _Dice:
 
 
 def generate(case: Case) -> Data:
-    dice, geometry = _Dice(case.seed), Geometry(case)
-    values = _tokens(case, geometry, dice) | _biases_and_norms(case, dice) | _positions(case, geometry, dice)
-    values |= _masks(case, geometry, dice) | _score_terms(case, geometry, dice) | _scales(case, values, dice)
+    random, geometry = _Random(case.seed), Geometry(case)
+    values = _tokens(case, geometry, random) | _biases_and_norms(case, random) | _positions(case, geometry, random)
+    values |= _masks(case, geometry, random) | _score_terms(case, geometry, random) | _scales(case, values, random)
     data = Data(case, **values)
     if case.precision and not case.beam_width:  # another beam may see the key
         return replace(data, k=data.k.masked_fill(data.is_padding, HUGE), v=data.v.masked_fill(data.is_padding, HUGE))
     return data
 
 
-def _tokens(case: Case, geometry: Geometry, dice: _Dice) -> dict[str, Tensor]:
-    q = dice.normal(case.batch, case.q_extent, case.heads, case.dim)
-    k = dice.normal(case.batch, case.kv_extent, case.kv_heads, case.dim)
-    v = dice.normal(case.batch, case.kv_extent, case.kv_heads, case.v_dim)
-    _shape_scores(case, q, k, dice)
+def _tokens(case: Case, geometry: Geometry, random: _Random) -> dict[str, Tensor]:
+    q = random.normal(case.batch, case.q_extent, case.heads, case.dim)
+    k = random.normal(case.batch, case.kv_extent, case.kv_heads, case.dim)
+    v = random.normal(case.batch, case.kv_extent, case.kv_heads, case.v_dim)
+    _shape_scores(case, q, k, random)
     if case.latent:
         v = k[..., : case.v_dim]
     values = {name: x.to(getattr(torch, case.dtype)) for name, x in (("q", q), ("k", k), ("v", v))}
     if case.beam_width:
         sequences = torch.arange(case.batch)[:, None]
         own = sequences % case.beam_width
-        beams = dice.below(case.beam_width, case.batch, case.kv_extent) * (geometry.keys >= geometry.prompt_end)
+        beams = random.below(case.beam_width, case.batch, case.kv_extent) * (geometry.keys >= geometry.prompt_end)
         values["beams"] = beams = torch.where(geometry.is_new, own, beams)
         values |= {name: values[name][sequences - own + beams, geometry.keys] for name in "kv"}
     return values
 
 
-def _shape_scores(case: Case, q: Tensor, k: Tensor, dice: _Dice) -> None:
+def _shape_scores(case: Case, q: Tensor, k: Tensor, random: _Random) -> None:
     """Channel 0 adds a chosen amount to the logit of each key, far beyond what exp can take."""
     if case.scores == "peaked":
         q *= 4
     if case.scores == "offset":
-        k += 8 * dice.normal(case.batch, 1, case.kv_heads, case.dim)
+        k += 8 * random.normal(case.batch, 1, case.kv_heads, case.dim)
     if not case.has_huge_scores:
         return
     keys, lengths = torch.arange(case.kv_extent), torch.tensor(case.kv_lens)[:, None].clamp(min=1)
     ramp = (keys / lengths).clamp(max=1)
-    spike = keys == (dice.chance(case.batch, 1) * lengths).long()
+    spike = keys == (random.uniform(case.batch, 1) * lengths).long()
     added = {"falling": -600 * ramp, "spike": 300.0 * spike, "low": 0 * ramp - 2000}.get(case.scores, 600 * ramp)
-    q[..., 0] = 16 * (dice.chance(*q.shape[:3]) < case.share_of_hard_rows)
+    q[..., 0] = 16 * (random.uniform(*q.shape[:3]) < case.share_of_hard_rows)
     k[..., 0] = added[:, :, None] / (16 * (abs(case.effective_scale) or 1))
 
 
-def _biases_and_norms(case: Case, dice: _Dice) -> dict[str, Tensor]:
+def _biases_and_norms(case: Case, random: _Random) -> dict[str, Tensor]:
     shapes = {"q": (case.heads, case.dim), "k": (case.kv_heads, case.dim), "v": (case.kv_heads, case.v_dim)}
-    biases = {f"{name}_bias": dice.normal(*shapes[name]).to(getattr(torch, case.dtype)) for name in case.qkv_bias}
+    biases = {f"{name}_bias": random.normal(*shapes[name]).to(getattr(torch, case.dtype)) for name in case.qkv_bias}
     if case.has_huge_scores:
         for bias in biases.values():
-            bias[:, 0] = 0  # rounding a changed channel 0 would drown all the others
-    return biases | {f"{name}_norm": 0.5 + dice.chance(case.dim) for name in case.qk_norm}
+            bias[:, 0] = 0  # the rounding error of a changed channel 0 would exceed all the other channels
+    return biases | {f"{name}_norm": 0.5 + random.uniform(case.dim) for name in case.qk_norm}
 
 
-def _positions(case: Case, geometry: Geometry, dice: _Dice) -> dict[str, Tensor]:
+def _positions(case: Case, geometry: Geometry, random: _Random) -> dict[str, Tensor]:
     """Tables are random and no longer than they must be, so that a position off by one is wrong in every pair."""
     count = geometry.count_positions()
-    values = {"logn": 0.5 + dice.chance(count)} if case.logn else {}
+    values = {"logn": 0.5 + random.uniform(count)} if case.logn else {}
     if case.positions:
         axes = POSITION_AXES if case.positions == "axes" else 1
-        values["positions"] = dice.below(count, case.batch, case.q_extent, axes)
+        values["positions"] = random.below(count, case.batch, case.q_extent, axes)
     if case.positions == "axes":
-        values["rope_axes"] = dice.below(POSITION_AXES, case.rope_dim // 2)
+        values["rope_axes"] = random.below(POSITION_AXES, case.rope_dim // 2)
     if case.position_offsets:
-        values["position_offsets"] = dice.below(MOST_OFFSET + 1, case.batch)
+        values["position_offsets"] = random.below(MOST_OFFSET + 1, case.batch)
         count += MOST_OFFSET
     if case.rope:
-        angles = math.tau * dice.chance(case.batch if case.rope_tables else 1, count, case.rope_dim // 2)
+        angles = math.tau * random.uniform(case.batch if case.rope_tables else 1, count, case.rope_dim // 2)
         if case.has_huge_scores:
-            angles[..., 0] = 0  # as with a bias
+            angles[..., 0] = 0  # so that channel 0 stays exact
         values["rope_table"] = torch.stack([angles.cos(), angles.sin()], -1)
     return values
 
 
-def _score_terms(case: Case, geometry: Geometry, dice: _Dice) -> dict[str, Tensor]:
-    values = {"sinks": 2 * dice.normal(case.heads)} if case.sinks else {}
+def _score_terms(case: Case, geometry: Geometry, random: _Random) -> dict[str, Tensor]:
+    values = {"sinks": 2 * random.normal(case.heads)} if case.sinks else {}
     if case.alibi:
-        values["slopes"] = 2 ** (-1 - 9 * dice.chance(case.batch if "b" in case.alibi else 1, case.heads))
+        values["slopes"] = 2 ** (-1 - 9 * random.uniform(case.batch if "b" in case.alibi else 1, case.heads))
     if case.relative_bias:
         count = geometry.count_positions()
         shape = case.buckets[:1] if case.buckets else (count, count)
-        values["relative_bias"] = dice.normal(case.heads, *shape).to(getattr(torch, case.relative_bias))
+        values["relative_bias"] = random.normal(case.heads, *shape).to(getattr(torch, case.relative_bias))
     return values
 
 
-def _scales(case: Case, tokens: dict[str, Tensor], dice: _Dice) -> dict[str, Tensor]:
+def _scales(case: Case, tokens: dict[str, Tensor], random: _Random) -> dict[str, Tensor]:
     """Some are small enough that the largest values saturate."""
     if case.scale_axes is None:
         return {}
-    values = {"out_scale": 2 ** (10 * dice.chance(1) - 1)} if case.output else {}
+    values = {"out_scale": 2 ** (10 * random.uniform(1) - 1)} if case.output else {}
     for name in "" if not case.stored else "k" if case.latent else "kv" if case.cache else "qkv":
         largest = tokens[name].abs().amax((1, 3)).float()
         largest = largest if "b" in case.scale_axes and not case.cache else largest.amax(0, keepdim=True)
         largest = largest if "h" in case.scale_axes else largest.amax(1, keepdim=True)
-        scale = largest * (0.7 + 2 * dice.chance(*largest.shape)) / _formats.LARGEST[getattr(torch, str(case.stored))]
-        values[f"{name}_scale"] = 2 ** scale.log2().round() if case.has_huge_scores else scale  # as with a bias
+        scale = largest * (0.7 + 2 * random.uniform(*largest.shape)) / LARGEST[getattr(torch, str(case.stored))]
+        values[f"{name}_scale"] = (
+            2 ** scale.log2().round() if case.has_huge_scores else scale
+        )  # so that channel 0 stays exact
     return values
 
 
-def _masks(case: Case, geometry: Geometry, dice: _Dice) -> dict[str, Tensor]:
+def _masks(case: Case, geometry: Geometry, random: _Random) -> dict[str, Tensor]:
     def shape(axes: str, rows: int = 1, keys: int = 1) -> list[int]:
         extents = case.batch, case.heads, math.ceil(case.q_extent / rows), math.ceil(case.kv_extent / keys)
         return [extent if axis in axes else 1 for axis, extent in zip("bhqk", extents, strict=True)]
 
-    values = {"mask": _dense_mask(case, shape(case.mask_axes), dice)} if case.mask else {}
+    values = {"mask": _dense_mask(case, shape(case.mask_axes), random)} if case.mask else {}
     if case.bit_mask:
         axes = "bqk" if case.bit_mask == "tensorrt_llm" else case.mask_axes + "k"
-        values["bits"] = _pattern(case, shape(axes), dice)[0]
+        values["bits"] = _pattern(case, shape(axes), random)[0]
     if case.block_map:
-        values["block_map"] = dice.chance(*shape(case.mask_axes, *case.block_map)) < 0.7
+        values["block_map"] = random.uniform(*shape(case.mask_axes, *case.block_map)) < 0.7
     if case.tree:  # any bits and any depths are valid, and expose more than a real tree's would
-        values["tree"] = dice.chance(case.batch, case.q_extent, case.q_extent) < 0.6
+        values["tree"] = random.uniform(case.batch, case.q_extent, case.q_extent) < 0.6
     if case.tree == "depths":
-        values["depths"] = (dice.chance(case.batch, case.q_extent) * geometry.q_lens).long()
+        values["depths"] = (random.uniform(case.batch, case.q_extent) * geometry.q_lens).long()
     return values
 
 
-def _dense_mask(case: Case, shape: list[int], dice: _Dice) -> Tensor:
-    keeps, biased = _pattern(case, shape, dice)
+def _dense_mask(case: Case, shape: list[int], random: _Random) -> Tensor:
+    keeps, biased = _pattern(case, shape, random)
     if case.mask == "bool":
         return keeps
     dtype = getattr(torch, str(case.mask))
-    bias = (dice.normal(*shape) * biased).to(dtype)
+    bias = (random.normal(*shape) * biased).to(dtype)
     return bias.masked_fill(~keeps, torch.finfo(dtype).min if case.mask_lowest else -math.inf)
 
 
-def _pattern(case: Case, shape: list[int], dice: _Dice) -> tuple[Tensor, Tensor]:
+def _pattern(case: Case, shape: list[int], random: _Random) -> tuple[Tensor, Tensor]:
     """Which entries of a mask keep their key, and which of those are not 0 if it is a float mask."""
     batch, heads, rows, keys = shape
-    keeps, biased = dice.chance(*shape) < 0.7, torch.tensor(case.mask_pattern in ("random", "bias", "rows"))
+    keeps, biased = random.uniform(*shape) < 0.7, torch.tensor(case.mask_pattern in ("random", "bias", "rows"))
     match case.mask_pattern:
         case "bias":
             keeps |= True
         case "blocks":  # hidden, shown and mixed ones, in sizes that tiles divide and sizes that they do not
-            height, width = ((48, 64, 128, 256)[i] for i in dice.below(4, 2).tolist())
-            kinds = dice.chance(batch, heads, rows // height + 1, keys // width + 1)
+            height, width = ((48, 64, 128, 256)[i] for i in random.below(4, 2).tolist())
+            kinds = random.uniform(batch, heads, rows // height + 1, keys // width + 1)
             kinds = kinds[:, :, torch.arange(rows) // height][..., torch.arange(keys) // width]
             biased = kinds > 0.8
             keeps = torch.where(biased, keeps, kinds > 0.4)
         case "first_keys":
-            keeps = (torch.arange(keys) >= (dice.chance(batch, 1, 1, 1) * keys).long()).expand(shape)
+            keeps = (torch.arange(keys) >= (random.uniform(batch, 1, 1, 1) * keys).long()).expand(shape)
         case "last_keys":
-            keeps = (torch.arange(keys) <= dice.chance(batch, 1, 1, 1) * keys).expand(shape)
+            keeps = (torch.arange(keys) <= random.uniform(batch, 1, 1, 1) * keys).expand(shape)
         case "rows":
-            keeps &= dice.chance(batch, heads, rows, 1) < 0.7
+            keeps &= random.uniform(batch, heads, rows, 1) < 0.7
     return keeps, biased

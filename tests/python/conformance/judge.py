@@ -54,7 +54,7 @@ def verify(case: Case, device: str = "cpu") -> str:
 
 
 def _reference_faults(data: Data, exact: plain.Plain, queries: tuple[Tensor, ...], call: Call) -> Iterator[str]:
-    """The two definitions, which share no code, must agree."""
+    """The C++ reference and the torch oracle, which share no code, must agree."""
     if data.case.stored and data.case.transforms:  # in float64, an append rounds to 8 bits alone
         exact = plain.attend(replace(data, k=data.k.double()), torch.float64)
     out, lse = (x[queries].cpu() for x in (exact.out, exact.lse))
@@ -149,7 +149,7 @@ def _value_faults(data: Data, before: Call, after: Call, plan: str) -> Iterator[
             yield f"the error is {sigmas:.2f} times what the rounding of 8-bit products explains"
     elif is_large:
         contract = oracle.allowed_error(plain.attend(data, dtype).out[queries], expected)
-        most = contract + float((underflow + limit.doubt[queries]).norm())
+        most = contract + float((underflow + limit.of_ties[queries]).norm())
         if (error := float(errors.norm())) > most:
             size = float(expected.norm())
             yield f"the relative L2 error is {error / size:.2e}, and the contract allows {most / size:.2e}"

@@ -1,8 +1,8 @@
 """How far rounding alone can take a kernel from the exact result.
 
 The limits suit a kernel that computes in float32, and rounds the transformed inputs, the weights and the output to the
-case's dtype. That makes them much tighter than the contract, whose yardstick rounds its scores too.
-An output of 8 or 4 bits needs no limit of its own: the judge takes the best result that would round to it.
+case's dtype. That makes them much tighter than the contract, whose plain PyTorch rounds its scores too.
+An output of 8 or 4 bits needs no limit of its own: judge.py takes the best result that would round to it.
 """
 
 import math
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from conformance.codes import decode
 from conformance.data import Data
 from conformance.plain import Inputs, Plain, inputs_of
-from foveal._api import _formats
 from foveal._tools.oracle import dots, weighted
 
 EPS32 = torch.finfo(torch.float32).eps
@@ -21,7 +21,7 @@ LONGEST_TILE = 256
 SIGMAS = 5
 
 # Root mean squares of relative errors. E4M3's steps are 1/8 to 1/16 of a value. A weight's code is linear in its score,
-# which adds the gap between 1 + x and 2^x to steps of 1/8 octave.
+# which adds the gap between 1 + x and 2^x to steps of 1/8 in log2.
 E4M3_NOISE, WEIGHT_NOISE = 0.027, 0.032
 
 
@@ -31,7 +31,7 @@ class Limits:
 
     out: Tensor  # of the L2 error of a row
     lse: Tensor
-    doubt: Tensor  # the part of `out` that comes from new tokens with two right codes
+    of_ties: Tensor  # the part of `out` that comes from appended values so near a rounding tie that two codes are right
 
 
 def row_limits(data: Data, exact: Plain, eight_bit_products: bool) -> Limits:
@@ -61,15 +61,15 @@ def row_limits(data: Data, exact: Plain, eight_bit_products: bool) -> Limits:
     if rounds:
         out += weighted(exact.weights, exact.inputs.v - rounded.v).norm(dim=-1)
 
-    doubt = torch.zeros_like(out)
+    of_ties = torch.zeros_like(out)
     if case.stored and case.appends and case.transforms:
-        of_k, of_v = (_code_doubt(data, exact.inputs, half) for half in ("k", "k" if case.latent else "v"))
+        of_k, of_v = (_tie_distance(data, exact.inputs, half) for half in ("k", "k" if case.latent else "v"))
         of_logits = abs(case.effective_scale) * dots(exact.inputs.q.norm(dim=-1, keepdim=True), of_k)
         of_weights = exact.weights * of_logits.clamp(max=200).expm1()
         of_sum = of_weights.sum(-1).transpose(1, 2)
-        doubt = weighted(of_weights, exact.inputs.v.norm(dim=-1, keepdim=True)) + weighted(exact.weights, of_v)
-        doubt, lse = doubt[..., 0] + of_sum * length, lse + of_sum
-    return Limits(out + doubt, lse, doubt)
+        of_ties = weighted(of_weights, exact.inputs.v.norm(dim=-1, keepdim=True)) + weighted(exact.weights, of_v)
+        of_ties, lse = of_ties[..., 0] + of_sum * length, lse + of_sum
+    return Limits(out + of_ties, lse, of_ties)
 
 
 def _product_noise(data: Data, inputs: Inputs) -> Tensor:
@@ -118,10 +118,10 @@ def stored_range(data: Data, exact: Inputs, half: str) -> tuple[Tensor, Tensor]:
     return (data.codes(half, x - error), data.codes(half, x + error)) if case.stored else (x - error, x + error)
 
 
-def _code_doubt(data: Data, exact: Inputs, half: str) -> Tensor:
+def _tie_distance(data: Data, exact: Inputs, half: str) -> Tensor:
     """[B, Sk, Hkv, 1]: how far apart the right results of an append to an 8-bit cache are. It is 0 for most tokens."""
     least, most = stored_range(data, exact, half)
-    apart = _formats.decode(most - least, getattr(data, f"{half}_scale")) * data.geometry.is_new[:, :, None, None]
+    apart = decode(most - least, getattr(data, f"{half}_scale")) * data.geometry.is_new[:, :, None, None]
     length: Tensor = apart.norm(dim=-1, keepdim=True)
     return length
 

@@ -26,7 +26,7 @@ def memory_of(tensor: Tensor) -> Tensor:
 
 
 def duplicates(tensors: Collection[Tensor], device: str) -> list[Tensor]:
-    """Copies with the same strides, gaps and guard bands. They travel together: each wait for a shared GPU is long."""
+    """Copies with the same strides, gaps and guard bands. One transfer moves all, as a shared GPU is slow to sync."""
     memories = [memory_of(x) for x in tensors]
     if memories[0].device.type != torch.device(device).type:
         memories = list(torch.cat(memories).to(device).split([len(memory) for memory in memories]))

@@ -172,7 +172,7 @@ def rope(d, choice):
 
 
 def positions_can(variant, choice):
-    """Without a cache, positions need as many keys as queries, which is no decode."""
+    """Without a cache, positions need as many keys as queries, which decode never has."""
     by_token = variant["shift"] == variant["cross"] == OFF and (cached(variant) or not decodes(variant))
     return variant["rope"] != OFF and (by_token or choice == "offsets")
 
@@ -303,7 +303,7 @@ def ring_can(variant, _):
 
 @feature(OFF, "ring", needs=ring_can)
 def ring(d, _):
-    """Little or no larger than the stored tokens that the call sees, so that new ones overwrite those."""
+    """The ring barely holds the stored tokens that the call sees, so that new tokens overwrite some."""
     case, g = d.case, Geometry(d.case)
     size = int(((g.first_new - g.left_edge(g.diagonal).maximum(g.sink_end)) * (g.q_lens > 0)).max())
     if must_decode(d.variant) and case.append:  # just large enough that none does
@@ -384,7 +384,7 @@ def invariant(d, _):
 
 @feature()
 def values(d, _):
-    """A norm would undo huge scores, and the rounding after logn would drown all else in them, as 8 bits do."""
+    """A norm would undo huge scores. With logn or 8 bits, their rounding error would hide any fault."""
     huge = () if d.case.qk_norm or d.case.logn else get_args(Scores)
     if d.case.precision and not decodes(d.variant):
         huge = "offset", "offset", *(kind for kind in huge if kind in ("spike", "low"))

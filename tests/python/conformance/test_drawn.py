@@ -68,7 +68,7 @@ def backend_of(variant):
 
 
 def emulated_sms(case):
-    """Few SMs give each CTA many pieces of work, and many make them share a piece."""
+    """Few SMs give each CTA many work tiles, and many SMs make CTAs split the keys of one."""
     return (4, 3, 7, 16, 40)[case.seed % 5]
 
 

@@ -33,7 +33,9 @@ class Feature:
 
     def codes(self, x: Tensor) -> Tensor:
         """A new tensor, as the cache holds it."""
-        return _formats.encode(x / CACHE_SCALE, None, self.stored).to(self.stored) if self.stored else x.clone()
+        if self.stored == torch.int8:
+            return (x / CACHE_SCALE).round().clamp(-128, 127).to(torch.int8)
+        return (x / CACHE_SCALE).to(self.stored) if self.stored else x.clone()
 
     def as_stored(self, x: Tensor) -> Tensor:
         return self.codes(x).to(x.dtype) * CACHE_SCALE if self.stored else x

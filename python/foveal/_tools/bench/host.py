@@ -4,7 +4,7 @@ import argparse
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -24,17 +24,14 @@ add_arguments = timing.add_arguments
 
 
 def run(args: argparse.Namespace) -> int:
-    print(timing.require_gpu())
-    table = []
-    with report.csv_file(args.csv, COLUMNS) as save:
-        for shape, lengths in SHAPES.items():
-            times = measure(calls_on(*lengths, "cuda"), "cuda", args.rounds, args.round_ms)
-            for name, microseconds in times.items():
-                ratio = microseconds / times["sdpa"]
-                save({"shape": shape, "call": name, "host_us": microseconds, "of_sdpa": ratio})
-                table.append({"": f"{shape}, {name}", "host us": f"{microseconds:.1f}", "of sdpa": f"{ratio:.2f}x"})
-        report.print_table(table)
+    report.save_and_print(_rows(timing.require_gpu(), args.rounds, args.round_ms), COLUMNS, args.csv)
     return 0
+
+
+def _rows(device: str, rounds: int, round_ms: float) -> Iterator[tuple[str, str, float, float]]:
+    for shape, lengths in SHAPES.items():
+        times = measure(calls_on(*lengths, device), device, rounds, round_ms)
+        yield from ((shape, name, us, us / times["sdpa"]) for name, us in times.items())
 
 
 def calls_on(q_len: int, kv_len: int, device: str) -> dict[str, Callable[[], object]]:

@@ -91,18 +91,8 @@ class Row(NamedTuple):
     sdpa_ms: float
     fused_ms: float
     difference: float
-
-    @property
-    def speedup(self) -> float:
-        return self.sdpa_ms / self.fused_ms
-
-    @property
-    def agrees(self) -> bool:
-        return self.difference <= MOST_DIFFERENCE
-
-    def cells(self) -> dict[str, str]:
-        times = {"sdpa": f"{self.sdpa_ms:.2f}", "fused": f"{self.fused_ms:.2f}", "speed-up": f"{self.speedup:.2f}x"}
-        return {"ms a step": self.name, **times, "difference": f"{self.difference:.1e}{' WRONG' * (not self.agrees)}"}
+    speedup: float
+    agrees: bool
 
 
 class _Step:
@@ -163,14 +153,9 @@ def run(args: argparse.Namespace) -> int:
         if not any(fnmatchcase(case.name, pattern) for case in CASES):
             raise ValueError(f"no row matches {pattern!r}; use a row such as {CASES[0].name}")
     cases = [case for case in CASES if any(fnmatchcase(case.name, pattern) for pattern in args.rows or ["*"])]
-    print(timing.require_gpu() + ", compiled" * args.compile, flush=True)
-    rows = []
-    with report.csv_file(args.csv, Row._fields) as save:
-        for row in measure(cases, "cuda", args.compile, timing.Timer(args.rounds, args.round_ms)):
-            rows.append(row)
-            save(row._asdict())
-        report.print_table([row.cells() for row in rows])
-        print(f"geometric mean: {statistics.geometric_mean(row.speedup for row in rows):.2f}x")
+    device, timer = timing.require_gpu(), timing.Timer(args.rounds, args.round_ms)
+    rows = report.save_and_print(measure(cases, device, args.compile, timer), Row._fields, args.csv)
+    print(f"geometric mean of the speedups: {statistics.geometric_mean(row.speedup for row in rows):.2f}x")
     return 0 if all(row.agrees for row in rows) else 1
 
 
@@ -190,4 +175,5 @@ def measure(cases: Sequence[Case], device: str, compiled: bool, timer: timing.Ti
         times = timer.time_calls(sides, device)
         expected, found = (side().float() for side in sides.values())
         difference = float((found - expected).norm() / expected.norm())
-        yield Row(case.name, compiled, times["sdpa"] / 1e3, times["fused"] / 1e3, difference)
+        sdpa_ms, fused_ms = times["sdpa"] / 1e3, times["fused"] / 1e3
+        yield Row(case.name, compiled, sdpa_ms, fused_ms, difference, sdpa_ms / fused_ms, difference <= MOST_DIFFERENCE)

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from foveal._tools.bench.sheet import as_text
 
 T = TypeVar("T")
+R = TypeVar("R", bound=tuple[object, ...])
 
 
 def print_table(records: Sequence[Mapping[str, str]]) -> None:
@@ -22,6 +23,18 @@ def print_table(records: Sequence[Mapping[str, str]]) -> None:
     for record in records:
         table.add_row(*(record.get(column, "-") for column in columns))
     Console(width=1000, markup=False, emoji=False).print("", table)  # so wide that no cell is cut
+
+
+def save_and_print(rows: Iterable[R], columns: Sequence[str], path: Path) -> list[R]:
+    """Saves each row as soon as it has been measured, and then prints them all."""
+    measured = []
+    with csv_file(path, columns) as save:
+        for row in rows:
+            measured.append(row)
+            save(dict(zip(columns, row, strict=True)))
+        cells = ([f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in measured)
+        print_table([dict(zip(columns, each, strict=True)) for each in cells])
+    return measured
 
 
 def with_progress(items: Sequence[T]) -> Iterable[T]:

@@ -1,7 +1,7 @@
 """Reads the CSV files of `foveal bench`, and finds the ratios that its charts show. No ratio spans two runs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -13,6 +13,7 @@ from foveal._tools.bench.workloads import EIGHT_BIT, GROWTH
 
 PORTABLE = "cuda-portable"
 USUAL = "cpu", "cuda-hopper", "foveal"  # the names under which Foveal's usual kernels run
+_MODEL_COLUMNS = "name", "compiled", "sdpa_ms", "fused_ms", "difference"
 _NUMBERS = "kv_len keys microseconds rate share workspace_bytes sdpa_ms fused_ms difference of_sdpa"
 
 Line: TypeAlias = dict[str, str]
@@ -62,15 +63,17 @@ def read(paths: Sequence[Path]) -> Results:
     """Where files have the same row, the last counts."""
     results = Results()
     for path in paths:
-        rows = sheet.rows(path, COLUMNS, models.Row._fields, host.COLUMNS, advice="pass a file that foveal bench wrote")
-        lines = list(map(_line, rows))
-        for race in _races(line for line in lines if line.keys() >= set(COLUMNS)):
-            _add_race(results, race)
-        for line in lines:
-            if line.keys() >= set(models.Row._fields):
+        rows = sheet.rows(path, COLUMNS, _MODEL_COLUMNS, host.COLUMNS, advice="pass a file that foveal bench wrote")
+        contenders: dict[tuple[str, ...], dict[str, Line]] = defaultdict(dict)  # of each row
+        for line in map(_line, rows):
+            if line.keys() >= set(COLUMNS):
+                contenders[line["suite"], line["name"], line["dtype"]][line["contender"]] = line
+            elif line.keys() >= set(_MODEL_COLUMNS):
                 _add_model(results, line)
-            elif line.keys() >= set(host.COLUMNS):
+            else:
                 _add_host_call(results, line)
+        for each in contenders.values():
+            _add_row(results, each)
     return results
 
 
@@ -87,38 +90,30 @@ def _line(row: sheet.Row) -> Line:
     return line
 
 
-def _races(lines: Iterable[Line]) -> Iterator[dict[str, Line]]:
-    """Each row's lines, by contender."""
-    races: dict[tuple[str, ...], dict[str, Line]] = defaultdict(dict)
-    for line in lines:
-        races[line["suite"], line["name"], line["dtype"]][line["contender"]] = line
-    yield from races.values()
-
-
-def _add_race(results: Results, race: dict[str, Line]) -> None:
-    row = next(iter(race.values()))
-    times = {name: float(line["microseconds"]) for name, line in race.items() if line["microseconds"]}
+def _add_row(results: Results, lines: dict[str, Line]) -> None:
+    row = next(iter(lines.values()))
+    times = {name: float(line["microseconds"]) for name, line in lines.items() if line["microseconds"]}
     peers = [name for name in PEER_NAMES if name != FP8_PEER]
 
     def add(variant: str, kind: Literal["speedup", "cost"], against: str, ours: str, rivals: Sequence[str]) -> None:
         rival = min((name for name in rivals if name in times), key=times.__getitem__, default="")
         ratio = times[rival] / times[ours] if rival and ours in times else None
-        share = float(race[ours]["share"]) if ours in times else None
+        share = float(lines[ours]["share"]) if ours in times else None
         bar = Bar(ratio, rival, share) if kind == "speedup" else Bar(ratio and 1 / ratio, "", share)
         series = Series(kind, against, row["hardware"], times.keys() & rivals)
         results.add(Key(row["suite"], row["dtype"], variant), series, row["name"], bar)
 
-    for ours in filter(race.__contains__, USUAL):
+    for ours in filter(lines.__contains__, USUAL):
         if row["suite"].endswith(GROWTH):
-            _add_point(results, race[ours])
+            _add_point(results, lines[ours])
         elif row["feature"] == EIGHT_BIT:
             add("8bit", "speedup", "the fastest 16-bit peer", with_precision(ours, "8bit"), peers)
             add("8bit-fp8", "speedup", "FlashAttention-3 in FP8", with_precision(ours, "8bit"), [FP8_PEER])
-        elif plain_of(ours) in race:
+        elif plain_of(ours) in lines:
             add("", "cost", "the plain call", ours, [plain_of(ours)])
-        elif race.keys() & peers:
+        elif lines.keys() & peers:
             add("", "speedup", "the fastest peer", ours, peers)
-    if {PORTABLE, "flash"} <= race.keys() and not row["feature"]:
+    if {PORTABLE, "flash"} <= lines.keys() and not row["feature"]:
         add("portable", "speedup", "torch's FlashAttention-2", PORTABLE, ["flash"])
 
 

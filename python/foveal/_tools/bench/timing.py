@@ -29,10 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def require_gpu() -> str:
-    """Returns a line that names the GPU and torch."""
+    """Prints the GPU's name, and returns its torch device."""
     if not torch.cuda.is_available():
-        raise ValueError("this suite needs a GPU, and torch finds none")
-    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+        raise ValueError("this benchmark needs a GPU, and torch finds none")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    return "cuda"
 
 
 @dataclass(frozen=True)

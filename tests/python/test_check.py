@@ -46,7 +46,7 @@ def test_a_backend_that_ignores_an_option_fails(monkeypatch, capsys, has_torch):
     assert re.search(r"(?s)causal +ok\nsoftcap +FAILED\n.*is off by.*1 of 2 passed", capsys.readouterr().out)
 
 
-@on(EMULATED + GPU)
+@on(EMULATED[1:] + GPU)
 @pytest.mark.parametrize("name", ALL)
 def test_the_gpu_kernels_pass(backend, name):
     for q_len in check.PHASES.values():

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "foveal/foveal.h"
 #include "rules/problem.h"
@@ -41,12 +42,15 @@ std::string describe_machine();  // one line: the instruction set in use, and th
 namespace foveal::cuda {
 class Gpu;
 struct GpuInfo;
+struct KernelSource;
 Gpu* host_gpu();  // if not null, it stands in for a GPU and takes tensors in host memory
 void attend(const rules::Problem& problem, Device device, const Context& context);
 void merge(const rules::MergeProblem& problem, Device device, const Context& context);
 GpuInfo gpu_to_plan_for(Device device, const void* memory, const Context& context);  // Context::gpu, or else the device
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context);
 std::size_t workspace_bound(const rules::Problem& largest, Device device, const Context& context);
+// Every kernel that the call may launch, with the candidates among which a cost model chooses.
+std::vector<KernelSource> kernels_of(const rules::Problem& problem, const GpuInfo& gpu, Backend backend);
 std::string explain(const rules::Problem& problem, Device device, const Context& context);
 std::string describe_machine();  // a line each for the driver, NVRTC, the kernel cache and every GPU; never throws
 }  // namespace foveal::cuda

@@ -2,9 +2,8 @@
 #include "core/backend.h"
 
 #include "core/errors.h"
+#include "cuda/families.h"
 #include "cuda/kernels/merge/plan.h"
-#include "cuda/plan.h"
-#include "cuda/workspace_bound.h"
 
 namespace foveal::cuda {
 namespace {
@@ -29,9 +28,9 @@ void attend(const rules::Problem& problem, Device device, const Context& context
   Gpu& gpu = gpu_of(device, problem.out.data, context);
   const Plan plan = plan_call(problem, target_of(gpu.info(), context.backend, gpu.only_plans()));
   if (!problem.status) core::refuse("status is null; pass an int32 of device memory, in which faults are reported");
-  void* workspace = core::workspace_of(context, plan.workspace_bytes);
+  void* workspace = core::workspace_of(context, plan.workspace_bytes());
   Counters* counters = gpu.counters(context.stream, static_cast<Counters*>(context.state));
-  run(plan, problem, {gpu, context.stream, static_cast<char*>(workspace), counters});
+  plan.run({gpu, context.stream, counters, static_cast<char*>(workspace), problem});
 }
 
 void merge(const rules::MergeProblem& problem, Device device, const Context& context) {
@@ -50,7 +49,7 @@ GpuInfo gpu_to_plan_for(Device device, const void* memory, const Context& contex
 
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context) {
   const GpuInfo gpu = gpu_to_plan_for(device, problem.out.data, context);
-  return plan_call(problem, target_of(gpu, context.backend)).workspace_bytes;
+  return plan_call(problem, target_of(gpu, context.backend)).workspace_bytes();
 }
 
 std::size_t workspace_bound(const rules::Problem& largest, Device device, const Context& context) {
@@ -58,9 +57,13 @@ std::size_t workspace_bound(const rules::Problem& largest, Device device, const 
   return workspace_bound(largest, target_of(gpu, context.backend));
 }
 
+std::vector<KernelSource> kernels_of(const rules::Problem& problem, const GpuInfo& gpu, Backend backend) {
+  return kernels_of(problem, target_of(gpu, backend));
+}
+
 std::string explain(const rules::Problem& problem, Device device, const Context& context) {
   const GpuInfo gpu = gpu_to_plan_for(device, problem.out.data, context);
-  return describe(plan_call(problem, target_of(gpu, context.backend)));
+  return plan_call(problem, target_of(gpu, context.backend)).describe();
 }
 
 }  // namespace foveal::cuda

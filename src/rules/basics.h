@@ -5,6 +5,15 @@
 // shared with another.
 #define FOVEAL_INLINE inline __attribute__((always_inline))
 
+// Lists every field of a struct, in order, so that its value can be written into a kernel's source. A list with too few
+// or too many names does not compile.
+#define FOVEAL_FIELDS(...)                   \
+  template <class Visit>                     \
+  auto visit_fields(Visit visit) const {     \
+    const auto& [__VA_ARGS__] = *this;       \
+    return visit(#__VA_ARGS__, __VA_ARGS__); \
+  }
+
 namespace foveal {
 
 using u8 = unsigned char;

@@ -1,88 +1,9 @@
 // A validated call, as every kernel sees it. Plain data, which is passed to the GPU by value.
 #pragma once
 
-#include "rules/basics.h"
+#include "rules/features.h"
 
 namespace foveal::rules {
-
-enum class Element : u8 { kNone, kBool, kFloat16, kBFloat16, kFloat32, kE4M3, kInt8, kNvfp4 };
-
-// A byte of NVFP4 holds two channels.
-FOVEAL_INLINE constexpr int bytes_of(Element element) {
-  const bool is_half = element == Element::kFloat16 || element == Element::kBFloat16;
-  return element == Element::kFloat32 ? 4 : is_half ? 2 : element == Element::kNone ? 0 : 1;
-}
-
-enum class RopeStyle : u8 { kNone, kNeox, kGptj };
-enum class BitLayout : u8 { kNone, kRows, kFragments };
-
-// Which rules apply. On the GPU these are constants that select a variant; on the CPU they are tested once per tile.
-// Pass them by reference: NVRTC spends a fifth of its time on copies otherwise.
-struct Features {
-  Element element = Element::kNone;  // of q, k, v and out, unless one has 8 bits (see below)
-  Element mask = Element::kNone;     // of the dense mask
-  bool left_bound = false;           // Problem::reach_left or a chunk limits the keys
-  bool right_bound = false;          // Problem::reach_right does; causal attention is a reach of 0
-  bool softcap = false;
-  bool logits = false;  // scores become logits before the softmax, which otherwise applies a positive scale itself
-  bool ragged = false;  // lengths live in memory: offsets, lengths, prefixes or a cache
-  bool paged = false;   // there is a page table
-  RopeStyle rope = RopeStyle::kNone;
-
-  // Before the scores.
-  bool own_positions = false;  // RoPE has positions, offsets or a table per sequence
-  bool input_bias = false;     // q, k or v has a bias
-  bool norm = false;           // q or k has a norm
-  bool logn = false;
-
-  // Visibility.
-  bool chunked = false;
-  bool prefix = false;
-  bool sink_tokens = false;  // keys are renumbered, as Sequence says. There may be 0 sink tokens. Implies left_bound.
-  bool block_sparse = false;
-  bool block_map = false;
-  BitLayout bits = BitLayout::kNone;
-  bool tree = false;
-
-  // Biases of the score. Each implies `logits`.
-  bool alibi = false;
-  bool symmetric = false;             // ALiBi falls on both sides of the query
-  Element relative = Element::kNone;  // of the relative bias's table
-  bool buckets = false;               // which is indexed by bucket
-
-  // The cache.
-  bool own_new_len = false;  // a sequence's new keys need not be as many as its queries
-  bool latent = false;       // V is the first channels of K
-  bool two_tables = false;
-  bool two_pools = false;
-  bool cyclic = false;
-  bool shift = false;
-  bool beams = false;
-  bool staged = false;  // k and v are a copy of the live keys, in order and ready for the scores; see Sequence
-
-  bool invariant = false;
-
-  // Eight bits. Each is kNone where `element` serves.
-  Element products = Element::kNone;  // kInt8 or kE4M3: q and k may be rounded to it, and the weights and v to kE4M3
-  Element input = Element::kNone;     // kE4M3: of q, k and v, which implies products of kE4M3 and no cache
-  Element stored = Element::kNone;    // kE4M3 or kInt8: of the cache
-  Element output = Element::kNone;    // kE4M3 or kNvfp4
-
-  bool operator==(const Features&) const = default;
-
-  // Of the call's own q, k and v; and of Problem::k and v.
-  FOVEAL_INLINE constexpr Element given_element() const { return input != Element::kNone ? input : element; }
-  FOVEAL_INLINE constexpr Element stored_element() const { return stored != Element::kNone ? stored : given_element(); }
-
-  // Whether rules/pattern.h hides keys inside the band.
-  FOVEAL_INLINE constexpr bool patterned() const {
-    return sink_tokens || block_sparse || block_map || bits != BitLayout::kNone || tree;
-  }
-  // Whether rules/bias.h adds anything.
-  FOVEAL_INLINE constexpr bool biased() const { return alibi || relative != Element::kNone; }
-  // Whether rules/inputs.h changes anything.
-  FOVEAL_INLINE constexpr bool transforms() const { return rope != RopeStyle::kNone || input_bias || norm || logn; }
-};
 
 // [batch, token, head, channel], with strides in bytes. A packed tensor has a batch stride of 0. In a cache the batch
 // is the page.

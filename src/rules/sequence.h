@@ -121,16 +121,14 @@ FOVEAL_INLINE bool has_lost_tokens(const Features& f, const Problem& p, const Se
   return s.q_len > 0 && stored_end - first_seen > p.cache.ring_size;
 }
 
-// Whether the tables that are indexed by position are long enough. Positions that a caller gives are checked one by
-// one.
+// Whether the tables that are indexed by position are long enough.
 FOVEAL_INLINE bool fits_tables(const Features& f, const Problem& p, const Sequence& s) {
   const int keys = s.keys.size() + (f.shift ? 0 : s.skipped);
   const int aligned_queries = p.top_left ? s.q_len - s.keys.begin : keys;
   const int queries = p.cache_lengths ? keys : aligned_queries;
-  if (f.rope != RopeStyle::kNone && !f.own_positions && max(keys, queries) > p.rope_positions) return false;
-  if (f.logn && queries > p.inputs.logn_positions) return false;
-  return f.relative == Element::kNone || f.buckets ||
-         (aligned_queries <= p.bias.table_rows && keys <= p.bias.table_keys);
+  if (f.checked_tables & kRopeTable && max(keys, queries) > p.rope_positions) return false;
+  if (f.checked_tables & kLognTable && queries > p.inputs.logn_positions) return false;
+  return !(f.checked_tables & kBiasTable) || (aligned_queries <= p.bias.table_rows && keys <= p.bias.table_keys);
 }
 
 // Where a sequence starts in a bit mask of fragments, in which each has a multiple of 128 rows.
@@ -155,7 +153,7 @@ FOVEAL_INLINE Sequence sequence_of(const Features& f, const Problem& p, int inde
   if (f.ragged) {
     read_queries(p, s);
     read_keys(f, p, s);
-    if (f.bits == BitLayout::kFragments) {
+    if (f.checked_tables & kBitMaskRows) {
       const i64 first = first_bit_row(p, index);
       if (first < 0 || first + s.q_len > p.pattern.bit_rows) s.fault |= kBadLength;
     }

@@ -41,6 +41,12 @@ FOVEAL_INLINE Range live_keys(const Features& f, const Problem& p, const Sequenc
   return Band::of(p, s).seen_by_any(f, p, {0, s.q_len});
 }
 
+// The most keys that a query sees before its own, sink tokens aside. kMaxTokens if nothing bounds them.
+FOVEAL_INLINE int most_earlier_keys(const Problem& p) {
+  if (!p.features.left_bound || p.top_left) return kMaxTokens;
+  return p.features.chunked ? min(p.reach_left, p.pattern.chunk - 1) : p.reach_left;
+}
+
 // `index` is Sequence::index_of the key.
 FOVEAL_INLINE const char* mask_entry(const Problem& p, int sequence, int head, int row, int index) {
   return p.mask.row(sequence, row, head) + index * p.mask.channel;

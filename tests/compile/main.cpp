@@ -26,7 +26,6 @@
 
 #include "../cpp/gpus.h"
 #include "cuda/jit/compiler.h"
-#include "cuda/runtime/dry_run.h"
 #include "problems.h"
 #include "sass.h"
 
@@ -51,12 +50,6 @@ struct Job {
     return std::regex_replace(problem->name, std::regex("\\W+"), "_") + "." + kernel() + extension;
   }
 };
-
-std::vector<cuda::KernelSource> kernels_of(const Problem& problem, const cuda::GpuInfo& gpu) try {
-  return cuda::dry_run(gpu, cuda::Variants::kLaunched, [&](Backend backend) { call(problem, backend); });
-} catch (const std::exception& error) {
-  throw std::runtime_error(std::string(problem.name) + ", on " + gpu.name + ": " + error.what());
-}
 
 std::vector<Job> plan_jobs(const Arguments& arguments) {
   const cuda::GpuInfo others[] = {{"A100", 80, 108, 163 << 10, 40 << 20},

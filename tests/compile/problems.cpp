@@ -2,6 +2,10 @@
 
 #include <array>
 
+#include "core/lower.h"
+#include "cuda/families.h"
+#include "cuda/kernels/merge/plan.h"
+
 namespace foveal::compile_check {
 
 using enum Storage;
@@ -213,10 +217,8 @@ const Problem kProblems[] = {
 
 std::span<const Problem> problems() { return kProblems; }
 
-void call(const Problem& p, Backend backend) {
+std::vector<cuda::KernelSource> kernels_of(const Problem& p, const cuda::GpuInfo& gpu) {
   Call c{p};
-  const Context context{
-      .backend = backend, .workspace = c.address(), .workspace_size = Call::kSpacing, .state = c.address()};
   const auto tokens = [&](std::int64_t count, std::int64_t heads, std::int64_t dim) {
     return p.storage == kPacked ? c.tensor(p.dtype, {p.batch * count, heads, dim})
                                 : c.tensor(p.dtype, {p.batch, count, heads, dim});
@@ -225,7 +227,7 @@ void call(const Problem& p, Backend backend) {
     const auto part = [&] {
       return Partial{tokens(p.q_len, p.heads, p.v_dim), c.tensor(kFloat32, {p.batch, p.heads, p.q_len})};
     };
-    return merge(std::array{part(), part()}, part(), context);
+    return {cuda::source_of(cuda::merge_variant(core::lower_merge(std::array{part(), part()}, part())))};
   }
 
   const bool cached = p.storage == kLinearCache || p.storage == kPagedCache;
@@ -243,7 +245,9 @@ void call(const Problem& p, Backend backend) {
     if (p.storage == kPagedCache) c.cache.page_table = c.tensor(kInt32, {p.batch, width});
   }
   for (const Feature add_to : p.features) add_to(c);
-  cached ? cached_attention(c.tensors, c.cache, c.options, context) : attention(c.tensors, c.options, context);
+  const core::Call call{c.tensors, cached ? &c.cache : nullptr, c.options};
+  const rules::Problem lowered = core::lower(call, core::validate(call, Backend::kAuto, core::Purpose::kPlan));
+  return cuda::plan_call(lowered, cuda::Target::of(gpu)).kernels();
 }
 
 }  // namespace foveal::compile_check

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "cuda/runtime/gpu.h"
 #include "foveal/foveal.h"
 
 namespace foveal::compile_check {
@@ -26,7 +27,7 @@ struct Problem {
 
 std::span<const Problem> problems();
 
-// Makes the call on tensors that have no memory behind them, so the backend must be one that launches nothing.
-void call(const Problem& problem, Backend backend);
+// The kernels that the call would launch.
+std::vector<cuda::KernelSource> kernels_of(const Problem& problem, const cuda::GpuInfo& gpu);
 
 }  // namespace foveal::compile_check

@@ -11,8 +11,7 @@
 namespace foveal::cuda {
 namespace {
 
-using rules::Element;
-using rules::Problem;
+using namespace rules;
 
 struct Shape {
   int batch = 1, tokens = 1, keys = 4096, kv_heads = 8, group = 4, dim = 128, page_size = 16;
@@ -22,7 +21,8 @@ struct Shape {
 // A paged cache, with RoPE and an append.
 Problem problem_of(const Shape& s) {
   Problem p{};
-  p.features = {.element = s.element, .ragged = true, .paged = true, .rope = rules::RopeStyle::kNeox};
+  p.features = Features::of(TypeFeatures{.element = s.element}, LengthFeatures{.ragged = true},
+                            InputFeatures{.rope = rules::RopeStyle::kNeox}, CacheFeatures{.paged = true});
   p.batch = s.batch, p.heads = s.kv_heads * s.group, p.kv_heads = s.kv_heads, p.group = s.group;
   p.dim = p.v_dim = p.rope_dim = s.dim;
   p.q = p.out = view(s.tokens, p.heads, s.dim, s.element);
@@ -36,10 +36,10 @@ Problem problem_of(const Shape& s) {
   return p;
 }
 
-DecodePlan plan_for(const Problem& p, const Target& target = kHopper) {
+DecodeStep plan_for(const Problem& p, const Target& target = kHopper) {
   return plan_decode(p, target, {0, decode_tokens(p, target) + 1});
 }
-DecodePlan plan_of(const Shape& s, const Target& target = kHopper) { return plan_for(problem_of(s), target); }
+DecodeStep plan_of(const Shape& s, const Target& target = kHopper) { return plan_for(problem_of(s), target); }
 
 TEST(DecodePlan, ShortSmallBatchesUseClustersOnHalfOfTheSms) {
   EXPECT_EQ(plan_of({.keys = 1024}).launch.cluster, 8);
@@ -54,7 +54,7 @@ TEST(DecodePlan, ShortSmallBatchesUseClustersOnHalfOfTheSms) {
 }
 
 TEST(DecodePlan, PairsOnlyHeadsThatShareCacheLinesAndHaveTheSameSteps) {
-  const DecodePlan paired = plan_of({.batch = 16, .dim = 80});
+  const DecodeStep paired = plan_of({.batch = 16, .dim = 80});
   EXPECT_EQ(paired.launch.cluster_along(0), 1U);
   EXPECT_EQ(paired.launch.cluster_along(1), 2U);
   EXPECT_TRUE(plan_of({.batch = 16, .dim = 64, .stored = Element::kE4M3}).pairs_heads);
@@ -113,7 +113,7 @@ TEST(DecodePlan, WideStridesAndOddPagesKeepFullAddresses) {
 }
 
 void expect_a_sound_plan(const Shape& s, const Target& target) {
-  const DecodePlan plan = plan_of(s, target);
+  const DecodeStep plan = plan_of(s, target);
   const auto [width, columns, depth] = plan.launch.grid;
   EXPECT_LE(plan.launch.shared_bytes, target.gpu.shared_bytes);
   EXPECT_GE(plan.row_blocks * plan.variant.rows(), s.tokens * s.group);
@@ -231,7 +231,7 @@ TEST(DecodePlan, ReadsALatentRowOnceForUpTo32Heads) {
     Problem p = problem_of({.batch = 64, .kv_heads = 1, .group = heads, .dim = 576, .page_size = 64});
     p.v_dim = 512;
     p.features.latent = true;
-    const DecodePlan plan = plan_for(p);
+    const DecodeStep plan = plan_for(p);
     EXPECT_EQ(plan.row_blocks, 1);
     EXPECT_EQ(plan.variant.tile_bytes(), kDecodeTileKeys * 576 * 2);
     EXPECT_GE(plan.variant.warp_groups() * plan.variant.stages, 6);
@@ -244,7 +244,7 @@ TEST(DecodePlan, InvariantSumsKeepTheirOrderInAnyBatch) {
     const auto order = [&](const Shape& s) {
       Problem p = problem_of(s);
       p.features.invariant = true;
-      const DecodePlan plan = plan_for(p, target);
+      const DecodeStep plan = plan_for(p, target);
       EXPECT_LE(plan.launch.shared_bytes, target.gpu.shared_bytes);
       const auto [width, columns, depth] = plan.launch.grid;
       EXPECT_LE(depth, plan.variant.clustered ? 65535 : Counters::kArrivals / (width * columns));

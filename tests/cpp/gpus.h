@@ -1,7 +1,7 @@
 // The GPUs that tests plan for.
 #pragma once
 
-#include "cuda/family.h"
+#include "cuda/families.h"
 
 namespace foveal::cuda {
 

@@ -7,8 +7,7 @@
 namespace foveal::cuda {
 namespace {
 
-using rules::Element;
-using rules::Problem;
+using namespace rules;
 
 struct Shape {
   int batch = 1, tokens = 4096, keys = tokens, heads = 16, dim = 128, v_dim = dim;
@@ -25,16 +24,19 @@ Problem problem_of(const Shape& s, rules::Features features = {}) {
   return p;
 }
 
-HopperPlan plan_of(const Problem& p) { return plan_hopper(p, kHopper, kEveryLength); }
+HopperStep plan_of(const Problem& p) { return plan_hopper(p, kHopper, kEveryLength); }
 
 TEST(HopperPlan, FitsEveryHeadSizeWithEveryKindOfRule) {
-  const rules::Features kinds[] = {{},
-                                   {.mask = Element::kBool},
-                                   {.mask = Element::kFloat32, .logits = true, .tree = true},
-                                   {.logits = true, .alibi = true},
-                                   {.right_bound = true, .logits = true, .alibi = true},
-                                   {.products = Element::kInt8},
-                                   {.mask = Element::kFloat32, .logits = true, .products = Element::kE4M3}};
+  const rules::Features kinds[] = {
+      {},
+      Features::of(MaskFeatures{.mask = Element::kBool}),
+      Features::of(LengthFeatures{.tree = true}, MaskFeatures{.mask = Element::kFloat32},
+                   ScoreFeatures{.logits = true}),
+      Features::of(ScoreFeatures{.logits = true, .alibi = true}),
+      Features::of(BandFeatures{.right_bound = true}, ScoreFeatures{.logits = true, .alibi = true}),
+      Features::of(ArithmeticFeatures{.products = Element::kInt8}),
+      Features::of(MaskFeatures{.mask = Element::kFloat32}, ScoreFeatures{.logits = true},
+                   ArithmeticFeatures{.products = Element::kE4M3})};
   for (const rules::Features& features : kinds) {
     for (int dim = 8; dim <= 256; dim += 8) {
       for (int v_dim = 8; v_dim <= 256; v_dim += 8) {
@@ -51,16 +53,18 @@ TEST(HopperPlan, FitsEveryHeadSizeWithEveryKindOfRule) {
 TEST(HopperPlan, SplitsOnlyWhereWavesAreLeftEmpty) {
   EXPECT_EQ(plan_of(problem_of({.tokens = 128 * 33})).schedule.split_jobs, 0);  // four whole waves
 
-  const HopperPlan ragged_wave = plan_of(problem_of({.heads = 10}));  // 320 items
+  const HopperStep ragged_wave = plan_of(problem_of({.heads = 10}));  // 320 items
   EXPECT_EQ(ragged_wave.schedule.split_jobs, 320 - 132);
   EXPECT_EQ(ragged_wave.ctas, 132);
 
-  const HopperPlan few_items = plan_of(problem_of({.tokens = 128, .keys = 65536, .heads = 4}));
+  const HopperStep few_items = plan_of(problem_of({.tokens = 128, .keys = 65536, .heads = 4}));
   EXPECT_EQ(few_items.ctas, 4 * 8);  // one warp merges at most 8 parts
 }
 
 TEST(HopperPlan, SharesTheFewItemsOfAQueue) {
-  const auto cached = [](const Shape& shape) { return problem_of(shape, {.right_bound = true, .ragged = true}); };
+  const auto cached = [](const Shape& shape) {
+    return problem_of(shape, Features::of(LengthFeatures{.ragged = true}, BandFeatures{.right_bound = true}));
+  };
   const Problem chunk = cached({.tokens = 128, .keys = 32768, .heads = 32});
   EXPECT_EQ(plan_of(chunk).ctas, 32 * 4);
   EXPECT_GT(plan_of(chunk).workspace_bytes, 0);
@@ -70,14 +74,15 @@ TEST(HopperPlan, SharesTheFewItemsOfAQueue) {
 }
 
 TEST(HopperPlan, PairsLongAndShortCausalItems) {
-  const Schedule schedule = plan_of(problem_of({.batch = 4}, {.right_bound = true})).schedule;
+  const Schedule schedule = plan_of(problem_of({.batch = 4}, Features::of(BandFeatures{.right_bound = true}))).schedule;
   EXPECT_EQ(schedule.jobs, schedule.items / 2);
   EXPECT_EQ(schedule.job_steps, 1 + 32);
 }
 
 TEST(HopperPlan, DealsTheLongestFirstWhereAllKeysFitInL2) {
   const auto sorted = [](int batch, int heads, int kv_heads) {
-    Problem p = problem_of({.batch = batch, .tokens = 1000, .heads = heads}, {.right_bound = true});
+    Problem p =
+        problem_of({.batch = batch, .tokens = 1000, .heads = heads}, Features::of(BandFeatures{.right_bound = true}));
     p.kv_heads = kv_heads, p.group = heads / kv_heads;
     return plan_of(p).longest_first;
   };
@@ -86,7 +91,8 @@ TEST(HopperPlan, DealsTheLongestFirstWhereAllKeysFitInL2) {
 }
 
 TEST(HopperPlan, SortsAsManyWindowsAsFitInL2) {
-  Problem p = problem_of({.batch = 3, .tokens = 8000}, {.left_bound = true, .right_bound = true});
+  Problem p =
+      problem_of({.batch = 3, .tokens = 8000}, Features::of(BandFeatures{.left_bound = true, .right_bound = true}));
   p.reach_left = 1500;
   EXPECT_TRUE(plan_of(p).longest_first);
   EXPECT_EQ(plan_of(p).schedule.section_heads, 24);  // of 48
@@ -99,10 +105,11 @@ TEST(HopperPlan, NeedsNoMoreWorkspaceForLongerInputs) {
 
 TEST(HopperPlan, KeepsOneShapeAndNeverSplitsAnInvariantCall) {
   for (const int dim : {40, 64, 128, 256}) {
-    const HopperVariant first = plan_of(problem_of({.dim = dim}, {.invariant = true})).variant;
+    const HopperVariant first =
+        plan_of(problem_of({.dim = dim}, Features::of(ArithmeticFeatures{.invariant = true}))).variant;
     for (const Shape& shape : {Shape{.tokens = 65, .dim = dim}, Shape{.batch = 7, .tokens = 777, .dim = dim},
                                Shape{.tokens = 192, .keys = 50000, .heads = 1, .dim = dim}}) {
-      const HopperPlan plan = plan_of(problem_of(shape, {.invariant = true}));
+      const HopperStep plan = plan_of(problem_of(shape, Features::of(ArithmeticFeatures{.invariant = true})));
       EXPECT_EQ(plan.variant, first);
       EXPECT_FALSE(plan.schedule.splits());
     }
@@ -110,10 +117,10 @@ TEST(HopperPlan, KeepsOneShapeAndNeverSplitsAnInvariantCall) {
 }
 
 TEST(HopperPlan, CopiesNoBoxAcrossAPage) {
-  Problem p = problem_of({}, {.ragged = true, .paged = true});
+  Problem p = problem_of({}, Features::of(LengthFeatures{.ragged = true}, CacheFeatures{.paged = true}));
   for (const int page_size : {8, 24, 64, 1024}) {
     p.page_table.page_size = page_size;
-    const HopperPlan plan = plan_of(p);
+    const HopperStep plan = plan_of(p);
     EXPECT_EQ(page_size % plan.box_keys, 0);
     EXPECT_EQ(plan.variant.keys % plan.box_keys, 0);
   }

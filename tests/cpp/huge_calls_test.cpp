@@ -1,5 +1,5 @@
 // Calls whose every size is in range, but whose products are too large for a GPU's grid or memory.
-#include "cuda/plan.h"
+#include "cuda/kernels/mask_summary/plan.h"
 #include "gpus.h"
 #include "planned.h"
 

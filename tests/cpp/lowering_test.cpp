@@ -53,7 +53,8 @@ TEST(Lowering, EightBitInputsWorkInTheDTypeOfTheOutput) {
   tensors.out.dtype = kFloat16;
   const rules::Problem p = lowered(tensors, {.quantization = {.qkv_scales = {.q = planned({2, 4}, kFloat32)}}});
   constexpr auto kE4M3 = rules::Element::kE4M3;
-  EXPECT_EQ(p.features, (rules::Features{.element = rules::Element::kFloat16, .products = kE4M3, .input = kE4M3}));
+  EXPECT_EQ(p.features, rules::Features::of(rules::TypeFeatures{rules::Element::kFloat16, kE4M3},
+                                            rules::ArithmeticFeatures{.products = kE4M3}));
   EXPECT_TRUE(p.scales.q.batch == 16 && p.scales.q.head == 4 && p.scales.k.data == nullptr && p.q.channel == 1);
   tensors.out.dtype = kFloat8E4M3;
   EXPECT_EQ(lowered(tensors).features.element, rules::Element::kBFloat16);

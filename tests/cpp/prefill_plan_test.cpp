@@ -1,7 +1,11 @@
 // What the planners of prepare, portable prefill, the mask summary and the whole call choose. None of this needs a GPU.
 #include <gtest/gtest.h>
 
-#include "cuda/plan.h"
+#include "cuda/kernels/decode/plan.h"
+#include "cuda/kernels/hopper/plan.h"
+#include "cuda/kernels/portable/plan.h"
+#include "cuda/kernels/prepare/plan.h"
+#include "cuda/kernels/quantize/plan.h"
 #include "gpus.h"
 #include "problem_parts.h"
 
@@ -17,9 +21,32 @@ struct Shape {
 };
 constexpr std::size_t kQueryBytes = std::size_t{32} * 128 * 2, kKeyBytes = std::size_t{8} * 128 * 2;  // of a token
 
+// A call's steps, by kind.
+struct Steps {
+  std::optional<PrepareStep> prepare;
+  std::optional<DecodeStep> decode;
+  std::optional<QuantizeStep> quantize;
+  std::optional<HopperStep> hopper;
+  std::optional<PortableStep> portable;
+  std::size_t workspace_bytes = 0;
+};
+
+Steps steps_of(const Problem& p, const Target& target) {
+  const Plan plan = plan_call(p, target);
+  Steps steps;
+  steps.workspace_bytes = plan.workspace_bytes();
+  const auto find = [&]<class Kind>(std::optional<Kind>& found) {
+    for (const auto& step : plan.steps) {
+      if (const auto* match = dynamic_cast<const Kind*>(step.get())) found = *match;
+    }
+  };
+  find(steps.prepare), find(steps.decode), find(steps.quantize), find(steps.hopper), find(steps.portable);
+  return steps;
+}
+
 Problem uncached(const Shape& s = {}) {
   Problem p{};
-  p.features = {.element = s.element, .right_bound = true};
+  p.features.element = s.element, p.features.right_bound = true;
   p.batch = s.batch, p.heads = s.kv_heads * s.group, p.kv_heads = s.kv_heads, p.group = s.group;
   p.dim = s.dim, p.v_dim = s.v_dim;
   p.q = view(s.tokens, p.heads, s.dim, s.element), p.out = view(s.tokens, p.heads, s.v_dim, s.element);
@@ -80,14 +107,14 @@ Problem with(Problem p, bool rules::Features::*feature) {
 
 Problem invariant(const Problem& p) { return with(p, &rules::Features::invariant); }
 
-PreparePlan prepare_for(const Problem& p) { return plan_prepare(p, kHopper, kEveryLength, needs_staging(p)); }
+PrepareStep prepare_for(const Problem& p) { return plan_prepare(p, kHopper, kEveryLength, needs_staging(p)); }
 
 TEST(PreparePlan, HandsOnAContiguousQ) {
   Problem p = with_rope(cached());
   p.q.token *= 3;
-  const PreparePlan plan = prepare_for(p);
+  const PrepareStep plan = prepare_for(p);
   EXPECT_EQ(plan.workspace_bytes, 300 * kQueryBytes);
-  const rules::View q = prepared(plan, p, memory + 16).q;
+  const rules::View q = plan.result(p, memory + 16).q;
   EXPECT_EQ(q.data, memory + 16);
   EXPECT_EQ(q.token, kQueryBytes);
   EXPECT_EQ(q.batch, 100 * q.token);
@@ -106,7 +133,7 @@ TEST(PreparePlan, CopiesOnlyWhatChanges) {
 
 TEST(PreparePlan, LeavesThePlainVariantToADensePrefill) {
   const Problem p = with_rope(with(uncached(), &rules::Features::logn));
-  EXPECT_EQ(prepared(prepare_for(p), p, nullptr).features, uncached().features);
+  EXPECT_EQ(prepare_for(p).result(p, nullptr).features, uncached().features);
 }
 
 TEST(PreparePlan, UsesVectorsOnlyWhereTheyAreAligned) {
@@ -133,7 +160,7 @@ TEST(PreparePlan, StagesOnlyKeysThatThePrefillCannotRead) {
   for (const Problem& p : {with_ring(cached()), with(cached(), &Features::beams), with_window(cached(), 255, 4),
                            with_rope(with(cached(), &Features::shift)), with_window(uncached(), 255, 4)}) {
     EXPECT_TRUE(needs_staging(p));
-    const Features rest = prepared(prepare_for(p), p, nullptr).features;
+    const Features rest = prepare_for(p).result(p, nullptr).features;
     EXPECT_TRUE(rest.staged && !rest.paged && !rest.beams);
   }
 }
@@ -149,9 +176,9 @@ TEST(PreparePlan, StagesNoMoreThanAWindowOrARingHolds) {
 TEST(PreparePlan, StagesALatentCacheOnce) {
   Problem p = with_ring(with(cached({.kv_heads = 1, .dim = 576, .v_dim = 512}), &rules::Features::latent));
   p.new_v = {};
-  const PreparePlan plan = prepare_for(p);
+  const PrepareStep plan = prepare_for(p);
   EXPECT_EQ(plan.workspace_bytes, 3U * (4096 + 100) * 576 * 2);
-  EXPECT_EQ(prepared(plan, p, memory).v.data, prepared(plan, p, memory).k.data);
+  EXPECT_EQ(plan.result(p, memory).v.data, plan.result(p, memory).k.data);
 }
 
 void expect_a_fitting_tiling(const Problem& p, const Target& target) {
@@ -210,31 +237,47 @@ TEST(MaskSummaryPlan, HasAByteForEachTileThatEitherMaskTellsApart) {
 }
 
 TEST(CallPlan, SharesOnlyAMixedCachedBatchWithDecode) {
-  const Plan mixed = plan_call(packed(cached()), kHopper);
+  const Steps mixed = steps_of(packed(cached()), kHopper);
   EXPECT_EQ(mixed.decode.value().q_lens.begin, 0);
   EXPECT_EQ(mixed.decode.value().q_lens.end, mixed.hopper.value().q_lens.begin);
   EXPECT_EQ(mixed.decode.value().q_lens.end, mixed.prepare.value().q_lens.begin);
-  EXPECT_FALSE(plan_call(cached(), kHopper).decode);
-  EXPECT_FALSE(plan_call(packed(uncached()), kHopper).decode);
-  EXPECT_FALSE(plan_call(cached({.tokens = 1}), kHopper).prepare);
+  EXPECT_FALSE(steps_of(cached(), kHopper).decode);
+  EXPECT_FALSE(steps_of(packed(uncached()), kHopper).decode);
+  EXPECT_FALSE(steps_of(cached({.tokens = 1}), kHopper).prepare);
 }
 
 TEST(CallPlan, HopperRunsBesideDecodeIfNoLaunchLiesBetween) {
   Problem p = with_rope(packed(cached()));
-  const Plan plan = plan_call(p, kHopper);
-  EXPECT_TRUE(plan.decode.value().beside_prefill && plan.hopper.value().beside_decode);
+  const Steps plan = steps_of(p, kHopper);
+  EXPECT_TRUE(plan.decode.value().beside_prefill && plan.hopper.value().beside_previous);
   EXPECT_GE(plan.workspace_bytes, plan.decode.value().workspace_bytes + plan.prepare.value().workspace_bytes);
-  EXPECT_FALSE(plan_call(cached(), kHopper).hopper.value().beside_decode);
+  EXPECT_FALSE(steps_of(cached(), kHopper).hopper.value().beside_previous);
 
   p.features.products = rules::Element::kInt8;
-  EXPECT_FALSE(plan_call(p, kHopper).hopper.value().beside_decode);
+  EXPECT_FALSE(steps_of(p, kHopper).hopper.value().beside_previous);
   p.features.products = rules::Element::kNone;
   p.features.mask = rules::Element::kBool;
-  EXPECT_FALSE(plan_call(p, kHopper).hopper.value().beside_decode);
+  EXPECT_FALSE(steps_of(p, kHopper).hopper.value().beside_previous);
+}
+
+TEST(CallPlan, LaunchesDecodeBetweenThePassesAndThePrefill) {
+  std::string names;
+  for (const KernelSource& source : plan_call(with_rope(packed(cached())), kHopper).kernels())
+    names += source.name + " ";
+  EXPECT_EQ(names, "foveal_prepare foveal_decode foveal_hopper ");
+}
+
+TEST(CallPlan, PassesShareAVariantAmongScoresAndMasks) {
+  Problem plain = with_rope(cached());
+  plain.features.products = Element::kInt8;
+  Problem scored = with_bits(plain);
+  scored.features.logits = scored.features.alibi = scored.features.symmetric = scored.features.softcap = true;
+  EXPECT_EQ(prepare_for(scored).given.value().variant, prepare_for(plain).given.value().variant);
+  EXPECT_EQ(steps_of(scored, kHopper).quantize.value().variant, steps_of(plain, kHopper).quantize.value().variant);
 }
 
 TEST(CallPlan, PrefillTakesWhatDecodeRefuses) {
-  const Plan plan = plan_call(with_ring(with_rope(cached({.tokens = 1, .dim = 38}))), kHopper);
+  const Steps plan = steps_of(with_ring(with_rope(cached({.tokens = 1, .dim = 38}))), kHopper);
   EXPECT_FALSE(plan.decode);
   EXPECT_TRUE(plan.prepare.value().staging);
   EXPECT_TRUE(plan.portable.value().q_lens.contains(0));
@@ -242,7 +285,7 @@ TEST(CallPlan, PrefillTakesWhatDecodeRefuses) {
 
 TEST(CallPlan, AnInvariantFamilyFollowsFromASequencesOwnLength) {
   const auto decodes = [](const Problem& p, int q_len) {
-    const Plan plan = plan_call(invariant(p), kHopper);
+    const Steps plan = steps_of(invariant(p), kHopper);
     return plan.decode && plan.decode->q_lens.contains(q_len);
   };
   for (const auto make : {uncached, cached}) {
@@ -256,12 +299,12 @@ TEST(CallPlan, AnInvariantFamilyFollowsFromASequencesOwnLength) {
 
 TEST(CallPlan, AnInvariantCallStagesPagesThatHopperCannotRead) {
   const Problem odd_pages = cached({.page_size = 3});
-  EXPECT_TRUE(plan_call(odd_pages, kHopper).portable);
-  EXPECT_TRUE(plan_call(invariant(odd_pages), kHopper).hopper);
-  EXPECT_FALSE(plan_call(invariant(odd_pages), kPortable).prepare.value().staging);
-  EXPECT_FALSE(plan_call(invariant(cached()), kHopper).prepare.value().staging);
+  EXPECT_TRUE(steps_of(odd_pages, kHopper).portable);
+  EXPECT_TRUE(steps_of(invariant(odd_pages), kHopper).hopper);
+  EXPECT_FALSE(steps_of(invariant(odd_pages), kPortable).prepare.value().staging);
+  EXPECT_FALSE(steps_of(invariant(cached()), kHopper).prepare.value().staging);
   const Problem too_large_to_stage = packed(cached({.batch = 8192, .keys = 1 << 17}));
-  EXPECT_FALSE(plan_call(invariant(too_large_to_stage), kConsumer).prepare.value().staging);
+  EXPECT_FALSE(steps_of(invariant(too_large_to_stage), kConsumer).prepare.value().staging);
 }
 
 Problem with_codes(Problem p) {
@@ -272,17 +315,17 @@ Problem with_codes(Problem p) {
 
 TEST(CallPlan, DequantisesACacheForHopperIfTheCopyIsSmall) {
   const Problem p = with_codes(cached());
-  const Plan plan = plan_call(p, kHopper);
+  const Steps plan = steps_of(p, kHopper);
   EXPECT_TRUE(plan.hopper);
   EXPECT_EQ(plan.prepare.value().workspace_bytes, 2 * kKeyBytes * 3 * 4096);
   EXPECT_EQ(staged_cache_bytes(p), 2.0 * kKeyBytes * 3 * 4096);
-  EXPECT_TRUE(plan_call(with_window(with_codes(packed(cached({.batch = 256, .keys = 32768}))), 255), kHopper).hopper);
+  EXPECT_TRUE(steps_of(with_window(with_codes(packed(cached({.batch = 256, .keys = 32768}))), 255), kHopper).hopper);
 }
 
 TEST(CallPlan, ReadsAnEightBitCacheInPlaceOtherwise) {
   const Problem server = with_codes(packed(cached({.batch = 256, .keys = 32768})));
-  for (const Plan& plan : {plan_call(server, kHopper), plan_call(with_codes(cached()), kConsumer),
-                           plan_call(invariant(with_codes(cached())), kHopper)}) {
+  for (const Steps& plan : {steps_of(server, kHopper), steps_of(with_codes(cached()), kConsumer),
+                            steps_of(invariant(with_codes(cached())), kHopper)}) {
     EXPECT_EQ(plan.prepare.value().workspace_bytes, 0U);
     EXPECT_TRUE(plan.portable.value().variant.dequantizes() && plan.portable->variant.aligned_inputs);
   }
@@ -292,7 +335,7 @@ TEST(CallPlan, OnlyTheSummaryGrowsFasterThanTheLengths) {
   const auto bytes = [](int length, const Target& target) {
     Problem p = with_bits(with_rope(with(cached({.tokens = length, .keys = length}), &rules::Features::beams)));
     p.features.alibi = p.features.block_map = p.features.tree = true;
-    const Plan plan = plan_call(p, target);
+    const Steps plan = steps_of(p, target);
     const MaskSummaryPlan summary = plan.hopper ? plan.hopper->summary : plan.portable.value().summary;
     EXPECT_LE(summary.workspace_bytes, std::size_t{1} * length * length / 2048);
     return plan.workspace_bytes - summary.workspace_bytes;
@@ -305,14 +348,14 @@ Problem in_8_bits(Problem p, Element products = Element::kInt8) {
   return p;
 }
 
-QuantizePlan quantize_for(const Problem& p, const Target& target = kHopper) {
-  return plan_call(in_8_bits(p), target).quantize.value();
+QuantizeStep quantize_for(const Problem& p, const Target& target = kHopper) {
+  return steps_of(in_8_bits(p), target).quantize.value();
 }
 
 TEST(QuantizePlan, SaysWhichArithmeticAGpuGets) {
   const GpuInfo ampere{.name = "RTX 3060", .arch = 86, .sms = 28, .shared_bytes = 99 * 1024, .l2_bytes = 3 << 20};
   const auto says = [](const Problem& p, const Target& target, const char* words) {
-    return describe(plan_call(p, target)).find(words) != std::string::npos;
+    return plan_call(p, target).describe().find(words) != std::string::npos;
   };
   const Problem int8 = in_8_bits(uncached()), fp8 = in_8_bits(uncached(), Element::kE4M3);
   for (const Target& target : {kHopper, kPortable, kConsumer}) {
@@ -321,13 +364,13 @@ TEST(QuantizePlan, SaysWhichArithmeticAGpuGets) {
   }
   EXPECT_TRUE(says(int8, {ampere, false}, "INT8 QK, float16 PV"));
   EXPECT_TRUE(says(fp8, {ampere, false}, "INT8 QK, float16 PV"));
-  EXPECT_TRUE(says(in_8_bits(cached({.tokens = 1})), kHopper, "no 8-bit products: with few queries"));
+  EXPECT_TRUE(says(in_8_bits(cached({.tokens = 1})), kHopper, "not 8-bit products: with few queries"));
 }
 
 TEST(QuantizePlan, E4M3InputsNeedNoStatisticsAndAvoidDecode) {
   Problem p = in_8_bits(uncached({.tokens = 1}), Element::kE4M3);
   p.features.input = Element::kE4M3;
-  const Plan plan = plan_call(p, kHopper);
+  const Steps plan = steps_of(p, kHopper);
   EXPECT_FALSE(plan.decode);
   EXPECT_EQ(plan.quantize.value().statistics_ctas, 0U);
 }
@@ -351,11 +394,11 @@ TEST(QuantizePlan, TakesAboutAByteForEachLiveElement) {
 TEST(QuantizePlan, GivesWayWhereALooseBoundWouldOutgrowTheCache) {
   Problem p = in_8_bits(cached({.batch = 256, .keys = 1 << 17}));
   p.page_table.pages = 1 << 15;
-  EXPECT_FALSE(plan_call(p, kHopper).quantize);
-  EXPECT_EQ(plan_call(p, kHopper).hopper.value().variant.features.products, Element::kNone);
-  EXPECT_TRUE(plan_call(invariant(p), kHopper).quantize);
+  EXPECT_FALSE(steps_of(p, kHopper).quantize);
+  EXPECT_EQ(steps_of(p, kHopper).hopper.value().variant.features.products, Element::kNone);
+  EXPECT_TRUE(steps_of(invariant(p), kHopper).quantize);
   p.max_kv_len = 2048;
-  EXPECT_TRUE(plan_call(p, kHopper).quantize);
+  EXPECT_TRUE(steps_of(p, kHopper).quantize);
 }
 
 TEST(QuantizePlan, StatisticsFillTheGpuUnlessTheirOrderIsFixed) {
@@ -372,7 +415,7 @@ TEST(QuantizePlan, EveryHeadSizeFitsTheSmallestGpu) {
     for (int i = 0; i < 72 * 72; ++i) {
       Problem p = in_8_bits(uncached({.dim = 8 + i / 72 * 8, .v_dim = 8 + i % 72 * 8}));
       p.features.mask = Element::kFloat32;
-      const Plan plan = plan_call(p, Target::portable(gpu));
+      const Steps plan = steps_of(p, Target::portable(gpu));
       ASSERT_GT(plan.portable.value().variant.ctas_per_sm, 0) << p.dim << ", " << p.v_dim;
       ASSERT_LE(plan.quantize.value().variant.shared_bytes(), gpu.shared_bytes);
     }

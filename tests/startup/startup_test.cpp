@@ -32,6 +32,11 @@ namespace foveal::test {
 namespace {
 
 // A paged step or prompt, whose tensors have addresses and no memory.
+std::size_t counters_offset() {
+  const cuda::DecodeParams params{};
+  return reinterpret_cast<const char*>(&params.counters) - reinterpret_cast<const char*>(&params);
+}
+
 void call_gpu(std::int64_t batch = 1, std::int64_t tokens = 1, std::int64_t pages = 4, void* stream = nullptr,
               bool has_state = true) {
   constexpr std::uintptr_t kSpacing = std::uintptr_t{1} << 40;
@@ -199,7 +204,7 @@ class OtherGpu : public Startup {
   const void* counters_of_step(void* stream, bool has_state) const {
     step(stream, has_state);
     const void* counters = nullptr;
-    std::memcpy(&counters, &driver.params[offsetof(cuda::DecodeParams, counters)], sizeof counters);
+    std::memcpy(&counters, &driver.params[counters_offset()], sizeof counters);
     return counters;
   }
 

@@ -191,6 +191,7 @@ void lower_options(const Call& call, Problem& problem) {
   lower_quantization(call, problem);
   lower_score(call.options, problem);
   lower_mask(call, problem);  // last, since what it keeps depends on the rest
+  problem.features.checked_tables = problem.features.tables_to_check();
 }
 
 }  // namespace foveal::core

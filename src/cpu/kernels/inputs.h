@@ -85,7 +85,8 @@ class Head {
   template <rules::RopeStyle kStyle>
   static void rotate_pairs(const Problem& p, const float* __restrict turns, float* __restrict channels) {
     for (int pair = 0; pair < p.rope_dim / 2; ++pair) {
-      const auto [first, second] = rules::rope_channels({.rope = kStyle}, p, pair);
+      const auto [first, second] =
+          rules::rope_channels(rules::Features::of(rules::InputFeatures{.rope = kStyle}), p, pair);
       rules::rotate<Math>(channels[first], channels[second], turns[2 * pair], turns[2 * pair + 1]);
     }
   }

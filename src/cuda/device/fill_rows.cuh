@@ -12,11 +12,6 @@ struct ThreadRange {
   int thread, threads;
 };
 
-// The kType of the functions below.
-FOVEAL_INLINE constexpr Element output_type(const rules::Features& f) {
-  return f.output == Element::kNone ? f.element : f.output;
-}
-
 template <Element kType>
 FOVEAL_INLINE void fill_channel(const rules::Problem& p, int batch, int token, int head, int channel, bool faulty) {
   char* row = p.out.row(batch, token, head);

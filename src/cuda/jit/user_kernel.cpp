@@ -1,6 +1,6 @@
 // foveal/kernel.h: wraps the caller's functor in a grid-stride loop, which then loads and launches like any variant.
 #include "core/errors.h"
-#include "cuda/family.h"
+#include "cuda/jit/variant.h"
 #include "cuda/runtime/driver.h"
 #include "foveal/kernel.h"
 

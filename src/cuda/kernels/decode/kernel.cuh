@@ -102,7 +102,7 @@ FOVEAL_INLINE void fill_sequences(const RowBlock& block, Range sequences) {
   FOVEAL_NO_UNROLL
   for (int i = sequences.begin + ptx::cta(0) * kWarps + warp(); i < sequences.end; i += ptx::ctas(0) * kWarps) {
     const rules::Sequence s = block.sequence(i);
-    if (block.needs_fill(s)) fill_padding<output_type(kFeatures)>(block.p, s, heads, {ptx::lane(), 32});
+    if (block.needs_fill(s)) fill_padding<kFeatures.output_element()>(block.p, s, heads, {ptx::lane(), 32});
   }
 }
 
@@ -121,7 +121,7 @@ FOVEAL_KERNEL(foveal_decode, DecodeParams, kThreads, 1) {
   if (scheduler.has_rows_to_fill() && block.leads()) fill_sequences(block, scheduler.sequences());
   if (fills_unowned_rows(block)) {
     const int cta = ptx::cta(1) * ptx::ctas(0) + ptx::cta(0), ctas = ptx::ctas(1) * ptx::ctas(0);
-    fill_unowned_rows<output_type(kFeatures)>(block.p, {cta * kThreads + ptx::thread(), ctas * kThreads});
+    fill_unowned_rows<kFeatures.output_element()>(block.p, {cta * kThreads + ptx::thread(), ctas * kThreads});
   }
 }
 

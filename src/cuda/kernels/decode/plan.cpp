@@ -1,10 +1,12 @@
 // Plans decode from shapes alone, never from lengths. docs/reference/gpu.md has the measurements behind it.
 #include "cuda/kernels/decode/plan.h"
 
+#include <algorithm>
 #include <bit>
 #include <optional>
 
 #include "core/errors.h"
+#include "cuda/alignment.h"
 #include "cuda/kernels/prepare/plan.h"
 
 namespace foveal::cuda {
@@ -12,7 +14,7 @@ namespace {
 
 constexpr int kMostHeads = 4096;  // keeps Divisor exact, and the columns within a grid
 constexpr int kMostGridDepth = 65535;
-constexpr int kMostTokens = 64;
+constexpr int kMostTokens = 64, kMostRowTiles = 4;
 
 // With features.invariant these two fix the order of every sum. CTAs are small, so that an SM overlaps the start and
 // the end of one with the copies of others.
@@ -41,7 +43,7 @@ int most_row_tiles(const rules::Problem& p) {
   const bool copies_many = p.v_dim > 256 && !f.latent;
   const int sums =
       f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || widens_many || copies_many ? 96 : 128;
-  return clamp(sums / (4 * ceil_div(p.v_dim, 16 * group_warps_of(p))), 1, 4);
+  return clamp(sums / (4 * ceil_div(p.v_dim, 16 * group_warps_of(p))), 1, kMostRowTiles);
 }
 
 // Gives a variant the best ring of tiles that fits. 8 warps of 2 stages beat 4 warps or 1 stage by 1-3%, and a deeper
@@ -94,6 +96,7 @@ std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Targe
                       .pdl = target.pdl,
                       .has_clusters = target.largest_cluster > 1,
                       .long_sums = false};
+  shape.features.products = rules::Element::kNone;  // decode is bound by memory
   for (; shape.row_tiles > 0; --shape.row_tiles) {
     if (const auto variant = with_pipeline(shape, target.gpu.shared_bytes)) return variant;
   }
@@ -192,13 +195,47 @@ int sequences_per_launch(const DecodeVariant& variant, const GpuInfo& gpu, int c
   return max(min(Counters::kArrivals, 16 * gpu.sms) / (variant.splits * columns), 1);
 }
 
+// A cached batch of unequal lengths is divided between decode and prefill, since a server mixes prompts with single
+// tokens. Any other batch gets one launch, unless batch invariance makes a sequence's kernel follow from its own
+// length.
+Claim claim(const rules::Problem& p, const Target& target) {
+  if (const char* why = decode_unsupported(p, target)) return Claim::none(why);
+  const int tokens = decode_tokens(p, target);
+  if (p.max_q_len <= tokens) return {p.max_q_len + 1};
+  const bool divides = (p.q_offsets || p.q_lengths) && (p.features.invariant || (p.cache_lengths && p.batch > 1));
+  return divides ? Claim{tokens + 1} : Claim::none("the sequences have too many queries");
+}
+
+// Decode is bound by memory and prefill by the tensor cores, so they share the GPU well. Decode therefore launches
+// just before the prefill kernel, after the prefill's passes.
+void add_steps(Plan& plan, const rules::Problem& p, const Target& target, Range q_lens) {
+  const bool alone = plan.steps.empty();
+  plan.add(plan_decode(p, target, q_lens, !alone && plan.steps.back()->overlap_previous_step()));
+  if (!alone) std::iter_swap(plan.steps.end() - 2, plan.steps.end() - 1);
+  if (alone && p.features.products != rules::Element::kNone) {
+    plan.omissions.push_back({"8-bit products", "with few queries 16-bit products are faster"});
+  }
+}
+
+// Each chunk of sequences has at most a CTA for each SM, and each CTA that splits keys has a counter.
+std::size_t bound(const rules::Problem& p, const Target& target) {
+  constexpr int kSmallestChunk = 31;  // of most_stream_k_sequences
+  const i64 chunks = p.features.invariant ? Counters::kArrivals : ceil_div(p.batch, kSmallestChunk);
+  return split_kv_bytes(min<i64>(chunks * target.gpu.sms, Counters::kArrivals), kMostRowTiles * kDecodeTileRows,
+                        p.v_dim);
+}
+
 }  // namespace
+
+const Family kDecodeFamily{
+    .name = "decode", .takes_all_or_none = false, .claim = claim, .add_steps = add_steps, .workspace_bound = bound};
 
 const char* decode_unsupported(const rules::Problem& p, const Target& target) {
   const rules::Features& f = p.features;
   const auto aligned = [&](const rules::View& view, int channels) {
     return has_aligned_rows(view, channels, f.element);
   };
+  if (f.input != rules::Element::kNone) return "q, k and v are E4M3";
   const bool has_8_bit_cache = f.stored != rules::Element::kNone;
   if (has_8_bit_cache && f.element == rules::Element::kFloat32) return "an 8-bit cache needs 16-bit queries";
   if (!has_wide_slices(p)) {
@@ -240,7 +277,7 @@ int decode_tokens(const rules::Problem& p, const Target& target) {
   return min(wanted(), room_to_append(p));
 }
 
-DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_lens, bool beside_prefill) {
+DecodeStep plan_decode(const rules::Problem& p, const Target& target, Range q_lens, bool beside_prefill) {
   const int tokens = max(min(q_lens.end - 1, p.max_q_len), 1);
   DecodeVariant variant = widest_variant(p, target, tokens).value();
   const int row_tiles = ceil_div(tokens * p.group, kDecodeTileRows);
@@ -264,82 +301,57 @@ DecodePlan plan_decode(const rules::Problem& p, const Target& target, Range q_le
     width = static_cast<int>(clamp<i64>(counters, 1, stream_k_ctas(sms, columns, chunk)));
   }
   const std::size_t partials = width > 1 && !variant.clustered ? std::size_t{2} * width * columns * depth : 0;
-  const bool pairs = pairs_heads(variant, p, row_blocks);
-  return {.variant = variant,
-          .launch = {.grid = {static_cast<u32>(width), static_cast<u32>(columns), static_cast<u32>(depth)},
-                     .threads = variant.threads(),
-                     .shared_bytes = variant.shared_bytes(),
-                     .cluster = pairs ? 2 : variant.cluster(),
-                     .cluster_axis = pairs ? 1 : 0,
-                     .pdl = variant.pdl},
-          .q_lens = q_lens,
-          .tokens = tokens,
-          .row_blocks = row_blocks,
-          .chunk = chunk,
-          .beside_prefill = beside_prefill,
-          .pairs_heads = pairs,
-          .workspace_bytes = partials * variant.rows() * variant.partial_bytes()};
+  DecodeStep step;
+  step.variant = variant;
+  step.q_lens = q_lens;
+  step.tokens = tokens;
+  step.row_blocks = row_blocks;
+  step.chunk = chunk;
+  step.beside_prefill = beside_prefill;
+  step.pairs_heads = pairs_heads(variant, p, row_blocks);
+  step.launch = {.grid = {static_cast<u32>(width), static_cast<u32>(columns), static_cast<u32>(depth)},
+                 .threads = variant.threads(),
+                 .shared_bytes = variant.shared_bytes(),
+                 .cluster = step.pairs_heads ? 2 : variant.cluster(),
+                 .cluster_axis = step.pairs_heads ? 1 : 0,
+                 .pdl = variant.pdl};
+  step.workspace_bytes = partials * variant.rows() * variant.partial_bytes();
+  return step;
 }
 
-void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& runtime) {
-  DecodeParams params{.q_lens = plan.q_lens,
-                      .tokens = plan.tokens,
-                      .row_blocks = plan.row_blocks,
+void DecodeStep::run(Runtime& runtime) const {
+  const rules::Problem& problem = runtime.call;
+  DecodeParams params{.q_lens = q_lens,
+                      .tokens = tokens,
+                      .row_blocks = row_blocks,
                       .by_group = Divisor::of(problem.group),
-                      .by_row_blocks = Divisor::of(plan.row_blocks),
-                      .chunk = plan.chunk,
+                      .by_row_blocks = Divisor::of(row_blocks),
+                      .chunk = chunk,
                       .first_sequence = 0,
-                      .beside_prefill = plan.beside_prefill,
-                      .pairs_heads = plan.pairs_heads,
+                      .beside_prefill = beside_prefill,
+                      .pairs_heads = pairs_heads,
                       .counters = runtime.counters,
                       .partials = runtime.workspace,
                       .problem = problem};
-  const Gpu::Kernel kernel = kernel_of(runtime.gpu, plan.variant);
-  const int sequences = static_cast<int>(plan.launch.grid[2]) * plan.chunk;  // all of them, unless features.invariant
-  for (Launch launch = plan.launch; params.first_sequence < problem.batch; params.first_sequence += sequences) {
-    launch.grid[2] = min<u32>(launch.grid[2], problem.batch - params.first_sequence);
-    runtime.gpu.launch(kernel, launch, &params, runtime.stream);
+  const int sequences = static_cast<int>(launch.grid[2]) * chunk;  // all of them, unless features.invariant
+  for (Launch part = launch; params.first_sequence < problem.batch; params.first_sequence += sequences) {
+    part.grid[2] = min<u32>(part.grid[2], problem.batch - params.first_sequence);
+    runtime.launch(variant, part, &params);
   }
 }
 
-std::string describe(const DecodePlan& plan) {
-  const DecodeVariant& v = plan.variant;
-  const std::string ctas = core::join(plan.launch.grid[0], " CTAs");
-  const std::string split = v.clustered               ? "keys split over clusters of " + ctas
-                            : v.splits > 1            ? "each sequence split over " + ctas
-                            : plan.launch.grid[0] > 1 ? "keys split evenly over " + ctas
-                                                      : "whole sequences";
+std::string DecodeStep::describe() const {
+  const DecodeVariant& v = variant;
+  const std::string ctas = core::join(launch.grid[0], " CTAs");
+  const std::string split = v.clustered          ? "keys split over clusters of " + ctas
+                            : v.splits > 1       ? "each sequence split over " + ctas
+                            : launch.grid[0] > 1 ? "keys split evenly over " + ctas
+                                                 : "whole sequences";
   const std::string warp_groups =
       v.group_warps > 1 ? core::join(v.warp_groups(), " x ", v.group_warps) : core::join(v.warps);
-  return core::join("decode: up to ", plan.tokens, " tokens, ", plan.row_blocks, " x ", v.rows(), " rows per KV head, ",
-                    split, ", ", warp_groups, " warps of ", v.stages, " stages",
-                    plan.pairs_heads ? ", heads in pairs" : "", plan.beside_prefill ? ", beside the prefill" : "");
-}
-
-KernelSource source_of(const DecodeVariant& v) {
-  return variant_source("decode", "DecodeVariant",
-                        {{"features", v.features},
-                         {"dim", v.dim},
-                         {"v_dim", v.v_dim},
-                         {"has_q_offsets", v.has_q_offsets},
-                         {"has_q_lengths", v.has_q_lengths},
-                         {"has_kv_offsets", v.has_kv_offsets},
-                         {"has_kv_lengths", v.has_kv_lengths},
-                         {"has_cache_lengths", v.has_cache_lengths},
-                         {"has_left_padding", v.has_left_padding},
-                         {"partial_rope", v.partial_rope},
-                         {"scattered", v.scattered},
-                         {"cheap_addresses", v.cheap_addresses},
-                         {"row_tiles", v.row_tiles},
-                         {"new_tiles", v.new_tiles},
-                         {"warps", v.warps},
-                         {"group_warps", v.group_warps},
-                         {"stages", v.stages},
-                         {"splits", v.splits},
-                         {"clustered", v.clustered},
-                         {"pdl", v.pdl},
-                         {"has_clusters", v.has_clusters},
-                         {"long_sums", v.long_sums}});
+  return core::join("decode: up to ", tokens, " tokens, ", row_blocks, " x ", v.rows(), " rows per KV head, ", split,
+                    ", ", warp_groups, " warps of ", v.stages, " stages", pairs_heads ? ", heads in pairs" : "",
+                    beside_prefill ? ", beside the prefill" : "");
 }
 
 }  // namespace foveal::cuda

@@ -2,18 +2,23 @@
 // launch.
 #pragma once
 
-#include "cuda/family.h"
+#include "cuda/families.h"
 #include "cuda/kernels/decode/variant.h"
 
 namespace foveal::cuda {
 
-struct DecodePlan {
+extern const Family kDecodeFamily;
+
+struct DecodeStep final : Step {
   DecodeVariant variant;
   Launch launch;
   Range q_lens;
   int tokens, row_blocks, chunk;  // as in DecodeParams
   bool beside_prefill, pairs_heads;
-  std::size_t workspace_bytes;
+
+  void run(Runtime& runtime) const override;
+  std::string describe() const override;
+  std::vector<KernelSource> kernels() const override { return {source_of(variant)}; }
 };
 
 const char* decode_unsupported(const rules::Problem& problem, const Target& target);
@@ -22,9 +27,6 @@ const char* decode_unsupported(const rules::Problem& problem, const Target& targ
 int decode_tokens(const rules::Problem& problem, const Target& target);
 
 // No sequence in q_lens may have more than decode_tokens.
-DecodePlan plan_decode(const rules::Problem& problem, const Target& target, Range q_lens, bool beside_prefill = false);
-void run(const DecodePlan& plan, const rules::Problem& problem, const Runtime& runtime);
-std::string describe(const DecodePlan& plan);
-KernelSource source_of(const DecodeVariant& variant);
+DecodeStep plan_decode(const rules::Problem& problem, const Target& target, Range q_lens, bool beside_prefill = false);
 
 }  // namespace foveal::cuda

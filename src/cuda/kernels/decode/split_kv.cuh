@@ -79,7 +79,7 @@ FOVEAL_INLINE void write_output(const RowBlock& block, const rules::Sequence& s,
   if constexpr (kWritesBlocks) {
     write_block(block, s, {token, head}, quad, x, exists);
   } else {
-    using Quad = Channels<kWritesBlocks ? kType : output_type(kFeatures), 4>;
+    using Quad = Channels<kWritesBlocks ? kType : kFeatures.output_element(), 4>;
     Quad::pack(x).store(row_of(p.out, s.index, s.q_start + token, head) + Quad::kBytes * quad);
   }
   if (exists && p.lse.data && quad == 0)

@@ -15,6 +15,8 @@ constexpr int kDecodeTileKeys = 16;
 constexpr int kDecodeTileRows = 8;
 
 struct DecodeVariant {
+  static constexpr const char* kFamily = "decode";
+
   rules::Features features;
   int dim, v_dim;
   bool has_q_offsets, has_q_lengths, has_kv_offsets, has_kv_lengths, has_cache_lengths, has_left_padding;
@@ -30,6 +32,9 @@ struct DecodeVariant {
   bool has_clusters;  // the GPU has
   bool long_sums;     // a piece may have more than segment_steps
 
+  FOVEAL_FIELDS(features, dim, v_dim, has_q_offsets, has_q_lengths, has_kv_offsets, has_kv_lengths, has_cache_lengths,
+                has_left_padding, partial_rope, scattered, cheap_addresses, row_tiles, new_tiles, warps, group_warps,
+                stages, splits, clustered, pdl, has_clusters, long_sums)
   bool operator==(const DecodeVariant&) const = default;
 
   constexpr int threads() const { return 32 * warps; }

@@ -29,11 +29,11 @@ FOVEAL_INLINE void fill_rows_without_queries(const HopperParams& params, ThreadR
   for (int pair = ptx::cta(); pair < p.batch * p.heads; pair += ptx::ctas()) {
     const rules::Sequence s = rules::sequence_of(kFeatures, p, quotient(pair, p.heads));
     const int head = pair - s.index * p.heads;
-    if (params.q_lens.contains(s.q_len)) fill_padding<output_type(kFeatures)>(p, s, {head, head + 1}, range);
+    if (params.q_lens.contains(s.q_len)) fill_padding<kFeatures.output_element()>(p, s, {head, head + 1}, range);
   }
   if (params.q_lens.contains(0)) {
-    fill_unowned_rows<output_type(kFeatures)>(p,
-                                              {ptx::cta() * range.threads + range.thread, ptx::ctas() * range.threads});
+    fill_unowned_rows<kFeatures.output_element()>(
+        p, {ptx::cta() * range.threads + range.thread, ptx::ctas() * range.threads});
   }
 }
 
@@ -81,7 +81,7 @@ FOVEAL_KERNEL(foveal_hopper, HopperParams, kVariant.threads(), 1) {
   }
   if (kVariant.quantized()) fill_constant_operands();
   ptx::syncthreads();
-  if (!params.beside_decode) ptx::griddep_wait();
+  if (!params.beside_previous) ptx::griddep_wait();
 
   const int warp = ptx::warp_uniform(ptx::thread() / 32);
   if (warp < 4) {

@@ -7,6 +7,9 @@
 #include <span>
 
 #include "core/errors.h"
+#include "cuda/alignment.h"
+#include "cuda/kernels/prepare/plan.h"
+#include "cuda/prefill_passes.h"
 
 namespace foveal::cuda {
 namespace {
@@ -152,7 +155,60 @@ const char* arithmetic_of(const HopperVariant& variant) {
   return variant.fixed_max() ? "fixed reference" : "running maximum";
 }
 
+constexpr double kMostDequantizedBytes = 512 << 20;
+
+// Whether to copy the live keys to the workspace, so that TMA can read them.
+//
+// The prefill kernels round differently, so a batch-invariant call does this whatever it costs: otherwise the page size
+// would pick the kernel. An 8-bit cache is dequantised if the copy is small enough. That size depends on the batch, so
+// a batch-invariant call on an 8-bit cache always uses the portable kernel.
+bool should_stage(const rules::Problem& problem, const Target& target) {
+  const rules::Features& f = problem.features;
+  const bool is_8_bit = f.stored != rules::Element::kNone;
+  if (is_8_bit ? f.invariant || staged_cache_bytes(problem) > kMostDequantizedBytes : !f.invariant) return false;
+  rules::Problem alone = problem;
+  alone.batch = 1;
+  const auto supported = [&](bool staging) {
+    return !hopper_unsupported(after_passes(alone, target, staging), target);
+  };
+  return !supported(false) && supported(true);
+}
+
+Claim claim(const rules::Problem& problem, const Target& target) {
+  const char* why = hopper_unsupported(after_passes(problem, target, should_stage(problem, target)), target);
+  return why ? Claim::none(why) : Claim{};
+}
+
+void add_steps(Plan& plan, const rules::Problem& problem, const Target& target, Range q_lens) {
+  plan.add(plan_hopper(add_passes(plan, problem, target, q_lens, should_stage(problem, target)), target, q_lens));
+}
+
+std::size_t bound(const rules::Problem& p, const Target& target) {
+  constexpr int kMostRows = 4 * kWarpgroupRows;
+  const rules::Features& f = p.features;
+  if (!target.wgmma || f.element == rules::Element::kFloat32) return 0;
+  const bool may_dequantize = f.stored != rules::Element::kNone && !f.invariant && !needs_staging(p);
+  const auto copy = static_cast<std::size_t>(may_dequantize ? min(staged_cache_bytes(p), kMostDequantizedBytes) : 0);
+  return passes_bound(p, target, f.invariant) + copy +
+         split_kv_bytes(target.gpu.sms, kMostRows, min(p.v_dim, kValueWidths.back()));
+}
+
+std::vector<KernelSource> candidates(const rules::Problem& problem, const Target& target) {
+  std::vector<KernelSource> all;
+  if (problem.features.invariant) return all;  // the tile shape then follows from the head size
+  for_each_candidate(after_passes(problem, target, should_stage(problem, target)), target.gpu,
+                     [&](const TileShape&, const HopperVariant& variant) { all.push_back(source_of(variant)); });
+  return all;
+}
+
 }  // namespace
+
+const Family kHopperFamily{.name = "hopper",
+                           .takes_all_or_none = true,
+                           .claim = claim,
+                           .add_steps = add_steps,
+                           .workspace_bound = bound,
+                           .candidates = candidates};
 
 const char* hopper_unsupported(const rules::Problem& problem, const Target& target) {
   const rules::Element element = problem.features.element;
@@ -181,8 +237,8 @@ const char* hopper_unsupported(const rules::Problem& problem, const Target& targ
   return steps < 1 << 30 ? nullptr : "it counts its tiles in 32 bits";
 }
 
-HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens) {
-  HopperPlan plan{};
+HopperStep plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens) {
+  HopperStep plan;
   // Each half of L2 keeps its own copy of what the SMs beside it read.
   plan.cached_keys = static_cast<int>(target.gpu.l2_bytes / 2 / (i64{2} * (problem.dim + problem.v_dim)));
 
@@ -215,71 +271,55 @@ HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Rang
   return plan;
 }
 
-void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized) {
-  Gpu& gpu = runtime.gpu;
-  const Gpu::Kernel kernel = kernel_of(gpu, plan.variant);
+void HopperStep::run(Runtime& runtime) const {
+  const rules::Problem& problem = runtime.prepared;
   const rules::Features& f = problem.features;
-  if (gpu.wants_candidates() && !f.invariant) {
-    for_each_candidate(problem, gpu.info(), [&](const TileShape&, const HopperVariant& each) { kernel_of(gpu, each); });
-  }
   const int pages = f.paged ? problem.page_table.pages : problem.batch;
   const int tokens = f.paged ? problem.page_table.page_size : f.staged ? kMaxTokens : problem.kv_rows;
   const auto maps = [&](const rules::View& view, Extents extents, int box_rows) {
-    return maps_of(gpu, plan.variant, view, extents, box_rows);
+    return maps_of(runtime.gpu, variant, view, extents, box_rows);
   };
   const auto input_maps = [&](const rules::View& view, Extents extents, int box_rows) {
-    return plan.variant.quantized() ? TensorMaps{} : maps(view, extents, box_rows);
+    return variant.quantized() ? TensorMaps{} : maps(view, extents, box_rows);
   };
   HopperParams params{
       .q = input_maps(problem.q, {problem.batch, problem.q_rows, problem.heads, problem.dim}, kWarpgroupRows),
-      .k = input_maps(problem.k, {pages, tokens, problem.kv_heads, problem.dim}, plan.box_keys),
-      .v = input_maps(problem.v, {pages, tokens, problem.kv_heads, problem.v_dim}, plan.box_keys),
-      .out = plan.variant.out_panels
+      .k = input_maps(problem.k, {pages, tokens, problem.kv_heads, problem.dim}, box_keys),
+      .v = input_maps(problem.v, {pages, tokens, problem.kv_heads, problem.v_dim}, box_keys),
+      .out = variant.out_panels
                  ? maps(problem.out, {problem.batch, problem.q_rows, problem.heads, problem.v_dim}, kOutputBoxRows)
                  : TensorMaps{},
       .problem = problem,
-      .q_lens = plan.q_lens,
-      .box_keys = plan.box_keys,
-      .schedule = plan.schedule,
-      .cached_keys = plan.cached_keys,
-      .summary = run(plan.summary, problem, runtime),
-      .quantized = quantized,
+      .q_lens = q_lens,
+      .box_keys = box_keys,
+      .schedule = schedule,
+      .cached_keys = cached_keys,
+      .summary = summary.run(runtime),
+      .quantized = runtime.quantized,
       .first_channel = 0,
-      .partials = runtime.after(plan.summary.workspace_bytes).workspace,
+      .partials = runtime.workspace + summary.workspace_bytes,
       .counters = runtime.counters,
-      .beside_decode = plan.beside_decode};
-  const Launch launch{.grid = {static_cast<u32>(plan.ctas), 1, 1},
-                      .threads = plan.variant.threads(),
-                      .shared_bytes = plan.variant.shared_bytes(),
+      .beside_previous = beside_previous};
+  const Launch launch{.grid = {static_cast<u32>(ctas), 1, 1},
+                      .threads = variant.threads(),
+                      .shared_bytes = variant.shared_bytes(),
                       .pdl = true};
-  for (; params.first_channel < problem.v_dim; params.first_channel += plan.variant.v_dim) {
-    gpu.launch(kernel, launch, &params, runtime.stream);
+  for (; params.first_channel < problem.v_dim; params.first_channel += variant.v_dim) {
+    runtime.launch(variant, launch, &params);
   }
 }
 
-std::string describe(const HopperPlan& plan) {
-  const HopperVariant& variant = plan.variant;
-  const char* order = variant.dynamic() ? "drawn from a queue" : "dealt out";
-  const char* parts = plan.schedule.splits() ? " and split along the keys"
-                      : plan.longest_first   ? " longest first"
-                                             : " whole";
-  return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", order, parts,
-                    ", on ", plan.ctas, " CTAs; ", arithmetic_of(variant),
-                    has_summary(variant.features) ? "; after a scan of the mask" : "");
+// CTAs of a dynamic schedule can start at any time. A mask's summary or 8-bit operands come from the launch before.
+bool HopperStep::overlap_previous_step() {
+  return beside_previous = variant.dynamic() && !variant.masked() && !variant.quantized();
 }
 
-KernelSource source_of(const HopperVariant& variant) {
-  return variant_source("hopper", "HopperVariant",
-                        {{"features", variant.features},
-                         {"dim", variant.dim},
-                         {"v_dim", variant.v_dim},
-                         {"warpgroups", variant.warpgroups},
-                         {"keys", variant.keys},
-                         {"q_slots", variant.q_slots},
-                         {"stages", variant.stages},
-                         {"out_panels", variant.out_panels},
-                         {"overlap", variant.overlap},
-                         {"long_sums", variant.long_sums}});
+std::string HopperStep::describe() const {
+  const char* order = variant.dynamic() ? "drawn from a queue" : "dealt out";
+  const char* parts = schedule.splits() ? " and split along the keys" : longest_first ? " longest first" : " whole";
+  return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", order, parts,
+                    ", on ", ctas, " CTAs; ", arithmetic_of(variant),
+                    has_summary(variant.features) ? "; after a scan of the mask" : "");
 }
 
 }  // namespace foveal::cuda

@@ -1,29 +1,32 @@
-// The Hopper prefill kernel, which takes 16-bit problems that the copy engine can read. See cuda/family.h.
+// The host side of the Hopper prefill kernel, which takes the problems whose tensors TMA can read.
 #pragma once
 
-#include "cuda/family.h"
+#include "cuda/families.h"
 #include "cuda/kernels/hopper/schedule.h"
 #include "cuda/kernels/mask_summary/plan.h"
 
 namespace foveal::cuda {
 
-struct HopperPlan {
-  HopperVariant variant;
-  Range q_lens;
-  Schedule schedule;
-  bool longest_first;
-  int ctas;
-  int box_keys, cached_keys;  // as in HopperParams
+extern const Family kHopperFamily;
+
+struct HopperStep final : Step {
+  HopperVariant variant{};
+  Range q_lens{};
+  Schedule schedule{};
+  bool longest_first = false;
+  int ctas = 0;
+  int box_keys = 0, cached_keys = 0;  // as in HopperParams
+  bool beside_previous = false;       // likewise
   MaskSummaryPlan summary;
-  std::size_t workspace_bytes;
-  bool beside_decode = false;  // as in HopperParams
+
+  void run(Runtime& runtime) const override;
+  std::string describe() const override;
+  std::vector<KernelSource> kernels() const override { return summary.kernels_before(source_of(variant)); }
+  bool overlap_previous_step() override;
 };
 
+// Both take the problem that the prefill's passes leave.
 const char* hopper_unsupported(const rules::Problem& problem, const Target& target);
-HopperPlan plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens);
-void run(const HopperPlan& plan, const rules::Problem& problem, const Runtime& runtime,
-         const Quantized& quantized = {});
-std::string describe(const HopperPlan& plan);
-KernelSource source_of(const HopperVariant& variant);
+HopperStep plan_hopper(const rules::Problem& problem, const Target& target, Range q_lens);
 
 }  // namespace foveal::cuda

@@ -15,6 +15,8 @@ constexpr int kWarpgroupRows = 64;  // the queries of one warpgroup
 constexpr int kOutputBoxRows = 16;
 
 struct HopperVariant {
+  static constexpr const char* kFamily = "hopper";
+
   rules::Features features;
   int dim, v_dim;  // rounded up to what wgmma can multiply
   int warpgroups;  // warpgroups of consumers
@@ -25,6 +27,7 @@ struct HopperVariant {
   int overlap;     // eighths of a tile's exponentials that run under P V. With none, products take turns with them.
   bool long_sums;  // a piece may have more than segment_tiles
 
+  FOVEAL_FIELDS(features, dim, v_dim, warpgroups, keys, q_slots, stages, out_panels, overlap, long_sums)
   bool operator==(const HopperVariant&) const = default;
 
   constexpr bool quantized() const { return features.products != rules::Element::kNone; }
@@ -143,7 +146,7 @@ struct HopperParams {
   int first_channel;  // of the output that this launch computes
   char* partials;     // float4 [CTA, 2, partial_words, consumers], if jobs are split
   Counters* counters;
-  bool beside_decode;  // the kernel before is a decode, which has waited for all others
+  bool beside_previous;  // the kernel before is a decode, which has waited for all others
 };
 
 }  // namespace foveal::cuda

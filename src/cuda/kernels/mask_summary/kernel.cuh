@@ -77,8 +77,8 @@ FOVEAL_INLINE rules::Coverage scan_bit_mask(const rules::Problem& p, const MaskT
   return scan(tile.rows.size(), words.size(), [&](int row, int column) {
     const int word = words.begin + column;
     const u32 inside = rules::low_bits(tile.keys.end - 32 * word) & ~rules::low_bits(tile.keys.begin - 32 * word);
-    const u32 bits =
-        rules::word_of_bits({.bits = kVariant.bits}, p, tile.sequence, tile.head, tile.rows.begin + row, word);
+    const u32 bits = rules::word_of_bits(rules::Features::of(rules::MaskFeatures{.bits = kVariant.bits}), p,
+                                         tile.sequence, tile.head, tile.rows.begin + row, word);
     return u32(bits & inside ? rules::kFull : 0) | u32(~bits & inside ? rules::kEmpty : 0);
   });
 }

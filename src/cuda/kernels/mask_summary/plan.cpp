@@ -1,6 +1,7 @@
 #include "cuda/kernels/mask_summary/plan.h"
 
-#include "cuda/counts.h"
+#include "cuda/alignment.h"
+#include "cuda/limits.h"
 
 namespace foveal::cuda {
 
@@ -33,18 +34,29 @@ MaskSummaryPlan plan_mask_summary(const rules::Problem& problem, int tile_rows, 
   return plan;
 }
 
-MaskSummary run(const MaskSummaryPlan& plan, const rules::Problem& problem, const Runtime& runtime) {
-  if (plan.grid.tiles == 0) return plan.summary;
-  MaskSummaryParams params{.problem = problem, .grid = plan.grid, .summary = plan.summary};
+// A byte for each of the smallest tiles, of which a call that runs has fewer than 2^31. Tiles of one token are taken
+// only where a group's heads fill more rows than the tokens.
+std::size_t mask_summary_bound(const rules::Problem& p) {
+  constexpr int kSmallestTile = 16, kLargeGroup = 32;
+  const MaskSummaryGrid whole = plan_mask_summary(p, kMaxTokens, kMaxTokens).grid;
+  const int packed = p.group <= kLargeGroup ? min(whole.rows, p.group) : whole.rows;
+  const double q_tiles = max(ceil_div(whole.rows, kSmallestTile), packed);
+  const double tiles = q_tiles * ceil_div(whole.keys, kSmallestTile) * static_cast<double>(whole.tiles);
+  return round_up<std::size_t>(static_cast<std::size_t>(min(tiles, 0x1p31)), 16);
+}
+
+MaskSummary MaskSummaryPlan::run(const Runtime& runtime) const {
+  if (grid.tiles == 0) return summary;
+  MaskSummaryParams params{.problem = runtime.prepared, .grid = grid, .summary = summary};
   params.summary.coverages = reinterpret_cast<u8*>(runtime.workspace);
-  const auto ctas = static_cast<u32>(ceil_div<i64>(plan.grid.tiles, MaskSummaryVariant::kThreads / 32));
-  runtime.gpu.launch(kernel_of(runtime.gpu, plan.variant),
-                     {.grid = {ctas, 1, 1}, .threads = MaskSummaryVariant::kThreads}, &params, runtime.stream);
+  const auto ctas = static_cast<u32>(ceil_div<i64>(grid.tiles, MaskSummaryVariant::kThreads / 32));
+  runtime.launch(variant, {.grid = {ctas, 1, 1}, .threads = MaskSummaryVariant::kThreads}, &params);
   return params.summary;
 }
 
-KernelSource source_of(const MaskSummaryVariant& variant) {
-  return variant_source("mask_summary", "MaskSummaryVariant", {{"mask", variant.mask}, {"bits", variant.bits}});
+std::vector<KernelSource> MaskSummaryPlan::kernels_before(const KernelSource& prefill) const {
+  if (grid.tiles == 0) return {prefill};
+  return {source_of(variant), prefill};
 }
 
 }  // namespace foveal::cuda

@@ -33,11 +33,13 @@ constexpr int staged_mask_pitch(rules::Element mask, int keys) {
 }
 
 struct MaskSummaryVariant {
+  static constexpr const char* kFamily = "mask_summary";
   static constexpr int kThreads = 128;  // a warp scans a tile
 
   rules::Element mask;
   rules::BitLayout bits;
 
+  FOVEAL_FIELDS(mask, bits)
   bool operator==(const MaskSummaryVariant&) const = default;
 };
 

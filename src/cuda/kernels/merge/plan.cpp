@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "cuda/alignment.h"
+
 namespace foveal::cuda {
 
 MergeVariant merge_variant(const rules::MergeProblem& problem) {
@@ -21,10 +23,6 @@ void run_merge(const rules::MergeProblem& problem, Gpu& gpu, void* stream) {
   const i64 ctas = clamp<i64>(ceil_div<i64>(runs, kMergeThreads), 1, std::numeric_limits<int>::max());
   gpu.launch(kernel_of(gpu, variant), {.grid = {static_cast<u32>(ctas), 1, 1}, .threads = kMergeThreads}, &problem,
              stream);
-}
-
-KernelSource source_of(const MergeVariant& variant) {
-  return variant_source("merge", "MergeVariant", {{"width", variant.width}});
 }
 
 }  // namespace foveal::cuda

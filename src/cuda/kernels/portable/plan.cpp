@@ -3,7 +3,9 @@
 #include <climits>
 
 #include "core/errors.h"
+#include "cuda/alignment.h"
 #include "cuda/kernels/quantize/plan.h"
+#include "cuda/prefill_passes.h"
 
 namespace foveal::cuda {
 namespace {
@@ -108,35 +110,46 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target
   return best;
 }
 
+void add_steps(Plan& plan, const rules::Problem& problem, const Target& target, Range q_lens) {
+  plan.add(plan_portable(add_passes(plan, problem, target, q_lens, false), target, q_lens));
+}
+
 }  // namespace
 
-PortablePlan plan_portable(const rules::Problem& problem, const Target& target, Range q_lens) {
+const Family kPortableFamily{
+    .name = "portable",
+    .takes_all_or_none = true,
+    .claim = [](const rules::Problem&, const Target&) { return Claim{}; },
+    .add_steps = add_steps,
+    .workspace_bound = [](const rules::Problem& p, const Target& target) { return passes_bound(p, target, false); }};
+
+PortableStep plan_portable(const rules::Problem& problem, const Target& target, Range q_lens) {
   const int tokens = min(problem.max_q_len, q_lens.end - 1);
-  // An invariant call gets the tiles of a long sequence, whatever it holds.
-  const PortableVariant variant = choose_variant(problem, problem.features.invariant ? kMaxTokens : tokens, target);
-  const MaskSummaryPlan summary = plan_mask_summary(problem, variant.tile_tokens(), variant.tiling.keys);
-  return {.variant = variant,
-          .q_lens = q_lens,
-          .grid = grid_of(problem, variant, tokens, target.gpu),
-          .summary = summary,
-          .workspace_bytes = summary.workspace_bytes};
+  PortableStep step;
+  // A batch-invariant call gets the tiles of a long sequence, whatever its lengths.
+  step.variant = choose_variant(problem, problem.features.invariant ? kMaxTokens : tokens, target);
+  step.q_lens = q_lens;
+  step.summary = plan_mask_summary(problem, step.variant.tile_tokens(), step.variant.tiling.keys);
+  step.grid = grid_of(problem, step.variant, tokens, target.gpu);
+  step.workspace_bytes = step.summary.workspace_bytes;
+  return step;
 }
 
-void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized) {
+void PortableStep::run(Runtime& runtime) const {
+  const rules::Problem& problem = runtime.prepared;
   const PortableParams params{.problem = problem,
-                              .q_lens = plan.q_lens,
-                              .grid = plan.grid,
-                              .summary = run(plan.summary, problem, runtime),
-                              .quantized = quantized};
-  const Launch launch{.grid = {static_cast<u32>(plan.grid.tiles * plan.grid.columns), 1, 1},
-                      .threads = plan.variant.tiling.threads(),
-                      .shared_bytes = plan.variant.shared_bytes()};
-  runtime.gpu.launch(kernel_of(runtime.gpu, plan.variant), launch, &params, runtime.stream);
+                              .q_lens = q_lens,
+                              .grid = grid,
+                              .summary = summary.run(runtime),
+                              .quantized = runtime.quantized};
+  const Launch launch{.grid = {static_cast<u32>(grid.tiles * grid.columns), 1, 1},
+                      .threads = variant.tiling.threads(),
+                      .shared_bytes = variant.shared_bytes()};
+  runtime.launch(variant, launch, &params);
 }
 
-std::string describe(const PortablePlan& plan) {
-  const PortableVariant& variant = plan.variant;
-  std::string line = core::join("portable: ", plan.grid.tiles * plan.grid.columns, " CTAs of ", variant.tiling.warps,
+std::string PortableStep::describe() const {
+  std::string line = core::join("portable: ", grid.tiles * grid.columns, " CTAs of ", variant.tiling.warps,
                                 " warps, tiles of ", variant.tiling.rows(),
                                 variant.rows_are_heads ? " heads by " : " queries by ", variant.tiling.keys, " keys");
   if (variant.slices() > 1) line += core::join(", V in ", variant.slices(), " slices");
@@ -147,25 +160,6 @@ std::string describe(const PortablePlan& plan) {
                        variant.values == rules::Element::kE4M3 ? "FP8" : "float16", " PV");
   }
   return line;
-}
-
-KernelSource source_of(const PortableVariant& variant) {
-  const Field tiling("tiling", {{"warps", variant.tiling.warps},
-                                {"blocks", variant.tiling.blocks},
-                                {"keys", variant.tiling.keys},
-                                {"stages", variant.tiling.stages}});
-  return variant_source("portable", "PortableVariant",
-                        {{"features", variant.features},
-                         {"dim", variant.dim},
-                         {"v_dim", variant.v_dim},
-                         tiling,
-                         {"ctas_per_sm", variant.ctas_per_sm},
-                         {"rows_are_heads", variant.rows_are_heads},
-                         {"aligned_inputs", variant.aligned_inputs},
-                         {"aligned_output", variant.aligned_output},
-                         {"codes", variant.codes},
-                         {"values", variant.values},
-                         {"long_sums", variant.long_sums}});
 }
 
 }  // namespace foveal::cuda

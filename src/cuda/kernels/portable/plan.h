@@ -1,23 +1,26 @@
-// The portable prefill kernel, which takes any problem on any GPU. See cuda/family.h.
+// The host side of the portable prefill kernel, which takes any problem on any GPU.
 #pragma once
 
-#include "cuda/family.h"
+#include "cuda/families.h"
 #include "cuda/kernels/mask_summary/plan.h"
 #include "cuda/kernels/portable/variant.h"
 
 namespace foveal::cuda {
 
-struct PortablePlan {
+extern const Family kPortableFamily;
+
+struct PortableStep final : Step {
   PortableVariant variant;
   Range q_lens;
   PortableGrid grid;
   MaskSummaryPlan summary;
-  std::size_t workspace_bytes;
+
+  void run(Runtime& runtime) const override;
+  std::string describe() const override;
+  std::vector<KernelSource> kernels() const override { return summary.kernels_before(source_of(variant)); }
 };
 
-PortablePlan plan_portable(const rules::Problem& problem, const Target& target, Range q_lens);
-void run(const PortablePlan& plan, const rules::Problem& problem, const Runtime& runtime, const Quantized& quantized);
-std::string describe(const PortablePlan& plan);
-KernelSource source_of(const PortableVariant& variant);
+// Takes the problem that the prefill's passes leave.
+PortableStep plan_portable(const rules::Problem& problem, const Target& target, Range q_lens);
 
 }  // namespace foveal::cuda

@@ -51,7 +51,8 @@ FOVEAL_INLINE int sequence_with_tile(const rules::Problem& p, int tile) {
 FOVEAL_INLINE void fill_padding_of(const PortableParams& params, int sequence, Range heads, int rank, int count) {
   const rules::Sequence s = rules::sequence_of(kFeatures, params.problem, sequence);
   if (rank < count && params.q_lens.contains(s.q_len)) {
-    fill_padding<output_type(kFeatures)>(params.problem, s, heads, {rank * kThreads + ptx::thread(), count * kThreads});
+    fill_padding<kFeatures.output_element()>(params.problem, s, heads,
+                                             {rank * kThreads + ptx::thread(), count * kThreads});
   }
 }
 
@@ -74,7 +75,7 @@ FOVEAL_INLINE Work claim_work(const PortableParams& params) {
 
   if constexpr (kFeatures.ragged) {
     if (params.q_lens.contains(0) && ptx::cta() < kMostHelpers) {
-      fill_unowned_rows<output_type(kFeatures)>(
+      fill_unowned_rows<kFeatures.output_element()>(
           p, {ptx::cta() * kThreads + ptx::thread(), min(ptx::ctas(), kMostHelpers) * kThreads});
     }
     if (grid.spans_batch) {

@@ -16,10 +16,12 @@ struct PortableTiling {
 
   constexpr int threads() const { return 32 * warps; }
   constexpr int rows() const { return 16 * blocks * warps; }
+  FOVEAL_FIELDS(warps, blocks, keys, stages)
   bool operator==(const PortableTiling&) const = default;
 };
 
 struct PortableVariant {
+  static constexpr const char* kFamily = "portable";
   static constexpr int kPanelBytes = 128;  // shared memory holds rows in pieces of this size
   static constexpr int kMostSliceChannels = 256;
   static constexpr int kWorkBytes = 128;  // of shared memory, which say what a CTA works on
@@ -72,6 +74,8 @@ struct PortableVariant {
     return tiling.rows() * k_row + tiling.stages * (tiling.keys * k_row + v_tile) + mask + kWorkBytes;
   }
 
+  FOVEAL_FIELDS(features, dim, v_dim, tiling, ctas_per_sm, rows_are_heads, aligned_inputs, aligned_output, codes,
+                values, long_sums)
   bool operator==(const PortableVariant&) const = default;
 };
 

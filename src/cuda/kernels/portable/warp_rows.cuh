@@ -79,7 +79,8 @@ class WarpRows {
 
     if (clear_.covers({first_key, first_key + kKeys})) return;
     // Rows that share a token share its range of keys, which then stands for the band.
-    constexpr rules::Features kBandFeatures = kVariant.rows_are_heads ? rules::Features{.ragged = true} : kFeatures;
+    constexpr rules::Features kBandFeatures =
+        kVariant.rows_are_heads ? rules::Features::of(rules::LengthFeatures{.ragged = true}) : kFeatures;
     FOVEAL_UNROLL
     for (int block = 0; block < kBlocks; ++block) {
       hide_outside_band(scores[block], kBandFeatures, p_, band_, clear_, first_token(block), first_key);

@@ -2,7 +2,8 @@
 
 #include <cstdint>
 
-#include "cuda/counts.h"
+#include "cuda/alignment.h"
+#include "cuda/limits.h"
 
 namespace foveal::cuda {
 namespace {
@@ -56,7 +57,7 @@ TokenRows staged_rows(const Problem& p, int history) {
 }
 
 // Rows start at multiples of 16 bytes.
-CopyLayout add_copy(PreparePlan& plan, const Problem& p, TokenRows tokens, int heads, int channels) {
+CopyLayout add_copy(PrepareStep& plan, const Problem& p, TokenRows tokens, int heads, int channels) {
   const i64 bytes = rules::bytes_of(p.features.element), head = round_up<i64>(channels * bytes, 16);
   check_workspace(double(tokens.in_batch(p.batch)) * heads * double(head));
   const i64 token = heads * head, batch = tokens.offsets ? 0 : tokens.rows * token;
@@ -65,7 +66,7 @@ CopyLayout add_copy(PreparePlan& plan, const Problem& p, TokenRows tokens, int h
   return layout;
 }
 
-void lay_out_copies(PreparePlan& plan, const Problem& p, Range given) {
+void lay_out_copies(PrepareStep& plan, const Problem& p, Range given) {
   const bool cached = bool(p.cache_lengths);
   const auto copies = [&](Operand operand) { return cached ? plan.staging : given.contains(operand); };
   const TokenRows keys = cached ? staged_rows(p, plan.staged_history) : TokenRows::of(p.features, p, kK);
@@ -85,25 +86,23 @@ bool has_aligned_operands(const Problem& p, Range operands) {
   const auto aligned = [&](const rules::View& view) { return has_aligned_rows(view, 0, p.features.element); };
   const auto aligned_pools = [&](const rules::View& view) {
     if (p.features.stored == rules::Element::kNone) return aligned(view) && has_aligned_second_pool(p);
-    return has_aligned_codes(view, kWidePairs) && has_aligned_second_pool(p, kWidePairs);
+    return has_aligned_bytes(view, kWidePairs) && has_aligned_second_pool(p, kWidePairs);
   };
   return (!operands.contains(kQ) || aligned(p.q)) &&
          (!operands.contains(kK) || (aligned(p.new_k) && aligned_pools(p.k))) &&
          (!operands.contains(kV) || (aligned(p.new_v) && aligned_pools(p.v)));
 }
 
-// Calls that differ only in their scores share a variant.
-rules::Features features_that_matter(rules::Features f, bool staging) {
-  f.mask = f.products = f.output = rules::Element::kNone;
-  f.softcap = f.logits = f.alibi = f.block_sparse = f.block_map = f.latent = f.invariant = false;
-  if (f.bits == rules::BitLayout::kRows) f.bits = rules::BitLayout::kNone;
-  if (!staging) f.left_bound = f.right_bound = f.chunked = false;
-  return f;
+// Only a staged copy depends on the band.
+rules::Features features_of_pass(const rules::Features& f, bool staging) {
+  using namespace rules;
+  return Features::of<TypeFeatures, LengthFeatures, InputFeatures, CacheFeatures>(
+      f, f, f, f, staging ? BandFeatures(f) : BandFeatures{});
 }
 
 PrepareLaunch launch_of(const Problem& p, bool staging, Range operands, i64 ctas) {
   return {
-      .variant = {.features = features_that_matter(p.features, staging),
+      .variant = {.features = features_of_pass(p.features, staging),
                   .pairs = has_wide_slices(p) && has_aligned_operands(p, operands) ? kWidePairs : 1,
                   .staging = staging,
                   .gathers = false},
@@ -147,9 +146,13 @@ bool has_wide_slices(const Problem& p) {
          norm_fits(inputs.k_norm);
 }
 
-PreparePlan plan_prepare(const Problem& p, const Target& target, Range q_lens, bool staging) {
-  if (p.features.input != rules::Element::kNone) return {};  // the quantise pass skips tokens and checks depths itself
-  PreparePlan plan{.q_lens = q_lens, .appends = p.new_k.data != nullptr, .staging = staging};
+PrepareStep plan_prepare(const Problem& p, const Target& target, Range q_lens, bool staging) {
+  PrepareStep plan;
+  if (p.features.input != rules::Element::kNone)
+    return plan;  // the quantize pass skips tokens and checks depths itself
+  plan.q_lens = q_lens;
+  plan.appends = p.new_k.data != nullptr;
+  plan.staging = staging;
   if (staging && p.cache_lengths) {
     plan.staged_history = most_history(p);
     plan.stored = plan_gather(p, target.gpu, plan.staged_history);
@@ -166,65 +169,66 @@ PreparePlan plan_prepare(const Problem& p, const Target& target, Range q_lens, b
   return plan;
 }
 
-void run(const PreparePlan& plan, const Problem& problem, const Runtime& runtime) {
+void PrepareStep::run(Runtime& runtime) const {
+  const rules::Problem& problem = runtime.call;
   char* workspace = runtime.workspace;
   PrepareParams params{.problem = problem,
-                       .q_lens = plan.q_lens,
-                       .copies = {view_in(workspace, plan.q), view_in(workspace, plan.k), view_in(workspace, plan.v)},
+                       .q_lens = q_lens,
+                       .copies = {view_in(workspace, q), view_in(workspace, k), view_in(workspace, v)},
                        .first_operand = 0};
-  params.problem.cache.staged_history = plan.staged_history;
-  for (const std::optional<PrepareLaunch>& step : {plan.stored, plan.given}) {
+  params.problem.cache.staged_history = staged_history;
+  for (const std::optional<PrepareLaunch>& step : {stored, given}) {
     if (!step) continue;
     params.first_operand = step->operands.begin;
-    runtime.gpu.launch(kernel_of(runtime.gpu, step->variant), step->launch, &params, runtime.stream);
+    runtime.launch(step->variant, step->launch, &params);
   }
+  runtime.prepared = result(problem, workspace);
 }
 
-Problem prepared(const PreparePlan& plan, const Problem& problem, char* workspace) {
-  Problem rest = problem;
-  rest.q = view_in(workspace, plan.q, problem.q);
-  rest.k = view_in(workspace, plan.k, problem.k);
-  rest.v = view_in(workspace, plan.v, problem.v);
+std::vector<KernelSource> PrepareStep::kernels() const {
+  std::vector<KernelSource> all;
+  for (const std::optional<PrepareLaunch>& step : {stored, given}) {
+    if (step) all.push_back(source_of(step->variant));
+  }
+  return all;
+}
 
-  // What remains of the transforms is whether their tables are long enough. The less remains, the fewer the variants.
+// The new tokens and the LengthFeatures stay, since they decide which sequences have a fault.
+Problem PrepareStep::result(const Problem& problem, char* workspace) const {
+  Problem rest = problem;
+  rest.q = view_in(workspace, q, problem.q);
+  rest.k = view_in(workspace, k, problem.k);
+  rest.v = view_in(workspace, v, problem.v);
+
   rules::Features& f = rest.features;
-  f.rope = f.ragged && rotates(problem) && !f.own_positions ? RopeStyle::kNeox : RopeStyle::kNone;
-  f.logn = f.ragged && f.logn;
-  f.own_positions = f.input_bias = f.norm = false;
-  if (plan.staging) {
+  static_cast<rules::InputFeatures&>(f) = {};
+  if (!f.ragged) f.checked_tables = 0;  // the host has checked them
+  if (staging) {
     f.staged = true;
     f.stored = rules::Element::kNone;
     f.paged = f.two_tables = f.two_pools = f.beams = false;
-    rest.cache.staged_history = plan.staged_history;
+    rest.cache.staged_history = staged_history;
   }
   return rest;
 }
 
-std::string describe(const PreparePlan& plan) {
+std::string PrepareStep::describe() const {
   std::string steps;
   const auto add = [&](bool does, const char* step) {
     if (does) steps += core::join(steps.empty() ? "" : ", ", step);
   };
-  const rules::Features f = plan.given ? plan.given->variant.features : rules::Features{};
+  const rules::Features f = given ? given->variant.features : rules::Features{};
   add(f.input_bias, "bias");
   add(f.norm, "norm");
   add(f.rope != RopeStyle::kNone, "RoPE");
   add(f.logn, "logn");
-  add(plan.appends, f.stored == rules::Element::kNone ? "append" : "quantising append");
-  const bool widens = plan.stored && plan.stored->variant.features.stored != rules::Element::kNone;
-  add(plan.staging, widens ? "a dequantised copy of the live keys" : "a copy of the live keys");
+  add(appends, f.stored == rules::Element::kNone ? "append" : "quantising append");
+  const bool widens = stored && stored->variant.features.stored != rules::Element::kNone;
+  add(staging, widens ? "a dequantised copy of the live keys" : "a copy of the live keys");
   add(steps.empty(), "a check of the tree's depths");
   const auto is_wide = [](const std::optional<PrepareLaunch>& step) { return !step || step->variant.pairs > 1; };
   return core::join("prepare: ", steps,
-                    is_wide(plan.stored) && is_wide(plan.given) ? "; with vector accesses" : "; an element at a time");
-}
-
-KernelSource source_of(const PrepareVariant& variant) {
-  return variant_source("prepare", "PrepareVariant",
-                        {{"features", variant.features},
-                         {"pairs", variant.pairs},
-                         {"staging", variant.staging},
-                         {"gathers", variant.gathers}});
+                    is_wide(stored) && is_wide(given) ? "; with vector accesses" : "; an element at a time");
 }
 
 }  // namespace foveal::cuda

@@ -9,11 +9,14 @@ namespace foveal::cuda {
 constexpr int kPrepareWarps = 4;
 
 struct PrepareVariant {
+  static constexpr const char* kFamily = "prepare";
+
   rules::Features features;  // only those that faults, addresses and transforms depend on
   int pairs;                 // in a thread's slice of a row: kWidePairs, or 1 for any layout
   bool staging;              // it fills the copy that features.staged speaks of
   bool gathers;              // its tokens come from the cache, and not from the call
 
+  FOVEAL_FIELDS(features, pairs, staging, gathers)
   bool operator==(const PrepareVariant&) const = default;
 };
 

@@ -2,7 +2,8 @@
 
 #include <cstdint>
 
-#include "cuda/counts.h"
+#include "cuda/alignment.h"
+#include "cuda/limits.h"
 
 namespace foveal::cuda {
 namespace {
@@ -53,21 +54,24 @@ int most_parts(const Problem& p, const QuantizeVariant& variant, const GpuInfo& 
 bool has_aligned_inputs(const Problem& p) {
   const auto is_code = [](Element element) { return rules::bytes_of(element) == 1; };
   const auto aligned = [&](const rules::View& view, Element element) {
-    return is_code(element) ? has_aligned_codes(view, 8) : has_aligned_rows(view, 0, element);
+    return is_code(element) ? has_aligned_bytes(view, 8) : has_aligned_rows(view, 0, element);
   };
   const Element stored = p.features.stored_element();
   return (p.dim | p.v_dim) % 8 == 0 && aligned(p.q, p.features.given_element()) && aligned(p.k, stored) &&
          aligned(p.v, stored) && has_aligned_second_pool(p, is_code(stored) ? 8 : 16);
 }
 
-// Calls that differ only in their scores and outputs share a variant. Only a mask that is the same for every row pads.
-rules::Features features_that_matter(const Problem& p) {
-  rules::Features f = p.features;
-  if (p.mask.token != 0) f.mask = Element::kNone;
-  if (f.bits == rules::BitLayout::kRows) f.bits = rules::BitLayout::kNone;
-  f.softcap = f.logits = f.alibi = f.symmetric = f.block_sparse = f.block_map = f.latent = f.invariant = false;
-  f.products = f.output = Element::kNone;
-  return f;
+// Only a mask that is broadcast over the queries counts as key padding, and keeps keys out of the scales.
+rules::Features features_of_pass(const Problem& p) {
+  using namespace rules;
+  const MaskFeatures padding{.mask = p.mask.token == 0 ? p.features.mask : Element::kNone};
+  const Features& f = p.features;
+  return Features::of<TypeFeatures, LengthFeatures, BandFeatures, CacheFeatures>(f, f, f, f, padding);
+}
+
+QuantizeVariant first_pass(QuantizeVariant variant) {
+  variant.takes_statistics = true;
+  return variant;
 }
 
 const char* name_of(Element element) {
@@ -92,10 +96,10 @@ const char* quantize_unsupported(const Problem& p) {
   return excessive ? "max_kv_len is so loose that the workspace would outgrow the cache" : nullptr;
 }
 
-QuantizePlan plan_quantize(const Problem& p, const Target& target, Range q_lens) {
+QuantizeStep plan_quantize(const Problem& p, const Target& target, Range q_lens) {
   const Arithmetic arithmetic = Arithmetic::of(p.features, target);
-  QuantizePlan plan{};
-  plan.variant = {.features = features_that_matter(p),
+  QuantizeStep plan{};
+  plan.variant = {.features = features_of_pass(p),
                   .dim = p.dim,
                   .v_dim = p.v_dim,
                   .codes = arithmetic.codes,
@@ -126,48 +130,50 @@ QuantizePlan plan_quantize(const Problem& p, const Target& target, Range q_lens)
   return plan;
 }
 
-Quantized run(const QuantizePlan& plan, const Problem& problem, const Runtime& runtime) {
-  char* start = runtime.workspace + -reinterpret_cast<std::uintptr_t>(runtime.workspace) % kLineBytes;
-  QuantizeParams params{.problem = problem,
-                        .q_lens = plan.q_lens,
-                        .quantized = {.sizes = plan.variant.sizes(),
-                                      .q = start,
-                                      .k = start + plan.keys_at,
-                                      .v = start + plan.values_at,
-                                      .v_scales = reinterpret_cast<float*>(start + plan.value_scales_at),
-                                      .query_slots = plan.query_slots,
-                                      .key_slots = plan.key_slots},
-                        .statistics = plan.statistics};
-  params.statistics.data = reinterpret_cast<float*>(start + plan.statistics_at);
-  for (const bool takes_statistics : {true, false}) {
-    QuantizeVariant variant = plan.variant;
-    variant.takes_statistics = takes_statistics;
-    const Launch launch{.grid = {takes_statistics ? plan.statistics_ctas : plan.quantize_ctas, 1, 1},
-                        .threads = QuantizeVariant::kThreads,
-                        .shared_bytes = variant.shared_bytes()};
-    if (launch.grid[0] > 0) runtime.gpu.launch(kernel_of(runtime.gpu, variant), launch, &params, runtime.stream);
-  }
-  return params.quantized;
+// A small batch splits its statistics into more parts, until there are a few for each SM.
+std::size_t quantize_bound(const Problem& largest, const Target& target) {
+  constexpr int kMostPartsPerSm = 4;
+  if (largest.features.products == Element::kNone) return 0;
+  const QuantizeStep step = plan_quantize(largest, target, kEveryLength);
+  return step.workspace_bytes + sizeof(float) * step.variant.part_pitch() * kMostPartsPerSm * target.gpu.sms;
 }
 
-std::string describe(const QuantizePlan& plan) {
-  const QuantizeVariant& variant = plan.variant;
+void QuantizeStep::run(Runtime& runtime) const {
+  const rules::Problem& problem = runtime.prepared;
+  char* start = runtime.workspace + -reinterpret_cast<std::uintptr_t>(runtime.workspace) % kLineBytes;
+  QuantizeParams params{.problem = problem,
+                        .q_lens = q_lens,
+                        .quantized = {.sizes = variant.sizes(),
+                                      .q = start,
+                                      .k = start + keys_at,
+                                      .v = start + values_at,
+                                      .v_scales = reinterpret_cast<float*>(start + value_scales_at),
+                                      .query_slots = query_slots,
+                                      .key_slots = key_slots},
+                        .statistics = statistics};
+  params.statistics.data = reinterpret_cast<float*>(start + statistics_at);
+  const auto launch = [&](const QuantizeVariant& pass, u32 ctas) {
+    if (ctas == 0) return;
+    runtime.launch(pass,
+                   {.grid = {ctas, 1, 1}, .threads = QuantizeVariant::kThreads, .shared_bytes = pass.shared_bytes()},
+                   &params);
+  };
+  launch(first_pass(variant), statistics_ctas);
+  launch(variant, quantize_ctas);
+  runtime.quantized = params.quantized;
+}
+
+std::vector<KernelSource> QuantizeStep::kernels() const {
+  if (variant.copies()) return {source_of(variant)};
+  return {source_of(first_pass(variant)), source_of(variant)};
+}
+
+std::string QuantizeStep::describe() const {
   const std::string steps = variant.copies()
                                 ? "rearranges the codes of q, k and v"
                                 : core::join("K's means and V's ranges, then q and k to ", name_of(variant.codes),
                                              " and v to ", name_of(variant.values));
   return core::join("quantize: ", steps, variant.aligned ? "; with vector accesses" : "; an element at a time");
-}
-
-KernelSource source_of(const QuantizeVariant& variant) {
-  return variant_source("quantize", "QuantizeVariant",
-                        {{"features", variant.features},
-                         {"dim", variant.dim},
-                         {"v_dim", variant.v_dim},
-                         {"codes", variant.codes},
-                         {"values", variant.values},
-                         {"aligned", variant.aligned},
-                         {"takes_statistics", variant.takes_statistics}});
 }
 
 }  // namespace foveal::cuda

@@ -1,12 +1,12 @@
 // The host side of the passes that turn Q, K and V into the operands of a prefill in 8 bits.
 #pragma once
 
-#include "cuda/family.h"
 #include "cuda/kernels/quantize/variant.h"
+#include "cuda/plan.h"
 
 namespace foveal::cuda {
 
-struct QuantizePlan {
+struct QuantizeStep final : Step {
   QuantizeVariant variant;  // of the second pass
   Range q_lens;
   TileSlots query_slots, key_slots;
@@ -15,17 +15,18 @@ struct QuantizePlan {
 
   // Where each array starts in the workspace, after the queries.
   std::size_t keys_at, values_at, value_scales_at, statistics_at;
-  std::size_t workspace_bytes;  // a multiple of 16, which holds the operands until the prefill has run
+
+  void run(Runtime& runtime) const override;
+  std::string describe() const override;
+  std::vector<KernelSource> kernels() const override;
 };
 
 // Why a call that permits 8-bit products does not get them, or null.
 const char* quantize_unsupported(const rules::Problem& problem);
 
-// The problem is what prepare has left. It writes no output row, and reports bad pages.
-QuantizePlan plan_quantize(const rules::Problem& problem, const Target& target, Range q_lens);
-Quantized run(const QuantizePlan& plan, const rules::Problem& problem, const Runtime& runtime);
-std::string describe(const QuantizePlan& plan);
-KernelSource source_of(const QuantizeVariant& variant);
+// These take the problem that prepare leaves. The step writes no output row, and reports bad pages.
+QuantizeStep plan_quantize(const rules::Problem& problem, const Target& target, Range q_lens);
+std::size_t quantize_bound(const rules::Problem& largest, const Target& target);
 
 // What a GPU's tensor cores can do of the products that a problem permits.
 struct Arithmetic {

@@ -6,6 +6,7 @@
 namespace foveal::cuda {
 
 struct QuantizeVariant {
+  static constexpr const char* kFamily = "quantize";
   static constexpr int kWarps = 8, kThreads = 32 * kWarps;
   static constexpr int kColumnChannels = 64;  // a warp reads its rows in columns of this width
   static constexpr int kMostHeldWords = 64;   // of a thread's share; rows that need more are read twice
@@ -34,6 +35,7 @@ struct QuantizeVariant {
     return takes_statistics ? kWarps * (slice_channels() + 1) * 4 : transposed + widest() * 4;
   }
 
+  FOVEAL_FIELDS(features, dim, v_dim, codes, values, aligned, takes_statistics)
   bool operator==(const QuantizeVariant&) const = default;
 };
 

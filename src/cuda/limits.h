@@ -1,4 +1,4 @@
-// Refuses a call that is too large for a GPU. Each takes a double, in which no product of sizes overflows.
+// Refuses a call that is too large for a GPU. Counts are doubles, in which no product of sizes overflows.
 #pragma once
 
 #include "core/errors.h"
@@ -9,7 +9,7 @@ namespace foveal::cuda {
 
 constexpr const char* kMakeItSmaller = "Pass tighter bounds on the lengths, or split the batch.";
 
-// Of work that a grid shares out.
+// For units of work that a grid indexes.
 inline int checked_count(double count, const char* unit) {
   if (count >= 0x1p31) {
     core::refuse("this call has ", count, " ", unit, ", and a GPU takes fewer than 2^31. ", kMakeItSmaller);

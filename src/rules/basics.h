@@ -56,6 +56,16 @@ FOVEAL_INLINE constexpr int quotient(int a, int b) {
   return static_cast<int>(static_cast<u32>(a) / static_cast<u32>(b));
 }
 
+// How a kernel's generated source spells a value of any enum.
+struct Enumerator {
+  int value;
+
+  template <class Enum>
+  constexpr operator Enum() const {
+    return static_cast<Enum>(value);
+  }
+};
+
 // The integers from `begin` up to, but not including, `end`.
 struct Range {
   int begin, end;

@@ -178,7 +178,7 @@ class CodeRows {
 };
 
 // kAligned: the problem passes has_aligned_output.
-template <rules::Features kFeatures, bool kAligned, int kCount>
+template <const rules::Features& kFeatures, bool kAligned, int kCount>
 FOVEAL_INLINE void store_rows(const rules::Problem& p, const Destination& to, const Softmax& softmax,
                               const float (&values)[kCount]) {
   constexpr Element kType = kFeatures.element;

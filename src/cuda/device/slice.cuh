@@ -15,7 +15,7 @@ struct SlicePlace {
 
 // A slice is two runs of kPairs channels, which between them hold whole RoPE pairs. The slices that rotate come first.
 // kPairs divides rope_dim / 2 and rope.first_channel.
-template <rules::Features kFeatures, int kPairs, Element kType = kFeatures.element>
+template <const rules::Features& kFeatures, int kPairs, Element kType = kFeatures.element>
 struct Slice {
   using Run = Channels<kType, kPairs>;
   using CosSin = Channels<Element::kFloat32, 2 * kPairs>;  // the cosine and the sine of each pair

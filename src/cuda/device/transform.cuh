@@ -24,7 +24,7 @@ struct InputRow {
   int head;
 };
 
-template <rules::Features kFeatures, int kPairs>
+template <const rules::Features& kFeatures, int kPairs>
 struct Transform {
   using RowSlice = Slice<kFeatures, kPairs>;
   using Weights = Slice<kFeatures, kPairs, Element::kFloat32>;

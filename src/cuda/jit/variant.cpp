@@ -9,7 +9,7 @@ std::string designated_initializer(std::string_view names, std::initializer_list
   for (const std::string& value : values) {
     const std::string_view name = names.substr(0, names.find(','));
     names.remove_prefix(min(name.size() + 2, names.size()));
-    if (value != "{}") list.append(list.empty() ? "." : ", .").append(name).append(value);
+    if (value != "{}") list.append(list.empty() ? "." : ", .").append(name).append(" = ").append(value);
   }
   return "{" + list + "}";
 }

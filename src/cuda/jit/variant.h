@@ -15,16 +15,18 @@
 
 namespace foveal::cuda {
 
-// "{.first{...}, .second{...}}", from a list of names with commas. It leaves out the values that are "{}".
+// "{.first = 1, .second = 2}", from a list of names with commas. It leaves out the values that are "{}".
 std::string designated_initializer(std::string_view names, std::initializer_list<std::string> values);
 
 KernelSource variant_source(const std::string& family, const std::string& initializer);
 
-// A value as a C++ initialiser in braces.
+// A value as a C++ initialiser.
 template <class Value>
 std::string initializer_of(const Value& value) {
   if constexpr (std::is_scalar_v<Value>) {
-    return value == Value{} ? "{}" : "{" + std::to_string(static_cast<int>(value)) + "}";
+    const std::string number = std::to_string(static_cast<int>(value));
+    if (value == Value{}) return "{}";
+    return std::is_enum_v<Value> ? "Enumerator{" + number + "}" : std::is_same_v<Value, bool> ? "true" : number;
   } else if constexpr (std::is_same_v<Value, rules::Features>) {
     return value.visit_groups(
         [](const auto&... groups) { return "{{" + ((initializer_of(groups) + ", ") + ...) + "}}"; });

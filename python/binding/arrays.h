@@ -16,10 +16,9 @@ class Arrays {
  public:
   Tensor input(nanobind::handle array, std::string_view name) { return view(array, name, false); }
   Tensor output(nanobind::handle array, std::string_view name) { return view(array, name, true); }
-
- private:
   Tensor view(nanobind::handle array, std::string_view name, bool written);
 
+ private:
   std::vector<nanobind::ndarray<nanobind::ro>> imported_;
 };
 

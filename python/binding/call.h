@@ -1,24 +1,23 @@
-// The arguments of attention or of cached_attention, read from Python's objects.
+// The arguments of attention or of cached_attention, read from Python's objects through the option schema.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
-#include <optional>
-
 #include "arrays.h"
-#include "foveal/foveal.h"
+#include "core/schema.h"
 
 namespace foveal::python {
 
-struct Call {
-  Tensors tensors;
-  Options options;
-  std::optional<KVCache> cache;
-  void* status;
+struct Call : core::Arguments {
+  // `given` holds options by their flat names. It may also have "status", the array of Context::status, and
+  // "heads_first", which says that q, k, v and out are [B, H, S, D].
+  Call(nanobind::handle q, nanobind::handle k, nanobind::handle v, nanobind::handle out, nanobind::handle lse,
+       const nanobind::dict& given, Arrays& arrays);
+
+  void* status = nullptr;
 };
 
-// `options` holds those that were given, by the flat names of python/foveal/_api/_flatten.py.
-Call read_call(nanobind::handle q, nanobind::handle k, nanobind::handle v, nanobind::handle out, nanobind::handle lse,
-               const nanobind::dict& options, Arrays& arrays);
+// Defines SCHEMA and BACKENDS.
+void define_schema(nanobind::module_& module);
 
 }  // namespace foveal::python

@@ -42,7 +42,7 @@ struct Workspace {
 void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, const nb::dict& options,
             int backend, std::uintptr_t stream, nb::handle allocate) {
   Arrays arrays;
-  const Call call = read_call(q, k, v, out, lse, options, arrays);
+  const Call call(q, k, v, out, lse, options, arrays);
   Workspace workspace{allocate};
   const Context context{.backend = Backend{backend},
                         .stream = pointer<void>(stream),
@@ -51,13 +51,13 @@ void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle
                         .user_data = &workspace};
 
   const nb::gil_scoped_release unlocked;
-  core::attend({call.tensors, call.cache ? &*call.cache : nullptr, call.options}, context);
+  core::attend(call.call(), context);
 }
 
 std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
                          const nb::dict& options, int backend) {
   Arrays arrays;
-  const Call call = read_call(q, k, v, out, lse, options, arrays);
+  const Call call(q, k, v, out, lse, options, arrays);
   const Context context{.backend = Backend{backend}};
   return call.cache ? explain(call.tensors, *call.cache, call.options, context)
                     : explain(call.tensors, call.options, context);
@@ -105,6 +105,7 @@ void define(nb::module_& module) {
   module.def("explain", explain_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(),
              "options"_a, "backend"_a);
   module.def("merge", merge_parts, "outs"_a, "lses"_a, "out"_a, "lse"_a.none(), "backend"_a, "stream"_a);
+  define_schema(module);
   define_tables(module);
   define_kernels(module);
 

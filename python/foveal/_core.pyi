@@ -18,7 +18,7 @@ def attend(
     stream: int,
     allocate: Callable[[int], Array] | None,
 ) -> None:
-    """Runs attention, or cached attention. Only the CUDA backends need the option "state", and `allocate`."""
+    """Runs attention, or cached attention. Only the CUDA backends need the option "status", and `allocate`."""
 
 def explain(
     q: Array,

@@ -30,8 +30,6 @@ std::ostream& operator<<(std::ostream& out, Device device) {
   return device == Device{} ? out : out << ':' << device.index;
 }
 
-std::ostream& operator<<(std::ostream& out, Backend backend) {
-  return print_name(out, backend, std::array{"auto", "reference", "cpu", "cuda-portable", "cuda-hopper"});
-}
+std::ostream& operator<<(std::ostream& out, Backend backend) { return print_name(out, backend, kBackendNames); }
 
 }  // namespace foveal::core

@@ -1,6 +1,7 @@
 // How the core words a refusal. No text is built until one is thrown.
 #pragma once
 
+#include <array>
 #include <ostream>
 #include <sstream>
 #include <string>
@@ -8,6 +9,8 @@
 #include "foveal/foveal.h"
 
 namespace foveal::core {
+
+inline constexpr std::array kBackendNames{"auto", "reference", "cpu", "cuda-portable", "cuda-hopper"};
 
 // A tensor's shape or strides, for printing.
 struct PerAxis {

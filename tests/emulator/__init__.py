@@ -16,7 +16,7 @@ _attend, _merge = _core.attend, _core.merge
 
 
 def _checked_attend(q, k, v, out, lse, options, backend, stream, allocate):
-    written = ("state", "out_block_scales", *(() if k is None else CACHE_POOLS))
+    written = ("status", "out_block_scales", *(() if k is None else CACHE_POOLS))
     inputs = {"q": q, "k": k, "v": v, **options}
     outputs = {"out": out, "lse": lse} | {name: inputs.pop(name, None) for name in written}
     set_buffers(inputs, outputs)

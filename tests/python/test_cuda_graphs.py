@@ -95,7 +95,7 @@ def test_inductor_captures_its_own_graphs(backend):
 
     q, k, v = operands(backend, 1, 8192)
     cache = foveal.KVCache(k, v, indices(backend, [8192]))
-    for tensor in k, v, cache._state:
+    for tensor in k, v, cache._status:
         torch._dynamo.mark_static_address(tensor)
     compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
     for value in range(4):  # a warm-up, the capture and two replays

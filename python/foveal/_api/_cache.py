@@ -72,7 +72,7 @@ class KVCache:
 
     def __post_init__(self) -> None:
         framework = framework_of(self.k, "k")
-        self._state = framework.new_state(self.k)
+        self._status = framework.new_status(self.k)
         self.k_scale = framework.as_scale(self.k_scale, self.k)
         self.v_scale = framework.as_scale(self.v_scale, self.k)
 
@@ -83,11 +83,11 @@ class KVCache:
         1 is a length, an offset or a left padding, 2 a page id, 4 a position, 8 a beam and 16 a scale. The affected
         rows of the result are NaN. The bits stay until `status.zero_()`. On the CPU a bad value raises ValueError.
         """
-        return self._state[0, ...]
+        return self._status[0, ...]
 
 
 class CacheOfOneCall(KVCache):
     """For adapters, whose callers keep no KVCache. It allocates nothing, and faults go to `foveal.status`."""
 
     def __post_init__(self) -> None:
-        self._state = None
+        self._status = None

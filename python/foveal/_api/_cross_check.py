@@ -94,7 +94,7 @@ class Checker:
             with torch.no_grad():
                 yield
         except DisagreementError as disagreement:
-            lines = [f"{name}: {_describe(x)}" for name, x in shown.items() if x is not None and name != "state"]
+            lines = [f"{name}: {_describe(x)}" for name, x in shown.items() if x is not None and name != "status"]
             if arguments is not None:
                 q, k, v, out, lse, options = arguments
                 lines.append(_core.explain(q, k, v, out, lse, options, _backend.chosen.get()))

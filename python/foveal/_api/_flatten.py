@@ -155,8 +155,8 @@ def _add_cache(options: Options, cache: KVCache, framework: ModuleType) -> None:
         options["cache.k_scale"] = framework.as_scale(cache.k_scale, cache.k)
     if cache.v_scale is not None:
         options["cache.v_scale"] = framework.as_scale(cache.v_scale, cache.k)
-    if cache._state is not None:
-        options["state"] = cache._state
+    if cache._status is not None:
+        options["status"] = cache._status
 
 
 _ADDERS: dict[str, _Adder] = {

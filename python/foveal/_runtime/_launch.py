@@ -11,7 +11,7 @@ from foveal._runtime import _backend, _results
 from foveal._runtime._arguments import CACHE_POOLS, Options, lse_shape
 
 
-def new_state(like: Tensor) -> Tensor:
+def new_status(like: Tensor) -> Tensor:
     return like.new_zeros(1, dtype=torch.int32)
 
 
@@ -86,8 +86,8 @@ def attend(
         _attend_on_host(q, k, v, out, lse, options)
     else:
         stream = _current_stream(device)
-        if "state" not in options:
-            options["state"] = _shared_status(device)
+        if "status" not in options:
+            options["status"] = _shared_status(device)
         _core.attend(q, k, v, out, lse, options, backend, stream, lambda size: q.new_empty(size, dtype=torch.bool))
     return out, lse
 

@@ -25,7 +25,7 @@ def as_scale(scale: Scale | None, like: Array) -> Array | None:
     return np.full(1, scale, np.float32) if isinstance(scale, int | float | np.floating) else as_float32(scale)
 
 
-def new_state(like: Array) -> Array:
+def new_status(like: Array) -> Array:
     return np.zeros(1, np.int32)
 
 

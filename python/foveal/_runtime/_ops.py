@@ -21,7 +21,7 @@ _OPTIONS = "str names, Tensor[] tensors, SymInt[] integers, float[] reals"
 
 # These are mutated and never returned, so that Inductor keeps them in place.
 _MUTATED = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? second_k, Tensor(d!)? second_v, Tensor(e!)? state"
-_MUTATED_NAMES = (*CACHE_POOLS, "state")
+_MUTATED_NAMES = (*CACHE_POOLS, "status")
 
 _RETURNED = "(Tensor out, Tensor lse, Tensor block_scales)"
 

@@ -23,7 +23,7 @@ from torch.nn import Parameter
 
 from foveal._runtime import _launch, _ops, _results
 from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
-from foveal._runtime._launch import explain, new_state
+from foveal._runtime._launch import explain, new_status
 from foveal._runtime._results import FP8, NVFP4, deliver
 from foveal._runtime._unusual import explain_failure, refuse_unreadable
 
@@ -37,7 +37,7 @@ __all__ = [
     "merge",
     "move_beside",
     "new_accumulator",
-    "new_state",
+    "new_status",
 ]
 
 

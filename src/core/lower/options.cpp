@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/lower/views.h"
+#include "core/schema.h"
 
 namespace foveal::core {
 namespace {
@@ -41,12 +42,9 @@ void lower_inputs(const Call& call, Problem& p) {
     inputs.k_norm = heads_view(given.qk_norm.k);
   }
   inputs.norm_epsilon = float(given.qk_norm.epsilon);
-  inputs.logn = view_of(given.logn, kNoAxis, -1, kNoAxis, kNoAxis);
-  inputs.logn_positions = int(size_of(given.logn, -1));
   p.features.input_bias =
       inputs.q_bias.data != nullptr || inputs.k_bias.data != nullptr || inputs.v_bias.data != nullptr;
   p.features.norm = inputs.q_norm.data != nullptr || inputs.k_norm.data != nullptr;
-  p.features.logn = bool(given.logn);
 }
 
 void lower_quantization(const Call& call, Problem& p) {
@@ -90,7 +88,6 @@ void lower_score(const Options& options, Problem& p) {
   const Score& score = options.score;
   p.scale = float(score.scale ? *score.scale : 1 / std::sqrt(p.dim));
   p.softcap = float(score.softcap);
-  p.sinks = per_head_view(score.sinks);
   p.features.softcap = p.softcap > 0;
   if (score.alibi.slopes) {
     p.features.alibi = true;
@@ -186,6 +183,9 @@ void lower_mask(const Call& call, Problem& p) {
 }  // namespace
 
 void lower_options(const Call& call, Problem& problem) {
+  for (const auto [option, tensor] : GivenTensors(call)) {
+    if (option->lower) option->lower(*tensor, problem);
+  }
   lower_rope(call.options.rope, problem);
   lower_inputs(call, problem);
   lower_quantization(call, problem);

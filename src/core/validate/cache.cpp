@@ -43,7 +43,6 @@ void Validator::check_cache() {
   take_kv_sizes("cache.k", cache.k, "cache.v", cache.v);
   sizes_.latent = is_latent(cache, tensors_);
   checks_.check("cache.lengths", cache.lengths, kIndexTypes, {batch()});
-  check_if_given("cache.left_padding", cache.left_padding, kIndexTypes, {batch()});
   check_pages();
   check_second_pool();
   check_new_tokens();
@@ -151,7 +150,6 @@ void Validator::check_beams() const {
     refuse("cache.beams.indirection has ", indirection.shape[2], " slots; it must have at least ",
            sizes_.ring_start + sizes_.ring_size, ", to the end of the ring");
   }
-  check_if_given("cache.beams.prompt_lengths", prompt_lengths, kIndexTypes, {batch()});
 }
 
 void Validator::check_pool_overlaps() const {

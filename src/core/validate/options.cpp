@@ -24,7 +24,6 @@ void Validator::check_mask() const {
     refuse("sink_tokens is ", mask.sink_tokens, "; it must be at most ", *mask.window.left,
            ", which is window.left, since sink tokens count toward the window");
   }
-  check_if_given("prefix_lengths", mask.prefix_lengths, kIndexTypes, {batch()});
   if (mask.dense) {
     checks_.check_broadcast("mask", mask.dense, kMaskTypes,
                             std::array{batch(), heads(), mask_rows("Sq"), mask_keys("Sk")});
@@ -71,7 +70,7 @@ void Validator::check_bits() const {
            "; in TensorRT-LLM's layout they must be multiples of [128, 8]");
   }
   check_contiguous("bit_mask.words", words);
-  if (first_rows) return checks_.check("bit_mask.first_rows", first_rows, kIndexTypes, {batch()});
+  if (first_rows) return;
   if (packed_) refuse("bit_mask.first_rows is missing; with q_offsets, TensorRT-LLM's layout needs it");
   const std::int64_t padded = round_up<std::int64_t>(sizes_.q_rows, 128);
   if (words.shape[0] < sizes_.batch * padded) {
@@ -85,7 +84,6 @@ void Validator::check_tree() const {
   check_companion("tree.depths", depths, "tree.words", words);
   if (!words) return;
   check_batched("tree.words", words, kIndexTypes, {batch_or_one(), rows(), {"ceil(Sq / 32)"}});
-  if (depths) check_batched("tree.depths", depths, kIndexTypes, {batch_or_one(), rows()});
   if (options_.mask.causal == Causal::kTopLeft) {
     refuse("tree is given with top-left causal; a tree's tokens are the last keys, so use bottom-right or none");
   }
@@ -106,7 +104,6 @@ void Validator::check_score() const {
       refuse("softcap is ", score.softcap, "; it must be 0 for none, or positive: from ", least, " to ", kLargest);
     }
   }
-  check_if_given("sinks", score.sinks, kWideFloats, {heads()});
   if (const Tensor& slopes = score.alibi.slopes; slopes.rank == 2) {
     checks_.check("alibi.slopes", slopes, kWideFloats, {batch_or_one(), heads()});
   } else {
@@ -137,18 +134,12 @@ void Validator::check_relative_bias() const {
 
 void Validator::check_inputs() const {
   const Inputs& inputs = options_.inputs;
-  check_if_given("qkv_bias.q", inputs.qkv_bias.q, like_q(), {heads(), dim()});
-  check_if_given("qkv_bias.k", inputs.qkv_bias.k, like_q(), {kv_heads(), dim()});
-  check_if_given("qkv_bias.v", inputs.qkv_bias.v, like_q(), {kv_heads(), v_dim()});
   if (inputs.qkv_bias.v && sizes_.latent) {
     refuse("qkv_bias.v is given, but cache.v is a view of cache.k; put the bias in the first channels of qkv_bias.k");
   }
-  check_if_given("qk_norm.q", inputs.qk_norm.q, kWideFloats, {dim()});
-  check_if_given("qk_norm.k", inputs.qk_norm.k, kWideFloats, {dim()});
   if (!(0 <= inputs.qk_norm.epsilon && inputs.qk_norm.epsilon <= kLargest)) {
     refuse("qk_norm.epsilon is ", inputs.qk_norm.epsilon, "; it must be at least 0, and finite in float32");
   }
-  check_if_given("logn", inputs.logn, kWideFloats, {{"positions"}});
   check_count("logn", size_of(inputs.logn, -1), "positions", 1, kMaxCount);
 }
 
@@ -175,7 +166,6 @@ void Validator::check_rope() const {
     refuse("rope.first_channel is ", rope.first_channel,
            "; with position_shift and a latent cache it must be at least ", sizes_.v_dim, ", so that no value turns");
   }
-  check_if_given("position_offsets", rope.position_offsets, kIndexTypes, {batch()});
   check_if_given("rope.axes", rope.axes, kIndexTypes, {{"R / 2", pairs}});
   if (rope.positions) check_positions();
 }

@@ -8,6 +8,14 @@
 namespace foveal::core {
 namespace {
 
+// Rank 0 means "not given". A tensor that has memory all the same is a scalar, or a view whose rank was forgotten, and
+// to drop such a mask or scale would give a wrong result in silence.
+void check_has_rank(const char* name, const Tensor& tensor) {
+  if (tensor.rank == 0 && tensor.data != nullptr) {
+    refuse(name, " has data and rank 0; set its rank (a scalar has shape [1]), or leave it out with null data");
+  }
+}
+
 // The limits on q, or on a merge's result.
 void check_extents(const char* name, const Tensor& tensor) {
   check_count(name, size_of(tensor, -4), "sequences", 0, kMaxCount);
@@ -21,7 +29,8 @@ void check_extents(const char* name, const Tensor& tensor) {
 Sizes validate(const Call& call, Backend backend, Purpose purpose) { return Validator(call, backend, purpose).run(); }
 
 Sizes Validator::run() {
-  check_absent_tensors();
+  const GivenTensors given(call_);
+  for (const auto [option, tensor] : given) check_has_rank(option->name.data(), *tensor);
   check_queries();
   check_quantized_inputs();
   check_key_sequences();
@@ -32,6 +41,9 @@ Sizes Validator::run() {
     check_keys();
   }
   check_outputs();
+  for (const auto [option, tensor] : given) {
+    if (option->shape[0] != Dim::kNone) check_shape(*option, *tensor);
+  }
   check_mask();
   check_bounds();
   check_score();
@@ -60,9 +72,8 @@ void Validator::check_queries() {
     check_count("q_offsets", sequences.q_offsets.shape[0], "entries", 1, kMaxCount);
     sizes_.batch = sequences.q_offsets.shape[0] - 1;
   }
-  if (sequences.q_lengths) {
-    if (packed_) refuse("q_lengths is given with q_offsets, which already holds the lengths; pass only one of them");
-    checks_.check("q_lengths", sequences.q_lengths, kIndexTypes, {batch()});
+  if (sequences.q_lengths && packed_) {
+    refuse("q_lengths is given with q_offsets, which already holds the lengths; pass only one of them");
   }
 }
 
@@ -72,8 +83,6 @@ void Validator::check_key_sequences() const {
     refuse("kv_offsets is given without q_offsets; pack q, k and v alike, and pass both");
   }
   if (sequences.kv_lengths && packed_) refuse("kv_lengths is given with q_offsets; a packed call takes kv_offsets");
-  check_if_given("kv_offsets", sequences.kv_offsets, kIndexTypes, {{"B + 1", sizes_.batch + 1}});
-  check_if_given("kv_lengths", sequences.kv_lengths, kIndexTypes, {batch()});
 }
 
 void Validator::check_keys() {
@@ -105,6 +114,26 @@ void Validator::check_outputs() const {
   if (!lse) return;
   check_batched("lse", lse, kWideFloats, {batch(), heads(), rows()});
   check_writable("lse", lse);
+}
+
+Axis Validator::axis_of(Dim axis) const {
+  const std::array in_order_of_dim{batch(), batch_or_one(), Axis{"B + 1", sizes_.batch + 1},
+                                   rows(),  heads(),        kv_heads(),
+                                   dim(),   v_dim(),        Axis{"positions"}};
+  return in_order_of_dim.at(int(axis) - int(Dim::kBatch));
+}
+
+void Validator::check_shape(const Option& option, const Tensor& tensor) const {
+  std::array<Axis, Tensor::kMaxRank> shape{};
+  std::size_t rank = 0;
+  for (const Dim axis : std::span(option.shape).subspan(packed_ && option.shape[1] == Dim::kTokens ? 1 : 0)) {
+    if (axis != Dim::kNone) shape[rank++] = axis_of(axis);
+  }
+  const Contents contents = option.contents;
+  const DTypes dtypes = contents == Contents::kLikeQ     ? like_q()
+                        : contents == Contents::kIndices ? kIndexTypes
+                                                         : kWideFloats;
+  checks_.check(option.name.data(), tensor, dtypes, std::span(shape).first(rank));
 }
 
 // Last, since it compares the tensors that the other steps have checked.

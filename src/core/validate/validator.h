@@ -1,15 +1,10 @@
 // The steps of validation. Each may rely on the sizes that those before it have found.
 #pragma once
 
+#include "core/schema.h"
 #include "core/validate.h"
 
 namespace foveal::core {
-
-inline void check_has_rank(const char* name, const Tensor& tensor) {
-  if (tensor.rank == 0 && tensor.data != nullptr) {
-    refuse(name, " has data and rank 0; set its rank (a scalar has shape [1]), or leave it out with null data");
-  }
-}
 
 class Validator {
  public:
@@ -30,11 +25,10 @@ class Validator {
   void check_key_sequences() const;
   void take_kv_sizes(const char* k_name, const Tensor& k, const char* v_name, const Tensor& v);
   void check_outputs() const;
+  void check_shape(const Option& option, const Tensor& tensor) const;
+  Axis axis_of(Dim axis) const;
   void check_bounds() const;
   void check_overlaps() const;
-
-  // absent.cpp
-  void check_absent_tensors() const;
 
   // cache.cpp
   void check_cache();

@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(foveal_python NOMINSIZE NB_SUPPRESS_WARNINGS
-                    binding/arrays.cpp binding/call.cpp binding/kernels.cpp binding/module.cpp binding/tables.cpp)
+                    binding/arrays.cpp binding/call.cpp binding/kernels.cpp binding/module.cpp
+                    binding/shortcuts.cpp binding/tables.cpp)
 target_link_libraries(foveal_python PRIVATE foveal_internal)
 target_compile_definitions(foveal_python PRIVATE FOVEAL_VERSION="${PROJECT_VERSION}")
 # A process may hold another copy of Foveal, whose functions must not stand in for these.

@@ -23,12 +23,16 @@ struct ExchangeTable {
   int (*lend)(void* array, dltensor* view);  // may be null
 };
 
+// A failed search for an attribute costs more than the rest of reading an array.
+bool is_plain_ndarray(nb::handle array) { return std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray"; }
+
 // Null if the array's type has no table that lends. Tables live as long as the process.
 const ExchangeTable* exchange_table(nb::handle array) {
   // The last type that had one. The GIL guards these, and the reference to the type keeps its address unique.
   static nb::handle known_type;
   static const ExchangeTable* known_table = nullptr;
   if (array.type().is(known_type)) return known_table;
+  if (is_plain_ndarray(array)) return nullptr;
 
   constexpr const char* kCapsuleName = "dlpack_exchange_api";
   const nb::object capsule = nb::getattr(array.type(), "__dlpack_c_exchange_api__", nb::none());
@@ -108,9 +112,10 @@ Tensor to_tensor(const dltensor& view, nb::handle array, std::string_view name) 
 // A view of a storage with no memory, as of torch's zero tensor or of a freed shard, has its offset for an address.
 bool has_no_memory(const dltensor& view, nb::handle array) {
   constexpr std::uintptr_t kBeyondOffsets = std::uintptr_t{1} << 40;  // and below most memory, which spares the call
+  static const nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
-  return address < kBeyondOffsets && nb::hasattr(array, "storage_offset") &&
-         address == nb::cast<std::uintptr_t>(array.attr("storage_offset")()) * view.dtype.bits * view.dtype.lanes / 8;
+  return address < kBeyondOffsets && nb::hasattr(array.type(), storage_offset) &&
+         address == nb::cast<std::uintptr_t>(array.attr(storage_offset)()) * view.dtype.bits * view.dtype.lanes / 8;
 }
 
 // DLPack describes only memory. _unusual.py sees to that in a call on tensors, but a call on arrays may hold some too.
@@ -127,6 +132,13 @@ void require_plain(nb::handle array, std::string_view name) {
 
 }  // namespace
 
+std::optional<dltensor> lent_view(nb::handle array) {
+  const ExchangeTable* table = exchange_table(array);
+  if (dltensor view; table && table->lend(array.ptr(), &view) == 0) return view;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
 Tensor Arrays::view(nb::handle array, std::string_view name, bool written) {
   if (array.is_none()) return {};
 
@@ -139,7 +151,7 @@ Tensor Arrays::view(nb::handle array, std::string_view name, bool written) {
     return tensor;
   }
 
-  if (nb::hasattr(array, "filled")) {
+  if (!is_plain_ndarray(array) && nb::hasattr(array, "filled")) {
     throw TypeError(std::string(name) + " is a masked array; pass its filled() values, and hide keys with mask");
   }
   nb::ndarray<nb::ro>& imported = imported_.emplace_back();

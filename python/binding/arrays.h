@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -21,5 +22,9 @@ class Arrays {
  private:
   std::vector<nanobind::ndarray<nanobind::ro>> imported_;
 };
+
+// DLPack's view of a torch tensor. Empty for anything else, and for a tensor with no strided memory, such as a meta
+// one.
+std::optional<nanobind::dlpack::dltensor> lent_view(nanobind::handle array);
 
 }  // namespace foveal::python

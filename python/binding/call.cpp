@@ -14,6 +14,13 @@ namespace nb = nanobind;
 using core::Kind;
 using core::Written;
 
+nb::handle rows_by_name;  // a dict of indices into the schema. Python's strings know their hashes.
+
+const core::Option* find_option(nb::handle name) {
+  PyObject* row = PyDict_GetItemWithError(rows_by_name.ptr(), name.ptr());
+  return row ? &core::schema()[PyLong_AsSize_t(row)] : nullptr;
+}
+
 template <typename T>
 T read_number(nb::handle value, std::string_view name, const char* expected) {
   if (T result{}; nb::try_cast(value, result)) return result;
@@ -55,17 +62,21 @@ Call::Call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle 
     : Arguments{.tensors = {arrays.input(q, "q"), arrays.input(k, "k"), arrays.input(v, "v"), arrays.output(out, "out"),
                             arrays.output(lse, "lse")}} {
   for (const auto [key, value] : given) {
-    const auto name = nb::cast<std::string_view>(key);
-    if (name == "status") {
+    if (const core::Option* option = find_option(key)) {
+      option->member.set(*this, read(*option, value, !k.is_none(), arrays));
+    } else if (const auto name = nb::cast<std::string_view>(key); name == "status") {
       status = arrays.output(value, name).data;
     } else if (name == "heads_first") {
       put_tokens_first(tensors);
-    } else if (const core::Option* option = core::find_option(name)) {
-      option->member.set(*this, read(*option, value, !k.is_none(), arrays));
     } else {
       core::refuse<TypeError>(name, " is not an option of this call");
     }
   }
+}
+
+bool holds_indices(nb::handle flat_name) {
+  const core::Option* option = find_option(flat_name);
+  return option ? option->contents == core::Contents::kIndices : nb::cast<std::string_view>(flat_name) == "status";
 }
 
 void define_schema(nb::module_& module) {
@@ -75,9 +86,12 @@ void define_schema(nb::module_& module) {
   const nb::object row =
       nb::module_::import_("collections").attr("namedtuple")("Option", "kind contents written choices");
   const nb::dict schema;
+  rows_by_name = nb::dict().release();
   for (const core::Option& option : core::schema()) {
-    schema[option.name.data()] = row(kKinds.at(int(option.member.kind)), kContents.at(int(option.contents)),
-                                     kWritten.at(int(option.written)), tuple_of(option.choices));
+    const nb::object name = nb::steal(PyUnicode_InternFromString(option.name.data()));
+    rows_by_name[name] = schema.size();
+    schema[name] = row(kKinds.at(int(option.member.kind)), kContents.at(int(option.contents)),
+                       kWritten.at(int(option.written)), tuple_of(option.choices));
   }
   module.attr("SCHEMA") = schema;
   module.attr("BACKENDS") = tuple_of(core::kBackendNames);

@@ -17,6 +17,8 @@ struct Call : core::Arguments {
   void* status = nullptr;
 };
 
+bool holds_indices(nanobind::handle flat_name);  // "status" does too
+
 // Defines SCHEMA and BACKENDS.
 void define_schema(nanobind::module_& module);
 

@@ -1,4 +1,4 @@
-#include "kernels.h"
+#include "module.h"
 
 #include <nanobind/stl/string.h>
 

@@ -13,8 +13,7 @@
 #include "cuda/jit/nvrtc_search.h"
 #include "cuda/runtime/gpu.h"
 #include "foveal/foveal.h"
-#include "kernels.h"
-#include "tables.h"
+#include "module.h"
 
 namespace foveal::python {
 namespace {
@@ -106,6 +105,7 @@ void define(nb::module_& module) {
              "options"_a, "backend"_a);
   module.def("merge", merge_parts, "outs"_a, "lses"_a, "out"_a, "lse"_a.none(), "backend"_a, "stream"_a);
   define_schema(module);
+  define_shortcuts(module);
   define_tables(module);
   define_kernels(module);
 

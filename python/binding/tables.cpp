@@ -1,4 +1,4 @@
-#include "tables.h"
+#include "module.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/variant.h>

@@ -1,11 +1,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from foveal._runtime._arguments import Array, Options
+from foveal._runtime._arguments import Array, Group, Options
 
 VERSION: str
 MAX_PARTIALS: int
+BACKENDS: tuple[str, ...]
+
+class _Option(NamedTuple):
+    """A row of src/core/schema.cpp."""
+
+    kind: Literal["tensor", "integer", "real", "flag", "choice"]
+    contents: Literal["other", "like_q", "indices", "weights", "scale"]
+    written: Literal["never", "always", "by_append"]
+    choices: tuple[str, ...]
+
+SCHEMA: dict[str, _Option]
 
 def attend(
     q: Array,
@@ -30,6 +41,20 @@ def explain(
     backend: int,
 ) -> str: ...
 def merge(outs: list[Array], lses: list[Array], out: Array, lse: Array | None, backend: int, stream: int) -> None: ...
+def add_keywords(given: dict[str, Any], /, **keywords: Any) -> None:
+    """Adds those that are not None."""
+
+def add_fields(options: Options, value: Any, group: Group, /) -> bool:
+    """Adds the fields that are neither None nor False. Gives up on an unknown class or a missing required field."""
+
+def names_to_convert(options: Options, dtypes: dict[str, Any], /) -> list[str]:
+    """The options that `dtypes` lists with None, or with another dtype than they have."""
+
+def any_unusual(operands: tuple[Any, ...], options: Options, plain: tuple[type, type], with_gradients: bool, /) -> bool:
+    """Whether a tensor is of another subclass than `plain`, Tensor and Parameter, is negated or needs a gradient."""
+
+def result_likeness(q: Array, v: Array | None, /) -> int:
+    """2 if a result of the default dtype is like q, 1 if it differs only in its strides, and else 0."""
 
 # These mirror foveal/tables.h.
 

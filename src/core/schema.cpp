@@ -126,24 +126,35 @@ constexpr Option kSchema[] = {
 static_assert(std::ranges::count(kSchema, Kind::kTensor, [](const Option& option) { return option.member.kind; }) <=
               GivenTensors::kCapacity);
 
+template <std::size_t kRow>
+constexpr auto kTensorOf = kSchema[kRow].member.tensor;
+
+// Unrolled, since every call pays for it: a row then costs at most two comparisons.
+template <class Visit>
+[[gnu::flatten]] void for_each_given_tensor(const Call& call, Visit visit) {
+  const auto visit_if_given = [&](const Option& option, const Tensor* tensor) {
+    if (tensor && (tensor->rank != 0 || tensor->data != nullptr)) visit(option, *tensor);
+  };
+  [&]<std::size_t... kRow>(std::index_sequence<kRow...>) {
+    (visit_if_given(kSchema[kRow], kTensorOf<kRow>(call)), ...);
+  }
+  (std::make_index_sequence<std::size(kSchema)>());
+}
+
 }  // namespace
 
 std::span<const Option> schema() { return kSchema; }
 
-const Option* find_option(std::string_view name) {
-  const Option* found = std::ranges::find(kSchema, name, &Option::name);
-  return found == std::end(kSchema) ? nullptr : found;
+void lower_by_schema(const Call& call, Problem& problem) {
+  for_each_given_tensor(call, [&](const Option& option, const Tensor& tensor) {
+    if (option.lower) option.lower(tensor, problem);
+  });
 }
 
-// Unrolled, since every call pays for it: an absent tensor then costs two comparisons.
-[[gnu::flatten]] GivenTensors::GivenTensors(const Call& call) {
-  const auto note = [&](const Option& option, const Tensor* tensor) {
-    if (tensor && (tensor->rank != 0 || tensor->data != nullptr)) entries_[count_++] = {&option, tensor};
-  };
-  [&]<std::size_t... kRow>(std::index_sequence<kRow...>) {
-    (note(kSchema[kRow], kSchema[kRow].member.tensor(call)), ...);
-  }
-  (std::make_index_sequence<std::size(kSchema)>());
+GivenTensors::GivenTensors(const Call& call) {
+  for_each_given_tensor(call, [&](const Option& option, const Tensor& tensor) {
+    entries_[count_++] = {&option, &tensor};
+  });
 }
 
 }  // namespace foveal::core

@@ -63,7 +63,9 @@ struct Option {
 };
 
 std::span<const Option> schema();
-const Option* find_option(std::string_view name);  // or null
+
+// Runs Option::lower for each tensor that is given.
+void lower_by_schema(const Call& call, rules::Problem& problem);
 
 // The tensors of a call that have a rank or an address, in the order of the schema.
 class GivenTensors {

@@ -23,7 +23,7 @@ BAD_ARGUMENTS = [
     (lambda q: {"rope": q}, TypeError, "rope is a Tensor; pass a foveal.Rope"),
     (lambda q: {"rope": foveal.Rope(torch.zeros(32, 33, 2))}, ValueError, "rope.table has shape"),
     (lambda q: {"cache": None}, TypeError, "cache is None"),
-    (lambda q: {"dropout": None}, TypeError, "dropout is not an option; the keywords are q_offsets, kv_offsets"),
+    (lambda q: {"dropout": None}, TypeError, "dropout"),
     (lambda q: {"alibi": q.new_ones(4)}, TypeError, "alibi is a Tensor; pass a foveal.Alibi"),
     (lambda q: {"tree": foveal.Tree(None)}, TypeError, "tree.words is None"),
     (

@@ -19,7 +19,6 @@ import torch
 
 import foveal
 from foveal.__main__ import COMMANDS
-from foveal._api._attention import _PLAIN_KEYWORDS
 from foveal._api._flatten import flatten
 from foveal._runtime import _ops, _results, _torch
 
@@ -76,7 +75,7 @@ def ops():
         "precision": {each: each for each in ("8bit", "fp8")},
         "out_dtype": {str(each): each for each in _results.OUT_DTYPES},
     }
-    given = dict.fromkeys(_PLAIN_KEYWORDS, x)
+    given = dict.fromkeys(foveal.attention.__kwdefaults__.keys() - {"return_lse", "out"}, x)
     given |= {"qk_norm": filled(foveal.QKNorm), "tree": filled(foveal.Tree)}
     given |= {"block_sparse": filled(foveal.BlockSparse), "block_map": filled(foveal.BlockMap)}
     given |= {"alibi": filled(foveal.Alibi), "relative_bias": filled(foveal.RelativeBias)}

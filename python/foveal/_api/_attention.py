@@ -1,9 +1,11 @@
-"""The public calls. They translate Python's conventions, and leave every check that they can to the core."""
+"""The public calls. They translate Python's conventions, and leave every check that they can to the core.
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+An argument goes from here through `flatten` to the row of src/core/schema.cpp that has its name. Only the arguments
+that differ from their defaults travel, so that a call pays for no others.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 from foveal import _core
 from foveal._api._cache import KVCache
@@ -11,54 +13,13 @@ from foveal._api._flatten import flatten
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope
 from foveal._runtime._arguments import Array, Scale, check_positive
-from foveal._runtime._frameworks import framework_of
+from foveal._runtime._frameworks import framework_of, is_dynamo_compiling
 
 Causal: TypeAlias = bool | Literal["bottom_right", "top_left"]
 Precision: TypeAlias = Literal["8bit", "fp8"]
 Window: TypeAlias = int | tuple[int | None, int | None]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _runs(body: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Gives a declaration its body, which takes the keywords as a dict. So a call pays only for those that it gives."""
-
-    def declare(declaration: _Function) -> _Function:
-        return cast(_Function, functools.wraps(declaration)(body))
-
-    return declare
-
-
-def _attention(q: Array, k: Array, v: Array, **given: Any) -> Any:
-    return attend(q, k, v, None, given)
-
-
-def _cached_attention(q: Array, k: Array | None, v: Array | None, cache: KVCache, **given: Any) -> Any:
-    if cache is None:
-        raise TypeError("cache is None; pass a foveal.KVCache, or call foveal.attention")
-    return attend(q, k, v, cache, given)
-
-
-def attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
-    """Either call, for an adapter that has its keywords in a dict already. It may change the dict."""
-    framework = framework_of(q, "q")
-    if _PLAIN_KEYWORDS.issuperset(given):
-        return framework.attend(q, k, v, flatten(given, cache, q, framework), False, None, None)[0]
-    return_lse, out, lse = _take_results(given)
-    results = framework.attend(q, k, v, flatten(given, cache, q, framework), return_lse, out, lse)
-    return results if return_lse else results[0]
-
-
-def _take_results(given: dict[str, Any]) -> tuple[bool, Array | None, Array | None]:
-    """Checks the keywords, and takes out the two that are about the results."""
-    for name in given:
-        if name not in _KEYWORDS:
-            raise TypeError(f"{name} is not an option; the keywords are {', '.join(_KEYWORDS)}")
-    return_lse = given.pop("return_lse", False)
-    out, lse = _targets(given.pop("out", None), return_lse)
-    return return_lse, out, lse
-
-
-@_runs(_attention)
 def attention(
     q: Array,
     k: Array,
@@ -81,7 +42,7 @@ def attention(
     mask: Array | None = None,
     chunk: int | None = None,
     prefix_lengths: Array | None = None,
-    sink_tokens: int = 0,
+    sink_tokens: int | None = None,
     block_sparse: BlockSparse | None = None,
     block_map: BlockMap | None = None,
     bit_mask: BitMask | None = None,
@@ -139,13 +100,24 @@ def attention(
         `out`, shaped like q but with v's head size, or (out, lse). A row that sees no key is zero.
         An NVFP4 `out` is itself a pair (codes, block_scales).
     """
+    given: dict[str, Any] = {} if causal is False else {"causal": causal}
+    add = _add_keywords_traceably if is_dynamo_compiling() else _core.add_keywords
+    add(given, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lengths=q_lengths, kv_lengths=kv_lengths)
+    add(given, max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn)
+    add(given, rope=rope, positions=positions, position_offsets=position_offsets)
+    add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens)
+    add(given, block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)
+    add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias)
+    add(given, precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale)
+    if batch_invariant:
+        given["batch_invariant"] = True
+    framework = framework_of(q, "q")
+    options = flatten(given, None, q, framework) if given else given
+    if return_lse:
+        return framework.attend(q, k, v, options, True, *_pair(out))
+    return framework.attend(q, k, v, options, False, out, None)[0]
 
 
-_KEYWORDS = dict.fromkeys(inspect.getfullargspec(inspect.unwrap(attention)).kwonlyargs)
-_PLAIN_KEYWORDS = frozenset(_KEYWORDS) - {"return_lse", "out"}
-
-
-@_runs(_cached_attention)
 def cached_attention(
     q: Array,
     k: Array | None,
@@ -169,7 +141,7 @@ def cached_attention(
     mask: Array | None = None,
     chunk: int | None = None,
     prefix_lengths: Array | None = None,
-    sink_tokens: int = 0,
+    sink_tokens: int | None = None,
     block_sparse: BlockSparse | None = None,
     block_map: BlockMap | None = None,
     bit_mask: BitMask | None = None,
@@ -192,6 +164,38 @@ def cached_attention(
     and single tokens. It does not advance `cache.lengths`. The other arguments and the result are those of `attention`,
     and the last axis of a mask counts the cache's tokens, left padding included.
     """
+    if cache is None:
+        raise TypeError("cache is None; pass a foveal.KVCache, or call foveal.attention")
+    given: dict[str, Any] = {} if causal is True else {"causal": causal}
+    add = _add_keywords_traceably if is_dynamo_compiling() else _core.add_keywords
+    add(given, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lengths=q_lengths, kv_lengths=kv_lengths)
+    add(given, max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn)
+    add(given, rope=rope, positions=positions, position_offsets=position_offsets)
+    add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens)
+    add(given, block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)
+    add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias)
+    add(given, precision=precision, out_dtype=out_dtype, out_scale=out_scale)
+    if batch_invariant:
+        given["batch_invariant"] = True
+    framework = framework_of(q, "q")
+    options = flatten(given, cache, q, framework)
+    if return_lse:
+        return framework.attend(q, k, v, options, True, *_pair(out))
+    return framework.attend(q, k, v, options, False, out, None)[0]
+
+
+def _add_keywords_traceably(given: dict[str, Any], /, **keywords: Any) -> None:
+    """`_core.add_keywords`, for torch.compile. `flatten` drops the Nones."""
+    given.update(keywords)
+
+
+def attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
+    """Either call, for an adapter that has its keywords in a dict already. It may change the dict."""
+    framework, return_lse, out = framework_of(q, "q"), given.pop("return_lse", False), given.pop("out", None)
+    options = flatten(given, cache, q, framework)
+    if return_lse:
+        return framework.attend(q, k, v, options, True, *_pair(out))
+    return framework.attend(q, k, v, options, False, out, None)[0]
 
 
 def merge(
@@ -205,7 +209,7 @@ def merge(
     if not outs or len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts and lses has {len(lses)}; pass as many of each, and at least one")
     framework = framework_of(outs[0], "outs[0]")
-    targets = _targets(out, True)
+    targets = _pair(out)
 
     # The core takes a bounded number of parts, so the last ones are folded into one until they fit.
     kept = _core.MAX_PARTIALS - 1
@@ -222,8 +226,13 @@ def explain(q: Array, k: Array | None, v: Array | None, cache: KVCache | None = 
     It takes the arguments of `attention` or, with a cache, those of `cached_attention`.
     """
     framework = framework_of(q, "q")
-    results = _take_results(options)
-    return str(framework.explain(q, k, v, flatten(options, cache, q, framework), *results))
+    keywords = attention.__kwdefaults__ or {}
+    for name in options:
+        if name not in keywords:
+            raise TypeError(f"{name} is not an option; the keywords are {', '.join(keywords)}")
+    return_lse, out = options.pop("return_lse", False), options.pop("out", None)
+    targets = _pair(out) if return_lse else (out, None)
+    return str(framework.explain(q, k, v, flatten(options, cache, q, framework), return_lse, *targets))
 
 
 def split_qkv(qkv: Array, heads: int, kv_heads: int) -> tuple[Array, Array, Array]:
@@ -240,9 +249,9 @@ def split_qkv(qkv: Array, heads: int, kv_heads: int) -> tuple[Array, Array, Arra
     return qkv[..., :heads, :], qkv[..., heads:-kv_heads, :], qkv[..., -kv_heads:, :]
 
 
-def _targets(out: Array | tuple[Array, Array] | None, with_lse: bool) -> tuple[Array | None, Array | None]:
-    if out is None or not with_lse:
-        return out, None
+def _pair(out: Array | tuple[Array, Array] | None) -> tuple[Array | None, Array | None]:
+    if out is None:
+        return None, None
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise TypeError(f"out is a {type(out).__name__}; this call also returns the LSE, so pass a pair (out, lse)")
     return out[0], out[1]

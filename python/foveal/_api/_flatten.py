@@ -1,42 +1,62 @@
-"""Turns a call's keyword arguments into flat options: `rope=Rope(table)` becomes {"rope.table": table, ...}.
+"""Turns keywords into the flat options of the core's schema: `rope=Rope(table)` gives {"rope.table": table, ...}.
 
-An option that the binding can take as it is needs no mention here.
+A keyword that has its flat name needs no mention here, and neither does a field of a group or of the cache.
 """
 
-from collections.abc import Callable
+import sys
 from dataclasses import MISSING, fields
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
+from foveal import _core
 from foveal._api._cache import Beams, KVCache, Ring
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope
-from foveal._runtime._arguments import Array, Options
+from foveal._runtime._arguments import INDICES, SCALES, WEIGHTS, Array, Group, Options
+from foveal._runtime._frameworks import is_dynamo_compiling
 
-# Adds a value, which is not None, to the options under a name.
-_Adder: TypeAlias = Callable[[Options, str, Any, ModuleType], None]
+NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = map(_core.SCHEMA["causal"].choices.index, ("none", "bottom_right", "top_left"))
 
-# The values of foveal::Causal.
-NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = range(3)
-
-_SCALES = ("qkv_scales.q", "qkv_scales.k", "qkv_scales.v", "out_scale")
+# Python says None for the native precision, and has more ways to say `causal`.
+_CHOICES: dict[str, tuple[str | None, ...]] = {
+    name: tuple(None if choice == "native" else choice for choice in option.choices)
+    for name, option in _core.SCHEMA.items()
+    if option.kind == "choice" and name != "causal"
+}
 
 
 def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: ModuleType) -> Options:
     options: Options = {}
+    is_traced = is_dynamo_compiling()
     for name, value in given.items():
         if value is None:
             continue
-        if name in _ADDERS:
-            _ADDERS[name](options, name, value, framework)
-        else:
+        if name in _SPELLINGS:
+            _SPELLINGS[name](options, name, value)
+        elif name not in _GROUPS:
             options[name] = value
+        elif is_traced or not _core.add_fields(options, value, _GROUPS[name]):
+            _add_fields(options, name, value)
     if cache is not None:
-        _add_cache(options, cache, framework)
-    if "qkv_scales" in given or "out_scale" in given:
-        for name in _SCALES:
-            if name in options:
-                options[name] = framework.as_scale(options[name], q)
+        if is_traced or not _core.add_fields(options, cache, _GROUPS["cache"]):
+            _add_fields(options, "cache", cache)
+        if cache.ring is not None:
+            _add_fields(options, "cache.ring", cache.ring)
+            options["cache.ring"] = True
+        if cache.beams is not None:
+            _add_fields(options, "cache.beams", options.pop("cache.beams"))
+
+    for name in list(options) if is_traced else _core.names_to_convert(options, framework.OPTION_DTYPES):
+        if name in _CHOICES:
+            if options[name] not in _CHOICES[name]:
+                raise ValueError(f"{name} is {options[name]!r}; use {' or '.join(map(repr, _CHOICES[name]))}")
+            options[name] = _CHOICES[name].index(options[name])
+        elif name in INDICES:
+            options[name] = framework.as_int32(options[name])
+        elif name in WEIGHTS:
+            options[name] = framework.as_float32(options[name])
+        elif name in SCALES:
+            options[name] = framework.as_scale(options[name], q)
     if "rope.table" in options:
         framework.move_beside(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
     if "alibi.slopes" in options:
@@ -44,27 +64,8 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: M
     return options
 
 
-def _indices(options: Options, name: str, value: Array, framework: ModuleType) -> None:
-    options[name] = framework.as_int32(value)
-
-
-def _weights(options: Options, name: str, value: Array, framework: ModuleType) -> None:
-    options[name] = framework.as_float32(value)
-
-
-def _choice(*names: str | None) -> _Adder:
-    """`names` are in the order of the C++ enum."""
-
-    def add(options: Options, name: str, value: str, framework: ModuleType) -> None:
-        if value not in names:
-            raise ValueError(f"{name} is {value!r}; use {' or '.join(map(repr, names))}")
-        options[name] = names.index(value)
-
-    return add
-
-
-def _causal(options: Options, name: str, value: bool | str, framework: ModuleType) -> None:
-    if not isinstance(value, str):
+def _causal(options: Options, name: str, value: bool | str) -> None:
+    if value is True or not isinstance(value, str):
         options[name] = BOTTOM_RIGHT if value else NOT_CAUSAL
     elif value in ("bottom_right", "top_left"):
         options[name] = BOTTOM_RIGHT if value == "bottom_right" else TOP_LEFT
@@ -72,7 +73,7 @@ def _causal(options: Options, name: str, value: bool | str, framework: ModuleTyp
         raise ValueError(f"causal is {value!r}; use True, False, 'bottom_right' or 'top_left'")
 
 
-def _window(options: Options, name: str, value: Any, framework: ModuleType) -> None:
+def _window(options: Options, name: str, value: Any) -> None:
     if isinstance(value, (tuple, list)) and len(value) == 2:
         _add_parts(options, ("window.left", "window.right"), value)
     elif isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -83,15 +84,11 @@ def _window(options: Options, name: str, value: Any, framework: ModuleType) -> N
         options["window.left"], options["window.right"] = value - 1, 0
 
 
-def _qkv(plural: str) -> _Adder:
-    def add(options: Options, name: str, value: Any, framework: ModuleType) -> None:
-        if not isinstance(value, (tuple, list)) or len(value) != 3:
-            raise TypeError(
-                f"{name} is a {type(value).__name__}; pass three {plural} (q, k, v), of which any may be None"
-            )
-        _add_parts(options, (f"{name}.q", f"{name}.k", f"{name}.v"), value)
-
-    return add
+def _qkv(options: Options, name: str, value: Any) -> None:
+    if not isinstance(value, (tuple, list)) or len(value) != 3:
+        plural = "biases" if name == "qkv_bias" else "scales"
+        raise TypeError(f"{name} is a {type(value).__name__}; pass three {plural} (q, k, v), of which any may be None")
+    _add_parts(options, (f"{name}.q", f"{name}.k", f"{name}.v"), value)
 
 
 def _add_parts(options: Options, names: tuple[str, ...], parts: Any) -> None:
@@ -100,86 +97,37 @@ def _add_parts(options: Options, names: tuple[str, ...], parts: Any) -> None:
             options[name] = part
 
 
-def _group(name: str, kind: type, **adders: _Adder) -> _Adder:
-    """Adds the fields of a dataclass. One that has no adder goes as it is."""
-    parts = [(f.name, f"{name}.{f.name}", adders.get(f.name), f.default is MISSING) for f in fields(kind) if f.init]
-
-    def add(options: Options, name: str, group: Any, framework: ModuleType) -> None:
-        if not isinstance(group, kind):
-            raise TypeError(f"{name} is a {type(group).__name__}; pass a foveal.{kind.__name__}")
-        for part, flat_name, add_part, is_required in parts:
-            value = getattr(group, part)
-            if value is None or value is False:
-                if is_required:
-                    raise TypeError(f"{flat_name} is {value}; a {kind.__name__} needs it")
-            elif add_part is None:
-                options[flat_name] = value
-            else:
-                add_part(options, flat_name, value, framework)
-
-    return add
+def _add_fields(options: Options, name: str, group: Any) -> None:
+    """What `_core.add_fields` does for plain cases, in a way that torch.compile can trace, and with the errors."""
+    kinds, names, required = _GROUPS[name]
+    if not isinstance(group, kinds):
+        raise TypeError(f"{name} is a {type(group).__name__}; pass a foveal.{kinds[0].__name__}")
+    for index, (field, flat_name) in enumerate(names.items()):
+        value = getattr(group, field)
+        if value is not None and value is not False:
+            options[flat_name] = value
+        elif index < required:
+            raise TypeError(f"{flat_name} is {value}; a {kinds[0].__name__} needs it")
 
 
-_ring = _group("cache.ring", Ring)
-_beams = _group("cache.beams", Beams, indirection=_indices, prompt_lengths=_indices)
+def _group(name: str, kind: type, **private: str) -> Group:
+    public = [field for field in fields(kind) if field.init]
+    names = {field.name: sys.intern(f"{name}.{field.name}") for field in public} | private
+    return (kind, *kind.__subclasses__()), names, sum(field.default is MISSING for field in public)
 
 
-def _add_cache(options: Options, cache: KVCache, framework: ModuleType) -> None:
-    """Every step of decode pays for this, and a loop over the fields takes three times as long."""
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"cache is a {type(cache).__name__}; pass a foveal.KVCache")
-    if cache.k is None or cache.v is None or cache.lengths is None:
-        missing = "k" if cache.k is None else "v" if cache.v is None else "lengths"
-        raise TypeError(f"cache.{missing} is None; a KVCache needs it")
-    options["cache.k"] = cache.k
-    options["cache.v"] = cache.v
-    options["cache.lengths"] = framework.as_int32(cache.lengths)
-    if cache.page_table is not None:
-        options["cache.page_table"] = framework.as_int32(cache.page_table)
-    if cache.left_padding is not None:
-        options["cache.left_padding"] = framework.as_int32(cache.left_padding)
-    if cache.lengths_include_new:
-        options["cache.lengths_include_new"] = True
-    if cache.v_page_table is not None:
-        options["cache.v_page_table"] = framework.as_int32(cache.v_page_table)
-    if cache.second_k is not None or cache.second_v is not None:
-        _add_parts(options, ("cache.second_k", "cache.second_v"), (cache.second_k, cache.second_v))
-    if cache.ring is not None:
-        _ring(options, "cache.ring", cache.ring, framework)
-        options["cache.ring"] = True
-    if cache.position_shift:
-        options["cache.position_shift"] = True
-    if cache.beams is not None:
-        _beams(options, "cache.beams", cache.beams, framework)
-    if cache.k_scale is not None:
-        options["cache.k_scale"] = framework.as_scale(cache.k_scale, cache.k)
-    if cache.v_scale is not None:
-        options["cache.v_scale"] = framework.as_scale(cache.v_scale, cache.k)
-    if cache._status is not None:
-        options["status"] = cache._status
-
-
-_ADDERS: dict[str, _Adder] = {
-    "q_offsets": _indices,
-    "kv_offsets": _indices,
-    "q_lengths": _indices,
-    "kv_lengths": _indices,
-    "qkv_bias": _qkv("biases"),
-    "qk_norm": _group("qk_norm", QKNorm, q=_weights, k=_weights),
-    "logn": _weights,
-    "rope": _group("rope", Rope, style=_choice("neox", "gptj"), axes=_indices),
-    "positions": _indices,
-    "position_offsets": _indices,
-    "causal": _causal,
-    "window": _window,
-    "prefix_lengths": _indices,
+_GROUPS = {
+    "qk_norm": _group("qk_norm", QKNorm),
+    "rope": _group("rope", Rope),
     "block_sparse": _group("block_sparse", BlockSparse),
     "block_map": _group("block_map", BlockMap),
-    "bit_mask": _group("bit_mask", BitMask, layout=_choice("rows", "tensorrt_llm"), first_rows=_indices),
-    "tree": _group("tree", Tree, depths=_indices),
-    "sinks": _weights,
-    "alibi": _group("alibi", Alibi, slopes=_weights),
+    "bit_mask": _group("bit_mask", BitMask),
+    "tree": _group("tree", Tree),
+    "alibi": _group("alibi", Alibi),
     "relative_bias": _group("relative_bias", RelativeBias),
-    "precision": _choice(None, "8bit", "fp8"),
-    "qkv_scales": _qkv("scales"),
+    "cache": _group("cache", KVCache, _status="status"),
+    "cache.ring": _group("cache.ring", Ring),
+    "cache.beams": _group("cache.beams", Beams),
 }
+# The keywords that Python spells in more ways than the core.
+_SPELLINGS = {"causal": _causal, "window": _window, "qkv_bias": _qkv, "qkv_scales": _qkv}

@@ -2,6 +2,8 @@
 
 from typing import Any, TypeAlias
 
+from foveal import _core
+
 Array: TypeAlias = Any
 """A torch tensor or a NumPy array."""
 
@@ -11,11 +13,25 @@ Scale: TypeAlias = Array | float
 Options: TypeAlias = dict[str, Any]
 """The options that a call gives, and its cache: arrays and numbers, by flat names such as "rope.table"."""
 
-CACHE_POOLS = ("cache.k", "cache.v", "cache.second_k", "cache.second_v")
+Group: TypeAlias = tuple[tuple[type, ...], dict[str, str], int]
+"""A dataclass of options: its known classes, the flat name of each field, and how many first fields are required."""
+
+CACHE_POOLS = tuple(name for name, option in _core.SCHEMA.items() if option.written == "by_append")
 """What an append writes."""
+
+INDICES, WEIGHTS, SCALES = (
+    frozenset(name for name, option in _core.SCHEMA.items() if option.contents == contents)
+    for contents in ("indices", "weights", "scale")
+)
 
 INDEX_BOUNDS = (-(2**31) - 1, 2**31 + 2**30)
 """Clamps an int64 on its way to int32. A page id keeps its bit 31, and no bad value wraps around to a good one."""
+
+
+def option_dtypes(int32: Any, float32: Any) -> dict[str, Any]:
+    """The dtype with which each option needs no conversion. A choice always needs one, from its name to its index."""
+    choices = {name: None for name, option in _core.SCHEMA.items() if option.kind == "choice" and name != "causal"}
+    return choices | dict.fromkeys(INDICES, int32) | dict.fromkeys(WEIGHTS | SCALES, float32)
 
 
 def check_positive(name: str, count: int) -> None:

@@ -5,17 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
+from foveal import _core
 from foveal._runtime._arguments import Array, Options
 
-# The values of foveal::Backend.
-AUTO, REFERENCE, CPU, CUDA_PORTABLE, CUDA_HOPPER = range(5)
-NAMES = {
-    "auto": AUTO,
-    "reference": REFERENCE,
-    "cpu": CPU,
-    "cuda-portable": CUDA_PORTABLE,
-    "cuda-hopper": CUDA_HOPPER,
-}
+NAMES = {name: index for index, name in enumerate(_core.BACKENDS)}
+AUTO, REFERENCE, CUDA_PORTABLE = NAMES["auto"], NAMES["reference"], NAMES["cuda-portable"]
 
 
 class Checker(Protocol):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,9 @@ if HAS_TORCH:
     import torch
 
     from foveal._runtime import _torch
+
+# torch.compile cannot trace the binding's shortcuts, so their callers ask this first.
+is_dynamo_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling if HAS_TORCH else lambda: False
 
 
 def framework_of(array: Array, name: str) -> ModuleType:

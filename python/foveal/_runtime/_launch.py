@@ -72,12 +72,14 @@ def attend(
     out: Tensor | None,
     lse: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    if out is None and not return_lse and _results.is_like_q(q, v, options):
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)  # the usual call is spared spelling a shape
+    is_usual = out is None and not return_lse and "out_dtype" not in options
+    if is_usual and (likeness := _core.result_likeness(q, options.get("cache.v", v))):
+        # torch takes longer to parse a keyword, and longer still for a shape.
+        out = torch.empty_like(q) if likeness == 2 else torch.empty_like(q, memory_format=torch.contiguous_format)
     else:
         out, lse = _results.allocate(q, v, options, return_lse, out, lse)
     backend = _backend.chosen.get()
-    device = _device_index(q)
+    device = q.get_device() if q.is_cuda else -1
     if (checker := _backend.checker.get()) and backend != _backend.REFERENCE:
         checker.attend(q, k, v, out, lse, options)
     elif device < 0 and backend < _backend.CUDA_PORTABLE:

@@ -6,7 +6,9 @@ import numpy as np
 
 from foveal import _core
 from foveal._runtime import _backend
-from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
+from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, option_dtypes, out_shape
+
+OPTION_DTYPES = option_dtypes(np.dtype(np.int32), np.dtype(np.float32))
 
 
 def as_int32(indices: Array | None) -> Array | None:

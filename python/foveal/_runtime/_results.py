@@ -44,15 +44,6 @@ def block_scales_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return (math.prod(shape[:-2]) + 127) // 128 * 128, (math.prod(shape[-2:]) + 63) // 64 * 4
 
 
-def is_like_q(q: Tensor, v: Any, options: Options) -> bool:
-    """Whether `out` has the shape and the dtype of q."""
-    try:
-        same_shape: bool = q.shape[-1] == options.get("cache.v", v).shape[-1]
-    except (AttributeError, IndexError):  # the core says what is wrong with them
-        return False
-    return same_shape and q.dtype is not FP8 and "out_dtype" not in options
-
-
 def allocate(
     q: Tensor, v: Tensor | None, options: Options, return_lse: bool, out: Tensor | None, lse: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
@@ -65,7 +56,7 @@ def allocate(
             shape = codes_shape(shape, dtype)
         out = q.new_empty(size=shape, dtype=dtype)  # torch parses a keyword faster
     if lse is None and return_lse:
-        lse = q.new_empty(lse_shape(q), dtype=torch.float32)
+        lse = q.new_empty(size=lse_shape(q), dtype=torch.float32)
     return out, lse
 
 

@@ -4,7 +4,6 @@ A plain eager call goes straight to the binding, since torch's dispatcher would 
 registered ops serve whatever has to see the call: a compiler, a tracer, a tensor subclass or autograd.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,24 +20,16 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+from foveal import _core
 from foveal._runtime import _launch, _ops, _results
-from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, out_shape
-from foveal._runtime._launch import explain, new_status
+from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, option_dtypes, out_shape
 from foveal._runtime._results import FP8, NVFP4, deliver
 from foveal._runtime._unusual import explain_failure, refuse_unreadable
 
-__all__ = [
-    "as_float32",
-    "as_int32",
-    "as_scale",
-    "attend",
-    "explain",
-    "is_observed",
-    "merge",
-    "move_beside",
-    "new_accumulator",
-    "new_status",
-]
+OPTION_DTYPES = option_dtypes(torch.int32, torch.float32)
+_PLAIN_TYPES = Tensor, Parameter
+_NO_OPTIONS: Options = {}
+explain, new_status = _launch.explain, _launch.new_status
 
 
 def as_int32(indices: Array | None) -> Array | None:
@@ -93,7 +84,8 @@ def _current_copy(table: Tensor, copies: dict[Any, Any], name: str, device: torc
     return copy
 
 
-def is_observed(operands: Sequence[Any]) -> bool:
+def is_observed(operands: tuple[Any, ...], options: Options = _NO_OPTIONS) -> bool:
+    """Whether the call must go through a torch op, for a compiler, a mode, a subclass or autograd to see it."""
     if (
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()
@@ -103,15 +95,7 @@ def is_observed(operands: Sequence[Any]) -> bool:
         or forward_ad._current_level >= 0
     ):
         return True
-    records_gradients = is_grad_enabled()
-    for operand in operands:
-        kind = type(operand)
-        if kind is Tensor or kind is Parameter:
-            if operand.is_neg() or (records_gradients and operand.requires_grad):
-                return True
-        elif kind is not int and operand is not None and issubclass(kind, Tensor):
-            return True
-    return False
+    return _core.any_unusual(operands, options, _PLAIN_TYPES, is_grad_enabled())
 
 
 def _check_target(target: Tensor | None, name: str, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> None:
@@ -136,13 +120,10 @@ def attend(
     out: Array | None,
     lse: Tensor | None,
 ) -> tuple[Array, Tensor | None]:
-    if out is None and lse is None and "out_dtype" not in options:
-        operands = q, k, v, *options.values()
-    else:
+    if "out_dtype" in options or (out is not None and (type(out) is not Tensor or out.dtype is NVFP4)):
         out = _results.take_target(out, options)
-        operands = q, k, v, out, lse, *options.values()
     try:
-        if is_observed(operands) or q.is_meta:
+        if is_observed((q, k, v, out, lse), options) or q.is_meta:
             return _attend_by_op(q, k, v, options, return_lse, out, lse)
         out, lse = _launch.attend(q, k, v, options, return_lse, out, lse)
     except RuntimeError:

@@ -183,9 +183,7 @@ void lower_mask(const Call& call, Problem& p) {
 }  // namespace
 
 void lower_options(const Call& call, Problem& problem) {
-  for (const auto [option, tensor] : GivenTensors(call)) {
-    if (option->lower) option->lower(*tensor, problem);
-  }
+  lower_by_schema(call, problem);
   lower_rope(call.options.rope, problem);
   lower_inputs(call, problem);
   lower_quantization(call, problem);

@@ -71,7 +71,7 @@ def kernels_of(calls: Calls, sizes: Iterable[Sizes], gpu: Gpu) -> set[Kernel]:
     def make_calls(backend: int) -> None:
         for q, k, v, kv_cache, keywords in itertools.chain.from_iterable(map(calls, sizes)):
             out = blank("out", q.dtype, *q.shape[:-1], v.shape[-1])
-            options = flatten(keywords, kv_cache, q, _torch) | {"state": state}
+            options = flatten(keywords, kv_cache, q, _torch) | {"status": state}
             _core.attend(q, k, v, out, None, options, backend, 0, allocate)
 
     return set(_core.dry_run(make_calls, gpu.arch, gpu.sms, gpu.shared_bytes))

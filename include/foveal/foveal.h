@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -95,6 +96,17 @@ std::size_t workspace_bytes(const Tensors& tensors, const KVCache& cache, const 
 std::size_t workspace_bound(const Tensors& largest, const Options& options = {}, const Context& context = {});
 std::size_t workspace_bound(const Tensors& largest, const KVCache& cache, const Options& options = {},
                             const Context& context = {});
+
+// Called on the caller's thread, first with `done` = 0 and then after each kernel. An exception from it cancels the
+// rest.
+using Progress = std::function<void(std::size_t done, std::size_t total)>;
+
+// Puts in the disk cache every kernel that this call can need, or any with the same options and no more sequences,
+// queries or keys. It compiles on all cores, and returns how many kernels the cache lacked.
+std::size_t precompile(const Tensors& largest, const Options& options = {}, const Context& context = {},
+                       const Progress& progress = {});
+std::size_t precompile(const Tensors& largest, const KVCache& cache, const Options& options = {},
+                       const Context& context = {}, const Progress& progress = {});
 
 // The kernels that a call would run, and why each other was passed over. The wording may change.
 std::string explain(const Tensors& tensors, const Options& options = {}, const Context& context = {});

@@ -1,20 +1,28 @@
 #include "module.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
+#include "call.h"
+#include "core/lower.h"
 #include "cuda/jit/compiler.h"
-#include "cuda/runtime/dry_run.h"
 
 namespace foveal::python {
 namespace {
 
 namespace nb = nanobind;
 
-nb::list dry_run(nb::handle calls, int arch, int sms, int shared_bytes) {
-  const cuda::GpuInfo gpu{.name = "the GPU", .arch = arch, .sms = sms, .shared_bytes = shared_bytes};
-  const auto make_calls = [&](Backend backend) { calls(static_cast<int>(backend)); };
+nb::list kernels_of(nb::handle q, nb::handle k, nb::handle v, nb::handle out, const nb::dict& options,
+                    std::tuple<int, int, int> arch_sms_and_shared_bytes, bool with_smaller) {
+  Arrays arrays;
+  const Call arguments(q, k, v, out, nb::none(), options, arrays);
+  const core::Call call = arguments.call();
+  const Context context{.gpu = std::make_from_tuple<GpuSpec>(arch_sms_and_shared_bytes)};
+  const cuda::GpuInfo gpu = cuda::gpu_to_plan_for({}, nullptr, context);
+  const core::Sizes sizes = core::validate(call, context.backend, core::Purpose::kPlan);
   nb::list kernels;
-  for (const auto& [name, text] : cuda::dry_run(gpu, cuda::Variants::kCandidates, make_calls)) {
+  for (const auto& [name, text] : with_smaller ? cuda::kernels_up_to(call, gpu, context.backend)
+                                               : cuda::kernels_of(core::lower(call, sizes), gpu, context.backend)) {
     kernels.append(nb::make_tuple(name, text));
   }
   return kernels;
@@ -28,7 +36,8 @@ bool precompile(const std::string& name, const std::string& text, int arch) {
 }  // namespace
 
 void define_kernels(nb::module_& module) {
-  module.def("dry_run", dry_run);
+  module.def("kernels_of", kernels_of, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg());
   module.def("precompile", precompile);
   module.def("describe_kernel_cache", [] { return cuda::KernelCache::from_environment().describe(); });
 }

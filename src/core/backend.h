@@ -51,6 +51,8 @@ std::size_t workspace_bytes(const rules::Problem& problem, Device device, const 
 std::size_t workspace_bound(const rules::Problem& largest, Device device, const Context& context);
 // Every kernel that the call may launch, with the candidates among which a cost model chooses.
 std::vector<KernelSource> kernels_of(const rules::Problem& problem, const GpuInfo& gpu, Backend backend);
+std::vector<KernelSource> kernels_up_to(const core::Call& largest, const GpuInfo& gpu, Backend backend);  // each once
+std::size_t precompile(const core::Call& largest, const Context& context, const Progress& progress);
 std::string explain(const rules::Problem& problem, Device device, const Context& context);
 std::string describe_machine();  // a line each for the driver, NVRTC, the kernel cache and every GPU; never throws
 }  // namespace foveal::cuda

@@ -51,12 +51,22 @@ rules::Problem problem_of(const Call& call, const Sizes& sizes) {
   return problem;
 }
 
+// The Problem of a call that would run kernels on a GPU.
+std::optional<rules::Problem> gpu_problem(const Call& call, const Context& context) {
+  const Sizes sizes = validate(call, context.backend, Purpose::kPlan);
+  const Processor processor = choose_processor(context, call.tensors.q.device, Purpose::kPlan);
+  if (processor != Processor::kCuda || is_empty(call.tensors.out)) return std::nullopt;
+  return problem_of(call, sizes);
+}
+
 // `measure` is cuda::workspace_bytes or cuda::workspace_bound.
 std::size_t workspace(const Call& call, const Context& context, decltype(cuda::workspace_bytes) measure) {
-  const Device device = call.tensors.q.device;
-  const Sizes sizes = validate(call, context.backend, Purpose::kPlan);
-  if (choose_processor(context, device, Purpose::kPlan) != Processor::kCuda || is_empty(call.tensors.out)) return 0;
-  return measure(problem_of(call, sizes), device, context);
+  const std::optional<rules::Problem> problem = gpu_problem(call, context);
+  return problem ? measure(*problem, call.tensors.q.device, context) : 0;
+}
+
+std::size_t precompile(const Call& largest, const Context& context, const Progress& progress) {
+  return gpu_problem(largest, context) ? cuda::precompile(largest, context, progress) : 0;
 }
 
 std::string explain(const Call& call, const Context& context) {
@@ -143,6 +153,16 @@ std::size_t workspace_bound(const Tensors& largest, const Options& options, cons
 std::size_t workspace_bound(const Tensors& largest, const KVCache& cache, const Options& options,
                             const Context& context) {
   return core::workspace({largest, &cache, options}, context, cuda::workspace_bound);
+}
+
+std::size_t precompile(const Tensors& largest, const Options& options, const Context& context,
+                       const Progress& progress) {
+  return core::precompile({largest, nullptr, options}, context, progress);
+}
+
+std::size_t precompile(const Tensors& largest, const KVCache& cache, const Options& options, const Context& context,
+                       const Progress& progress) {
+  return core::precompile({largest, &cache, options}, context, progress);
 }
 
 std::string explain(const Tensors& tensors, const Options& options, const Context& context) {

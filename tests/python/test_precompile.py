@@ -1,4 +1,4 @@
-"""After `foveal precompile`, serving needs no other kernel. Dry runs show that with no GPU."""
+"""After `foveal precompile`, serving needs no other kernel. The planner shows that with no GPU."""
 
 import argparse
 import json
@@ -12,7 +12,6 @@ import foveal
 from backends import GPU, on
 from foveal import _core
 from foveal.__main__ import main
-from foveal._runtime import _backend
 from tiny_models import tiny_model, transformers
 
 precompile = pytest.importorskip("foveal._tools.precompile")
@@ -50,27 +49,28 @@ def test_no_drawn_call_needs_another_kernel(gpu, page_size, cache_dtype):
     config, draw, blank = llama(heads=28, kv_heads=4), random.Random(0), sweep.blank
     rope = foveal.Rope.from_config(config, positions=8)
 
-    def calls(_):
+    def drawn_call():
         batch, tokens = draw_size(draw, 512), draw_size(draw, draw.choice([64, 8192]))
         keys = tokens + draw_size(draw, 2**17) - 1
         width = keys // page_size + 1 if page_size else None
         pool = (draw_size(draw, 2**20), page_size) if page_size else (batch, keys)
         cache = foveal.KVCache(
-            *(blank(name, getattr(torch, cache_dtype), *pool, 4, 128) for name in ("cache.k", "cache.v")),
-            blank("lengths", torch.int32, batch),
-            page_table=blank("table", torch.int32, batch, width) if page_size else None,
+            *(blank(getattr(torch, cache_dtype), *pool, 4, 128) for _ in "kv"),
+            blank(torch.int32, batch),
+            page_table=blank(torch.int32, batch, width) if page_size else None,
         )
         rows, keywords = (batch, tokens), {"rope": rope, "max_kv_len": draw.choice([None, keys])}
         if draw.random() < 0.5:
             rows = (draw.randint(tokens, batch * tokens),)
             keywords |= {
-                "q_offsets": blank("offsets", torch.int32, batch + 1),
+                "q_offsets": blank(torch.int32, batch + 1),
                 "max_q_len": draw.choice([None, tokens]),
             }
-        yield sweep.Call(*foveal.split_qkv(blank("qkv", torch.bfloat16, *rows, 36 * 128), 28, 4), cache, keywords)
+        return sweep.Call(*foveal.split_qkv(blank(torch.bfloat16, *rows, 36 * 128), 28, 4), cache, keywords)
 
     options = f"--for paged --page-size {page_size}" if page_size else f"--for linear --cache-dtype {cache_dtype}"
-    needed, offered = sweep.kernels_of(calls, range(5000), gpu), precompiled(config, options, gpu)
+    needed = sweep.kernels_of((drawn_call() for _ in range(5000)), gpu, with_smaller=False)
+    offered = precompiled(config, options, gpu)
     assert needed <= offered
     assert len(offered) < 1.25 * len(needed)
 
@@ -84,20 +84,23 @@ def test_no_drawn_call_needs_another_kernel(gpu, page_size, cache_dtype):
         ("qwen3", "--for fuse --cache-dtype float8_e4m3fn"),
     ],
 )
-def test_no_generation_needs_another_kernel(kind, options):
+def test_no_generation_needs_another_kernel(kind, options, monkeypatch):
     model = tiny_model(kind, "foveal", transformers.AutoModelForCausalLM).bfloat16()
     if "fuse" in options:
         foveal.transformers.fuse(model, cache_dtype=torch.float8_e4m3fn if "float8" in options else None)
 
-    def serve(backend):
-        with foveal.use_backend(list(_backend.NAMES)[backend]):
-            for lengths, cache in ([1], "dynamic"), ([9, 2], "static"), ([70], "static"), ([200, 130, 7], "dynamic"):
-                real = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
-                inputs = {"input_ids": real.long(), "attention_mask": real.long()}
-                model.generate(**inputs, max_new_tokens=3, cache_implementation=cache, disable_compile=True)
-                model(**inputs)
+    needed = set()
 
-    needed = set(_core.dry_run(serve, H100.arch, H100.sms, H100.shared_bytes))
+    def note_kernels(q, k, v, out, lse, flat_options, *_):
+        needed.update(_core.kernels_of(q, k, v, out.zero_(), flat_options, H100, False))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_core, "attend", note_kernels)
+        for lengths, cache in ([1], "dynamic"), ([9, 2], "static"), ([70], "static"), ([200, 130, 7], "dynamic"):
+            real = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+            inputs = {"input_ids": real.long(), "attention_mask": real.long()}
+            model.generate(**inputs, max_new_tokens=3, cache_implementation=cache, disable_compile=True)
+            model(**inputs)
     assert {name for name, _ in needed} >= {"foveal_decode", "foveal_hopper", "foveal_mask_summary"}
     assert needed <= precompiled(model.config, f"{options} --dtype bfloat16", H100)
 
@@ -175,7 +178,7 @@ def test_layers_with_and_without_rope_both_get_their_calls(kind):
     arguments = parsed("model", "--for", "paged", "--keywords", "rope", "positions")
     calls = precompile.calls_for(config, arguments)
     assert {next(each(sweep.Sizes(1, 1, 64))).keywords["rope"] is None for each in calls} == {False, True}
-    assert all(sweep.kernels_of(each, [sweep.Sizes(1, 1, 64)], H100) for each in calls)
+    assert all(sweep.kernels_of(each(sweep.Sizes(1, 1, 64)), H100, with_smaller=False) for each in calls)
 
 
 def resident_bytes():

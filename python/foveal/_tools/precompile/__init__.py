@@ -14,7 +14,7 @@ from foveal._tools import flags, hub
 from foveal._tools.compilers import compile_all
 from foveal._tools.precompile.layers import layers_of
 from foveal._tools.precompile.serving import Serving
-from foveal._tools.precompile.sweep import Calls, Gpu, Kernel, all_sizes, kernels_of
+from foveal._tools.precompile.sweep import Calls, Gpu, Kernel, kernels_of, largest_sizes
 from foveal.transformers._layers import unsupported_config
 
 _KEYWORDS = ("rope", "positions", "qk_norm", "batch_invariant")
@@ -68,7 +68,8 @@ def run(args: argparse.Namespace) -> int:
 def kernels_for(config: Any, args: argparse.Namespace, gpu: Gpu) -> set[Kernel]:
     # A cache may be larger than the longest text.
     longest = 2 * max(getattr(config.get_text_config(), "max_position_embeddings", 2**17), 1024)
-    return {kernel for calls in calls_for(config, args) for kernel in kernels_of(calls, all_sizes(longest), gpu)}
+    largest = (call for calls in calls_for(config, args) for call in calls(largest_sizes(longest)))
+    return kernels_of(largest, gpu, with_smaller=True)
 
 
 def calls_for(config: Any, args: argparse.Namespace) -> list[Calls]:

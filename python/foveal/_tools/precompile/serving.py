@@ -27,9 +27,9 @@ class Serving:
 
     def backend(self, sizes: Sizes) -> Iterator[Call]:
         (batch, tokens, keys), layer = sizes, self.layer
-        operands = self._queries(batch, tokens), *self._keys_and_values("", self.dtype, batch, keys)
-        masks: list[dict[str, Any]] = [{"mask": blank("mask", torch.bool, batch, 1, tokens, keys)}]
-        if layer.causal and tokens > 1:
+        operands = self._queries(batch, tokens), *self._keys_and_values(self.dtype, batch, keys)
+        masks: list[dict[str, Any]] = [{"mask": blank(torch.bool, batch, 1, tokens, keys)}]
+        if layer.causal:
             paddings, windows = (None, _padding(sizes)), {None, layer.window}
             masks += [{"causal": True, "mask": mask, "window": window} for mask in paddings for window in windows]
         else:
@@ -42,18 +42,18 @@ class Serving:
         operands, cache = self._new_tokens(batch, tokens), self._cache(sizes)
         shared = {"rope": self.rope, "window": self.layer.window, "qk_norm": self._norm()}
         for mask in None, _padding(sizes):
-            for positions in None, blank("positions", torch.int32, batch, tokens):
+            for positions in None, blank(torch.int32, batch, tokens):
                 yield Call(*operands, cache, {"mask": mask, "positions": positions, **shared})
 
     def cached(self, sizes: Sizes) -> Iterator[Call]:
         batch, tokens, _ = sizes
-        cache, offsets = self._cache(sizes), blank("offsets", torch.int32, batch + 1)
+        cache, offsets = self._cache(sizes), blank(torch.int32, batch + 1)
         packed = {"q_offsets": offsets, "max_q_len": tokens}
         is_unrotated = self.rope is None and "rope" in self.keywords  # a layer with no RoPE, among those that have it
         for rows, lengths in ((batch, tokens), {}), ((batch - 1 + tokens,), packed):
             values = {
                 "rope": self.rope,
-                "positions": None if is_unrotated else blank("positions", torch.int32, *rows),
+                "positions": None if is_unrotated else blank(torch.int32, *rows),
                 "qk_norm": self._norm(),
                 "batch_invariant": True,
             }
@@ -62,17 +62,17 @@ class Serving:
             yield Call(*self._new_tokens(*rows), cache, chosen | scores | lengths)
 
     def _queries(self, *rows: int) -> Tensor:
-        return blank("q", self.dtype, *rows, self.layer.heads, self.layer.dim)
+        return blank(self.dtype, *rows, self.layer.heads, self.layer.dim)
 
-    def _keys_and_values(self, owner: str, dtype: torch.dtype, *rows: int) -> tuple[Tensor, Tensor]:
+    def _keys_and_values(self, dtype: torch.dtype, *rows: int) -> tuple[Tensor, Tensor]:
         shape = (*rows, self.layer.kv_heads)
-        return blank(owner + "k", dtype, *shape, self.layer.dim), blank(owner + "v", dtype, *shape, self.layer.v_dim)
+        return blank(dtype, *shape, self.layer.dim), blank(dtype, *shape, self.layer.v_dim)
 
     def _new_tokens(self, *rows: int) -> tuple[Tensor, Tensor, Tensor]:
-        return self._queries(*rows), *self._keys_and_values("", self.dtype, *rows)
+        return self._queries(*rows), *self._keys_and_values(self.dtype, *rows)
 
     def _norm(self) -> QKNorm | None:
-        weights = blank("norm", torch.float32, self.layer.dim)
+        weights = blank(torch.float32, self.layer.dim)
         return QKNorm(weights, weights) if self.layer.has_norm else None
 
     def _cache(self, sizes: Sizes) -> KVCache:
@@ -80,11 +80,11 @@ class Serving:
         page_size = self.page_size or keys
         width = -(-keys // page_size)
         return CacheOfOneCall(
-            *self._keys_and_values("cache.", self.cache_dtype, batch * width, page_size),
-            blank("lengths", torch.int32, batch),
-            page_table=blank("table", torch.int32, batch, width) if self.page_size else None,
+            *self._keys_and_values(self.cache_dtype, batch, page_size),
+            blank(torch.int32, batch),
+            page_table=blank(torch.int32, batch, width) if self.page_size else None,
         )
 
 
 def _padding(sizes: Sizes) -> Tensor:
-    return blank("mask", torch.bool, sizes.batch, 1, 1, sizes.keys)
+    return blank(torch.bool, sizes.batch, 1, 1, sizes.keys)

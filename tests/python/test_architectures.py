@@ -26,7 +26,9 @@ def outcome(kind, auto, monkeypatch):
     for owner, name, log in (registry, "get_interface", asked), (interface, "attention", calls):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, real=real, log=log, **k: log.append(1) or real(*a, **k))
-    if kind == "recurrent_gemma":  # its state carries on the rows that see no key, which only eager fills
+    # RecurrentGemma's state carries on the rows that see no key, which only eager fills. In transformers 5.17 Moshi's
+    # eager attention forgets causality when there is no padding mask.
+    if kind in ("recurrent_gemma", "moshi"):
         eager.set_attn_implementation("sdpa")
     expected = inputs and run(eager, inputs)
     layers_ask = len(asked)

@@ -78,8 +78,12 @@ def storage(d, choice):
     page_sizes = d.fixed(*PAGE_SIZES)
     if d.variant["kernel"] == "hopper":
         page_sizes = [size for size in page_sizes if size % 8 == 0]
+    rows = d.fixed("dense", "packed", "packed", "padded")
+    may_be_causal = d.variant["band"] in ("causal", "window") or d.variant["tree"] != OFF
+    if rows == "padded" and must_decode(d.variant) and choice != "read_only" and not may_be_causal:
+        rows = "packed"  # such an append needs kv_lengths, which decode does not take
     return fields | {
-        "rows": d.fixed("dense", "packed", "packed", "padded"),
+        "rows": rows,
         "cache": cache,
         "page_size": d.one_of(*page_sizes) if cache == "paged" else Case.page_size,
         "append": choice != "read_only",

@@ -16,7 +16,8 @@ from foveal._tools.check.features import FEATURES, TORCH_FEATURES, Feature, Inpu
 
 # The queries of each sequence: enough for the prefill kernels, and few enough for decode.
 PHASES = {"prefill": 140, "decode": 3}
-_DEVICES = dict(_backend.available()[1:]) if HAS_TORCH else {"cpu": "cpu"}  # of each backend but the reference
+_AVAILABLE = _backend.available() if HAS_TORCH else [("cpu", "cpu")]
+_DEVICES = {backend: device for backend, device in _AVAILABLE if backend != "reference"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

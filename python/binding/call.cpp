@@ -80,7 +80,6 @@ bool holds_indices(nb::handle flat_name) {
 }
 
 void define_schema(nb::module_& module) {
-  constexpr std::array kKinds{"tensor", "integer", "real", "flag", "choice"};
   constexpr std::array kContents{"other", "like_q", "indices", "weights", "scale"};
   constexpr std::array kWritten{"never", "always", "by_append"};
   const nb::object row =
@@ -90,7 +89,7 @@ void define_schema(nb::module_& module) {
   for (const core::Option& option : core::schema()) {
     const nb::object name = nb::steal(PyUnicode_InternFromString(option.name.data()));
     rows_by_name[name] = schema.size();
-    schema[name] = row(kKinds.at(int(option.member.kind)), kContents.at(int(option.contents)),
+    schema[name] = row(core::kKindNames.at(int(option.member.kind)), kContents.at(int(option.contents)),
                        kWritten.at(int(option.written)), tuple_of(option.choices));
   }
   module.attr("SCHEMA") = schema;

@@ -56,10 +56,7 @@ void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle
 std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
                          const nb::dict& options, int backend) {
   Arrays arrays;
-  const Call call(q, k, v, out, lse, options, arrays);
-  const Context context{.backend = Backend{backend}};
-  return call.cache ? explain(call.tensors, *call.cache, call.options, context)
-                    : explain(call.tensors, call.options, context);
+  return core::explain(Call(q, k, v, out, lse, options, arrays).call(), {.backend = Backend{backend}});
 }
 
 void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, int backend,

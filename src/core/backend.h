@@ -18,7 +18,12 @@ struct Call {
   const Options& options;
 };
 
+// The functions of foveal.h, for a call with a cache or without.
 void attend(const Call& call, const Context& context);
+std::size_t workspace_bytes(const Call& call, const Context& context);
+std::size_t workspace_bound(const Call& largest, const Context& context);
+std::size_t precompile(const Call& largest, const Context& context, const Progress& progress);
+std::string explain(const Call& call, const Context& context);
 
 // The context's workspace if it has this many bytes, or else one from its allocator. Refuses the call with neither.
 void* workspace_of(const Context& context, std::size_t bytes);

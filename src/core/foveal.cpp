@@ -59,10 +59,16 @@ std::optional<rules::Problem> gpu_problem(const Call& call, const Context& conte
   return problem_of(call, sizes);
 }
 
-// `measure` is cuda::workspace_bytes or cuda::workspace_bound.
-std::size_t workspace(const Call& call, const Context& context, decltype(cuda::workspace_bytes) measure) {
+}  // namespace
+
+std::size_t workspace_bytes(const Call& call, const Context& context) {
   const std::optional<rules::Problem> problem = gpu_problem(call, context);
-  return problem ? measure(*problem, call.tensors.q.device, context) : 0;
+  return problem ? cuda::workspace_bytes(*problem, call.tensors.q.device, context) : 0;
+}
+
+std::size_t workspace_bound(const Call& largest, const Context& context) {
+  const std::optional<rules::Problem> problem = gpu_problem(largest, context);
+  return problem ? cuda::workspace_bound(*problem, largest.tensors.q.device, context) : 0;
 }
 
 std::size_t precompile(const Call& largest, const Context& context, const Progress& progress) {
@@ -85,8 +91,6 @@ std::string explain(const Call& call, const Context& context) {
   return join(text, "not ", processor == Processor::kCpu ? "cuda" : "cpu", ": the tensors are on ", device,
               "\nnot reference: it runs only when named");
 }
-
-}  // namespace
 
 void attend(const Call& call, const Context& context) {
   const Device device = call.tensors.q.device;
@@ -138,21 +142,21 @@ void merge(std::span<const Partial> parts, const Partial& result, const Context&
 }
 
 std::size_t workspace_bytes(const Tensors& tensors, const Options& options, const Context& context) {
-  return core::workspace({tensors, nullptr, options}, context, cuda::workspace_bytes);
+  return core::workspace_bytes({tensors, nullptr, options}, context);
 }
 
 std::size_t workspace_bytes(const Tensors& tensors, const KVCache& cache, const Options& options,
                             const Context& context) {
-  return core::workspace({tensors, &cache, options}, context, cuda::workspace_bytes);
+  return core::workspace_bytes({tensors, &cache, options}, context);
 }
 
 std::size_t workspace_bound(const Tensors& largest, const Options& options, const Context& context) {
-  return core::workspace({largest, nullptr, options}, context, cuda::workspace_bound);
+  return core::workspace_bound({largest, nullptr, options}, context);
 }
 
 std::size_t workspace_bound(const Tensors& largest, const KVCache& cache, const Options& options,
                             const Context& context) {
-  return core::workspace({largest, &cache, options}, context, cuda::workspace_bound);
+  return core::workspace_bound({largest, &cache, options}, context);
 }
 
 std::size_t precompile(const Tensors& largest, const Options& options, const Context& context,

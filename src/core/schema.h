@@ -26,6 +26,7 @@ struct Arguments {
 };
 
 enum class Kind { kTensor, kInteger, kReal, kFlag, kChoice };
+inline constexpr std::array kKindNames{"tensor", "integer", "real", "flag", "choice"};
 
 // A flag is 0 or 1, and a choice is an index of Option::choices.
 using Value = std::variant<Tensor, std::int64_t, double>;

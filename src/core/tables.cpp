@@ -7,7 +7,7 @@
 #include <numbers>
 
 #include "core/errors.h"
-#include "core/tensor_checks.h"
+#include "core/validate/tensor_checks.h"
 
 namespace foveal {
 namespace core {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "core/backend.h"
-#include "core/tensor_checks.h"
+#include "core/validate/tensor_checks.h"
 
 namespace foveal::core {
 

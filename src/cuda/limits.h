@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/errors.h"
-#include "core/footprint.h"
+#include "core/validate/footprint.h"
 #include "rules/basics.h"
 
 namespace foveal::cuda {

@@ -8,7 +8,8 @@ include(manual.cmake)
 if(NOT FOVEAL_SANITIZE)
   add_test(NAME package
            COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples
-                   -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
+                   -DCOMPILER=${CMAKE_CXX_COMPILER} -DC_COMPILER=${CMAKE_C_COMPILER} -DLIBDIR=${CMAKE_INSTALL_LIBDIR}
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
 endif()
 
 find_package(GTest QUIET)

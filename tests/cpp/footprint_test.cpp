@@ -1,4 +1,4 @@
-#include "core/footprint.h"
+#include "core/validate/footprint.h"
 
 #include <set>
 

@@ -10,7 +10,7 @@
 #include <random>
 #include <vector>
 
-#include "core/tensor_checks.h"
+#include "core/validate/tensor_checks.h"
 #include "foveal/foveal.h"
 #include "reference/elements.h"
 

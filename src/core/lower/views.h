@@ -1,7 +1,7 @@
 // A validated tensor, in each of the forms that a Problem holds.
 #pragma once
 
-#include "core/tensor_checks.h"
+#include "core/validate/tensor_checks.h"
 #include "rules/problem.h"
 
 namespace foveal::core {

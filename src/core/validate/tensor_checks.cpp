@@ -1,4 +1,4 @@
-#include "core/tensor_checks.h"
+#include "core/validate/tensor_checks.h"
 
 #include <algorithm>
 #include <string>

@@ -1,9 +1,10 @@
-#include "core/footprint.h"
+#include "core/validate/footprint.h"
 
 #include <array>
 
 #include "core/errors.h"
-#include "core/tensor_checks.h"
+#include "core/tensors.h"
+#include "rules/basics.h"
 
 namespace foveal::core {
 namespace {

@@ -26,7 +26,7 @@ def leaves(result):
 def test_an_append_rounds_every_bfloat16_as_torch_does(backend, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(1, 128, 2, 256).nan_to_num()
     scale = torch.tensor([1, 0.037])
-    cache = foveal.KVCache(*torch.zeros(2, *values.shape, dtype=dtype), indices(backend, [0]), v_scale=scale)
+    cache = foveal.KVCache(*torch.zeros(2, *values.shape, dtype=dtype), indices(backend, [0]), k_scale=1, v_scale=scale)
     zeros = torch.zeros_like(values)
     foveal.cached_attention(zeros[:, :1], zeros, values, cache)
     scaled = values.float() * (1 / scale[:, None])
@@ -35,7 +35,7 @@ def test_an_append_rounds_every_bfloat16_as_torch_does(backend, dtype):
 
 def test_numpy_takes_an_int8_cache(backend):
     q = np.zeros((1, 1, 1, 4), np.float32)
-    cache = foveal.KVCache(*np.zeros((2, 1, 3, 1, 4), np.int8), np.array([0]), v_scale=0.5)
+    cache = foveal.KVCache(*np.zeros((2, 1, 3, 1, 4), np.int8), np.array([0]), k_scale=1, v_scale=0.5)
     assert foveal.cached_attention(q, q, q + 3.1, cache).tolist() == [[[[3] * 4]]]
     assert cache.v[0, :, 0, 0].tolist() == [6, 0, 0]
     with pytest.raises(TypeError, match="NumPy has no 8-bit floats"):

@@ -8,7 +8,7 @@
 
 #include "cpu/machine.h"
 #include "cpu/plan.h"
-#include "rules/quantize.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cpu {
 namespace {

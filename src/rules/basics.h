@@ -27,6 +27,7 @@ constexpr int kMaxTokens = 1 << 29;
 constexpr int kMaxHeadSize = 576;
 
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);  // NVRTC has no other spelling
+constexpr float kNan = __builtin_bit_cast(float, 0x7fc00000);
 constexpr float kLog2E = 1.44269504088896341F;
 constexpr float kLn2 = 0.69314718055994531F;
 

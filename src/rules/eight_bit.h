@@ -4,7 +4,7 @@
 // Means and scales are those of a sequence's live keys, for one KV head, without the padding.
 #pragma once
 
-#include "rules/quantize.h"
+#include "rules/cache_format.h"
 #include "rules/visibility.h"
 
 namespace foveal::rules {

@@ -63,36 +63,6 @@ FOVEAL_INLINE float exact_reciprocal(float x) {
   return (bits_of(x) & 0x7fffff) == 0x7fffff ? float_of(0x7f000000 - bits_of(x)) : y;
 }
 
-// What the codes of an 8-bit input or cache are multiplied by. `scales` is one of ScaleRules' views.
-FOVEAL_INLINE float scale_of(const View& scales, int sequence, int head) {
-  return scales.data ? *reinterpret_cast<const float*>(scales.row(sequence, 0, head)) : 1;
-}
-
-FOVEAL_INLINE float stored_scale(const Problem& p, int kv_head, Kv kv) {
-  return scale_of(kv == Kv::kKey ? p.scales.k : p.scales.v, 0, kv_head);
-}
-
-FOVEAL_INLINE constexpr bool is_stored_scale(float x) { return 0x1p-120F <= x && x <= 0x1p120F; }
-FOVEAL_INLINE constexpr bool is_input_scale(float x) { return 0 <= x && x < kInfinity; }
-
-// A staged copy may be that of an 8-bit cache.
-FOVEAL_INLINE constexpr bool has_scales(const Features& f) {
-  return f.input != Element::kNone || f.stored != Element::kNone || f.staged;
-}
-
-FOVEAL_INLINE bool has_bad_scale(const Features& f, const Problem& p, int sequence, int head, int kv_head) {
-  if (!has_scales(f)) return false;
-  const float k = scale_of(p.scales.k, sequence, kv_head), v = scale_of(p.scales.v, sequence, kv_head);
-  if (f.input == Element::kNone) return !is_stored_scale(k) || !is_stored_scale(v);
-  return !is_input_scale(scale_of(p.scales.q, sequence, head)) || !is_input_scale(k) || !is_input_scale(v);
-}
-
-// An append stores to_code(features.stored, x * storing_factor), where x has been rounded to features.element.
-template <class Math>
-FOVEAL_INLINE float storing_factor(const Problem& p, int kv_head, Kv kv) {
-  return exact_reciprocal<Math>(stored_scale(p, kv_head, kv));
-}
-
 // An E4M3 output is to_e4m3(o * output_scale), where o is the float32 result. NVFP4 starts from the same product.
 FOVEAL_INLINE float output_scale(const Problem& p) { return p.scales.out ? *p.scales.out : 1; }
 

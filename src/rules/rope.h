@@ -5,11 +5,6 @@
 
 namespace foveal::rules {
 
-// The default position of a new token that is also a query, for a problem with no tree, sink tokens or positions.
-FOVEAL_INLINE int rope_position(const Sequence& s, int token) {
-  return max(s.first_new_key() + token - s.keys.begin, 0);
-}
-
 // The row of the table that turns a pair of the token at `position` (see rules/inputs.h), which is that token of the
 // call. Negative if there is no such row: the pair then becomes NaN, and kBadPosition is reported.
 FOVEAL_INLINE int rope_row(const Features& f, const Problem& p, const Sequence& s, int position, int token, int pair) {

@@ -10,7 +10,7 @@ namespace foveal::rules {
 // Stands for the maximum of no scores. It is finite so that the difference of two is not NaN, and no logit is lower.
 constexpr float kNoScore = -3.4028234663852886e38F;
 
-// The two factors of a logit.
+// A logit is softcapped(q . k) * gain.
 FOVEAL_INLINE float softcap_factor(const Features& f, const Problem& p) { return f.softcap ? p.scale / p.softcap : 1; }
 template <class Math, class Value>
 FOVEAL_INLINE Value softcapped(const Features& f, float factor, Value dot) {
@@ -27,17 +27,15 @@ FOVEAL_INLINE Value logit(const Features& f, const Problem& p, Value dot) {
 
 // A kernel's softmax works on *scores*: logits with features.logits, and else q . k as it is.
 FOVEAL_INLINE float logits_per_score(const Features& f, const Problem& p) { return f.logits ? 1.0F : p.scale; }
+// What a score is multiplied by before exp2.
 FOVEAL_INLINE float scale_log2(const Features& f, const Problem& p) { return logits_per_score(f, p) * kLog2E; }
 
-// The LSE of a part of a merge. flash_attn writes +infinity for a row that saw no key.
-FOVEAL_INLINE float lse_of_part(float given) { return given == kInfinity ? -kInfinity : given; }
-
 struct RowResult {
-  float factor;  // turns the weighted sum of values into the output. If 0, the output is 0 whatever that sum is.
+  float factor;  // turns the accumulator O into the output. If 0, the output is 0 whatever O holds.
   float lse;
 };
 
-// Ends a row whose weights, measured from the score `reference`, add up to `sum` over all its keys.
+// Ends a row whose probabilities, relative to `row_max`, add up to `row_sum` over all its keys.
 template <class Math>
 FOVEAL_INLINE RowResult finish_row(const Features& f, const Problem& p, int head, float row_max, float row_sum) {
   const float sink = p.sinks.data ? *reinterpret_cast<const float*>(p.sinks.row(0, 0, head)) : -kInfinity;

@@ -141,11 +141,11 @@ std::pair<Verdict, std::string> judge(const cuda::Binary& binary) {
 
 // Prints a line of the table, and the reason for a failure.
 Verdict check(const Job& job, const fs::path& keep) try {
+  if (!keep.empty()) write_file(keep / job.file(".cu"), job.source.text);
   const double start = thread_seconds();
   const cuda::Binary binary = cuda::compile(job.source, job.arch, cuda::KernelCache(KERNEL_CACHE));
   const double seconds = thread_seconds() - start;
   if (!keep.empty()) {
-    write_file(keep / job.file(".cu"), job.source.text);
     write_file(keep / job.file(".cubin"), binary.cubin);
     write_file(keep / job.file(".log"), binary.log);
   }

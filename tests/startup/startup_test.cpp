@@ -31,12 +31,12 @@ extern "C" void* __wrap_dlopen(const char* name, int flags) {
 namespace foveal::test {
 namespace {
 
-// A paged step or prompt, whose tensors have addresses and no memory.
 std::size_t counters_offset() {
   const cuda::DecodeParams params{};
   return reinterpret_cast<const char*>(&params.counters) - reinterpret_cast<const char*>(&params);
 }
 
+// A paged step or prompt, whose tensors have addresses and no memory.
 void call_gpu(std::int64_t batch = 1, std::int64_t tokens = 1, std::int64_t pages = 4, void* stream = nullptr,
               bool has_state = true) {
   constexpr std::uintptr_t kSpacing = std::uintptr_t{1} << 40;

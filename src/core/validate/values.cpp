@@ -4,7 +4,7 @@
 #include "core/validate/limits.h"
 #include "rules/address.h"
 #include "rules/inputs.h"
-#include "rules/quantize.h"
+#include "rules/cache_format.h"
 #include "rules/rope.h"
 #include "rules/visibility.h"
 

@@ -1,8 +1,8 @@
-// The 8-bit conversions of rules/quantize.h, for vectors. A lane holds a code as a signed integer.
+// The 8-bit conversions of rules/cache_format.h, for vectors. A lane holds a code as a signed integer.
 #pragma once
 
 #include "cpu/kernels/simd.h"
-#include "rules/quantize.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 

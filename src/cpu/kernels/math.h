@@ -7,6 +7,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 
 struct Math {
   static FOVEAL_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+  static FOVEAL_INLINE float max(float a, float b) { return foveal::max(a, b); }
   static FOVEAL_INLINE float exp2(float x) { return __builtin_exp2f(x); }
   static FOVEAL_INLINE float log2(float x) { return __builtin_log2f(x); }
   static FOVEAL_INLINE float reciprocal(float x) { return 1 / x; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/outputs.h"
+#include "rules/merge.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -16,14 +17,13 @@ inline void join(const Problem& p, const Join& join, const float* partials) {
     const float* first = partials + (join.partial + row) * partial_floats(p);
     Channels values;
     fill(values.at, round_up(p.v_dim, kLanes), 0);
-    Totals totals{values.at, rules::kNoScore, 0};
-    for (int i = 0; i < join.splits; ++i) totals.highest = max(totals.highest, first[i * split_stride + p.v_dim]);
-    for (int i = 0; i < join.splits; ++i) {
-      const float* partial = first + i * split_stride;
-      const float share = Math::exp2((partial[p.v_dim] - totals.highest) * scale_log2);
-      totals.weights += share * partial[p.v_dim + 1];
-      add_scaled(values.at, partial, share, p.v_dim);
-    }
+    Totals totals{values.at, 0, 0};
+    const auto row_max_of = [&](int split) { return first[split * split_stride + p.v_dim]; };
+    totals.highest = rules::merge_parts<Math>(join.splits, scale_log2, row_max_of, [&](int split, float factor) {
+      const float* partial = first + split * split_stride;
+      totals.weights += factor * partial[p.v_dim + 1];
+      add_scaled(values.at, partial, factor, p.v_dim);
+    });
     write_output(p, join.sequence, Query::of(p, join.kv_head, row), totals);
   }
 }
@@ -31,27 +31,16 @@ inline void join(const Problem& p, const Join& join, const float* partials) {
 // All heads of one token.
 inline void merge(const rules::MergeProblem& p, int sequence, int token) {
   for (int head = 0; head < p.heads; ++head) {
-    const auto lse_of = [&](int part) {
-      return rules::lse_of_part(load<float>(p.parts[part].lse.row(sequence, token, head)));
-    };
-    float highest = rules::kNoScore, weights = 0;
-    for (int i = 0; i < p.count; ++i) highest = max(highest, lse_of(i));
-
     Channels sum, values;
     fill(sum.at, round_up(p.v_dim, kLanes), 0);
-    for (int i = 0; i < p.count; ++i) {
-      if (lse_of(i) == -kInfinity) continue;  // the part saw no key, and its output may hold anything
-      const rules::MergePart& part = p.parts[i];
-      const float weight = __builtin_expf(lse_of(i) - highest);
+    const auto add = [&](const rules::MergePart& part, float factor) {
       read_row(part.element, part.out.row(sequence, token, head), part.out.channel, p.v_dim, values.at);
-      add_scaled(sum.at, values.at, weight, p.v_dim);
-      weights += weight;
-    }
-
+      add_scaled(sum.at, values.at, factor, p.v_dim);
+    };
+    const auto [factor, lse] = rules::merge_row<Math>(p, sequence, token, head, add);
     const rules::MergePart& result = p.result;
-    write_row(result.element, sum.at, weights == 0 ? 0 : 1 / weights, p.v_dim, result.out.row(sequence, token, head),
-              result.out.channel);
-    if (result.lse.data) store(result.lse.row(sequence, token, head), highest + __builtin_logf(weights));
+    write_row(result.element, sum.at, factor, p.v_dim, result.out.row(sequence, token, head), result.out.channel);
+    if (result.lse.data) store(result.lse.row(sequence, token, head), lse);
   }
 }
 

@@ -5,15 +5,15 @@
 
 namespace foveal::cuda {
 
-// The result of a thread's two rows over their earlier segments. Value i belongs to row i / kRowStride % 2.
-//
-// It is touched once a segment, so it lies in local memory, and takes neither registers nor workspace.
-template <int kCount, int kRowStride = 2>
+// The result of a thread's two rows over their earlier segments. A carry is touched once a segment, so it lies in local
+// memory, and takes neither registers nor workspace.
+template <int kCount>
 class Carry {
  public:
   // After the last segment the arguments hold the whole rows. After any other their sums are zero.
-  FOVEAL_INLINE void end_segment(const rules::Features& f, const rules::Problem& p, Softmax& softmax,
-                                 float (&values)[kCount], bool is_first, bool is_last) {
+  template <class RowSoftmax>
+  FOVEAL_INLINE void end_segment(const rules::Features& f, const rules::Problem& p, RowSoftmax& softmax,
+                                 float (&o)[kCount], bool is_first, bool is_last) {
     const float scale_log2 = rules::scale_log2(f, p);
     // The compiler cannot tell that the offset is 0, which keeps the array out of registers.
     const auto at = [&](int i) -> float& { return memory_[(u32(p.heads) >> 31) * 4 + i]; };
@@ -21,8 +21,8 @@ class Carry {
       const MergeFactors factors = softmax.merge({.row_max = {at(0), at(1)}, .row_sum = {at(2), at(3)}}, scale_log2);
       FOVEAL_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const int row = i / kRowStride % 2;
-        values[i] = ptx::fma(at(4 + i), factors.other[row], values[i] * factors.own[row]);
+        const int row = RowSoftmax::Layout::row_of(i);
+        o[i] = ptx::fma(at(4 + i), factors.other[row], o[i] * factors.own[row]);
       }
     }
     if (is_last) return;
@@ -33,7 +33,7 @@ class Carry {
       softmax.row_sum[row] = 0;
     }
     FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) at(4 + i) = values[i], values[i] = 0;
+    for (int i = 0; i < kCount; ++i) at(4 + i) = o[i], o[i] = 0;
   }
 
  private:

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/ptx/math.cuh"
-#include "rules/quantize.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cuda {
 

@@ -1,10 +1,10 @@
-// A dense mask in a prefill kernel: how a mixed tile of it reaches the scores.
+// A dense mask in a prefill kernel: how a partial tile of the mask reaches the scores.
 #pragma once
 
 #include "cuda/device/fragment.cuh"
+#include "cuda/device/mask_summary.h"
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/ptx/mma.cuh"
-#include "cuda/kernels/mask_summary/variant.h"
 
 namespace foveal::cuda {
 
@@ -20,13 +20,13 @@ struct MaskRows {
   }
 };
 
-// Those tiles of some MaskRows that are aligned and have no edge. All 32 lanes call `of`.
+// The tiles of some MaskRows that are aligned and lie wholly inside the mask. All 32 lanes call `of`.
 struct WholeTiles {
   const char* start;
   int end_key;
 
   FOVEAL_INLINE static WholeTiles of(const rules::Problem& p, const MaskRows& rows, bool aligned) {
-    const bool whole = aligned && rows.skipped == 0 && rows.first_row + kWarpRows <= rows.q_len;
+    const bool whole = aligned && rows.skipped == 0 && rows.first_row + MmaLayout::kRows <= rows.q_len;
     const u64 start = u64(rules::mask_entry(p, rows.sequence, rows.head, whole ? rows.first_row : 0, 0));
     const u32 low = ptx::warp_uniform(int(start)), high = ptx::warp_uniform(int(start >> 32));
     return {reinterpret_cast<const char*>(u64(high) << 32 | low), ptx::warp_uniform(whole ? rows.end_key : 0)};
@@ -35,21 +35,21 @@ struct WholeTiles {
 };
 
 // A tile of the mask, in shared memory that one warp owns.
-template <Element kMask, int kKeys>
+template <Element kMask, int kTileKeys>
 struct alignas(16) StagedMask {
-  static constexpr int kEntryBytes = rules::bytes_of(kMask), kPitch = staged_mask_pitch(kMask, kKeys);
+  static constexpr int kEntryBytes = rules::bytes_of(kMask), kPitch = staged_mask_pitch(kMask, kTileKeys);
 
-  char bytes[kWarpRows][kPitch];
+  char bytes[MmaLayout::kRows][kPitch];
 
   // As `request`, for one of the WholeTiles, in a fifth of the instructions.
   FOVEAL_INLINE void request(const rules::Problem& p, const WholeTiles& tiles, int first_key) {
-    constexpr int kRowBytes = kKeys * kEntryBytes, kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2;
+    constexpr int kRowBytes = kTileKeys * kEntryBytes, kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2;
     ptx::syncwarp();
     const int own_row = ptx::lane() / kLanes, own_byte = ptx::lane() % kLanes * 16;
     const u32 to = ptx::shared_address(bytes[own_row] + own_byte);
     const char* from = tiles.start + (first_key * kEntryBytes + own_byte) + own_row * p.mask.token;
     FOVEAL_UNROLL
-    for (int row = 0; row < kWarpRows; row += 32 / kLanes) {
+    for (int row = 0; row < MmaLayout::kRows; row += 32 / kLanes) {
       FOVEAL_UNROLL
       for (int byte = 0; byte < kRowBytes; byte += 16 * kLanes) {
         ptx::cp_async(to + row * kPitch + byte, from + row * p.mask.token + byte, 16);
@@ -67,15 +67,12 @@ struct alignas(16) StagedMask {
     }
   }
 
-  // Takes the place of to_logits in a mixed tile.
-  template <Element kType>
-  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], const rules::Features& f, const rules::Problem& p) const {
-    to_logits<kType>(scores, f, p);
+  FOVEAL_INLINE void apply(float (&scores)[kTileKeys / 2]) const {
     if constexpr (kEntryBytes == 2) {
       const u32 from = ptx::shared_address(&bytes[ptx::lane() % 16][ptx::lane() / 16 * 16]);
       FOVEAL_UNROLL
-      for (int i = 0; i < kKeys / 2; i += 8) {
-        const uint4 pairs = ptx::ldmatrix(from + 2 * column_of(i));
+      for (int i = 0; i < kTileKeys / 2; i += 8) {
+        const uint4 pairs = ptx::ldmatrix(from + 2 * MmaLayout::column_of(i));
         add(scores + i, ptx::unpack<kMask>(pairs.x));
         add(scores + i + 2, ptx::unpack<kMask>(pairs.y));
         add(scores + i + 4, ptx::unpack<kMask>(pairs.z));
@@ -83,8 +80,9 @@ struct alignas(16) StagedMask {
       }
     } else {
       FOVEAL_UNROLL
-      for (int i = 0; i < kKeys / 2; i += 2) {
-        const char* pair = &bytes[thread_row() + 8 * row_of(i)][(thread_column() + column_of(i)) * kEntryBytes];
+      for (int i = 0; i < kTileKeys / 2; i += 2) {
+        const char* pair = &bytes[MmaLayout::row(MmaLayout::row_of(i))]
+                                 [(MmaLayout::first_column() + MmaLayout::column_of(i)) * kEntryBytes];
         if constexpr (kMask == Element::kFloat32) {
           add(scores + i, *reinterpret_cast<const float2*>(pair));
         } else {
@@ -108,11 +106,11 @@ struct alignas(16) StagedMask {
 
   // Four lanes share a row, as they do in the accumulators.
   FOVEAL_INLINE void copy_chunks(const rules::Problem& p, const MaskRows& rows, int first_key) {
-    constexpr int kChunks = kKeys * kEntryBytes / 16;
+    constexpr int kChunks = kTileKeys * kEntryBytes / 16;
     const int skipped = ptx::lane() % 4 * 16, left = (rows.end_key - first_key) * kEntryBytes - skipped;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = thread_row() + 8 * half;
+      const int row = MmaLayout::row(half);
       const char* from = row_start(p, rows, row) + first_key * kEntryBytes + skipped;
       const u32 to = ptx::shared_address(bytes[row] + skipped);
       FOVEAL_UNROLL
@@ -127,11 +125,11 @@ struct alignas(16) StagedMask {
   template <class Entry>
   FOVEAL_INLINE void copy_entries_as(const rules::Problem& p, const MaskRows& rows, int first_key) {
     FOVEAL_NO_UNROLL
-    for (int first = 0; first < kKeys; first += 32) {
-      const int column = min(first + ptx::lane(), kKeys - 1), key = min(first_key + column, rows.end_key - 1);
+    for (int first = 0; first < kTileKeys; first += 32) {
+      const int column = min(first + ptx::lane(), kTileKeys - 1), key = min(first_key + column, rows.end_key - 1);
       const char* from = row_start(p, rows, 0) + (key < rows.sink_end ? key : key + rows.skipped) * p.mask.channel;
       FOVEAL_NO_UNROLL
-      for (int half = 0; half < kWarpRows; half += 8) {
+      for (int half = 0; half < MmaLayout::kRows; half += 8) {
         Entry entries[8];
         FOVEAL_UNROLL
         for (int i = 0; i < 8; ++i) {
@@ -151,14 +149,11 @@ struct alignas(16) StagedMask {
   }
 };
 
-template <int kKeys>
-struct StagedMask<Element::kNone, kKeys> {
+template <int kTileKeys>
+struct StagedMask<Element::kNone, kTileKeys> {
   FOVEAL_INLINE void request(const rules::Problem&, const WholeTiles&, int) {}
   FOVEAL_INLINE void request(const rules::Problem&, const MaskRows&, int, bool) {}
-  template <Element kType>
-  FOVEAL_INLINE void apply(float (&scores)[kKeys / 2], const rules::Features& f, const rules::Problem& p) const {
-    to_logits<kType>(scores, f, p);
-  }
+  FOVEAL_INLINE void apply(float (&)[kTileKeys / 2]) const {}
 };
 
 }  // namespace foveal::cuda

@@ -8,6 +8,18 @@ namespace foveal::cuda {
 
 using rules::Element;
 
+// std::conditional_t, since kernels include no standard header.
+template <bool kFirst, class First, class Second>
+struct Selection {
+  using Type = First;
+};
+template <class First, class Second>
+struct Selection<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Select = typename Selection<kFirst, First, Second>::Type;
+
 template <Element kType>
 float load_element(const char* from) {
   if constexpr (kType == Element::kFloat32) {
@@ -30,6 +42,7 @@ void store_element(char* to, float x) {
 template <Element kType>
 struct Math {
   static float fma(float a, float b, float c) { return ptx::fma(a, b, c); }
+  static float max(float a, float b) { return ptx::fmax(a, b); }
   static float exp2(float x) { return ptx::ex2(x); }
   static float log2(float x) { return ptx::lg2(x); }
   static float reciprocal(float x) { return ptx::rcp(x); }

@@ -1,20 +1,54 @@
-// From a warp's accumulators to the output and the LSE.
+// The epilogue: from a row's accumulator O and softmax to the output and the LSE.
 #pragma once
 
 #include "cuda/device/convert_8_bit.cuh"
 #include "cuda/device/ptx/copy.cuh"
+#include "cuda/device/row_map.h"
 #include "cuda/device/softmax.cuh"
 
 namespace foveal::cuda {
 
+// Returns the factor that turns O into the output, and stores the LSE. `has_lse` is uniform, and `stores_lse` picks one
+// of the row's threads. `query.token` counts the tokens of `out`.
+template <class T>
+FOVEAL_INLINE float finish_row(const rules::Problem& p, int sequence, Query query, float row_max, float row_sum,
+                               bool has_lse, bool stores_lse) {
+  const rules::RowResult result =
+      rules::finish_row<Math<T::kFeatures.element>>(T::kFeatures, p, query.head, row_max, row_sum);
+  if (p.lse.data && has_lse) ptx::st_global_if(stores_lse, p.lse.row(sequence, query.token, query.head), result.lse);
+  return result.factor;
+}
+
+// The scale of an NVFP4 block whose 16 channels four adjacent lanes hold. The whole warp calls this.
+FOVEAL_INLINE Nvfp4Scale nvfp4_scale_of(float a, float b, float c, float d) {
+  const float own = rules::larger_magnitude(rules::larger_magnitude(a, b), rules::larger_magnitude(c, d));
+  return Nvfp4Scale::of(reduce_lanes<1, 4>(own, [](float x, float y) { return rules::larger_magnitude(x, y); }));
+}
+
+// The rest is for accumulators in MmaLayout.
+
+// One of a thread's two rows.
+struct OutputRow {
+  bool exists;
+  int token, head;
+};
+
 // Where a warp's 16 rows belong.
+template <Packing kPacking>
 struct Destination {
-  int sequence, head;
-  int first_token;              // of the warp's row 0, in `out`
-  Range rows;                   // those of the 16 that are queries; it may reach beyond them
-  Range channels;               // of `out` that the accumulators hold; any past its end are padding
-  bool faulty;                  // the rows become NaN
-  bool rows_are_heads = false;  // they count on from `head`, and all belong to `first_token`
+  int sequence;
+  RowMap<kPacking> map;  // its tokens are those of `out`
+  Range rows;            // those of the 16 that are queries; the range may reach beyond them
+  Range channels;        // of `out` that the accumulators hold; any past its end are padding
+  bool faulty;           // the rows become NaN
+
+  // The head of a row that does not exist is still one that does.
+  FOVEAL_INLINE OutputRow row(int own) const {
+    const int index = MmaLayout::row(own);
+    const bool exists = rows.contains(index);
+    const Query query = map.at(kPacking == Packing::kTokens || exists ? index : 0);
+    return {exists, query.token, query.head};
+  }
 };
 
 // Lane t of each four gets word t of them all.
@@ -34,52 +68,33 @@ FOVEAL_INLINE uint4 transpose_among_four(uint4 words) {
 
 // One of the thread's two rows, 16 bytes at a time.
 template <Element kType, int kCount>
-FOVEAL_INLINE void store_chunks(char* to, int channels, const float (&values)[kCount], int row, float factor) {
-  const auto pair = [&](int i) {
-    return i < kCount ? ptx::pack<kType>(values[i] * factor, values[i + 1] * factor) : 0;
-  };
-  const int first = 4 * thread_column();
+FOVEAL_INLINE void store_chunks(char* to, int channels, const float (&o)[kCount], int row, float factor) {
+  const auto pair = [&](int i) { return i < kCount ? ptx::pack<kType>(o[i] * factor, o[i + 1] * factor) : 0; };
+  const int first = 4 * MmaLayout::first_column();
   FOVEAL_UNROLL
   for (int i = 2 * row; i < kCount; i += 16) {
     const uint4 chunk = transpose_among_four({pair(i), pair(i + 4), pair(i + 8), pair(i + 12)});
-    ptx::st_global_if(first + column_of(i) < channels, to + 2 * (first + column_of(i)), chunk);
+    ptx::st_global_if(first + MmaLayout::column_of(i) < channels, to + 2 * (first + MmaLayout::column_of(i)), chunk);
   }
 }
 
 template <Element kType, int kCount>
-FOVEAL_INLINE void store_elements(char* to, i64 stride, int channels, const float (&values)[kCount], int row,
-                                  float factor) {
+FOVEAL_INLINE void store_elements(char* to, i64 stride, int channels, const float (&o)[kCount], int row, float factor) {
   FOVEAL_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    const int channel = thread_column() + column_of(i);
-    if (row_of(i) == row && channel < channels) store_element<kType>(to + channel * stride, values[i] * factor);
+    const int channel = MmaLayout::first_column() + MmaLayout::column_of(i);
+    if (MmaLayout::row_of(i) == row && channel < channels) store_element<kType>(to + channel * stride, o[i] * factor);
   }
 }
 
-// One of a thread's two rows.
-struct OutputRow {
-  bool exists;
-  int token, head;
-
-  FOVEAL_INLINE static OutputRow of(const Destination& to, int row) {
-    const int index = thread_row() + 8 * row;
-    const bool exists = to.rows.contains(index);
-    return {exists, to.first_token + (to.rows_are_heads ? 0 : index),
-            to.head + (to.rows_are_heads && exists ? index : 0)};
-  }
-};
-
-// Stores a row's LSE, and returns what turns its accumulators into the output. The softmax has been totalled up.
-template <Element kType>
-FOVEAL_INLINE float finish_row(const rules::Features& f, const rules::Problem& p, const Destination& to,
-                               const Softmax& softmax, int row) {
-  const OutputRow at = OutputRow::of(to, row);
-  const float sum = to.faulty ? ptx::as_float(0x7fc00000) : softmax.row_sum[row];
-  const rules::RowResult result = rules::finish_row<Math<kType>>(f, p, at.head, softmax.row_max[row], sum);
-  if (p.lse.data && to.channels.begin == 0) {
-    ptx::st_global_if(at.exists && thread_column() == 0, p.lse.row(to.sequence, at.token, at.head), result.lse);
-  }
-  return result.factor;
+// After Softmax::reduce_row_sum.
+template <class T, Packing kPacking>
+FOVEAL_INLINE float finish_row(const rules::Problem& p, const Destination<kPacking>& to, const MmaSoftmax& softmax,
+                               int row) {
+  const OutputRow at = to.row(row);
+  return finish_row<T>(p, to.sequence, {at.token, at.head}, softmax.row_max[row],
+                       to.faulty ? kNan : softmax.row_sum[row], to.channels.begin == 0,
+                       at.exists && MmaLayout::first_column() == 0);
 }
 
 template <int kCount>
@@ -87,20 +102,11 @@ FOVEAL_INLINE u32 e4m3_pairs(const float (&y)[kCount], int i) {
   return i < kCount ? pack_codes<Element::kE4M3>(y[i], y[i + 1], y[i + 2], y[i + 3]) : 0;
 }
 
-// The scale of one row's block of 16 channels, whose accumulators start at `i`.
-template <int kCount>
-FOVEAL_INLINE Nvfp4Scale nvfp4_scale_of(const float (&y)[kCount], int i, int row) {
-  const auto of_pair = [&](int j) { return rules::larger_magnitude(y[j + 2 * row], y[j + 2 * row + 1]); };
-  float largest = rules::larger_magnitude(of_pair(i), of_pair(i + 4));
-  largest = rules::larger_magnitude(largest, ptx::shfl_xor(largest, 1));
-  return Nvfp4Scale::of(rules::larger_magnitude(largest, ptx::shfl_xor(largest, 2)));
-}
-
 // A thread's two rows of an E4M3 or NVFP4 output.
-template <Element kType, bool kAligned>
-class CodeRows {
+template <Element kType, bool kAligned, Packing kPacking>
+class QuantizedRows {
  public:
-  FOVEAL_INLINE CodeRows(const rules::Problem& p, const Destination& to) : p_(p), to_(to) {}
+  FOVEAL_INLINE QuantizedRows(const rules::Problem& p, const Destination<kPacking>& to) : p_(p), to_(to) {}
 
   // `y` has been scaled.
   template <int kCount>
@@ -109,11 +115,12 @@ class CodeRows {
     for (int i = 0; i < kCount; i += 16) {
       const uint2 low = encode_block(y, i), high = encode_block(y, i + 8);
       if constexpr (kAligned) {
-        store_runs(column_of(i) + 4 * thread_column(), transpose_among_four({low.x, low.y, high.x, high.y}));
+        store_runs(MmaLayout::column_of(i) + 4 * MmaLayout::first_column(),
+                   transpose_among_four({low.x, low.y, high.x, high.y}));
       } else {
         const u32 pairs[4] = {low.x, low.y, high.x, high.y};
         FOVEAL_UNROLL
-        for (int j = 0; j < 4; ++j) store_pairs(column_of(i + 4 * j) + thread_column(), pairs[j]);
+        for (int j = 0; j < 4; ++j) store_pairs(MmaLayout::column_of(i + 4 * j) + MmaLayout::first_column(), pairs[j]);
       }
     }
   }
@@ -122,11 +129,9 @@ class CodeRows {
   static constexpr bool kNvfp4 = kType == Element::kNvfp4;
 
   // Channels count from to_.channels.begin.
-  FOVEAL_INLINE bool has(int row, int channel) const {
-    return OutputRow::of(to_, row).exists & (channel < to_.channels.size());
-  }
+  FOVEAL_INLINE bool has(int row, int channel) const { return to_.row(row).exists & (channel < to_.channels.size()); }
   FOVEAL_INLINE char* address(int row, int channel) const {
-    const OutputRow at = OutputRow::of(to_, row);
+    const OutputRow at = to_.row(row);
     const int byte = (to_.channels.begin >> kNvfp4) + (channel >> kNvfp4);
     return p_.out.row(to_.sequence, at.token, at.head) + byte * (kAligned ? 1 : p_.out.channel);
   }
@@ -139,11 +144,12 @@ class CodeRows {
     uint2 pairs{0, 0};
     FOVEAL_UNROLL
     for (int row = 0; row < 2 && i + 8 <= kCount; ++row) {
-      const Nvfp4Scale scale = nvfp4_scale_of(y, i, row);
-      const OutputRow at = OutputRow::of(to_, row);
+      const Nvfp4Scale scale =
+          nvfp4_scale_of(y[i + 2 * row], y[i + 2 * row + 1], y[i + 2 * row + 4], y[i + 2 * row + 5]);
+      const OutputRow at = to_.row(row);
       ptx::st_global_if(
-          has(row, column_of(i)) & (thread_column() == 0),
-          rules::nvfp4_scale_address(p_, to_.sequence, at.token, at.head, to_.channels.begin + column_of(i)),
+          has(row, MmaLayout::column_of(i)) & (MmaLayout::first_column() == 0),
+          rules::nvfp4_scale_address(p_, to_.sequence, at.token, at.head, to_.channels.begin + MmaLayout::column_of(i)),
           scale.code);
       pairs.x |= scale.pack(y[i + 2 * row], y[i + 2 * row + 1]) << 16 * row;
       pairs.y |= scale.pack(y[i + 2 * row + 4], y[i + 2 * row + 5]) << 16 * row;
@@ -174,33 +180,32 @@ class CodeRows {
   }
 
   const rules::Problem& p_;
-  const Destination& to_;
+  const Destination<kPacking>& to_;
 };
 
 // kAligned: the problem passes has_aligned_output.
-template <const rules::Features& kFeatures, bool kAligned, int kCount>
-FOVEAL_INLINE void store_rows(const rules::Problem& p, const Destination& to, const Softmax& softmax,
-                              const float (&values)[kCount]) {
-  constexpr Element kType = kFeatures.element;
-  if constexpr (kFeatures.output != Element::kNone) {
-    const float factor[2] = {finish_row<kType>(kFeatures, p, to, softmax, 0),
-                             finish_row<kType>(kFeatures, p, to, softmax, 1)};
+template <class T, bool kAligned, Packing kPacking, int kCount>
+FOVEAL_INLINE void store_rows(const rules::Problem& p, const Destination<kPacking>& to, const MmaSoftmax& softmax,
+                              const float (&o)[kCount]) {
+  constexpr Element kType = T::kFeatures.element;
+  if constexpr (T::kFeatures.output != Element::kNone) {
+    const float factor[2] = {finish_row<T>(p, to, softmax, 0), finish_row<T>(p, to, softmax, 1)};
     const float scale = rules::output_scale(p);
     float y[kCount];
     FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) y[i] = values[i] * factor[row_of(i)] * scale;
-    CodeRows<kFeatures.output, kAligned>(p, to).store(y);
+    for (int i = 0; i < kCount; ++i) y[i] = o[i] * factor[MmaLayout::row_of(i)] * scale;
+    QuantizedRows<T::kFeatures.output, kAligned, kPacking>(p, to).store(y);
   } else {
     FOVEAL_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const float factor = finish_row<kType>(kFeatures, p, to, softmax, row);
-      const OutputRow at = OutputRow::of(to, row);
+      const float factor = finish_row<T>(p, to, softmax, row);
+      const OutputRow at = to.row(row);
       const int channels = at.exists ? to.channels.size() : 0;
       char* out = p.out.row(to.sequence, at.token, at.head) + to.channels.begin * p.out.channel;
       if constexpr (kAligned && kType != Element::kFloat32) {
-        store_chunks<kType>(out, channels, values, row, factor);
+        store_chunks<kType>(out, channels, o, row, factor);
       } else {
-        store_elements<kType>(out, p.out.channel, channels, values, row, factor);
+        store_elements<kType>(out, p.out.channel, channels, o, row, factor);
       }
     }
   }

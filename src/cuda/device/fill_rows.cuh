@@ -4,7 +4,7 @@
 
 #include "cuda/device/elements.cuh"
 #include "cuda/device/ptx/thread.cuh"
-#include "rules/quantize.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cuda {
 
@@ -22,14 +22,13 @@ FOVEAL_INLINE void fill_channel(const rules::Problem& p, int batch, int token, i
   } else if constexpr (kType == Element::kE4M3) {
     row[channel * p.out.channel] = static_cast<char>(code);
   } else {
-    store_element<kType>(row + channel * p.out.channel, faulty ? ptx::as_float(0x7fc00000) : 0);
+    store_element<kType>(row + channel * p.out.channel, faulty ? kNan : 0);
   }
 }
 
 // Fills these tokens and heads of a batch entry with zeros and an LSE of -infinity, or else with NaN.
 template <Element kType>
 void fill_rows(const rules::Problem& p, int batch, Range tokens, Range heads, bool faulty, ThreadRange range) {
-  const float nan = ptx::as_float(0x7fc00000);
   const int teams = max(range.threads / 32, 1), team_size = min(range.threads, 32);  // a team takes a row at a time
   FOVEAL_NO_UNROLL
   for (int head = heads.begin; head < heads.end; ++head) {
@@ -40,7 +39,7 @@ void fill_rows(const rules::Problem& p, int batch, Range tokens, Range heads, bo
         fill_channel<kType>(p, batch, token, head, channel, faulty);
       }
       if (p.lse.data && range.thread % team_size == 0) {
-        store_element<Element::kFloat32>(p.lse.row(batch, token, head), faulty ? nan : -kInfinity);
+        store_element<Element::kFloat32>(p.lse.row(batch, token, head), faulty ? kNan : -kInfinity);
       }
     }
   }

@@ -1,76 +1,77 @@
-// A warp's tile of 16 rows, as the tensor cores lay it out in registers. A thread holds parts of two rows, 8 apart: its
-// accumulator i is row thread_row() + 8 row_of(i) and column thread_column() + column_of(i).
+// Fragment layouts: which elements of a warp's tile of S or O each thread holds. A row is a query, and a column a key
+// or a channel.
+//
+// In every layout a thread holds parts of two rows. Its accumulator i is in row `row(row_of(i))` of the tile, and in
+// column `first_column() + column_of(i)`. The kRowLanes lanes that share a row lie kRowLaneStride apart.
 #pragma once
 
 #include "cuda/device/elements.cuh"
 #include "cuda/device/ptx/thread.cuh"
-#include "rules/visibility.h"
 
 namespace foveal::cuda {
 
-constexpr int kWarpRows = 16;
+// The accumulators of mma.sync and wgmma, with queries along M: S = Q K^T.
+struct MmaLayout {
+  static constexpr int kRows = 16, kRowLanes = 4, kRowLaneStride = 1;
 
-constexpr int row_of(int i) { return i / 2 % 2; }
-constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
-FOVEAL_INLINE int thread_row() { return ptx::lane() / 4; }
-FOVEAL_INLINE int thread_column() { return ptx::lane() % 4 * 2; }
+  static constexpr int row_of(int i) { return i / 2 % 2; }
+  static constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+  FOVEAL_INLINE static int row(int own) { return ptx::lane() / 4 + 8 * own; }
+  FOVEAL_INLINE static int first_column() { return ptx::lane() % 4 * 2; }
+};
 
-// Four lanes share each row.
-FOVEAL_INLINE float max_over_row(float x) {
-  x = ptx::fmax(x, ptx::shfl_xor(x, 1));
-  return ptx::fmax(x, ptx::shfl_xor(x, 2));
+// Those of mma.sync with queries along N, which wastes less on few queries: S^T = K Q^T.
+struct TransposedMmaLayout {
+  static constexpr int kRows = 8, kRowLanes = 8, kRowLaneStride = 4;
+
+  static constexpr int row_of(int i) { return i % 2; }
+  static constexpr int column_of(int i) { return i / 2 * 8; }
+  FOVEAL_INLINE static int row(int own) { return 2 * (ptx::lane() % 4) + own; }
+  FOVEAL_INLINE static int first_column() { return ptx::lane() / 4; }
+};
+
+// Reduces over the lanes whose numbers differ in the bits from kFirst up to kEnd. All get the same result.
+template <int kFirst, int kEnd, class Combine>
+FOVEAL_INLINE float reduce_lanes(float x, Combine combine) {
+  FOVEAL_UNROLL
+  for (int bit = kFirst; bit < kEnd; bit *= 2) x = combine(x, ptx::shfl_xor(x, bit));
+  return x;
 }
-FOVEAL_INLINE float sum_over_row(float x) {
-  x += ptx::shfl_xor(x, 1);
-  return x + ptx::shfl_xor(x, 2);
+
+struct Sum {
+  FOVEAL_INLINE float operator()(float a, float b) const { return a + b; }
+};
+struct Max {  // ignores a NaN
+  FOVEAL_INLINE float operator()(float a, float b) const { return ptx::fmax(a, b); }
+};
+
+template <class Layout, class Combine>
+FOVEAL_INLINE float reduce_row(float x, Combine combine) {
+  return reduce_lanes<Layout::kRowLaneStride, Layout::kRowLaneStride * Layout::kRowLanes>(x, combine);
 }
 
-template <int kCount>
+template <class Layout, int kCount>
 FOVEAL_INLINE void scale_rows(float (&tile)[kCount], const float (&factor)[2]) {
   FOVEAL_UNROLL
-  for (int i = 0; i < kCount; ++i) tile[i] *= factor[row_of(i)];
+  for (int i = 0; i < kCount; ++i) tile[i] *= factor[Layout::row_of(i)];
 }
+
+// The rest is for MmaLayout.
 
 template <int kCount>
 FOVEAL_INLINE void scale_columns(float (&tile)[kCount], const float* factors) {
   FOVEAL_UNROLL
   for (int i = 0; i < kCount; i += 4) {
-    const float2 pair = *reinterpret_cast<const float2*>(factors + thread_column() + column_of(i));
+    const float2 pair = *reinterpret_cast<const float2*>(factors + MmaLayout::first_column() + MmaLayout::column_of(i));
     tile[i] *= pair.x, tile[i + 1] *= pair.y, tile[i + 2] *= pair.x, tile[i + 3] *= pair.y;
   }
 }
 
-// The 16 columns from 16 * step on, as the first operand of a 16-bit product.
+// The 16 columns from 16 * step on, as the A operand of a 16-bit MMA.
 template <Element kType, int kCount>
 FOVEAL_INLINE uint4 as_operand(const float (&tile)[kCount], int step) {
   const auto pair = [&](int i) { return ptx::pack<kType>(tile[8 * step + i], tile[8 * step + i + 1]); };
   return {pair(0), pair(2), pair(4), pair(6)};
-}
-
-template <Element kType, int kCount>
-FOVEAL_INLINE void to_logits(float (&scores)[kCount], const rules::Features& f, const rules::Problem& p) {
-  if (!f.logits) return;
-  FOVEAL_UNROLL
-  for (float& score : scores) score = rules::logit<Math<kType>>(f, p, score);
-}
-
-// Sets the scores outside the band to -infinity, whatever they were. `clear` is what all the warp's rows see, so that
-// a tile inside it costs two comparisons.
-template <int kCount>
-FOVEAL_INLINE void hide_outside_band(float (&scores)[kCount], const rules::Features& f, const rules::Problem& p,
-                                     const rules::Band& band, Range clear, int first_row, int first_key) {
-  const auto seen = [&](int row) { return band.seen_by(f, p, first_row + thread_row() + 8 * row); };
-  const int key = first_key + thread_column();
-  if ((f.left_bound || f.ragged) && first_key < clear.begin) {
-    const int begin[2] = {seen(0).begin - key, seen(1).begin - key};
-    FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) scores[i] = column_of(i) < begin[row_of(i)] ? -kInfinity : scores[i];
-  }
-  if (first_key + 2 * kCount > clear.end) {
-    const int end[2] = {seen(0).end - key, seen(1).end - key};
-    FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) scores[i] = column_of(i) >= end[row_of(i)] ? -kInfinity : scores[i];
-  }
 }
 
 }  // namespace foveal::cuda

@@ -1,19 +1,20 @@
-// Which tiles of keys a prefill kernel visits, when it has_masks.
+// A key source says which tiles of keys a tile of rows visits. Today's source is a range, less the tiles that masks
+// hide.
 #pragma once
 
+#include "cuda/device/mask_summary.h"
 #include "cuda/device/ptx/math.cuh"
 #include "cuda/device/ptx/thread.cuh"
-#include "cuda/kernels/mask_summary/variant.h"
 #include "rules/pattern.h"
 
 namespace foveal::cuda {
 
 struct KeyTile {
   int index;        // negative if there is none
-  bool needs_mask;  // its scores need the dense mask and the pattern
+  bool needs_mask;  // the dense mask or the pattern changes some of its scores
 };
 
-// What all the masks do to a tile. `scanned` is its entry of the summary, which is read only if there is one.
+// What all the masks do to a tile. `scanned` is the tile's entry of the summary, which is read only if there is one.
 FOVEAL_INLINE rules::Coverage coverage_of_tile(const rules::Features& f, const rules::Pattern& pattern,
                                                const u8* scanned, Range rows, Range keys) {
   const bool has_entries = f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone;
@@ -21,29 +22,33 @@ FOVEAL_INLINE rules::Coverage coverage_of_tile(const rules::Features& f, const r
   return f.patterned() ? rules::both(coverage, pattern.coverage(rows, keys)) : coverage;
 }
 
-// The tiles of a range that are not hidden, in order. A whole warp walks together, and each lane judges one tile.
-class TileWalk {
+// A whole warp iterates together. With masks each lane finds the coverage of one tile, 32 tiles at a time.
+template <bool kMasked, bool kBackwards = false>
+class KeyRangeSource {
  public:
-  FOVEAL_INLINE explicit TileWalk(Range tiles) : first_(tiles.begin - 32), end_(tiles.end) {}
+  static_assert(!kMasked || !kBackwards);
 
-  template <class CoverOf>
-  FOVEAL_INLINE KeyTile next(CoverOf coverage_of) {
+  FOVEAL_INLINE explicit KeyRangeSource(Range tiles) : left_{tiles.begin - (kMasked ? 32 : 0), tiles.end} {}
+
+  template <class CoverageOf>
+  FOVEAL_INLINE KeyTile next(CoverageOf coverage_of) {
+    if (!kMasked) return {left_.empty() ? -1 : kBackwards ? --left_.end : left_.begin++, false};
     while (ahead_ == 0) {
-      first_ += 32;
-      if (first_ >= end_) return {-1, false};
-      const int tile = first_ + ptx::lane();
-      const rules::Coverage coverage = coverage_of(min(tile, end_ - 1));
-      ahead_ = ptx::vote_ballot(tile < end_ && coverage != rules::kEmpty);
+      left_.begin += 32;
+      if (left_.empty()) return {-1, false};
+      const int tile = left_.begin + ptx::lane();
+      const rules::Coverage coverage = coverage_of(min(tile, left_.end - 1));
+      ahead_ = ptx::vote_ballot(tile < left_.end && coverage != rules::kEmpty);
       needs_mask_ = ptx::vote_ballot(coverage == rules::kPartial);
     }
     const int bit = ptx::lowest_bit(ahead_);
     ahead_ &= ahead_ - 1;
-    return {first_ + bit, (needs_mask_ >> bit & 1) != 0};
+    return {left_.begin + bit, (needs_mask_ >> bit & 1) != 0};
   }
 
  private:
-  int first_, end_;                 // of the 32 tiles in hand, and of the range
-  u32 ahead_ = 0, needs_mask_ = 0;  // a bit for each
+  Range left_;
+  u32 ahead_ = 0, needs_mask_ = 0;  // a bit for each of the 32 tiles from left_.begin on
 };
 
 }  // namespace foveal::cuda

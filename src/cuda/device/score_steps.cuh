@@ -1,15 +1,61 @@
-// Biases and patterns on a warp's tile of logits, and the way from a tile's scores to its exponents.
+// The steps between S = Q K^T and the softmax: softcap and scale, the dense mask, biases, patterns and the band.
 #pragma once
 
 #include "cuda/device/fragment.cuh"
 #include "rules/bias.h"
+#include "rules/visibility.h"
 
 namespace foveal::cuda {
 
-// The bias of a thread's scores in a tile, by their column_of. Without features.biased() it is zero.
+// The order of the steps, in every kernel. Each step works on the caller's tile. `needs_mask` is false for a tile that
+// the dense mask and the pattern leave whole. Hiding comes last, so that no bias can undo it. The band may be applied
+// at any point after the bias, so each kernel does that where its own tile needs it.
+template <class T, class ToLogits, class AddDenseMask, class AddBias, class HideByPattern>
+FOVEAL_INLINE void apply_score_steps(bool needs_mask, ToLogits to_logits, AddDenseMask add_dense_mask, AddBias add_bias,
+                                     HideByPattern hide_by_pattern) {
+  if (T::kFeatures.mask != Element::kNone && needs_mask) {
+    to_logits();  // in both branches, so that the scale and the mask make one FMA
+    add_dense_mask();
+  } else {
+    to_logits();
+  }
+  if constexpr (T::kFeatures.biased()) add_bias();
+  if (T::kFeatures.patterned() && needs_mask) hide_by_pattern();
+}
+
+template <class T, int kCount>
+FOVEAL_INLINE void to_logits(float (&s)[kCount], const rules::Problem& p) {
+  if constexpr (T::kFeatures.logits) {
+    FOVEAL_UNROLL
+    for (float& score : s) score = rules::logit<Math<T::kFeatures.element>>(T::kFeatures, p, score);
+  }
+}
+
+// The rest is for MmaLayout.
+
+// Sets the scores outside the band to -infinity, whatever they were. `unmasked` is the keys that all the warp's rows
+// see, so that a tile inside that range costs two comparisons.
+template <int kCount>
+FOVEAL_INLINE void hide_outside_band(float (&s)[kCount], const rules::Features& f, const rules::Problem& p,
+                                     const rules::Band& band, Range unmasked, int first_token, int first_key) {
+  const auto seen = [&](int row) { return band.seen_by(f, p, first_token + MmaLayout::row(row)); };
+  const int key = first_key + MmaLayout::first_column();
+  if ((f.left_bound || f.ragged) && first_key < unmasked.begin) {
+    const int begin[2] = {seen(0).begin - key, seen(1).begin - key};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) s[i] = MmaLayout::column_of(i) < begin[MmaLayout::row_of(i)] ? -kInfinity : s[i];
+  }
+  if (first_key + 2 * kCount > unmasked.end) {
+    const int end[2] = {seen(0).end - key, seen(1).end - key};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) s[i] = MmaLayout::column_of(i) >= end[MmaLayout::row_of(i)] ? -kInfinity : s[i];
+  }
+}
+
+// The bias of a thread's two rows in a tile, as linear functions of the column. Without features.biased() it is zero.
 struct LinearBiases {
   bool exist = true;  // in all the warp's rows
-  rules::LinearBias line[2] = {};
+  rules::LinearBias of_row[2] = {};
 };
 
 // The bias of a thread's two rows.
@@ -18,29 +64,28 @@ class ThreadBias {
  public:
   using RowBias = rules::RowBias<Math<kType>>;
 
-  // Of the warp's rows thread_row() and thread_row() + 8.
   FOVEAL_INLINE ThreadBias(const RowBias& upper, const RowBias& lower) : rows_{upper, lower} {}
 
-  FOVEAL_INLINE LinearBiases lines(Range tile) const {
-    const int key = tile.begin + thread_column();
+  FOVEAL_INLINE LinearBiases linear(Range tile) const {
+    const int key = tile.begin + MmaLayout::first_column();
     return {rows_[0].is_always_linear() || !ptx::vote_any(!rows_[0].is_linear(tile) || !rows_[1].is_linear(tile)),
             {rows_[0].linear_from(key), rows_[1].linear_from(key)}};
   }
 
   template <int kCount>
-  FOVEAL_INLINE void add_to(float (&scores)[kCount], int first_key, const LinearBiases& lines) const {
-    if (lines.exist) {
+  FOVEAL_INLINE void add_to(float (&s)[kCount], int first_key, const LinearBiases& linear) const {
+    if (linear.exist) {
       FOVEAL_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] += lines.line[row_of(i)].at(column_of(i));
+      for (int i = 0; i < kCount; ++i) s[i] += linear.of_row[MmaLayout::row_of(i)].at(MmaLayout::column_of(i));
     } else {
-      const int key = first_key + thread_column();
+      const int key = first_key + MmaLayout::first_column();
       FOVEAL_NO_UNROLL  // which keeps the kernel quick to compile
       for (int first = 0; first < kCount; first += 8) {
         float some[8];
         FOVEAL_UNROLL
-        for (int i = 0; i < 8; ++i) some[i] = rows_[row_of(i)].at(key + 2 * first + column_of(i));
+        for (int i = 0; i < 8; ++i) some[i] = rows_[MmaLayout::row_of(i)].at(key + 2 * first + MmaLayout::column_of(i));
         FOVEAL_UNROLL
-        for (int i = 0; i < kCount; ++i) scores[i] = i / 8 * 8 == first ? scores[i] + some[i % 8] : scores[i];
+        for (int i = 0; i < kCount; ++i) s[i] = i / 8 * 8 == first ? s[i] + some[i % 8] : s[i];
       }
     }
   }
@@ -49,67 +94,20 @@ class ThreadBias {
   RowBias rows_[2];
 };
 
-// Turns a tile into what Softmax::exponentiate takes. It has no branch, whatever it starts from, so that its
-// instructions can fill the gaps between the exponentials.
-template <Element kType>
-class Exponents {
- public:
-  FOVEAL_INLINE Exponents(const rules::Features& f, const rules::Problem& p)
-      : f_(f), p_(p), softcap_factor_(rules::softcap_factor(f, p)) {}
-
-  // The tile has been through all the rules.
-  FOVEAL_INLINE void start_from_scores(float2 offsets) {
-    from_dots_ = false;
-    scale_log2_ = rules::scale_log2(f_, p_);
-    offsets_[0] = {offsets.x, 0};
-    offsets_[1] = {offsets.y, 0};
-  }
-
-  // The tile is still q . k, which takes the fewest instructions. The lines exist.
-  FOVEAL_INLINE void start_from_dots(float2 offsets, const LinearBiases& bias) {
-    const auto plus = [&](float offset, rules::LinearBias line) {
-      return rules::LinearBias{f_.biased() ? ptx::fma(line.first, kLog2E, offset) : offset, line.slope * kLog2E};
-    };
-    from_dots_ = true;
-    scale_log2_ = rules::gain(f_, p_) * kLog2E;
-    offsets_[0] = plus(offsets.x, bias.line[0]);
-    offsets_[1] = plus(offsets.y, bias.line[1]);
-  }
-
-  template <int kBegin, int kEnd, int kCount>
-  FOVEAL_INLINE void apply_to(float (&scores)[kCount]) const {
-    FOVEAL_UNROLL
-    for (int i = kBegin; i < kEnd; ++i) {
-      const rules::LinearBias& line = offsets_[row_of(i)];
-      const float offset = f_.alibi ? ptx::fma(line.slope, float(column_of(i)), line.first) : line.first;
-      if (from_dots_) scores[i] = rules::softcapped<Math<kType>>(f_, softcap_factor_, scores[i]);
-      scores[i] = ptx::fma(scores[i], scale_log2_, offset);
-    }
-  }
-
- private:
-  rules::Features f_;
-  const rules::Problem& p_;
-  float softcap_factor_;
-  bool from_dots_ = false;
-  float scale_log2_ = 0;
-  rules::LinearBias offsets_[2] = {};
-};
-
-// `shown_from(row, key)` is a word of rules::Pattern for one of the warp's 16 rows. Each of a row's four lanes works
-// out one word for them all.
+// `shown_from(row, key)` is a word of rules::Pattern for one of the warp's 16 rows. Each of a row's four lanes computes
+// one word, and shares it with the other three.
 template <int kCount, class ShownFrom>
-FOVEAL_INLINE void hide_by_pattern(float (&scores)[kCount], int first_key, ShownFrom shown_from) {
+FOVEAL_INLINE void hide_by_pattern(float (&s)[kCount], int first_key, ShownFrom shown_from) {
   static_assert(2 * kCount <= 4 * 32);
   FOVEAL_UNROLL
   for (int row = 0; row < 2; ++row) {
-    const u32 own_word = shown_from(thread_row() + 8 * row, first_key + ptx::lane() % 4 * 32);
+    const u32 own_word = shown_from(MmaLayout::row(row), first_key + ptx::lane() % 4 * 32);
     FOVEAL_UNROLL
     for (int first = 0; first < kCount; first += 16) {
-      const u32 word = ptx::shfl(own_word, ptx::lane() / 4 * 4 + first / 16) >> thread_column();
+      const u32 word = ptx::shfl(own_word, ptx::lane() / 4 * 4 + first / 16) >> MmaLayout::first_column();
       FOVEAL_UNROLL
       for (int i = first; i < min(first + 16, kCount); ++i) {
-        if (row_of(i) == row) scores[i] = word >> column_of(i - first) & 1 ? scores[i] : -kInfinity;
+        if (MmaLayout::row_of(i) == row) s[i] = word >> MmaLayout::column_of(i - first) & 1 ? s[i] : -kInfinity;
       }
     }
   }

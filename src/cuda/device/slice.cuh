@@ -15,26 +15,30 @@ struct SlicePlace {
 
 // A slice is two runs of kPairs channels, which between them hold whole RoPE pairs. The slices that rotate come first.
 // kPairs divides rope_dim / 2 and rope.first_channel.
-template <const rules::Features& kFeatures, int kPairs, Element kType = kFeatures.element>
+template <class T, Element kType = T::kTransforms.element>
 struct Slice {
+  static constexpr int kPairs = T::kPairs;
+
   using Run = Channels<kType, kPairs>;
   using CosSin = Channels<Element::kFloat32, 2 * kPairs>;  // the cosine and the sine of each pair
   using Place = SlicePlace;
+  template <Element kOther>
+  using As = Slice<T, kOther>;
   using Floats = float[2 * kPairs];
 
   Run first, second;
 
   FOVEAL_INLINE static Place place_of(const rules::Problem& p, int slice, bool row_rotates) {
     const int pair = slice * kPairs, start = p.rope.first_channel;
-    if (kFeatures.rope == rules::RopeStyle::kNone || !row_rotates) return {2 * pair, 2 * pair + kPairs, false};
+    if (T::kTransforms.rope == rules::RopeStyle::kNone || !row_rotates) return {2 * pair, 2 * pair + kPairs, false};
     if (2 * pair >= p.rope_dim) {
       const auto around_rope = [&](int channel) {
         return channel - p.rope_dim < start ? channel - p.rope_dim : channel;
       };
       return {around_rope(2 * pair), around_rope(2 * pair + kPairs), false};
     }
-    const rules::ChannelPair channels = rules::rope_channels(kFeatures, p, pair);
-    const int second = kFeatures.rope == rules::RopeStyle::kGptj ? channels.first + kPairs : channels.second;
+    const rules::ChannelPair channels = rules::rope_channels(T::kTransforms, p, pair);
+    const int second = T::kTransforms.rope == rules::RopeStyle::kGptj ? channels.first + kPairs : channels.second;
     return {start + channels.first, start + second, true};
   }
 
@@ -55,20 +59,6 @@ struct Slice {
     second.unpack(x + kPairs);
   }
 
-  // As an 8-bit cache holds it. `factor` is the head's rules::storing_factor.
-  FOVEAL_INLINE auto quantized(float factor) const {
-    Floats x;
-    unpack_times(x, factor);
-    return Slice<kFeatures, kPairs, kFeatures.stored>::pack(x);
-  }
-
-  // With rules::stored_scale, this dequantises.
-  FOVEAL_INLINE void unpack_times(Floats& x, float factor) const {
-    unpack(x);
-    FOVEAL_UNROLL
-    for (float& entry : x) entry = ptx::mul_rn(entry, factor);
-  }
-
   FOVEAL_INLINE static Slice filled_with(float value) {
     Floats x;
     FOVEAL_UNROLL
@@ -76,17 +66,12 @@ struct Slice {
     return pack(x);
   }
 
-  // For a problem without features.own_positions.
-  FOVEAL_INLINE static CosSin turns_at(const rules::Problem& p, int position, int slice) {
-    return CosSin::load(reinterpret_cast<const char*>(rules::rope_cos_sin(p, position) + 2 * kPairs * slice));
-  }
-
   FOVEAL_INLINE static void rotate(Floats& x, const CosSin& cos_sin) {
     Floats pairs;
     cos_sin.unpack(pairs);
     FOVEAL_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
-      const bool adjacent = kFeatures.rope == rules::RopeStyle::kGptj;
+      const bool adjacent = T::kTransforms.rope == rules::RopeStyle::kGptj;
       const int a = adjacent ? 2 * pair : pair, b = adjacent ? a + 1 : a + kPairs;
       rules::rotate<Math<kType>>(x[a], x[b], pairs[2 * pair], pairs[2 * pair + 1]);
     }

@@ -10,7 +10,7 @@ enum Operand : int { kQ, kK, kV };
 constexpr int kWidePairs = 4;  // the RoPE pairs in a thread's slice of an aligned row
 
 // The adjacent lanes that add up the norm of a row of this many slices.
-FOVEAL_INLINE constexpr int norm_team(int slices) {
+FOVEAL_INLINE constexpr int norm_lanes(int slices) {
   return slices > 16 ? 32 : slices > 8 ? 16 : slices > 4 ? 8 : slices > 2 ? 4 : slices;
 }
 

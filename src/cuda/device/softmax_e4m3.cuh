@@ -1,7 +1,7 @@
-// A tile's weights in E4M3, with no exponential.
+// A tile's P in E4M3, with no exponential.
 //
 // The codes are those of rules/eight_bit.h. Each row of a tile gives its maximum the top code, and a factor undoes that
-// when the tile's P V joins the row's totals.
+// when the tile's P V is added to O.
 #pragma once
 
 #include "cuda/device/softmax.cuh"
@@ -24,36 +24,36 @@ FOVEAL_INLINE void encode(u32 (&pairs)[kPairs], CodeOf code_of) {
 
 // Leaves each score measured from its row's maximum, which it returns.
 template <int kCount>
-FOVEAL_INLINE float2 subtract_maxima(float (&scores)[kCount]) {
+FOVEAL_INLINE float2 subtract_maxima(float (&s)[kCount]) {
   float top[2] = {rules::kNoScore, rules::kNoScore};
   FOVEAL_UNROLL
-  for (int i = 0; i < kCount; ++i) top[row_of(i)] = ptx::fmax(top[row_of(i)], scores[i]);
-  top[0] = max_over_row(top[0]);
-  top[1] = max_over_row(top[1]);
+  for (int i = 0; i < kCount; ++i) top[MmaLayout::row_of(i)] = ptx::fmax(top[MmaLayout::row_of(i)], s[i]);
+  top[0] = reduce_row<MmaLayout>(top[0], Max{});
+  top[1] = reduce_row<MmaLayout>(top[1], Max{});
   FOVEAL_UNROLL
-  for (int i = 0; i < kCount; ++i) scores[i] -= top[row_of(i)];
+  for (int i = 0; i < kCount; ++i) s[i] -= top[MmaLayout::row_of(i)];
   return {top[0], top[1]};
 }
 
-// The 32 keys from 32 * step on, as the first operand of an 8-bit product. They lie in the order of value_column.
+// The 32 keys from 32 * step on, as the A operand of an 8-bit MMA. They lie in the order of value_column.
 template <int kPairs>
 FOVEAL_INLINE uint4 codes_as_operand(const u32 (&pairs)[kPairs], int step) {
   const auto four = [&](int i) { return ptx::prmt(pairs[8 * step + i], pairs[8 * step + i + 2], 0x6420); };
   return {four(0), four(1), four(4), four(5)};
 }
 
-// Lets the references catch up with a tile whose rows have these maxima.
+// Raises the row max for a tile whose rows have these maxima.
 template <int kCount>
-FOVEAL_INLINE void update_row_max(Softmax& softmax, float2 top, float scale_log2, float (&totals)[kCount]) {
-  constexpr float kLag = 32;  // the totals are float32
+FOVEAL_INLINE void update_row_max(MmaSoftmax& softmax, float2 top, float scale_log2, float (&o)[kCount]) {
+  constexpr float kLag = 32;  // O is float32, and P is relative to the tile
   const bool passed = ptx::fmax(top.x - softmax.row_max[0], top.y - softmax.row_max[1]) * scale_log2 > kLag;
   if (!ptx::vote_any(passed)) return;
-  softmax.move_to({ptx::fmax(top.x, softmax.row_max[0]), ptx::fmax(top.y, softmax.row_max[1])}, scale_log2)
-      .apply_to(totals);
+  softmax.raise_to({ptx::fmax(top.x, softmax.row_max[0]), ptx::fmax(top.y, softmax.row_max[1])}, scale_log2)
+      .apply_to(o);
 }
 
-// What a row of a tile's P V is multiplied by as it joins the totals.
-FOVEAL_INLINE float tile_factor(const Softmax& softmax, int row, float top, float scale_log2) {
+// What a row of a tile's P V is multiplied by as it is added to O.
+FOVEAL_INLINE float tile_factor(const MmaSoftmax& softmax, int row, float top, float scale_log2) {
   return ptx::ex2(ptx::fma(top - softmax.row_max[row], scale_log2, -kLog2OfLargestE4M3));
 }
 

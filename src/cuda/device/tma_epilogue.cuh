@@ -1,18 +1,21 @@
-// A warp's output, by way of shared memory and the copy engine. Stores of its own would stall it while they drain.
+// The epilogue by TMA, through shared memory. A warp's own stores would stall it while they drain.
 #pragma once
 
 #include "cuda/device/epilogue.cuh"
+#include "cuda/device/ptx/mma.cuh"
 #include "cuda/device/tma_box.cuh"
 
-namespace foveal::cuda::hopper {
+namespace foveal::cuda {
 
-static_assert(kOutputBoxRows == kWarpRows);
+static_assert(kOutputBoxRows == MmaLayout::kRows);
 
 // 64 channels of the warp's rows, swizzled.
-template <int kCount>
-FOVEAL_INLINE void stage_panel(u32 box, const float (&values)[kCount], int panel, const float (&factor)[2]) {
+template <class T, int kCount>
+FOVEAL_INLINE void stage_panel(u32 box, const float (&o)[kCount], int panel, const float (&factor)[2]) {
   const auto pair = [&](int i) {
-    return i < kCount ? ptx::pack<kType>(values[i] * factor[row_of(i)], values[i + 1] * factor[row_of(i)]) : 0;
+    return i < kCount
+               ? ptx::pack<T::kType>(o[i] * factor[MmaLayout::row_of(i)], o[i + 1] * factor[MmaLayout::row_of(i)])
+               : 0;
   };
   FOVEAL_UNROLL
   for (int step = 0; step < 4; ++step) {
@@ -24,28 +27,28 @@ FOVEAL_INLINE void stage_panel(u32 box, const float (&values)[kCount], int panel
   }
 }
 
-// `to` is uniform, and the softmax has been totalled up.
-template <int kCount>
-FOVEAL_INLINE void write_rows(const HopperParams& params, int warp, const Destination& to, const Softmax& softmax,
-                              const float (&values)[kCount]) {
-  constexpr int kPanels = ceil_div(2 * kCount, kPanelChannels), kAtOnce = kVariant.out_panels;
+// `to` is uniform, and the row sums have been reduced. Without T::kOutPanels the threads store the rows.
+template <class T, int kCount>
+FOVEAL_INLINE void store_rows_by_tma(const PersistentParams& params, int warp, const Destination<Packing::kTokens>& to,
+                                     const MmaSoftmax& softmax, const float (&o)[kCount]) {
+  constexpr int kPanels = ceil_div(2 * kCount, kPanelChannels), kAtOnce = T::kOutPanels;
   const rules::Problem& p = params.problem;
   if constexpr (kAtOnce == 0) {
-    store_rows<kFeatures, true>(p, to, softmax, values);
+    store_rows<T, true>(p, to, softmax, o);
   } else {
-    const float factor[2] = {finish_row<kType>(kFeatures, p, to, softmax, 0),
-                             finish_row<kType>(kFeatures, p, to, softmax, 1)};
-    const Box box = Box::of(params.out, p.out, {{to.sequence, to.first_token}, to.head, kWarpRows, to.rows});
+    const float factor[2] = {finish_row<T>(p, to, softmax, 0), finish_row<T>(p, to, softmax, 1)};
+    const Box box = Box::of<T>(params.out, p.out,
+                               {{to.sequence, to.map.at(0).token}, to.map.at(0).head, MmaLayout::kRows, to.rows});
     const auto staged = [&](int panel) {
-      return ptx::shared_address(shared().out) +
-             (warp * kAtOnce + panel % max(kAtOnce, 1)) * kWarpRows * kPanelRowBytes;
+      return ptx::shared_address(T::shared().out) +
+             (warp * kAtOnce + panel % max(kAtOnce, 1)) * MmaLayout::kRows * kPanelRowBytes;
     };
     FOVEAL_UNROLL
     for (int first = 0; first < kPanels; first += kAtOnce) {
       ptx::tma_store_wait_read();
       FOVEAL_UNROLL
       for (int panel = first; panel < min(first + kAtOnce, kPanels); ++panel)
-        stage_panel(staged(panel), values, panel, factor);
+        stage_panel<T>(staged(panel), o, panel, factor);
       ptx::fence_proxy_async();
       ptx::syncwarp();
       FOVEAL_UNROLL
@@ -58,4 +61,4 @@ FOVEAL_INLINE void write_rows(const HopperParams& params, int warp, const Destin
   }
 }
 
-}  // namespace foveal::cuda::hopper
+}  // namespace foveal::cuda

@@ -1,167 +1,170 @@
-// A warp that streams the tiles of K, or those of V, through a ring of stages.
+// The loader warp, which streams the tiles of K, or those of V, through the pipeline's stages.
 #pragma once
 
 #include "cuda/device/fill_rows.cuh"
+#include "cuda/device/pipeline.cuh"
 #include "cuda/device/tma_box.cuh"
 
-namespace foveal::cuda::hopper {
+namespace foveal::cuda {
 
-template <rules::Kv kKv>
-class Loader {
+template <class T, rules::Kv kKv>
+class TmaLoader {
  public:
-  FOVEAL_INLINE explicit Loader(const HopperParams& params) : params_(params), p_(params.problem) {}
+  FOVEAL_INLINE explicit TmaLoader(const PersistentParams& params) : params_(params), p_(params.problem) {}
 
   FOVEAL_INLINE void run() {
-    WorkSlot slots;
+    WorkSlot<T> slots;
     for (int count = 0; count != WorkTile::kExit;) {
-      const WorkSlot slot = slots.next();
-      ptx::mbarrier_wait(shared().posted[slot.index], slot.parity);
-      WorkTile& work = shared().work_tiles[slot.index];
+      const WorkSlot<T> slot = slots.next();
+      ptx::mbarrier_wait(T::pipeline().posted[slot.index], slot.parity);
+      WorkTile& work = T::pipeline().work[slot.index];
       count = ptx::warp_uniform(work.tiles.count);
-      ptx::Mbarrier& closing = shared().closing[slot.index];
-      if (kFetchesLate && kIsKey) ptx::mbarrier_arrive_elected(closing, count <= kLastTiles);
-      if (count > 0) load(work, count, closing);
-      ptx::mbarrier_arrive(shared().done[slot.index]);
+      ptx::Mbarrier& nearly_loaded = T::pipeline().nearly_loaded[slot.index];
+      if (T::kFetchesLate && kIsKey) ptx::mbarrier_arrive_elected(nearly_loaded, count <= kLastTiles);
+      if (count > 0) load(work, count, nearly_loaded);
+      ptx::mbarrier_arrive(T::pipeline().done[slot.index]);
     }
   }
 
  private:
   static constexpr bool kIsKey = kKv == rules::Kv::kKey;
 
-  // What each tile needs of its piece, in uniform registers: the consumers feel every instruction that is spent here.
+  // What each key tile needs of its work tile, in uniform registers: each instruction here takes an issue slot from
+  // the consumers.
   struct Source {
     int sequence, kv_start, kv_head, first_key;
     Range keys;
-    const char* codes;  // in 8 bits, at first_key
+    const char* quantized;  // in 8 bits, at first_key
   };
 
-  FOVEAL_INLINE void load(WorkTile& work, int count, ptx::Mbarrier& closing) {
+  FOVEAL_INLINE void load(WorkTile& work, int count, ptx::Mbarrier& nearly_loaded) {
     Source source{.sequence = ptx::warp_uniform(work.sequence.index),
                   .kv_start = ptx::warp_uniform(work.sequence.kv_start),
                   .kv_head = ptx::warp_uniform(quotient(work.head, p_.group)),
                   .first_key = ptx::warp_uniform(work.tiles.first_key),
                   .keys = {ptx::warp_uniform(work.tiles.band.keys.begin), ptx::warp_uniform(work.tiles.band.keys.end)},
-                  .codes = nullptr};
-    if constexpr (kVariant.quantized()) {
+                  .quantized = nullptr};
+    if constexpr (T::kQuantized) {
       const i64 first_tile =
-          params_.quantized.first_tile(kFeatures, p_, work.sequence) + quotient(source.first_key, kKeys);
-      source.codes = kIsKey ? params_.quantized.keys(source.kv_head, first_tile)
-                            : params_.quantized.values(source.kv_head, first_tile) + params_.first_channel * kKeys;
+          params_.quantized.first_tile(T::kFeatures, p_, work.sequence) + quotient(source.first_key, T::kTileKeys);
+      source.quantized =
+          kIsKey ? params_.quantized.keys(source.kv_head, first_tile)
+                 : params_.quantized.values(source.kv_head, first_tile) + params_.first_channel * T::kTileKeys;
     }
-    if (kIsKey && rules::has_bad_scale(kFeatures, p_, source.sequence, work.head, source.kv_head)) {
+    if (kIsKey && rules::has_bad_scale(T::kFeatures, p_, source.sequence, work.head, source.kv_head)) {
       work.faulty[0] = true;
       report(p_, rules::kBadScale);
     }
-    TileWalk walk({0, source.keys.empty() ? 0 : count});
-    const auto after = [&](int index) {
-      if (kVariant.masked()) return walk.next([&](int tile) { return coverage_of(work, tile); });
-      return KeyTile{kVariant.backwards() ? index - 1 : index + 1 < count ? index + 1 : -1, false};
-    };
+    KeyRangeSource<T::kMasked, T::kBackwards> tiles({0, T::kMasked && source.keys.empty() ? 0 : count});
+    const auto next_tile = [&] { return tiles.next([&](int tile) { return coverage_of(work, tile); }); };
 
-    KeyTile tile = after(kVariant.backwards() ? count : -1);
-    if (kVariant.masked() && tile.index < 0) tile = {0, !source.keys.empty()};  // though masks hide the piece whole
+    KeyTile tile = next_tile();
+    if (T::kMasked && tile.index < 0)
+      tile = {0, !source.keys.empty()};  // consumers need one tile, even if masks hide all
     FOVEAL_NO_UNROLL
     for (int left = count - 1; tile.index >= 0; --left) {
-      const KeyTileInfo info{tile, after(tile.index)};
-      if constexpr (kVariant.quantized()) {
-        load_codes(source, info, stages_.next());
-      } else if constexpr (kVariant.boxed()) {
+      const KeyTileInfo info{tile, next_tile()};
+      if constexpr (T::kQuantized) {
+        load_quantized(source, info, stages_.next());
+      } else if constexpr (T::kBoxed) {
         load_boxes(work, source, info, stages_.next());
       } else {
         load_one_box(work, source, info, stages_.next());
       }
-      if (kFetchesLate && kIsKey) ptx::mbarrier_arrive_elected(closing, left == kLastTiles);
+      if (T::kFetchesLate && kIsKey) ptx::mbarrier_arrive_elected(nearly_loaded, left == kLastTiles);
       tile = info.next;
     }
   }
 
   FOVEAL_INLINE rules::Coverage coverage_of(const WorkTile& work, int tile) const {
-    const int first_key = work.tiles.first_key + tile * kKeys;
-    const u8* scanned = params_.summary.row_of_tiles(work.sequence.index, work.head, quotient(work.first_row, kRows));
-    return coverage_of_tile(kFeatures, {kFeatures, p_, work.sequence, work.head}, scanned + quotient(first_key, kKeys),
-                            {work.first_row, work.first_row + kRows}, {first_key, first_key + kKeys});
+    const int first_key = work.tiles.first_key + tile * T::kTileKeys;
+    const u8* scanned =
+        params_.summary.row_of_tiles(work.sequence.index, work.head, quotient(work.first_row, T::kTileRows));
+    return coverage_of_tile(T::kFeatures, {T::kFeatures, p_, work.sequence, work.head},
+                            scanned + quotient(first_key, T::kTileKeys),
+                            {work.first_row, work.first_row + T::kTileRows}, {first_key, first_key + T::kTileKeys});
   }
 
-  // Waits until the stage is free. Returns whether this lane has told its barrier of the bytes.
-  FOVEAL_INLINE static bool claim(Stage stage, KeyTileInfo info, int bytes) {
+  // Waits until the stage is empty. Returns true in the one lane that has told the full barrier to expect the bytes.
+  FOVEAL_INLINE static bool acquire(Stage<T> stage, KeyTileInfo info, int bytes) {
     ptx::mbarrier_wait(barriers_of(stage).empty, stage.parity ^ 1);
     ptx::syncwarp();
     if (!ptx::elect_sync()) return false;
-    if (kIsKey && kVariant.masked()) shared().key_tile_infos[stage.index] = info;
+    if (kIsKey && T::kMasked) T::pipeline().key_tiles[stage.index] = info;
     ptx::mbarrier_arrive_expect_tx(barriers_of(stage).full, bytes);
     return true;
   }
 
-  FOVEAL_INLINE void load_one_box(WorkTile& work, const Source& source, KeyTileInfo info, Stage stage) const {
+  FOVEAL_INLINE void load_one_box(WorkTile& work, const Source& source, KeyTileInfo info, Stage<T> stage) const {
     auto& tile = buffer_of(stage);
-    const Box box = box_of(work, source, source.first_key + info.tile.index * kKeys, kKeys);
-    if (claim(stage, info, sizeof tile)) box.load(tile, kKeyPanelBytes, 0, barriers_of(stage).full);
+    const Box box = box_of(work, source, source.first_key + info.tile.index * T::kTileKeys, T::kTileKeys);
+    if (acquire(stage, info, sizeof tile)) box.load(tile, T::kKeyPanelBytes, 0, barriers_of(stage).full);
   }
 
-  // Each lane finds one.
-  FOVEAL_INLINE void load_boxes(WorkTile& work, const Source& source, KeyTileInfo info, Stage stage) const {
+  // Each lane looks up the page of one TMA box.
+  FOVEAL_INLINE void load_boxes(WorkTile& work, const Source& source, KeyTileInfo info, Stage<T> stage) const {
     auto& tile = buffer_of(stage);
     ptx::Mbarrier& full = barriers_of(stage).full;
     const int rows = params_.box_keys, own_row = ptx::lane() * rows;
-    const int key = source.first_key + info.tile.index * kKeys + own_row;
-    const Box own = own_row < kKeys ? box_of(work, source, key, rows) : Box{&maps().whole, {}};
-    claim(stage, info, sizeof tile);
+    const int key = source.first_key + info.tile.index * T::kTileKeys + own_row;
+    const Box own = own_row < T::kTileKeys ? box_of(work, source, key, rows) : Box{&maps().whole, {}};
+    acquire(stage, info, sizeof tile);
     if (ptx::vote_any(own.map != &maps().whole)) {
-      if (own_row < kKeys) own.load(tile, kKeyPanelBytes, own_row, full);
+      if (own_row < T::kTileKeys) own.load(tile, T::kKeyPanelBytes, own_row, full);
       return;
     }
-    // The same in fewer instructions, since the copy engine takes its operands from uniform registers.
+    // The same in fewer instructions, since TMA takes its operands from uniform registers.
     FOVEAL_NO_UNROLL
-    for (int lane = 0, row = 0; row < kKeys; ++lane, row += rows) {
+    for (int lane = 0, row = 0; row < T::kTileKeys; ++lane, row += rows) {
       const Box box{&maps().whole, {ptx::shfl(own.at[0], lane), source.kv_head, ptx::shfl(own.at[2], lane)}};
-      if (ptx::elect_sync()) box.load(tile, kKeyPanelBytes, row, full);
+      if (ptx::elect_sync()) box.load(tile, T::kKeyPanelBytes, row, full);
     }
   }
 
-  // With no keys the stage keeps what it has, which gets weights of zero.
-  FOVEAL_INLINE void load_codes(const Source& source, KeyTileInfo info, Stage stage) const {
+  // With no keys the stage keeps its old contents, for which P is zero.
+  FOVEAL_INLINE void load_quantized(const Source& source, KeyTileInfo info, Stage<T> stage) const {
     const int value_bytes = params_.quantized.sizes.value_bytes();
-    const int most = kIsKey ? kVariant.sizes().key_bytes()
-                            : min(value_bytes - params_.first_channel * kKeys, kVariant.v_dim * kKeys);
+    const int most = kIsKey ? T::kSizes.key_bytes()
+                            : min(value_bytes - params_.first_channel * T::kTileKeys, T::kValueDim * T::kTileKeys);
     const int bytes = source.keys.empty() ? 0 : most;
-    const char* from = source.codes + i64(info.tile.index) * (kIsKey ? kVariant.sizes().key_pitch() : value_bytes);
-    if (claim(stage, info, bytes) && bytes > 0) {
+    const char* from = source.quantized + i64(info.tile.index) * (kIsKey ? T::kSizes.key_pitch() : value_bytes);
+    if (acquire(stage, info, bytes) && bytes > 0) {
       ptx::cp_async_bulk(ptx::shared_address(buffer_of(stage)), from, bytes, barriers_of(stage).full);
     }
   }
 
-  FOVEAL_INLINE static StageBarriers& barriers_of(Stage stage) {
-    return (kIsKey ? shared().k_stages : shared().v_stages)[stage.index];
+  FOVEAL_INLINE static StageBarriers& barriers_of(Stage<T> stage) {
+    return (kIsKey ? T::pipeline().k : T::pipeline().v)[stage.index];
   }
 
   FOVEAL_INLINE const TensorMaps& maps() const { return kIsKey ? params_.k : params_.v; }
 
-  FOVEAL_INLINE static auto& buffer_of(Stage stage) {
+  FOVEAL_INLINE static auto& buffer_of(Stage<T> stage) {
     if constexpr (kIsKey) {
-      return shared().k[stage.index];
+      return T::shared().k[stage.index];
     } else {
-      return shared().v[stage.index];
+      return T::shared().v[stage.index];
     }
   }
 
   FOVEAL_INLINE Box box_of(WorkTile& work, const Source& source, int key, int rows) const {
     const Range wanted{source.keys.begin - key, source.keys.end - key};
-    if (kVariant.boxed() && kVariant.cuts() && (wanted.begin >= rows || wanted.end <= 0)) {
-      return Box::of_zeros(maps(), rows);  // its page may be gone
+    if (T::kBoxed && T::kClips && (wanted.begin >= rows || wanted.end <= 0)) {
+      return Box::of_zeros(maps(), rows);  // the page may have been freed
     }
-    const rules::Slot slot = rules::slot_of(kFeatures, p_, source.sequence, source.kv_start, key, kKv);
-    if (rules::exists(kFeatures, p_, slot)) {
-      const char* start = rules::stored_row(kFeatures, p_, slot, source.kv_head, kKv);
-      return Box::of(maps(), kIsKey ? p_.k : p_.v, start, {slot, source.kv_head, rows, wanted});
+    const rules::Slot slot = rules::slot_of(T::kFeatures, p_, source.sequence, source.kv_start, key, kKv);
+    if (rules::exists(T::kFeatures, p_, slot)) {
+      const char* start = rules::stored_row(T::kFeatures, p_, slot, source.kv_head, kKv);
+      return Box::of<T>(maps(), kIsKey ? p_.k : p_.v, start, {slot, source.kv_head, rows, wanted});
     }
     work.faulty[int(kKv)] = true;
     report(params_.problem, rules::kBadPage);
     return Box::of_zeros(maps(), rows);
   }
 
-  const HopperParams& params_;
+  const PersistentParams& params_;
   const rules::Problem& p_;
-  Stage stages_;
+  Stage<T> stages_;
 };
 
-}  // namespace foveal::cuda::hopper
+}  // namespace foveal::cuda

@@ -9,8 +9,6 @@
 
 namespace foveal::cuda {
 
-constexpr u32 kNanBits = 0x7fc00000;
-
 // Which slice of which kind of row. One past the row's end is harmless: it reads something, and counts for nothing.
 struct Part {
   Operand operand;
@@ -24,10 +22,13 @@ struct InputRow {
   int head;
 };
 
-template <const rules::Features& kFeatures, int kPairs>
+// T has kTransforms, the features to apply, and kPairs.
+template <class T>
 struct Transform {
-  using RowSlice = Slice<kFeatures, kPairs>;
-  using Weights = Slice<kFeatures, kPairs, Element::kFloat32>;
+  static constexpr int kPairs = T::kPairs;
+
+  using RowSlice = Slice<T>;
+  using Weights = Slice<T, Element::kFloat32>;
   using CosSin = typename RowSlice::CosSin;
   using Floats = typename RowSlice::Floats;
 
@@ -52,16 +53,16 @@ struct Transform {
                                     int token) {
     const SlicePlace place = place_of(p, part);
     Transform t{.cos_sin = {}, .weights = {}, .factor = 1, .bad_position = false};
-    if constexpr (kFeatures.rope != rules::RopeStyle::kNone) {
+    if constexpr (T::kTransforms.rope != rules::RopeStyle::kNone) {
       t.load_cos_sin(p, s, place.rotates ? part.slice : 0, position, token);
       t.bad_position &= place.rotates;
     }
     if (const rules::View norm = norm_of(p, part); norm.data) {
       t.weights = Weights::load(norm.data, norm.channel, place, p.dim);
     }
-    if (kFeatures.logn && part.operand == kQ) t.factor = rules::logn_factor(p, position);
-    if (kFeatures.tree && part.operand == kQ && position < 0) {
-      t.factor = ptx::as_float(kNanBits);
+    if (T::kTransforms.logn && part.operand == kQ) t.factor = rules::logn_factor(p, position);
+    if (T::kTransforms.tree && part.operand == kQ && position < 0) {
+      t.factor = kNan;
       t.bad_position = true;
     }
     return t;
@@ -76,19 +77,20 @@ struct Transform {
     return input;
   }
 
-  // Under features.shift a key is left unrotated, as it is stored. RowSlice::rotate(turns) then finishes it.
+  // Under features.shift a key is left unrotated, as it is stored. RowSlice::rotate(cos_sin) then finishes it.
   //
-  // With features.norm all 32 lanes call this together. A row's slices lie on adjacent lanes from a multiple of `team`,
-  // which is a power of two from norm_team(the slices of p.dim) up to 32. Other lanes of a team are past the row's end.
-  FOVEAL_INLINE RowSlice apply(const rules::Problem& p, Part part, InputRow row, Input input, int team) const {
-    const bool rotates = place_of(p, part).rotates && !(kFeatures.shift && part.operand == kK);
-    if constexpr (!kFeatures.input_bias && !kFeatures.norm && !kScales) {
+  // With features.norm all 32 lanes call this together. A row's slices lie on adjacent lanes from a multiple of
+  // `row_lanes`, which is a power of two from norm_lanes(the slices of p.dim) up to 32. A row's other lanes are past
+  // the row's end.
+  FOVEAL_INLINE RowSlice apply(const rules::Problem& p, Part part, InputRow row, Input input, int row_lanes) const {
+    const bool rotates = place_of(p, part).rotates && !(T::kTransforms.shift && part.operand == kK);
+    if constexpr (!T::kTransforms.input_bias && !T::kTransforms.norm && !kScales) {
       if (rotates) input.slice.rotate(cos_sin);
       return input.slice;
     } else {
       Floats x;
       add_bias(x, p, part, input);
-      if constexpr (kFeatures.norm) normalise(x, p, part, row, team);
+      if constexpr (T::kTransforms.norm) normalise(x, p, part, row, row_lanes);
       if (rotates) RowSlice::rotate(x, cos_sin);
       FOVEAL_UNROLL
       for (float& value : x) value = kScales ? value * factor : value;
@@ -97,29 +99,30 @@ struct Transform {
   }
 
  private:
-  static constexpr bool kScales = kFeatures.logn || kFeatures.tree;
+  static constexpr bool kScales = T::kTransforms.logn || T::kTransforms.tree;
 
   // Field by field, since a choice between references would force the problem into local memory.
   FOVEAL_INLINE static rules::View either(bool first, const rules::View& a, const rules::View& b) {
     return {first ? a.data : b.data, 0, 0, first ? a.head : b.head, first ? a.channel : b.channel};
   }
   FOVEAL_INLINE static rules::View bias_of(const rules::Problem& p, Part part) {
-    if (!kFeatures.input_bias) return {};
+    if (!T::kTransforms.input_bias) return {};
     return either(part.operand == kQ, p.inputs.q_bias, either(part.operand == kK, p.inputs.k_bias, p.inputs.v_bias));
   }
   FOVEAL_INLINE static rules::View norm_of(const rules::Problem& p, Part part) {
-    if (!kFeatures.norm || part.operand == kV) return {};
+    if (!T::kTransforms.norm || part.operand == kV) return {};
     return either(part.operand == kQ, p.inputs.q_norm, p.inputs.k_norm);
   }
 
   FOVEAL_INLINE void load_cos_sin(const rules::Problem& p, const rules::Sequence& s, int slice, int position,
                                   int token) {
     const auto address_of = [&](int pair) {
-      const int row = rules::rope_row(kFeatures, p, s, position, token, pair);
-      bad_position |= (kFeatures.own_positions || kFeatures.tree) && row < 0;
-      return reinterpret_cast<const char*>(rules::rope_cos_sin(kFeatures, p, s, bad_position ? 0 : row) + 2 * pair);
+      const int row = rules::rope_row(T::kTransforms, p, s, position, token, pair);
+      bad_position |= (T::kTransforms.own_positions || T::kTransforms.tree) && row < 0;
+      return reinterpret_cast<const char*>(rules::rope_cos_sin(T::kTransforms, p, s, bad_position ? 0 : row) +
+                                           2 * pair);
     };
-    if (kFeatures.own_positions && p.rope.axes) {
+    if (T::kTransforms.own_positions && p.rope.axes) {
       FOVEAL_UNROLL
       for (int i = 0; i < kPairs; ++i) {
         const auto turn = Channels<Element::kFloat32, 2>::load(address_of(slice * kPairs + i));
@@ -130,7 +133,7 @@ struct Transform {
       cos_sin = CosSin::load(address_of(slice * kPairs));
     }
     FOVEAL_UNROLL
-    for (u32& word : cos_sin.words) word = bad_position ? kNanBits : word;
+    for (u32& word : cos_sin.words) word = bad_position ? rules::bits_of(kNan) : word;
   }
 
   FOVEAL_INLINE static void add_bias(Floats& x, const rules::Problem& p, Part part, const Input& input) {
@@ -151,8 +154,8 @@ struct Transform {
     return sum;
   }
 
-  // The order of the sum is fixed by the slices alone, and a larger team only adds zeros to it.
-  FOVEAL_INLINE void normalise(Floats& x, const rules::Problem& p, Part part, InputRow row, int team) const {
+  // The order of the sum is fixed by the slices alone, and more lanes only add zeros to it.
+  FOVEAL_INLINE void normalise(Floats& x, const rules::Problem& p, Part part, InputRow row, int row_lanes) const {
     const int slices = ceil_div(p.dim, 2 * kPairs);
     float sum = slices <= 32 ? add_squares(0, x, p, part) : 0;
     if (slices > 32 && norm_of(p, part).data) {  // the warp holds only some of the row, and reads it all again
@@ -165,11 +168,11 @@ struct Transform {
     }
     FOVEAL_UNROLL
     for (int lanes = 1; lanes < 32; lanes *= 2) {
-      if (lanes < team) sum += ptx::shfl_xor(sum, lanes);
+      if (lanes < row_lanes) sum += ptx::shfl_xor(sum, lanes);
     }
     if (!norm_of(p, part).data) return;
 
-    const float scale = rules::norm_factor<Math<kFeatures.element>>(p, sum);
+    const float scale = rules::norm_factor<Math<T::kTransforms.element>>(p, sum);
     Floats weight;
     weights.unpack(weight);
     FOVEAL_UNROLL

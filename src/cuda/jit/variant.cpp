@@ -15,11 +15,11 @@ std::string designated_initializer(std::string_view names, std::initializer_list
 }
 
 KernelSource variant_source(const std::string& family, const std::string& initializer) {
-  std::string type = family == "mask_summary" ? "MaskSummary" : family;
-  type[0] &= ~32;
-  const std::string include = "#include \"cuda/kernels/" + family;
-  return {"foveal_" + family, core::join(include, "/variant.h\"\nnamespace foveal::cuda {\nconstexpr ", type,
-                                         "Variant kVariant", initializer, ";\n}\n", include, "/kernel.cuh\"\n")};
+  const std::string name = "foveal_" + family;
+  return {name,
+          core::join("#include \"cuda/kernels/", family, "/kernel.cuh\"\n", "namespace foveal::cuda::", family, " {\n",
+                     "constexpr Variant kVariant", initializer, ";\n", "using T = Traits<kVariant>;\n",
+                     "FOVEAL_KERNEL(", name, ", Params, T::kThreads, T::kCtasPerSm) { kernel<T>(params); }\n}\n")};
 }
 
 }  // namespace foveal::cuda

@@ -1,6 +1,7 @@
 // From a kernel's variant to its source, and to the loaded kernel.
 //
-// A variant is a struct of constants with FOVEAL_FIELDS. Its kFamily names its folder of cuda/kernels/.
+// A variant is a struct of constants with FOVEAL_FIELDS. Its kFamily names a folder of cuda/kernels/ and a namespace,
+// in which kernel.cuh defines Variant, Params, Traits<variant> and kernel<Traits>(params).
 #pragma once
 
 #include <deque>

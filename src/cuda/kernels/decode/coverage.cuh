@@ -4,20 +4,18 @@
 #include "cuda/kernels/decode/row_block.cuh"
 #include "rules/pattern.h"
 
-namespace foveal::cuda::decoding {
-
-constexpr bool kMasked = kFeatures.mask != Element::kNone;
-constexpr bool kFloatMask = kMasked && kFeatures.mask != Element::kBool;
+namespace foveal::cuda::decode {
 
 // What an entry adds to a logit.
+template <class T>
 inline float bias_at(const char* entry) {
-  if constexpr (kFloatMask) return load_element<kFeatures.mask>(entry);
+  if constexpr (T::kFloatMask) return load_element<T::kFeatures.mask>(entry);
   return *entry ? 0 : -kInfinity;
 }
 
 // Whether the mask hides all of these keys, at most kCount and at least one, from every row of the KV head.
-template <int kCount>
-FOVEAL_INLINE bool hides(const RowBlock& block, const rules::Sequence& s, Range keys) {
+template <class T, int kCount>
+FOVEAL_INLINE bool hides(const RowBlock<T>& block, const rules::Sequence& s, Range keys) {
   const rules::Problem& p = block.p;
   const int tokens = p.mask.token ? s.q_len : 1, heads = p.mask.head ? p.group : 1;
   FOVEAL_NO_UNROLL
@@ -28,8 +26,8 @@ FOVEAL_INLINE bool hides(const RowBlock& block, const rules::Sequence& s, Range 
       bool shown = false;
       FOVEAL_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        const u32 index = s.index_of(kFeatures, min(keys.begin + i, keys.end - 1));
-        shown |= bias_at(row + index * p.mask.channel) != -kInfinity;
+        const u32 index = s.index_of(T::kFeatures, min(keys.begin + i, keys.end - 1));
+        shown |= bias_at<T>(row + index * p.mask.channel) != -kInfinity;
       }
       if (shown) return false;
     }
@@ -38,17 +36,18 @@ FOVEAL_INLINE bool hides(const RowBlock& block, const rules::Sequence& s, Range 
 }
 
 // What the pattern does to these keys, for all rows of the KV head.
-FOVEAL_INLINE rules::Coverage pattern_coverage(const RowBlock& block, const rules::Sequence& s, Range keys) {
+template <class T>
+FOVEAL_INLINE rules::Coverage pattern_coverage(const RowBlock<T>& block, const rules::Sequence& s, Range keys) {
   const rules::Problem& p = block.p;
-  const bool by_head =
-      (kFeatures.block_sparse && p.pattern.head_step != 0) || (kFeatures.block_map && p.pattern.block_map.head != 0);
+  const bool by_head = (T::kFeatures.block_sparse && p.pattern.head_step != 0) ||
+                       (T::kFeatures.block_map && p.pattern.block_map.head != 0);
   int coverage = 0;
   FOVEAL_NO_UNROLL
   for (int head = 0; head < (by_head ? p.group : 1) && coverage != rules::kPartial; ++head) {
-    coverage |= rules::Pattern(kFeatures, p, s, block.kv_head * p.group + head).coverage({0, s.q_len}, keys);
+    coverage |= rules::Pattern(T::kFeatures, p, s, block.kv_head * p.group + head).coverage({0, s.q_len}, keys);
   }
-  return kFeatures.bits != rules::BitLayout::kNone && coverage != rules::kEmpty ? rules::kPartial
-                                                                                : rules::Coverage(coverage);
+  return T::kFeatures.bits != rules::BitLayout::kNone && coverage != rules::kEmpty ? rules::kPartial
+                                                                                   : rules::Coverage(coverage);
 }
 
-}  // namespace foveal::cuda::decoding
+}  // namespace foveal::cuda::decode

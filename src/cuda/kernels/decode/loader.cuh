@@ -1,38 +1,42 @@
-// Brings one team's tiles into its ring of stages. It runs kStages ahead of the arithmetic, also across sequences.
+// Loads one warp group's tiles into its stages by cp.async. The loader runs kStages ahead of the arithmetic, also
+// across sequences.
 #pragma once
 
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/kernels/decode/coverage.cuh"
 #include "cuda/kernels/decode/scheduler.cuh"
 
-namespace foveal::cuda::decoding {
+namespace foveal::cuda::decode {
 
+template <class T>
 class Loader {
  public:
-  // kMissing: a page or a beam does not exist. kMixedKeys: the pattern may hide some of them.
-  enum Content : u32 { kNothing, kKeys, kMissing, kMixedKeys };
+  // kMissing: a page or a beam does not exist. kKeysToMask: the pattern may hide some of the keys.
+  enum Content : u32 { kNothing, kWholeKeys, kMissing, kKeysToMask };
 
-  static bool has_keys(Content content) { return content == kKeys || (kFeatures.patterned() && content == kMixedKeys); }
+  static bool has_keys(Content content) {
+    return content == kWholeKeys || (T::kFeatures.patterned() && content == kKeysToMask);
+  }
 
   // Comes before the schedule, so that the first page ids, if they can, load beside the length rather than after it.
-  FOVEAL_INLINE explicit Loader(const RowBlock& block) : block_(block) {
+  FOVEAL_INLINE explicit Loader(const RowBlock<T>& block) : block_(block) {
     if constexpr (kEarlyPages) {
-      find_slots(FixedSplitScheduler::sequence_index(block), 0,
-                 FixedSplitScheduler::keys_before(own_step()) + own_key());
+      find_slots(FixedSplitScheduler<T>::sequence_index(block), 0,
+                 FixedSplitScheduler<T>::keys_before(own_step()) + own_key());
       ptx::syncwarp();
     }
   }
 
-  FOVEAL_INLINE void start(const Scheduler& scheduler) { look_up(scheduler, 0, kEarlyPages); }
+  FOVEAL_INLINE void start(const Scheduler<T>& scheduler) { look_up(scheduler, 0, kEarlyPages); }
 
   // Starts to copy the tile of a step. Steps come in order, and may lie past the end.
-  FOVEAL_INLINE void request(const Scheduler& scheduler, u32 step, Tile& tile) {
+  FOVEAL_INLINE void request(const Scheduler<T>& scheduler, u32 step, Tile<T>& tile) {
     const int first_lane = step % kStepsPerLookup * kRunsPerTile;
     const auto any_run = [&](bool x) { return (ptx::vote_ballot(x) >> first_lane & ((1 << kRunsPerTile) - 1)) != 0; };
-    Content content = any_run(run_.shown) ? kKeys : kNothing;
-    if (kFeatures.patterned() && content == kKeys && any_run(run_.needs_mask)) content = kMixedKeys;
-    if ((kFeatures.paged || kFeatures.beams) && any_run(is_missing())) content = kMissing;
-    if (kFeatures.beams && is_missing()) faults_ |= rules::fault_of(kFeatures, run_.slot);
+    Content content = any_run(run_.shown) ? kWholeKeys : kNothing;
+    if (T::kFeatures.patterned() && content == kWholeKeys && any_run(run_.needs_mask)) content = kKeysToMask;
+    if ((T::kFeatures.paged || T::kFeatures.beams) && any_run(is_missing())) content = kMissing;
+    if (T::kFeatures.beams && is_missing()) faults_ |= rules::fault_of(T::kFeatures, run_.slot);
     if (has_keys(content)) copy(first_lane, tile);
     ptx::cp_async_commit();
     contents_ = contents_ << 2 | content;
@@ -41,20 +45,21 @@ class Loader {
 
   // Waits for the oldest tile. Exactly kStages must have been requested and not yet waited for.
   Content wait() const {
-    ptx::cp_async_wait<kStages - 1>();
-    sync_warp_group();
-    return static_cast<Content>(contents_ >> 2 * (kStages - 1) & 3);
+    ptx::cp_async_wait<T::kStages - 1>();
+    sync_warp_group<T>();
+    return static_cast<Content>(contents_ >> 2 * (T::kStages - 1) & 3);
   }
 
   // Why tiles were kMissing, as far as this lane knows.
-  int faults() const { return kFeatures.beams ? faults_ : rules::kBadPage; }
+  int faults() const { return T::kFeatures.beams ? faults_ : rules::kBadPage; }
 
  private:
   // A run is keys that are sure to be adjacent. Each lane looks up one, so the warp knows several steps ahead.
-  static constexpr int kRunKeys = kVariant.scattered ? 1 : kTileKeys;
+  static constexpr int kRunKeys = T::kVariant.scattered ? 1 : kTileKeys;
   static constexpr int kRunsPerTile = kTileKeys / kRunKeys, kStepsPerLookup = 32 / kRunsPerTile;
-  static constexpr bool kKeysArePlaces = !kFeatures.sink_tokens && !kFeatures.cyclic && !kFeatures.beams;
-  static constexpr bool kEarlyPages = kFeatures.paged && kSplits > 1 && !kFeatures.left_bound && kKeysArePlaces;
+  static constexpr bool kKeysArePlaces = !T::kFeatures.sink_tokens && !T::kFeatures.cyclic && !T::kFeatures.beams;
+  static constexpr bool kEarlyPages =
+      T::kFeatures.paged && T::kSplits > 1 && !T::kFeatures.left_bound && kKeysArePlaces;
 
   struct Run {
     rules::Slot slot, v_slot;
@@ -64,13 +69,13 @@ class Loader {
   };
 
   static int own_step() { return ptx::lane() / kRunsPerTile; }
-  static int own_key() { return warp_group() * kTileKeys + ptx::lane() % kRunsPerTile; }
+  static int own_key() { return warp_group<T>() * kTileKeys + ptx::lane() % kRunsPerTile; }
 
-  // `where` is what rules::slot_of takes before the half.
+  // `where` is what rules::slot_of takes before the Kv.
   template <class... Where>
   FOVEAL_INLINE void set_slots(const Where&... where) {
-    run_.slot = rules::slot_of(kFeatures, block_.p, where..., rules::Kv::kKey);
-    if (kFeatures.two_tables) run_.v_slot = rules::slot_of(kFeatures, block_.p, where..., rules::Kv::kValue);
+    run_.slot = rules::slot_of(T::kFeatures, block_.p, where..., rules::Kv::kKey);
+    if (T::kFeatures.two_tables) run_.v_slot = rules::slot_of(T::kFeatures, block_.p, where..., rules::Kv::kValue);
   }
   FOVEAL_INLINE void find_slots(int sequence, int kv_start, int place) {
     set_slots(sequence, kv_start, min(place, block_.p.kv_rows - 1));
@@ -80,12 +85,12 @@ class Loader {
   }
 
   FOVEAL_INLINE bool is_missing() const {
-    const auto lacks = [&](rules::Slot slot) { return !rules::exists(kFeatures, block_.p, slot); };
-    return run_.live && (lacks(run_.slot) || (kFeatures.two_tables && lacks(run_.v_slot)));
+    const auto lacks = [&](rules::Slot slot) { return !rules::exists(T::kFeatures, block_.p, slot); };
+    return run_.live && (lacks(run_.slot) || (T::kFeatures.two_tables && lacks(run_.v_slot)));
   }
 
   // Nothing here uses the page id, so nothing waits for it.
-  FOVEAL_INLINE void look_up(const Scheduler& scheduler, int first_step, bool has_slot) {
+  FOVEAL_INLINE void look_up(const Scheduler<T>& scheduler, int first_step, bool has_slot) {
     const auto [s, first_key] = scheduler.position(first_step + own_step());
     const int key = first_key + own_key();
     if (!has_slot) find_slots(s, key);
@@ -95,35 +100,36 @@ class Loader {
     run_.shown = begin < end;
     run_.needs_mask = false;
     const Range keys{key + begin, key + end};
-    if (kFeatures.patterned() && run_.shown && block_.attends(s)) {
+    if (T::kFeatures.patterned() && run_.shown && block_.attends(s)) {
       const rules::Coverage coverage = pattern_coverage(block_, s, keys);
       run_.shown = coverage != rules::kEmpty;
       run_.needs_mask = coverage != rules::kFull;
     }
-    if (kMasked && run_.shown && block_.attends(s)) run_.shown = !hides<kRunKeys>(block_, s, keys);
+    if (T::kMasked && run_.shown && block_.attends(s)) run_.shown = !hides<T, kRunKeys>(block_, s, keys);
   }
 
-  // Eight lanes take 128 bytes of a key. Keys that are not live arrive as zeros: a weight of 0 would not cancel a NaN.
-  FOVEAL_INLINE void copy(int first_lane, Tile& tile) const {
+  // Eight lanes take 128 bytes of a key. Keys that are not live arrive as zeros: a P of 0 would not cancel a NaN.
+  FOVEAL_INLINE void copy(int first_lane, Tile<T>& tile) const {
     const rules::Problem& p = block_.p;
-    const int own = 4 * warp_in_group() + ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
+    const int own = 4 * warp_in_group<T>() + ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
     const char *k = nullptr, *v = nullptr;
     u32 live = 0;
     FOVEAL_UNROLL
-    for (int key = 0; key < kTileKeys; key += 4 * kGroupWarps) {
+    for (int key = 0; key < kTileKeys; key += 4 * T::kGroupWarps) {
       if (key % kRunKeys == 0) {
         const int lane = first_lane + (key + own) / kRunKeys, in_run = own % kRunKeys;
         const int page = ptx::shfl(run_.slot.page, lane), token = ptx::shfl(run_.slot.token, lane) + in_run;
         live = ptx::shfl(run_.live, lane) >> in_run;
-        const int v_page = kFeatures.two_tables ? ptx::shfl(run_.v_slot.page, lane) : page;
+        const int v_page = T::kFeatures.two_tables ? ptx::shfl(run_.v_slot.page, lane) : page;
         k = block_.stored_row({page, token}, rules::Kv::kKey) + byte;
         v = block_.stored_row({v_page, token}, rules::Kv::kValue) + byte;
       } else {
-        live >>= 4 * kGroupWarps, k += 4 * kGroupWarps * p.k.token, v += 4 * kGroupWarps * p.v.token;
+        live >>= 4 * T::kGroupWarps, k += 4 * T::kGroupWarps * p.k.token, v += 4 * T::kGroupWarps * p.v.token;
       }
       ptx::fence_operand(k), ptx::fence_operand(v);  // keeps the offsets of the panels as immediates
-      copy_row<Keys>(Keys::moved(tile.k.address(own, byte), key, 0), k, byte, live & 1);
-      if (!kFeatures.latent) copy_row<Values>(Values::moved(tile.v.address(own, byte), key, 0), v, byte, live & 1);
+      copy_row<Keys<T>>(Keys<T>::moved(tile.k.address(own, byte), key, 0), k, byte, live & 1);
+      if (!T::kFeatures.latent)
+        copy_row<Values<T>>(Values<T>::moved(tile.v.address(own, byte), key, 0), v, byte, live & 1);
     }
   }
 
@@ -136,10 +142,10 @@ class Loader {
     }
   }
 
-  const RowBlock& block_;
+  const RowBlock<T>& block_;
   Run run_{};
   u32 contents_ = 0;  // two bits for each tile, the newest lowest
   int faults_ = 0;
 };
 
-}  // namespace foveal::cuda::decoding
+}  // namespace foveal::cuda::decode

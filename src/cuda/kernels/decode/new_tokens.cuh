@@ -5,23 +5,24 @@
 #include "cuda/kernels/decode/gemm.cuh"
 #include "cuda/kernels/decode/scheduler.cuh"
 
-namespace foveal::cuda::decoding {
+namespace foveal::cuda::decode {
 
 // The work is a list of rows (the column's of q, then a k and a v for each token), each cut into slices. In every round
-// a thread takes one slice. The first rounds wait in registers while the CTA finishes the sequence before.
+// a thread takes one slice. The first rounds are prefetched into registers while the CTA finishes the sequence before.
+template <class T>
 class NewTokens {
  public:
-  explicit NewTokens(const RowBlock& block) : block_(block), q_rows_(block.rows_of(block.params.tokens)) {}
+  explicit NewTokens(const RowBlock<T>& block) : block_(block), q_rows_(block.rows_of(block.params.tokens)) {}
 
   // No sequence ever writes these rows of V, and they must not be NaN.
-  void clear_unused(Shared& shared) const {
-    constexpr int kChunks = Values::kPanels * 8;
+  void clear_unused(Shared<T>& shared) const {
+    constexpr int kChunks = Values<T>::kPanels * 8;
     FOVEAL_UNROLL
-    for (int first = 0; first < kNewTiles * kTileKeys * kChunks; first += kThreads) {
+    for (int first = 0; first < T::kNewTiles * kTileKeys * kChunks; first += T::kThreads) {
       const u32 token = (first + ptx::thread()) / kChunks, byte = (first + ptx::thread()) % kChunks * 16;
-      if (Range{block_.params.tokens, kNewTiles * kTileKeys}.contains(token)) {
+      if (Range{block_.params.tokens, T::kNewTiles * kTileKeys}.contains(token)) {
         char* values = shared.new_tile(token / kTileKeys).v.bytes;
-        *reinterpret_cast<uint4*>(values + Values::offset(token % kTileKeys, byte)) = uint4{};
+        *reinterpret_cast<uint4*>(values + Values<T>::offset(token % kTileKeys, byte)) = uint4{};
       }
     }
   }
@@ -29,44 +30,44 @@ class NewTokens {
   FOVEAL_INLINE void fetch(const KvSplit& split) {
     FOVEAL_UNROLL
     for (int round = 0; round < kHeldRounds; ++round) {
-      if (warp_has_task(split, round)) held_[round] = load(split.sequence, task_of(round));
+      if (warp_has_job(split, round)) held_[round] = load(split.sequence, job_of(round));
     }
   }
 
   // Returns whether this thread met a page that does not exist.
-  FOVEAL_INLINE bool store(const KvSplit& split, Shared& shared) const {
+  FOVEAL_INLINE bool store(const KvSplit& split, Shared<T>& shared) const {
     bool missing = false;
     FOVEAL_UNROLL
     for (int round = 0; round < kHeldRounds; ++round) {
-      if (warp_has_task(split, round)) missing |= store(split, task_of(round), held_[round], shared);
+      if (warp_has_job(split, round)) missing |= store(split, job_of(round), held_[round], shared);
     }
     FOVEAL_NO_UNROLL
-    for (int first = kHeldRounds; first * kThreads < tasks(split); first += kRoundsInFlight) {
+    for (int first = kHeldRounds; first * T::kThreads < jobs(split); first += kRoundsInFlight) {
       Loaded loaded[kRoundsInFlight];
       FOVEAL_UNROLL
-      for (int i = 0; i < kRoundsInFlight; ++i) loaded[i] = load(split.sequence, task_of(first + i));
+      for (int i = 0; i < kRoundsInFlight; ++i) loaded[i] = load(split.sequence, job_of(first + i));
       FOVEAL_UNROLL
-      for (int i = 0; i < kRoundsInFlight; ++i) missing |= store(split, task_of(first + i), loaded[i], shared);
+      for (int i = 0; i < kRoundsInFlight; ++i) missing |= store(split, job_of(first + i), loaded[i], shared);
     }
     return missing;
   }
 
  private:
   static constexpr int kPaddedDim =
-      16 * kGroupWarps * kKeyBlocks;  // the tensor cores read this many channels of q and k
-  static constexpr int kNormTeam = kFeatures.norm ? norm_team(kDim / 8) : 1;
-  static constexpr int kSlices = round_up(max(kPaddedDim, kValueDim) / 8, kNormTeam);
-  static constexpr int kRowsPerToken = !kAppends ? 0 : kFeatures.latent ? 1 : 2;
-  static constexpr int kUsualRounds = ceil_div((kRows + kRowsPerToken) * kSlices, kThreads);
-  static constexpr bool kHasSpareRegisters = kRowTiles <= 2 && kRowTiles * kValueBlocks <= 16;
+      16 * T::kGroupWarps * T::kKeyBlocks;  // the tensor cores read this many channels of q and k
+  static constexpr int kNormLanes = T::kFeatures.norm ? norm_lanes(T::kDim / 8) : 1;
+  static constexpr int kSlices = round_up(max(kPaddedDim, T::kValueDim) / 8, kNormLanes);
+  static constexpr int kRowsPerToken = !T::kAppends ? 0 : T::kFeatures.latent ? 1 : 2;
+  static constexpr int kUsualRounds = ceil_div((T::kRows + kRowsPerToken) * kSlices, T::kThreads);
+  static constexpr bool kHasSpareRegisters = T::kRowTiles <= 2 && T::kRowTiles * T::kValueBlocks <= 16;
   // Held rounds are a sixth of the time to compile, which is longest under position shift.
-  static constexpr bool kFetchesAhead = kHasSpareRegisters && !kShiftsKeys;
-  static constexpr int kHeldRounds = kFetchesAhead ? min(kUsualRounds, kFeatures.norm ? 1 : 2) : 0;
-  static constexpr int kRoundsInFlight = kGroupWarps > 1 || kNewTiles > 1 ? 3 : 1;
+  static constexpr bool kFetchesAhead = kHasSpareRegisters && !T::kShiftsKeys;
+  static constexpr int kHeldRounds = kFetchesAhead ? min(kUsualRounds, T::kFeatures.norm ? 1 : 2) : 0;
+  static constexpr int kRoundsInFlight = T::kGroupWarps > 1 || T::kNewTiles > 1 ? 3 : 1;
 
-  using StoredSlice = Slice<kFeatures, kWidePairs, kStored>;
+  using StoredSlice = Slice<T, T::kStored>;
 
-  struct Task {
+  struct Job {
     Part part;
     int row;  // of q in shared memory
     int token, head;
@@ -74,23 +75,23 @@ class NewTokens {
     bool is_q() const { return part.operand == kQ; }
     bool is_v() const { return kRowsPerToken == 2 && part.operand == kV; }
     rules::Kv kv() const { return is_v() ? rules::Kv::kValue : rules::Kv::kKey; }
-    bool in_row() const { return 8 * part.slice < (is_v() ? kValueDim : kDim); }  // and not in its padding
+    bool in_row() const { return 8 * part.slice < (is_v() ? T::kValueDim : T::kDim); }  // and not in its padding
   };
 
   struct Loaded {
-    RowTransform transform;
-    RowTransform::Input input;
+    Transform<T> transform;
+    typename Transform<T>::Input input;
     rules::Slot slot;
   };
 
-  int tasks(const KvSplit& split) const {
+  int jobs(const KvSplit& split) const {
     return (q_rows_ + (split.takes_new ? kRowsPerToken * block_.params.tokens : 0)) * kSlices;
   }
   // Most warps have none, and so get to their first tiles sooner.
-  bool warp_has_task(const KvSplit& split, int round) const { return round * kThreads + 32 * warp() < tasks(split); }
+  bool warp_has_job(const KvSplit& split, int round) const { return round * T::kThreads + 32 * warp() < jobs(split); }
 
-  FOVEAL_INLINE Task task_of(int round) const {
-    const u32 index = round * kThreads + ptx::thread();
+  FOVEAL_INLINE Job job_of(int round) const {
+    const u32 index = round * T::kThreads + ptx::thread();
     const int row = index / kSlices, slice = index % kSlices, after_q = row - q_rows_;
     const bool is_q = after_q < 0, is_v = kRowsPerToken == 2 && (after_q & 1);
     const Query of_q = block_.query(row), of_kv{kRowsPerToken == 2 ? after_q >> 1 : after_q, block_.kv_head};
@@ -98,92 +99,83 @@ class NewTokens {
     return {{is_q ? kQ : is_v ? kV : kK, slice}, row, query.token, query.head};
   }
 
-  // The task's token, or the last that the tensors have.
-  int token_of(const rules::Sequence& s, const Task& task) const {
-    return min(s.q_start + task.token, block_.p.q_rows - 1);
+  // The job's token, or the last that the tensors have.
+  int token_of(const rules::Sequence& s, const Job& job) const {
+    return min(s.q_start + job.token, block_.p.q_rows - 1);
   }
 
-  FOVEAL_INLINE InputRow input_row(const rules::Sequence& s, const Task& task) const {
+  FOVEAL_INLINE InputRow input_row(const rules::Sequence& s, const Job& job) const {
     const rules::Problem& p = block_.p;
-    const rules::View input = either(task.is_q() || !kAppends, p.q, either(task.is_v(), p.new_v, p.new_k));
-    return {row_of(input, s.index, token_of(s, task), task.head), kElementBytes, task.head};
+    const rules::View input = either(job.is_q() || !T::kAppends, p.q, either(job.is_v(), p.new_v, p.new_k));
+    return {row_of(input, s.index, token_of(s, job), job.head), rules::bytes_of(T::kType), job.head};
   }
 
   // Every thread loads something that exists, so that no branch keeps the loads waiting for the length.
-  FOVEAL_INLINE Loaded load(const rules::Sequence& s, const Task& task) const {
+  FOVEAL_INLINE Loaded load(const rules::Sequence& s, const Job& job) const {
     const rules::Problem& p = block_.p;
-    const RowTransform::Input input = RowTransform::load(p, task.part, input_row(s, task));
+    const typename Transform<T>::Input input = Transform<T>::load(p, job.part, input_row(s, job));
 
     // A new key stands where its query does. Only a tree reads memory for that, and only it may give a position of -1.
-    const int token = token_of(s, task) - s.q_start;
-    int position = rules::query_position(kFeatures, p, s, kFeatures.tree ? token : task.token);
-    if (kFeatures.rope != rules::RopeStyle::kNone && !kFeatures.own_positions) {
+    const int token = token_of(s, job) - s.q_start;
+    int position = rules::query_position(T::kFeatures, p, s, T::kFeatures.tree ? token : job.token);
+    if (T::kFeatures.rope != rules::RopeStyle::kNone && !T::kFeatures.own_positions) {
       position = min(position, p.rope_positions - 1);
     }
-    if (kFeatures.logn) position = min(position, p.inputs.logn_positions - 1);
-    Loaded x{RowTransform::of(p, s, task.part, position, token), input, {}};
+    if (T::kFeatures.logn) position = min(position, p.inputs.logn_positions - 1);
+    Loaded x{Transform<T>::of(p, s, job.part, position, token), input, {}};
 
-    if constexpr (kAppends) {
-      const int place = min(rules::place_of(kFeatures, p, s, s.first_new_index() + task.token), p.kv_rows - 1);
-      x.slot = rules::slot_of(kFeatures, p, s.index, 0, place, task.kv());
+    if constexpr (T::kAppends) {
+      const int place = min(rules::place_of(T::kFeatures, p, s, s.first_new_index() + job.token), p.kv_rows - 1);
+      x.slot = rules::slot_of(T::kFeatures, p, s.index, 0, place, job.kv());
     }
     return x;
   }
 
-  FOVEAL_INLINE bool store(const KvSplit& split, const Task& task, const Loaded& x, Shared& shared) const {
+  FOVEAL_INLINE bool store(const KvSplit& split, const Job& job, const Loaded& x, Shared<T>& shared) const {
     const rules::Problem& p = block_.p;
     const rules::Sequence& s = split.sequence;
-    const RowSlice slice = x.transform.apply(p, task.part, input_row(s, task), x.input, kNormTeam);
-    const SlicePlace place = RowTransform::place_of(p, task.part);
-    if (!task.is_q() && !(split.takes_new && task.token < block_.params.tokens)) return false;
-    if (x.transform.bad_position && task.token < s.q_len) report(block_.p, rules::kBadPosition);
-    const bool has_room = 8 * task.part.slice < (task.is_v() ? kValueDim : kPaddedDim);
-    if (task.is_q()) {
-      if (has_room) put_query(shared.q, task.row, place, task.in_row() ? slice : RowSlice{});
+    const Slice<T> slice = x.transform.apply(p, job.part, input_row(s, job), x.input, kNormLanes);
+    const SlicePlace place = Transform<T>::place_of(p, job.part);
+    if (!job.is_q() && !(split.takes_new && job.token < block_.params.tokens)) return false;
+    if (x.transform.bad_position && job.token < s.q_len) report(block_.p, rules::kBadPosition);
+    const bool has_room = 8 * job.part.slice < (job.is_v() ? T::kValueDim : kPaddedDim);
+    if (job.is_q()) {
+      if (has_room) put_query(shared.q, job.row, place, job.in_row() ? slice : Slice<T>{});
       return false;
     }
-    const StoredSlice stored = as_stored(slice, task.is_v() ? block_.v_scale : block_.k_scale);
+    const StoredSlice stored = Cache<T>::encode(slice, job.is_v() ? block_.v_scale : block_.k_scale);
 
     // Like a stored key, a new one that is not live may hold anything. Values are laid out like Keys.
-    const bool live = task.in_row() && rules::live_keys(kFeatures, p, s).contains(s.first_new_key() + task.token);
-    Tile& tile = shared.new_tile(static_cast<u32>(task.token) / kTileKeys);
-    Keys& matrix = task.is_v() ? reinterpret_cast<Keys&>(tile.v) : tile.k;
-    if (has_room) put(matrix, static_cast<u32>(task.token) % kTileKeys, place, live ? stored : StoredSlice{});
+    const bool live = job.in_row() && rules::live_keys(T::kFeatures, p, s).contains(s.first_new_key() + job.token);
+    Tile<T>& tile = shared.new_tile(static_cast<u32>(job.token) / kTileKeys);
+    Keys<T>& matrix = job.is_v() ? reinterpret_cast<Keys<T>&>(tile.v) : tile.k;
+    if (has_room) put(matrix, static_cast<u32>(job.token) % kTileKeys, place, live ? stored : StoredSlice{});
 
-    if (!task.in_row() || task.token >= s.q_len || !rules::is_stored(kFeatures, p, s, task.token)) return false;
-    if (!rules::exists(kFeatures, p, x.slot)) {
+    if (!job.in_row() || job.token >= s.q_len || !rules::is_stored(T::kFeatures, p, s, job.token)) return false;
+    if (!rules::exists(T::kFeatures, p, x.slot)) {
       report(block_.p, rules::kBadPage);
       return true;
     }
     if (block_.leads()) {
-      stored.store(block_.stored_row(x.slot, task.kv()), Keys::kChannelBytes, place,
-                   RowTransform::channels_of(p, task.part));
+      stored.store(block_.stored_row(x.slot, job.kv()), Keys<T>::kChannelBytes, place,
+                   Transform<T>::channels_of(p, job.part));
     }
     return false;
   }
 
-  template <class Wide>
-  FOVEAL_INLINE static StoredSlice as_stored(const Wide& slice, float scale) {
-    if constexpr (k8BitCache) {
-      return slice.quantized(rules::exact_reciprocal<Math<kType>>(scale));
-    } else {
-      return slice;
-    }
+  static void put_query(Queries<T>& q, int row, SlicePlace place, const Slice<T>& slice) {
+    put_query_run<T>(q, row, place.first, slice.first);
+    put_query_run<T>(q, row, place.second, slice.second);
   }
 
-  static void put_query(Queries& q, int row, SlicePlace place, const RowSlice& slice) {
-    put_query_run(q, row, place.first, slice.first);
-    put_query_run(q, row, place.second, slice.second);
-  }
-
-  static void put(Keys& matrix, int row, SlicePlace place, const StoredSlice& slice) {
+  static void put(Keys<T>& matrix, int row, SlicePlace place, const StoredSlice& slice) {
     slice.first.store(matrix.channel(row, place.first));
     slice.second.store(matrix.channel(row, place.second));
   }
 
-  const RowBlock& block_;
+  const RowBlock<T>& block_;
   int q_rows_;
   Loaded held_[max(kHeldRounds, 1)];
 };
 
-}  // namespace foveal::cuda::decoding
+}  // namespace foveal::cuda::decode

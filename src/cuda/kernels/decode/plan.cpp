@@ -12,7 +12,7 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kMostHeads = 4096;  // keeps Divisor exact, and the columns within a grid
+constexpr int kMostHeads = 4096;  // keeps Divisor exact, and the row blocks within a grid
 constexpr int kMostGridDepth = 65535;
 constexpr int kMostTokens = 64, kMostRowTiles = 4;
 
@@ -29,30 +29,30 @@ bool is_scattered(const rules::Problem& p) {
   return f.cyclic && (p.left_padding || splits_tiles(p.cache.ring_start | p.cache.ring_size));
 }
 
-// One warp could hold the sums of only 8 rows of a wide head.
+// One warp could hold the accumulators of only 8 rows of a wide head.
 int group_warps_of(const rules::Problem& p) {
   return p.v_dim > 256 && p.features.element != rules::Element::kFloat32 ? 4 : 1;
 }
 
-// A thread holds a quarter of its warp's channels for each row tile. Masks, biases, scattered keys, the codes of a
+// A thread holds a quarter of its warp's channels for each row tile. Masks, biases, scattered keys, upcasting a
 // wide head and the copies of a very wide V need registers too.
 int most_row_tiles(const rules::Problem& p) {
   const rules::Features& f = p.features;
   if (f.element == rules::Element::kFloat32) return 1;  // without tensor cores, more rows share no work
-  const bool widens_many = f.stored != rules::Element::kNone && max(p.dim, p.v_dim) > 128;
+  const bool upcasts_many = f.stored != rules::Element::kNone && max(p.dim, p.v_dim) > 128;
   const bool copies_many = p.v_dim > 256 && !f.latent;
   const int sums =
-      f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || widens_many || copies_many ? 96 : 128;
+      f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || upcasts_many || copies_many ? 96 : 128;
   return clamp(sums / (4 * ceil_div(p.v_dim, 16 * group_warps_of(p))), 1, kMostRowTiles);
 }
 
-// Gives a variant the best ring of tiles that fits. 8 warps of 2 stages beat 4 warps or 1 stage by 1-3%, and a deeper
-// ring gains nothing once 150 KB are in flight. A tile of codes has half the bytes, so it takes more stages.
+// Gives a variant the best pipeline that fits. 8 warps of 2 stages beat 4 warps or 1 stage by 1-3%, and a deeper
+// pipeline gains nothing once 150 KB are in flight. An 8-bit tile has half the bytes, so it takes more stages.
 std::optional<DecodeVariant> with_pipeline(DecodeVariant variant, int shared_bytes) {
   constexpr int kEnoughBytes = 150 * 1024;
   const bool invariant = variant.features.invariant;
   const int most_wide_stages = invariant || variant.group_warps > 1 ? 4 : variant.clustered ? 2 : 3;
-  const int most_stages = variant.has_8_bit_cache() ? most_wide_stages + 2 : most_wide_stages;
+  const int most_stages = variant.cache().quantized() ? most_wide_stages + 2 : most_wide_stages;
   for (int warps = invariant ? kInvariantWarps : 8; warps >= (invariant ? kInvariantWarps : variant.group_warps);
        warps /= 2) {
     for (int stages = most_stages; stages >= (warps == 8 ? 2 : 1); --stages) {
@@ -114,20 +114,20 @@ int most_live_keys(const rules::Problem& p, int tokens) {
   return min(p.max_kv_len, min(reach + p.pattern.sink_tokens, stored) + tokens);
 }
 
-// The sequences that are balanced together. Their steps must add up within an int.
+// The sequences that stream-K divides together. Their steps must add up within an int.
 int most_stream_k_sequences(const rules::Problem& p, const DecodeVariant& variant) {
   return min(variant.stream_k_sequences(), (1 << 30) / (most_live_keys(p, kMostTokens) / kDecodeTileKeys + 32));
 }
 
-// The tokens of a sequence that stands beside longer ones: what two row tiles hold, since every sequence pays for the
-// rows of the longest. With features.invariant no longer one may ever come here, so it is enough for a short draft.
+// The most tokens that decode takes of a batch with longer sequences too: what two row tiles hold, since every sequence
+// pays for the rows of the longest. A batch-invariant call has this limit in any batch, so it allows a short draft.
 int tokens_in_a_mix(const rules::Problem& p) {
   if (p.features.invariant) return clamp(2 * kDecodeTileRows / p.group, 4, kDecodeTileKeys);
   return max(min(most_row_tiles(p), 2) * kDecodeTileRows / p.group, 1);
 }
 
 // Whether decode should take more than a tile of tokens. Prefill spends about as long on a query head as decode does on
-// a column, but leaves SMs idle in a small batch. Without a long history it is the faster one, and so it is when most
+// a row block, but leaves SMs idle in a small batch. Prefill is faster without a long history, and when most
 // sequences may be single tokens, which a tree rules out.
 bool takes_long_drafts(const rules::Problem& p, const Target& target) {
   constexpr int kShortHistory = 1024;
@@ -135,11 +135,11 @@ bool takes_long_drafts(const rules::Problem& p, const Target& target) {
   if (!p.cache_lengths || may_be_mixed || p.max_q_len > kMostTokens) return false;
   const std::optional<DecodeVariant> widest = widest_variant(p, target, p.max_q_len);
   if (!widest || most_live_keys(p, p.max_q_len) <= kShortHistory) return false;
-  const i64 columns = i64{p.batch} * p.kv_heads * ceil_div(p.max_q_len * p.group, widest->rows());
-  return columns <= max<i64>(i64{p.batch} * p.heads, target.gpu.sms);
+  const i64 all_row_blocks = i64{p.batch} * p.kv_heads * ceil_div(p.max_q_len * p.group, widest->rows());
+  return all_row_blocks <= max<i64>(i64{p.batch} * p.heads, target.gpu.sms);
 }
 
-// A cluster for each sequence and column needs no prefix sum and merges through shared memory, which saves 1.2 us. But
+// A cluster for each sequence and row block needs no prefix sum and merges through shared memory, which saves 1.2 us. But
 // clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
 int cluster_size(const Target& target, i64 clusters, int steps) {
   constexpr int kSmallest = 4, kMostStepsPerCta = 16;
@@ -151,26 +151,26 @@ int cluster_size(const Target& target, i64 clusters, int steps) {
 // Kv of an H100's SMs read at 99% of its memory's rate, unless a tile needs more than the two products.
 bool can_spare_sms(const DecodeVariant& v, int row_blocks) {
   const bool plain =
-      !v.has_8_bit_cache() && !v.shifts_keys() && !v.scattered && !v.features.logits && !v.features.patterned();
+      !v.cache().quantized() && !v.shifts_keys() && !v.scattered && !v.features.logits && !v.features.patterned();
   return plain && v.group_warps == 1 && row_blocks * v.row_tiles <= 2;
 }
 
-// One CTA per SM, or up to 5% fewer if sequences of equal length are then never cut: a cut costs about 3 us.
-int stream_k_ctas(int sms, int columns, int sequences) {
-  const int most = max(sms / columns, 1);
-  for (int shares = most; 20 * shares > 19 * most; --shares) {
-    if (sequences % shares == 0) return shares;
+// One CTA per SM, or up to 5% fewer if sequences of equal length are then never split: a split costs about 3 us.
+int stream_k_ctas(int sms, int all_row_blocks, int sequences) {
+  const int most = max(sms / all_row_blocks, 1);
+  for (int ctas = most; 20 * ctas > 19 * most; --ctas) {
+    if (sequences % ctas == 0) return ctas;
   }
   return most;
 }
 
-// Columns have the same steps only if each holds all the rows of its KV head.
+// Row blocks have the same steps only if each holds all the rows of its KV head.
 bool pairs_heads(const DecodeVariant& variant, const rules::Problem& p, int row_blocks) {
-  const bool adjacent = p.k.head == p.dim * rules::bytes_of(p.features.stored_element());
+  const bool adjacent = p.k.head == variant.cache().row_bytes(p.dim);
   return variant.may_pair_heads() && adjacent && row_blocks == 1 && p.kv_heads % 2 == 0;
 }
 
-// The depth of the ring changes no bit, so it follows the batch: deep while SMs have a CTA each, and else shallow
+// The depth of the pipeline changes no bit, so it follows the batch: deep while SMs have a CTA each, and else shallow
 // enough for them to hold several.
 DecodeVariant with_invariant_pipeline(const DecodeVariant& variant, const GpuInfo& gpu, i64 ctas, int keys) {
   constexpr int kShortKeys = 2048;
@@ -180,19 +180,19 @@ DecodeVariant with_invariant_pipeline(const DecodeVariant& variant, const GpuInf
   return with_pipeline(variant, gpu.shared_bytes).value();
 }
 
-DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 columns, int keys) {
-  if (variant.features.invariant) return with_invariant_pipeline(variant, target.gpu, columns * variant.splits, keys);
+DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 all_row_blocks, int keys) {
+  if (variant.features.invariant) return with_invariant_pipeline(variant, target.gpu, all_row_blocks * variant.splits, keys);
   const DecodeVariant stream_k = with_pipeline(variant, target.gpu.shared_bytes).value();
   DecodeVariant fixed_splits = variant;
-  fixed_splits.splits = cluster_size(target, columns, ceil_div(keys, 8 / variant.group_warps * kDecodeTileKeys));
+  fixed_splits.splits = cluster_size(target, all_row_blocks, ceil_div(keys, 8 / variant.group_warps * kDecodeTileKeys));
   fixed_splits.clustered = fixed_splits.splits > 1;
   return with_pipeline(fixed_splits, target.gpu.shared_bytes).value_or(stream_k);
 }
 
-// Stripes that are no cluster meet in the workspace, where each needs a counter and room for its rows.
-int sequences_per_launch(const DecodeVariant& variant, const GpuInfo& gpu, int columns) {
+// Splits that are no cluster merge in the workspace, where each needs a counter and room for its rows.
+int sequences_per_launch(const DecodeVariant& variant, const GpuInfo& gpu, int all_row_blocks) {
   if (variant.clustered) return kMostGridDepth;
-  return max(min(Counters::kArrivals, 16 * gpu.sms) / (variant.splits * columns), 1);
+  return max(min(Counters::kArrivals, 16 * gpu.sms) / (variant.splits * all_row_blocks), 1);
 }
 
 // A cached batch of unequal lengths is divided between decode and prefill, since a server mixes prompts with single
@@ -261,8 +261,8 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
     const i64 most_sequences = i64{kMostGridDepth} * most_stream_k_sequences(p, *widest);
     return p.batch <= most_sequences ? nullptr : "the batch is too large for one grid";
   }
-  const int most_columns = p.kv_heads * ceil_div(p.group * tokens_in_a_mix(p), kDecodeTileRows);
-  return widest->clustered || most_columns * widest->splits <= Counters::kArrivals ? nullptr
+  const int most_row_blocks = p.kv_heads * ceil_div(p.group * tokens_in_a_mix(p), kDecodeTileRows);
+  return widest->clustered || most_row_blocks * widest->splits <= Counters::kArrivals ? nullptr
                                                                                    : "there are too many heads";
 }
 
@@ -281,26 +281,26 @@ DecodeStep plan_decode(const rules::Problem& p, const Target& target, Range q_le
   const int tokens = max(min(q_lens.end - 1, p.max_q_len), 1);
   DecodeVariant variant = widest_variant(p, target, tokens).value();
   const int row_tiles = ceil_div(tokens * p.group, kDecodeTileRows);
-  const int row_blocks = ceil_div(row_tiles, variant.row_tiles), columns = p.kv_heads * row_blocks;
+  const int row_blocks = ceil_div(row_tiles, variant.row_tiles), all_row_blocks = p.kv_heads * row_blocks;
   variant.row_tiles = ceil_div(row_tiles, row_blocks);
-  variant = with_schedule(variant, target, i64{columns} * p.batch, most_live_keys(p, tokens));
-  // A piece starts at the multiple of a tile below its first key.
+  variant = with_schedule(variant, target, i64{all_row_blocks} * p.batch, most_live_keys(p, tokens));
+  // A split starts at the multiple of a tile below its first key.
   const int most_keys =
       min(p.max_kv_len, p.features.left_bound ? most_live_keys(p, tokens) + kDecodeTileKeys : kMaxTokens);
   variant.long_sums = ceil_div(most_keys, variant.splits * variant.step_keys()) > variant.segment_steps();
 
   int width = variant.splits, depth = 0, chunk = 1;
   if (variant.splits > 1) {
-    depth = min(p.batch, sequences_per_launch(variant, target.gpu, columns));
+    depth = min(p.batch, sequences_per_launch(variant, target.gpu, all_row_blocks));
   } else {
     depth = ceil_div(p.batch, most_stream_k_sequences(p, variant));
     chunk = ceil_div(p.batch, depth);
-    const i64 counters = Counters::kArrivals / (i64{columns} * depth);  // every CTA of a column that is cut needs one
-    const int all_sms = target.gpu.sms, about_half = min((all_sms + columns) / 2, all_sms);
+    const i64 counters = Counters::kArrivals / (i64{all_row_blocks} * depth);  // one for each CTA that may split keys
+    const int all_sms = target.gpu.sms, about_half = min((all_sms + all_row_blocks) / 2, all_sms);
     const int sms = beside_prefill && can_spare_sms(variant, row_blocks) ? about_half : all_sms;
-    width = static_cast<int>(clamp<i64>(counters, 1, stream_k_ctas(sms, columns, chunk)));
+    width = static_cast<int>(clamp<i64>(counters, 1, stream_k_ctas(sms, all_row_blocks, chunk)));
   }
-  const std::size_t partials = width > 1 && !variant.clustered ? std::size_t{2} * width * columns * depth : 0;
+  const std::size_t partials = width > 1 && !variant.clustered ? std::size_t{2} * width * all_row_blocks * depth : 0;
   DecodeStep step;
   step.variant = variant;
   step.q_lens = q_lens;
@@ -309,7 +309,7 @@ DecodeStep plan_decode(const rules::Problem& p, const Target& target, Range q_le
   step.chunk = chunk;
   step.beside_prefill = beside_prefill;
   step.pairs_heads = pairs_heads(variant, p, row_blocks);
-  step.launch = {.grid = {static_cast<u32>(width), static_cast<u32>(columns), static_cast<u32>(depth)},
+  step.launch = {.grid = {static_cast<u32>(width), static_cast<u32>(all_row_blocks), static_cast<u32>(depth)},
                  .threads = variant.threads(),
                  .shared_bytes = variant.shared_bytes(),
                  .cluster = step.pairs_heads ? 2 : variant.cluster(),
@@ -345,7 +345,7 @@ std::string DecodeStep::describe() const {
   const std::string ctas = core::join(launch.grid[0], " CTAs");
   const std::string split = v.clustered          ? "keys split over clusters of " + ctas
                             : v.splits > 1       ? "each sequence split over " + ctas
-                            : launch.grid[0] > 1 ? "keys split evenly over " + ctas
+                            : launch.grid[0] > 1 ? "stream-K over " + ctas
                                                  : "whole sequences";
   const std::string warp_groups =
       v.group_warps > 1 ? core::join(v.warp_groups(), " x ", v.group_warps) : core::join(v.warps);

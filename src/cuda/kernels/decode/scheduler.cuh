@@ -1,16 +1,16 @@
-// Which steps a CTA takes. Both schedules number the CTA's steps from 0.
+// Which steps a CTA takes. Both schedulers number the CTA's steps from 0.
 #pragma once
 
 #include "cuda/kernels/decode/row_block.cuh"
 
-namespace foveal::cuda::decoding {
+namespace foveal::cuda::decode {
 
 // The consecutive steps of one CTA in one sequence.
 struct KvSplit {
   rules::Sequence sequence;
   int first_key, steps;
-  int first_cta, ctas;  // that have a piece of the sequence
-  bool takes_new;       // it also attends to the new tokens
+  int first_cta, ctas;  // that have a split of the sequence
+  bool takes_new;       // this split also attends to the new tokens
 };
 
 // Where a step begins. The key may lie past the sequence's end.
@@ -22,19 +22,20 @@ struct Position {
 // Tiles begin at multiples of their size, so that they lie within a page.
 inline int tile_start(int key) { return key & -kTileKeys; }
 
-// kStripes CTAs take turns at the steps of one sequence. Without a window the steps count from key 0, so where they lie
+// kSplits CTAs take the steps of one sequence in turn. Without a window the steps count from key 0, so where they lie
 // does not depend on the length. Nothing here depends on another sequence, which features.invariant relies on.
+template <class T>
 class FixedSplitScheduler {
  public:
-  static constexpr int kKeyStride = kSplits * kStepKeys;
+  static constexpr int kKeyStride = T::kSplits * T::kStepKeys;
 
-  FOVEAL_INLINE FixedSplitScheduler(const RowBlock& block, Shared& /*shared*/)
+  FOVEAL_INLINE FixedSplitScheduler(const RowBlock<T>& block, Shared<T>& /*shared*/)
       : block_(block), sequence_(block.sequence(sequence_index(block))) {}
 
-  static int sequence_index(const RowBlock& block) {
-    return ptx::cta(2) + (kFeatures.invariant ? block.params.first_sequence : 0);
+  static int sequence_index(const RowBlock<T>& block) {
+    return ptx::cta(2) + (T::kFeatures.invariant ? block.params.first_sequence : 0);
   }
-  static int keys_before(int step) { return ptx::cta(0) * kStepKeys + step * kKeyStride; }
+  static int keys_before(int step) { return ptx::cta(0) * T::kStepKeys + step * kKeyStride; }
 
   Range sequences() const { return {sequence_.index, sequence_.index + 1}; }
   bool has_rows_to_fill() const { return block_.needs_fill(sequence_); }
@@ -42,7 +43,7 @@ class FixedSplitScheduler {
   bool goes_on_at(int /*step*/) const { return false; }
 
   Position position(int step) const {
-    const int origin = kFeatures.left_bound ? tile_start(block_.stored_keys(sequence_).begin) : 0;
+    const int origin = T::kFeatures.left_bound ? tile_start(block_.stored_keys(sequence_).begin) : 0;
     return {sequence_, origin + keys_before(step)};
   }
 
@@ -52,23 +53,24 @@ class FixedSplitScheduler {
             .first_key = keys.begin,
             .steps = static_cast<int>(ceil_div<u32>(keys.size(), kKeyStride)),
             .first_cta = 0,
-            .ctas = kSplits,
-            .takes_new = kAppends && ptx::cta(0) == kSplits - 1};
+            .ctas = T::kSplits,
+            .takes_new = T::kAppends && ptx::cta(0) == T::kSplits - 1};
   }
 
  private:
-  const RowBlock& block_;
+  const RowBlock<T>& block_;
   rules::Sequence sequence_;
 };
 
 // The steps of a chunk of sequences are laid end to end, and cut into one share of equal cost for each CTA. Every CTA
-// works this out for itself. Those that have the same share of different columns read the same pages at about the same
+// computes this for itself. CTAs that have the same share of different row blocks read the same pages at about the same
 // time.
+template <class T>
 class StreamKScheduler {
  public:
-  static constexpr int kKeyStride = kStepKeys;
+  static constexpr int kKeyStride = T::kStepKeys;
 
-  FOVEAL_INLINE StreamKScheduler(const RowBlock& block, Shared& shared) : block_(block), plan_(shared.plan) {
+  FOVEAL_INLINE StreamKScheduler(const RowBlock<T>& block, Shared<T>& shared) : block_(block), plan_(shared.plan) {
     const Range chunk = sequences();
     const int first = ptx::thread() * kPerThread;
     Span spans[kPerThread], own{};
@@ -86,7 +88,7 @@ class StreamKScheduler {
     ptx::syncthreads();
     Span before{in_warp.steps - own.steps, in_warp.cost - own.cost}, total{};
     FOVEAL_UNROLL
-    for (int w = 0; w < kWarps; ++w) {
+    for (int w = 0; w < T::kWarps; ++w) {
       total = plus(total, plan_.of_warp[w]);
       if (w < warp()) before = plus(before, plan_.of_warp[w]);
     }
@@ -140,20 +142,19 @@ class StreamKScheduler {
             .steps = min(end - first_step_, steps_) - step,
             .first_cta = first_cta,
             .ctas = last_cta - first_cta + 1,
-            .takes_new = kAppends && first_step_ + step == before.steps};
+            .takes_new = T::kAppends && first_step_ + step == before.steps};
   }
 
  private:
-  using Span = StreamKPlan::Span;
-  static constexpr int kPerThread = kVariant.stream_k_sequences() / kThreads;
+  static constexpr int kPerThread = T::kVariant.stream_k_sequences() / T::kThreads;
   // Moving on to another sequence takes as long as 2 steps of 8 warps, or 4 that have half the bytes.
-  static constexpr int kSwitchCost = (k8BitCache ? 32 : 16) / kWarps;
+  static constexpr int kSwitchCost = (T::k8BitCache ? 32 : 16) / T::kWarps;
 
   static Span plus(Span a, Span b) { return {a.steps + b.steps, a.cost + b.cost}; }
 
   // A sequence with no stored key still needs a step, to write its output.
   static Span span_of(Range keys) {
-    const int steps = ceil_div<u32>(max(keys.end - tile_start(keys.begin), 1), kStepKeys);
+    const int steps = ceil_div<u32>(max(keys.end - tile_start(keys.begin), 1), T::kStepKeys);
     return {steps, steps + kSwitchCost};
   }
 
@@ -180,24 +181,17 @@ class StreamKScheduler {
   }
 
   int key_at(const rules::Sequence& s, int entry, int step) const {
-    return tile_start(block_.stored_keys(s).begin) + (first_step_ + step - plan_.before[entry].steps) * kStepKeys;
+    return tile_start(block_.stored_keys(s).begin) + (first_step_ + step - plan_.before[entry].steps) * T::kStepKeys;
   }
 
-  const RowBlock& block_;
-  StreamKPlan& plan_;
+  const RowBlock<T>& block_;
+  StreamKPlan<T>& plan_;
   u32 quota_;
   int first_step_, steps_;
   bool has_rows_to_fill_;
 };
 
-template <bool kStriped>
-struct ScheduleFor {
-  using Type = StreamKScheduler;
-};
-template <>
-struct ScheduleFor<true> {
-  using Type = FixedSplitScheduler;
-};
-using Scheduler = ScheduleFor<(kSplits > 1)>::Type;
+template <class T>
+using Scheduler = Select<(T::kSplits > 1), FixedSplitScheduler<T>, StreamKScheduler<T>>;
 
-}  // namespace foveal::cuda::decoding
+}  // namespace foveal::cuda::decode

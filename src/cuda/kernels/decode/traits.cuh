@@ -1,35 +1,55 @@
 // The decode kernel's sizes and shared memory.
 #pragma once
 
+#include "cuda/device/cache_format.cuh"
+#include "cuda/device/fragment.cuh"
 #include "cuda/device/ptx/mbarrier.cuh"
 #include "cuda/device/transform.cuh"
 #include "cuda/kernels/decode/variant.h"
 
-namespace foveal::cuda::decoding {
+namespace foveal::cuda::decode {
 
-constexpr rules::Features kFeatures = kVariant.features;
-constexpr Element kType = kFeatures.element;
-constexpr int kElementBytes = rules::bytes_of(kType);
-constexpr Element kStored = kVariant.features.stored_element();
-constexpr bool k8BitCache = kVariant.has_8_bit_cache(), kShiftsKeys = kVariant.shifts_keys();
-constexpr bool kMultipliesKeyCodes = k8BitCache && !kShiftsKeys;
-constexpr int kDim = kVariant.dim, kValueDim = kVariant.v_dim;
-constexpr int kWarps = kVariant.warps, kThreads = kVariant.threads(), kStages = kVariant.stages;
-constexpr int kGroupWarps = kVariant.group_warps, kWarpGroups = kVariant.warp_groups();
-constexpr int kNewTiles = kVariant.new_tiles;
-constexpr bool kAppends = kNewTiles > 0;
-constexpr int kTileKeys = kDecodeTileKeys, kStepKeys = kVariant.step_keys();
-constexpr int kTileRows = kDecodeTileRows, kRowTiles = kVariant.row_tiles, kRows = kVariant.rows();
-constexpr int kSplits = kVariant.splits, kCluster = kVariant.cluster();
-constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
+using Variant = DecodeVariant;
+using Params = DecodeParams;
+using Layout = TransposedMmaLayout;
 
-using RowTransform = Transform<kFeatures, kWidePairs>;
-using RowSlice = RowTransform::RowSlice;
+constexpr int kTileKeys = kDecodeTileKeys, kTileRows = kDecodeTileRows;
+
+template <const Variant& kOf>
+struct Traits {
+  static constexpr Variant kVariant = kOf;
+  static constexpr rules::Features kFeatures = kOf.features, kTransforms = kFeatures;
+  static constexpr int kPairs = kWidePairs;
+  static constexpr Element kType = kFeatures.element, kStored = kOf.cache().element;
+  static constexpr int kWarps = kOf.warps, kThreads = kOf.threads(), kCtasPerSm = 1, kStages = kOf.stages;
+  static constexpr int kGroupWarps = kOf.group_warps, kWarpGroups = kOf.warp_groups(), kStepKeys = kOf.step_keys();
+  static constexpr int kRowTiles = kOf.row_tiles, kRows = kOf.rows(), kNewTiles = kOf.new_tiles;
+  static constexpr int kSplits = kOf.splits, kCluster = kOf.cluster();
+
+  static constexpr int kDim = kOf.dim, kValueDim = kOf.v_dim;
+  static constexpr int kKeyBlocks = ceil_div(kDim, 16 * kGroupWarps);  // of 16 channels, that one warp multiplies
+  static constexpr int kValueBlocks = ceil_div(kValueDim, 16 * kGroupWarps);
+  static constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
+
+  static constexpr bool kAppends = kNewTiles > 0, kShiftsKeys = kOf.shifts_keys(), k8BitCache = kOf.cache().quantized();
+  static constexpr bool kMultiplies8BitKeys = k8BitCache && !kShiftsKeys;
+  static constexpr bool kMasked = kFeatures.mask != Element::kNone,
+                        kFloatMask = kMasked && kFeatures.mask != Element::kBool;
+};
 
 inline int warp() { return ptx::thread() >> 5; }
-inline int warp_group() { return warp() / static_cast<u32>(kGroupWarps); }
-inline int warp_in_group() { return warp() % static_cast<u32>(kGroupWarps); }
-inline void sync_warp_group() { kGroupWarps > 1 ? ptx::bar_sync(1 + warp_group(), 32 * kGroupWarps) : ptx::syncwarp(); }
+template <class T>
+inline int warp_group() {
+  return warp() / static_cast<u32>(T::kGroupWarps);
+}
+template <class T>
+inline int warp_in_group() {
+  return warp() % static_cast<u32>(T::kGroupWarps);
+}
+template <class T>
+inline void sync_warp_group() {
+  T::kGroupWarps > 1 ? ptx::bar_sync(1 + warp_group<T>(), 32 * T::kGroupWarps) : ptx::syncwarp();
+}
 
 // Rows of channels, stored as panels that are 128 bytes wide. An XOR spreads the same 16 bytes of 8 rows over all
 // banks.
@@ -43,7 +63,7 @@ struct Matrix {
   static constexpr u32 offset(u32 row, u32 byte) {
     return byte / 128 * (kHeight * 128) + row * 128 + (byte % 128 ^ row % 8 * 16);
   }
-  // Moves an offset or an address on, by one XOR and an immediate. The move may share no bit with its row and byte.
+  // Advances an offset or an address by one XOR and an immediate. `rows` and `bytes` may share no bit with its own.
   static constexpr u32 moved(u32 address, u32 rows, u32 bytes) {
     return (address ^ (offset(rows, bytes) & 0x70)) + (offset(rows, bytes) & ~0x70);
   }
@@ -51,73 +71,86 @@ struct Matrix {
   u32 address(int row, int byte) const { return ptx::shared_address(bytes) + offset(row, byte); }
 };
 
-using Queries = Matrix<kRows, kDim, kType>;
-using Keys = Matrix<kTileKeys, kDim, kStored>;
-using Values = Matrix<kTileKeys, kValueDim, kStored>;
-using UpcastKeys = Matrix<kTileKeys, kDim, kType>;  // the same as Keys, unless those are codes
+template <class T>
+using Queries = Matrix<T::kRows, T::kDim, T::kType>;
+template <class T>
+using Keys = Matrix<kTileKeys, T::kDim, T::kStored>;
+template <class T>
+using Values = Matrix<kTileKeys, T::kValueDim, T::kStored>;
+template <class T>
+using UpcastKeys = Matrix<kTileKeys, T::kDim, T::kType>;  // the same as Keys, unless the cache is quantised
 
-template <bool kLatent>
-struct TileOf {
-  Keys k;
-  Values v;
+template <class T>
+struct SeparateTile {
+  Keys<T> k;
+  Values<T> v;
 };
-template <>
-struct TileOf<true> {
-  union {
-    Keys k;
-    Values v;
-  };
-};
-using Tile = TileOf<kFeatures.latent>;
 
-// One row's attention over some of its keys.
+template <class T>
+union LatentTile {
+  Keys<T> k;
+  Values<T> v;
+};
+
+template <class T>
+using Tile = Select<T::kFeatures.latent, LatentTile<T>, SeparateTile<T>>;
+
+// One row's unnormalised result over some of its keys.
+template <class T>
 struct PartialRow {
-  float4 values[kQuads];  // their weighted sum
-  float4 totals;          // x is the score that weights are measured from, and y their sum
+  float4 o[T::kQuads];
+  float4 totals;  // x is the row max, and y the row sum
 };
-static_assert(sizeof(PartialRow) == kVariant.partial_bytes());
+
+struct Span {
+  int steps, cost;
+};
 
 // Where the sequences of a chunk lie when their steps are laid end to end.
+template <class T>
 struct StreamKPlan {
-  static constexpr int kSequences = kSplits > 1 ? 1 : kVariant.stream_k_sequences();
+  static constexpr int kSequences = T::kSplits > 1 ? 1 : T::kVariant.stream_k_sequences();
 
-  struct Span {
-    int steps, cost;
-  } before[kSequences + 1], of_warp[kWarps];
+  Span before[kSequences + 1], of_warp[T::kWarps];
   struct {
     int sequence, step;
   } edges[2];  // of this CTA's share
 };
 
 // Row r is merged by the CTA of rank r % kCluster.
+template <class T>
 struct Inbox {
-  PartialRow rows[kCluster > 1 ? ceil_div(kRows, kCluster) : 1][kCluster];
+  PartialRow<T> rows[T::kCluster > 1 ? ceil_div(T::kRows, T::kCluster) : 1][T::kCluster];
   ptx::Mbarrier barrier;
 };
 
+template <class T>
 union GroupSpace {
-  float4 dots[kGroupWarps][kRowTiles][kGroupWarps > 1 ? 32 : 1];  // during a tile: q . k over each member's channels
-  PartialRow rows[kTileRows];                                     // at the end of a sequence
+  float4 dots[T::kGroupWarps][T::kRowTiles]
+             [T::kGroupWarps > 1 ? 32 : 1];  // during a tile: q . k over each warp's channels
+  PartialRow<T> rows[kTileRows];             // at the end of a sequence
 };
 
+template <class T>
 struct Shared {
-  Tile tiles[kVariant.tiles()];
-  Queries q;
-  GroupSpace of_group[kWarpGroups];
+  Tile<T> tiles[T::kVariant.tiles()];
+  Queries<T> q;
+  GroupSpace<T> of_group[T::kWarpGroups];
   union {
-    Inbox inbox;
-    StreamKPlan plan;
+    Inbox<T> inbox;
+    StreamKPlan<T> plan;
   };
 
-  Tile& stage(u32 step) { return tiles[warp_group() * kStages + step % kStages]; }
-  Tile& new_tile(u32 index) { return tiles[kWarpGroups * kStages + (kNewTiles > 1 ? index : u32(kNewTiles - 1))]; }
+  Tile<T>& stage(u32 step) { return tiles[warp_group<T>() * T::kStages + step % T::kStages]; }
+  Tile<T>& new_tile(u32 index) {
+    return tiles[T::kWarpGroups * T::kStages + (T::kNewTiles > 1 ? index : u32(T::kNewTiles - 1))];
+  }
 
-  // A tile's keys, if they are no codes, and else where their copy goes.
-  UpcastKeys& upcast_keys_of(Tile& tile) {
-    const int spare = kWarpGroups * kStages + kNewTiles + warp_group() * kVariant.spare_tiles();
-    return reinterpret_cast<UpcastKeys&>(kVariant.spare_tiles() > 0 ? tiles[spare].k : tile.k);
+  // A tile's own keys, or with a quantised cache the place of their 16-bit copy.
+  UpcastKeys<T>& upcast_keys_of(Tile<T>& tile) {
+    const int spare = T::kWarpGroups * T::kStages + T::kNewTiles + warp_group<T>() * T::kVariant.spare_tiles();
+    return reinterpret_cast<UpcastKeys<T>&>(T::kVariant.spare_tiles() > 0 ? tiles[spare].k : tile.k);
   }
 };
-static_assert(sizeof(Shared) <= kVariant.shared_bytes());
 
-}  // namespace foveal::cuda::decoding
+}  // namespace foveal::cuda::decode

@@ -1,13 +1,14 @@
-// What the host and the decode kernel agree on.
+// The variants and the parameters of the decode kernel.
 //
-// A *row* is a query token and one head of a KV head's group. A *column* is a KV head and a block of its rows, and is
-// what a CTA serves. A *tile* is kDecodeTileKeys keys with their values, and a *step* is a tile for each team.
-// A *team* is one warp, or four that each take a quarter of the channels of a wide head.
+// A *row* is a query token and one head of a KV head's group. A CTA serves a *row block*: one KV head, and some of its
+// rows. A *warp group* is one warp, or four that each take a quarter of the channels of a wide head. A *tile* is
+// kDecodeTileKeys keys with their values, and a *step* is one tile for each warp group.
 #pragma once
 
 #include "cuda/device/counters.h"
 #include "cuda/device/long_sums.h"
-#include "rules/problem.h"
+#include "cuda/device/row_map.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cuda {
 
@@ -26,11 +27,11 @@ struct DecodeVariant {
   int row_tiles;
   int new_tiles;  // that hold the tokens to append
   int warps, group_warps, stages;
-  int splits;         // CTAs that take turns at a sequence's steps; 1 balances the whole batch over the grid instead
+  int splits;         // CTAs that take a sequence's steps in turn; 1 means stream-K over the whole batch instead
   bool clustered;     // those CTAs are a cluster
   bool pdl;           // as in Launch
-  bool has_clusters;  // the GPU has
-  bool long_sums;     // a piece may have more than segment_steps
+  bool has_clusters;  // the GPU has clusters
+  bool long_sums;     // a split may have more than segment_steps
 
   FOVEAL_FIELDS(features, dim, v_dim, has_q_offsets, has_q_lengths, has_kv_offsets, has_kv_lengths, has_cache_lengths,
                 has_left_padding, partial_rope, scattered, cheap_addresses, row_tiles, new_tiles, warps, group_warps,
@@ -47,14 +48,14 @@ struct DecodeVariant {
   }
   constexpr int stream_k_sequences() const { return 2 * threads(); }
 
-  constexpr bool has_8_bit_cache() const { return features.stored != rules::Element::kNone; }
+  constexpr rules::CacheFormat cache() const { return rules::CacheFormat::of(features); }
   constexpr bool shifts_keys() const { return features.shift && features.rope != rules::RopeStyle::kNone; }
 
   // Where a key ends inside a cache line, the next head's key may be the rest of it. The CTAs of the two heads
   // then keep in step as a cluster, so that memory delivers that line once. They would only hold each other up if their
   // tiles differed in cost, as hidden and scattered ones do.
   constexpr bool may_pair_heads() const {
-    const bool shares_lines = dim * rules::bytes_of(features.stored_element()) % 128 != 0;
+    const bool shares_lines = cache().row_bytes(dim) % 128 != 0;
     const bool even_tiles = !scattered && !features.patterned() && features.mask == rules::Element::kNone;
     return has_clusters && splits == 1 && shares_lines && even_tiles;
   }
@@ -65,19 +66,19 @@ struct DecodeVariant {
   }
   constexpr int partial_bytes() const { return 4 * v_dim + 16; }
   constexpr int tile_bytes() const {
-    const rules::Element stored = features.stored_element();
+    const rules::Element stored = cache().element;
     return kDecodeTileKeys * (row_bytes(dim, stored) + (features.latent ? 0 : row_bytes(v_dim, stored)));
   }
 
-  // Codes cannot be rotated in place, so each team has this much room for their 16-bit copy.
+  // Quantised keys cannot be rotated in place, so each warp group has this much room for a 16-bit copy.
   constexpr int spare_tiles() const {
-    return has_8_bit_cache() && shifts_keys()
+    return cache().quantized() && shifts_keys()
                ? ceil_div(kDecodeTileKeys * row_bytes(dim, features.element), tile_bytes())
                : 0;
   }
   constexpr int tiles() const { return warp_groups() * (stages + spare_tiles()) + new_tiles; }
 
-  // The kernel checks that its layout fits.
+  // The kernel checks that its Shared fits.
   constexpr int shared_bytes() const {
     const int operands = tiles() * tile_bytes() + rows() * row_bytes(dim, features.element);
     const int partials = warp_groups() * kDecodeTileRows + (clustered ? round_up(rows(), splits) : 1);
@@ -96,24 +97,16 @@ FOVEAL_INLINE void for_each_stride(rules::Problem& p, Visit visit) {
   each(p.page_table.sequence_stride, p.page_table.entry_stride);
 }
 
-// Divides by multiplying. Exact while dividend * divisor < 2^31.
-struct Divisor {
-  u32 reciprocal;
-
-  static constexpr Divisor of(int divisor) { return {static_cast<u32>(ceil_div<u64>(u64{1} << 31, divisor))}; }
-  constexpr int divide(u32 dividend) const { return static_cast<int>(u64{dividend} * reciprocal >> 31); }
-};
-
-// The grid is (stripes, columns, sequences), or without stripes (shares, columns, chunks of the batch).
+// The grid is (splits, row blocks, sequences), or with stream-K (CTAs, row blocks, chunks of the batch).
 struct DecodeParams {
   Range q_lens;
   int tokens;      // the most that a sequence in q_lens can have
   int row_blocks;  // per KV head
   Divisor by_group, by_row_blocks;
-  int chunk;            // sequences that are balanced together
+  int chunk;            // sequences that stream-K divides together
   int first_sequence;   // with features.invariant, which may take several launches
   bool beside_prefill;  // the next kernel is a prefill that does not wait for this one
-  bool pairs_heads;     // the CTAs of two columns are a cluster
+  bool pairs_heads;     // the CTAs of two KV heads are a cluster
   Counters* counters;
   char* partials;  // [CTA, 2, rows]: a CTA shares at most its first and its last sequence with others
   rules::Problem problem;

@@ -1,5 +1,5 @@
-// What a consuming warp does in any arithmetic: it takes pieces, keeps step with the others, applies the rules, and
-// ends its rows.
+// What a consumer warp does in any arithmetic: it takes work tiles, keeps step with the pipeline, applies the score
+// steps, and runs the epilogue.
 //
 // Whatever decides a branch here is made uniform, and stores are predicated: one divergent branch moves every
 // descriptor out of the uniform registers.
@@ -9,210 +9,216 @@
 #include "cuda/device/score_steps.cuh"
 #include "cuda/device/split_kv.cuh"
 #include "cuda/device/tma_epilogue.cuh"
+#include "cuda/kernels/hopper/traits.cuh"
 
 namespace foveal::cuda::hopper {
 
-using Scores = float[kKeys / 2];
-using Bias = ThreadBias<kType>;
-using WarpMask = StagedMask<kFeatures.mask, kKeys>;
-
-using RowsCarry = Carry<kVariant.v_dim / 2>;
-constexpr int kSegmentTiles = kVariant.segment_tiles();
-
-// The piece in hand, and its current tile. With long_sums, each segment of the piece runs like a piece of its own.
+// The current work tile, and its current key tile. With long_sums, each segment runs like a work tile of its own.
+template <class T>
 struct Cursor {
   int slot, q_slot;
-  Stage stage;
-  int lowest_key;           // where the piece starts
+  Stage<T> stage;
+  int lowest_key;           // where the work tile starts
   int first_key, last_key;  // where the current tile starts, and where the last one does
-  Range clear;              // the keys that all the warp's rows see
+  Range unmasked;           // the keys that all the warp's rows see
   bool running_max;
   KeyTileInfo info;
   WholeTiles whole_mask;
-  int tiles_left;      // with long_sums: not 0 if the piece goes on after this segment
-  bool follows_other;  // a segment of the piece
+  int tiles_left;  // with long_sums: not 0 if the work tile goes on after this segment
+  bool is_later;   // this is not the work tile's first segment
 
-  FOVEAL_INLINE bool goes_on() const { return kVariant.long_sums && tiles_left > 0; }
-  FOVEAL_INLINE bool is_later_segment() const { return kVariant.long_sums && follows_other; }
+  FOVEAL_INLINE bool goes_on() const { return T::kVariant.long_sums && tiles_left > 0; }
+  FOVEAL_INLINE bool is_later_segment() const { return T::kVariant.long_sums && is_later; }
 
-  FOVEAL_INLINE int key_of(KeyTile tile) const { return lowest_key + tile.index * kKeys; }
+  FOVEAL_INLINE int key_of(KeyTile tile) const { return lowest_key + tile.index * T::kTileKeys; }
   FOVEAL_INLINE bool at_last_tile() const { return first_key == last_key; }
   FOVEAL_INLINE bool at_edge() const {
-    return (first_key + kKeys > clear.end) | ((kFeatures.left_bound || kFeatures.ragged) && first_key < clear.begin);
+    return (first_key + T::kTileKeys > unmasked.end) |
+           ((T::kFeatures.left_bound || T::kFeatures.ragged) && first_key < unmasked.begin);
   }
 };
 
+template <class T>
 class Consumer {
  public:
-  FOVEAL_INLINE Consumer(const HopperParams& params, int warp) : params_(params), p_(params.problem), warp_(warp) {}
+  using Bias = ThreadBias<T::kType>;
+
+  FOVEAL_INLINE Consumer(const Params& params, int warp) : params_(params), p_(params.problem), warp_(warp) {}
 
   FOVEAL_INLINE const rules::Problem& problem() const { return p_; }
-  FOVEAL_INLINE int group() const { return warp_ / 4; }
-  FOVEAL_INLINE int first_row_in_group() const { return warp_ % 4 * kWarpRows; }
-  FOVEAL_INLINE float scale_log2() const { return rules::scale_log2(kFeatures, p_); }
+  FOVEAL_INLINE int warpgroup() const { return warp_ / 4; }
+  FOVEAL_INLINE int first_row_in_warpgroup() const { return warp_ % 4 * MmaLayout::kRows; }
+  FOVEAL_INLINE float scale_log2() const { return rules::scale_log2(T::kFeatures, p_); }
 
-  // Waits for the next piece and, if it has tiles, for its Q and its first K. Returns its count of tiles.
-  FOVEAL_INLINE int take(Cursor& cursor) {
+  // Waits for the next work tile and, if it has key tiles, for its Q and its first K. Returns the number of key tiles.
+  FOVEAL_INLINE int take_work(Cursor<T>& cursor) {
     if (cursor.goes_on()) {
       advance(cursor);
-      cursor.follows_other = true;
+      cursor.is_later = true;
       begin_segment(cursor, cursor.tiles_left);
       read_key_tile_info(cursor);
       return 1;
     }
-    const WorkSlot slot = slots_.next();
-    ptx::mbarrier_wait(shared().ready[slot.index], slot.parity);
-    const WorkTile& work = shared().work_tiles[slot.index];
+    const WorkSlot<T> slot = slots_.next();
+    ptx::mbarrier_wait(T::pipeline().ready[slot.index], slot.parity);
+    const WorkTile& work = T::pipeline().work[slot.index];
     const int tiles = ptx::warp_uniform(work.tiles.count);
     if (tiles <= 0) {
-      ptx::mbarrier_arrive(shared().done[slot.index]);
+      ptx::mbarrier_arrive(T::pipeline().done[slot.index]);
       return tiles;
     }
     const int first_row = first_row_in(work);
-    const Range clear = work.tiles.band.seen_by_all(kFeatures, p_, {first_row, first_row + kWarpRows});
+    const Range unmasked = work.tiles.band.seen_by_all(T::kFeatures, p_, {first_row, first_row + MmaLayout::kRows});
     cursor.slot = slot.index;
     cursor.q_slot = q_slots_.next().index;
-    const int lowest_key = ptx::warp_uniform(work.tiles.first_key), highest_key = lowest_key + (tiles - 1) * kKeys;
+    const int lowest_key = ptx::warp_uniform(work.tiles.first_key),
+              highest_key = lowest_key + (tiles - 1) * T::kTileKeys;
     cursor.lowest_key = lowest_key;
-    cursor.first_key = kVariant.backwards() ? highest_key : lowest_key;
-    cursor.follows_other = false;
+    cursor.first_key = T::kBackwards ? highest_key : lowest_key;
+    cursor.is_later = false;
     begin_segment(cursor, tiles);
-    cursor.clear = {ptx::warp_uniform(clear.begin), ptx::warp_uniform(clear.end)};
-    cursor.running_max = kVariant.fixed_max() && ptx::warp_uniform(shared().modes[slot.index][warp_]) == kRunningMax;
+    cursor.unmasked = {ptx::warp_uniform(unmasked.begin), ptx::warp_uniform(unmasked.end)};
+    cursor.running_max =
+        T::kVariant.fixed_max() && ptx::warp_uniform(T::shared().modes[slot.index][warp_]) == kRunningMax;
     if (kHasDenseMask) cursor.whole_mask = WholeTiles::of(p_, mask_rows_of(work), params_.summary.aligned);
     cursor.stage = wait_for_keys();
     read_key_tile_info(cursor);
     return tiles;
   }
 
-  // Waits for the next tile's K. Returns the stage of the tile that it leaves.
-  FOVEAL_INLINE Stage advance(Cursor& cursor) {
-    const Stage left = cursor.stage;
-    cursor.first_key += kVariant.backwards() ? -kKeys : kKeys;
+  // Waits for the next tile's K. Returns the stage of the tile before.
+  FOVEAL_INLINE Stage<T> advance(Cursor<T>& cursor) {
+    const Stage<T> left = cursor.stage;
+    cursor.first_key += T::kBackwards ? -T::kTileKeys : T::kTileKeys;
     cursor.stage = wait_for_keys();
     return left;
   }
 
-  // With masks, K's loader says which tile has come. Call it while the tile's products q . k are under way.
-  FOVEAL_INLINE static void read_key_tile_info(Cursor& cursor) {
-    if (!kVariant.masked()) return;
-    const KeyTileInfo info = ptx::lane() == 0 ? shared().key_tile_infos[cursor.stage.index]
+  // With masks, K's loader says which tile has arrived. Call this while the tile's Q K^T is under way.
+  FOVEAL_INLINE static void read_key_tile_info(Cursor<T>& cursor) {
+    if (!T::kMasked) return;
+    const KeyTileInfo info = ptx::lane() == 0 ? T::pipeline().key_tiles[cursor.stage.index]
                                               : KeyTileInfo{};  // the lane that releases the stage
     cursor.info = {{ptx::warp_uniform(info.tile.index), ptx::vote_any(info.tile.needs_mask)},
                    {ptx::warp_uniform(info.next.index), ptx::vote_any(info.next.needs_mask)}};
     cursor.first_key = cursor.key_of(cursor.info.tile);
     const int next = cursor.info.next.index;
     cursor.tiles_left = next + 1;
-    const bool ends_segment = kVariant.long_sums && next / kSegmentTiles != cursor.info.tile.index / kSegmentTiles;
+    const bool ends_segment = T::kVariant.long_sums && next / kSegmentTiles != cursor.info.tile.index / kSegmentTiles;
     cursor.last_key = next < 0 || ends_segment ? cursor.first_key : -1;
   }
 
-  // Once those products have arrived.
-  FOVEAL_INLINE static void release_keys(const Cursor& cursor) {
-    ptx::mbarrier_arrive_elected(shared().k_stages[cursor.stage.index].empty);
-    ptx::mbarrier_arrive_elected(shared().q_empty[cursor.q_slot], cursor.at_last_tile() && !cursor.goes_on());
+  // Once S has arrived.
+  FOVEAL_INLINE static void release_keys(const Cursor<T>& cursor) {
+    ptx::mbarrier_arrive_elected(T::pipeline().k[cursor.stage.index].empty);
+    ptx::mbarrier_arrive_elected(T::pipeline().q_empty[cursor.q_slot], cursor.at_last_tile() && !cursor.goes_on());
   }
 
-  FOVEAL_INLINE Bias bias_of(const Cursor& cursor) const {
-    const WorkTile& work = shared().work_tiles[cursor.slot];
-    const int row = first_row_in(work) + thread_row();
-    return {{kFeatures, p_, work.sequence, work.head, row}, {kFeatures, p_, work.sequence, work.head, row + 8}};
+  FOVEAL_INLINE Bias bias_of(const Cursor<T>& cursor) const {
+    const WorkTile& work = T::pipeline().work[cursor.slot];
+    const auto of = [&](int row) {
+      const Query query = row_map(work).at(MmaLayout::row(row));
+      return rules::RowBias<Math<T::kType>>(T::kFeatures, p_, work.sequence, query.head, query.token);
+    };
+    return {of(0), of(1)};
   }
 
-  FOVEAL_INLINE static LinearBiases linear_biases_of(const Bias& bias, const Cursor& cursor) {
-    if (!kFeatures.biased()) return {};
-    return bias.lines({cursor.first_key, cursor.first_key + kKeys});
+  FOVEAL_INLINE static LinearBiases linear_biases_of(const Bias& bias, const Cursor<T>& cursor) {
+    if (!T::kFeatures.biased()) return {};
+    return bias.linear({cursor.first_key, cursor.first_key + T::kTileKeys});
   }
 
-  // From q . k to what the softmax takes, but for the band's edges.
-  FOVEAL_INLINE void apply_rules(Scores& scores, const Cursor& cursor, const Bias& bias,
-                                 const LinearBiases& lines) const {
-    const WorkTile& work = shared().work_tiles[cursor.slot];
-    if (kHasDenseMask && cursor.info.tile.needs_mask) {
-      apply_mask(scores, shared().mask[warp_]);
-    } else {
-      to_logits<kType>(scores, kFeatures, p_);
-    }
+  // All the score steps but the band. Also requests the next tile's mask.
+  FOVEAL_INLINE void apply_scores(Scores<T>& s, const Cursor<T>& cursor, const Bias& bias,
+                                  const LinearBiases& linear) const {
+    const WorkTile& work = T::pipeline().work[cursor.slot];
+    const auto add_dense_mask = [&] {
+      ptx::cp_async_wait<0>();
+      ptx::syncwarp();
+      T::shared().mask[warp_].apply(s);
+    };
+    const auto hide = [&] {
+      const RowMap<Packing::kTokens> rows = row_map(work);
+      const rules::Pattern pattern(T::kFeatures, p_, work.sequence, work.head);
+      hide_by_pattern(s, cursor.first_key,
+                      [&](int row, int key) { return pattern.shown_from(rows.at(row).token, key); });
+    };
+    apply_score_steps<T>(
+        cursor.info.tile.needs_mask, [&] { to_logits<T>(s, p_); }, add_dense_mask,
+        [&] { bias.add_to(s, cursor.first_key, linear); }, hide);
     request_mask(cursor, cursor.info.next);
-
-    const int first_row = first_row_in(work);
-    if (kFeatures.biased()) bias.add_to(scores, cursor.first_key, lines);
-    if (kFeatures.patterned() && cursor.info.tile.needs_mask) {
-      const rules::Pattern pattern(kFeatures, p_, work.sequence, work.head);
-      hide_by_pattern(scores, cursor.first_key,
-                      [&](int row, int key) { return pattern.shown_from(first_row + row, key); });
-    }
   }
 
-  FOVEAL_INLINE void hide_edges(Scores& scores, const Cursor& cursor) const {
-    const WorkTile& work = shared().work_tiles[cursor.slot];
-    hide_outside_band(scores, kFeatures, p_, work.tiles.band, cursor.clear, first_row_in(work), cursor.first_key);
+  FOVEAL_INLINE void hide_edges(Scores<T>& s, const Cursor<T>& cursor) const {
+    const WorkTile& work = T::pipeline().work[cursor.slot];
+    hide_outside_band(s, T::kFeatures, p_, work.tiles.band, cursor.unmasked, first_row_in(work), cursor.first_key);
   }
 
-  FOVEAL_INLINE void request_mask(const Cursor& cursor, KeyTile tile) const {
+  FOVEAL_INLINE void request_mask(const Cursor<T>& cursor, KeyTile tile) const {
     if (!kHasDenseMask || !tile.needs_mask) return;
-    WarpMask& mask = shared().mask[warp_];
+    auto& mask = T::shared().mask[warp_];
     const int first_key = cursor.key_of(tile);
-    if (cursor.whole_mask.include({first_key, first_key + kKeys})) {
+    if (cursor.whole_mask.include({first_key, first_key + T::kTileKeys})) {
       mask.request(p_, cursor.whole_mask, first_key);
     } else {
-      mask.request(p_, mask_rows_of(shared().work_tiles[cursor.slot]), first_key, params_.summary.aligned);
+      mask.request(p_, mask_rows_of(T::pipeline().work[cursor.slot]), first_key, params_.summary.aligned);
     }
     ptx::cp_async_commit();
   }
 
-  FOVEAL_INLINE static void wait_for_values(Stage v) { ptx::mbarrier_wait(shared().v_stages[v.index].full, v.parity); }
-  FOVEAL_INLINE static void release_values(Stage v) { ptx::mbarrier_arrive_elected(shared().v_stages[v.index].empty); }
+  FOVEAL_INLINE static void wait_for_values(Stage<T> v) { ptx::mbarrier_wait(T::pipeline().v[v.index].full, v.parity); }
+  FOVEAL_INLINE static void release_values(Stage<T> v) { ptx::mbarrier_arrive_elected(T::pipeline().v[v.index].empty); }
 
-  // Warpgroups issue their products in rotation, so that one's exponentials run under another's products. In 8 bits
+  // Warpgroups issue their GEMMs in rotation, so that one's exponentials run under another's GEMMs. In 8 bits
   // that gains nothing.
   FOVEAL_INLINE void ping_pong_sync() const {
-    if (!kVariant.quantized()) ptx::bar_sync(1 + group(), 256);
+    if (!T::kQuantized) ptx::bar_sync(1 + warpgroup(), 256);
   }
   FOVEAL_INLINE void ping_pong_arrive() const {
-    if (!kVariant.quantized()) ptx::bar_arrive(group() == kVariant.warpgroups - 1 ? 1 : 2 + group(), 256);
+    if (!T::kQuantized) ptx::bar_arrive(warpgroup() == T::kWarpgroups - 1 ? 1 : 2 + warpgroup(), 256);
   }
 
-  // Writes the warp's rows, unless they must be done again or another CTA will merge them.
-  FOVEAL_INLINE void finish(const Cursor& cursor, Rows& rows, RowsCarry& carry) {
+  // Stores the warp's rows, unless they overflowed and must be computed again, or another CTA will merge them.
+  FOVEAL_INLINE void epilogue(const Cursor<T>& cursor, Accumulator<T>& rows, Carry<T::kValueDim / 2>& carry) {
     overflowed_ =
-        (kVariant.fixed_max() && !rows.bring_into_range(scale_log2())) || (cursor.is_later_segment() && overflowed_);
-    carry.end_segment(kFeatures, p_, rows.softmax, rows.values, !cursor.is_later_segment(), !cursor.goes_on());
+        (T::kVariant.fixed_max() && !rows.bring_into_range(scale_log2())) || (cursor.is_later_segment() && overflowed_);
+    carry.end_segment(T::kFeatures, p_, rows.softmax, rows.o, !cursor.is_later_segment(), !cursor.goes_on());
     if (cursor.goes_on()) return;
 
     const int slot = cursor.slot;
-    const WorkTile& work = shared().work_tiles[slot];
-    bool writes = !kVariant.fixed_max() || record_overflow(shared().modes[slot][warp_]);
-    if ((kFeatures.paged || rules::has_scales(kFeatures)) && (work.faulty[0] | work.faulty[1]))
+    const WorkTile& work = T::pipeline().work[slot];
+    bool writes = !T::kVariant.fixed_max() || record_overflow(T::shared().modes[slot][warp_]);
+    if ((T::kFeatures.paged || rules::has_scales(T::kFeatures)) && (work.faulty[0] | work.faulty[1]))
       rows.softmax.poison_with_nan();
-    if constexpr (kVariant.splits()) {
+    if constexpr (T::kSplits) {
       const int first_cta = ptx::warp_uniform(work.first_cta), last_cta = ptx::warp_uniform(work.last_cta);
-      if (writes && first_cta != last_cta) writes = Partials(params_, warp_).merge(rows, first_cta, last_cta);
+      if (writes && first_cta != last_cta) writes = SplitKv<T>(params_, warp_).merge(rows, first_cta, last_cta);
     }
     if (writes) {
       const int first_row = ptx::warp_uniform(first_row_in(work));
-      const int first_channel = kVariant.quantized() ? params_.first_channel : 0;
-      const Destination to{
-          .sequence = ptx::warp_uniform(work.sequence.index),
-          .head = ptx::warp_uniform(work.head),
-          .first_token = (kFeatures.ragged ? ptx::warp_uniform(work.sequence.q_start) : 0) + first_row,
-          .rows = {-first_row, (kFeatures.ragged ? ptx::warp_uniform(work.sequence.q_len) : p_.q_rows) - first_row},
-          .channels = {first_channel, min(first_channel + kVariant.v_dim, p_.v_dim)},
+      const int first_channel = T::kQuantized ? params_.first_channel : 0;
+      const int sequence = ptx::warp_uniform(work.sequence.index), head = ptx::warp_uniform(work.head);
+      const Destination<Packing::kTokens> to{
+          .sequence = sequence,
+          .map = {{T::kFeatures.ragged ? ptx::warp_uniform(work.sequence.q_start) : 0, head}, first_row},
+          .rows = {-first_row, (T::kFeatures.ragged ? ptx::warp_uniform(work.sequence.q_len) : p_.q_rows) - first_row},
+          .channels = {first_channel, min(first_channel + T::kValueDim, p_.v_dim)},
           .faulty = false};
       rows.softmax.reduce_row_sum();
-      if constexpr (kVariant.quantized()) {
-        scale_columns(rows.values,
-                      params_.quantized.value_scales(p_, to.sequence, quotient(to.head, p_.group)) + first_channel);
+      if constexpr (T::kQuantized) {
+        scale_columns(rows.o,
+                      params_.quantized.value_scales(p_, to.sequence, quotient(head, p_.group)) + first_channel);
       }
-      write_rows(params_, warp_, to, rows.softmax, rows.values);
+      store_rows_by_tma<T>(params_, warp_, to, rows.softmax, rows.o);
     }
-    ptx::mbarrier_arrive(shared().done[slot]);
+    ptx::mbarrier_arrive(T::pipeline().done[slot]);
   }
 
  private:
-  static constexpr bool kHasDenseMask = kFeatures.mask != Element::kNone;
+  static constexpr int kSegmentTiles = T::kVariant.segment_tiles();
+  static constexpr bool kHasDenseMask = T::kFeatures.mask != Element::kNone;
 
-  // Returns whether the rows are a result, and leaves the dispatcher word of what remains to do.
+  // Returns whether the rows are a valid result. Tells the scheduler warp whether to post the work tile again.
   FOVEAL_INLINE bool record_overflow(SoftmaxMode& mode) const {
     const int asked = ptx::warp_uniform(mode);
     const bool overflowed = overflowed_ && asked == kFixedMax;
@@ -221,37 +227,36 @@ class Consumer {
     return asked != kSkip && !overflowed;
   }
 
-  // The piece has this many tiles from the current one on. With masks, read_note corrects both results.
-  FOVEAL_INLINE static void begin_segment(Cursor& cursor, int tiles) {
-    const int own = kVariant.long_sums ? min(tiles, kSegmentTiles) : tiles;
-    cursor.last_key = cursor.first_key + (own - 1) * (kVariant.backwards() ? -kKeys : kKeys);
+  // The work tile has this many key tiles from the current one on. With masks, read_key_tile_info corrects both
+  // results.
+  FOVEAL_INLINE static void begin_segment(Cursor<T>& cursor, int tiles) {
+    const int own = T::kVariant.long_sums ? min(tiles, kSegmentTiles) : tiles;
+    cursor.last_key = cursor.first_key + (own - 1) * (T::kBackwards ? -T::kTileKeys : T::kTileKeys);
     cursor.tiles_left = tiles - own;
   }
 
   FOVEAL_INLINE MaskRows mask_rows_of(const WorkTile& work) const {
-    return MaskRows::of(kFeatures, work.sequence, work.head, first_row_in(work), work.tiles.band.keys.end);
+    return MaskRows::of(T::kFeatures, work.sequence, work.head, first_row_in(work), work.tiles.band.keys.end);
   }
 
-  FOVEAL_INLINE void apply_mask(Scores& scores, const WarpMask& mask) const {
-    ptx::cp_async_wait<0>();
-    ptx::syncwarp();
-    mask.apply<kType>(scores, kFeatures, p_);
-  }
-
-  FOVEAL_INLINE Stage wait_for_keys() {
-    ptx::mbarrier_wait(shared().k_stages[stages_.index].full, stages_.parity);
+  FOVEAL_INLINE Stage<T> wait_for_keys() {
+    ptx::mbarrier_wait(T::pipeline().k[stages_.index].full, stages_.parity);
     return stages_.next();
   }
 
-  FOVEAL_INLINE int first_row_in(const WorkTile& work) const { return work.first_row + kWarpRows * warp_; }
+  FOVEAL_INLINE int first_row_in(const WorkTile& work) const { return work.first_row + MmaLayout::kRows * warp_; }
 
-  const HopperParams& params_;
+  FOVEAL_INLINE RowMap<Packing::kTokens> row_map(const WorkTile& work) const {
+    return {{0, work.head}, first_row_in(work)};
+  }
+
+  const Params& params_;
   const rules::Problem& p_;
   int warp_;  // among the consumers
-  WorkSlot slots_;
-  QuerySlot q_slots_;
-  Stage stages_;
-  bool overflowed_ = false;  // in any segment of the piece
+  WorkSlot<T> slots_;
+  QuerySlot<T> q_slots_;
+  Stage<T> stages_;
+  bool overflowed_ = false;  // in any segment of the work tile
 };
 
 }  // namespace foveal::cuda::hopper

@@ -1,12 +1,12 @@
-// What the matrix products of a warpgroup need, in any arithmetic.
+// What a warpgroup's GEMMs need, in any arithmetic.
 #pragma once
 
-#include "cuda/device/pipeline.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
+#include "cuda/kernels/hopper/traits.cuh"
 
 namespace foveal::cuda::hopper {
 
-// Tells wgmma of panels with the 128-byte swizzle. Only the low word differs between matrices.
+// A wgmma descriptor of panels with the 128-byte swizzle. Only the low word differs between matrices.
 struct Descriptor {
   static constexpr u64 kSwizzled = u64(1) << 62, kEightRows = u64(8 * kPanelRowBytes / 16) << 32;
 
@@ -20,17 +20,17 @@ struct Descriptor {
 };
 
 // Calls multiply(q, k, add) for each 32 bytes of a head.
-template <int kHeadBytes, class Dot, class Multiply>
-FOVEAL_INLINE void gemm_qk(Dot (&dots)[kKeys / 2], int group, int q_slot, Stage stage, Multiply multiply) {
-  const auto q = Descriptor::of(shared().q[q_slot][group], kQueryPanelBytes);
-  const auto k = Descriptor::of(shared().k[stage.index], kKeyPanelBytes);
+template <class T, int kHeadBytes, class Dot, class Multiply>
+FOVEAL_INLINE void gemm_qk(Dot (&s)[T::kTileKeys / 2], int warpgroup, int q_slot, Stage<T> stage, Multiply multiply) {
+  const auto q = Descriptor::of(T::shared().q[q_slot][warpgroup], T::kQueryPanelBytes);
+  const auto k = Descriptor::of(T::shared().k[stage.index], T::kKeyPanelBytes);
   FOVEAL_UNROLL
-  for (Dot& dot : dots) ptx::discard_operand(dot);
+  for (Dot& dot : s) ptx::discard_operand(dot);
   ptx::wgmma_fence();
   FOVEAL_UNROLL
   for (int step = 0; step < kHeadBytes / 32; ++step) {
     const int panel = step / 4, bytes = step % 4 * 32;
-    multiply(q.at(panel * kQueryPanelBytes + bytes), k.at(panel * kKeyPanelBytes + bytes), step > 0);
+    multiply(q.at(panel * T::kQueryPanelBytes + bytes), k.at(panel * T::kKeyPanelBytes + bytes), step > 0);
   }
 }
 

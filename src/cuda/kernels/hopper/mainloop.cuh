@@ -1,4 +1,4 @@
-// A warp that computes attention for 16 rows of every piece. `Steps` is its arithmetic.
+// The main loop of a consumer warp, which computes attention for 16 rows of every work tile.
 #pragma once
 
 #include "cuda/kernels/hopper/attention_16_bit.cuh"
@@ -6,55 +6,98 @@
 
 namespace foveal::cuda::hopper {
 
-// Waits for a piece and computes its first products q . k, with nothing to overlap. Returns false at the end.
-template <class Attention>
-FOVEAL_INLINE bool begin(Consumer& warp, Cursor& cursor, typename Attention::Dots& dots) {
+// The key tiles after the first. The softmax of tile j runs while the tensor cores compute P V of tile j - 1, and under
+// the GEMMs of the other warpgroups (ping-pong).
+template <class T>
+FOVEAL_INLINE void mainloop(Attention16<T>& attention, Consumer<T>& consumer, Cursor<T>& cursor) {
+  constexpr int kCount = T::kTileKeys / 2, kUnderPv = T::kVariant.overlap * T::kTileKeys / 64 * 4;
+  while (!cursor.at_last_tile()) {
+    Scores<T> s;
+    const Stage<T> v = consumer.advance(cursor);
+    consumer.ping_pong_sync();
+
+    // S = Q K^T of tile j
+    attention.issue_qk(s, consumer, cursor);
+    consumer.read_key_tile_info(cursor);
+    const LinearBiases biases = attention.linear_biases(cursor);
+
+    // O += P V of tile j - 1
+    consumer.wait_for_values(v);
+    attention.issue_pv(v);
+
+    // P = softmax(S), as soon as S has arrived
+    ptx::wgmma_wait<1>();
+    consumer.ping_pong_arrive();
+    fence_operands(s);
+    consumer.release_keys(cursor);
+    const bool running_max = attention.needs_running_max(cursor);
+    const Rescale<MmaLayout> rescale = attention.mask_and_update_row_max(s, cursor, biases, running_max);
+    attention.template exp2<0, kUnderPv>(s);
+    attention.fence_softmax(s, kUnderPv);
+
+    // The rest of P, and the rescale of O, once P V has released their registers
+    consumer.wait_for_values(v);  // without a loop here, ptxas lifts the next wait above the exponentials
+    ptx::wgmma_wait<0>();
+    attention.finish_pv(v);
+    attention.template exp2<kUnderPv, kCount>(s);
+    attention.pack_p_and_rescale(s, rescale, running_max);
+  }
+}
+
+// Waits for a work tile and computes its first S, with nothing to overlap. Returns false once there is no more work.
+template <class Attention, class T>
+FOVEAL_INLINE bool prologue(Consumer<T>& consumer, Cursor<T>& cursor, typename Attention::Dots& s) {
   int tiles = WorkTile::kPause;
-  while (tiles == WorkTile::kPause) tiles = warp.take(cursor);
+  while (tiles == WorkTile::kPause) tiles = consumer.take_work(cursor);
   if (tiles == WorkTile::kExit) return false;
-  warp.ping_pong_sync();
-  Attention::issue_qk(dots, warp, cursor);
-  warp.ping_pong_arrive();
+  consumer.ping_pong_sync();
+  Attention::issue_qk(s, consumer, cursor);
+  consumer.ping_pong_arrive();
   ptx::wgmma_wait<0>();
   return true;
 }
 
-// The whole algorithm.
-template <class Attention>
-FOVEAL_INLINE void attend(Consumer warp) {
-  if (warp.group() == kVariant.warpgroups - 1) warp.ping_pong_arrive();
-  Cursor cursor{};
-  RowsCarry carry;
-  typename Attention::Dots dots;
-  while (begin<Attention>(warp, cursor, dots)) {
+// The persistent loop over work tiles.
+template <class Attention, class T>
+FOVEAL_INLINE void consume(Consumer<T> consumer) {
+  if (consumer.warpgroup() == T::kWarpgroups - 1) consumer.ping_pong_arrive();
+  Cursor<T> cursor{};
+  Carry<T::kValueDim / 2> carry;
+  typename Attention::Dots first_s;
+  while (prologue<Attention>(consumer, cursor, first_s)) {
     for (bool more = true; more;) {
-      Attention steps(warp, cursor);
-      if (!cursor.is_later_segment()) warp.request_mask(cursor, cursor.info.tile);
-      steps.weigh_first_tile(cursor, dots);
-      while (!cursor.at_last_tile()) steps.weigh_next_tile(cursor);
+      Attention attention(consumer, cursor);
+      if (!cursor.is_later_segment()) consumer.request_mask(cursor, cursor.info.tile);
+      attention.first_softmax(cursor, first_s);
+      if constexpr (T::kQuantized) {
+        attention.mainloop(cursor);
+      } else {
+        mainloop(attention, consumer, cursor);
+      }
 
-      const Cursor ended = cursor;
-      warp.wait_for_values(ended.stage);
-      warp.ping_pong_sync();
-      steps.issue_pv(ended.stage);
-      if constexpr (kVariant.q_slots > 1 && kVariant.overlap > 0) {
-        // The next piece is fetched under this one's last P V, and this one ends under the next one's first Q K. That
-        // is issued even if there is no piece: with a branch around it, ptxas serialises all products.
-        more = warp.take(cursor) > 0;
-        Attention::issue_qk(dots, warp, cursor);
-        warp.ping_pong_arrive();
+      // O += P V of the last tile
+      const Cursor<T> ended = cursor;
+      consumer.wait_for_values(ended.stage);
+      consumer.ping_pong_sync();
+      attention.issue_pv(ended.stage);
+      if constexpr (T::kQuerySlots > 1 && T::kVariant.overlap > 0) {
+        // The next work tile's first Q K^T overlaps this epilogue. It is issued even if there is no more work: with a
+        // branch around it, ptxas serialises every wgmma.
+        more = consumer.take_work(cursor) > 0;
+        Attention::issue_qk(first_s, consumer, cursor);
+        consumer.ping_pong_arrive();
         ptx::wgmma_wait<1>();
-        warp.finish(ended, steps.end(ended.stage), carry);
+        consumer.epilogue(ended, attention.finish_pv(ended.stage), carry);
         ptx::wgmma_wait<0>();
       } else {
         more = false;
-        warp.ping_pong_arrive();
+        consumer.ping_pong_arrive();
         ptx::wgmma_wait<0>();
-        warp.finish(ended, steps.end(ended.stage), carry);
+        consumer.epilogue(ended, attention.finish_pv(ended.stage), carry);
       }
     }
   }
-  if (kVariant.out_panels > 0) ptx::tma_store_wait_read();
+  if (T::kOutPanels > 0) ptx::tma_store_wait_read();
 }
 
 }  // namespace foveal::cuda::hopper

@@ -17,13 +17,13 @@ namespace {
 // What ptx::wgmma_rs can produce.
 constexpr std::array kValueWidths{16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 224, 256};
 
-// What a kernel carries beside the products and the softmax.
+// What a kernel needs registers for, beside the GEMMs and the softmax.
 enum class Load { kPlain, kMask, kSlopes, kRules };
 
 Load load_of(const HopperVariant& variant) {
   const rules::Features& f = variant.features;
   if (f.patterned() || f.symmetric || f.relative != rules::Element::kNone) return Load::kRules;
-  if (f.alibi && !variant.backwards()) return Load::kSlopes;  // with a running maximum
+  if (f.alibi && !variant.backwards()) return Load::kSlopes;  // with a running row max
   return f.mask != rules::Element::kNone ? Load::kMask : Load::kPlain;
 }
 
@@ -33,8 +33,8 @@ struct TileShape {
   Range v_dims;
   int warpgroups, keys, overlap;
   double rate;  // scores per unit of time on long inputs, relative to the others for its head sizes, on an H100
-  Load load;    // the most that its spare registers and shared memory can bear
-  bool softcap = false;  // it has that rate only with a softcap, whose tanh is one more thing to hide
+  Load load;    // the heaviest that its spare registers and shared memory allow
+  bool softcap = false;  // the shape has that rate only with a softcap, whose tanh is more latency to hide
 };
 
 constexpr std::array kTileShapes{
@@ -57,7 +57,7 @@ constexpr std::array kTileShapes{
     TileShape{.v_dims = {0, 257}, .warpgroups = 2, .keys = 48, .overlap = 4, .rate = 0.6, .load = Load::kRules},
 };
 
-// In 8 bits a thread also keeps each tile's P V apart from the totals, so a launch takes at most 128 channels of V.
+// In 8 bits a thread also keeps each tile's P V apart from O, so a launch takes at most 128 channels of V.
 constexpr std::array kQuantizedValueWidths{32, 40, 64, 72, 88, 104, 128};
 constexpr std::array kQuantizedTileShapes{
     TileShape{
@@ -116,7 +116,7 @@ void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit
 
 constexpr int kFewestBoxKeys = 8;  // one period of the swizzle
 
-// Where keys may start inside a box, its size moves the tiles (see key_tiles_of), and so the last bits.
+// Where keys may start inside a box, its size moves the tiles (see HopperVariant::key_tiles), and so the last bits.
 int box_keys_of(const rules::Problem& problem, int tile_keys) {
   const rules::Features& f = problem.features;
   if (f.invariant && (f.left_bound || problem.left_padding)) return kFewestBoxKeys;
@@ -141,18 +141,18 @@ TensorMaps maps_of(Gpu& gpu, const HopperVariant& variant, const rules::View& vi
       .sizes = {u64(extents.channels), u64(extents.tokens), u64(extents.heads), u64(extents.pages)},
       .strides = {u64(view.token), u64(view.head), u64(view.batch)},
       .box = box};
-  const TensorMapLayout cut{
+  const TensorMapLayout clipped{
       .data = view.data,
       .sizes = {u64(extents.channels), u64(box_rows), kDigits, kDigits},
       .strides = {u64(view.token), kOne << TensorMaps::kNearStrideBits, kOne << TensorMaps::kFarStrideBits},
       .box = box};
-  return {gpu.encode(whole), variant.cuts() ? gpu.encode(cut) : TensorMap{}};
+  return {gpu.encode(whole), variant.clips() ? gpu.encode(clipped) : TensorMap{}};
 }
 
 const char* arithmetic_of(const HopperVariant& variant) {
   if (variant.features.products == rules::Element::kInt8) return "INT8 QK, FP8 PV";
   if (variant.quantized()) return "FP8 QK, FP8 PV";
-  return variant.fixed_max() ? "fixed reference" : "running maximum";
+  return variant.fixed_max() ? "fixed row max" : "running row max";
 }
 
 constexpr double kMostDequantizedBytes = 512 << 20;
@@ -248,7 +248,8 @@ HopperStep plan_hopper(const rules::Problem& problem, const Target& target, Rang
     const bool without_decode = q_lens.contains(0);
     const CostedSchedule costed =
         plan_schedule(variant, problem, most_ctas, variant.splits() && without_decode, plan.cached_keys);
-    // A piece's start and end cost about as much as 128 more keys, and looking up a tile's pages as much as 8.
+    // A work tile's prologue and epilogue cost about as much as 128 more keys, and looking up a tile's pages as much
+    // as 8.
     const double more_keys = 128.0 / costed.schedule.job_steps + (variant.boxed() ? 8 : 0);
     const double keys = static_cast<double>(costed.steps) * (variant.keys + more_keys);
     const double cost = (problem.features.invariant ? 1 : keys * variant.rows()) / shape.rate;
@@ -282,7 +283,7 @@ void HopperStep::run(Runtime& runtime) const {
   const auto input_maps = [&](const rules::View& view, Extents extents, int box_rows) {
     return variant.quantized() ? TensorMaps{} : maps(view, extents, box_rows);
   };
-  HopperParams params{
+  PersistentParams params{
       .q = input_maps(problem.q, {problem.batch, problem.q_rows, problem.heads, problem.dim}, kWarpgroupRows),
       .k = input_maps(problem.k, {pages, tokens, problem.kv_heads, problem.dim}, box_keys),
       .v = input_maps(problem.v, {pages, tokens, problem.kv_heads, problem.v_dim}, box_keys),
@@ -315,8 +316,8 @@ bool HopperStep::overlap_previous_step() {
 }
 
 std::string HopperStep::describe() const {
-  const char* order = variant.dynamic() ? "drawn from a queue" : "dealt out";
-  const char* parts = schedule.splits() ? " and split along the keys" : longest_first ? " longest first" : " whole";
+  const char* order = variant.dynamic() ? "dynamic schedule" : "static schedule";
+  const char* parts = schedule.splits() ? " with split-KV" : longest_first ? ", longest first" : "";
   return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", order, parts,
                     ", on ", ctas, " CTAs; ", arithmetic_of(variant),
                     has_summary(variant.features) ? "; after a scan of the mask" : "");

@@ -15,7 +15,7 @@ struct HopperStep final : Step {
   Schedule schedule{};
   bool longest_first = false;
   int ctas = 0;
-  int box_keys = 0, cached_keys = 0;  // as in HopperParams
+  int box_keys = 0, cached_keys = 0;  // as in PersistentParams
   bool beside_previous = false;       // likewise
   MaskSummaryPlan summary;
 

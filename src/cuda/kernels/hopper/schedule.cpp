@@ -5,7 +5,7 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kMostParts = 8;  // of a job, since one warp merges them all
+constexpr int kMostSplits = 8;  // of a job, since one warp merges them all
 
 int steps_of(const HopperVariant& variant, const rules::Problem& problem, int q_tile) {
   const rules::Sequence longest{.index = 0,
@@ -15,33 +15,33 @@ int steps_of(const HopperVariant& variant, const rules::Problem& problem, int q_
                                 .keys = {0, problem.max_kv_len},
                                 .fault = 0,
                                 .rows = 0};
-  const int first_row = q_tile * variant.rows() - variant.idle_rows(problem.max_q_len);
-  return key_tiles_of(variant, problem, longest, first_row, variant.keys).count;
+  return variant.key_tiles(problem, longest, variant.first_row(problem.max_q_len, q_tile), variant.keys).count;
 }
 
 CostedSchedule whole(Schedule schedule, int most_ctas) {
   return {schedule, min(schedule.jobs, most_ctas), i64{ceil_div(schedule.jobs, most_ctas)} * schedule.job_steps};
 }
 
-// It cuts the last two waves rather than one, so that each job is cut at most once.
+// Stream-K over the last two waves rather than one, so that each job is split at most once.
 CostedSchedule split(Schedule schedule, int most_ctas, int cost) {
   schedule.split_jobs = schedule.jobs < most_ctas ? schedule.jobs : most_ctas + schedule.jobs % most_ctas;
   const i64 steps = i64{schedule.split_jobs} * schedule.job_steps;
-  schedule.run_steps = max(static_cast<int>(ceil_div<i64>(steps, most_ctas)), ceil_div(schedule.job_steps, kMostParts));
+  schedule.run_steps =
+      max(static_cast<int>(ceil_div<i64>(steps, most_ctas)), ceil_div(schedule.job_steps, kMostSplits));
   const int ctas =
       schedule.jobs > schedule.split_jobs ? most_ctas : static_cast<int>(ceil_div<i64>(steps, schedule.run_steps));
   const i64 waves = (schedule.jobs - schedule.split_jobs) / most_ctas;
   return {schedule, ctas, waves * schedule.job_steps + schedule.run_steps + cost};
 }
 
-CostedSchedule share_items(Schedule schedule, int most_ctas, int cost) {
-  schedule.item_ctas = clamp(min(most_ctas / max(schedule.items, 1), schedule.job_steps / cost), 1, kMostParts);
+CostedSchedule split_items(Schedule schedule, int most_ctas, int cost) {
+  schedule.item_ctas = clamp(min(most_ctas / max(schedule.items, 1), schedule.job_steps / cost), 1, kMostSplits);
   if (schedule.item_ctas == 1) return whole(schedule, most_ctas);
   return {schedule, schedule.items * schedule.item_ctas, ceil_div(schedule.job_steps, schedule.item_ctas) + cost};
 }
 
-// A section's causal items come longest first, so waves that go back and forth over a wide one even them out. Their
-// lengths fall steadily, so the busiest CTA is at about an end of a wave.
+// A section's causal items come longest first, so snake order over a wide section evens them out. Their lengths fall
+// steadily, so the busiest CTA is at about an end of a wave.
 CostedSchedule longest_first(const Schedule& schedule, const HopperVariant& variant, const rules::Problem& problem,
                              int most_ctas) {
   const int ctas = min(schedule.items, most_ctas);
@@ -82,7 +82,7 @@ CostedSchedule plan_schedule(const HopperVariant& variant, const rules::Problem&
     longest_pair = max(longest_pair, first + last);
   }
 
-  const int cut_steps = ceil_div(Schedule::kSplitKeys, variant.keys);
+  const int split_steps = ceil_div(Schedule::kSplitKeys, variant.keys);
   // The heads of a group are a section, so that neighbours read the same keys at the same time.
   const auto schedule_of = [&](int jobs, int job_steps) {
     return Schedule{q_tiles, items, problem.group, jobs, job_steps, 0, 1};
@@ -90,7 +90,7 @@ CostedSchedule plan_schedule(const HopperVariant& variant, const rules::Problem&
   const auto best_of = [&](const Schedule& schedule) {
     if (!may_split || (variant.dynamic() && schedule.jobs < items)) return whole(schedule, most_ctas);
     return shorter(whole(schedule, most_ctas),
-                   (variant.dynamic() ? share_items : split)(schedule, most_ctas, cut_steps));
+                   (variant.dynamic() ? split_items : split)(schedule, most_ctas, split_steps));
   };
   Schedule alone = schedule_of(items, longest);
   if (items <= 1) return best_of(alone);

@@ -1,4 +1,4 @@
-// Shares out the work of the Hopper kernel among its CTAs, from lengths that the host knows.
+// Chooses the Schedule of the Hopper kernel, from lengths that the host knows.
 #pragma once
 
 #include "cuda/kernels/hopper/variant.h"
@@ -8,13 +8,13 @@ namespace foveal::cuda {
 struct CostedSchedule {
   Schedule schedule;
   int ctas;
-  i64 steps;  // of the busiest CTA, with what its pieces and their merging cost
+  i64 steps;  // of the busiest CTA, with the cost of its splits
   bool longest_first = false;
 };
 
-// The shortest of up to five deals: items alone or in pairs, with jobs whole or split, and the longest items first,
-// among as many heads as have their keys in L2 together. A ragged problem is taken at its upper bounds. Splitting takes
-// counters.
+// The shortest of up to five schedules: items alone or in pairs, with jobs whole or split; and the longest items first,
+// among as many heads as have their keys in L2 together. A ragged problem is taken at its upper bounds. Only a launch
+// that has the arrival counters to itself `may_split`.
 CostedSchedule plan_schedule(const HopperVariant& variant, const rules::Problem& problem, int most_ctas, bool may_split,
                              int cached_keys);
 

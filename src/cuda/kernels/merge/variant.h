@@ -1,4 +1,4 @@
-// What the host and the merge kernel agree on.
+// The variants of the merge kernel.
 #pragma once
 
 #include "rules/problem.h"
@@ -15,7 +15,5 @@ struct MergeVariant {
   FOVEAL_FIELDS(width)
   bool operator==(const MergeVariant&) const = default;
 };
-
-using MergeParams = rules::MergeProblem;
 
 }  // namespace foveal::cuda

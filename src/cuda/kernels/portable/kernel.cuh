@@ -2,166 +2,160 @@
 //
 // A CTA keeps a tile of rows, and walks the tiles of keys that they see. Its warps share the copies of K and V and
 // nothing else, so a tile costs one barrier. Each warp reads all of K and V from shared memory, which at 16 rows a warp
-// takes longer than the products on an H100; hence two blocks of 16 rows wherever registers allow. While one warp is
+// takes longer than the MMAs on an H100; hence two blocks of 16 rows wherever registers allow. While one warp is
 // in its softmax, the tensor core serves a warp of another CTA.
 #pragma once
 
 #include "cuda/kernels/portable/warp_rows.cuh"
 
-namespace foveal::cuda {
+namespace foveal::cuda::portable {
 
-constexpr int kStages = kVariant.tiling.stages;
-
+template <class T>
 struct Stage {
-  KTile k;
-  VTile v;
+  KTile<T> k;
+  VTile<T> v;
 };
 
+template <class T>
 struct Shared {
-  QTile q;
-  Stage stages[kStages];
-  BlockMask masks[kHasDenseMask ? kVariant.tiling.rows() / kWarpRows : 1];
-  Work work;
-};
-static_assert(sizeof(Shared) == kVariant.shared_bytes());
-
-// The tiles that hold any of these keys, less those that masks hide.
-class KeyTiles {
- public:
-  FOVEAL_INLINE KeyTiles(const PortableParams& params, const Work& work, Range keys)
-      : p_(params.problem),
-        work_(work),
-        left_{keys.begin / kKeys, keys.empty() ? 0 : ceil_div(keys.end, kKeys)},
-        scanned_(params.summary.row_of_tiles(work.sequence.index, work.heads.begin,
-                                             work.tokens.begin / kVariant.tile_tokens())),
-        walk_(left_) {}
-
-  FOVEAL_INLINE KeyTile next() {
-    if (!has_masks(kFeatures)) return {left_.empty() ? -1 : left_.begin++, false};
-    return walk_.next([&](int tile) {
-      const Range keys{tile * kKeys, (tile + 1) * kKeys};
-      return coverage_of_tile(kFeatures, work_.pattern(p_), scanned_ + tile, work_.tokens, keys);
-    });
-  }
-
- private:
-  const rules::Problem& p_;
-  const Work& work_;
-  Range left_;
-  const u8* scanned_;
-  TileWalk walk_;
+  QTile<T> q;
+  Stage<T> stages[T::kStages];
+  BlockMask<T> masks[T::kHasDenseMask ? T::kVariant.tiling.rows() / MmaLayout::kRows : 1];
+  WorkTile<T> work;
 };
 
-FOVEAL_INLINE void request_queries(QTile& to, const rules::Problem& p, const Work& work) {
+template <class T>
+FOVEAL_INLINE void request_queries(QTile<T>& to, const rules::Problem& p, const WorkTile<T>& work) {
   const char* first = p.q.row(work.sequence.index, work.sequence.q_start + work.tokens.begin, work.heads.begin);
-  const i64 stride = kVariant.rows_are_heads ? p.q.head : p.q.token;
-  to.request(StridedRows(first, stride), {0, work.rows()}, kVariant.dim, p.q.channel);
+  const i64 stride = T::kVariant.rows_are_heads ? p.q.head : p.q.token;
+  to.request(StridedRows<T>(first, stride), {0, work.rows()}, T::kVariant.dim, p.q.channel);
 }
 
 // Slots outside `keys` are not read, since they may hold NaN or lie in a page that is gone.
-FOVEAL_INLINE void request_keys(Stage& to, const rules::Problem& p, const Work& work, Range keys, KeyTile tile) {
+template <class T>
+FOVEAL_INLINE void request_keys(Stage<T>& to, const rules::Problem& p, const WorkTile<T>& work, Range keys,
+                                KeyTile tile) {
   if (tile.index < 0) return;
-  const int first_key = tile.index * kKeys;
+  const int first_key = tile.index * T::kTileKeys;
   const Range present{keys.begin - first_key, keys.end - first_key};
-  static_assert(kKeys <= kThreads, "each thread looks up one key");
+  static_assert(T::kTileKeys <= T::kThreads, "each thread looks up one key");
   const int key =
-      kFeatures.paged ? clamp(first_key + ScatteredRows::row_to_find(), keys.begin, keys.end - 1) : first_key;
-  const auto slot_of = [&](rules::Kv kv) { return rules::slot_of(kFeatures, p, work.sequence, key, kv); };
+      T::kFeatures.paged ? clamp(first_key + ScatteredRows<T>::row_to_find(), keys.begin, keys.end - 1) : first_key;
+  const auto slot_of = [&](rules::Kv kv) { return rules::slot_of(T::kFeatures, p, work.sequence, key, kv); };
   const rules::Slot key_slot = slot_of(rules::Kv::kKey);
   const auto rows_of = [&](rules::Kv kv, const rules::View& view, int first_channel) {
-    const rules::Slot slot = kv == rules::Kv::kValue && kFeatures.two_tables ? slot_of(kv) : key_slot;
-    const char* start = kFeatures.two_pools ? rules::stored_row(kFeatures, p, slot, work.kv_head, kv)
-                                            : view.row(slot.page, slot.token, work.kv_head);
+    const rules::Slot slot = kv == rules::Kv::kValue && T::kFeatures.two_tables ? slot_of(kv) : key_slot;
+    const char* start = T::kFeatures.two_pools ? rules::stored_row(T::kFeatures, p, slot, work.kv_head, kv)
+                                               : view.row(slot.page, slot.token, work.kv_head);
     const char* row = start + first_channel * view.channel;
-    if constexpr (kFeatures.paged) {
-      return ScatteredRows(row);
+    if constexpr (T::kFeatures.paged) {
+      return ScatteredRows<T>(row);
     } else {
-      return StridedRows(row, view.token);
+      return StridedRows<T>(row, view.token);
     }
   };
   const auto request = [&](auto& into, auto rows, int channels, i64 stride) {
-    kVariant.dequantizes() ? into.request_8_bit(rows, present, channels, stride)
-                           : into.request(rows, present, channels, stride);
+    T::kVariant.dequantizes() ? into.request_8_bit(rows, present, channels, stride)
+                              : into.request(rows, present, channels, stride);
   };
-  request(to.k, rows_of(rules::Kv::kKey, p.k, 0), kVariant.dim, p.k.channel);
+  request(to.k, rows_of(rules::Kv::kKey, p.k, 0), T::kVariant.dim, p.k.channel);
   request(to.v, rows_of(rules::Kv::kValue, p.v, work.channels.begin), work.channels.size(), p.v.channel);
 }
 
-// Copies that any thread of the CTA has started become visible to all, with the tile's keys ready for the products.
-FOVEAL_INLINE void await_copies(Stage& stage, const rules::Problem& p, const Work& work, KeyTile tile) {
+// Copies that any thread of the CTA has started become visible to all, with the tile's keys ready for the GEMMs.
+template <class T>
+FOVEAL_INLINE void await_copies(Stage<T>& stage, const rules::Problem& p, const WorkTile<T>& work, KeyTile tile) {
   ptx::cp_async_commit();
   ptx::cp_async_wait<0>();
-  if (kVariant.dequantizes() && tile.index >= 0) {
-    stage.k.dequantize(rules::stored_scale(p, work.kv_head, rules::Kv::kKey));
-    stage.v.dequantize(rules::stored_scale(p, work.kv_head, rules::Kv::kValue));
+  if constexpr (T::kVariant.dequantizes()) {
+    if (tile.index >= 0) {
+      stage.k.dequantize(Cache<T>::scale(p, work.kv_head, rules::Kv::kKey));
+      stage.v.dequantize(Cache<T>::scale(p, work.kv_head, rules::Kv::kValue));
+    }
   }
   ptx::syncthreads();
 }
 
-// Patterns are worked out for few tiles. Read from shared memory, what they need takes no register between those.
-FOVEAL_INLINE const Work& keep_for_patterns(Shared& shared, const Work& work) {
-  if (!kFeatures.patterned()) return work;
+// Few tiles need the pattern. With its inputs in shared memory, the pattern takes no registers in the other tiles.
+template <class T>
+FOVEAL_INLINE const WorkTile<T>& keep_for_patterns(Shared<T>& shared, const WorkTile<T>& work) {
+  if (!T::kFeatures.patterned()) return work;
   if (ptx::thread() == 0) shared.work = work;
   ptx::syncthreads();
   return shared.work;
 }
 
-FOVEAL_KERNEL(foveal_portable, PortableParams, kThreads, kVariant.ctas_per_sm) {
+template <class T>
+FOVEAL_INLINE void kernel(const Params& params) {
+  static_assert(sizeof(Shared<T>) == T::kVariant.shared_bytes());
   const rules::Problem& p = params.problem;
-  const Work work = claim_work(params);
+  const WorkTile<T> work = work_of_cta<T>(params);
   if (work.tokens.empty()) return;
-  Shared& shared = ptx::shared_memory<Shared>();
-  QuantizedOperands quantized(params, work);
-  kQuantized ? quantized.request_queries(shared.q) : request_queries(shared.q, p, work);
+  Shared<T>& shared = ptx::shared_memory<Shared<T>>();
+  QuantizedOperands<T> quantized(params, work);
+  T::kQuantized ? quantized.request_queries(shared.q) : request_queries(shared.q, p, work);
 
-  const bool bad_scale = rules::has_bad_scale(kFeatures, p, work.sequence.index, work.heads.begin, work.kv_head);
-  const int fault = (has_bad_page(p, work.sequence) ? rules::kBadPage : 0) | (bad_scale ? rules::kBadScale : 0);
+  const bool bad_scale = rules::has_bad_scale(T::kFeatures, p, work.sequence.index, work.heads.begin, work.kv_head);
+  const int fault = (has_bad_page<T>(p, work.sequence) ? rules::kBadPage : 0) | (bad_scale ? rules::kBadScale : 0);
   const bool faulty = fault != 0;
   if (faulty && ptx::thread() == 0) report(p, fault);
-  const Range keys = faulty ? Range{0, 0} : rules::Band::of(p, work.sequence).seen_by_any(kFeatures, p, work.tokens);
-  const Work& kept = keep_for_patterns(shared, work);
-  KeyTiles tiles(params, kept, keys);
-  WarpRows rows(params, kept, shared.masks);
-  const auto request = [&](Stage& to, KeyTile tile) {
-    kQuantized ? quantized.request_keys(to.k, to.v, tile.index) : request_keys(to, p, work, keys, tile);
+  const Range keys = faulty ? Range{0, 0} : rules::Band::of(p, work.sequence).seen_by_any(T::kFeatures, p, work.tokens);
+  const WorkTile<T>& kept = keep_for_patterns(shared, work);
+  const u8* scanned =
+      params.summary.row_of_tiles(kept.sequence.index, kept.heads.begin, kept.tokens.begin / T::kVariant.tile_tokens());
+  KeyRangeSource<has_masks(T::kFeatures)> tiles(
+      {keys.begin / T::kTileKeys, keys.empty() ? 0 : ceil_div(keys.end, T::kTileKeys)});
+  const auto next_tile = [&] {
+    return tiles.next([&](int tile) {
+      return coverage_of_tile(T::kFeatures, kept.pattern(p), scanned + tile, kept.tokens,
+                              {tile * T::kTileKeys, (tile + 1) * T::kTileKeys});
+    });
+  };
+  WarpRows<T> rows(params, kept, shared.masks);
+  const auto request = [&](Stage<T>& to, KeyTile tile) {
+    T::kQuantized ? quantized.request_keys(to.k, to.v, tile.index) : request_keys(to, p, work, keys, tile);
   };
 
-  KeyTile tile = tiles.next();
+  KeyTile tile = next_tile();
   request(shared.stages[0], tile);
   rows.request_mask(tile);
-  if (kQuantized) quantized.read_row_scales(rows.first_row());
+  if (T::kQuantized) quantized.read_row_scales(rows.first_row());
   await_copies(shared.stages[0], p, work, tile);
-  const Queries queries(shared.q, rows.first_row());
+  const Queries<T> queries(shared.q, rows.first_row());
 
-  BlockCarry carries[kBlocks];
+  BlockCarry<T> carries[T::kBlocks];
   for (u32 step = 0;;) {
     const bool is_first = step == 0;
-    const int segment_end = kVariant.long_sums ? round_up(tile.index + 1, kVariant.segment_keys() / kKeys) : 0;
-    for (; tile.index >= 0 && (!kVariant.long_sums || tile.index < segment_end); ++step) {
-      const KeyTile next = tiles.next();
-      Stage &stage = shared.stages[step % kStages], &next_stage = shared.stages[(step + 1) % kStages];
-      if (kStages > 1) request(next_stage, next);
+    const int segment_end =
+        T::kVariant.long_sums ? round_up(tile.index + 1, T::kVariant.segment_keys() / T::kTileKeys) : 0;
+    for (; tile.index >= 0 && (!T::kVariant.long_sums || tile.index < segment_end); ++step) {
+      const KeyTile next = next_tile();
+      Stage<T>&stage = shared.stages[step % T::kStages], &next_stage = shared.stages[(step + 1) % T::kStages];
+      if (T::kStages > 1) request(next_stage, next);
 
       if (rows.sees(tile)) {
-        Scores scores = {};
-        kQuantized ? quantized.find_scores(scores, queries, stage.k, tile.index) : add_scores(scores, queries, stage.k);
-        rows.apply_rules(scores, tile);
+        // S = Q K^T
+        Scores<T> s = {};
+        T::kQuantized ? quantized.gemm_qk_and_scale(s, queries, stage.k, tile.index) : gemm_qk<T>(s, queries, stage.k);
+        rows.apply_scores(s, tile);
         rows.request_mask(next);
-        rows.attend(scores, stage.v);
+
+        // P = softmax(S), and O += P V
+        rows.softmax_and_pv(s, stage.v);
       }
 
-      if (kStages == 1) {
+      if (T::kStages == 1) {
         ptx::syncthreads();
         request(next_stage, next);
       }
       await_copies(next_stage, p, work, next);
       tile = next;
     }
-    if (!kVariant.long_sums) break;
+    if (!T::kVariant.long_sums) break;
     rows.end_segment(carries, is_first, tile.index < 0);
     if (tile.index < 0) break;
   }
-  rows.store(faulty);
+  rows.epilogue(faulty);
 }
 
-}  // namespace foveal::cuda
+}  // namespace foveal::cuda::portable

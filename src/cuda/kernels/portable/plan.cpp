@@ -43,7 +43,7 @@ bool has_same_masks_for_all_heads(const rules::Problem& p) {
 }
 
 // With few tokens, the heads of a group fill a block of rows better.
-bool stacks_heads(const rules::Problem& p, int tokens) {
+bool packs_heads(const rules::Problem& p, int tokens) {
   return has_same_masks_for_all_heads(p) && i64{tokens} * ceil_div(p.group, 64) < i64{p.group} * ceil_div(tokens, 64);
 }
 
@@ -84,7 +84,7 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target
                           .v_dim = p.v_dim,
                           .tiling = {},
                           .ctas_per_sm = 0,
-                          .rows_are_heads = !quantized && stacks_heads(p, tokens),
+                          .rows_are_heads = !quantized && packs_heads(p, tokens),
                           .aligned_inputs = quantized || has_aligned_inputs(p),
                           .aligned_output = has_aligned_output(p),
                           .codes = arithmetic.codes,
@@ -94,9 +94,9 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target
   const int rows = variant.rows_are_heads ? p.group : tokens;
   const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on
   const int lookups = p.features.relative != rules::Element::kNone ? 40 : 0;  // registers of a second block's bias
-  // These GPUs widen the operands of an E4M3 mma.sync to float16, in registers that neither a second block nor a long
+  // These GPUs upcast the operands of an E4M3 mma.sync to float16, in registers that neither a second block nor a long
   // tile of a wide head leaves room for.
-  const bool widens = quantized && gpu.arch >= 90 && gpu.arch < 120;
+  const bool upcasts = quantized && gpu.arch >= 90 && gpu.arch < 120;
   PortableVariant best = variant;
   for (const PortableTiling& tiling : kTilings) {
     variant.tiling = tiling;
@@ -104,7 +104,7 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target
     const int spare = reserve + (tiling.blocks - 1) * lookups;
     if (variant.ctas_per_sm == 0 || variant.accumulators() + spare > variant.most_accumulators()) continue;
     if (!suits_operands(variant) || (tiling.rows() > 64 && rows <= 64)) continue;
-    if (widens && (tiling.blocks > 1 || (tiling.keys > 32 && variant.slice_channels() > 192))) continue;
+    if (upcasts && (tiling.blocks > 1 || (tiling.keys > 32 && variant.slice_channels() > 192))) continue;
     if (variant.ctas_per_sm * tiling.warps > best.ctas_per_sm * best.tiling.warps) best = variant;
   }
   return best;

@@ -6,19 +6,24 @@
 #include "rules/address.h"
 #include "rules/pattern.h"
 
-namespace foveal::cuda {
+namespace foveal::cuda::portable {
 
-struct Work {
+template <class T>
+struct WorkTile {
   rules::Sequence sequence;
   Range tokens;  // of the sequence; empty if the CTA has nothing to compute
   Range heads;
   int kv_head;
   Range channels;  // of V and of the output
 
-  FOVEAL_INLINE int rows() const { return kVariant.rows_are_heads ? heads.size() : tokens.size(); }
+  FOVEAL_INLINE int rows() const { return T::kVariant.rows_are_heads ? heads.size() : tokens.size(); }
+
+  FOVEAL_INLINE RowMap<T::kPacking> row_map(int first_row) const { return {{tokens.begin, heads.begin}, first_row}; }
 
   // Heads share a CTA only if they share their masks.
-  FOVEAL_INLINE rules::Pattern pattern(const rules::Problem& p) const { return {kFeatures, p, sequence, heads.begin}; }
+  FOVEAL_INLINE rules::Pattern pattern(const rules::Problem& p) const {
+    return {T::kFeatures, p, sequence, heads.begin};
+  }
 };
 
 struct GridPlace {
@@ -34,31 +39,35 @@ FOVEAL_INLINE GridPlace place_in(const PortableGrid& grid) {
 }
 
 // Where tiles span a packed batch, a spare one after each sequence makes up for its ragged end.
+template <class T>
 FOVEAL_INLINE int first_tile_of(const rules::Problem& p, int sequence) {
-  return clamp(p.q_offsets[sequence], 0, p.q_rows) / kVariant.tile_tokens() + sequence;
+  return clamp(p.q_offsets[sequence], 0, p.q_rows) / T::kVariant.tile_tokens() + sequence;
 }
 
+template <class T>
 FOVEAL_INLINE int sequence_with_tile(const rules::Problem& p, int tile) {
   int low = 0;
   for (int high = p.batch; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    (first_tile_of(p, middle) <= tile ? low : high) = middle;
+    (first_tile_of<T>(p, middle) <= tile ? low : high) = middle;
   }
   return low;
 }
 
 // Writes the rows of a sequence that are no queries. This CTA is number `rank` of the `count` that may help.
-FOVEAL_INLINE void fill_padding_of(const PortableParams& params, int sequence, Range heads, int rank, int count) {
-  const rules::Sequence s = rules::sequence_of(kFeatures, params.problem, sequence);
+template <class T>
+FOVEAL_INLINE void fill_padding_of(const Params& params, int sequence, Range heads, int rank, int count) {
+  const rules::Sequence s = rules::sequence_of(T::kFeatures, params.problem, sequence);
   if (rank < count && params.q_lens.contains(s.q_len)) {
-    fill_padding<kFeatures.output_element()>(params.problem, s, heads,
-                                             {rank * kThreads + ptx::thread(), count * kThreads});
+    fill_padding<T::kFeatures.output_element()>(params.problem, s, heads,
+                                                {rank * T::kThreads + ptx::thread(), count * T::kThreads});
   }
 }
 
 // Also does the CTA's share of the rows that attention does not write.
-FOVEAL_INLINE Work claim_work(const PortableParams& params) {
-  constexpr int kMostHelpers = 1024;  // CTAs that blank rows together
+template <class T>
+FOVEAL_INLINE WorkTile<T> work_of_cta(const Params& params) {
+  constexpr int kMostHelpers = 1024;  // CTAs that fill rows together
   const rules::Problem& p = params.problem;
   const PortableGrid& grid = params.grid;
   auto [tile, column] = place_in(grid);
@@ -67,51 +76,52 @@ FOVEAL_INLINE Work claim_work(const PortableParams& params) {
     column = u32(column) / count;
     return digit;
   };
-  const int first_channel = take(kVariant.slices()) * kVariant.slice_channels();
-  const int head_in_group = take(grid.head_tiles) * kVariant.tile_heads(), kv_head = take(p.kv_heads);
+  const int first_channel = take(T::kVariant.slices()) * T::kVariant.slice_channels();
+  const int head_in_group = take(grid.head_tiles) * T::kVariant.tile_heads(), kv_head = take(p.kv_heads);
   const int first_head = kv_head * p.group + head_in_group;
-  const Range heads{first_head, first_head + min(kVariant.tile_heads(), p.group - head_in_group)};
+  const Range heads{first_head, first_head + min(T::kVariant.tile_heads(), p.group - head_in_group)};
   int sequence = column;
 
-  if constexpr (kFeatures.ragged) {
+  if constexpr (T::kFeatures.ragged) {
     if (params.q_lens.contains(0) && ptx::cta() < kMostHelpers) {
-      fill_unowned_rows<kFeatures.output_element()>(
-          p, {ptx::cta() * kThreads + ptx::thread(), min(ptx::ctas(), kMostHelpers) * kThreads});
+      fill_unowned_rows<T::kFeatures.output_element()>(
+          p, {ptx::cta() * T::kThreads + ptx::thread(), min(ptx::ctas(), kMostHelpers) * T::kThreads});
     }
     if (grid.spans_batch) {
       // By number, since offsets that fall could hide a sequence from the search.
-      if (first_channel == 0 && tile < p.batch) fill_padding_of(params, tile, heads, 0, 1);
-      sequence = sequence_with_tile(p, tile);
-      tile -= first_tile_of(p, sequence);
+      if (first_channel == 0 && tile < p.batch) fill_padding_of<T>(params, tile, heads, 0, 1);
+      sequence = sequence_with_tile<T>(p, tile);
+      tile -= first_tile_of<T>(p, sequence);
     } else if (first_channel == 0) {
-      fill_padding_of(params, sequence, heads, tile, min(grid.tiles, kMostHelpers));
+      fill_padding_of<T>(params, sequence, heads, tile, min(grid.tiles, kMostHelpers));
     }
   }
 
-  const rules::Sequence s = rules::sequence_of(kFeatures, p, sequence);
-  const bool ours = tile >= 0 && tile < ceil_div(s.q_len, kVariant.tile_tokens()) && params.q_lens.contains(s.q_len);
-  const int first_token = ours ? tile * kVariant.tile_tokens() : s.q_len;
+  const rules::Sequence s = rules::sequence_of(T::kFeatures, p, sequence);
+  const bool ours = tile >= 0 && tile < ceil_div(s.q_len, T::kVariant.tile_tokens()) && params.q_lens.contains(s.q_len);
+  const int first_token = ours ? tile * T::kVariant.tile_tokens() : s.q_len;
   return {.sequence = s,
-          .tokens = {first_token, min(first_token + kVariant.tile_tokens(), s.q_len)},
+          .tokens = {first_token, min(first_token + T::kVariant.tile_tokens(), s.q_len)},
           .heads = heads,
           .kv_head = kv_head,
-          .channels = {first_channel, min(first_channel + kVariant.slice_channels(), kVariant.v_dim)}};
+          .channels = {first_channel, min(first_channel + T::kVariant.slice_channels(), T::kVariant.v_dim)}};
 }
 
 // Every CTA of a sequence checks all its live pages, so that they agree, and the main loop need check none.
+template <class T>
 FOVEAL_INLINE bool has_bad_page(const rules::Problem& p, const rules::Sequence& s) {
-  if (!kFeatures.paged) return false;
-  const Range live = rules::live_keys(kFeatures, p, s);
+  if (!T::kFeatures.paged) return false;
+  const Range live = rules::live_keys(T::kFeatures, p, s);
   const int end = live.empty() ? 0 : rules::page_index(p.page_table, live.end - 1) + 1;
   bool bad = false;
   FOVEAL_NO_UNROLL
-  for (int page = rules::page_index(p.page_table, live.begin) + ptx::thread(); page < end; page += kThreads) {
+  for (int page = rules::page_index(p.page_table, live.begin) + ptx::thread(); page < end; page += T::kThreads) {
     const auto is_missing = [&](rules::Kv kv) {
-      return !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, page * p.page_table.page_size, kv));
+      return !rules::exists(T::kFeatures, p, rules::slot_of(T::kFeatures, p, s, page * p.page_table.page_size, kv));
     };
-    bad |= is_missing(rules::Kv::kKey) || (kFeatures.two_tables && is_missing(rules::Kv::kValue));
+    bad |= is_missing(rules::Kv::kKey) || (T::kFeatures.two_tables && is_missing(rules::Kv::kValue));
   }
   return ptx::warp_uniform(ptx::syncthreads_or(bad));
 }
 
-}  // namespace foveal::cuda
+}  // namespace foveal::cuda::portable

@@ -9,28 +9,25 @@
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/ptx/mma.cuh"
 #include "cuda/device/ptx/thread.cuh"
-#include "cuda/kernels/portable/variant.h"
+#include "cuda/kernels/portable/traits.cuh"
 
-namespace foveal::cuda {
+namespace foveal::cuda::portable {
 
-constexpr rules::Features kFeatures = kVariant.features;
-constexpr rules::Element kElement = kFeatures.element;
-constexpr int kElementBytes = rules::bytes_of(kElement), kThreads = kVariant.tiling.threads();
-constexpr int kPanelBytes = PortableVariant::kPanelBytes;
-
-// A team of eight threads copies a row, so the CTA copies a tile in passes of this many rows.
-constexpr int kPassRows = kThreads / 8;
-FOVEAL_INLINE int team() { return u32(ptx::thread()) / 8; }
-FOVEAL_INLINE int place_in_team() { return u32(ptx::thread()) % 8; }
+FOVEAL_INLINE int row_copier() { return u32(ptx::thread()) / 8; }
+FOVEAL_INLINE int chunk_in_row() { return u32(ptx::thread()) % 8; }
 
 // Where a thread starts in a row. The copy by elements, whose stride is unknown, finds its own places.
-FOVEAL_INLINE int own_offset() { return kVariant.aligned_inputs ? 16 * place_in_team() : 0; }
+template <class T>
+FOVEAL_INLINE int own_offset() {
+  return T::kVariant.aligned_inputs ? 16 * chunk_in_row() : 0;
+}
 
 // Two ways to tell a thread where its first chunk of each pass lies. The first is for rows one stride apart.
+template <class T>
 class StridedRows {
  public:
   FOVEAL_INLINE StridedRows(const char* first, i64 stride)
-      : next_(first + team() * stride + own_offset()), step_(kPassRows * stride) {}
+      : next_(first + row_copier() * stride + own_offset<T>()), step_(T::kPassRows * stride) {}
 
   FOVEAL_INLINE const char* next() {
     const char* chunk = next_;
@@ -44,15 +41,16 @@ class StridedRows {
 };
 
 // In the second each thread looks up one row, so that a whole tile costs one trip to the page table.
+template <class T>
 class ScatteredRows {
  public:
-  FOVEAL_INLINE static int row_to_find() { return team() + place_in_team() * kPassRows; }
+  FOVEAL_INLINE static int row_to_find() { return row_copier() + chunk_in_row() * T::kPassRows; }
   FOVEAL_INLINE explicit ScatteredRows(const char* found) : found_(reinterpret_cast<u64>(found)) {}
 
   FOVEAL_INLINE const char* next() {
     const u64 high = ptx::shfl(u32(found_ >> 32), finder_), low = ptx::shfl(u32(found_), finder_);
     ++finder_;
-    return reinterpret_cast<const char*>(high << 32 | low) + own_offset();
+    return reinterpret_cast<const char*>(high << 32 | low) + own_offset<T>();
   }
 
  private:
@@ -61,15 +59,15 @@ class ScatteredRows {
 };
 
 // kRowBytes of each row are filled: the tensor's channels, and then zeros.
-template <int kRows, int kRowBytes>
+template <class T, int kRows, int kRowBytes>
 class alignas(kPanelBytes) SharedTile {
  public:
-  // The whole CTA calls it. Rows that are not `present` are not read, and become zero.
+  // The whole CTA calls this. Rows that are not `present` are not read, and become zero.
   template <class Rows>
   FOVEAL_INLINE void request(Rows rows, Range present, int channels, i64 channel_stride) {
-    const u32 first = team() - present.begin, count = present.size();
-    const auto is_present = [&](int pass) { return first + pass * kPassRows < count; };
-    if constexpr (kVariant.aligned_inputs) {
+    const u32 first = row_copier() - present.begin, count = present.size();
+    const auto is_present = [&](int pass) { return first + pass * T::kPassRows < count; };
+    if constexpr (T::kVariant.aligned_inputs) {
       FOVEAL_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) copy_chunks(pass, rows.next(), is_present(pass), channels);
     } else {
@@ -79,41 +77,39 @@ class alignas(kPanelBytes) SharedTile {
     }
   }
 
-  // The same for the rows of an 8-bit cache. A thread puts 16 codes where the first of their values will lie, so that
-  // it can `widen` them with no barrier and no more memory.
+  // The same for the rows of an 8-bit cache. A thread puts 16 bytes where the first of their dequantised values will
+  // lie, so that it can dequantise them with no barrier and no more memory.
   template <class Rows>
   FOVEAL_INLINE void request_8_bit(Rows rows, Range present, int channels, i64 channel_stride) {
     FOVEAL_UNROLL
-    for (int row = team(), pass = 0; pass < kPasses; ++pass, row += kPassRows) {
+    for (int row = row_copier(), pass = 0; pass < kPasses; ++pass, row += T::kPassRows) {
       const char* from = rows.next();
       const int count = present.contains(row) ? channels : 0;
-      for_own_codes([&](int channel) {
-        const u32 to = offset(row, channel * kElementBytes);
-        if constexpr (kVariant.aligned_inputs) {
-          ptx::cp_async(start() + to, from + (channel - own_offset()), channel < count ? kOwnCodes : 0);
+      for_own_bytes([&](int channel) {
+        const u32 to = offset(row, channel * T::kElementBytes);
+        if constexpr (T::kVariant.aligned_inputs) {
+          ptx::cp_async(start() + to, from + (channel - own_offset<T>()), channel < count ? kOwnBytes : 0);
         } else {
           FOVEAL_NO_UNROLL
-          for (int i = 0; i < kOwnCodes; ++i)
+          for (int i = 0; i < kOwnBytes; ++i)
             bytes_[to + i] = channel + i < count ? from[(channel + i) * channel_stride] : 0;
         }
       });
     }
   }
 
-  // Once this thread's codes have arrived.
+  // Once this thread's bytes have arrived.
   FOVEAL_INLINE void dequantize(float scale) {
-    constexpr int kChunkChannels = 16 / kElementBytes;
+    constexpr int kChunkChannels = 16 / T::kElementBytes;
     FOVEAL_UNROLL
-    for (int row = team(), pass = 0; pass < kPasses; ++pass, row += kPassRows) {
-      for_own_codes([&](int channel) {
-        const auto place = [&](int i) { return bytes_ + offset(row, (channel + i) * kElementBytes); };
-        float x[kOwnCodes];
-        Channels<kVariant.dequantizes() ? kFeatures.stored : kElement, kOwnCodes>::load(place(0)).unpack(x);
+    for (int row = row_copier(), pass = 0; pass < kPasses; ++pass, row += T::kPassRows) {
+      for_own_bytes([&](int channel) {
+        const auto place = [&](int i) { return bytes_ + offset(row, (channel + i) * T::kElementBytes); };
+        float x[kOwnBytes];
+        Cache<T>::decode(Channels<Cache<T>::kStored, kOwnBytes>::load(place(0)), scale, x);
         FOVEAL_UNROLL
-        for (float& value : x) value *= scale;
-        FOVEAL_UNROLL
-        for (int i = 0; i < kOwnCodes; i += kChunkChannels)
-          Channels<kElement, kChunkChannels>::pack(x + i).store(place(i));
+        for (int i = 0; i < kOwnBytes; i += kChunkChannels)
+          Channels<T::kType, kChunkChannels>::pack(x + i).store(place(i));
       });
     }
   }
@@ -123,21 +119,21 @@ class alignas(kPanelBytes) SharedTile {
   FOVEAL_INLINE void request_chunks(ChunkAt chunk_at) {
     FOVEAL_UNROLL
     for (int i = 0; i < kPasses * kPanels; ++i) {
-      const int row = i / kPanels * kPassRows + team(), byte = i % kPanels * kPanelBytes + 16 * place_in_team();
+      const int row = i / kPanels * T::kPassRows + row_copier(), byte = i % kPanels * kPanelBytes + 16 * chunk_in_row();
       if (byte < kRowBytes) ptx::cp_async(start() + offset(row, byte), chunk_at(row, byte), 16);
     }
   }
 
-  // 16 rows by 32 bytes, from a multiple of each, as the first operand of a product.
+  // 16 rows by 32 bytes, from a multiple of each, as the A operand of an MMA.
   FOVEAL_INLINE uint4 rows_operand(int row, int byte) const {
     return ptx::ldmatrix(start() + offset(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte));
   }
-  // The same, as the second operands of two products, whose columns are 8 of these rows each.
+  // The same, as the B operands of two MMAs, whose columns are 8 of these rows each.
   FOVEAL_INLINE uint4 columns_operands(int row, int byte) const {
     const int lane = ptx::lane();
     return ptx::ldmatrix(start() + offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16, row, byte));
   }
-  // The same, as the second operands of two 16-bit products along these rows, whose columns are 8 channels each.
+  // The same, as the B operands of two 16-bit MMAs along these rows, whose columns are 8 channels each.
   FOVEAL_INLINE uint4 transposed_operands(int row, int byte) const {
     return ptx::ldmatrix_trans(start() + offset(ptx::lane() % 16, ptx::lane() / 16 * 16, row, byte));
   }
@@ -147,17 +143,17 @@ class alignas(kPanelBytes) SharedTile {
   }
 
  private:
-  static constexpr int kPanels = ceil_div(kRowBytes, kPanelBytes), kPasses = kRows / kPassRows;
-  static_assert(kRows % kPassRows == 0);
-  static constexpr int kOwnCodes = 16;
+  static constexpr int kPanels = ceil_div(kRowBytes, kPanelBytes), kPasses = kRows / T::kPassRows;
+  static_assert(kRows % T::kPassRows == 0);
+  static constexpr int kOwnBytes = 16;
 
-  // Calls `visit` with the first channel of each run of codes that this thread has in a row.
+  // Calls `visit` with the first channel of each run of 8-bit values that this thread has in a row.
   template <class Visit>
-  FOVEAL_INLINE static void for_own_codes(Visit visit) {
+  FOVEAL_INLINE static void for_own_bytes(Visit visit) {
     FOVEAL_UNROLL
-    for (int first = 0; first * kElementBytes < kRowBytes; first += 8 * kOwnCodes) {
-      const int channel = first + kOwnCodes * place_in_team();
-      if (channel * kElementBytes < kRowBytes) visit(channel);
+    for (int first = 0; first * T::kElementBytes < kRowBytes; first += 8 * kOwnBytes) {
+      const int channel = first + kOwnBytes * chunk_in_row();
+      if (channel * T::kElementBytes < kRowBytes) visit(channel);
     }
   }
 
@@ -175,21 +171,22 @@ class alignas(kPanelBytes) SharedTile {
   FOVEAL_INLINE u32 start() const { return ptx::shared_address(bytes_); }
 
   FOVEAL_INLINE void copy_chunks(int pass, const char* from, bool present, int channels) {
-    const int row = pass * kPassRows, own_byte = 16 * place_in_team();
-    const u32 to = start() + offset(team() + row % 8, own_byte, row / 8 * 8, 0);
+    const int row = pass * T::kPassRows, own_byte = 16 * chunk_in_row();
+    const u32 to = start() + offset(row_copier() + row % 8, own_byte, row / 8 * 8, 0);
     FOVEAL_UNROLL
     for (int byte = 0; byte < kRowBytes; byte += kPanelBytes) {
       if (byte + own_byte < kRowBytes) {
-        ptx::cp_async(to + byte * kRows, from + byte, present && byte + own_byte < channels * kElementBytes ? 16 : 0);
+        ptx::cp_async(to + byte * kRows, from + byte,
+                      present && byte + own_byte < channels * T::kElementBytes ? 16 : 0);
       }
     }
   }
 
   FOVEAL_INLINE void copy_elements(int pass, const char* from, int channels, i64 stride) {
     const auto word_at = [&](int byte) -> u32 {
-      const int channel = byte / kElementBytes;
+      const int channel = byte / T::kElementBytes;
       const char* element = from + channel * stride;
-      if constexpr (kElementBytes == 4) {
+      if constexpr (T::kElementBytes == 4) {
         return channel < channels ? *reinterpret_cast<const u32*>(element) : 0;
       } else {
         const u32 low = channel < channels ? *reinterpret_cast<const u16*>(element) : 0;
@@ -198,13 +195,13 @@ class alignas(kPanelBytes) SharedTile {
       }
     };
     FOVEAL_NO_UNROLL
-    for (int byte = 16 * place_in_team(); byte < kRowBytes; byte += kPanelBytes) {
+    for (int byte = 16 * chunk_in_row(); byte < kRowBytes; byte += kPanelBytes) {
       const uint4 chunk{word_at(byte), word_at(byte + 4), word_at(byte + 8), word_at(byte + 12)};
-      *reinterpret_cast<uint4*>(bytes_ + offset(team() + pass * kPassRows, byte)) = chunk;
+      *reinterpret_cast<uint4*>(bytes_ + offset(row_copier() + pass * T::kPassRows, byte)) = chunk;
     }
   }
 
   char bytes_[kPanels * kRows * kPanelBytes];
 };
 
-}  // namespace foveal::cuda
+}  // namespace foveal::cuda::portable

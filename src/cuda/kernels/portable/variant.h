@@ -1,9 +1,9 @@
-// What the host and the GPU both know of the portable prefill kernel.
+// The variants and the parameters of the portable prefill kernel.
 #pragma once
 
 #include "cuda/device/long_sums.h"
+#include "cuda/device/mask_summary.h"
 #include "cuda/device/quantized_operands.h"
-#include "cuda/kernels/mask_summary/variant.h"
 
 namespace foveal::cuda {
 
@@ -22,7 +22,7 @@ struct PortableTiling {
 
 struct PortableVariant {
   static constexpr const char* kFamily = "portable";
-  static constexpr int kPanelBytes = 128;  // shared memory holds rows in pieces of this size
+  static constexpr int kPanelBytes = 128;  // shared memory holds rows in panels of this width
   static constexpr int kMostSliceChannels = 256;
   static constexpr int kWorkBytes = 128;  // of shared memory, which say what a CTA works on
 
@@ -41,8 +41,8 @@ struct PortableVariant {
   }
   constexpr bool quantized() const { return codes != rules::Element::kNone; }
   constexpr bool dequantizes() const {
-    return features.stored != rules::Element::kNone && !quantized();
-  }  // a cache's codes
+    return rules::CacheFormat::of(features).quantized() && !quantized();
+  }  // an 8-bit cache
 
   // A warp's registers hold only so many channels of the output, so each slice of a wider V goes to a CTA of its own.
   constexpr int slices() const { return ceil_div(v_dim, kMostSliceChannels); }

@@ -1,4 +1,4 @@
-// What the host and the prepare kernel agree on.
+// The variants and the parameters of the prepare kernel.
 #pragma once
 
 #include "cuda/device/slice.h"
@@ -13,8 +13,8 @@ struct PrepareVariant {
 
   rules::Features features;  // only those that faults, addresses and transforms depend on
   int pairs;                 // in a thread's slice of a row: kWidePairs, or 1 for any layout
-  bool staging;              // it fills the copy that features.staged speaks of
-  bool gathers;              // its tokens come from the cache, and not from the call
+  bool staging;              // the kernel fills the staged copy: see CacheFeatures::staged
+  bool gathers;              // the tokens come from the cache, and not from the call
 
   FOVEAL_FIELDS(features, pairs, staging, gathers)
   bool operator==(const PrepareVariant&) const = default;

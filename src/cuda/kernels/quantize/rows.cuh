@@ -1,49 +1,49 @@
 // How a CTA reads a tile of 128 rows of Q, K or V.
 //
-// Each warp takes 16 rows. A team of 8 lanes takes four of those, and a lane 8 channels in each column of 64.
+// Each warp takes 16 rows. An octet of lanes takes four of those, and a lane 8 channels in each column of 64.
 #pragma once
 
-#include "cuda/device/elements.cuh"
+#include "cuda/device/fragment.cuh"
 #include "cuda/device/ptx/thread.cuh"
 #include "cuda/kernels/quantize/variant.h"
-#include "rules/quantize.h"
+#include "rules/cache_format.h"
 
-namespace foveal::cuda {
+namespace foveal::cuda::quantize {
 
 using rules::Kv;
 
-constexpr rules::Features kFeatures = kVariant.features;
-constexpr Element kQueryType = kFeatures.given_element();
-constexpr Element kKeyType = kFeatures.stored_element();  // and the values'
+using Variant = QuantizeVariant;
+using Params = QuantizeParams;
 
-constexpr int kThreads = QuantizeVariant::kThreads, kColumnChannels = QuantizeVariant::kColumnChannels;
-constexpr int kTeamRows = 4, kLaneChannels = 8;
+template <const Variant& kOf>
+struct Traits {
+  static constexpr Variant kVariant = kOf;
+  static constexpr rules::Features kFeatures = kOf.features;
+  static constexpr Element kQueryType = kFeatures.given_element(), kKeyType = kFeatures.stored_element();  // and V's
+  static constexpr int kValuePanels = rules::bytes_of(kOf.values);
+  static constexpr int kSliceChannels = kOf.slice_channels(), kCountIndex = kOf.slices() * kSliceChannels;
+  // Otherwise every live key counts. A bad page makes the count NaN.
+  static constexpr bool kCountsKeys = kFeatures.paged || kFeatures.mask != Element::kNone;
+
+  static constexpr int kThreads = Variant::kThreads;
+  static constexpr int kCtasPerSm = kOf.aligned          ? (kOf.widest() * rules::bytes_of(kQueryType) <= 256 ? 3 : 2)
+                                    : kOf.widest() > 256 ? 1
+                                                         : 2;
+};
+
+constexpr int kColumnChannels = Variant::kColumnChannels;
+constexpr int kOctetRows = 4, kLaneChannels = 8;
 
 FOVEAL_INLINE int warp() { return u32(ptx::thread()) / 32; }
-FOVEAL_INLINE int team() { return u32(ptx::lane()) / 8; }
-FOVEAL_INLINE int place_in_team() { return u32(ptx::lane()) % 8; }
-FOVEAL_INLINE int first_channel_in(int column) { return column * kColumnChannels + place_in_team() * kLaneChannels; }
+FOVEAL_INLINE int octet() { return u32(ptx::lane()) / 8; }
+FOVEAL_INLINE int lane_in_octet() { return u32(ptx::lane()) % 8; }
+FOVEAL_INLINE int first_channel_in(int column) { return column * kColumnChannels + lane_in_octet() * kLaneChannels; }
 
-// A team's rows of a tile are those that lie side by side in the order of value_column.
-FOVEAL_INLINE int row_in_tile(int row) { return 16 * warp() + 2 * team() + row / 2 * 8 + row % 2; }
-
-struct Sum {
-  FOVEAL_INLINE float operator()(float a, float b) const { return a + b; }
-};
-struct Larger {  // ignores a NaN
-  FOVEAL_INLINE float operator()(float a, float b) const { return ptx::fmax(a, b); }
-};
-
-// Combines the lanes whose numbers differ in the bits from kFirst up to kEnd. All get the same result.
-template <int kFirst, int kEnd, class Combine>
-FOVEAL_INLINE float over_lanes(float x, Combine combine) {
-  FOVEAL_UNROLL
-  for (int bit = kFirst; bit < kEnd; bit *= 2) x = combine(x, ptx::shfl_xor(x, bit));
-  return x;
-}
+// An octet's rows of a tile are those that lie side by side in the order of value_column.
+FOVEAL_INLINE int row_in_tile(int row) { return 16 * warp() + 2 * octet() + row / 2 * 8 + row % 2; }
 
 // A lane's channels of one row and column, as they are stored.
-template <Element kType>
+template <class T, Element kType>
 struct Chunk {
   static constexpr int kBytes = rules::bytes_of(kType), kWords = kLaneChannels * kBytes / 4;
 
@@ -52,7 +52,7 @@ struct Chunk {
   // Channels from `count` on are zeros.
   FOVEAL_INLINE static Chunk load(const char* from, i64 stride, int count) {
     Chunk chunk{};
-    if constexpr (kVariant.aligned) {
+    if constexpr (T::kVariant.aligned) {
       if (count > 0) chunk.load_whole(from);
     } else {
       FOVEAL_UNROLL
@@ -70,7 +70,7 @@ struct Chunk {
       return ptx::as_float(word);
     } else if constexpr (kBytes == 2) {
       return pick(ptx::unpack<kType>(word));
-    } else if constexpr (kType == Element::kE4M3 && kVariant.values == Element::kE4M3) {
+    } else if constexpr (kType == Element::kE4M3 && T::kVariant.values == Element::kE4M3) {
       const uint2 pairs = ptx::unpack_e4m3(word);
       return pick(ptx::unpack<Element::kFloat16>(i % 4 < 2 ? pairs.x : pairs.y));
     } else {
@@ -94,25 +94,25 @@ struct Chunk {
       FOVEAL_UNROLL
       for (int i = 0; i < kWords; i += 4) {
         const uint4* at = reinterpret_cast<const uint4*>(from) + i / 4;
-        const uint4 x = kVariant.takes_statistics ? *at : ptx::ld_cs(at);
+        const uint4 x = T::kVariant.takes_statistics ? *at : ptx::ld_cs(at);
         words[i] = x.x, words[i + 1] = x.y, words[i + 2] = x.z, words[i + 3] = x.w;
       }
     }
   }
 };
 
-// Where a team's rows start. One that is not `present` is not read, and counts as zeros.
+// Where an octet's rows start. One that is not `present` is not read, and counts as zeros.
 struct RowStarts {
-  const char* start[kTeamRows];
-  bool present[kTeamRows];
+  const char* start[kOctetRows];
+  bool present[kOctetRows];
   i64 channel_stride;
 };
 
-// A thread's share of its team's rows. If it fits in registers, all of it is requested at once.
-template <Element kType, int kMostChannels>
+// A thread's share of its octet's rows. If it fits in registers, all of it is requested at once.
+template <class T, Element kType, int kMostChannels>
 class Rows {
  public:
-  using Column = Chunk<kType>[kTeamRows];
+  using Column = Chunk<T, kType>[kOctetRows];
 
   FOVEAL_INLINE Rows(const RowStarts& starts, Range channels) : starts_(starts), channels_(channels) {
     FOVEAL_UNROLL
@@ -139,21 +139,21 @@ class Rows {
 
  private:
   static constexpr int kColumns = ceil_div(kMostChannels, kColumnChannels);
-  static constexpr bool kHeld = kColumns * kTeamRows * Chunk<kType>::kWords <= QuantizeVariant::kMostHeldWords;
+  static constexpr bool kHeld = kColumns * kOctetRows * Chunk<T, kType>::kWords <= QuantizeVariant::kMostHeldWords;
 
   FOVEAL_INLINE void load(Column& to, int column) const {
     const int channel = channels_.begin + first_channel_in(column);
-    const i64 stride = kVariant.aligned ? Chunk<kType>::kBytes : starts_.channel_stride;
+    const i64 stride = T::kVariant.aligned ? Chunk<T, kType>::kBytes : starts_.channel_stride;
     FOVEAL_UNROLL
-    for (int row = 0; row < kTeamRows; ++row) {
+    for (int row = 0; row < kOctetRows; ++row) {
       const int count = starts_.present[row] ? channels_.end - channel : 0;
-      to[row] = Chunk<kType>::load(starts_.start[row] + channel * stride, stride, count);
+      to[row] = Chunk<T, kType>::load(starts_.start[row] + channel * stride, stride, count);
     }
   }
 
   FOVEAL_INLINE static void pin(Column& chunks) {
     FOVEAL_UNROLL
-    for (Chunk<kType>& chunk : chunks) {
+    for (Chunk<T, kType>& chunk : chunks) {
       FOVEAL_UNROLL
       for (u32& word : chunk.words) ptx::fence_operand(word);
     }
@@ -165,6 +165,7 @@ class Rows {
 };
 
 // The keys and values of one sequence and KV head.
+template <class T>
 struct KeyHead {
   const rules::Problem& p;
   rules::Sequence s;
@@ -172,8 +173,8 @@ struct KeyHead {
   Range live;
 
   FOVEAL_INLINE static KeyHead of(const rules::Problem& p, int sequence, int kv_head) {
-    const rules::Sequence s = rules::sequence_of(kFeatures, p, sequence);
-    return {p, s, kv_head, rules::live_keys(kFeatures, p, s)};
+    const rules::Sequence s = rules::sequence_of(T::kFeatures, p, sequence);
+    return {p, s, kv_head, rules::live_keys(T::kFeatures, p, s)};
   }
 
   FOVEAL_INLINE int tiles() const {
@@ -185,26 +186,26 @@ struct KeyHead {
   // A key's two pages count as one.
   FOVEAL_INLINE bool has_bad_page(int key) const {
     const auto is_missing = [&](Kv kv) {
-      return !rules::exists(kFeatures, p, rules::slot_of(kFeatures, p, s, key, kv));
+      return !rules::exists(T::kFeatures, p, rules::slot_of(T::kFeatures, p, s, key, kv));
     };
-    return kFeatures.paged && live.contains(key) &&
-           (is_missing(Kv::kKey) || (kFeatures.two_tables && is_missing(Kv::kValue)));
+    return T::kFeatures.paged && live.contains(key) &&
+           (is_missing(Kv::kKey) || (T::kFeatures.two_tables && is_missing(Kv::kValue)));
   }
 
   // The variant has a mask only if that is the same for every row.
   FOVEAL_INLINE bool is_padding(int key) const {
-    return rules::is_padding<Math<Element::kFloat32>>(kFeatures, p, s, kv_head, key);
+    return rules::is_padding<Math<Element::kFloat32>>(T::kFeatures, p, s, kv_head, key);
   }
 
-  // `key_of(row)` is the key of each of the team's rows.
+  // `key_of(row)` is the key of each of the octet's rows.
   template <class KeyOf>
   FOVEAL_INLINE RowStarts find(Kv kv, KeyOf key_of) const {
     RowStarts starts;
     starts.channel_stride = kv == Kv::kKey ? p.k.channel : p.v.channel;
     FOVEAL_UNROLL
-    for (int row = 0; row < kTeamRows; ++row) {
+    for (int row = 0; row < kOctetRows; ++row) {
       const int key = clamp(key_of(row), live.begin, live.end - 1);
-      starts.start[row] = rules::stored_row(kFeatures, p, rules::slot_of(kFeatures, p, s, key, kv), kv_head, kv);
+      starts.start[row] = rules::stored_row(T::kFeatures, p, rules::slot_of(T::kFeatures, p, s, key, kv), kv_head, kv);
       starts.present[row] = !(has_bad_page(key) | is_padding(key)) && key == key_of(row);
     }
     return starts;
@@ -212,11 +213,11 @@ struct KeyHead {
 
   // What the stored numbers are multiplied by.
   FOVEAL_INLINE float given_scale(Kv kv) const {
-    if (rules::bytes_of(kKeyType) > 1) return 1;
-    return kFeatures.stored != Element::kNone
+    if (rules::bytes_of(T::kKeyType) > 1) return 1;
+    return T::kFeatures.stored != Element::kNone
                ? rules::stored_scale(p, kv_head, kv)
                : rules::scale_of(kv == Kv::kKey ? p.scales.k : p.scales.v, s.index, kv_head);
   }
 };
 
-}  // namespace foveal::cuda
+}  // namespace foveal::cuda::quantize

@@ -1,4 +1,4 @@
-// What the host and the two passes that quantise Q, K and V agree on.
+// The variants and the parameters of the two passes that quantise Q, K and V.
 #pragma once
 
 #include "cuda/device/quantized_operands.h"
@@ -39,7 +39,7 @@ struct QuantizeVariant {
   bool operator==(const QuantizeVariant&) const = default;
 };
 
-// The first pass deals each sequence's tiles out to a few parts, and the second adds those up in order.
+// The first pass divides each sequence's tiles among a few parts, and the second adds those up in order.
 struct Statistics {
   float* data;  // [KV head, K or V, slot, part_pitch]
   TileSlots slots;

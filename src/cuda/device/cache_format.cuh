@@ -1,11 +1,11 @@
-// From the codes of an 8-bit cache to operands of 16 bits, exactly, and with no exchange between lanes.
+// The conversions of each rules::CacheFormat. A kernel reads and writes a cache only through its `Cache` type.
 #pragma once
 
 #include "cuda/device/convert_8_bit.cuh"
+#include "cuda/device/elements.cuh"
+#include "cuda/device/ptx/thread.cuh"
 
-namespace foveal::cuda::decoding {
-
-using rules::Element;
+namespace foveal::cuda {
 
 constexpr u32 in_both_halves(u32 half) { return half * 0x10001; }
 
@@ -35,7 +35,8 @@ FOVEAL_INLINE u32 pair_of_e4m3(u32 codes) {
   return ptx::fma_x2<Element::kFloat16>((codes & kSigns) | size | nan, k256, kSigns);
 }
 
-// Four codes as two pairs: x has bytes 0 and 2, and y bytes 1 and 3.
+// Four 8-bit values as two 16-bit pairs, exactly and with no exchange between lanes: x has bytes 0 and 2, and y bytes 1
+// and 3.
 template <Element kCode, Element kTo>
 FOVEAL_INLINE uint2 upcast(u32 four) {
   if constexpr (kCode == Element::kInt8) {
@@ -57,4 +58,53 @@ FOVEAL_INLINE uint2 interleave(u32 first, u32 second) {
   return {ptx::prmt(first, second, 0x5410), ptx::prmt(first, second, 0x7632)};
 }
 
-}  // namespace foveal::cuda::decoding
+// The cache holds q's own type.
+template <Element kType>
+struct NativeCache {
+  static constexpr Element kStored = kType;
+  static constexpr bool kQuantized = false;
+
+  FOVEAL_INLINE static float scale(const rules::Problem&, int /*kv_head*/, rules::Kv) { return 1; }
+  FOVEAL_INLINE static bool is_valid(float /*scale*/) { return true; }
+
+  template <class RowSlice>
+  FOVEAL_INLINE static RowSlice encode(const RowSlice& slice, float /*scale*/) {
+    return slice;
+  }
+};
+
+// E4M3 or INT8, with a scale for each head. A kernel may leave that scale to the score and the output.
+template <Element kValue, Element kType>
+struct PerHeadScaledCache {
+  static constexpr Element kStored = kValue;
+  static constexpr bool kQuantized = true;
+
+  FOVEAL_INLINE static float scale(const rules::Problem& p, int kv_head, rules::Kv kv) {
+    return rules::stored_scale(p, kv_head, kv);
+  }
+  FOVEAL_INLINE static bool is_valid(float scale) { return rules::is_stored_scale(scale); }
+
+  template <class RowSlice>
+  FOVEAL_INLINE static auto encode(const RowSlice& slice, float scale) {
+    typename RowSlice::Floats x;
+    decode(slice, rules::exact_reciprocal<Math<kType>>(scale), x);
+    return RowSlice::template As<kStored>::pack(x);
+  }
+
+  // `stored` is a Slice or Channels.
+  template <class Stored, int kCount>
+  FOVEAL_INLINE static void decode(const Stored& stored, float scale, float (&x)[kCount]) {
+    stored.unpack(x);
+    FOVEAL_UNROLL
+    for (float& value : x) value = ptx::mul_rn(value, scale);
+  }
+
+  // To an MMA's operands, without the scale.
+  FOVEAL_INLINE static uint2 to_operands(u32 four) { return upcast<kStored, kType>(four); }
+};
+
+template <class T>
+using Cache = Select<rules::CacheFormat::of(T::kFeatures).quantized(),
+                     PerHeadScaledCache<T::kFeatures.stored, T::kFeatures.element>, NativeCache<T::kFeatures.element>>;
+
+}  // namespace foveal::cuda

@@ -56,7 +56,7 @@ struct Join {
   i64 partial;  // of the first row in the first split. A split holds `rows` rows for every KV head.
 };
 
-// A partial result is a row's weighted sum of values, then its highest score, then the sum of its weights.
+// A partial result is a row's accumulator O, then its row max, then its row sum.
 FOVEAL_INLINE i64 partial_floats(const rules::Problem& p) { return p.v_dim + 2; }
 
 // A ring's new tokens may overwrite keys that the same call sees, so kernels read them from new_k and new_v.

@@ -37,7 +37,7 @@ class RowBias {
     return alibi + entry(clamp(position_, 0, p_.bias.table_rows - 1), min(position, p_.bias.table_keys - 1));
   }
 
-  // Most tiles lie far enough from the query that their bias is a line, which costs one FMA a score.
+  // Most tiles lie far enough from the query that their bias is linear in the key, which costs one FMA a score.
   FOVEAL_INLINE bool is_always_linear() const {
     return f_.relative == Element::kNone && !f_.symmetric && !f_.tree && !f_.sink_tokens;
   }

@@ -42,8 +42,8 @@ FOVEAL_INLINE bool is_padding(const Features& f, const Problem& p, const Sequenc
   return true;
 }
 
-// An E4M3 code is nearly 8 log2(value) + 56, so a weight's code is taken to be a linear function of its score, rounded.
-// The highest score of a row in a tile gets the top code, and the denominator adds up the same rounded weights.
+// An E4M3 code is nearly 8 log2(value) + 56, so the code of P is taken to be a linear function of its score, rounded.
+// The highest score of a row in a tile gets the top code, and the row sum adds up the same rounded P.
 constexpr float kTopWeightCode = 126, kCodesPerPowerOfTwo = 8;
 
 }  // namespace foveal::rules

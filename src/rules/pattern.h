@@ -1,5 +1,5 @@
 // Masks that hide keys inside the band, with features.patterned(). Kernels know them only as words of 32 bits, one for
-// each key, and as covers that let them skip a tile or its words.
+// each key, and as coverages that let them skip a tile or its words.
 #pragma once
 
 #include "rules/visibility.h"
@@ -59,7 +59,7 @@ class Pattern {
     return (bits & sinks) | (shown_from_index(row, first_key + s_.skipped) & ~sinks);
   }
 
-  // It may call a tile mixed that is not. The bit mask is left out: only a scan can tell its cover.
+  // The result may be kPartial for a full or empty tile. The bit mask is left out: only a scan can tell its coverage.
   FOVEAL_INLINE Coverage coverage(Range any_rows, Range keys) const {
     if (f_.sink_tokens && keys.begin < s_.sink_end && s_.sink_end < keys.end) return kPartial;
     const Range rows{clamp(any_rows.begin, 0, s_.q_len - 1), clamp(any_rows.end, 1, s_.q_len)};

@@ -5,7 +5,7 @@
 
 namespace foveal::rules {
 
-// The row of the table that turns a pair of the token at `position` (see rules/inputs.h), which is that token of the
+// The row of the table that rotates a pair of the token at `position` (see rules/inputs.h), which is that token of the
 // call. Negative if there is no such row: the pair then becomes NaN, and kBadPosition is reported.
 FOVEAL_INLINE int rope_row(const Features& f, const Problem& p, const Sequence& s, int position, int token, int pair) {
   if (!f.own_positions || position < 0) return position;

@@ -52,7 +52,7 @@ FOVEAL_INLINE const char* mask_entry(const Problem& p, int sequence, int head, i
   return p.mask.row(sequence, row, head) + index * p.mask.channel;
 }
 
-// What a mask does to a tile of scores. The cover of a tile is the bitwise or of its entries' covers.
+// What a mask does to a tile of scores. The coverage of a tile is the bitwise or of its entries' coverages.
 enum Coverage : u8 { kFull = 1, kEmpty = 2, kPartial = 3 };
 
 // Of two masks that both apply.

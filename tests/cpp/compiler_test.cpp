@@ -213,6 +213,12 @@ TEST_F(Compiler, MakesPtxForAnUnknownGeneration) {
   EXPECT_NE(compile(storing("1"), 990, cache).cubin.find(".target sm_"), std::string::npos);  // PTX, for the driver
 }
 
+TEST_F(Compiler, ParsesEachKernelHeaderAlone) {
+  for (const KernelHeader& header : kernel_headers()) {
+    EXPECT_NO_THROW(compile({"alone", std::string("#include \"") + header.path + "\"\n"}, 90, cache)) << header.path;
+  }
+}
+
 TEST(KernelHeaders, IncludeOnlyEachOther) {
   const std::string_view opening = "#include ";
   int includes = 0;

@@ -110,7 +110,7 @@ struct Granule {
   static constexpr int kBytes = 16;
 
   u64 written_at = 0;
-  const Thread* writer = nullptr;  // the last; null for the copy engine
+  const Thread* writer = nullptr;  // the last; null for TMA
   int stores = 0;                  // of TMA, that may still read it
   bool in_flight = false;
 

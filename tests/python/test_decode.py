@@ -73,7 +73,7 @@ def test_a_prefill_beside_it_keeps_to_its_own_workspace_and_counters(backend):
     case = replace(PAGED, rows="packed", bounds=True, **lengths)
     with with_sms(backend, 12):
         plan = verify(case, backend.device)
-    assert "keys split evenly" in plan
+    assert "stream-K" in plan
     assert "beside the prefill" in plan
 
 

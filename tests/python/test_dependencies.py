@@ -26,7 +26,7 @@ MAY_INCLUDE = {
     "src/reference": {"foveal", "core", "reference"},
     "src/cpu": CORE | {"cpu"},
     "src/cuda": CORE | {"cuda"},
-    "src/cuda/device": {"rules", "cuda/device", "cuda/kernels"},
+    "src/cuda/device": {"rules", "cuda/device"},
     "tensorrt/plugin": {"foveal", "plugin"},
     "tensorrt/gpt": {"foveal", "plugin", "gpt"},
     "tensorrt/shell": {"plugin", "shell"},

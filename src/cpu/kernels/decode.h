@@ -13,12 +13,12 @@ class Kernel {
  public:
   static void run(const Problem& p, const Task& task, float* partials, Scratch& scratch) {
     static_assert(sizeof(Buffers) <= sizeof(Scratch));
-    Kernel(p, task, reinterpret_cast<Buffers&>(scratch)).attend(partials);
+    Kernel(p, task, reinterpret_cast<Buffers&>(scratch)).run_task(partials);
   }
 
  private:
   struct Row {
-    Floats highest;  // in every lane
+    Floats row_max;  // in every lane
     Floats weights;  // to be added up across the lanes
     Query query;
     Range seen;
@@ -46,7 +46,7 @@ class Kernel {
 
   Kernel(const Problem& p, const Task& task, Buffers& buffers) : p_(p), task_(task), buffers_(buffers) {}
 
-  void attend(float* partials) {
+  void run_task(float* partials) {
     const Range heads = task_.kv_heads;
     const Addresses* tile = task_.keys.empty() ? nullptr : locate_tile(task_.keys.begin);
     if (tile) prefetch_first(*tile);
@@ -119,7 +119,7 @@ class Kernel {
       specialise(k.element, block.rows,
                  [&]<Element kElement, int kRows> { multiply<kElement, kRows>(block, k, next_k, padded); });
       for (int i = 0; i < block.rows; ++i) score(first_row + row + i, i, keys);
-      for (int i = 0; i < block.rows; ++i) weigh(buffers_.rows[first_row + row + i], i, count);
+      for (int i = 0; i < block.rows; ++i) online_softmax(buffers_.rows[first_row + row + i], i, count);
       specialise(v.element, block.rows,
                  [&]<Element kElement, int kRows> { accumulate<kElement, kRows>(block, v, next_v, count); });
     }
@@ -145,13 +145,13 @@ class Kernel {
     return {copy.rows, 0, Element::kFloat32, max(source.channels(), kLanes)};
   }
 
-  // Leaves a row's scores in its weights, and the highest so far in its correction.
+  // Leaves a row's scores in its weights, and the new row max in its correction.
   void score(int index, int in_block, Range keys) {
     const Row& row = buffers_.rows[index];
     const Range seen = overlap(row.seen, keys);
     const bool biased = buffers_.mask.has_effect();
     Block& block = buffers_.block;
-    Floats highest = row.highest;
+    Floats row_max = row.row_max;
     for (int i = 0; i < keys.size(); i += kLanes) {
       Floats scores = sum_each(block.products[in_block] + i) * row.scale;
       if (p_.features.logits) scores = rules::logit<Math>(p_.features, p_, scores);
@@ -160,26 +160,26 @@ class Kernel {
         const Ints key = keys.begin + i + lane_numbers();
         scores = seen.begin <= key && key < seen.end ? scores : splat(-kInfinity);
       }
-      highest = higher(scores, highest);
+      row_max = higher(scores, row_max);
       store(block.weights[in_block] + i, scores);
     }
-    block.corrections[in_block] = highest_lane(highest);
+    block.corrections[in_block] = highest_lane(row_max);
   }
 
   // One step of a row's online softmax.
-  void weigh(Row& row, int in_block, int count) {
+  void online_softmax(Row& row, int in_block, int count) {
     Block& block = buffers_.block;
-    const Floats highest = block.corrections[in_block];
+    const Floats row_max = block.corrections[in_block];
     const float scale_log2 = rules::scale_log2(p_.features, p_);
     float* weights = block.weights[in_block];
     Floats sum{};
     for (int i = 0; i < count; i += kLanes) {
-      const Floats weight = Math::exp2((load(weights + i) - highest) * scale_log2);
+      const Floats weight = Math::exp2((load(weights + i) - row_max) * scale_log2);
       store(weights + i, weight);
       sum += weight;
     }
-    const Floats correction = block.corrections[in_block] = Math::exp2((row.highest - highest) * scale_log2);
-    row.highest = highest;
+    const Floats correction = block.corrections[in_block] = Math::exp2((row.row_max - row_max) * scale_log2);
+    row.row_max = row_max;
     row.weights = fma(row.weights, correction, sum);
   }
 
@@ -190,7 +190,7 @@ class Kernel {
     for (int i = 0; i < value_vectors_; ++i) {
       store(values.at + first_channel(i, max(p_.v_dim, kLanes)), buffers_.values[index * value_vectors_ + i]);
     }
-    end_row(p_, task_, partials, index, row.query, {values.at, row.highest[0], sum_of_lanes(row.weights)});
+    end_row(p_, task_, partials, index, row.query, {values.at, row.row_max[0], sum_of_lanes(row.weights)});
   }
 
   const Problem& p_;

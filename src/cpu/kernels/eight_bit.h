@@ -126,10 +126,9 @@ class Rounder {
   Statistics<const float> statistics_;
 };
 
-// About 2^octaves, for a score that many octaves from the highest of its row and tile.
-FOVEAL_INLINE Floats coded_weight(Floats scale_log2) {
-  const Floats code =
-      higher(Floats{}, fma(scale_log2, splat(rules::kCodesPerPowerOfTwo), splat(rules::kTopWeightCode)));
+// About 2^exponent, where the exponent is a scaled score less the maximum of its row and tile.
+FOVEAL_INLINE Floats coded_weight(Floats exponent) {
+  const Floats code = higher(Floats{}, fma(exponent, splat(rules::kCodesPerPowerOfTwo), splat(rules::kTopWeightCode)));
   return is_nan(code) ? code : from_e4m3(nearest_integer(code)) * (1 / rules::kLargestE4M3);
 }
 

@@ -60,9 +60,10 @@ class Head {
       return rules::rope_cos_sin(p_.features, p_, s, rules::rope_row(p_.features, p_, s, position, token, pair));
     };
     if (!p_.rope.axes) return rotate_by(turns_of(0));
-    Channels turns;
-    for (int pair = 0; pair < p_.rope_dim / 2; ++pair) store(turns.at + 2 * pair, load<u64>(turns_of(pair) + 2 * pair));
-    rotate_by(turns.at);
+    Channels cos_sin;
+    for (int pair = 0; pair < p_.rope_dim / 2; ++pair)
+      store(cos_sin.at + 2 * pair, load<u64>(turns_of(pair) + 2 * pair));
+    rotate_by(cos_sin.at);
   }
 
   void scale(float factor) {
@@ -75,19 +76,19 @@ class Head {
   }
 
  private:
-  void rotate_by(const float* turns) {
+  void rotate_by(const float* cos_sin) {
     float* first = x_ + p_.rope.first_channel;
-    if (p_.features.rope == rules::RopeStyle::kNeox) return rotate_pairs<rules::RopeStyle::kNeox>(p_, turns, first);
-    rotate_pairs<rules::RopeStyle::kGptj>(p_, turns, first);
+    if (p_.features.rope == rules::RopeStyle::kNeox) return rotate_pairs<rules::RopeStyle::kNeox>(p_, cos_sin, first);
+    rotate_pairs<rules::RopeStyle::kGptj>(p_, cos_sin, first);
   }
 
   // The style is a constant so that the compiler can vectorise the loop.
   template <rules::RopeStyle kStyle>
-  static void rotate_pairs(const Problem& p, const float* __restrict turns, float* __restrict channels) {
+  static void rotate_pairs(const Problem& p, const float* __restrict cos_sin, float* __restrict channels) {
     for (int pair = 0; pair < p.rope_dim / 2; ++pair) {
       const auto [first, second] =
           rules::rope_channels(rules::Features::of(rules::InputFeatures{.rope = kStyle}), p, pair);
-      rules::rotate<Math>(channels[first], channels[second], turns[2 * pair], turns[2 * pair + 1]);
+      rules::rotate<Math>(channels[first], channels[second], cos_sin[2 * pair], cos_sin[2 * pair + 1]);
     }
   }
 

@@ -19,7 +19,7 @@ inline void join(const Problem& p, const Join& join, const float* partials) {
     fill(values.at, round_up(p.v_dim, kLanes), 0);
     Totals totals{values.at, 0, 0};
     const auto row_max_of = [&](int split) { return first[split * split_stride + p.v_dim]; };
-    totals.highest = rules::merge_parts<Math>(join.splits, scale_log2, row_max_of, [&](int split, float factor) {
+    totals.row_max = rules::merge_parts<Math>(join.splits, scale_log2, row_max_of, [&](int split, float factor) {
       const float* partial = first + split * split_stride;
       totals.weights += factor * partial[p.v_dim + 1];
       add_scaled(values.at, partial, factor, p.v_dim);

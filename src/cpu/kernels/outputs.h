@@ -10,10 +10,10 @@ namespace foveal::cpu::FOVEAL_ISA {
 using rules::Problem;
 using rules::Sequence;
 
-// A row's online softmax: the sum of its values and that of its weights, both measured from its highest score.
+// A row's online softmax: the accumulator O and the row sum, both relative to the row max.
 struct Totals {
   const float* values;
-  float highest, weights;
+  float row_max, weights;
 };
 
 inline void write_nvfp4(const Problem& p, int sequence, int token, int head, const float* values, float factor) {
@@ -35,7 +35,7 @@ inline void write_nvfp4(const Problem& p, int sequence, int token, int head, con
 FOVEAL_INLINE void write_output(const Problem& p, const Sequence& s, Query query, Totals totals) {
   // Asked for apart, so that only a call that wants the LSE pays for its logarithm.
   const auto result = [&] {
-    return rules::finish_row<Math>(p.features, p, query.head, totals.highest, totals.weights);
+    return rules::finish_row<Math>(p.features, p, query.head, totals.row_max, totals.weights);
   };
   const float share = result().factor;
   const float* values = share == 0 ? kZeros.at : totals.values;
@@ -56,7 +56,7 @@ FOVEAL_INLINE void end_row(const Problem& p, const Task& task, float* partials, 
   if (task.partial == kUnsplit) return write_output(p, task.sequence, query, totals);
   float* partial = partials + (task.partial + row) * partial_floats(p);
   __builtin_memcpy(partial, totals.values, p.v_dim * sizeof(float));
-  partial[p.v_dim] = totals.highest;
+  partial[p.v_dim] = totals.row_max;
   partial[p.v_dim + 1] = totals.weights;
 }
 

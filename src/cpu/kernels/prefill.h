@@ -18,7 +18,7 @@ class Prefill {
  public:
   static void run(const Problem& p, const Task& task, const float* statistics, float* partials, Scratch& scratch) {
     static_assert(sizeof(Buffers) <= sizeof(Scratch));
-    Prefill(p, task, statistics, reinterpret_cast<Buffers&>(scratch)).attend(partials);
+    Prefill(p, task, statistics, reinterpret_cast<Buffers&>(scratch)).run_task(partials);
   }
 
  private:
@@ -33,22 +33,22 @@ class Prefill {
     int first_row, vectors;
     Range seen_by_any, seen_by_all;
     Ints seen_begin[kPanelVectors], seen_end[kPanelVectors];
-    Line highest, weights;  // the online softmax
-    Line shifts, scales;    // see Rounder::round_query and product_scale
-    Line *queries, *values;
+    PanelRow row_max, weights;  // the online softmax
+    PanelRow shifts, scales;    // see Rounder::round_query and product_scale
+    PanelRow *queries, *values;
   };
 
   // The sums of a panel over its earlier segments of keys.
   struct Carry {
-    Line highest, weights;
-    Line* values;
+    PanelRow row_max, weights;
+    PanelRow* values;
   };
 
   struct Buffers {
     Panel panels[kPrefillRows / kPanelRows];
-    Line lines[kPrefillFloats / kPanelRows];  // the panels' queries and values
-    Line scores[kTileKeys + kLanes];          // which become the weights
-    Channels rows[kLanes];                    // on their way into lanes, or out of them
+    PanelRow lines[kPrefillFloats / kPanelRows];  // the panels' queries and values
+    PanelRow scores[kTileKeys + kLanes];          // which become the weights
+    Channels rows[kLanes];                        // on their way into lanes, or out of them
     MaskTile<kPanelRows, kTileKeys> mask;
     Lookahead<kTileKeys> lookahead;
     float tiles[2 * kTileKeys * (kMaxHeadSize + 16)];
@@ -57,7 +57,7 @@ class Prefill {
   Prefill(const Problem& p, const Task& task, const float* statistics, Buffers& buffers)
       : p_(p), task_(task), statistics_(statistics), buffers_(buffers) {}
 
-  void attend(float* partials) {
+  void run_task(float* partials) {
     for (int i = 0; i < panels_; ++i) begin_panel(i);
     const bool is_long = p_.features.element == Element::kFloat32 && task_.keys.end > kSegmentKeys;
     is_long ? add_segments() : add_tiles(task_.keys);
@@ -66,12 +66,12 @@ class Prefill {
 
   // One chain of sums over a very long row would lose more than a float32 result may, so segments start from zero.
   [[gnu::noinline]] void add_segments() {
-    Line values[kPrefillFloats / kPanelRows];
+    PanelRow values[kPrefillFloats / kPanelRows];
     Carry carries[kPrefillRows / kPanelRows];
-    __builtin_memset(values, 0, panels_ * value_lines_ * sizeof(Line));
+    __builtin_memset(values, 0, panels_ * value_rows_ * sizeof(PanelRow));
     for (int i = 0; i < panels_; ++i) {
-      carries[i] = {{}, {}, values + i * value_lines_};
-      for (Floats& highest : carries[i].highest) highest = splat(rules::kNoScore);
+      carries[i] = {{}, {}, values + i * value_rows_};
+      for (Floats& row_max : carries[i].row_max) row_max = splat(rules::kNoScore);
     }
     for (int key = task_.keys.begin / kSegmentKeys * kSegmentKeys; key < task_.keys.end; key += kSegmentKeys) {
       add_tiles(overlap({key, key + kSegmentKeys}, task_.keys));
@@ -83,12 +83,12 @@ class Prefill {
   // After the last segment the panel holds the whole rows, and after any other its sums are zero.
   void end_segment(Panel& panel, Carry& carry, bool is_last) {
     for (int v = 0; v < panel.vectors; ++v) {
-      const Floats correction = Math::exp2((carry.highest[v] - panel.highest[v]) * rules::scale_log2(p_.features, p_));
+      const Floats correction = Math::exp2((carry.row_max[v] - panel.row_max[v]) * rules::scale_log2(p_.features, p_));
       const auto add = [&](Floats& earlier, Floats& own) {
         earlier = fma(earlier, correction, own);
         own = is_last ? earlier : Floats{};
       };
-      carry.highest[v] = panel.highest[v];
+      carry.row_max[v] = panel.row_max[v];
       add(carry.weights[v], panel.weights[v]);
       for (int channel = 0; channel < p_.v_dim; ++channel) add(carry.values[channel][v], panel.values[channel][v]);
     }
@@ -106,14 +106,14 @@ class Prefill {
         if (!copied) load_tile(tile), copied = true;
 
         const Range blocks = whole_blocks(keys);
-        Line correction;
+        PanelRow correction;
         score(panel, blocks);
         for (int v = 0; v < panel.vectors; ++v) {
           if (rounds_ || p_.scales.q.data || p_.scales.k.data) restore_products(panel, v, keys);
           if (p_.features.logits) make_logits(v, keys);
           if (buffers_.mask.has_effect()) add_mask(panel, v, keys);
           hide_unseen(panel, v, keys);
-          correction[v] = codes_weights() ? weigh_in_codes(panel, v, blocks) : weigh(panel, v, blocks);
+          correction[v] = codes_weights() ? weigh_in_codes(panel, v, blocks) : online_softmax(panel, v, blocks);
         }
         accumulate(panel, blocks, correction);
       }
@@ -127,14 +127,14 @@ class Prefill {
         Rows::of(p_, kv_head_, task_.first_row + panel.first_row, min(kPanelRows, task_.rows - panel.first_row));
     prefetch_rows(p_, task_.sequence, panel.rows);
     panel.vectors = ceil_div(panel.rows.count, kLanes);
-    panel.queries = buffers_.lines + index * (query_lines_ + value_lines_);
+    panel.queries = buffers_.lines + index * (query_lines_ + value_rows_);
     panel.values = panel.queries + query_lines_;
-    __builtin_memset(panel.values, 0, value_lines_ * sizeof(Line));
+    __builtin_memset(panel.values, 0, value_rows_ * sizeof(PanelRow));
 
     const auto band = rules::Band::of(p_, task_.sequence);
     Query query = panel.rows.first;
     for (int v = 0; v < panel.vectors; ++v) {
-      panel.highest[v] = splat(rules::kNoScore);
+      panel.row_max[v] = splat(rules::kNoScore);
       panel.weights[v] = panel.shifts[v] = panel.scales[v] = Floats{};
       panel.seen_begin[v] = panel.seen_end[v] = Ints{};
       const int rows = min(kLanes, panel.rows.count - v * kLanes);
@@ -205,7 +205,7 @@ class Prefill {
   // One chain of sums over a very wide head would have twice the rounding error of a BLAS, so it is cut.
   void score(const Panel& panel, Range blocks) {
     constexpr int kLongestChain = 256;
-    Line* scores = &scores_of(blocks.begin);
+    PanelRow* scores = &scores_of(blocks.begin);
     const int words = ceil_div(p_.dim, kPerWord);
     const auto chain = [&](int first, auto finish) {
       multiply<Format>({key_words(blocks.begin) + first, key_pitch_, 1}, panel.queries + first, panel.vectors,
@@ -240,7 +240,7 @@ class Prefill {
       FOVEAL_UNROLL
       for (int i = 0; i < kLanes; ++i) x[i] = load(mask.biases(min(v * kLanes + i, panel.rows.count - 1), key));
       transpose(x);
-      Line* scores = &scores_of(key);
+      PanelRow* scores = &scores_of(key);
       FOVEAL_UNROLL
       for (int i = 0; i < kLanes; ++i) scores[i][v] += x[i];
     }
@@ -261,55 +261,55 @@ class Prefill {
     test({clear.end, blocks.end});
   }
 
-  Floats highest_score(int v, Range blocks, Floats highest) {
+  Floats highest_score(int v, Range blocks, Floats row_max) {
     for (int key = blocks.begin; key < blocks.end; key += 4) {
-      const Line* four = &scores_of(key);
-      highest = higher(higher(higher(four[0][v], four[1][v]), higher(four[2][v], four[3][v])), highest);
+      const PanelRow* four = &scores_of(key);
+      row_max = higher(higher(higher(four[0][v], four[1][v]), higher(four[2][v], four[3][v])), row_max);
     }
-    return highest;
+    return row_max;
   }
 
   // Turns scores into weights, in place. Returns the factor by which the earlier tiles' weights have shrunk.
-  Floats weigh(Panel& panel, int v, Range blocks) {
-    Line* scores = &scores_of(blocks.begin);
+  Floats online_softmax(Panel& panel, int v, Range blocks) {
+    PanelRow* scores = &scores_of(blocks.begin);
     const int count = blocks.size();
-    const Floats highest = highest_score(v, blocks, panel.highest[v]);
+    const Floats row_max = highest_score(v, blocks, panel.row_max[v]);
     const float scale_log2 = rules::scale_log2(p_.features, p_);
     Floats sum{};
     for (int i = 0; i < count; i += 4) {
       Floats weights[4];
       FOVEAL_UNROLL
-      for (int j = 0; j < 4; ++j) weights[j] = (scores[i + j][v] - highest) * scale_log2;
+      for (int j = 0; j < 4; ++j) weights[j] = (scores[i + j][v] - row_max) * scale_log2;
       Math::exp2(weights);
       sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
       FOVEAL_UNROLL
       for (int j = 0; j < 4; j += kPerWord) scores[(i + j) / kPerWord][v] = Format::pack(weights + j);
     }
-    return add_weights(panel, v, highest, sum);
+    return add_weights(panel, v, row_max, sum);
   }
 
   // The same, with weights that E4M3 holds.
   Floats weigh_in_codes(Panel& panel, int v, Range blocks) {
-    const Floats top = highest_score(v, blocks, splat(rules::kNoScore)), highest = higher(top, panel.highest[v]);
+    const Floats top = highest_score(v, blocks, splat(rules::kNoScore)), row_max = higher(top, panel.row_max[v]);
     const float scale_log2 = rules::scale_log2(p_.features, p_);
-    const Floats top_weight = Math::exp2((top - highest) * scale_log2);
+    const Floats top_weight = Math::exp2((top - row_max) * scale_log2);
     Floats sum{};
     for (int key = blocks.begin; key < blocks.end; ++key) {
       Floats& score = scores_of(key)[v];
       sum += score = coded_weight((score - top) * scale_log2) * top_weight;
     }
-    return add_weights(panel, v, highest, sum);
+    return add_weights(panel, v, row_max, sum);
   }
 
-  Floats add_weights(Panel& panel, int v, Floats highest, Floats sum) {
-    const Floats correction = Math::exp2((panel.highest[v] - highest) * rules::scale_log2(p_.features, p_));
-    panel.highest[v] = highest;
+  Floats add_weights(Panel& panel, int v, Floats row_max, Floats sum) {
+    const Floats correction = Math::exp2((panel.row_max[v] - row_max) * rules::scale_log2(p_.features, p_));
+    panel.row_max[v] = row_max;
     panel.weights[v] = fma(panel.weights[v], correction, sum);
     return correction;
   }
 
-  void accumulate(const Panel& panel, Range blocks, const Line& correction) {
-    Line* values = panel.values;
+  void accumulate(const Panel& panel, Range blocks, const PanelRow& correction) {
+    PanelRow* values = panel.values;
     multiply<Format>({value_words(blocks.begin), 1, value_pitch_}, &scores_of(blocks.begin), panel.vectors, p_.v_dim,
                      blocks.size() / kPerWord, look_ahead(), [=, &correction](int channel, int v, Floats sum) {
                        values[channel][v] = fma(values[channel][v], correction[v], sum);
@@ -330,7 +330,7 @@ class Prefill {
       const int rows = min(kLanes, panel.rows.count - v * kLanes);
       for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
         end_row(p_, task_, partials, panel.first_row + v * kLanes + lane, query,
-                {buffers_.rows[lane].at, panel.highest[v][lane], panel.weights[v][lane]});
+                {buffers_.rows[lane].at, panel.row_max[v][lane], panel.weights[v][lane]});
       }
     }
   }
@@ -344,7 +344,7 @@ class Prefill {
 
   bool codes_weights() const { return kPerWord == 1 && p_.features.products != Element::kNone; }
   Rounder rounder() const { return {p_, task_.sequence, kv_head_, statistics_}; }
-  Line& scores_of(int key) { return buffers_.scores[key - tile_]; }
+  PanelRow& scores_of(int key) { return buffers_.scores[key - tile_]; }
   float* key_words(int key) { return buffers_.tiles + (key - tile_) * key_pitch_; }
   float* value_words(int key) { return key_words(tile_ + kTileKeys) + (key - tile_) / kPerWord * value_pitch_; }
 
@@ -354,8 +354,8 @@ class Prefill {
   Buffers& buffers_;
   const Source k_{p_, task_.sequence, Kv::kKey}, v_{p_, task_.sequence, Kv::kValue};
   const int kv_head_ = task_.kv_heads.begin, panels_ = ceil_div(task_.rows, kPanelRows);
-  const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_lines_ = round_up(p_.v_dim, kChannelStep);
-  const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_lines_);
+  const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_rows_ = round_up(p_.v_dim, kChannelStep);
+  const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_rows_);
   const bool rounds_ = kPerWord == 1 && needs_statistics(p_.features);
   int tile_ = 0;  // the first key of the current tile
 };

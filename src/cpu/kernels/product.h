@@ -9,7 +9,7 @@
 namespace foveal::cpu::FOVEAL_ISA {
 
 constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes;
-using Line = Floats[kPanelVectors];
+using PanelRow = Floats[kPanelVectors];
 
 // Lines of the result that are summed at once. They fill three quarters of the registers.
 constexpr int kBlockLines = kRegisters / 4;
@@ -21,7 +21,8 @@ struct Tile {
 };
 
 template <class Format, int kVectors, class Between, class Finish>
-FOVEAL_INLINE void multiply_blocks(Tile tile, const Line* panel, int lines, int steps, Between between, Finish finish) {
+FOVEAL_INLINE void multiply_blocks(Tile tile, const PanelRow* panel, int lines, int steps, Between between,
+                                   Finish finish) {
   for (int first = 0; first < lines; first += kBlockLines) {
     between();
     Floats sums[kBlockLines][kVectors] = {};
@@ -46,7 +47,7 @@ FOVEAL_INLINE void multiply_blocks(Tile tile, const Line* panel, int lines, int 
 // Calls finish(line, vector, sum) for every vector of tile x panel, and between() once for each block. `lines` is
 // rounded up to whole blocks.
 template <class Format, class Between, class Finish>
-FOVEAL_INLINE void multiply(Tile tile, const Line* panel, int vectors, int lines, int steps, Between between,
+FOVEAL_INLINE void multiply(Tile tile, const PanelRow* panel, int vectors, int lines, int steps, Between between,
                             Finish finish) {
   if (vectors == 3) return multiply_blocks<Format, 3>(tile, panel, lines, steps, between, finish);
   if (vectors == 2) return multiply_blocks<Format, 2>(tile, panel, lines, steps, between, finish);

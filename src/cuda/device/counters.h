@@ -4,13 +4,13 @@
 
 namespace foveal::cuda {
 
-// Through these the CTAs of a call meet. Every kernel finds them zero and leaves them zero, so two calls that may
+// The atomic counters of a call's CTAs. Every kernel finds them zero and leaves them zero, so two calls that may
 // overlap must not share them. This is also the layout of Context::state.
 struct Counters {
   static constexpr int kArrivals = 4062;
 
   u32 line_of_status[32];   // Context::state starts with a status, which the caller reads
-  u32 tickets, departures;  // of Hopper prefill's queue, which may run beside a decode
+  u32 tickets, departures;  // of the DynamicScheduler, which may run beside a decode
   u32 arrivals[kArrivals];  // of the CTAs that split a row's keys
 };
 

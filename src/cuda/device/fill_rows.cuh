@@ -1,5 +1,4 @@
-// Output rows that are not the result of attention. Each function is shared by `threads` threads, of which the caller
-// is number `thread`; they need not be in one CTA.
+// Output rows that are not the result of attention: zeros, or NaN after a fault.
 #pragma once
 
 #include "cuda/device/elements.cuh"
@@ -8,6 +7,7 @@
 
 namespace foveal::cuda {
 
+// The threads that share a function's work, and the caller's number among them. They need not be in one CTA.
 struct ThreadRange {
   int thread, threads;
 };
@@ -28,17 +28,17 @@ FOVEAL_INLINE void fill_channel(const rules::Problem& p, int batch, int token, i
 
 // Fills these tokens and heads of a batch entry with zeros and an LSE of -infinity, or else with NaN.
 template <Element kType>
-void fill_rows(const rules::Problem& p, int batch, Range tokens, Range heads, bool faulty, ThreadRange range) {
-  const int teams = max(range.threads / 32, 1), team_size = min(range.threads, 32);  // a team takes a row at a time
+void fill_rows(const rules::Problem& p, int batch, Range tokens, Range heads, bool faulty, ThreadRange group) {
+  const int warps = max(group.threads / 32, 1), lanes = min(group.threads, 32);  // a warp takes a row at a time
   FOVEAL_NO_UNROLL
   for (int head = heads.begin; head < heads.end; ++head) {
     FOVEAL_NO_UNROLL
-    for (int token = tokens.begin + range.thread / team_size; token < tokens.end; token += teams) {
+    for (int token = tokens.begin + group.thread / lanes; token < tokens.end; token += warps) {
       FOVEAL_NO_UNROLL
-      for (int channel = range.thread % team_size; channel < p.v_dim; channel += team_size) {
+      for (int channel = group.thread % lanes; channel < p.v_dim; channel += lanes) {
         fill_channel<kType>(p, batch, token, head, channel, faulty);
       }
-      if (p.lse.data && range.thread % team_size == 0) {
+      if (p.lse.data && group.thread % lanes == 0) {
         store_element<Element::kFloat32>(p.lse.row(batch, token, head), faulty ? kNan : -kInfinity);
       }
     }
@@ -49,19 +49,19 @@ inline void report(const rules::Problem& p, int fault) { ptx::atom_or(p.status, 
 
 // The rows of a sequence past its last query, which are all of them after a fault. Reports that fault.
 template <Element kType>
-void fill_padding(const rules::Problem& p, const rules::Sequence& s, Range heads, ThreadRange range) {
-  if (s.fault && range.thread == 0) report(p, s.fault);
-  fill_rows<kType>(p, s.index, {s.q_start + s.q_len, s.q_start + s.rows}, heads, s.fault != 0, range);
+void fill_padding(const rules::Problem& p, const rules::Sequence& s, Range heads, ThreadRange group) {
+  if (s.fault && group.thread == 0) report(p, s.fault);
+  fill_rows<kType>(p, s.index, {s.q_start + s.q_len, s.q_start + s.rows}, heads, s.fault != 0, group);
 }
 
 // The packed rows before the first sequence and after the last.
 template <Element kType>
-void fill_unowned_rows(const rules::Problem& p, ThreadRange range) {
+void fill_unowned_rows(const rules::Problem& p, ThreadRange group) {
   if (!p.q_offsets) return;
   const Range owned = rules::owned_packed_rows(p);
   FOVEAL_NO_UNROLL
   for (int side = 0; side < 2; ++side) {
-    fill_rows<kType>(p, 0, side ? Range{owned.end, p.q_rows} : Range{0, owned.begin}, {0, p.heads}, false, range);
+    fill_rows<kType>(p, 0, side ? Range{owned.end, p.q_rows} : Range{0, owned.begin}, {0, p.heads}, false, group);
   }
 }
 

@@ -1,4 +1,4 @@
-// A key source says which tiles of keys a tile of rows visits. Today's source is a range, less the tiles that masks
+// A key source says which tiles of keys a tile of rows visits. KeyRangeSource is a range, less the tiles that masks
 // hide.
 #pragma once
 
@@ -32,7 +32,13 @@ class KeyRangeSource {
 
   template <class CoverageOf>
   FOVEAL_INLINE KeyTile next(CoverageOf coverage_of) {
-    if (!kMasked) return {left_.empty() ? -1 : kBackwards ? --left_.end : left_.begin++, false};
+    if constexpr (kMasked) return next_shown(coverage_of);
+    return {left_.empty() ? -1 : kBackwards ? --left_.end : left_.begin++, false};
+  }
+
+ private:
+  template <class CoverageOf>
+  FOVEAL_INLINE KeyTile next_shown(CoverageOf coverage_of) {
     while (ahead_ == 0) {
       left_.begin += 32;
       if (left_.empty()) return {-1, false};
@@ -46,7 +52,6 @@ class KeyRangeSource {
     return {left_.begin + bit, (needs_mask_ >> bit & 1) != 0};
   }
 
- private:
   Range left_;
   u32 ahead_ = 0, needs_mask_ = 0;  // a bit for each of the 32 tiles from left_.begin on
 };

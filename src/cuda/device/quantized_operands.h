@@ -25,7 +25,7 @@ struct alignas(8) RowScales {
   float shift;  // the query times the mean that was taken from the keys
 };
 
-// A tile of V has a row for each channel. Its keys are in the order in which threads hold their weights.
+// A tile of V has a row for each channel. Its keys are in the order in which threads hold P.
 // On a GPU with no FP8 they are float16 instead, in their own order.
 constexpr int value_column(int key_in_tile) {
   return key_in_tile / 16 * 16 + key_in_tile % 8 / 2 * 4 + key_in_tile % 16 / 8 * 2 + key_in_tile % 2;

@@ -2,7 +2,7 @@
 
 namespace foveal::cuda {
 
-// Describes a tensor to Hopper's copy engine. Only the Gpu that encoded it can read it.
+// Describes a tensor to TMA. Only the Gpu that encoded it can read it.
 struct alignas(64) TensorMap {
   char opaque[128];
 };

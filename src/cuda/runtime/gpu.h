@@ -44,7 +44,7 @@ struct Launch {
   int shared_bytes = 0;
   int cluster = 1;       // CTAs that are neighbours along cluster_axis
   int cluster_axis = 0;  // of the grid: 0 or 1
-  bool pdl = false;      // it may start before the stream's last kernel ends: see ptx::griddep_wait
+  bool pdl = false;      // the kernel may start before the stream's last kernel ends: see ptx::griddep_wait
 
   u32 cluster_along(int axis) const { return axis == cluster_axis ? cluster : 1; }
 };

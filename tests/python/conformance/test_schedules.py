@@ -20,14 +20,14 @@ CHUNKS = replace(STEP, group=1, q_lens=(100, 100), kv_lens=(1700, 300))
 # The backend, the SMs of the emulated GPU, the case, and what `explain` says of it.
 SCHEDULES = {
     "hopper-split": ("cuda-hopper", 3, PROMPT, "^hopper.*split"),
-    "hopper-float16": ("cuda-hopper", 3, replace(PROMPT, dtype="float16"), "^hopper.*split.*fixed reference"),
-    "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*whole"),
+    "hopper-float16": ("cuda-hopper", 3, replace(PROMPT, dtype="float16"), "^hopper.*split.*fixed row max"),
+    "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*static schedule, on"),
     "hopper-longest-first": ("cuda-hopper", 4, CAUSAL_PROMPTS, "^hopper.*longest first"),
-    "hopper-queue": ("cuda-hopper", 2, MIXED, "^prepare.*\ndecode.*\nhopper.*queue"),
-    "hopper-queue-split": ("cuda-hopper", 7, CHUNKS, "^prepare.*\nhopper.*queue and split"),
+    "hopper-dynamic": ("cuda-hopper", 2, MIXED, "^prepare.*\ndecode.*\nhopper.*dynamic"),
+    "hopper-dynamic-split": ("cuda-hopper", 7, CHUNKS, "^prepare.*\nhopper.*dynamic schedule with split-KV"),
     "portable": ("cuda-portable", 2, MIXED, "^prepare.*\ndecode.*\nportable"),
     "decode-cluster": ("cuda-hopper", 16, replace(STEP, kv_lens=(1900,)), "^decode.*split over clusters"),
-    "decode-balanced": ("cuda-portable", 7, BATCH, "^decode.*split evenly"),
+    "decode-stream-k": ("cuda-portable", 7, BATCH, "^decode.*stream-K"),
 }
 
 

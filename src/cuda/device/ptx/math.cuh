@@ -113,7 +113,7 @@ inline void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 inline void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 inline void fence_operand(const char*& x) { asm volatile("" : "+l"(x)); }
 
-// Ends the life of a value, which a product that does not add would otherwise seem to read.
+// Ends the life of a value, which a wgmma that does not accumulate would otherwise seem to read.
 inline void discard_operand(float& x) { asm volatile("" : "=f"(x)); }
 inline void discard_operand(u32& x) { asm volatile("" : "=r"(x)); }
 

@@ -10,7 +10,7 @@ using Mbarrier = u64;
 inline void mbarrier_init(Mbarrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 }
-// Shows new barriers to the copy engine and to the cluster. A CTA or cluster barrier must follow.
+// Shows new barriers to TMA and to the cluster. A CTA or cluster barrier must follow.
 inline void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 inline void mbarrier_arrive(Mbarrier& barrier) {

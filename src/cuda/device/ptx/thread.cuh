@@ -1,4 +1,4 @@
-// Who a thread is, and how the threads of a warp, a CTA and a grid meet.
+// A thread's indices, and the synchronisation of a warp, a CTA and a grid. Wrappers are named after their instructions.
 //
 // This folder is the only place with assembly or a CUDA built-in. tests/emulator/ has a host version of each file.
 #pragma once
@@ -73,17 +73,17 @@ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// ---- A stream. Needs sm_90. ----
+// ---- Programmatic dependent launch (PDL). Needs sm_90. ----
 
-// Returns once the kernels before this one have ended and their writes can be seen. With Launch::early, nothing that
+// Returns once the kernels before this one have ended and their writes can be seen. With Launch::pdl, nothing that
 // they use may be touched until then.
 inline void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// A kernel that needs nothing from the one before may skip that wait. One of its threads must then call this before it
-// ends, since later kernels wait for it alone.
+// A kernel that needs nothing from the one before may skip that wait. One of its threads must then call this before
+// exiting, since later kernels wait only for the kernel directly before them.
 inline void griddep_wait_at_exit() { griddep_wait(); }
 
-// Once every CTA has called it or ended, a next kernel with Launch::early may start.
+// Once every CTA has called it or ended, a next kernel with Launch::pdl may start.
 inline void griddep_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // ---- A grid ----
@@ -109,7 +109,7 @@ inline float4 ld_cg(const float4* from) { return __ldcg(from); }
 inline uint4 ld_cg(const uint4* from) { return __ldcg(from); }
 inline void st_cg(float4* to, float4 x) { __stcg(to, x); }
 
-// Caches give up its line before any other.
+// For data that is read for the last time: caches evict its line first.
 inline uint4 ld_cs(const uint4* from) { return __ldcs(from); }
 
 }  // namespace foveal::ptx

@@ -1,4 +1,4 @@
-// Hopper's copy engine.
+// The tensor memory accelerator (TMA).
 #pragma once
 
 #include "cuda/device/ptx/mbarrier.cuh"
@@ -28,7 +28,7 @@ inline void cp_async_bulk(u32 to, const void* from, int bytes, Mbarrier& barrier
                : "memory");
 }
 
-// Shows this thread's stores to shared memory to the copy engine and to wgmma. A barrier must follow.
+// Shows this thread's stores to shared memory to TMA and to wgmma. A barrier must follow.
 inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The reverse of tma_load: elements outside the map are dropped, and no coordinate is negative. All 32 lanes call it.

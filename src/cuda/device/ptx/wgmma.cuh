@@ -1,4 +1,4 @@
-// Asynchronous matrix products of a warpgroup: four warps, with 16 of the 64 rows each. Needs sm_90a.
+// Asynchronous MMAs of a warpgroup: four warps, with 16 of the 64 rows each. Needs sm_90a.
 #pragma once
 
 #include "rules/problem.h"
@@ -7,7 +7,7 @@ namespace foveal::ptx {
 
 using rules::Element;
 
-// Must come between any other use of a product's registers and that product.
+// Must come between any other use of a wgmma's registers and that wgmma.
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

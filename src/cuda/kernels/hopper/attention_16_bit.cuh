@@ -105,7 +105,7 @@ class Attention16 {
 
   // Whether a variant with a fixed row max must take the slow path in this tile.
   FOVEAL_INLINE bool needs_running_max(const Cursor<T>& cursor) const {
-    return kFixedRowMax && (cursor.running_max | rows_.softmax.unfolded);
+    return kFixedRowMax && (cursor.running_max() | rows_.softmax.unfolded);
   }
 
   // Applies the score steps. With a fixed row max, one branch skips the band and the row max, which few tiles need.

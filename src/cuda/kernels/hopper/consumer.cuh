@@ -16,17 +16,20 @@ namespace foveal::cuda::hopper {
 // The current work tile, and its current key tile. With long_sums, each segment runs like a work tile of its own.
 template <class T>
 struct Cursor {
+  // As unmasked.end, this marks a work tile in kRunningMax mode, which saves a register. All its key tiles are edges.
+  static constexpr int kRunningMaxMark = -4 * kMaxTokens;
+
   int slot, q_slot;
   Stage<T> stage;
   int lowest_key;           // where the work tile starts
   int first_key, last_key;  // where the current tile starts, and where the last one does
   Range unmasked;           // the keys that all the warp's rows see
-  bool running_max;
   KeyTileInfo info;
   WholeTiles whole_mask;
   int tiles_left;  // with long_sums: not 0 if the work tile goes on after this segment
   bool is_later;   // this is not the work tile's first segment
 
+  FOVEAL_INLINE bool running_max() const { return unmasked.end == kRunningMaxMark; }
   FOVEAL_INLINE bool goes_on() const { return T::kVariant.long_sums && tiles_left > 0; }
   FOVEAL_INLINE bool is_later_segment() const { return T::kVariant.long_sums && is_later; }
 
@@ -77,9 +80,9 @@ class Consumer {
     cursor.first_key = T::kBackwards ? highest_key : lowest_key;
     cursor.is_later = false;
     begin_segment(cursor, tiles);
-    cursor.unmasked = {ptx::warp_uniform(unmasked.begin), ptx::warp_uniform(unmasked.end)};
-    cursor.running_max =
-        T::kVariant.fixed_max() && ptx::warp_uniform(T::shared().modes[slot.index][warp_]) == kRunningMax;
+    const bool running_max = T::kVariant.fixed_max() && T::shared().modes[slot.index][warp_] == kRunningMax;
+    cursor.unmasked = {ptx::warp_uniform(unmasked.begin),
+                       ptx::warp_uniform(running_max ? Cursor<T>::kRunningMaxMark : unmasked.end)};
     if (kHasDenseMask) cursor.whole_mask = WholeTiles::of(p_, mask_rows_of(work), params_.summary.aligned);
     cursor.stage = wait_for_keys();
     read_key_tile_info(cursor);
@@ -97,8 +100,8 @@ class Consumer {
   // With masks, K's loader says which tile has arrived. Call this while the tile's Q K^T is under way.
   FOVEAL_INLINE static void read_key_tile_info(Cursor<T>& cursor) {
     if (!T::kMasked) return;
-    const KeyTileInfo info = ptx::lane() == 0 ? T::pipeline().key_tiles[cursor.stage.index]
-                                              : KeyTileInfo{};  // the lane that releases the stage
+    // Lane 0 reads, since it releases the stage.
+    const KeyTileInfo info = ptx::lane() == 0 ? T::pipeline().key_tiles[cursor.stage.index] : KeyTileInfo{};
     cursor.info = {{ptx::warp_uniform(info.tile.index), ptx::vote_any(info.tile.needs_mask)},
                    {ptx::warp_uniform(info.next.index), ptx::vote_any(info.next.needs_mask)}};
     cursor.first_key = cursor.key_of(cursor.info.tile);

@@ -1,8 +1,8 @@
 // Rows of Q, K or V in shared memory.
 //
 // A tile is a row of panels, each 128 bytes wide. Chunk c (16 bytes) of a panel's row r lies at c XOR r mod 8, so that
-// neither the copies, which write eight chunks of a row, nor ldmatrix, which reads a chunk of eight rows, meet a bank
-// twice.
+// neither the copies, which write eight chunks of a row, nor ldmatrix, which reads a chunk of eight rows, have a bank
+// conflict.
 #pragma once
 
 #include "cuda/device/channels.cuh"

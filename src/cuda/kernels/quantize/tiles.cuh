@@ -10,7 +10,7 @@ namespace foveal::cuda::quantize {
 
 template <class T>
 struct Shared {
-  uint4 transposed[2][T::kValuePanels][kColumnChannels][8];  // two columns of V, in turns
+  uint4 transposed[2][T::kValuePanels][kColumnChannels][8];  // double-buffered columns of V
   float of_channels[T::kVariant.widest()];                   // K's means, or V's factors
 };
 
@@ -170,7 +170,7 @@ FOVEAL_INLINE void share_value_factors(const Params& params, const KeyHead<T>& h
 }
 
 // A column's channels become rows on their way through shared memory. There the rows of one lane share a swizzle, so
-// that a warp's words meet no bank twice.
+// that a warp's words have no bank conflict.
 template <class T, class Column>
 FOVEAL_INLINE void transpose_values(char* to, int column, const Column& chunks) {
   auto& panels = shared<T>().transposed[column % 2];

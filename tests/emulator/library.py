@@ -24,7 +24,7 @@ class Launch(ctypes.Structure):
         ("shared_bytes", c_int),
         ("cluster", c_int),
         ("cluster_axis", c_int),
-        ("early", c_bool),
+        ("pdl", c_bool),
     )
 
 

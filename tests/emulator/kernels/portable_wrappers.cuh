@@ -158,7 +158,7 @@ void warp_product(const Params& params) {
 FOVEAL_KERNEL(mma_float16, Params, 32, 1) { warp_product<Element::kFloat16>(params); }
 FOVEAL_KERNEL(mma_bfloat16, Params, 32, 1) { warp_product<Element::kBFloat16>(params); }
 FOVEAL_KERNEL(mma_float32, Params, 32, 1) { warp_product<Element::kFloat32>(params); }
-FOVEAL_KERNEL(mma_s8, Params, 32, 1) { warp_product<Element::kInt8>(params); }
+FOVEAL_KERNEL(mma_int8, Params, 32, 1) { warp_product<Element::kInt8>(params); }
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
 FOVEAL_KERNEL(round_float8_e4m3fn, Params, 256, 1) {

@@ -14,8 +14,8 @@ Gpu& gpu_of(Device device, const void* memory, const Context& context) {
   return device.kind == Device::Kind::kCuda ? open_gpu(device, memory, context.stream) : *host_gpu();
 }
 
-Target target_of(const GpuInfo& info, Backend backend, bool only_plans = false) {
-  if (backend == Backend::kCudaHopper && info.arch != 90 && !only_plans) {
+Target target_of(const GpuInfo& info, Backend backend) {
+  if (backend == Backend::kCudaHopper && info.arch != 90) {
     core::refuse("backend is ", backend, ", which needs sm_90, but ", info.name, " is sm_", info.arch,
                  "; choose auto or cuda-portable");
   }
@@ -26,7 +26,7 @@ Target target_of(const GpuInfo& info, Backend backend, bool only_plans = false) 
 
 void attend(const rules::Problem& problem, Device device, const Context& context) {
   Gpu& gpu = gpu_of(device, problem.out.data, context);
-  const Plan plan = plan_call(problem, target_of(gpu.info(), context.backend, gpu.only_plans()));
+  const Plan plan = plan_call(problem, target_of(gpu.info(), context.backend));
   if (!problem.status) core::refuse("status is null; pass an int32 of device memory, in which faults are reported");
   void* workspace = core::workspace_of(context, plan.workspace_bytes());
   Counters* counters = gpu.counters(context.stream, static_cast<Counters*>(context.state));
@@ -36,7 +36,7 @@ void attend(const rules::Problem& problem, Device device, const Context& context
 void merge(const rules::MergeProblem& problem, Device device, const Context& context) {
   Gpu& gpu = gpu_of(device, problem.result.out.data, context);
   // One kernel serves every GPU, but a backend that this one lacks is still refused.
-  target_of(gpu.info(), context.backend, gpu.only_plans());
+  target_of(gpu.info(), context.backend);
   run_merge(problem, gpu, context.stream);
 }
 

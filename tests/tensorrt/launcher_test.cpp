@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "cuda/jit/compiler.h"
-#include "cuda/runtime/dry_run.h"
 #include "gpt/kernels.h"
 #include "gpt/settings.h"
 #include "rig.h"
@@ -98,6 +97,16 @@ TEST(ForEachKernel, RefusesWhatItCannotHonour) {
   EXPECT_TRUE(refuses([&] { kernel.launch(Copy{}, 1, {}, {.gpu = GpuSpec{90, 132}}); }, "gpu is given"));
 }
 
+struct RecordingGpu final : cuda::Gpu {
+  cuda::GpuInfo a100{"A100", 80, 108, 163 << 10};
+  std::vector<cuda::KernelSource> sources;
+
+  const cuda::GpuInfo& info() const override { return a100; }
+  Kernel load(const cuda::KernelSource& source) override { return &sources.emplace_back(source); }
+  cuda::TensorMap encode(const cuda::TensorMapLayout&) override { return {}; }
+  void launch(Kernel, const cuda::Launch&, const void*, void*) override {}
+};
+
 TEST(PluginKernels, CompileForAGpu) {
   try {
     cuda::describe_compiler();
@@ -105,14 +114,16 @@ TEST(PluginKernels, CompileForAGpu) {
     GTEST_SKIP() << error.what();
   }
   using namespace gpt;
-  const auto sources = cuda::dry_run({"A100", 80, 108, 163 << 10}, cuda::Variants::kLaunched, [](Backend backend) {
-    const Launcher launcher({}, {.backend = backend});
-    std::apply([&](const auto&... functors) { (launcher.for_each(1, functors), ...); },
-               std::tuple<Copy, PrefixSums, ToFloat, Product, PackedDepths, EncoderSpans, MaskBits, BeamsBySlot,
-                          RopeTable, ReorderShards>{});
-  });
-  ASSERT_EQ(sources.size(), 10);
-  for (const cuda::KernelSource& source : sources) {
+  static RecordingGpu gpu;
+  cuda::Gpu* usual = cuda::host_gpu();
+  cuda::attach_host_gpu(&gpu);
+  const Launcher launcher({}, {.backend = Backend::kCudaPortable});
+  std::apply([&](const auto&... functors) { (launcher.for_each(1, functors), ...); },
+             std::tuple<Copy, PrefixSums, ToFloat, Product, PackedDepths, EncoderSpans, MaskBits, BeamsBySlot,
+                        RopeTable, ReorderShards>{});
+  cuda::attach_host_gpu(usual);
+  ASSERT_EQ(gpu.sources.size(), 10);
+  for (const cuda::KernelSource& source : gpu.sources) {
     const cuda::Binary binary = cuda::compile(source, 80, cuda::KernelCache(""));
     EXPECT_NE(binary.log.find(" 0 bytes spill stores"), std::string::npos) << binary.log;
   }

@@ -7,13 +7,18 @@
 
 namespace foveal::cuda {
 
+struct NoStep {
+  FOVEAL_INLINE void operator()() const {}
+};
+
 // The order of the steps, in every kernel. Each step works on the caller's tile. `needs_mask` is false for a tile that
 // the dense mask and the pattern leave whole. Hiding comes last, so that no bias can undo it. The band may be applied
 // at any point after the bias, so each kernel does that where its own tile needs it.
-template <class T, class ToLogits, class AddDenseMask, class AddBias, class HideByPattern>
+template <class T, class ToLogits, class AddDenseMask, class AddBias, class HideByPattern, class WaitForMask = NoStep>
 FOVEAL_INLINE void apply_score_steps(bool needs_mask, ToLogits to_logits, AddDenseMask add_dense_mask, AddBias add_bias,
-                                     HideByPattern hide_by_pattern) {
+                                     HideByPattern hide_by_pattern, WaitForMask wait_for_mask = {}) {
   if (T::kFeatures.mask != Element::kNone && needs_mask) {
+    wait_for_mask();
     to_logits();  // in both branches, so that the scale and the mask make one FMA
     add_dense_mask();
   } else {

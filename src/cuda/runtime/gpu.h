@@ -60,10 +60,6 @@ class Gpu {
 
   virtual const GpuInfo& info() const = 0;
   virtual Kernel load(const KernelSource& source) = 0;
-  // Whether a launch should also load the variants that lost to its own on cost. Some win at only a few odd lengths.
-  virtual bool wants_candidates() const { return false; }
-  // In a dry run Backend::kCudaHopper stands for all that any GPU has.
-  virtual bool only_plans() const { return false; }
   virtual TensorMap encode(const TensorMapLayout& layout) = 0;
   // `params` is the kernel's one argument.
   virtual void launch(Kernel kernel, const Launch& launch, const void* params, void* stream) = 0;
@@ -78,7 +74,7 @@ Gpu& open_gpu(Device device, const void* memory, void* stream = nullptr);
 // An int32 in the device's primary context, zero at first, for callers that cannot keep a Context::status themselves.
 void* shared_status(Device device);
 
-// For tests and dry runs: `gpu` takes the calls that name a CUDA backend on host tensors, which are otherwise refused.
+// For tests: `gpu` takes the calls that name a CUDA backend on host tensors, which are otherwise refused.
 // It must live as long as the process. Null detaches it.
 void attach_host_gpu(Gpu* gpu);
 Gpu* host_gpu();

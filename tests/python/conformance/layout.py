@@ -169,6 +169,7 @@ def _placed(case: Case, name: str, values: Tensor) -> Tensor:
         gaps[-1] *= 16 if has_rows else 1
     if name in case.transposed:
         order.insert(-1, order.pop())
+        gaps[order[-1]] += 1  # or an axis of one token would leave the channels contiguous
     if name in case.misaligned:
         gaps[-1] += random.randrange(2)
     if layout == "sliced" and values.ndim == 1 and not name.endswith("_norm"):

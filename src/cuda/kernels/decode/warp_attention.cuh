@@ -96,7 +96,7 @@ class WarpAttention {
     };
     if (!T::kMasked) start([](const Row&, int) { return 0.0F; });
     apply_score_steps<T>(
-        true, [] {}, [&] { start(mask_entry); }, [&] { rules_.add_bias(biases, keys.begin); }, hide);
+        true, NoStep{}, [&] { start(mask_entry); }, [&] { rules_.add_bias(biases, keys.begin); }, hide);
   }
 
   FOVEAL_INLINE void add_biases(Scores<T>& s, const Scores<T>& biases) const {

@@ -135,11 +135,11 @@ class Consumer {
   FOVEAL_INLINE void apply_scores(Scores<T>& s, const Cursor<T>& cursor, const Bias& bias,
                                   const LinearBiases& linear) const {
     const WorkTile& work = T::pipeline().work[cursor.slot];
-    const auto add_dense_mask = [&] {
+    const auto wait_for_mask = [] {
       ptx::cp_async_wait<0>();
       ptx::syncwarp();
-      T::shared().mask[warp_].apply(s);
     };
+    const auto add_dense_mask = [&] { T::shared().mask[warp_].apply(s); };
     const auto hide = [&] {
       const RowMap<Packing::kTokens> rows = row_map(work);
       const rules::Pattern pattern(T::kFeatures, p_, work.sequence, work.head);
@@ -148,7 +148,7 @@ class Consumer {
     };
     apply_score_steps<T>(
         cursor.info.tile.needs_mask, [&] { to_logits<T>(s, p_); }, add_dense_mask,
-        [&] { bias.add_to(s, cursor.first_key, linear); }, hide);
+        [&] { bias.add_to(s, cursor.first_key, linear); }, hide, wait_for_mask);
     request_mask(cursor, cursor.info.next);
   }
 

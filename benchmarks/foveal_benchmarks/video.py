@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal._tools.bench import report, timing
-from foveal_benchmarks.ranks import LoneRank, Shape, in_turn, name_of
+from foveal_benchmarks.ranks import LoneRank, Shape, name_of
 
 
 class Sizes(NamedTuple):
@@ -38,8 +38,8 @@ class Timed(NamedTuple):
     name: str
     ms: float
     of_first: float  # the time over that of the first row of its group
-    difference: float
-    agrees: bool
+    difference: float | None = None  # ranks are timed on stand-ins for what they receive, so only tests check them
+    agrees: bool | None = None
 
 
 add_arguments = timing.add_arguments
@@ -51,15 +51,7 @@ def run(args: argparse.Namespace) -> int:
     groups = [time_block(name, sizes, device, timer) for name, sizes in MODELS.items()]
     groups += [time_ranks(IN_TURN, precision, DISTRIBUTED, device, timer) for precision in MOST_DIFFERENCE]
     rows = report.save_and_print(chain(*groups), Timed._fields, args.csv)
-    return 0 if all(row.agrees for row in rows) else 1
-
-
-def _rows(prefix: str, times: dict[str, float], results: dict[str, Tensor], exact: Tensor) -> Iterator[Timed]:
-    first = next(iter(times.values()))
-    for name, microseconds in times.items():
-        difference = float((results[name].float() - exact.float()).norm() / exact.float().norm())
-        limit = MOST_DIFFERENCE["8bit" if "8bit" in prefix + name else None]
-        yield Timed(f"{prefix} {name}", microseconds / 1e3, microseconds / first, difference, difference <= limit)
+    return 1 if any(row.agrees is False for row in rows) else 0
 
 
 # One block
@@ -134,7 +126,11 @@ def time_block(model: str, sizes: Sizes, device: str, timer: timing.Timer) -> It
         name: partial(block, attention, x, text, rotations, modulation) for name, attention in attentions.items()
     }
     added = {name: runner().float() - x for name, runner in runners.items()}  # x itself would hide a difference
-    yield from _rows(model, timer.time_calls(runners, device), added, added["sdpa"])
+    times = timer.time_calls(runners, device)
+    for name, microseconds in times.items():
+        difference = float((added[name] - added["sdpa"]).norm() / added["sdpa"].norm())
+        agrees = difference <= MOST_DIFFERENCE["8bit" if "8bit" in name else None]
+        yield Timed(f"{model} {name}", microseconds / 1e3, microseconds / times["sdpa"], difference, agrees)
 
 
 # Many ranks
@@ -154,9 +150,9 @@ def time_ranks(shapes: list[Shape], precision: Any, sizes: Sizes, device: str, t
             rank()
 
     runners: dict[str, Callable[[], Any]] = {"one call": lambda: foveal.attention(*qkv, precision=precision)}
-    results = {"one call": runners["one call"]()}
     for shape in shapes:
         ranks = [LoneRank(shape, rank, *qkv, precision=precision) for rank in range(math.prod(shape))]
         runners[name_of(shape)] = partial(run_all, ranks)
-        results[name_of(shape)] = in_turn(shape, *qkv, precision=precision)
-    yield from _rows(precision or "bfloat16", timer.time_calls(runners, device), results, foveal.attention(*qkv))
+    times = timer.time_calls(runners, device)
+    for name, microseconds in times.items():
+        yield Timed(f"{precision or 'bfloat16'} {name}", microseconds / 1e3, microseconds / times["one call"])

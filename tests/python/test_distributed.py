@@ -20,8 +20,8 @@ from backends import GPU, Backend, on
 from foveal import distributed
 from foveal.distributed import _local
 from foveal.distributed._axis import GroupAxis
-from foveal_benchmarks.ranks import in_turn
 from oracle import assert_accurate, assert_same_bits, operands, plain_attention
+from threaded_ranks import in_turn
 from worlds import World, mesh_of
 
 HOST = Backend("cpu", "cpu")
@@ -280,6 +280,17 @@ def test_the_example_runs_every_scheme(world):
 
 
 # One device
+
+
+def test_a_rank_that_fails_stops_the_others(monkeypatch):
+    def attention(q, *operands, **options):
+        if q.shape[1] == 3:  # only the last rank's
+            raise RuntimeError("out of memory")
+        return foveal.attention(q, *operands, **options)
+
+    monkeypatch.setattr("foveal.distributed._local.attention", attention)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        in_turn((3, 1), *torch.randn(3, 1, 11, 2, 8))
 
 
 @on(GPU)

@@ -32,9 +32,12 @@ def save_and_print(rows: Iterable[R], columns: Sequence[str], path: Path) -> lis
         for row in rows:
             measured.append(row)
             save(dict(zip(columns, row, strict=True)))
-        cells = ([f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in measured)
-        print_table([dict(zip(columns, each, strict=True)) for each in cells])
+        print_table([dict(zip(columns, map(_shown, row), strict=True)) for row in measured])
     return measured
+
+
+def _shown(cell: object) -> str:
+    return "-" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
 
 
 def with_progress(items: Sequence[T]) -> Iterable[T]:

@@ -87,6 +87,11 @@ def bits():
     return Case("bits", x, torch.stack([permuted, torch.tensor([-1, *range(1, 32)]).int()], 1))
 
 
+def and_xor():
+    x = integers(32, 4, high=2**31)
+    return Case("and_xor", x, (x[:, 0] & x[:, 1]) ^ x[:, 2])
+
+
 def special_functions():
     x = torch.cat([torch.tensor([*SPECIAL, 1e-40, -130, 130, 2e38]), 8 * torch.randn(246)])
     x[(x > 0.5) & (x < 2) & (x != 1)] += 2  # near 1, the error of log2 is only absolute
@@ -271,7 +276,16 @@ every_case = pytest.mark.parametrize(
     ("file", "make"),
     [
         *each(PORTABLE, identity, exchanges, meetings, atomics, copies, fragments),
-        *each(PORTABLE, exact_arithmetic, bits, special_functions, inverse_root, tanh_approx, mma_rounds_towards_zero),
+        *each(
+            PORTABLE,
+            exact_arithmetic,
+            bits,
+            and_xor,
+            special_functions,
+            inverse_root,
+            tanh_approx,
+            mma_rounds_towards_zero,
+        ),
         *each(PORTABLE, rounding, dtypes=HALVES),
         *each(PORTABLE, fma_x2, dtypes=HALVES),
         *each(PORTABLE, mma, dtypes=(*HALVES, torch.float32)),

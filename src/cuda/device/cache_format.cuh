@@ -9,21 +9,23 @@ namespace foveal::cuda {
 
 constexpr u32 in_both_halves(u32 half) { return half * 0x10001; }
 
-// Each byte goes under the top byte of a number whose last place is 1, and that number is then subtracted. float16 has
-// room for a code plus 128. bfloat16 has seven bits, so the sign bit, which counts -128, joins what is subtracted.
+// Each byte becomes the low byte of a number whose last place is 1, and that number's base is then subtracted. float16
+// has room for a value plus 128. bfloat16 has seven bits, so the sign bit, which counts -128, joins what is subtracted.
 template <Element kTo>
 FOVEAL_INLINE uint2 upcast_int8(u32 four) {
-  const auto pair = [&](u32 selector) {
-    const auto under = [&](u32 top, u32 bytes) { return ptx::prmt(top, bytes, selector); };
+  const auto pair = [](u32 low_bytes) {
+    const auto with = [&](u32 bits, u32 base) {
+      return ptx::lop3_and_xor(low_bytes, in_both_halves(bits), in_both_halves(base));
+    };
     if constexpr (kTo == Element::kFloat16) {
       constexpr u32 kOne = in_both_halves(0x3c00), kMinus1152 = in_both_halves(0xe480);
-      return ptx::fma_x2<kTo>(under(0x64, four ^ 0x80808080), kOne, kMinus1152);
+      return ptx::fma_x2<kTo>(with(0xff, 0x6480), kOne, kMinus1152);
     } else {
       constexpr u32 kOne = in_both_halves(0x3f80);
-      return ptx::fma_x2<kTo>(under(0x43, four & 0x7f7f7f7f), kOne, under(0xc3, four & 0x80808080));
+      return ptx::fma_x2<kTo>(with(0x7f, 0x4300), kOne, with(0x80, 0xc300));
     }
   };
-  return {pair(0x0604), pair(0x0705)};
+  return {pair(four), pair(four >> 8)};
 }
 
 // The codes are the high bytes. Moved down a bit, they are float16 numbers 256 times too small, subnormals included.

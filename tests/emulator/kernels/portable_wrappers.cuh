@@ -71,6 +71,11 @@ FOVEAL_KERNEL(bits, Params, 32, 1) {
   params.outputs<uint2>()[ptx::lane()] = {ptx::prmt(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w))};
 }
 
+FOVEAL_KERNEL(and_xor, Params, 32, 1) {
+  const uint4 x = params.inputs<uint4>()[ptx::lane()];
+  params.output[ptx::lane()] = ptx::lop3_and_xor(x.x, x.y, x.z);
+}
+
 FOVEAL_KERNEL(inverse_root, Params, 256, 1) {
   params.outputs<float>()[ptx::thread()] = ptx::rsqrt(params.inputs<float>()[ptx::thread()]);
 }

@@ -39,6 +39,11 @@ inline float tanh(float x) { return tanhf(x); }
 inline float as_float(u32 bits) { return __uint_as_float(bits); }
 inline u32 as_bits(float x) { return __float_as_uint(x); }
 inline u32 prmt(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+// (x & mask) ^ flip. The compiler would take two instructions for two constants.
+inline u32 lop3_and_xor(u32 x, u32 mask, u32 flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flip));
+  return x;
+}
 inline int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 
 // Two 16-bit floats in one word, rounded to nearest.

@@ -55,10 +55,10 @@ struct Context {
   void* stream = nullptr;     // a cudaStream_t
   void* workspace = nullptr;  // device memory with any contents, aligned to 16 bytes
   std::size_t workspace_size = 0;
-  // Optional: kStateBytes of device memory, zeroed once, for the calls of one stream. Without it Foveal keeps as much
-  // for each stream that it meets. A captured graph always gets its own.
+  // Optional: kStateBytes of device memory, zeroed once, for the calls of one stream. It holds the counters through
+  // which CTAs synchronise. Without it Foveal allocates them for each stream, as it always does for a captured graph.
   void* state = nullptr;
-  void* status = nullptr;  // an int32 of device memory, which any calls may share; by default the first of `state`
+  void* status = nullptr;  // an int32 of device memory, which any calls may share; by default the start of `state`
   // Optional: called at most once, before any launch, if `workspace` is too small. It returns a workspace of that many
   // bytes, which the caller frees in stream order after the call. This saves the second plan of workspace_bytes.
   void* (*allocate)(std::size_t bytes, void* user_data) = nullptr;
@@ -97,8 +97,7 @@ std::size_t workspace_bound(const Tensors& largest, const Options& options = {},
 std::size_t workspace_bound(const Tensors& largest, const KVCache& cache, const Options& options = {},
                             const Context& context = {});
 
-// Called on the caller's thread, first with `done` = 0 and then after each kernel. An exception from it cancels the
-// rest.
+// Called on the caller's thread, with `done` = 0 and then after each kernel. It may throw, to cancel the rest.
 using Progress = std::function<void(std::size_t done, std::size_t total)>;
 
 // Puts in the disk cache every kernel that this call can need, or any with the same options and no more sequences,

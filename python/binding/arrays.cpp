@@ -109,16 +109,16 @@ Tensor to_tensor(const dltensor& view, nb::handle array, std::string_view name) 
   return tensor;
 }
 
-// A view of a storage with no memory, as of torch's zero tensor or of a freed shard, has its offset for an address.
+// If a storage has no memory, as in torch's zero tensor or a freed FSDP shard, a view's address is just its offset.
 bool has_no_memory(const dltensor& view, nb::handle array) {
-  constexpr std::uintptr_t kBeyondOffsets = std::uintptr_t{1} << 40;  // and below most memory, which spares the call
+  constexpr std::uintptr_t kBeyondOffsets = std::uintptr_t{1} << 40;  // real addresses are mostly higher
   static const nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(view.data) + view.byte_offset;
   return address < kBeyondOffsets && nb::hasattr(array.type(), storage_offset) &&
          address == nb::cast<std::uintptr_t>(array.attr(storage_offset)()) * view.dtype.bits * view.dtype.lanes / 8;
 }
 
-// DLPack describes only memory. _unusual.py sees to that in a call on tensors, but a call on arrays may hold some too.
+// DLPack drops a subclass and a lazy negation. _unusual.py refuses those, but it does not run if q is a NumPy array.
 void require_plain(nb::handle array, std::string_view name) {
   if (!nb::hasattr(array, "is_neg")) return;
   const std::string type = nb::inst_name(array).c_str();

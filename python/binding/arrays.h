@@ -12,7 +12,7 @@
 
 namespace foveal::python {
 
-// Keeps alive whatever its views need besides the arrays themselves. None gives an absent tensor. `name` is for errors.
+// Holds the imported buffers that its views point into. None gives an absent tensor. `name` is for errors.
 class Arrays {
  public:
   Tensor input(nanobind::handle array, std::string_view name) { return view(array, name, false); }
@@ -23,8 +23,7 @@ class Arrays {
   std::vector<nanobind::ndarray<nanobind::ro>> imported_;
 };
 
-// DLPack's view of a torch tensor. Empty for anything else, and for a tensor with no strided memory, such as a meta
-// one.
+// DLPack's view of a torch tensor. Empty for any other object, and for a tensor with no strided memory.
 std::optional<nanobind::dlpack::dltensor> lent_view(nanobind::handle array);
 
 }  // namespace foveal::python

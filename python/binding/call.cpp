@@ -75,8 +75,9 @@ Call::Call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle 
 }
 
 bool holds_indices(nb::handle flat_name) {
+  static const nb::handle status = PyUnicode_InternFromString("status");
   const core::Option* option = find_option(flat_name);
-  return option ? option->contents == core::Contents::kIndices : nb::cast<std::string_view>(flat_name) == "status";
+  return option ? option->contents == core::Contents::kIndices : flat_name.is(status);
 }
 
 void define_schema(nb::module_& module) {

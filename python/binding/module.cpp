@@ -72,7 +72,7 @@ void merge_parts(const nb::list& outs, const nb::list& lses, nb::handle out, nb:
   merge(parts, result, {.backend = Backend{backend}, .stream = pointer<void>(stream)});
 }
 
-// It lies outside torch's memory, where it could become part of a graph's pool. A negative index names the host.
+// Not allocated by torch, which could put it in a CUDA graph's pool. A negative index names the host.
 nb::ndarray<nb::pytorch, std::int32_t> shared_status(int index) {
   static std::int32_t of_host = 0;
   if (index < 0) return {&of_host, {1}};

@@ -53,13 +53,15 @@ bool any_unusual(const nb::tuple& operands, const nb::dict& options, const nb::t
   const auto is_plain = [&](nb::handle x) { return x.type().is(tensor) || x.type().is(parameter); };
   const auto is_unusual = [&](nb::handle x) {
     if (!is_plain(x)) return PyType_IsSubtype(Py_TYPE(x.ptr()), reinterpret_cast<PyTypeObject*>(tensor.ptr())) != 0;
-    return is_neg(x).is(Py_True) || (records_gradients && nb::getattr(x, requires_grad).is(Py_True));
+    const nb::object is_negated = nb::steal(PyObject_CallOneArg(is_neg.ptr(), x.ptr()));
+    if (!is_negated.is_valid()) throw nb::python_error();
+    return is_negated.is(Py_True) || (records_gradients && nb::getattr(x, requires_grad).is(Py_True));
   };
   for (const nb::handle operand : operands) {
     if (is_unusual(operand)) return true;
   }
   for (const auto [name, value] : options) {
-    // The core takes only integers for these, which have no gradients and are no part of a conjugated complex tensor.
+    // Integers have no gradients, and torch negates lazily only the imaginary part of a conjugated complex tensor.
     if (is_plain(value) && holds_indices(name)) continue;
     if (is_unusual(value)) return true;
   }

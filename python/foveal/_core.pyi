@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -19,27 +19,11 @@ class _Option(NamedTuple):
 SCHEMA: dict[str, _Option]
 
 def attend(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    out: Array,
-    lse: Array | None,
-    options: Options,
-    backend: int,
-    stream: int,
-    allocate: Callable[[int], Array] | None,
+    q: Array, k: Array, v: Array, out: Array, lse: Array, options: Options, backend: int, stream: int, allocate: Any
 ) -> None:
-    """Runs attention, or cached attention. Only the CUDA backends need the option "status", and `allocate`."""
+    """Only the CUDA backends need the option "status", and `allocate`, which makes an array of so many bytes."""
 
-def explain(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    out: Array,
-    lse: Array | None,
-    options: Options,
-    backend: int,
-) -> str: ...
+def explain(q: Array, k: Array, v: Array, out: Array, lse: Array, options: Options, backend: int) -> str: ...
 def merge(outs: list[Array], lses: list[Array], out: Array, lse: Array | None, backend: int, stream: int) -> None: ...
 def add_keywords(given: dict[str, Any], /, **keywords: Any) -> None:
     """Adds those that are not None."""

@@ -30,7 +30,8 @@ void* workspace_of(const Context& context, std::size_t bytes);
 
 }  // namespace foveal::core
 
-// It takes the caller's arguments and not a Problem, so that it can catch faults in the rules and in their lowering.
+// The reference takes the caller's arguments and not a Problem, so that it can catch bugs in the rules and the
+// lowering.
 namespace foveal::reference {
 void attend(const core::Call& call);
 void merge(std::span<const Partial> parts, const Partial& result);

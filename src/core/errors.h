@@ -32,7 +32,7 @@ std::string join(const Parts&... parts) {
   return out.str();
 }
 
-// The parts name the argument, its value and what would work.
+// Throws. The parts of the message name the argument, its value and what would work.
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {
   throw Error(join(parts...));

@@ -1,11 +1,10 @@
-// The way of a call: validate, choose a backend, lower, and hand over.
+// The entry points. Each validates its call, chooses a backend, lowers the call and passes it on.
 #include "foveal/foveal.h"
 
 #include <cstdint>
 
 #include "core/errors.h"
 #include "core/lower.h"
-#include "core/validate/values.h"
 
 namespace foveal {
 namespace core {

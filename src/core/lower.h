@@ -1,6 +1,7 @@
-// From validated arguments to the plain data that kernels take.
+// From validated arguments to the plain data that kernels take. The code is in lower/.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "core/validate.h"
@@ -12,5 +13,10 @@ namespace foveal::core {
 // The Problem of a call with float64 tensors only serves to check values, and reaches no kernel.
 rules::Problem lower(const Call& call, const Sizes& sizes);
 rules::MergeProblem lower_merge(std::span<const Partial> parts, const Partial& result);
+
+// For compiling ahead. Visits the call, and samples of those with the same options and no more sequences, queries or
+// keys.
+void for_each_smaller_problem(const Call& largest, Backend backend,
+                              const std::function<void(const rules::Problem&)>& visit);
 
 }  // namespace foveal::core

@@ -17,6 +17,14 @@ constexpr Option output(std::string_view name, Member member, Written written = 
   return {.name = name, .member = member, .written = written};
 }
 
+void lower_logn(const Tensor& logn, Problem& p) {
+  p.features.logn = true;
+  p.inputs.logn = view_of(logn, kNoAxis, -1, kNoAxis, kNoAxis);
+  p.inputs.logn_positions = int(logn.shape[0]);
+}
+
+void lower_sinks(const Tensor& sinks, Problem& p) { p.sinks = per_head_view(sinks); }
+
 // Exported torch programs store the flat names and the index of a choice, so neither may change.
 constexpr const char* kRopeStyles[] = {"neox", "gptj"};
 constexpr const char* kCausalModes[] = {"none", "bottom_right", "top_left"};
@@ -43,15 +51,7 @@ constexpr Option kSchema[] = {
     {"qk_norm.q", member<&Inputs::qk_norm, &QKNorm::q>, kWeights, {kDim}},
     {"qk_norm.k", member<&Inputs::qk_norm, &QKNorm::k>, kWeights, {kDim}},
     {"qk_norm.epsilon", member<&Inputs::qk_norm, &QKNorm::epsilon>},
-    {"logn",
-     member<&Inputs::logn>,
-     kWeights,
-     {kPositions},
-     [](const Tensor& logn, Problem& p) {
-       p.features.logn = true;
-       p.inputs.logn = view_of(logn, kNoAxis, -1, kNoAxis, kNoAxis);
-       p.inputs.logn_positions = int(logn.shape[0]);
-     }},
+    {"logn", member<&Inputs::logn>, kWeights, {kPositions}, lower_logn},
 
     {"rope.table", member<&Rope::table>},
     {.name = "rope.style", .member = member<&Rope::style>, .choices = kRopeStyles},
@@ -82,11 +82,7 @@ constexpr Option kSchema[] = {
 
     {"scale", member<&Score::scale>},
     {"softcap", member<&Score::softcap>},
-    {"sinks",
-     member<&Score::sinks>,
-     kWeights,
-     {kHeads},
-     [](const Tensor& sinks, Problem& p) { p.sinks = per_head_view(sinks); }},
+    {"sinks", member<&Score::sinks>, kWeights, {kHeads}, lower_sinks},
     {"alibi.slopes", member<&Score::alibi, &Alibi::slopes>, kWeights},
     {"alibi.scaled", member<&Score::alibi, &Alibi::scaled>},
     {"alibi.symmetric", member<&Score::alibi, &Alibi::symmetric>},

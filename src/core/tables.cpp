@@ -13,7 +13,7 @@ namespace foveal {
 namespace core {
 namespace {
 
-constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kTwoPi = 2 * std::numbers::pi;
 
 void check_table(const char* name, const Tensor& table, std::initializer_list<Axis> shape) {
   TensorChecks("every table that is filled", Device{}, Backend::kCpu, Purpose::kRun)
@@ -49,14 +49,14 @@ void check_spectrum(const Spectrum& spectrum, std::int64_t positions) {
   }
 }
 
-// Visits a scaling.
-struct Scale {
+// Computes the spectrum of each kind of scaling.
+struct SpectrumOf {
   double theta;
   std::int64_t pairs, length;
 
   Spectrum operator()(const LinearScaling& scaling) const {
     check_above("factor", scaling.factor);
-    return slowed(scaling.factor, [](double /*pair*/, double /*frequency*/) { return 1.0; });
+    return interpolated(scaling.factor, [](double /*pair*/, double /*frequency*/) { return 1.0; });
   }
 
   Spectrum operator()(const DynamicNtkScaling& scaling) const {
@@ -71,8 +71,8 @@ struct Scale {
     const double low = scaling.low_freq_factor, high = scaling.high_freq_factor;
     check_above("low_freq_factor", low);
     if (high != low) check_above("high_freq_factor", high, low);  // Llama 4 Scout's are equal: its ramp is a step
-    return slowed(scaling.factor, [&](double /*pair*/, double frequency) {
-      return (high - double(scaling.trained_length) * frequency / kTurn) / (high - low);
+    return interpolated(scaling.factor, [&](double /*pair*/, double frequency) {
+      return (high - double(scaling.trained_length) * frequency / kTwoPi) / (high - low);
     });
   }
 
@@ -81,13 +81,13 @@ struct Scale {
     check_above("theta", theta, 1);
     check_above("beta_fast", scaling.beta_fast);
     check_above("beta_slow", scaling.beta_slow);
-    const auto pair_that_makes = [&](double turns) {
-      return double(pairs) * std::log(double(scaling.trained_length) / (kTurn * turns)) / std::log(theta);
+    const auto pair_with_rotations = [&](double rotations) {
+      return double(pairs) * std::log(double(scaling.trained_length) / (kTwoPi * rotations)) / std::log(theta);
     };
-    const double fast = pair_that_makes(scaling.beta_fast), slow = pair_that_makes(scaling.beta_slow);
+    const double fast = pair_with_rotations(scaling.beta_fast), slow = pair_that_makes(scaling.beta_slow);
     const double first = std::max(scaling.truncate ? std::floor(fast) : fast, 0.0);
     const double last = std::min(scaling.truncate ? std::ceil(slow) : slow, double(2 * pairs - 1));
-    Spectrum spectrum = slowed(scaling.factor, [&](double pair, double /*frequency*/) {
+    Spectrum spectrum = interpolated(scaling.factor, [&](double pair, double /*frequency*/) {
       return (pair - first) / (last == first ? 0.001 : last - first);
     });
     const auto gain = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(scaling.factor, 1.0)); };
@@ -121,7 +121,7 @@ struct Scale {
 
   // Blends each frequency, by its share from 0 to 1, with the same divided by `factor`.
   template <class Share>
-  Spectrum slowed(double factor, Share share_of) const {
+  Spectrum interpolated(double factor, Share share_of) const {
     Spectrum spectrum = powers_of(theta);
     for (std::int64_t pair = 0; pair < pairs; ++pair) {
       double& frequency = spectrum.frequencies[pair];
@@ -161,7 +161,7 @@ void fill_rope_table(const Tensor& table, const RopeFrequencies& frequencies) {
   if (frequencies.length) core::check_above("length", double(*frequencies.length));
   const std::int64_t positions = table.shape[0], pairs = table.shape[1];
   const core::Spectrum spectrum =
-      std::visit(core::Scale{frequencies.theta, pairs, frequencies.length.value_or(0)}, frequencies.scaling);
+      std::visit(core::SpectrumOf{frequencies.theta, pairs, frequencies.length.value_or(0)}, frequencies.scaling);
   core::check_spectrum(spectrum, positions);
   if (const auto most = max_rope_positions(frequencies); most && positions > *most) {
     core::refuse("table has ", positions, " positions, but this scaling changes its frequencies beyond ", *most,
@@ -171,9 +171,9 @@ void fill_rope_table(const Tensor& table, const RopeFrequencies& frequencies) {
   for (std::int64_t position = 0; position < positions; ++position) {
     for (std::int64_t pair = 0; pair < pairs; ++pair) {
       const double angle = double(position) * spectrum.frequencies[pair];  // float32 is off by 0.03 at 1,000,000
-      float* turn = static_cast<float*>(table.data) + position * table.strides[0] + pair * table.strides[1];
-      turn[0] = float(spectrum.magnitude * std::cos(angle));
-      turn[table.strides[2]] = float(spectrum.magnitude * std::sin(angle));
+      float* cos_sin = static_cast<float*>(table.data) + position * table.strides[0] + pair * table.strides[1];
+      cos_sin[0] = float(spectrum.magnitude * std::cos(angle));
+      cos_sin[table.strides[2]] = float(spectrum.magnitude * std::sin(angle));
     }
   }
 }
@@ -183,7 +183,7 @@ void fill_alibi_slopes(const Tensor& slopes, const HeadShard& shard) {
   const std::int64_t heads = slopes.shape[0];
   core::check_range("ranks", shard.ranks, 1, core::kMaxCount / std::max<std::int64_t>(heads, 1));
   core::check_range("rank", shard.rank, 0, shard.ranks - 1);
-  // A power of two of the heads form one geometric series. The others fall between its first terms.
+  // The first 2^n heads form a geometric series. The slopes of the other heads lie between its first terms.
   const auto series = double(std::bit_floor(std::uint64_t(heads * shard.ranks)));
   for (std::int64_t head = 0; head < heads; ++head) {
     const auto global = double(shard.rank * heads + head);

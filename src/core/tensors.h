@@ -8,20 +8,11 @@
 namespace foveal::core {
 
 constexpr int bytes_of(DType dtype) {
-  switch (dtype) {
-    case DType::kBool:
-    case DType::kFloat8E4M3:
-    case DType::kInt8:
-    case DType::kFloat4E2M1x2:
-      return 1;
-    case DType::kFloat16:
-    case DType::kBFloat16:
-      return 2;
-    case DType::kFloat64:
-      return 8;
-    default:
-      return 4;
-  }
+  using enum DType;
+  return dtype == kFloat64                         ? 8
+         : dtype == kFloat32 || dtype == kInt32    ? 4
+         : dtype == kFloat16 || dtype == kBFloat16 ? 2
+                                                   : 1;
 }
 
 // Counting from the last axis suits packed and unpacked tensors alike.

@@ -1,4 +1,4 @@
-// Everything that can be refused without reading a tensor's memory.
+// Everything that a call can be refused for. Only check_values reads a tensor's memory. The code is in validate/.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace foveal::core {
 
-// What a call's tensors agree on. Each is as in rules::Problem.
+// The sizes that validation finds. Each means what it does in rules::Problem.
 struct Sizes {
   std::int64_t batch, heads, kv_heads, dim, v_dim;
   std::int64_t q_rows, kv_rows, new_rows;
@@ -19,5 +19,21 @@ struct Sizes {
 
 Sizes validate(const Call& call, Backend backend, Purpose purpose);
 void validate_merge(std::span<const Partial> parts, const Partial& result, Backend backend);
+
+// The most tokens that a sequence may have, and the argument that sets this limit.
+struct Limit {
+  std::int64_t tokens;
+  const char* source;
+};
+
+Limit query_limit(const Call& call, const Sizes& sizes);
+Limit key_limit(const Call& call, const Sizes& sizes);
+
+// Without features.ragged no kernel checks that the position tables are long enough, so the host does, from the shapes.
+void check_fixed_lengths(const rules::Problem& problem);
+
+// Refuses in host memory what a GPU can only report as a fault: lengths, offsets, page ids, beams, positions and
+// scales.
+void check_values(const Call& call, const Sizes& sizes, const rules::Problem& problem);
 
 }  // namespace foveal::core

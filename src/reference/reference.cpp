@@ -20,24 +20,24 @@ void for_each_head(const Tensor& out, const Visit& visit) {
   }
 }
 
-// A softmax over logits, each with a vector or, like a sink, with none.
-class Average {
+// The softmax-weighted sum of values. A sink has a logit and no value.
+class Softmax {
  public:
   void add(double logit, const Vector* value) {
     if (logit != kHidden) terms_.push_back({logit, value});
   }
 
   void write(const Results& results, Token token, Int head) const {
-    double top = kHidden, total = 0;
-    for (const Term& term : terms_) top = std::max(top, term.logit);
-    for (const Term& term : terms_) total += std::exp(term.logit - top);
+    double row_max = kHidden, row_sum = 0;
+    for (const Term& term : terms_) row_max = std::max(row_max, term.logit);
+    for (const Term& term : terms_) row_sum += std::exp(term.logit - row_max);
     Vector mean(results.channels(), 0.0);
     for (const Term& term : terms_) {
       if (term.value == nullptr) continue;
-      const double weight = std::exp(term.logit - top) / total;
+      const double weight = std::exp(term.logit - row_max) / row_sum;
       for (std::size_t c = 0; c < mean.size(); ++c) mean[c] += weight * (*term.value)[c];
     }
-    results.write(token, head, mean, top + std::log(total));
+    results.write(token, head, mean, row_max + std::log(row_sum));
   }
 
  private:
@@ -61,7 +61,7 @@ void attend_sequence(const core::Call& call, const Sequence& sequence, const Res
     if (head % group == 0) seen.clear();
     for (Int i = 0; i < sequence.q_len(); ++i) {
       const Vector query = sequence.query(head, i);
-      Average average;
+      Softmax softmax;
       for (Int j = 0; j < sequence.kv_len(); ++j) {
         const double bias = sequence.bias(head, i, j);
         if (bias == kHidden) continue;
@@ -69,10 +69,10 @@ void attend_sequence(const core::Call& call, const Sequence& sequence, const Res
         if (token.key.empty()) token = {sequence.key(head / group, j), sequence.value(head / group, j)};
         double logit = sequence.scale() * std::transform_reduce(query.begin(), query.end(), token.key.begin(), 0.0);
         if (score.softcap > 0) logit = score.softcap * std::tanh(logit / score.softcap);
-        average.add(logit + bias, &token.value);
+        softmax.add(logit + bias, &token.value);
       }
-      if (score.sinks) average.add(load(score.sinks, {0, 0, 0, head}), nullptr);
-      average.write(results, sequence.query_token(i), head);
+      if (score.sinks) softmax.add(load(score.sinks, {0, 0, 0, head}), nullptr);
+      softmax.write(results, sequence.query_token(i), head);
     }
   }
 }
@@ -84,8 +84,8 @@ void attend(const core::Call& call) {
   const Tensor& offsets = call.options.sequences.q_offsets;
   const Int batch = offsets ? offsets.shape[0] - 1 : batch_of(tensors.q);
   const Results results{tensors.out, tensors.lse, call.options.quantization};
-  // Rows that no sequence owns stay as the average of nothing.
-  for_each_head(tensors.out, [&](Token token, Int head) { Average().write(results, token, head); });
+  // Rows that belong to no sequence keep this result: zeros, and an LSE of -infinity.
+  for_each_head(tensors.out, [&](Token token, Int head) { Softmax().write(results, token, head); });
   for (Int index = 0; index < batch; ++index) attend_sequence(call, Sequence(call, index), results);
   // Last, so that a ring evicts no key while the call needs it.
   if (call.cache == nullptr || !tensors.k) return;
@@ -95,13 +95,13 @@ void attend(const core::Call& call) {
 void merge(std::span<const Partial> parts, const Partial& result) {
   std::vector<Vector> values(parts.size());
   for_each_head(result.out, [&](Token token, Int head) {
-    Average average;
+    Softmax softmax;
     for (std::size_t i = 0; i < parts.size(); ++i) {
       values[i] = load_head(parts[i].out, token, head);
       const double lse = load(parts[i].lse, {0, token.batch, head, token.row});
-      if (!std::isinf(lse)) average.add(lse, &values[i]);
+      if (!std::isinf(lse)) softmax.add(lse, &values[i]);
     }
-    average.write({result.out, result.lse, Quantization{}}, token, head);
+    softmax.write({result.out, result.lse, Quantization{}}, token, head);
   });
 }
 

@@ -50,13 +50,13 @@ class Sequence {
     const Tensor& pool;
     Token token;
   };
-  enum class Half { kKey, kValue };
+  enum class Kv { kKey, kValue };
   Int place(Int j) const;
   Int holder(Int j) const;
-  Slot slot(Half half, Int sequence, Int j) const;
-  Vector stored(Half half, Int kv_head, Int j) const;
-  double stored_scale(Half half, Int kv_head) const;
-  Vector codes(Half half, Int kv_head, Int j) const;
+  Slot slot(Kv kv, Int sequence, Int j) const;
+  Vector stored(Kv kv, Int kv_head, Int j) const;
+  double stored_scale(Kv kv, Int kv_head) const;
+  Vector codes(Kv kv, Int kv_head, Int j) const;
   Vector given_key(Int kv_head, Int j) const;
   Vector given_value(Int kv_head, Int j) const;
   Vector given(const Tensor& input, const Tensor& scales, Int row, Int head) const;

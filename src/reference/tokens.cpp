@@ -33,7 +33,7 @@ Vector rounded(Vector x, DType dtype) {
 
 }  // namespace
 
-// A cached query stands where its token is stored, however the mask is aligned.
+// A cached query has the position of its stored token, however the mask is aligned.
 Vector Sequence::query(Int head, Int i) const {
   const Inputs& inputs = options_.inputs;
   const Int at = std::max<Int>(position(cache_ != nullptr ? kv_len_ - q_len_ + depth(i) : aligned(i)), 0);
@@ -47,21 +47,21 @@ Vector Sequence::query(Int head, Int i) const {
 
 Vector Sequence::key(Int kv_head, Int j) const {
   if (cache_ == nullptr) return given_key(kv_head, j);
-  const Vector x = stored(Half::kKey, kv_head, j);
+  const Vector x = stored(Kv::kKey, kv_head, j);
   return shifts() ? rotated(x, key_position(j), 0) : x;
 }
 
 Vector Sequence::value(Int kv_head, Int j) const {
-  return cache_ == nullptr ? given_value(kv_head, j) : stored(Half::kValue, kv_head, j);
+  return cache_ == nullptr ? given_value(kv_head, j) : stored(Kv::kValue, kv_head, j);
 }
 
 // In order, so that in a ring the newest token stays.
 void Sequence::append() const {
   for (Int j = cache_->ring ? std::max(first_given_, padding_) : first_given_; j < kv_len_; ++j) {
-    const Slot key = slot(Half::kKey, index_, j), value = slot(Half::kValue, index_, j);
+    const Slot key = slot(Kv::kKey, index_, j), value = slot(Kv::kValue, index_, j);
     for (Int head = 0; head < heads_of(cache_->k); ++head) {
-      store_head(key.pool, key.token, head, codes(Half::kKey, head, j));
-      if (tensors_.v) store_head(value.pool, value.token, head, codes(Half::kValue, head, j));
+      store_head(key.pool, key.token, head, codes(Kv::kKey, head, j));
+      if (tensors_.v) store_head(value.pool, value.token, head, codes(Kv::kValue, head, j));
     }
   }
 }
@@ -112,28 +112,28 @@ Vector Sequence::rotated(Vector x, Int position, Int token) const {
   return x;
 }
 
-Vector Sequence::stored(Half half, Int kv_head, Int j) const {
-  return scaled(codes(half, kv_head, j), stored_scale(half, kv_head));
+Vector Sequence::stored(Kv kv, Int kv_head, Int j) const {
+  return scaled(codes(kv, kv_head, j), stored_scale(kv, kv_head));
 }
 
-double Sequence::stored_scale(Half half, Int kv_head) const {
+double Sequence::stored_scale(Kv kv, Int kv_head) const {
   const bool latent = cache_->v.data == cache_->k.data && !cache_->v_page_table;
-  return scale_of(half == Half::kKey || (latent && !cache_->v_scale) ? cache_->k_scale : cache_->v_scale, 0, kv_head);
+  return scale_of(kv == Kv::kKey || (latent && !cache_->v_scale) ? cache_->k_scale : cache_->v_scale, 0, kv_head);
 }
 
 // What the cache holds for a key, or will hold. The contract takes this one product in float32.
-Vector Sequence::codes(Half half, Int kv_head, Int j) const {
+Vector Sequence::codes(Kv kv, Int kv_head, Int j) const {
   if (j < first_given_) {
-    const auto [pool, token] = slot(half, holder(j), j);
+    const auto [pool, token] = slot(kv, holder(j), j);
     return load_head(pool, token, kv_head);
   }
-  Vector x = rounded(half == Half::kKey ? given_key(kv_head, j) : given_value(kv_head, j), tensors_.q.dtype);
+  Vector x = rounded(kv == Kv::kKey ? given_key(kv_head, j) : given_value(kv_head, j), tensors_.q.dtype);
   if (cache_->k.dtype == tensors_.q.dtype) return x;
-  for (double& value : x) value = float(value) * (1 / float(stored_scale(half, kv_head)));
+  for (double& value : x) value = float(value) * (1 / float(stored_scale(kv, kv_head)));
   return rounded(x, cache_->k.dtype);
 }
 
-// Among a sequence's slots.
+// The index of key j's slot among the sequence's slots.
 Int Sequence::place(Int j) const {
   const std::optional<Ring>& ring = cache_->ring;
   if (!ring) return j;
@@ -150,9 +150,9 @@ Int Sequence::holder(Int j) const {
   return request * width + Int(load(indirection, {0, request, index_ % width, place(j)}));
 }
 
-Sequence::Slot Sequence::slot(Half half, Int sequence, Int j) const {
+Sequence::Slot Sequence::slot(Kv kv, Int sequence, Int j) const {
   const KVCache& cache = *cache_;
-  const bool is_key = half == Half::kKey;
+  const bool is_key = kv == Kv::kKey;
   const Tensor &pool = is_key ? cache.k : cache.v, &second_pool = is_key ? cache.second_k : cache.second_v;
   const Tensor& table = is_key || !cache.v_page_table ? cache.page_table : cache.v_page_table;
   if (!table) return {pool, {sequence, place(j)}};

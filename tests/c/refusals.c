@@ -122,7 +122,7 @@ static void null_pointers(void) {
   NULLED(foveal_fill_logn_table(NULL, 2));
 }
 
-static void spoiled_q(foveal_tensor q, foveal_status_code code, const char* words) {
+static void with_bad_q(foveal_tensor q, foveal_status_code code, const char* words) {
   OK(foveal_call_set_tensor(call, "q", &q));
   REFUSED(foveal_attention(call, context), code, words);
   OK(foveal_call_set_tensor(call, "q", &input));
@@ -135,13 +135,13 @@ static void bad_values(void) {
   REFUSED(foveal_contiguous(x, FOVEAL_FLOAT32, -1, input.shape, cpu, &q), FOVEAL_INVALID_ARGUMENT, "rank is -1");
   REFUSED(foveal_merge(&part, (size_t)-1, &part, context), FOVEAL_INVALID_ARGUMENT, "from 1 to 32");
   q.dtype = 99;
-  spoiled_q(q, FOVEAL_TYPE_ERROR, "q has dtype 99");
+  with_bad_q(q, FOVEAL_TYPE_ERROR, "q has dtype 99");
   q = input;
   q.rank = 1000;
-  spoiled_q(q, FOVEAL_INVALID_ARGUMENT, "q has rank 1000");
+  with_bad_q(q, FOVEAL_INVALID_ARGUMENT, "q has rank 1000");
   q = input;
   q.device.kind = 7;
-  spoiled_q(q, FOVEAL_INVALID_ARGUMENT, "the kind of a device is 7");
+  with_bad_q(q, FOVEAL_INVALID_ARGUMENT, "the kind of a device is 7");
 
   REFUSED(foveal_cached_attention(call, context), FOVEAL_INVALID_ARGUMENT, "cache.k is missing");
   OK(foveal_call_set_flag(call, "cache.ring", true));

@@ -247,10 +247,10 @@ def test_a_kept_copy_follows_edits_of_its_table_and_keeps_its_address():
     q = SimpleNamespace(is_cuda=True, device=torch.device("cpu"))
     for table, edit in edited_tables():
         copies, first, second = {}, {"table": table}, {"table": table}
-        _torch.move_beside(q, first, ("table",), copies)
+        _torch.move_to_device_of(q, first, ("table",), copies)
         edit()
         assert first["table"][:4].tolist() == [1] * 4
-        _torch.move_beside(q, second, ("table",), copies)
+        _torch.move_to_device_of(q, second, ("table",), copies)
         assert second["table"] is first["table"]
         assert second["table"][:4].tolist() == [2] * 4
 

@@ -1,7 +1,8 @@
 """The public calls. They translate Python's conventions, and leave every check that they can to the core.
 
 An argument goes from here through `flatten` to the row of src/core/schema.cpp that has its name. Only the arguments
-that differ from their defaults travel, so that a call pays for no others.
+that differ from their defaults travel, so that a call pays for no others. Each `add` has at most 14 keywords, since
+CPython passes more in a dict.
 """
 
 from collections.abc import Sequence
@@ -102,13 +103,13 @@ def attention(
     """
     given: dict[str, Any] = {} if causal is False else {"causal": causal}
     add = _add_keywords_traceably if is_dynamo_compiling() else _core.add_keywords
-    add(given, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lengths=q_lengths, kv_lengths=kv_lengths)
-    add(given, max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn)
-    add(given, rope=rope, positions=positions, position_offsets=position_offsets)
-    add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens)
-    add(given, block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)
-    add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias)
-    add(given, precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale)
+    add(given, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lengths=q_lengths, kv_lengths=kv_lengths,
+        max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn,
+        rope=rope, positions=positions, position_offsets=position_offsets)  # fmt: skip
+    add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
+        block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)  # fmt: skip
+    add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
+        precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")
@@ -168,13 +169,13 @@ def cached_attention(
         raise TypeError("cache is None; pass a foveal.KVCache, or call foveal.attention")
     given: dict[str, Any] = {} if causal is True else {"causal": causal}
     add = _add_keywords_traceably if is_dynamo_compiling() else _core.add_keywords
-    add(given, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lengths=q_lengths, kv_lengths=kv_lengths)
-    add(given, max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn)
-    add(given, rope=rope, positions=positions, position_offsets=position_offsets)
-    add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens)
-    add(given, block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)
-    add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias)
-    add(given, precision=precision, out_dtype=out_dtype, out_scale=out_scale)
+    add(given, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lengths=q_lengths, kv_lengths=kv_lengths,
+        max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn,
+        rope=rope, positions=positions, position_offsets=position_offsets)  # fmt: skip
+    add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
+        block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)  # fmt: skip
+    add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
+        precision=precision, out_dtype=out_dtype, out_scale=out_scale)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")

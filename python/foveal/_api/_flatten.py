@@ -58,9 +58,9 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: M
         elif name in SCALES:
             options[name] = framework.as_scale(options[name], q)
     if "rope.table" in options:
-        framework.move_beside(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
+        framework.move_to_device_of(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
     if "alibi.slopes" in options:
-        framework.move_beside(q, options, ("alibi.slopes",), given["alibi"]._copies)
+        framework.move_to_device_of(q, options, ("alibi.slopes",), given["alibi"]._copies)
     return options
 
 

@@ -21,7 +21,7 @@ class CopiedToGpus:
 
 
 def own_table(table: Array, device: Any) -> Array:
-    """As `on_device`, in memory whose edits torch counts, so that `move_beside` need not compare the contents."""
+    """As `on_device`, in memory whose edits torch counts, so that `move_to_device_of` need not compare the contents."""
     if not HAS_TORCH:
         return on_device(table, device)
     with torch.inference_mode(False):

@@ -196,7 +196,7 @@ def _new_out(q: Tensor, k: Tensor, v: Tensor, mask: Any, q_shape: torch.Size, v_
             and (mask is None or q.is_cuda or (mask.ndim in (2, len(q_shape)) and not mask.requires_grad))
         ):
             return torch.empty_like(q)
-    elif q.is_cuda and q.stride(-3) < q.stride(-2):  # only on a GPU do they take a v of another size
+    elif q.is_cuda and q.stride(-3) < q.stride(-2):  # only the GPU's fused kernels take Dv != D
         return q.new_empty((*q_shape[:-3], q_shape[-2], q_shape[-3], v_shape[-1])).transpose(-3, -2)
     return q.new_empty((*q_shape[:-1], v_shape[-1]))
 

@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 from foveal import _core
 
 Array: TypeAlias = Any
-"""A torch tensor or a NumPy array."""
+"""A torch tensor or a NumPy array, or None where it is optional."""
+
+OutAndLse: TypeAlias = tuple[Array, Array]
 
 Scale: TypeAlias = Array | float
 """A float32 array, or a number."""

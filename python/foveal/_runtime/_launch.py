@@ -1,4 +1,4 @@
-"""Runs a call on real torch tensors: supplies its results, and on a GPU its stream, workspace and state."""
+"""Runs a call on real torch tensors: allocates its results, and on a GPU supplies its stream, workspace and status."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal import _core
 from foveal._runtime import _backend, _results
-from foveal._runtime._arguments import CACHE_POOLS, Options, lse_shape
+from foveal._runtime._arguments import CACHE_POOLS, Array, Options, OutAndLse, lse_shape
 
 
 def new_status(like: Tensor) -> Tensor:
@@ -63,15 +63,7 @@ def to_host(arguments: Any, device: torch.device) -> Any:
     return copy(arguments)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    options: Options,
-    return_lse: bool,
-    out: Tensor | None,
-    lse: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
+def attend(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> OutAndLse:
     is_usual = out is None and not return_lse and "out_dtype" not in options
     if is_usual and (likeness := _core.result_likeness(q, options.get("cache.v", v))):
         # torch takes longer to parse a keyword, and longer still for a shape.
@@ -106,15 +98,7 @@ def _attend_on_host(
         options[name].copy_(host_options[name])
 
 
-def explain(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    options: Options,
-    return_lse: bool,
-    out: Tensor | None,
-    lse: Tensor | None,
-) -> str:
+def explain(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> str:
     out, lse = _results.allocate(q, v, options, return_lse, _results.take_target(out, options), lse)
     backend = _backend.chosen.get()
     arguments = (q, k, v, out, lse, options)

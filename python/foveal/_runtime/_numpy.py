@@ -6,7 +6,16 @@ import numpy as np
 
 from foveal import _core
 from foveal._runtime import _backend
-from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, option_dtypes, out_shape
+from foveal._runtime._arguments import (
+    INDEX_BOUNDS,
+    Array,
+    Options,
+    OutAndLse,
+    Scale,
+    lse_shape,
+    option_dtypes,
+    out_shape,
+)
 
 OPTION_DTYPES = option_dtypes(np.dtype(np.int32), np.dtype(np.float32))
 
@@ -35,13 +44,11 @@ def new_accumulator(like: Array) -> Array:
     return np.empty(like.shape, np.promote_types(like.dtype, np.float32))
 
 
-def move_beside(q: Array, options: Options, names: tuple[str, ...], copies: dict[Any, Array]) -> None:
+def move_to_device_of(q: Array, options: Options, names: tuple[str, ...], copies: dict[Any, Array]) -> None:
     """Arrays are all on the host."""
 
 
-def _results(
-    q: Array, v: Array | None, options: Options, return_lse: bool, out: Array | None, lse: Array | None
-) -> tuple[Array, Array | None]:
+def _results(q: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> OutAndLse:
     dtype = options.pop("out_dtype", q.dtype)
     if dtype is not q.dtype and dtype != q.dtype:
         raise TypeError(f"out_dtype is {dtype!r}; NumPy has no 8-bit floats, so leave it out, or pass torch tensors")
@@ -52,15 +59,7 @@ def _results(
     return out, lse
 
 
-def attend(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    options: Options,
-    return_lse: bool,
-    out: Array | None,
-    lse: Array | None,
-) -> tuple[Array, Array | None]:
+def attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> OutAndLse:
     out, lse = _results(q, v, options, return_lse, out, lse)
     if checker := _backend.checker.get():
         checker.attend(q, k, v, out, lse, options)
@@ -69,15 +68,7 @@ def attend(
     return out, lse
 
 
-def explain(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    options: Options,
-    return_lse: bool,
-    out: Array | None,
-    lse: Array | None,
-) -> str:
+def explain(q: Array, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> str:
     out, lse = _results(q, v, options, return_lse, out, lse)
     return _core.explain(q, k, v, out, lse, options, _backend.chosen.get())
 

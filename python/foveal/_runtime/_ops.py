@@ -15,11 +15,11 @@ from foveal._runtime._arguments import CACHE_POOLS, Options, lse_shape
 
 _Results = tuple[Tensor, ...]  # out, the LSE and, from attention, block scales. One that a call lacks is empty.
 
-# Only the options that a call gives travel, so a new one changes no schema, and exported programs stay valid. `names`
-# lists those of the tensors, of the integers and of the reals, in this order.
+# Options are passed as lists, so that a new one changes no op's schema and exported programs stay valid. `names` has the
+# flat names of the tensors, the integers and the reals, in this order.
 _OPTIONS = "str names, Tensor[] tensors, SymInt[] integers, float[] reals"
 
-# These are mutated and never returned, so that Inductor keeps them in place.
+# Mutated and never returned, so that Inductor keeps them in place. Exported programs call the status "state".
 _MUTATED = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? second_k, Tensor(d!)? second_v, Tensor(e!)? state"
 _MUTATED_NAMES = (*CACHE_POOLS, "status")
 
@@ -75,7 +75,7 @@ def without_gradient(run: Callable[[], _Results], arguments: Iterable[Any]) -> _
     return results
 
 
-def _each_in_turn(op: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[_Results, tuple[int, ...]]:
+def _vmap_by_looping(op: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[_Results, tuple[int, ...]]:
     """The rule for vmap. One call for each entry serves every option, whichever of their tensors are mapped."""
     if op._schema.is_mutable or info.batch_size == 0:
         raise ValueError("vmap takes neither a cache nor an empty axis; use the batch axis of the call itself")
@@ -102,7 +102,7 @@ def _define_forward_only(schema: str, real: Callable[..., _Results], fake: Calla
         return run()
 
     _library.impl(op, with_autograd, "Autograd")
-    torch.library.register_vmap(op, partial(_each_in_turn, op), lib=_library)
+    torch.library.register_vmap(op, partial(_vmap_by_looping, op), lib=_library)
     return op
 
 
@@ -135,19 +135,19 @@ def _unpack(names: str, tensors: list[Tensor], integers: list[int], reals: list[
     return options | {name: x for name, x in zip(_MUTATED_NAMES, mutated, strict=False) if x is not None}
 
 
-def _all(out: Tensor, lse: Tensor | None, options: Options) -> _Results:
+def _as_op_results(out: Tensor, lse: Tensor | None, options: Options) -> _Results:
     optional = (lse, options.get("out_block_scales"))
     return out, *(out.new_empty(0, dtype=torch.float32) if x is None else x for x in optional)
 
 
 def _attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
     options = _unpack(*fields)
-    return _all(*_launch.attend(q, k, v, options, return_lse, None, None), options)
+    return _as_op_results(*_launch.attend(q, k, v, options, return_lse, None, None), options)
 
 
 def _fake_attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool, *fields: Any) -> _Results:
     options = _unpack(*fields)
-    return _all(*_results.allocate(q, v, options, return_lse, None, None), options)
+    return _as_op_results(*_results.allocate(q, v, options, return_lse, None, None), options)
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> _Results:

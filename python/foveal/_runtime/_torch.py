@@ -22,7 +22,16 @@ from torch.nn import Parameter
 
 from foveal import _core
 from foveal._runtime import _launch, _ops, _results
-from foveal._runtime._arguments import INDEX_BOUNDS, Array, Options, Scale, lse_shape, option_dtypes, out_shape
+from foveal._runtime._arguments import (
+    INDEX_BOUNDS,
+    Array,
+    Options,
+    OutAndLse,
+    Scale,
+    lse_shape,
+    option_dtypes,
+    out_shape,
+)
 from foveal._runtime._results import FP8, NVFP4, deliver
 from foveal._runtime._unusual import explain_failure, refuse_unreadable
 
@@ -54,7 +63,7 @@ def new_accumulator(like: Tensor) -> Tensor:
     return like.new_empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dict[Any, Any]) -> None:
+def move_to_device_of(q: Tensor, options: Options, names: tuple[str, ...], copies: dict[Any, Any]) -> None:
     """A table on the host is copied to q's GPU when first used there, and the copy is kept in `copies`."""
     for name in names:
         table = options.get(name)
@@ -67,11 +76,11 @@ def move_beside(q: Tensor, options: Options, names: tuple[str, ...], copies: dic
 
 
 def _current_copy(table: Tensor, copies: dict[Any, Any], name: str, device: torch.device) -> Array:
-    # torch counts the edits of a tensor, except in inference mode or through NumPy, whose memory is not resizable.
+    # `_version` counts in-place edits, except in inference mode and in NumPy's memory, which is not resizable.
     is_counted = not table.is_inference() and table.untyped_storage().resizable()
     stamp = (table._version, table.data_ptr()) if is_counted else None
     source, old_stamp, contents, copy = copies.get((device, name), (None,) * 4)
-    # Nor does it count a write to `.data`, so the end is always compared: that is all of the slopes or the axes.
+    # It also misses a write to `.data`, so the last 1024 values are always compared. That covers all slopes or axes.
     if stamp and source is table and stamp == old_stamp and table.ravel()[-1024:].equal(contents.ravel()[-1024:]):
         return copy
     if copy is None or (copy.shape, copy.dtype) != (table.shape, table.dtype):
@@ -111,20 +120,12 @@ def _check_target(target: Tensor | None, name: str, shape: tuple[int, ...], dtyp
         )
 
 
-def attend(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    options: Options,
-    return_lse: bool,
-    out: Array | None,
-    lse: Tensor | None,
-) -> tuple[Array, Tensor | None]:
+def attend(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> OutAndLse:
     if "out_dtype" in options or (out is not None and (type(out) is not Tensor or out.dtype is NVFP4)):
         out = _results.take_target(out, options)
     try:
         if is_observed((q, k, v, out, lse), options) or q.is_meta:
-            return _attend_by_op(q, k, v, options, return_lse, out, lse)
+            return _run_op(q, k, v, options, return_lse, out, lse)
         out, lse = _launch.attend(q, k, v, options, return_lse, out, lse)
     except RuntimeError:
         explain_failure({"q": q, "k": k, "v": v, "out": out, "lse": lse, **options})
@@ -132,15 +133,7 @@ def attend(
     return (out, options["out_block_scales"]) if "out_block_scales" in options else out, lse
 
 
-def _attend_by_op(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    options: Options,
-    return_lse: bool,
-    out: Tensor | None,
-    lse: Tensor | None,
-) -> tuple[Array, Tensor | None]:
+def _run_op(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> OutAndLse:
     refuse_unreadable({"q": q, "k": k, "v": v, "out": out, "lse": lse, **options})
     block_scales = options.pop("out_block_scales", None)
     if out is not None:
@@ -158,7 +151,7 @@ def _attend_by_op(
 def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
     try:
         if is_observed((*outs, *lses, out, lse)) or outs[0].is_meta:
-            return _merge_by_op(outs, lses, out, lse)
+            return _run_merge_op(outs, lses, out, lse)
         return _launch.merge(outs, lses, out, lse)
     except RuntimeError:
         explain_failure(_parts_by_name(outs, lses, out, lse))
@@ -170,9 +163,7 @@ def _parts_by_name(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, l
     return {**parts, "out": out, "lse": lse}
 
 
-def _merge_by_op(
-    outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def _run_merge_op(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> OutAndLse:
     refuse_unreadable(_parts_by_name(outs, lses, out, lse))
     first = outs[0]
     dtype = first.dtype if out is None else out.dtype

@@ -20,7 +20,7 @@ def overrides_functions(x: Any) -> bool:
 
 
 def refuse_unreadable(operands: dict[str, Any]) -> None:
-    """A subclass of the first operand travels with the activations, and is shown the op. Others may be symbolic."""
+    """The first operand's subclass is allowed, and sees the op. Operands that are no tensors may be symbolic."""
     first = next(iter(operands.values()))
     for name, x in operands.items():
         if not isinstance(x, Tensor):

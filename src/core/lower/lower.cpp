@@ -3,9 +3,7 @@
 
 #include <bit>
 
-#include "core/lower/options.h"
 #include "core/lower/views.h"
-#include "core/validate/limits.h"
 #include "rules/sequence.h"
 
 namespace foveal::core {
@@ -97,7 +95,7 @@ void lower_pages(const KVCache& cache, Problem& p) {
   p.cache.second_v = static_cast<char*>(cache.second_v.data);
   p.cache.second_pages = int(cache.second_k.shape[0]);
   if (p.page_table.pages > 1) return;
-  // The pools share their strides, which the first is too small to show.
+  // Both pools have the same strides, but a first pool of one page has lost its page stride. Take the second's.
   const auto laid_out_like = [](View first, const Tensor& second) {
     View view = tokens_view(second);
     view.data = first.data;

@@ -1,5 +1,4 @@
-#include "core/lower/options.h"
-
+// RoPE, the inputs' transforms, quantisation, the score and the mask.
 #include <cmath>
 #include <optional>
 
@@ -36,7 +35,7 @@ void lower_inputs(const Call& call, Problem& p) {
   rules::InputRules& inputs = p.inputs;
   inputs.q_bias = heads_view(given.qkv_bias.q);
   inputs.q_norm = heads_view(given.qk_norm.q);
-  if (call.tensors.k) {  // what a cache holds has had its turn
+  if (call.tensors.k) {  // bias and norm apply only to new K and V
     inputs.k_bias = heads_view(given.qkv_bias.k);
     inputs.v_bias = heads_view(given.qkv_bias.v);
     inputs.k_norm = heads_view(given.qk_norm.k);
@@ -123,7 +122,7 @@ void lower_right_bound(const Call& call, Problem& p) {
   p.top_left = causal == Causal::kTopLeft;
   const bool ends_at_query = causal != Causal::kNone || mask.chunk || mask.block_sparse;
   p.reach_right = ends_at_query ? 0 : at_most_max_tokens(mask.window.right);
-  // No key comes after a lone query, but that it is alone depends on its batch mates.
+  // A lone query needs no causal mask. A batch-invariant call keeps it, since max_q_len depends on the other sequences.
   const bool lone_query = p.max_q_len <= 1 && !p.top_left && !p.features.invariant;
   if (lone_query || mask.tree.words) p.reach_right = kMaxTokens;
   p.features.right_bound = p.reach_right < kMaxTokens;
@@ -188,7 +187,7 @@ void lower_options(const Call& call, Problem& problem) {
   lower_inputs(call, problem);
   lower_quantization(call, problem);
   lower_score(call.options, problem);
-  lower_mask(call, problem);  // last, since what it keeps depends on the rest
+  lower_mask(call, problem);  // last, since it reads the features that the others have set
   problem.features.checked_tables = problem.features.tables_to_check();
 }
 

@@ -1,41 +1,26 @@
 // A validated tensor, in each of the forms that a Problem holds.
 #pragma once
 
+#include "core/backend.h"
 #include "core/validate/tensor_checks.h"
-#include "rules/problem.h"
 
 namespace foveal::core {
 
 inline rules::Element element_of(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return rules::Element::kFloat16;
-    case DType::kBFloat16:
-      return rules::Element::kBFloat16;
-    case DType::kFloat32:
-      return rules::Element::kFloat32;
-    case DType::kBool:
-      return rules::Element::kBool;
-    case DType::kFloat8E4M3:
-      return rules::Element::kE4M3;
-    case DType::kInt8:
-      return rules::Element::kInt8;
-    case DType::kFloat4E2M1x2:
-      return rules::Element::kNvfp4;
-    default:
-      return rules::Element::kNone;
-  }
+  using enum rules::Element;
+  constexpr std::array kInOrderOfDType{kFloat16, kBFloat16, kFloat32, kNone, kNone, kBool, kE4M3, kInt8, kNvfp4};
+  return kInOrderOfDType.at(std::size_t(dtype));
 }
 
-// Along a negative axis, in elements.
+// The stride of a negative axis, in elements. It is 0 if the axis has size 1 or is missing.
 inline i64 stride_of(const Tensor& tensor, int axis) {
   return size_of(tensor, axis) > 1 ? tensor.strides[tensor.rank + axis] : 0;
 }
 
-// In a Problem null means absent, but a tensor that is only planned with may be given and yet have no memory.
+// In a Problem null means absent. A call that only plans may give a tensor with null data, so that gets a placeholder.
 inline char* address_if_given(const Tensor& tensor) {
-  alignas(256) static char stand_in;
-  return !tensor ? nullptr : tensor.data != nullptr ? static_cast<char*>(tensor.data) : &stand_in;
+  alignas(256) static char placeholder;
+  return !tensor ? nullptr : tensor.data != nullptr ? static_cast<char*>(tensor.data) : &placeholder;
 }
 
 // Takes the tensor's negative axis for each of the view's. kNoAxis is one that every tensor lacks.
@@ -65,7 +50,7 @@ inline rules::Indices indices_of(const Tensor& tensor) {
   return {reinterpret_cast<const int*>(address_if_given(tensor)), stride_of(tensor, -1)};
 }
 
-// The last axes are [B, S], or [T] if packed. One more may stand before them.
+// The last axes are [B, S], or [T] if packed. M-RoPE's axis A may come before them.
 inline rules::TokenIndices token_indices_of(const Tensor& tensor, bool packed) {
   return {indices_of(tensor).data, packed ? 0 : stride_of(tensor, -2), stride_of(tensor, -1),
           stride_of(tensor, packed ? -2 : -3)};
@@ -79,5 +64,8 @@ inline rules::View per_head_view(const Tensor& tensor) { return view_of(tensor, 
 
 // An empty mask limits every sequence to no scores, and kernels must not read it.
 inline bool has_entries(const Tensor& mask) { return mask && !is_empty(mask); }
+
+// lower/options.cpp. The tensors and the cache must have been lowered.
+void lower_options(const Call& call, rules::Problem& problem);
 
 }  // namespace foveal::core

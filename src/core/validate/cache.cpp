@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::int64_t kMaxPages = std::numeric_limits<int>::max();
 
-bool step_alike(const Tensor& a, const Tensor& b) {
+bool have_same_strides(const Tensor& a, const Tensor& b) {
   for (int axis = 0; axis < a.rank; ++axis) {
     if (a.shape[axis] > 1 && b.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }
@@ -17,19 +17,19 @@ bool step_alike(const Tensor& a, const Tensor& b) {
 }
 
 bool is_view_of_first_channels(const Tensor& v, const Tensor& k) {
-  return v.data == k.data && step_alike(v, k) && size_of(v, kChannelAxis) <= size_of(k, kChannelAxis);
+  return v.data == k.data && have_same_strides(v, k) && size_of(v, kChannelAxis) <= size_of(k, kChannelAxis);
 }
 
 bool is_latent(const KVCache& cache, const Tensors& tensors) {
   // With a table of its own, V is in other pages of the same pool.
   if (cache.v_page_table || !is_view_of_first_channels(cache.v, cache.k)) return false;
   if (cache.k.data != nullptr && !is_empty(cache.k)) return true;
-  // There are no addresses to go by.
+  // With null or empty pools, the call's own k and v or else the head sizes decide.
   return tensors.k ? !tensors.v : size_of(cache.v, kChannelAxis) < size_of(cache.k, kChannelAxis);
 }
 
 void check_laid_out_like(const char* name, const Tensor& second, const char* first_name, const Tensor& first) {
-  if (step_alike(second, first) || is_empty(second) || is_empty(first)) return;
+  if (have_same_strides(second, first) || is_empty(second) || is_empty(first)) return;
   refuse(name, " has strides ", strides_of(second), "; it must have those of ", first_name, ", ", strides_of(first));
 }
 
@@ -155,7 +155,7 @@ void Validator::check_beams() const {
 void Validator::check_pool_overlaps() const {
   const Tensor *k = &cache_->k, *v = &cache_->v, *second_k = &cache_->second_k, *second_v = &cache_->second_v;
   for (const Tensor* pool : {k, v, second_k, second_v}) {
-    if (*pool && pool->shape[0] == kMaxPages) checks_.exempt(*pool);  // the caller does not know where it ends
+    if (*pool && pool->shape[0] == kMaxPages) checks_.exempt(*pool);  // 2^31 - 1 pages mean an unknown size
   }
   if (!tensors_.k) return;
   const bool one_memory = sizes_.latent || cache_->v_page_table;

@@ -11,10 +11,10 @@ namespace {
 
 u64 magnitude(i64 x) { return x < 0 ? -u64(x) : u64(x); }
 
-// The sums that can be made by taking each of some steps up to a number of times.
+// The set of sums n1 * step1 + n2 * step2 + ..., where each n runs from 0 to its term's `most`.
 class Sums {
  public:
-  // The offsets of a view's bytes from its lowest.
+  // Adds a term for each axis of a view, and one for the bytes of an element.
   void add(const Tensor& tensor) {
     const i64 bytes = bytes_of(tensor.dtype);
     add({1, bytes - 1});
@@ -33,7 +33,7 @@ class Sums {
     i64 step, most;
   };
 
-  // They stay in order of their steps.
+  // Keeps the terms sorted by step.
   void add(Term term) {
     if (term.step == 0) return;
     int place = count_++;
@@ -41,8 +41,7 @@ class Sums {
     terms_[place] = term;
   }
 
-  // A term that fills the gaps of the next takes it in, which leaves two or three of the usual layouts. Returns the
-  // largest sum.
+  // Merges terms as contiguous axes merge, which leaves two or three for usual layouts. Returns the largest sum.
   i64 join_terms() {
     int last = 0;
     i64 reach = terms_[0].step * terms_[0].most;
@@ -59,7 +58,7 @@ class Sums {
     return reach;
   }
 
-  // Among the first `count` terms, whose largest sum is `reach`.
+  // Whether the first `count` terms, whose largest sum is `reach`, can sum to `target`.
   bool search(int count, i64 reach, i64 target) {
     if (count == 0) return target == 0;
     const auto [step, most] = terms_[count - 1];
@@ -92,7 +91,7 @@ Footprint footprint_of(const char* name, const Tensor& tensor) {
   return {name, &tensor, first - u64(below) * bytes, first + u64(above) * bytes};
 }
 
-// A byte that both hold is some offset above a's lowest byte, and some offset below b's highest.
+// A shared byte is at a.begin + x and at b.end - 1 - y, for offsets x of a and y of b. So x + y must be the difference.
 bool overlap(const Footprint& a, const Footprint& b) {
   if (!a.meets(b)) return false;
   Sums sums;

@@ -22,8 +22,8 @@ struct Footprint {
 // Refuses a view that spans too much. The tensor's rank and dtype must be valid, and no size negative.
 Footprint footprint_of(const char* name, const Tensor& tensor);
 
-// Whether an element of one view shares a byte with an element of the other. This is a knapsack problem, so after much
-// searching it also says yes of two views that interleave with unrelated strides.
+// Whether an element of one view shares a byte with an element of the other. This is a knapsack problem, so the search
+// is bounded: it may give up and say yes for views that interleave with unrelated strides.
 bool overlap(const Footprint& a, const Footprint& b);
 
 }  // namespace foveal::core

@@ -1,4 +1,5 @@
-#include "core/validate/limits.h"
+// The most queries and keys that a call's tensors and bounds allow.
+#include "core/validate.h"
 
 #include <optional>
 

@@ -48,10 +48,10 @@ bool fits(std::int64_t size, Axis axis) {
 
 }  // namespace
 
-TensorChecks::TensorChecks(const char* leader, Device device, Backend backend, Purpose purpose)
-    : leader_(leader), device_(device), takes_float64_(backend == Backend::kReference), purpose_(purpose) {
+TensorChecks::TensorChecks(const char* first_name, Device device, Backend backend, Purpose purpose)
+    : first_name_(first_name), device_(device), takes_float64_(backend == Backend::kReference), purpose_(purpose) {
   check_enumerator("the kind of a device", device.kind, Device::Kind::kCuda, "kCpu or kCuda");
-  if (device.index < 0) refuse(leader, " is on ", device, "; the index of a device must be at least 0");
+  if (device.index < 0) refuse(first_name, " is on ", device, "; the index of a device must be at least 0");
 }
 
 void TensorChecks::check(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const {
@@ -88,7 +88,7 @@ void TensorChecks::check_dtype(const char* name, const Tensor& tensor, DTypes dt
 
 void TensorChecks::check_memory(const char* name, const Tensor& tensor) const {
   if (tensor.device != device_) {
-    refuse(name, " is on ", tensor.device, "; it must be on ", device_, ", like ", leader_);
+    refuse(name, " is on ", tensor.device, "; it must be on ", device_, ", like ", first_name_);
   }
   if (tensor.data == nullptr && purpose_ == Purpose::kRun && !is_empty(tensor)) {
     refuse(name, " has a null data pointer and shape ", shape_of(tensor), "; only an empty tensor may have no memory");
@@ -149,7 +149,7 @@ void check_contiguous(const char* name, const Tensor& tensor, int last_axes) {
   }
 }
 
-// Each axis must step over all that the axes of smaller stride span.
+// Each stride must exceed the span of all axes with smaller strides.
 void check_writable(const char* name, const Tensor& tensor) {
   if (is_empty(tensor)) return;
   for (int axis = 0; axis < tensor.rank; ++axis) {

@@ -52,13 +52,13 @@ struct Axis {
   bool or_one = false;  // it may broadcast
 };
 
-// `explain` and `workspace_bytes` only plan, so their tensors need no memory.
+// The tensors of a call that only plans, as `explain` does, need no memory.
 enum class Purpose { kRun, kPlan };
 
 class TensorChecks {
  public:
-  // Every tensor must be on the device of the one named `leader`.
-  TensorChecks(const char* leader, Device device, Backend backend, Purpose purpose);
+  // Every tensor must be on `device`, where the tensor called `first_name` is.
+  TensorChecks(const char* first_name, Device device, Backend backend, Purpose purpose);
 
   void check(const char* name, const Tensor& tensor, DTypes dtypes, std::span<const Axis> shape) const;
   void check(const char* name, const Tensor& tensor, DTypes dtypes, std::initializer_list<Axis> shape) const {
@@ -82,19 +82,19 @@ class TensorChecks {
   void check_dtype(const char* name, const Tensor& tensor, DTypes dtypes) const;
   void check_memory(const char* name, const Tensor& tensor) const;
 
-  const char* leader_;
+  const char* first_name_;
   Device device_;
   bool takes_float64_;
   Purpose purpose_;
 
-  // Of the tensors that have been checked, if the call runs. A merge has the most.
+  // One for each tensor that has been checked, if the call runs. A merge has the most tensors.
   mutable std::array<Footprint, 2 * (kMaxPartials + 1)> footprints_;
   mutable std::size_t count_ = 0;
 };
 
 constexpr std::int64_t kMaxCount = kMaxTokens - 1;
 
-// Of an option, and of a tensor's extent.
+// check_range is for an option's value, and check_count for the size of a tensor's axis.
 void check_range(const char* name, std::int64_t value, std::int64_t least, std::int64_t most);
 void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most);
 void check_optional_bound(const char* name, std::optional<std::int64_t> bound, std::int64_t least = 0);
@@ -105,7 +105,7 @@ void check_enumerator(const char* name, Enum value, Enum last, const char* names
   if (unsigned(value) > unsigned(last)) refuse(name, " is ", int(value), "; it must be ", names);
 }
 
-// `tensor` means nothing without `needed`.
+// Refuses `tensor` if it is given without `needed`.
 void check_companion(const char* name, const Tensor& tensor, const char* needed_name, const Tensor& needed);
 
 void check_contiguous(const char* name, const Tensor& tensor, int last_axes = Tensor::kMaxRank);

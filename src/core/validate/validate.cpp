@@ -2,7 +2,6 @@
 #include "core/validate.h"
 
 #include "core/errors.h"
-#include "core/validate/limits.h"
 #include "core/validate/validator.h"
 
 namespace foveal::core {
@@ -182,7 +181,7 @@ void validate_merge(std::span<const Partial> parts, const Partial& result, Backe
     check_writable("result.lse", result.lse);
   }
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    // Numbering a part only once it has failed keeps text off the path that succeeds.
+    // The part's number is added to the message afterwards, so that a valid call builds no string.
     try {
       checks.check_batched(packed, "out", parts[i].out, kFloats, {batch, rows, heads, v_dim});
       checks.check_batched(packed, "lse", parts[i].lse, kWideFloats, {batch, heads, rows});

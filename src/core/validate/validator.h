@@ -75,7 +75,7 @@ class Validator {
   bool q_lengths_vary() const { return packed_ || options_.sequences.q_lengths; }
   bool kv_lengths_vary() const { return packed_ || cache_ != nullptr || options_.sequences.kv_lengths; }
 
-  // The axes of a mask that has an entry for each `block` of tokens. Lengths that vary may be any that it holds.
+  // The axes of a mask that has an entry for each `block` of tokens. With ragged lengths any size will do.
   Axis mask_rows(const char* name, std::int64_t block = 1) const {
     return {name, q_lengths_vary() ? Axis::kAnySize : ceil_div(sizes_.q_rows, block)};
   }

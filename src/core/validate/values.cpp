@@ -1,10 +1,10 @@
-#include "core/validate/values.h"
+// The checks that read host memory. The rules find a fault, and this file finds the value to blame.
+#include "core/validate.h"
 
 #include "core/errors.h"
-#include "core/validate/limits.h"
 #include "rules/address.h"
-#include "rules/inputs.h"
 #include "rules/cache_format.h"
+#include "rules/inputs.h"
 #include "rules/rope.h"
 #include "rules/visibility.h"
 
@@ -40,7 +40,7 @@ i64 checked_q_len(const Problem& p, int index, Limit limit) {
   return length;
 }
 
-// Of the call's own k, which has `rows`.
+// A sequence's length in the call's own k, which has `rows` rows.
 i64 checked_k_len(const Call& call, const Problem& p, int index, int rows, Limit limit) {
   const char* name = p.kv_lengths ? "kv_lengths" : call.options.sequences.kv_offsets ? "kv_offsets" : "q_offsets";
   const i64 length = p.kv_offsets   ? packed_length(name, p.kv_offsets, index, "k", rows)
@@ -192,7 +192,7 @@ void check_rope_rows(const Problem& p, const Sequence& s, int position, int toke
   }
 }
 
-// Of every token that the call rotates.
+// Checks the RoPE position of every token that the call rotates.
 void check_positions(const Problem& p, const Sequence& s) {
   const rules::Features f = p.features;
   for (int row = 0; row < s.q_len; ++row) check_rope_rows(p, s, rules::query_position(f, p, s, row), row);

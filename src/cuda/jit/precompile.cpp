@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "core/backend.h"
-#include "core/smaller_calls.h"
+#include "core/lower.h"
 #include "cuda/jit/compiler.h"
 
 namespace foveal::cuda {

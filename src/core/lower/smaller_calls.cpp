@@ -1,11 +1,9 @@
-#include "core/smaller_calls.h"
-
+// The sizes at which compiling ahead plans a call.
 #include <bit>
 #include <set>
 
 #include "core/lower.h"
 #include "core/schema.h"
-#include "core/validate/limits.h"
 
 namespace foveal::core {
 namespace {

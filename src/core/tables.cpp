@@ -84,7 +84,7 @@ struct SpectrumOf {
     const auto pair_with_rotations = [&](double rotations) {
       return double(pairs) * std::log(double(scaling.trained_length) / (kTwoPi * rotations)) / std::log(theta);
     };
-    const double fast = pair_with_rotations(scaling.beta_fast), slow = pair_that_makes(scaling.beta_slow);
+    const double fast = pair_with_rotations(scaling.beta_fast), slow = pair_with_rotations(scaling.beta_slow);
     const double first = std::max(scaling.truncate ? std::floor(fast) : fast, 0.0);
     const double last = std::min(scaling.truncate ? std::ceil(slow) : slow, double(2 * pairs - 1));
     Spectrum spectrum = interpolated(scaling.factor, [&](double pair, double /*frequency*/) {

@@ -206,7 +206,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Options, need
     if not (needs_op or q.is_meta or _backend.checker.get()):
         # Five transposed views would cost more than all the rest of the call, so the binding swaps the axes.
         options["heads_first"] = True
-        return _launch.attend(q, k, v, options, False, out, None)[0]
+        _launch.attend(q, k, v, options, False, out, None)
+        return out
 
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     result: Tensor = _torch.attend(q, k, v, options, False, None, None)[0].transpose(1, 2)

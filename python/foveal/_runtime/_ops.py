@@ -15,8 +15,8 @@ from foveal._runtime._arguments import CACHE_POOLS, Options, lse_shape
 
 _Results = tuple[Tensor, ...]  # out, the LSE and, from attention, block scales. One that a call lacks is empty.
 
-# Options are passed as lists, so that a new one changes no op's schema and exported programs stay valid. `names` has the
-# flat names of the tensors, the integers and the reals, in this order.
+# Options are passed as lists, so that a new one changes no op's schema and exported programs stay valid. `names` has
+# the flat names of the tensors, the integers and the reals, in this order.
 _OPTIONS = "str names, Tensor[] tensors, SymInt[] integers, float[] reals"
 
 # Mutated and never returned, so that Inductor keeps them in place. Exported programs call the status "state".

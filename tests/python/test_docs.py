@@ -124,15 +124,19 @@ def test_a_command_parses(command, monkeypatch):
     assert main(shlex.split(command)) == 0
 
 
+def _prose(file):
+    return re.sub(r"(?ms)^```.*?^```", "", file.read_text())
+
+
 def _anchors(file):
-    headings = re.findall(r"^#+ (.+)$", re.sub(r"(?ms)^```.*?^```", "", file.read_text()), re.MULTILINE)
+    headings = re.findall(r"^#+ (.+)$", _prose(file), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     source = ROOT / page
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", source.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", _prose(source)):
         target = source.parent / path if path else source
         assert target.exists(), path
         assert not anchor or anchor in _anchors(target), f"{path}#{anchor}"

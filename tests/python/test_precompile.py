@@ -75,6 +75,53 @@ def test_no_drawn_call_needs_another_kernel(gpu, page_size, cache_dtype):
     assert len(offered) < 1.25 * len(needed)
 
 
+def shaped(form, batch, tokens, keys):
+    """A call of these sizes, in tensors of its own."""
+
+    def heads(count, *rows, dtype=torch.bfloat16):
+        return sweep.blank(dtype, *rows, count, 128)
+
+    def ints(*shape):
+        return sweep.blank(torch.int32, *shape)
+
+    q, kv, new = heads(16, batch, tokens), heads(4, batch, keys), heads(4, batch, tokens)
+    cache = foveal.KVCache(kv, kv, ints(batch))
+    if form == "packed":
+        offsets = {"q_offsets": ints(batch + 1), "kv_offsets": ints(batch + 1), "max_q_len": tokens, "max_kv_len": keys}
+        return sweep.Call(heads(16, batch * tokens), *[heads(4, batch * keys)] * 2, None, offsets)
+    if form == "read":
+        return sweep.Call(q, None, None, cache, {})
+    if form == "invariant":
+        return sweep.Call(q, new, new, cache, {"batch_invariant": True})
+    if form == "ring":
+        ring = foveal.KVCache(*[heads(4, batch, 128)] * 2, ints(batch), ring=foveal.Ring())
+        return sweep.Call(q, new, new, ring, {"window": 100, "max_kv_len": keys})
+    options = {
+        "cross": {},
+        "causal": {"causal": True},
+        "8bit": {"precision": "8bit"},
+        "mask": {"mask": sweep.blank(torch.bfloat16, batch, 1, tokens, keys)},
+        "blocks": {"block_map": foveal.BlockMap(sweep.blank(torch.bool, -(-tokens // 128), -(-keys // 128)))},
+        "bits": {"bit_mask": foveal.BitMask(ints(batch, 1, tokens, -(-keys // 32)))},
+    }
+    return sweep.Call(q, kv, kv, None, options[form])
+
+
+@pytest.mark.parametrize("gpu", [H100, RTX_4090])
+@pytest.mark.parametrize(
+    "form", ["cross", "causal", "8bit", "mask", "blocks", "bits", "packed", "read", "invariant", "ring"]
+)
+def test_the_largest_call_covers_the_smaller_ones(form, gpu):
+    draw = random.Random(0)
+
+    def drawn_sizes():
+        tokens, keys = draw_size(draw, draw.choice([64, 2048])), draw_size(draw, 40_000)
+        return draw_size(draw, 48), tokens, max(keys, tokens) if form in ("invariant", "ring") else keys
+
+    needed = sweep.kernels_of((shaped(form, *drawn_sizes()) for _ in range(1500)), gpu, with_smaller=False)
+    assert needed <= sweep.kernels_of([shaped(form, 48, 2048, 40_000)], gpu, with_smaller=True)
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

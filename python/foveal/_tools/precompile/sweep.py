@@ -49,7 +49,7 @@ def largest_sizes(longest: int) -> Sizes:
 def kernels_of(calls: Iterable[Call], gpu: Gpu, *, with_smaller: bool) -> set[Kernel]:
     kernels: set[Kernel] = set()
     for q, k, v, cache, keywords in calls:
-        out = blank(q.dtype, *q.shape[:-1], v.shape[-1])
+        out = blank(q.dtype, *q.shape[:-1], (cache.v if cache else v).shape[-1])
         kernels.update(_core.kernels_of(q, k, v, out, flatten(keywords, cache, q, _torch), gpu, with_smaller))
     return kernels
 

@@ -13,11 +13,12 @@ namespace {
 namespace nb = nanobind;
 
 nb::list kernels_of(nb::handle q, nb::handle k, nb::handle v, nb::handle out, const nb::dict& options,
-                    std::tuple<int, int, int> arch_sms_and_shared_bytes, bool with_smaller) {
+                    std::tuple<int, int, int> spec, bool with_smaller) {
   Arrays arrays;
   const Call arguments(q, k, v, out, nb::none(), options, arrays);
   const core::Call call = arguments.call();
-  const Context context{.gpu = std::make_from_tuple<GpuSpec>(arch_sms_and_shared_bytes)};
+  const auto [arch, sms, shared_bytes] = spec;
+  const Context context{.gpu = GpuSpec{arch, sms, shared_bytes}};
   const cuda::GpuInfo gpu = cuda::gpu_to_plan_for({}, nullptr, context);
   const core::Sizes sizes = core::validate(call, context.backend, core::Purpose::kPlan);
   nb::list kernels;

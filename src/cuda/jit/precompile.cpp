@@ -38,6 +38,7 @@ std::size_t precompile(const core::Call& largest, const Context& context, const 
 
   std::vector<std::packaged_task<bool()>> tasks;
   std::vector<std::future<bool>> results;
+  results.reserve(kernels.size());
   for (const KernelSource& kernel : kernels) {
     results.push_back(tasks.emplace_back([&] { return precompile(kernel, gpu.arch, cache); }).get_future());
   }

@@ -41,7 +41,8 @@ enum {
   FOVEAL_BOOL = 5,
   FOVEAL_FLOAT8_E4M3 = 6,
   FOVEAL_INT8 = 7,
-  FOVEAL_FLOAT4_E2M1X2 = 8
+  FOVEAL_FLOAT4_E2M1X2 = 8,
+  FOVEAL_INT64 = 9
 };
 
 enum { FOVEAL_CPU = 0, FOVEAL_CUDA = 1 };
@@ -111,6 +112,10 @@ foveal_status_code foveal_context_set_gpu(foveal_context* context, const foveal_
 
 foveal_status_code foveal_attention(const foveal_call* call, const foveal_context* context);
 foveal_status_code foveal_cached_attention(const foveal_call* call, const foveal_context* context);
+
+// Takes "k", "v" and the cache from `call`, which may have no other tensor.
+foveal_status_code foveal_write_cache(const foveal_call* call, const foveal_tensor* slots,
+                                      const foveal_context* context);
 
 enum { FOVEAL_MAX_PARTIALS = 32 };
 typedef struct foveal_partial {

@@ -74,6 +74,11 @@ void attention(const Tensors& tensors, const Options& options = {}, const Contex
 void cached_attention(const Tensors& tensors, const KVCache& cache, const Options& options = {},
                       const Context& context = {});
 
+// Stores token t of k and v, which are [T, Hkv, D or Dv], in slot slots[t] = page * page size + offset of the cache, in
+// the cache's format. `slots` is int32 or int64 [T], and a negative slot stores nothing. Needs no workspace.
+void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots,
+                 const Context& context = {});
+
 // The result of attention over some of the keys, shaped like Tensors::out and Tensors::lse.
 struct Partial {
   Tensor out{}, lse{};

@@ -17,6 +17,7 @@ enum class DType {
   kFloat8E4M3,  // with no infinities, and finite up to 448
   kInt8,
   kFloat4E2M1x2,  // an element is a byte of two channels, the even one in its low half
+  kInt64,         // only for the slots of write_cache
 };
 
 struct Device {

@@ -54,6 +54,7 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   if (is(Code::Float, 32)) return DType::kFloat32;
   if (is(Code::Float, 64)) return DType::kFloat64;
   if (is(Code::Int, 32)) return DType::kInt32;
+  if (is(Code::Int, 64)) return DType::kInt64;
   if (is(Code::Bool, 8)) return DType::kBool;
   if (is(Code::Int, 8)) return DType::kInt8;
   if (is(kFloat8E4M3, 8)) return DType::kFloat8E4M3;

@@ -53,6 +53,17 @@ void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle
   core::attend(call.call(), context);
 }
 
+void write_slots(nb::handle k, nb::handle v, nb::handle slots, const nb::dict& options, int backend,
+                 std::uintptr_t stream) {
+  Arrays arrays;
+  const Call call(nb::none(), k, v, nb::none(), nb::none(), options, arrays);
+  const Tensor slot_view = arrays.input(slots, "slots");
+
+  const nb::gil_scoped_release unlocked;
+  write_cache(call.tensors.k, call.tensors.v, call.cache.value_or(KVCache{}), slot_view,
+              {.backend = Backend{backend}, .stream = pointer<void>(stream), .status = call.status});
+}
+
 std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
                          const nb::dict& options, int backend) {
   Arrays arrays;
@@ -98,6 +109,8 @@ void define(nb::module_& module) {
 
   module.def("attend", attend, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(), "options"_a,
              "backend"_a, "stream"_a, "allocate"_a.none());
+  module.def("write_cache", write_slots, "k"_a.none(), "v"_a.none(), "slots"_a.none(), "options"_a, "backend"_a,
+             "stream"_a);
   module.def("explain", explain_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(),
              "options"_a, "backend"_a);
   module.def("merge", merge_parts, "outs"_a, "lses"_a, "out"_a, "lse"_a.none(), "backend"_a, "stream"_a);

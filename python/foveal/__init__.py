@@ -1,7 +1,7 @@
 """Foveal: attention for inference, on NVIDIA GPUs and on CPUs."""
 
 from foveal import _core
-from foveal._api._attention import attention, cached_attention, explain, merge, split_qkv
+from foveal._api._attention import attention, cached_attention, explain, merge, split_qkv, write_cache
 from foveal._api._cache import Beams, KVCache, Ring
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope, logn_table
@@ -28,6 +28,7 @@ __all__ = [
     "merge",
     "split_qkv",
     "use_backend",
+    "write_cache",
 ]
 
 if _frameworks.HAS_TORCH:

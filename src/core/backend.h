@@ -34,12 +34,14 @@ void* workspace_of(const Context& context, std::size_t bytes);
 // lowering.
 namespace foveal::reference {
 void attend(const core::Call& call);
+void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots);
 void merge(std::span<const Partial> parts, const Partial& result);
 }  // namespace foveal::reference
 
 // Lengths and page ids have been checked too, so no sequence has a fault.
 namespace foveal::cpu {
 void attend(const rules::Problem& problem);
+void write_cache(const rules::Problem& problem);
 void merge(const rules::MergeProblem& problem);
 std::string explain(const rules::Problem& problem);
 std::string describe_machine();  // one line: the instruction set in use, and the threads
@@ -51,6 +53,7 @@ struct GpuInfo;
 struct KernelSource;
 Gpu* host_gpu();  // if not null, it stands in for a GPU and takes tensors in host memory
 void attend(const rules::Problem& problem, Device device, const Context& context);
+void write_cache(const rules::Problem& problem, Device device, const Context& context);
 void merge(const rules::MergeProblem& problem, Device device, const Context& context);
 GpuInfo gpu_to_plan_for(Device device, const void* memory, const Context& context);  // Context::gpu, or else the device
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context);

@@ -44,6 +44,12 @@ void check_alignment(const char* name, const void* memory, std::uintptr_t bytes)
   }
 }
 
+u32* status_of(const Context& context) {
+  check_alignment("state", context.state, alignof(int));
+  check_alignment("status", context.status, alignof(int));
+  return static_cast<u32*>(context.status ? context.status : context.state);
+}
+
 rules::Problem problem_of(const Call& call, const Sizes& sizes) {
   const rules::Problem problem = lower(call, sizes);
   check_fixed_lengths(problem);
@@ -100,9 +106,7 @@ void attend(const Call& call, const Context& context) {
   rules::Problem problem = problem_of(call, sizes);
   if (processor == Processor::kCuda) {
     check_alignment("workspace", context.workspace, 16);
-    check_alignment("state", context.state, alignof(int));
-    check_alignment("status", context.status, alignof(int));
-    problem.status = static_cast<u32*>(context.status ? context.status : context.state);
+    problem.status = status_of(context);
     return cuda::attend(problem, device, context);
   }
   check_values(call, sizes, problem);
@@ -129,6 +133,20 @@ void attention(const Tensors& tensors, const Options& options, const Context& co
 
 void cached_attention(const Tensors& tensors, const KVCache& cache, const Options& options, const Context& context) {
   core::attend({tensors, &cache, options}, context);
+}
+
+void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots, const Context& context) {
+  const core::Sizes sizes = core::validate_write(k, v, cache, slots, context.backend);
+  const core::Processor processor = core::choose_processor(context, k.device, core::Purpose::kRun);
+  if (core::is_empty(k)) return;
+
+  rules::Problem problem = core::lower_write(k, v, cache, slots, sizes);
+  if (processor == core::Processor::kCuda) {
+    problem.status = core::status_of(context);
+    return cuda::write_cache(problem, k.device, context);
+  }
+  core::check_write_values(problem);
+  return processor == core::Processor::kCpu ? cpu::write_cache(problem) : reference::write_cache(k, v, cache, slots);
 }
 
 void merge(std::span<const Partial> parts, const Partial& result, const Context& context) {

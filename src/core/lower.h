@@ -12,6 +12,9 @@ namespace foveal::core {
 // An axis of size 1 gets a stride of 0, whatever the caller's was, except that a lone channel counts as contiguous.
 // The Problem of a call with float64 tensors only serves to check values, and reaches no kernel.
 rules::Problem lower(const Call& call, const Sizes& sizes);
+// One sequence of new tokens, with no queries to attend.
+rules::Problem lower_write(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots,
+                           const Sizes& sizes);
 rules::MergeProblem lower_merge(std::span<const Partial> parts, const Partial& result);
 
 // For compiling ahead. Visits the call, and samples of those with the same options and no more sequences, queries or

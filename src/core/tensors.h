@@ -9,7 +9,7 @@ namespace foveal::core {
 
 constexpr int bytes_of(DType dtype) {
   using enum DType;
-  return dtype == kFloat64                         ? 8
+  return dtype == kFloat64 || dtype == kInt64      ? 8
          : dtype == kFloat32 || dtype == kInt32    ? 4
          : dtype == kFloat16 || dtype == kBFloat16 ? 2
                                                    : 1;

@@ -1,4 +1,5 @@
-// Everything that a call can be refused for. Only check_values reads a tensor's memory. The code is in validate/.
+// Everything that a call can be refused for. Only the checks of values read a tensor's memory. The code is in
+// validate/.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +19,7 @@ struct Sizes {
 };
 
 Sizes validate(const Call& call, Backend backend, Purpose purpose);
+Sizes validate_write(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots, Backend backend);
 void validate_merge(std::span<const Partial> parts, const Partial& result, Backend backend);
 
 // The most tokens that a sequence may have, and the argument that sets this limit.
@@ -35,5 +37,6 @@ void check_fixed_lengths(const rules::Problem& problem);
 // Refuses in host memory what a GPU can only report as a fault: lengths, offsets, page ids, beams, positions and
 // scales.
 void check_values(const Call& call, const Sizes& sizes, const rules::Problem& problem);
+void check_write_values(const rules::Problem& problem);  // slots and scales
 
 }  // namespace foveal::core

@@ -13,7 +13,7 @@
 namespace foveal::cpu {
 namespace {
 
-constexpr i64 kParallelMergeElements = 1 << 15;
+constexpr i64 kParallelElements = 1 << 15;
 
 // One for each thread of the caller's team. They are made here, since no exception may leave a parallel region.
 std::span<const std::unique_ptr<Scratch>> team_scratch(int threads) {
@@ -89,10 +89,17 @@ void attend(const rules::Problem& p) {
   }
 }
 
+void write_cache(const rules::Problem& p) {
+  const InstructionSet& set = instruction_set();
+  const rules::Sequence tokens = rules::sequence_of(p.features, p, 0);
+#pragma omp parallel for if (i64(tokens.new_len) * p.kv_heads * p.dim > kParallelElements)
+  for (int token = 0; token < tokens.new_len; ++token) set.append(p, tokens, {token, token + 1});
+}
+
 void merge(const rules::MergeProblem& p) {
   const InstructionSet& set = instruction_set();
   const i64 tokens = i64(p.batch) * p.tokens;
-#pragma omp parallel for if (tokens * p.heads * p.v_dim > kParallelMergeElements)
+#pragma omp parallel for if (tokens * p.heads * p.v_dim > kParallelElements)
   for (i64 i = 0; i < tokens; ++i) set.merge(p, int(i / p.tokens), int(i % p.tokens));
 }
 

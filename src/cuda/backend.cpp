@@ -4,6 +4,7 @@
 #include "core/errors.h"
 #include "cuda/families.h"
 #include "cuda/kernels/merge/plan.h"
+#include "cuda/kernels/prepare/plan.h"
 
 namespace foveal::cuda {
 namespace {
@@ -22,15 +23,27 @@ Target target_of(const GpuInfo& info, Backend backend) {
   return backend == Backend::kCudaPortable ? Target::portable(info) : Target::of(info);
 }
 
+void check_status(const rules::Problem& problem) {
+  if (!problem.status) core::refuse("status is null; pass an int32 of device memory, in which faults are reported");
+}
+
 }  // namespace
 
 void attend(const rules::Problem& problem, Device device, const Context& context) {
   Gpu& gpu = gpu_of(device, problem.out.data, context);
   const Plan plan = plan_call(problem, target_of(gpu.info(), context.backend));
-  if (!problem.status) core::refuse("status is null; pass an int32 of device memory, in which faults are reported");
+  check_status(problem);
   void* workspace = core::workspace_of(context, plan.workspace_bytes());
   Counters* counters = gpu.counters(context.stream, static_cast<Counters*>(context.state));
   plan.run({gpu, context.stream, counters, static_cast<char*>(workspace), problem});
+}
+
+void write_cache(const rules::Problem& problem, Device device, const Context& context) {
+  Gpu& gpu = gpu_of(device, problem.new_k.data, context);
+  target_of(gpu.info(), context.backend);  // as for a merge
+  check_status(problem);
+  Runtime runtime{gpu, context.stream, nullptr, nullptr, problem};
+  plan_write(problem).run(runtime);
 }
 
 void merge(const rules::MergeProblem& problem, Device device, const Context& context) {

@@ -94,6 +94,8 @@ double load(const Tensor& tensor, const Index& index) {
       return element<float>(tensor, index);
     case DType::kInt32:
       return element<std::int32_t>(tensor, index);
+    case DType::kInt64:
+      return double(element<std::int64_t>(tensor, index));
     case DType::kBool:
       return element<std::uint8_t>(tensor, index) != 0 ? 1 : 0;
     case DType::kFloat8E4M3:

@@ -31,7 +31,28 @@ Vector rounded(Vector x, DType dtype) {
   return x;
 }
 
+// What a cache holds for a head of the dtype `given`. The contract takes this one product in float32.
+Vector encoded(Vector x, DType given, DType stored, double scale) {
+  if (stored == given) return x;
+  for (double& value : x) value = float(value) * (1 / float(scale));
+  return rounded(x, stored);
+}
+
 }  // namespace
+
+void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots) {
+  const auto write = [&](const Tensor& given, const Tensor& pool, const Tensor& scales) {
+    for (Int token = 0; token < tokens_of(given); ++token) {
+      const double slot = load(slots, {0, 0, 0, token});
+      for (Int head = 0; slot >= 0 && head < heads_of(pool); ++head) {
+        store_head(pool, {Int(slot) / tokens_of(pool), Int(slot) % tokens_of(pool)}, head,
+                   encoded(load_head(given, {0, token}, head), given.dtype, pool.dtype, scale_of(scales, 0, head)));
+      }
+    }
+  };
+  write(k, cache.k, cache.k_scale);
+  if (v) write(v, cache.v, cache.v_scale);
+}
 
 // A cached query has the position of its stored token, however the mask is aligned.
 Vector Sequence::query(Int head, Int i) const {
@@ -121,16 +142,14 @@ double Sequence::stored_scale(Kv kv, Int kv_head) const {
   return scale_of(kv == Kv::kKey || (latent && !cache_->v_scale) ? cache_->k_scale : cache_->v_scale, 0, kv_head);
 }
 
-// What the cache holds for a key, or will hold. The contract takes this one product in float32.
+// What the cache holds for a key, or will hold.
 Vector Sequence::codes(Kv kv, Int kv_head, Int j) const {
   if (j < first_given_) {
     const auto [pool, token] = slot(kv, holder(j), j);
     return load_head(pool, token, kv_head);
   }
-  Vector x = rounded(kv == Kv::kKey ? given_key(kv_head, j) : given_value(kv_head, j), tensors_.q.dtype);
-  if (cache_->k.dtype == tensors_.q.dtype) return x;
-  for (double& value : x) value = float(value) * (1 / float(stored_scale(kv, kv_head)));
-  return rounded(x, cache_->k.dtype);
+  const Vector x = rounded(kv == Kv::kKey ? given_key(kv_head, j) : given_value(kv_head, j), tensors_.q.dtype);
+  return encoded(x, tensors_.q.dtype, cache_->k.dtype, stored_scale(kv, kv_head));
 }
 
 // The index of key j's slot among the sequence's slots.

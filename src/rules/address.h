@@ -55,13 +55,23 @@ FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, const Sequence& 
 
 // A ring stores no padding, and no token that a later one of the same call overwrites.
 FOVEAL_INLINE bool is_stored(const Features& f, const Problem& p, const Sequence& s, int token) {
+  if (f.by_slots) return p.cache.slots[token] >= 0;
   if (!f.cyclic) return true;
   const int position = s.first_new_index() + token - s.keys.begin;
   return position >= 0 && (position < p.pattern.sink_tokens || s.new_len - token <= p.cache.ring_size);
 }
 
+// A slot past the pool's end gets the first page that does not exist.
+FOVEAL_INLINE Slot given_slot(const Problem& p, int token) {
+  const PageTable& table = p.page_table;
+  const i64 slot = p.cache.slots[token];
+  const i64 page = table.page_shift >= 0 ? slot >> table.page_shift : slot / table.page_size;
+  return {int(min<i64>(page, table.pages)), int(slot - page * table.page_size)};
+}
+
 // Where a new token is written, if it is_stored.
 FOVEAL_INLINE Slot new_slot_of(const Features& f, const Problem& p, const Sequence& s, int token, Kv kv = Kv::kKey) {
+  if (f.by_slots) return given_slot(p, token);
   return slot_of(f, p, s.index, 0, place_of(f, p, s, s.first_new_index() + token), kv);
 }
 

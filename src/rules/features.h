@@ -98,9 +98,10 @@ struct CacheFeatures {
   bool cyclic = false;
   bool shift = false;
   bool beams = false;
-  bool staged = false;  // k and v are a copy of the live keys, in order and ready for the scores; see Sequence
+  bool staged = false;    // k and v are a copy of the live keys, in order and ready for the scores; see Sequence
+  bool by_slots = false;  // write_cache: CacheRules::slots place the new tokens, and there are no lengths
 
-  FOVEAL_FIELDS(stored, paged, latent, two_tables, two_pools, cyclic, shift, beams, staged)
+  FOVEAL_FIELDS(stored, paged, latent, two_tables, two_pools, cyclic, shift, beams, staged, by_slots)
   bool operator==(const CacheFeatures&) const = default;
 };
 

@@ -85,6 +85,17 @@ struct BiasRules {
   bool bidirectional;
 };
 
+// One int32 or int64 for each new token.
+struct Slots {
+  const void* data;
+  i64 stride;
+  bool is_int64;
+
+  FOVEAL_INLINE i64 operator[](i64 i) const {
+    return is_int64 ? static_cast<const i64*>(data)[i * stride] : static_cast<const int*>(data)[i * stride];
+  }
+};
+
 struct CacheRules {
   int new_rows;  // the extent of new_k's token axis
 
@@ -100,6 +111,8 @@ struct CacheRules {
   Indices prompt_lengths;
 
   int staged_history;  // with packed queries, the rows of the staged copy that a sequence has beyond its q_len
+
+  Slots slots;
 };
 
 struct ScaleRules {

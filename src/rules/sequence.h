@@ -149,7 +149,8 @@ FOVEAL_INLINE Sequence sequence_of(const Features& f, const Problem& p, int inde
              .kv_start = 0,
              .keys = {0, p.kv_rows},
              .fault = 0,
-             .rows = p.q_rows};
+             .rows = p.q_rows,
+             .new_len = f.by_slots ? p.q_rows : 0};
   if (f.ragged) {
     read_queries(p, s);
     read_keys(f, p, s);

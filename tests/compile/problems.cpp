@@ -5,6 +5,7 @@
 #include "core/lower.h"
 #include "cuda/families.h"
 #include "cuda/kernels/merge/plan.h"
+#include "cuda/kernels/prepare/plan.h"
 
 namespace foveal::compile_check {
 
@@ -162,6 +163,7 @@ const Problem kProblems[] = {
     {.name = "decode, head sizes 576 and 512", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64},
     {.name = "merge", .storage = kPartials},
+    {.name = "write_cache", .storage = kSlots},
 
     // A mixed batch with a cache reaches the prepare, prefill and decode kernels at once.
     {.name = "with bias, norm, M-RoPE, logn", .storage = kPagedCache, .q_len = 512,
@@ -228,6 +230,15 @@ std::vector<cuda::KernelSource> kernels_of(const Problem& p, const cuda::GpuInfo
       return Partial{tokens(p.q_len, p.heads, p.v_dim), c.tensor(kFloat32, {p.batch, p.heads, p.q_len})};
     };
     return {cuda::source_of(cuda::merge_variant(core::lower_merge(std::array{part(), part()}, part())))};
+  }
+
+  if (p.storage == kSlots) {
+    const Tensor k = c.tensor(p.dtype, {p.q_len, p.kv_heads, p.dim}), slots = c.tensor(DType::kInt64, {p.q_len});
+    const auto pool = [&] { return c.tensor(DType::kFloat8E4M3, {p.batch, p.page_size, p.kv_heads, p.dim}); };
+    const KVCache cache{.k = pool(), .v = pool()};
+    return cuda::plan_write(
+               core::lower_write(k, k, cache, slots, core::validate_write(k, k, cache, slots, Backend::kAuto)))
+        .kernels();
   }
 
   const bool cached = p.storage == kLinearCache || p.storage == kPagedCache;

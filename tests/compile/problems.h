@@ -10,7 +10,7 @@
 
 namespace foveal::compile_check {
 
-enum class Storage { kDense, kPacked, kLinearCache, kPagedCache, kPartials };
+enum class Storage { kDense, kPacked, kLinearCache, kPagedCache, kPartials, kSlots };
 
 struct Call;
 using Feature = void (*)(Call&);  // adds its options to a call

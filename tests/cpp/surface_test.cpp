@@ -180,6 +180,8 @@ TEST(Surface, Calls) {
   EXPECT_TRUE(is_defined<void(const Tensors&, const Options&, const Context&)>(attention));
   EXPECT_TRUE(is_defined<void(const Tensors&, const KVCache&, const Options&, const Context&)>(cached_attention));
   EXPECT_TRUE(is_defined<void(std::span<const Partial>, const Partial&, const Context&)>(merge));
+  EXPECT_TRUE(
+      is_defined<void(const Tensor&, const Tensor&, const KVCache&, const Tensor&, const Context&)>(write_cache));
   EXPECT_TRUE(is_defined<std::size_t(const Tensors&, const Options&, const Context&)>(workspace_bytes));
   EXPECT_TRUE(is_defined<std::size_t(const Tensors&, const KVCache&, const Options&, const Context&)>(workspace_bytes));
   EXPECT_TRUE(is_defined<std::string(const Tensors&, const Options&, const Context&)>(explain));

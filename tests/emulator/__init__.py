@@ -12,7 +12,7 @@ from foveal import _core
 from foveal._runtime._arguments import CACHE_POOLS
 
 ARCHS = {"cuda-hopper": 90, "cuda-portable": 86}
-_attend, _merge = _core.attend, _core.merge
+_attend, _merge, _write_cache = _core.attend, _core.merge, _core.write_cache
 
 
 def _checked_attend(q, k, v, out, lse, options, backend, stream, allocate):
@@ -30,6 +30,13 @@ def _checked_attend(q, k, v, out, lse, options, backend, stream, allocate):
     _attend(q, k, v, out, lse, options, backend, stream, allocate and allocate_nans)
 
 
+def _checked_write_cache(k, v, slots, options, backend, stream):
+    inputs = {"k": k, "v": v, "slots": slots, **options}
+    outputs = {name: inputs.pop(name, None) for name in ("status", *CACHE_POOLS)}
+    set_buffers(inputs, outputs)
+    _write_cache(k, v, slots, options, backend, stream)
+
+
 def _checked_merge(outs, lses, out, lse, backend, stream):
     parts = {f"{name}[{i}]": part for name, each in [("outs", outs), ("lses", lses)] for i, part in enumerate(each)}
     set_buffers(parts, {"out": out, "lse": lse})
@@ -44,8 +51,9 @@ def emulate(backend: str, *, seed: int = 0, sms: int = 4, arch: int | None = Non
     `arch=89` gives the portable kernels a GPU with FP8.
     """
     _core.attach_host_gpu(emulated_gpu(arch or ARCHS[backend], sms, seed))
+    checked = {"attend": _checked_attend, "merge": _checked_merge, "write_cache": _checked_write_cache}
     try:
-        with foveal.use_backend(backend), mock.patch.multiple(_core, attend=_checked_attend, merge=_checked_merge):
+        with foveal.use_backend(backend), mock.patch.multiple(_core, **checked):
             yield
     finally:
         _core.attach_host_gpu(0)

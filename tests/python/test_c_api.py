@@ -22,7 +22,18 @@ from oracle import assert_same_bits
 from test_options import BATCH, DIM, HEADS, TOKENS
 
 FP8, NVFP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
-DTYPES = torch.half, torch.bfloat16, torch.float, torch.double, torch.int32, torch.bool, FP8, torch.int8, NVFP4
+DTYPES = (
+    torch.half,
+    torch.bfloat16,
+    torch.float,
+    torch.double,
+    torch.int32,
+    torch.bool,
+    FP8,
+    torch.int8,
+    NVFP4,
+    torch.int64,
+)
 CANCELLED = 6
 Allocate, Progress = CFUNCTYPE(c_void_p, c_size_t, c_void_p), CFUNCTYPE(c_bool, c_size_t, c_size_t, c_void_p)
 
@@ -183,6 +194,16 @@ def test_first_out_token_moves_the_block_scales(c, monkeypatch):
     assert torch.equal(
         options["out_block_scales"][128:].view(torch.uint8), expected["out_block_scales"].view(torch.uint8)
     )
+
+
+def test_write_cache(c):
+    (k, v), memory, slots = torch.randn(2, 2, HEADS, DIM), torch.zeros(2, 3, 4, HEADS, DIM), torch.tensor([-1, 6])
+    call = c.new_call({"k": k, "v": v, "cache.k": memory[0], "cache.v": memory[1]})
+    c.write_cache(call, byref(view(slots)), c.new_context())
+    assert_same_bits(memory[:, 1, 2], torch.stack([k[1], v[1]]))
+    c.call_set_tensor(call, "qk_norm.k", byref(view(k[0, 0])))
+    with pytest.raises(RuntimeError, match=r"qk_norm\.k is set"):
+        c.write_cache(call, byref(view(slots)), c.new_context())
 
 
 def test_merge(c):

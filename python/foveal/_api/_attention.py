@@ -199,6 +199,20 @@ def attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, gi
     return framework.attend(q, k, v, options, False, out, None)[0]
 
 
+def write_cache(k: Array, v: Array | None, cache: KVCache, slots: Array) -> None:
+    """Stores tokens in the cache, in the cache's format, for a `cached_attention` that then only reads.
+
+    Args:
+        k, v: [T, Hkv, D or Dv], stored as they are, with no RoPE. A latent cache takes None for v.
+        cache: only its pools and scales are read.
+        slots: int32 or int64 [T]: `page * page_size + offset` for each token. A negative slot stores nothing.
+    """
+    if cache is None:
+        raise TypeError("cache is None; pass a foveal.KVCache")
+    framework = framework_of(k, "k")
+    framework.write_cache(k, v, slots, flatten({}, cache, k, framework))
+
+
 def merge(
     outs: Sequence[Array], lses: Sequence[Array], *, out: tuple[Array, Array] | None = None
 ) -> tuple[Array, Array]:

@@ -40,6 +40,7 @@ class KVCache:
         k, v: [pages, page size, Hkv, D or Dv], with any strides. In a latent cache (MLA) v is `k[..., :Dv]`, and calls
             pass None for their own v.
         lengths: int32 [B], the tokens already stored. A call does not advance them, since a model's layers share them.
+            Only `write_cache` does without.
         page_table: int32 [B, pages per sequence]. Without it the cache is linear: sequence b owns page b.
         left_padding: int32 [B], the slots before a sequence's first token. `lengths` count them.
         lengths_include_new: whether `lengths` already count the tokens of the call.
@@ -56,7 +57,7 @@ class KVCache:
 
     k: Array
     v: Array
-    lengths: Array
+    lengths: Array = None
     _: KW_ONLY
     page_table: Array | None = None
     left_padding: Array | None = None

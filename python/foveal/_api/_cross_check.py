@@ -73,6 +73,15 @@ class Checker:
                 _floats(_decode(out, options, exact)), _floats(lse), exact.numpy(), exact_lse.numpy(), limits
             )
 
+    def write_cache(self, k: Array, v: Array, slots: Array, options: Options) -> None:
+        k, v, slots, options = _as_tensors([k, v, slots, options])
+        with self._checking("write_cache", {"k": k, "v": v, "slots": slots, **options}, None):
+            host_k, host_v, host_slots, host_options = _launch.to_host((k, v, slots, options), k.device)
+            _core.write_cache(host_k, host_v, host_slots, host_options, _backend.REFERENCE, 0)
+            _launch.write_cache(k, v, slots, dict(options))
+            for pool in options.keys() & CACHE_POOLS:
+                _compare_pool(pool, options[pool].cpu(), host_options[pool])
+
     def merge(self, outs: list[Array], lses: list[Array], out: Array, lse: Array) -> None:
         outs, lses, out, lse = _as_tensors([outs, lses, out, lse])
         with self._checking("merge", {"parts": len(outs), "outs[0]": outs[0], "out": out}, None):
@@ -85,7 +94,7 @@ class Checker:
 
     @contextmanager
     def _checking(self, function: str, shown: Options, arguments: list[Any] | None) -> Iterator[None]:
-        out = shown["out"]
+        out = shown["out" if "out" in shown else "cache.k"]
         if getattr(out, "is_cuda", False) and _launch.is_capturing(out.get_device()):
             raise RuntimeError("cross_check reads every result, which a CUDA graph cannot; capture outside of it")
         self._calls += 1

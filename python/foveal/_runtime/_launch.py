@@ -98,6 +98,21 @@ def _attend_on_host(
         options[name].copy_(host_options[name])
 
 
+def write_cache(k: Tensor, v: Tensor | None, slots: Tensor, options: Options) -> None:
+    backend, device = _backend.chosen.get(), _device_index(k)
+    if backend == _backend.REFERENCE:
+        host_k, host_v, host_slots, host_options = to_host((k, v, slots, options), k.device)
+        _core.write_cache(host_k, host_v, host_slots, host_options, backend, 0)
+        for name in options.keys() & CACHE_POOLS:
+            options[name].copy_(host_options[name])
+    elif checker := _backend.checker.get():
+        checker.write_cache(k, v, slots, options)
+    else:
+        if "status" not in options:
+            options["status"] = _shared_status(device)
+        _core.write_cache(k, v, slots, options, backend, _current_stream(device))
+
+
 def explain(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> str:
     out, lse = _results.allocate(q, v, options, return_lse, _results.take_target(out, options), lse)
     backend = _backend.chosen.get()

@@ -68,6 +68,13 @@ def attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool, out
     return out, lse
 
 
+def write_cache(k: Array, v: Array, slots: Array, options: Options) -> None:
+    if checker := _backend.checker.get():
+        checker.write_cache(k, v, slots, options)
+    else:
+        _core.write_cache(k, v, slots, options, _backend.chosen.get(), 0)
+
+
 def explain(q: Array, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> str:
     out, lse = _results(q, v, options, return_lse, out, lse)
     return _core.explain(q, k, v, out, lse, options, _backend.chosen.get())

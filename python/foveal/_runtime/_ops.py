@@ -167,6 +167,11 @@ cached_attention = _define_forward_only(
     _attend,
     _fake_attend,
 )
+write_cache = _define(
+    f"write_cache(Tensor k, Tensor? v, Tensor slots, {_OPTIONS}, {_MUTATED}) -> ()",
+    lambda k, v, slots, *fields: _launch.write_cache(k, v, slots, _unpack(*fields)),
+    lambda *_: None,
+)
 merge = _define_forward_only(
     "merge(Tensor[] outs, Tensor[] lses, ScalarType dtype) -> (Tensor, Tensor)", _merge, _fake_merge
 )
@@ -176,3 +181,8 @@ def attend(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options, retu
     mutated = [options.get(name) for name in _MUTATED_NAMES] if "cache.k" in options else []
     results: _Results = (cached_attention if mutated else attention)(q, k, v, return_lse, *_pack(options), *mutated)
     return results
+
+
+def write(k: Tensor, v: Tensor | None, slots: Tensor, options: Options) -> None:
+    with torch.no_grad():
+        write_cache(k, v, slots, *_pack(options), *(options.get(name) for name in _MUTATED_NAMES))

@@ -148,6 +148,18 @@ def _run_op(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, o
     return (out, deliver(results[2], block_scales)) if out.dtype == NVFP4 else out, lse
 
 
+def write_cache(k: Tensor, v: Tensor | None, slots: Tensor, options: Options) -> None:
+    try:
+        if is_observed((k, v, slots), options) or k.is_meta:
+            refuse_unreadable({"k": k, "v": v, "slots": slots, **options})
+            _ops.write(k, v, slots, options)
+        else:
+            _launch.write_cache(k, v, slots, options)
+    except RuntimeError:
+        explain_failure({"k": k, "v": v, "slots": slots, **options})
+        raise
+
+
 def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
     try:
         if is_observed((*outs, *lses, out, lse)) or outs[0].is_meta:

@@ -148,6 +148,18 @@ foveal_status_code foveal_cached_attention(const foveal_call* call, const foveal
   });
 }
 
+foveal_status_code foveal_write_cache(const foveal_call* call, const foveal_tensor* slots,
+                                      const foveal_context* context) {
+  return with_call(call, context, [&](const core::Call& given, const Context& where) {
+    if (!given.cache) refuse("cache.k is missing; set it");
+    for (const auto [option, tensor] : core::GivenTensors(given)) {
+      if (option->name == "k" || option->name == "v" || option->name.starts_with("cache.")) continue;
+      refuse(option->name, " is set, but foveal_write_cache only stores k and v; unset it");
+    }
+    write_cache(given.tensors.k, given.tensors.v, *given.cache, to_tensor(*not_null("slots", slots)), where);
+  });
+}
+
 foveal_status_code foveal_merge(const foveal_partial* parts, size_t count, const foveal_partial* result,
                                 const foveal_context* context) {
   return guarded([&] {

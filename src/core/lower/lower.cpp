@@ -157,6 +157,15 @@ Problem lower(const Call& call, const Sizes& sizes) {
   return p;
 }
 
+Problem lower_write(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots, const Sizes& sizes) {
+  const KVCache pools{.k = cache.k, .v = cache.v, .k_scale = cache.k_scale, .v_scale = cache.v_scale};
+  Problem p = lower({{.q = k, .k = k, .v = v}, &pools, {}}, sizes);
+  p.features.ragged = false;
+  p.features.paged = p.features.by_slots = true;
+  p.cache.slots = {slots.data, stride_of(slots, -1), slots.dtype == DType::kInt64};
+  return p;
+}
+
 rules::MergeProblem lower_merge(std::span<const Partial> parts, const Partial& result) {
   rules::MergeProblem p{};
   for (const Partial& part : parts) p.parts[p.count++] = merge_part(part);

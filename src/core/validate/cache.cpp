@@ -35,14 +35,19 @@ void check_laid_out_like(const char* name, const Tensor& second, const char* fir
 
 }  // namespace
 
-void Validator::check_cache() {
+void Validator::check_pools() {
   const KVCache& cache = *cache_;
   checks_.check("cache.k", cache.k, like_q() | kQuantizedCaches, {{"pages"}, {"page size"}, {"Hkv"}, dim()});
   checks_.check("cache.v", cache.v, {cache.k.dtype},
                 {{"pages", cache.k.shape[0]}, {"page size", cache.k.shape[1]}, {"Hkv", cache.k.shape[2]}, {"Dv"}});
   take_kv_sizes("cache.k", cache.k, "cache.v", cache.v);
   sizes_.latent = is_latent(cache, tensors_);
-  checks_.check("cache.lengths", cache.lengths, kIndexTypes, {batch()});
+  check_count("cache.k", cache.k.shape[0], "pages", 0, kMaxPages);
+}
+
+void Validator::check_cache() {
+  check_pools();
+  checks_.check("cache.lengths", cache_->lengths, kIndexTypes, {batch()});
   check_pages();
   check_second_pool();
   check_new_tokens();
@@ -53,7 +58,6 @@ void Validator::check_cache() {
 void Validator::check_pages() {
   const KVCache& cache = *cache_;
   const std::int64_t pages = cache.k.shape[0], page_size = cache.k.shape[1];
-  check_count("cache.k", pages, "pages", 0, kMaxPages);
   check_companion("cache.v_page_table", cache.v_page_table, "cache.page_table", cache.page_table);
   if (!cache.page_table) {
     if (pages < sizes_.batch) {
@@ -88,7 +92,6 @@ void Validator::check_second_pool() const {
 }
 
 void Validator::check_new_tokens() {
-  const KVCache& cache = *cache_;
   const Tensor &k = tensors_.k, &v = tensors_.v;
   const Sequences& sequences = options_.sequences;
   check_companion("kv_offsets", sequences.kv_offsets, "k", k);
@@ -111,16 +114,45 @@ void Validator::check_new_tokens() {
   if (is_empty(tensors_.q) && !is_empty(k) && sizes_.batch > 0) {
     refuse("q has shape ", shape_of(tensors_.q), "; a call that appends must give q a row, which need not be a token");
   }
+  check_new_values(packed_, {tokens, sizes_.new_rows});
+}
 
+void Validator::check_new_values(bool packed, Axis tokens) const {
+  const KVCache& cache = *cache_;
   if (!sizes_.latent) {
-    check_batched("v", v, like_q(), {batch(), {tokens, sizes_.new_rows}, kv_heads(), v_dim()});
-  } else if (v) {
+    checks_.check_batched(packed, "v", tensors_.v, like_q(), {batch(), tokens, kv_heads(), v_dim()});
+  } else if (tensors_.v) {
     refuse("v is given, but cache.v is a view of cache.k; leave v out, since a latent cache takes it from k");
   }
   check_writable("cache.k", cache.k);
   check_writable("cache.v", cache.v);
   check_writable("cache.second_k", cache.second_k);
   check_writable("cache.second_v", cache.second_v);
+}
+
+Sizes Validator::run_for_write(const Tensor& slots) {
+  const KVCache& cache = *cache_;
+  const Tensor& k = tensors_.k;
+  if (cache.v_page_table || cache.second_k || cache.second_v) {
+    refuse(cache.v_page_table ? "cache.v_page_table" : "a second pool",
+           " is given, but a slot names one page of cache.k and cache.v; write through a cache without it");
+  }
+  checks_.check("k", k, kFloats, {{"T"}, {"Hkv"}, {"D"}});
+  check_extents("k", k);
+  sizes_.batch = 1;
+  sizes_.q_rows = sizes_.kv_rows = sizes_.new_rows = k.shape[0];
+  sizes_.heads = k.shape[1];
+  sizes_.dim = k.shape[2];
+  if (cache.k.rank == 4 && cache.k.shape[2] != sizes_.heads) {
+    refuse("k has ", sizes_.heads, " heads; it must have the ", cache.k.shape[2], " of cache.k");
+  }
+  check_pools();
+  check_count("cache.k", cache.k.shape[1], "tokens per page", 1, kMaxCount);
+  check_new_values(/*packed=*/true, {"T", k.shape[0]});
+  checks_.check("slots", slots, {DType::kInt32, DType::kInt64}, {{"T", k.shape[0]}});
+  check_scales();
+  check_pool_overlaps();
+  return sizes_;
 }
 
 void Validator::check_ring() {

@@ -26,8 +26,8 @@ std::ostream& operator<<(std::ostream& out, Expected expected) {
 
 std::string list_of(DTypes dtypes) {
   std::vector<DType> members;
-  for (const DType dtype : {DType::kBool, DType::kInt32, DType::kFloat16, DType::kBFloat16, DType::kFloat32,
-                            DType::kFloat64, DType::kFloat8E4M3, DType::kInt8, DType::kFloat4E2M1x2}) {
+  for (const DType dtype : {DType::kBool, DType::kInt32, DType::kInt64, DType::kFloat16, DType::kBFloat16,
+                            DType::kFloat32, DType::kFloat64, DType::kFloat8E4M3, DType::kInt8, DType::kFloat4E2M1x2}) {
     if (dtypes.contains(dtype)) members.push_back(dtype);
   }
   std::string text = join(members.front());
@@ -127,6 +127,13 @@ void check_count(const char* name, std::int64_t count, const char* unit, std::in
   if (count < least || count > most) {
     refuse(name, " has ", count, " ", unit, "; it must have from ", least, " to ", most);
   }
+}
+
+void check_extents(const char* name, const Tensor& tensor) {
+  check_count(name, size_of(tensor, -4), "sequences", 0, kMaxCount);
+  check_count(name, size_of(tensor, kTokenAxis), "tokens", 0, kMaxCount);
+  check_count(name, size_of(tensor, kHeadAxis), "heads", 0, kMaxCount);
+  check_count(name, size_of(tensor, kChannelAxis), "channels per head", 1, kMaxHeadSize);
 }
 
 void check_optional_bound(const char* name, std::optional<std::int64_t> bound, std::int64_t least) {

@@ -99,6 +99,9 @@ void check_range(const char* name, std::int64_t value, std::int64_t least, std::
 void check_count(const char* name, std::int64_t count, const char* unit, std::int64_t least, std::int64_t most);
 void check_optional_bound(const char* name, std::optional<std::int64_t> bound, std::int64_t least = 0);
 
+// The limits on q, on the k of a write, and on a merge's result.
+void check_extents(const char* name, const Tensor& tensor);
+
 // `names` are those of an enumeration, the last of which is `last`.
 template <class Enum>
 void check_enumerator(const char* name, Enum value, Enum last, const char* names) {

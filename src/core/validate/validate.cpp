@@ -15,17 +15,19 @@ void check_has_rank(const char* name, const Tensor& tensor) {
   }
 }
 
-// The limits on q, or on a merge's result.
-void check_extents(const char* name, const Tensor& tensor) {
-  check_count(name, size_of(tensor, -4), "sequences", 0, kMaxCount);
-  check_count(name, size_of(tensor, kTokenAxis), "tokens", 0, kMaxCount);
-  check_count(name, size_of(tensor, kHeadAxis), "heads", 0, kMaxCount);
-  check_count(name, size_of(tensor, kChannelAxis), "channels per head", 1, kMaxHeadSize);
-}
-
 }  // namespace
 
 Sizes validate(const Call& call, Backend backend, Purpose purpose) { return Validator(call, backend, purpose).run(); }
+
+Sizes validate_write(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots, Backend backend) {
+  const Tensors tensors{.q = k, .k = k, .v = v};
+  const Options none{};
+  const Call call{tensors, &cache, none};
+  for (const auto [option, tensor] : GivenTensors(call)) {
+    if (tensor != &tensors.q) check_has_rank(option->name.data(), *tensor);
+  }
+  return Validator(call, backend, Purpose::kRun, "k").run_for_write(slots);
+}
 
 Sizes Validator::run() {
   const GivenTensors given(call_);

@@ -8,15 +8,16 @@ namespace foveal::core {
 
 class Validator {
  public:
-  Validator(const Call& call, Backend backend, Purpose purpose)
+  Validator(const Call& call, Backend backend, Purpose purpose, const char* first_name = "q")
       : call_(call),
         tensors_(call.tensors),
         cache_(call.cache),
         options_(call.options),
-        checks_("q", call.tensors.q.device, backend, purpose),
+        checks_(first_name, call.tensors.q.device, backend, purpose),
         packed_(call.options.sequences.q_offsets) {}
 
   Sizes run();
+  Sizes run_for_write(const Tensor& slots);  // the call's q is a second view of k
 
  private:
   // validate.cpp
@@ -32,9 +33,11 @@ class Validator {
 
   // cache.cpp
   void check_cache();
+  void check_pools();
   void check_pages();
   void check_second_pool() const;
   void check_new_tokens();
+  void check_new_values(bool packed, Axis tokens) const;
   void check_ring();
   void check_beams() const;
   void check_pool_overlaps() const;

@@ -246,6 +246,15 @@ void check_fixed_lengths(const Problem& p) {
   if (!rules::fits_tables(p.features, p, s)) refuse_short_table(p, s);
 }
 
+void check_write_values(const Problem& p) {
+  check_scales(p);
+  for (int token = 0; token < p.cache.new_rows; ++token) {
+    if (p.cache.slots[token] < 0 || rules::exists(p.features, p, rules::given_slot(p, token))) continue;
+    refuse("slots[", token, "] is ", p.cache.slots[token], "; it must be below ",
+           i64{p.page_table.pages} * p.page_table.page_size, ", the slots of cache.k, or negative to store nothing");
+  }
+}
+
 void check_values(const Call& call, const Sizes& sizes, const Problem& p) {
   const rules::Features f = p.features;
   check_scales(p);

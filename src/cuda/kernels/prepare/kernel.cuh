@@ -1,6 +1,6 @@
 // What comes before a prefill: transforms q into the workspace, and transforms k and v and appends them to the cache.
 // With no cache they too go to the workspace. An 8-bit cache gets quantised values, and its staged copy dequantised
-// ones.
+// ones. write_cache is the append alone.
 //
 // Where the prefill kernels cannot read the cache as it lies, the live keys are staged in the workspace. One launch
 // gathers the stored ones. The next adds the new ones as it appends them, so a ring loses nothing that the call needs.
@@ -109,7 +109,7 @@ FOVEAL_INLINE void move_given_token(const Params& params, Operand operand) {
   const rules::Sequence s = rules::sequence_of(T::kFeatures, p, index);
   if (!params.q_lens.contains(s.q_len)) return;
 
-  const bool cached = T::kFeatures.ragged && p.cache_lengths;
+  const bool cached = T::kFeatures.by_slots || (T::kFeatures.ragged && p.cache_lengths);
   Move move{};
   if (operand == kQ) {
     if (row - s.q_start < s.q_len) move = query_move<T>(params, s, row - s.q_start);
@@ -153,6 +153,13 @@ FOVEAL_INLINE void kernel(const Params& params) {
     gather_stored_tokens<T>(params, operand);
   } else {
     move_given_token<T>(params, operand);
+  }
+  // No attention kernel follows a write, to report its scales.
+  if (T::kFeatures.by_slots && ptx::cta() == 0) {
+    for (int head = ptx::thread(); head < params.problem.kv_heads; head += T::kThreads) {
+      if (!Cache<T>::is_valid(Cache<T>::scale(params.problem, head, kv_of(operand))))
+        report(params.problem, rules::kBadScale);
+    }
   }
 }
 

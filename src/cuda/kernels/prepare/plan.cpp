@@ -36,6 +36,8 @@ Range given_operands(const Problem& p, bool staging) {
   return {queries ? kQ : keys ? kK : kV, values ? kV + 1 : keys ? kK + 1 : queries ? kQ + 1 : 0};
 }
 
+Range stored_operands(const Problem& p) { return {kK, (p.features.latent ? kK : kV) + 1}; }
+
 // The most live keys that a cached sequence has beyond one for each of its queries.
 int most_history(const Problem& p) {
   const rules::Features& f = p.features;
@@ -115,8 +117,7 @@ PrepareLaunch plan_gather(const Problem& p, const GpuInfo& gpu, int history) {
   constexpr int kCtasPerSm = 4;
   const int useful = ceil_div(history + (p.new_k.data && !p.features.own_new_len ? 0 : p.max_q_len), kPrepareWarps);
   const int most = min(max(gpu.sms, kCtasPerSm * gpu.sms / p.batch), kMaxTokens / p.batch);
-  const Range operands{kK, (p.features.latent ? kK : kV) + 1};
-  PrepareLaunch gather = launch_of(p, true, operands, i64{p.batch} * clamp(useful, 1, most));
+  PrepareLaunch gather = launch_of(p, true, stored_operands(p), i64{p.batch} * clamp(useful, 1, most));
   gather.variant.gathers = true;
   return gather;
 }
@@ -166,6 +167,14 @@ PrepareStep plan_prepare(const Problem& p, const Target& target, Range q_lens, b
   }
   const int ctas = checked_count(double(ceil_div<i64>(rows, kPrepareWarps)), "groups of tokens to prepare");
   if (!operands.empty()) plan.given = launch_of(p, staging, operands, max(ctas, 1));
+  return plan;
+}
+
+PrepareStep plan_write(const Problem& p) {
+  PrepareStep plan;
+  plan.q_lens = kEveryLength;
+  plan.appends = true;
+  plan.given = launch_of(p, false, stored_operands(p), ceil_div(p.cache.new_rows, kPrepareWarps));
   return plan;
 }
 

@@ -49,4 +49,7 @@ bool has_wide_slices(const rules::Problem& problem);
 // The step writes no output row, and leaves faulty sequences to the attention kernel. Any problem may be staged.
 PrepareStep plan_prepare(const rules::Problem& problem, const Target& target, Range q_lens, bool staging);
 
+// The whole of write_cache.
+PrepareStep plan_write(const rules::Problem& problem);
+
 }  // namespace foveal::cuda

@@ -22,6 +22,7 @@ endif()
 if(TARGET foveal_tensorrt)
   add_dependencies(foveal_python foveal_tensorrt)
   if(NOT SKBUILD)
-    set_target_properties(foveal_tensorrt PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/foveal)
+    set_target_properties(foveal_tensorrt foveal_tensorrt_preload
+                          PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/foveal)
   endif()
 endif()

@@ -28,8 +28,13 @@ target_link_libraries(foveal_tensorrt PRIVATE foveal_plugins foveal_tensorrt_hea
 target_link_options(foveal_tensorrt PRIVATE
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/shell/exports.map LINKER:-z,nodelete)
 
+add_library(foveal_tensorrt_preload SHARED shell/preload.cpp)
+target_link_libraries(foveal_tensorrt_preload PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(foveal_tensorrt_preload PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+add_dependencies(foveal_tensorrt foveal_tensorrt_preload)
+
 if(SKBUILD)
-  install(TARGETS foveal_tensorrt LIBRARY DESTINATION foveal COMPONENT python)
+  install(TARGETS foveal_tensorrt foveal_tensorrt_preload LIBRARY DESTINATION foveal COMPONENT python)
 else()
-  install(TARGETS foveal_tensorrt)
+  install(TARGETS foveal_tensorrt foveal_tensorrt_preload)
 endif()

@@ -15,6 +15,8 @@ struct Settings {
 
 enum class Mode { kPrefill, kChunk, kDecode, kTree };
 
+std::int64_t words_for(std::int64_t tokens) { return ceil_div<std::int64_t>(tokens, 32); }
+
 // One enqueue, whose shapes have been checked.
 class Step {
  public:
@@ -32,7 +34,7 @@ class Step {
     if (mode == Mode::kPrefill) options_.sequences.max_kv_len = tokens_;
     if (mode == Mode::kTree) {
       options_.rope.positions = buffers.input("positions").view();
-      options_.mask.tree.words = buffers.input("tree_mask").view();
+      options_.mask.tree.words = slice(buffers.input("tree_mask").view(), 2, 0, words_for(tokens_));
     }
   }
 
@@ -176,7 +178,6 @@ class EdgeLlm final : public Logic {
   }
 
  private:
-  static std::int64_t words_for(std::int64_t tokens) { return ceil_div<std::int64_t>(tokens, 32); }
   std::int64_t width() const { return (s_.heads + std::int64_t{2} * s_.kv_heads) * s_.dim; }
 
   std::int64_t present_slots(const Buffers& buffers) const {
@@ -210,7 +211,10 @@ class EdgeLlm final : public Logic {
     if (tokens == 1) return Mode::kDecode;
     if (!s_.tree || buffers.input("positions").shape[1] == 1) return Mode::kChunk;
     buffers.input("positions").expect({batch, tokens});
-    buffers.input("tree_mask").expect({batch, tokens, words_for(tokens)});
+    // Edge-LLM's own profiles for EAGLE have more words than a row needs.
+    const Buffer& mask = buffers.input("tree_mask");
+    mask.expect({batch, tokens, kAny});
+    mask.expect({batch, tokens, std::max(mask.shape[2], words_for(tokens))});
     return Mode::kTree;
   }
 
@@ -231,9 +235,13 @@ const PluginSpec& edge_llm_attention() {
   constexpr FieldType kInt = FieldType::kInt32;
   constexpr Limits kHeads{1, 1 << 20};
   static const PluginSpec spec = describe<EdgeLlm, Settings>(
-      {"AttentionPlugin", "", PluginSpec::Interface::kV2,
+      {"AttentionPlugin",
+       "",
+       PluginSpec::Interface::kV2,
        "Foveal implements the contract of Edge-LLM 0.4.0. Later releases changed it under the same name, and their "
-       "networks are not supported"},
+       "networks are not supported",
+       /*is_nvidias=*/true,
+       {"sliding_window_size", "attention_scale", "skip_softmax_scale_factor"}},
       {{&Settings::heads, {"num_q_heads", kInt, kHeads, "H"}},
        {&Settings::kv_heads, {"num_kv_heads", kInt, kHeads, "Hkv"}},
        {&Settings::dim, {"head_size", kInt, {2, kLargestHead}, "D"}},
@@ -246,7 +254,7 @@ const PluginSpec& edge_llm_attention() {
        {{"context_lengths", {kInt32}, "[B]"}},
        {{"rope", {kFloat32}, "[B or 1, positions, R]: R / 2 cosines, then R / 2 sines"}},
        {{"start_index", {kInt32}, "[B] or [0]"}},
-       {{"tree_mask", {kInt32}, "[B, S, ceil(S / 32)]", "enable_tree_attention"}, with_tree},
+       {{"tree_mask", {kInt32}, "[B, S, ceil(S / 32) or more]", "enable_tree_attention"}, with_tree},
        {{"positions", {kInt32}, "[B, S or 1]", "enable_tree_attention"}, with_tree}},
       {{{"out", halves, "[B, S, H, D]", "", "qkv"}},
        {{"present", halves, "as `cache`, or [B, 2, Hkv, S, D]", "", "qkv"}}});

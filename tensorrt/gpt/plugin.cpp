@@ -16,6 +16,14 @@ bool is_building() {
   return value != nullptr && std::string_view(value) == "1";
 }
 
+// TensorRT does not know which inputs lie on the host. It hands over the caller's pointers, or in a build its own.
+void check_host_inputs(const Buffers& buffers) {
+  for (const Buffer& input : buffers.inputs) {
+    if (input.device != Device{} || !input.data || device_of(input.data) == Device{}) continue;
+    refuse(input.name, " is in a GPU's memory; bind host memory to it, and set IS_BUILDING=1 while an engine is built");
+  }
+}
+
 // A phase, planned and checked before anything is written. It is one call, unless the workspace is too small for that:
 // some calls copy each sequence's keys, and the workspace has room only for the longest request's.
 class Phase {
@@ -89,7 +97,9 @@ const Communicator* Plugin::communicator() const {
 }
 
 void Plugin::enqueue(const Buffers& buffers, Launcher& launcher) const {
-  if (is_building() || (s_.skippable && host_values<char>(buffers.input(kSkip), 1)[0] != 0)) return;
+  if (is_building()) return;
+  if (launcher.device().kind == Device::Kind::kCuda) check_host_inputs(buffers);
+  if (s_.skippable && host_values<char>(buffers.input(kSkip), 1)[0] != 0) return;
   const Batch batch = read_batch(s_, buffers);
   const Tensors tokens = tokens_of(batch);
   std::optional<Phase> prefill, decode;

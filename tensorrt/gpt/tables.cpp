@@ -209,6 +209,8 @@ std::size_t index_of_input(const Settings& settings, std::string_view name) {
 
 const foveal::trt::PluginSpec& foveal::trt::gpt_attention() {
   static const PluginSpec spec = describe<gpt::Plugin, gpt::Settings>(
-      {"GPTAttention", "tensorrt_llm", PluginSpec::Interface::kV2}, gpt::fields(), gpt::inputs(), gpt::outputs());
+      {"GPTAttention", "tensorrt_llm", PluginSpec::Interface::kV2,
+       "Foveal implements the contract of TensorRT-LLM 1.2, the last release with this plugin", /*is_nvidias=*/true},
+      gpt::fields(), gpt::inputs(), gpt::outputs());
   return spec;
 }

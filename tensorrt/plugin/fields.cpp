@@ -98,7 +98,7 @@ Values parse_fields(std::span<const Field> table, std::span<const GivenField> gi
     } else if (field.optional) {
       values.emplace_back();
     } else {
-      refuse("field ", field.name, " is missing");
+      refuse("field ", field.name, " is missing", note.empty() ? "" : ". ", note);
     }
   }
   return values;

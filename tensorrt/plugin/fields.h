@@ -47,7 +47,7 @@ struct GivenField {
 using Values = std::vector<std::vector<double>>;
 
 // Refuses a field that is missing, unknown, repeated, of the wrong kind or length, or out of range. `note` ends the
-// refusal of an unknown one.
+// refusal of an unknown or a missing one.
 Values parse_fields(std::span<const Field> table, std::span<const GivenField> given, std::string_view note);
 
 }  // namespace foveal::trt

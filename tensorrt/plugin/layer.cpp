@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
+#include <set>
 
 #include "plugin/blob.h"
 #include "plugin/errors.h"
@@ -125,8 +127,22 @@ void Layer::enqueue(Buffers buffers, Device device, Context context) const {
 }
 
 std::span<const PluginSpec* const> all_plugins() {
-  static const std::array specs{&foveal_attention(), &edge_llm_attention(), &gpt_attention()};
+  static const std::array specs{&foveal_attention(), &foveal_cached_attention(), &edge_llm_attention(),
+                                &gpt_attention()};
   return specs;
+}
+
+std::vector<const PluginSpec*> chosen_plugins(std::string_view replaced) {
+  std::string words(replaced);
+  std::ranges::replace(words, ',', ' ');
+  std::istringstream stream(words);
+  std::set<std::string> names{std::istream_iterator<std::string>(stream), {}};
+  std::vector<const PluginSpec*> chosen;
+  for (const PluginSpec* spec : all_plugins()) {
+    if (!spec->identity.is_nvidias || names.erase(spec->identity.name) > 0) chosen.push_back(spec);
+  }
+  if (!names.empty()) refuse("it names ", *names.begin(), "; it may name AttentionPlugin and GPTAttention");
+  return chosen;
 }
 
 }  // namespace foveal::trt

@@ -63,7 +63,12 @@ struct PluginSpec {
     const char* name;
     const char* name_space;
     Interface interface;
-    const char* note = "";  // a sentence that ends the refusal of an unknown field or of a count of inputs
+    const char* note = "";    // which release it follows, for refusals of fields and of a count of inputs
+    bool is_nvidias = false;  // the name is that of NVIDIA's plugin, which this one replaces only on request
+
+    // Fields that later releases gave NVIDIA's plugin. They are advertised so that they can be refused: the ONNX parser
+    // silently drops every other attribute.
+    std::vector<const char*> later_fields{};
   };
 
   Identity identity;
@@ -131,8 +136,12 @@ PluginSpec describe(const PluginSpec::Identity& identity, const std::vector<Fiel
 }
 
 const PluginSpec& foveal_attention();
+const PluginSpec& foveal_cached_attention();
 const PluginSpec& edge_llm_attention();
 const PluginSpec& gpt_attention();
 std::span<const PluginSpec* const> all_plugins();
+
+// Foveal's own plugins, and those of NVIDIA's that `replaced` names, with commas between them.
+std::vector<const PluginSpec*> chosen_plugins(std::string_view replaced);
 
 }  // namespace foveal::trt

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 
 #include "plugin/errors.h"
@@ -24,16 +25,32 @@ Function* tensorrt_function(const char* name) {
   return nullptr;
 }
 
+// TensorRT has no logger yet when a library is opened.
+void report(const std::string& message) { std::fprintf(stderr, "Foveal: %s\n", message.c_str()); }
+
+std::vector<const PluginSpec*> plugins_to_register() {
+  const char* replaced = std::getenv("FOVEAL_TENSORRT_REPLACE");
+  try {
+    return chosen_plugins(replaced ? replaced : "");
+  } catch (const std::invalid_argument& error) {
+    report(join("FOVEAL_TENSORRT_REPLACE is refused, and no plugin of NVIDIA's is replaced: ", error.what()));
+    return chosen_plugins("");
+  }
+}
+
 class Creators {
  public:
   Creators() {
-    if (auto* find_registry = tensorrt_function<decltype(getPluginRegistry)>("getPluginRegistry"))
+    if (auto* find_registry = tensorrt_function<decltype(getPluginRegistry)>("getPluginRegistry")) {
       registry_ = find_registry();
-    for (const PluginSpec* spec : all_plugins()) {
+    } else {
+      report(join("no plugin is registered, since this process has not loaded libnvinfer.so.", NV_TENSORRT_MAJOR,
+                  ". Load TensorRT first, and build Foveal with the headers of its major version."));
+    }
+    for (const PluginSpec* spec : plugins_to_register()) {
       const bool v2 = spec->identity.interface == PluginSpec::Interface::kV2;
-      nv::IPluginCreatorInterface* creator =
-          all_.emplace_back((v2 ? make_v2_creator(*spec) : make_v3_creator(*spec)).release());
-      if (registry_ && registry_->registerCreator(*creator, spec->identity.name_space)) registered_.push_back(creator);
+      all_.push_back((v2 ? make_v2_creator(*spec) : make_v3_creator(*spec)).release());
+      if (registry_) add_to_registry(*all_.back(), spec->identity);
     }
   }
 
@@ -46,6 +63,18 @@ class Creators {
   }
 
  private:
+  void add_to_registry(nv::IPluginCreatorInterface& creator, const PluginSpec::Identity& identity) {
+    bool added = registry_->registerCreator(creator, identity.name_space);
+    if (!added && identity.is_nvidias) {
+      const auto* theirs = registry_->getCreator(identity.name, kPluginVersion, identity.name_space);
+      added =
+          theirs && registry_->deregisterCreator(*theirs) && registry_->registerCreator(creator, identity.name_space);
+    }
+    if (added) return registered_.push_back(&creator);
+    report(
+        join(identity.name, " is not registered, since another library has that name. Open only one copy of Foveal."));
+  }
+
   nv::IPluginRegistry* registry_ = nullptr;
   std::vector<nv::IPluginCreatorInterface*> all_, registered_;
   std::once_flag handed_over_;

@@ -53,6 +53,8 @@ AdvertisedFields::AdvertisedFields(const PluginSpec& spec) {
   for (const Field& field : spec.fields) {
     fields_.emplace_back(field.name, nullptr, nv::PluginFieldType(field.type), field.is_list ? 0 : 1);
   }
+  for (const char* name : spec.identity.later_fields)
+    fields_.emplace_back(name, nullptr, nv::PluginFieldType::kUNKNOWN, 0);
   collection_ = {static_cast<int>(fields_.size()), fields_.data()};
 }
 

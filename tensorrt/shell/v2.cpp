@@ -26,12 +26,15 @@ class PluginV2 final : public nv::IPluginV2DynamicExt {
   }
 
   int getNbOutputs() const noexcept override { return shell_.output_count(); }
+  // These two cannot fail. After a refusal they answer with the first input's, which causes the fewest further errors.
   nv::DataType getOutputDataType(int output, const nv::DataType* types, int inputs) const noexcept override {
-    return shell_.guard(nv::DataType::kFLOAT, [&] { return shell_.output_type(output, types, inputs); });
+    return shell_.guard(inputs > 0 ? types[0] : nv::DataType::kFLOAT,
+                        [&] { return shell_.output_type(output, types, inputs); });
   }
   nv::DimsExprs getOutputDimensions(int output, const nv::DimsExprs* shapes, int inputs,
                                     nv::IExprBuilder& builder) noexcept override {
-    return shell_.guard({}, [&] { return shell_.output_shape(output, shapes, inputs, builder); });
+    return shell_.guard(inputs > 0 ? shapes[0] : nv::DimsExprs{},
+                        [&] { return shell_.output_shape(output, shapes, inputs, builder); });
   }
   bool supportsFormatCombination(int position, const nv::PluginTensorDesc* all, int inputs, int) noexcept override {
     return shell_.supports(position, all, inputs);

@@ -54,8 +54,7 @@ class Conversation {
   void decode() { step(1, {1, 1}, stored(1), {0, 0}); }
 
   // None of its tokens is kept.
-  void draft(Int rows) {
-    const Int words = (rows + 31) / 32;
+  void draft(Int rows, Int words) {
     const Buffer mask = rig_.listed(Type::kInt32, {kBatch, rows, words}, Numbers(kBatch * rows * words));
     Numbers positions;
     for (Int row = 0; row < kBatch * rows; ++row) {
@@ -154,9 +153,10 @@ TEST_P(EdgeLlmPlugin, ServesAConversation) {
   conversation.prefill(40, {40, 3});
   conversation.decode();
   conversation.chunk(24, {5, 24});
-  if (GetParam().tree) conversation.draft(7);
+  if (GetParam().tree) conversation.draft(7, 1);
   conversation.decode();
-  if (GetParam().tree) conversation.draft(35);
+  if (GetParam().tree) conversation.draft(35, 2);
+  if (GetParam().tree) conversation.draft(30, 32);  // the shape at which Edge-LLM's builder times an EAGLE layer
   conversation.decode();
 }
 
@@ -188,6 +188,17 @@ TEST(EdgeLlmRefusals, NameALaterContract) {
                       "start_index. Foveal implements"));
 }
 
+// The ONNX parser passes on only the attributes that a creator advertises.
+TEST(EdgeLlmRefusals, CoverLaterAttributesThatNeedNoInput) {
+  const std::vector<const char*>& advertised = edge_llm_attention().identity.later_fields;
+  for (const std::string name : {"sliding_window_size", "attention_scale", "skip_softmax_scale_factor"}) {
+    EXPECT_EQ(std::ranges::count(advertised, name), 1);
+    Fields later = kFields;
+    later[name] = {4};
+    EXPECT_TRUE(refuses([&] { layer_of(edge_llm_attention(), later); }, "no field " + name + ". Foveal implements"));
+  }
+}
+
 TEST(EdgeLlmRefusals, ComeBeforeAnyWrite) {
   Rig rig;
   Fields fields = kFields;
@@ -204,7 +215,7 @@ TEST(EdgeLlmRefusals, ComeBeforeAnyWrite) {
   const Named bad{
       {"qkv", rig.blank(Type::kFloat16, {1, 3, kHeads * kDim})}, {"context_lengths", rig.ints({3, 3})},
       {"rope", rig.blank(Type::kFloat32, {1, 8, kDim + 2})},     {"start_index", rig.ints({0, 0})},
-      {"tree_mask", rig.blank(Type::kInt32, {1, 3, 3})},         {"positions", rig.blank(Type::kInt32, {1, 2})}};
+      {"tree_mask", rig.blank(Type::kInt32, {1, 3, 0})},         {"positions", rig.blank(Type::kInt32, {1, 2})}};
   for (const auto& [name, buffer] : bad) {
     Named inputs = good;
     inputs[name] = buffer;

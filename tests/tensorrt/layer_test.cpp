@@ -43,6 +43,16 @@ TEST(PluginFields, AreRefusedByName) {
   EXPECT_TRUE(refuses([&] { Plugin(rig, edge_llm_attention(), {}); }, "field num_q_heads is missing"));
 }
 
+TEST(PluginNames, OfNvidiaAreTakenOnlyOnRequest) {
+  using Specs = std::vector<const PluginSpec*>;
+  const PluginSpec *plain = &foveal_attention(), *cached = &foveal_cached_attention();
+  EXPECT_EQ(chosen_plugins(""), (Specs{plain, cached}));
+  EXPECT_EQ(chosen_plugins("GPTAttention"), (Specs{plain, cached, &gpt_attention()}));
+  EXPECT_EQ(chosen_plugins("GPTAttention, AttentionPlugin,"),
+            (Specs{plain, cached, &edge_llm_attention(), &gpt_attention()}));
+  EXPECT_TRUE(refuses([] { chosen_plugins("1"); }, "it names 1; it may name AttentionPlugin and GPTAttention"));
+}
+
 TEST(PluginTypes, FollowTheFirstInput) {
   using enum Type;
   const Layer layer = layer_of(foveal_attention(), {{"has_mask", {1}}});
@@ -66,6 +76,8 @@ std::string stored_blob(const PluginSpec& spec) {
 TEST(StoredLayers, OfFormat1KeepTheirMeaning) {
   const std::pair<const PluginSpec&, Fields> layers[] = {
       {foveal_attention(), {{"causal", {2}}, {"scale", {0.125}}, {"has_mask", {1}}, {"precision", {1}}}},
+      {foveal_cached_attention(),
+       {{"scale", {0.125}}, {"has_q_lengths", {1}}, {"has_rope", {1}}, {"paged", {1}}, {"fp8_cache", {1}}}},
       {edge_llm_attention(),
        {{"num_q_heads", {14}},
         {"num_kv_heads", {2}},

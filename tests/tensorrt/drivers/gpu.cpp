@@ -1,6 +1,7 @@
 #include "gpu.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
 
 namespace foveal::trt {
@@ -14,6 +15,7 @@ struct HostDriver {
   FOVEAL_IMPORT(allocate, cuMemAlloc);
   FOVEAL_IMPORT(free, cuMemFree);
   FOVEAL_IMPORT(set_bytes, cuMemsetD8);
+  FOVEAL_IMPORT(set_words, cuMemsetD32);
   FOVEAL_IMPORT(upload, cuMemcpyHtoD);
   FOVEAL_IMPORT(download, cuMemcpyDtoH);
   FOVEAL_IMPORT(create_stream, cuStreamCreate);
@@ -100,6 +102,28 @@ void free_twin(void* twin) {
   if (twin) api().free(address_of(twin));
 }
 
+void fill_words(void* twin, std::size_t count, std::uint32_t word) {
+  check(api().set_words(address_of(twin), word, count));
+}
+
+double time_in_graph(const std::function<void(CUstream)>& enqueue) {
+  constexpr int kEnqueues = 200, kRounds = 7;
+  const Graph graph = capture([&] {
+    for (int i = 0; i < kEnqueues; ++i) enqueue(api().stream);
+  });
+  CUgraphExec executable = nullptr;
+  check(api().instantiate(&executable, graph.get(), 0));
+  auto fastest = std::chrono::steady_clock::duration::max();
+  for (int round = 0; round < kRounds; ++round) {
+    const auto start = std::chrono::steady_clock::now();
+    check(api().launch_graph(executable, api().stream));
+    check(api().wait(api().stream));
+    fastest = std::min(fastest, std::chrono::steady_clock::now() - start);
+  }
+  check(api().destroy_executable(executable));
+  return std::chrono::duration<double, std::micro>(fastest).count() / kEnqueues;
+}
+
 void Rig::run(const std::function<void(Launcher&, const View&)>& steps) {
   if (!has_gpu()) return run_on_cpu(steps);
   run_captured_and_eager(*this, 0, [&](void*, CUstream stream) {
@@ -115,7 +139,7 @@ void Rig::run(const std::function<void(Launcher&, const View&)>& steps) {
 void run_captured_and_eager(Rig& rig, std::size_t workspace_bytes,
                             const std::function<void(void*, CUstream)>& enqueue) {
   constexpr std::size_t kFenceBytes = 4096;
-  const std::unique_ptr<void, decltype(&free_twin)> workspace(allocate_twin(workspace_bytes + kFenceBytes), free_twin);
+  const DeviceMemory workspace(allocate_twin(workspace_bytes + kFenceBytes), free_twin);
   const auto run = [&](const std::function<void()>& act) {
     for (const Rig::Block& block : rig.blocks())
       check(api().upload(address_of(block.twin), block.host.data(), block.host.size()));

@@ -10,6 +10,12 @@ namespace foveal::trt {
 
 bool has_gpu();
 
+using DeviceMemory = std::unique_ptr<void, decltype(&free_twin)>;
+void fill_words(void* twin, std::size_t count, std::uint32_t word);
+
+// The microseconds of one `enqueue`, when a graph holds many.
+double time_in_graph(const std::function<void(CUstream)>& enqueue);
+
 // Runs `enqueue` on the twins of the rig's memory, and copies them back. It does so twice from the same contents, and
 // expects the same bits: first in a captured graph, where a synchronisation is an error, and then directly. The
 // workspace is full of NaN, and nothing past its end may change.

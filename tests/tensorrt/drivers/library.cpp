@@ -4,6 +4,8 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <bit>
+#include <cstdio>
 #include <cstdlib>
 
 #include "../rig.h"
@@ -33,6 +35,7 @@ class Log final : public nv::ILogger, public nv::ILoggerFinder {
 Log errors;
 
 std::span<nv::IPluginCreatorInterface* const> open_library() {
+  setenv("FOVEAL_TENSORRT_REPLACE", "AttentionPlugin,GPTAttention", /*overwrite=*/1);
   const char* path = std::getenv("FOVEAL_TENSORRT_LIBRARY");
   void* library = dlopen(path ? path : FOVEAL_TENSORRT_LIBRARY, RTLD_NOW | RTLD_LOCAL);
   if (!library) throw std::runtime_error(dlerror());
@@ -53,7 +56,7 @@ Creator& creator_of(const PluginSpec& spec, std::string_view interface) {
     if (creator.getPluginName() != std::string_view(spec.identity.name)) continue;
     EXPECT_STREQ(creator.getPluginNamespace(), spec.identity.name_space);
     EXPECT_STREQ(creator.getPluginVersion(), "1");
-    EXPECT_EQ(creator.getFieldNames()->nbFields, std::ssize(spec.fields));
+    EXPECT_EQ(creator.getFieldNames()->nbFields, std::ssize(spec.fields) + std::ssize(spec.identity.later_fields));
     return creator;
   }
   throw std::logic_error(std::string("the library has no ") + spec.identity.name);
@@ -146,6 +149,18 @@ class Host : public Plugin::Driver {
       EXPECT_EQ(workspace_bytes(Descriptions(largest)), layer.workspace_bytes(largest, Device::cuda()));
     }
     EXPECT_TRUE(supported) << "it ran on types that it says it does not support";
+  }
+
+  // The buffers' data are addresses on the GPU.
+  double microseconds_of(const Buffers& buffers) {
+    std::vector<void*> addresses;
+    for (const std::vector<Buffer>* side : {&buffers.inputs, &buffers.outputs}) {
+      for (const Buffer& buffer : *side) addresses.push_back(buffer.data);
+    }
+    const Descriptions all(buffers);
+    const DeviceMemory workspace(allocate_twin(workspace_bytes(all)), free_twin);
+    return time_in_graph(
+        [&](CUstream stream) { errors.check(launch(all, addresses.data(), workspace.get(), stream) == 0); });
   }
 
  protected:
@@ -272,11 +287,13 @@ class HostV3 final : public Host {
 
   Inferred infer(const std::vector<nv::DataType>& types, const std::vector<nv::DimsExprs>& shapes,
                  Builder& builder) override {
-    EXPECT_EQ(build().getNbOutputs(), 1);
-    Inferred outputs(1);
-    errors.check(build().getOutputDataTypes(&outputs[0].first, 1, types.data(), int(types.size())) == 0);
-    errors.check(
-        build().getOutputShapes(shapes.data(), int(shapes.size()), nullptr, 0, &outputs[0].second, 1, builder) == 0);
+    const int count = build().getNbOutputs(), inputs = int(types.size());
+    std::vector<nv::DataType> output_types(count);
+    std::vector<nv::DimsExprs> output_shapes(count);
+    errors.check(build().getOutputDataTypes(output_types.data(), count, types.data(), inputs) == 0);
+    errors.check(build().getOutputShapes(shapes.data(), inputs, nullptr, 0, output_shapes.data(), count, builder) == 0);
+    Inferred outputs;
+    for (int i = 0; i < count; ++i) outputs.emplace_back(output_types[i], output_shapes[i]);
     return outputs;
   }
   bool supports(int position, const Descriptions& all) override {
@@ -295,6 +312,40 @@ class HostV3 final : public Host {
 
   Owned built_, running_;
 };
+
+// A layer of Llama 3 8B takes one token after 1000 others. It prints times and asserts none, so it runs only by name.
+TEST(DISABLED_Benchmark, DecodeByCapacity) {
+  if (!has_gpu()) GTEST_SKIP() << "it needs a GPU";
+  const auto microseconds = [](std::int64_t capacity, bool paged, bool fp8, bool in_place) {
+    constexpr std::int64_t kPage = 64;
+    std::vector<DeviceMemory> memory;
+    const auto filled = [&](Type type, const Shape& shape, std::uint32_t word) {
+      Buffer buffer{.type = type, .shape = shape};
+      buffer.data = memory.emplace_back(allocate_twin(buffer.bytes()), free_twin).get();
+      fill_words(buffer.data, buffer.bytes() / 4, word);
+      return buffer;
+    };
+    const Shape shape{paged ? capacity / kPage : 1, 2, 8, paged ? kPage : capacity, 128};
+    const Buffer q = filled(Type::kFloat16, {1, 1, 32, 128}, 0), k = filled(Type::kFloat16, {1, 1, 8, 128}, 0);
+    const Buffer cache = filled(fp8 ? Type::kFloat8 : q.type, shape, 0);
+    Buffers buffers{{q, k, k, cache, filled(Type::kInt32, {1}, 1000), filled(Type::kFloat32, {capacity, 64, 2}, 0)},
+                    {filled(q.type, q.shape, 0), in_place ? cache : filled(cache.type, shape, 0)}};
+    if (paged) {
+      const Buffer& table = buffers.inputs.emplace_back(filled(Type::kInt32, {1, capacity / kPage}, 0));
+      for (int page = 0; page < table.elements(); ++page) fill_words(static_cast<int*>(table.data) + page, 1, page);
+    }
+    if (fp8) buffers.inputs.insert(buffers.inputs.end(), 2, filled(Type::kFloat32, {1}, std::bit_cast<u32>(1.0F)));
+    const PluginSpec& spec = foveal_cached_attention();
+    const EncodedFields fields(spec, {{"has_rope", {1}}, {"paged", {double(paged)}}, {"fp8_cache", {double(fp8)}}});
+    return HostV3(spec, fields.given).microseconds_of(buffers);
+  };
+  std::printf("%8s %10s %10s %12s %14s  (microseconds)\n", "capacity", "linear", "paged", "paged FP8", "two buffers");
+  for (const long capacity : {1024, 8192, 32768, 131072}) {
+    std::printf("%8ld %10.2f %10.2f %12.2f %14.2f\n", capacity, microseconds(capacity, false, false, true),
+                microseconds(capacity, true, false, true), microseconds(capacity, true, true, true),
+                microseconds(capacity, false, false, false));
+  }
+}
 
 }  // namespace
 

@@ -1,6 +1,5 @@
-"""Foveal as an attention backend of TensorRT-LLM's AutoDeploy. Only `register` needs TensorRT-LLM."""
+"""Foveal as an attention backend of the AutoDeploy of TensorRT-LLM 1.2. Only `register` needs TensorRT-LLM."""
 
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.fx import Node
 from foveal._api._attention import cached_attention
 from foveal._api._cache import CacheOfOneCall
 from foveal._api._sdpa import refuse_dropout
+from foveal._runtime._releases import check_release
 
 __all__ = ["Descriptor", "cached_attention_with_cache", "register"]
 
@@ -19,6 +19,7 @@ def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    batch_info: Tensor,
     seq_len: Tensor,
     input_pos: Tensor,
     cache_loc: Tensor,
@@ -30,10 +31,17 @@ def _attend(
     sliding_window_size: int | None = None,
     logit_cap: float | None = None,
 ) -> Tensor:
+    if batch_info.shape != (3,):
+        raise ValueError(f"batch_info has shape {list(batch_info.shape)}; it must be (prompts, their tokens, decodes)")
     (batch, tokens), has_heads = q.shape[:2], q.ndim == 4
     q, k, v = _by_head("q", q, k_cache), _by_head("k", k, k_cache), _by_head("v", v, v_cache)
+    count = batch if tokens == 1 else seq_len.shape[0]  # the metadata are whole buffers, whose ends are stale
+    seq_len, input_pos, cache_loc, seq_start = (x[:count] for x in (seq_len, input_pos, cache_loc, seq_start))
     offsets = None
-    if tokens != 1:
+    if tokens != 1:  # Reading the count of sequences would synchronise, so the stale ones become empty.
+        is_live = torch.arange(count, device=q.device) < batch_info[0] + batch_info[2]
+        seq_len, input_pos, cache_loc = (x * is_live for x in (seq_len, input_pos, cache_loc))
+        seq_start = seq_start.where(is_live, seq_start[0] + seq_len.sum(dtype=seq_start.dtype))
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
         offsets = _offsets(seq_start, seq_len)
 
@@ -75,54 +83,22 @@ def _if_positive(value: Any) -> Any:
     return value if value is not None and value > 0 else None
 
 
-def _attend_with_batch_info(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    batch_info: Tensor,
-    seq_len: Tensor,
-    input_pos: Tensor,
-    cache_loc: Tensor,
-    seq_start: Tensor,
-    *rest: Any,
-) -> Tensor:
-    """Here the metadata are whole buffers, whose ends are stale."""
-    if batch_info.shape != (3,):
-        raise ValueError(f"batch_info has shape {list(batch_info.shape)}; it must be (prompts, their tokens, decodes)")
-    is_decode = q.shape[1] == 1
-    count = q.shape[0] if is_decode else seq_len.shape[0]
-    seq_len, input_pos, cache_loc, seq_start = (x[:count] for x in (seq_len, input_pos, cache_loc, seq_start))
-    if not is_decode:  # Reading the count of sequences would synchronise, so the stale ones become empty.
-        is_live = torch.arange(count, device=q.device) < batch_info[0] + batch_info[2]
-        seq_len, input_pos, cache_loc = (x * is_live for x in (seq_len, input_pos, cache_loc))
-        seq_start = seq_start.where(is_live, seq_start[0] + seq_len.sum(dtype=seq_start.dtype))
-    return _attend(q, k, v, seq_len, input_pos, cache_loc, seq_start, *rest)
-
-
 _library = torch.library.Library("foveal", "FRAGMENT")
-
-
-def _define(overload: str, after_v: str, body: Callable[..., Tensor]) -> None:
-    name = _library.define(
-        f"cached_attention_with_cache{overload}(Tensor q, Tensor k, Tensor v, {after_v}Tensor seq_len, "
-        "Tensor input_pos, Tensor cache_loc, Tensor seq_start, Tensor(a!) k_cache, Tensor(b!) v_cache, float? scale, "
-        "Tensor? sinks=None, int? sliding_window_size=None, float? logit_cap=None) -> Tensor",
-        tags=(torch.Tag.pt2_compliant_tag,),
-    )
-    _library.impl(name + overload, body, "CompositeImplicitAutograd")
-
-
-_define("", "", _attend)
-_define(".batch_info", "Tensor batch_info, ", _attend_with_batch_info)
+_library.define(
+    "cached_attention_with_cache(Tensor q, Tensor k, Tensor v, Tensor batch_info, Tensor seq_len, Tensor input_pos, "
+    "Tensor cache_loc, Tensor seq_start, Tensor(a!) k_cache, Tensor(b!) v_cache, float? scale, Tensor? sinks=None, "
+    "int? sliding_window_size=None, float? logit_cap=None) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("cached_attention_with_cache", _attend, "CompositeImplicitAutograd")
 
 cached_attention_with_cache = torch.ops.foveal.cached_attention_with_cache
-"""Takes the arguments of auto_deploy::torch_cached_attention_with_cache, with `batch_info` after v or without."""
+"""Takes the arguments of auto_deploy::torch_cached_attention_with_cache."""
 
 
 class Descriptor:
     """What AutoDeploy asks about the op. `register` adds the caches and the metadata of AutoDeploy's torch backend."""
 
-    _op = cached_attention_with_cache.default
     _assumes_causal = False
 
     @classmethod
@@ -139,7 +115,7 @@ class Descriptor:
 
     @classmethod
     def get_cached_attention_op(cls) -> Any:
-        return cls._op
+        return cached_attention_with_cache.default
 
     @classmethod
     def get_constants(cls, source_attn_node: Node) -> list[Any]:
@@ -173,17 +149,18 @@ def register(*, assume_causal: bool = False) -> None:
     Args:
         assume_causal: as AutoDeploy's own backends do, drop a layer's mask and attend causally, rather than refuse it.
     """
+    check_release("AutoDeploy", import_module("tensorrt_llm").__version__, may_be_later=False)
     registry = import_module("tensorrt_llm._torch.auto_deploy.custom_ops.attention_interface").AttentionRegistry
     if not registry.has("foveal"):
         base = registry.get("torch")
-        members = {"_op": _overload_like(base.get_cached_attention_op())}
-        registry.register("foveal")(type("FovealAttention", (Descriptor, base), members))
+        _check_arguments_of(base.get_cached_attention_op())
+        registry.register("foveal")(type("FovealAttention", (Descriptor, base), {}))
     registry.get("foveal")._assumes_causal = assume_causal
 
 
-def _overload_like(op: Any) -> Any:
-    for overload in cached_attention_with_cache.default, cached_attention_with_cache.batch_info:
-        if [x.type for x in _declared(overload)] == [x.type for x in _declared(op)]:
-            return overload
-    theirs, ours = (", ".join(x.name for x in _declared(each)) for each in (op, cached_attention_with_cache))
-    raise RuntimeError(f"this AutoDeploy's cached op takes ({theirs}); use a release in which it takes ({ours})")
+def _check_arguments_of(op: Any) -> None:
+    """The release candidates of 1.2 differ."""
+    theirs, ours = _declared(op), _declared(cached_attention_with_cache)
+    if [x.type for x in theirs] != [x.type for x in ours]:
+        names, wanted = (", ".join(x.name for x in each) for each in (theirs, ours))
+        raise RuntimeError(f"this AutoDeploy's cached op takes ({names}); use a release in which it takes ({wanted})")

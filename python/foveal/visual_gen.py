@@ -1,18 +1,18 @@
-"""Foveal as an attention backend of TensorRT-LLM's VisualGen. It does not need TensorRT-LLM."""
+"""Foveal as an attention backend of TensorRT-LLM's VisualGen. Only `register` needs TensorRT-LLM."""
 
 from enum import Enum
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal._api._attention import Precision, attention, explain
+from foveal._runtime._releases import check_release
 
-__all__ = ["FovealAttention"]
+__all__ = ["FovealAttention", "register"]
 
-# By the (qk_dtype, v_dtype) of a QuantAttentionConfig.
-_PRECISIONS: dict[tuple[str, str], Precision] = {("int8", "fp8"): "8bit", ("fp8", "fp8"): "fp8"}
-_KEYS_OF_A_SCALE = 16
+_KEYS_OF_A_SCALE = 16  # in Foveal's INT8
 
 _OTHER_ALGORITHMS = "sparse_attention_config", "sparse_params", "sage_attention_config"
 _CHANGING_THE_RESULT = "seqlens", "mask", "bias", "window", "causal", "scale", "softcap", "sink"  # parts of keywords
@@ -83,7 +83,8 @@ class FovealAttention:
 
     @classmethod
     def support_fused_qkv(cls) -> bool:
-        return True
+        """True would make Ulysses stack q, k and v, which differ in shape in cross attention and with GQA."""
+        return False
 
     @classmethod
     def support_lse(cls) -> bool:
@@ -171,12 +172,38 @@ def _is_causal(attention_mask: Any) -> bool:
     return name is not None and name.lower() == "causal"
 
 
-def _precision_of(config: Any) -> Precision:
-    """Foveal's own scales serve any recipe whose blocks are no smaller. A size of 0 is the whole tensor."""
-    dtypes = config.qk_dtype, config.v_dtype
-    if dtypes not in _PRECISIONS or 0 < config.k_block_size < _KEYS_OF_A_SCALE or getattr(config, "deco_attention", 0):
+def _precision_of(config: Any) -> Precision | None:
+    """The fastest that rounds no more coarsely than the recipe. A block size of 0 is the whole tensor."""
+    if (
+        config.qk_dtype not in ("bf16", "int8", "fp8")
+        or config.v_dtype != "fp8"
+        or getattr(config, "deco_attention", 0)
+    ):
         raise ValueError(
-            f"quant_attention_config is {config!r}; use a qk_dtype of 'int8' or 'fp8', a v_dtype of 'fp8', "
-            f"a k_block_size of 0 or at least {_KEYS_OF_A_SCALE}, and no DeCo"
+            f"quant_attention_config is {config!r}; use a qk_dtype of 'bf16', 'int8' or 'fp8', a v_dtype of 'fp8', "
+            "and no DeCo"
         )
-    return _PRECISIONS[dtypes]
+    if config.qk_dtype == "fp8":  # each number has its own exponent, so the size of a block hardly matters
+        return "fp8"
+    return None if config.qk_dtype == "bf16" or 0 < config.k_block_size < _KEYS_OF_A_SCALE else "8bit"
+
+
+def register(*, precision: Precision | None = None) -> None:
+    """Makes every attention layer that VisualGen builds afterwards in this process a `FovealAttention`.
+
+    Args:
+        precision: of the layers that have no `quant_attention_config`.
+    """
+    check_release("VisualGen", import_module("tensorrt_llm").__version__, may_be_later=True)
+    FovealAttention(precision=precision, device="cpu")  # refuses a bad precision now
+    package = "tensorrt_llm._torch.visual_gen.attention_backend"
+    base: Any = import_module(f"{package}.interface").AttentionBackend
+
+    class Backend(FovealAttention, base):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            has_recipe = options.get("quant_attention_config") is not None
+            super().__init__(*args, **options, precision=None if has_recipe else precision)
+
+    # VisualGen's list of backends is closed, so its lookup is replaced.
+    utils: Any = import_module(f"{package}.utils")
+    utils.get_visual_gen_attention_backend = lambda *_, **__: Backend

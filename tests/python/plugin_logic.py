@@ -29,13 +29,23 @@ class _Tensor(ctypes.Structure):
 @functools.cache
 def _probe():
     build = os.environ.get("FOVEAL_BUILD_DIR") or pytest.skip("needs the build that `make test` makes")
-    run = ctypes.CDLL(str(Path(build, "tests", "tensorrt", "libfoveal_plugin_probe.so"))).foveal_run_plugin
-    run.restype = c_char_p
-    return run
+    library = ctypes.CDLL(str(Path(build, "tests", "tensorrt", "libfoveal_plugin_probe.so")))
+    library.foveal_run_plugin.restype = c_char_p
+    return library
 
 
-def run_plugin(name: str, fields: dict[str, np.ndarray], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Creates, stores, restores and enqueues a layer. A refusal is a ValueError."""
+def fields_of(name: str) -> dict[str, type]:
+    """The names and the NumPy types of a plugin's fields."""
+    describe, fields = _probe().foveal_plugin_field, {}
+    describe.restype, number = c_char_p, c_int()
+    types = {value: getattr(np, key) for key, value in FIELD_TYPES.items()}
+    while field := describe(name.encode(), len(fields), ctypes.byref(number)):
+        fields[field.decode()] = types[number.value]
+    return fields
+
+
+def run_plugin(name: str, fields: dict[str, np.ndarray], inputs: list[torch.Tensor], bound=()) -> list[torch.Tensor]:
+    """Creates, stores, restores and enqueues a layer. A refusal is a ValueError. `bound` has outputs' addresses."""
     arrays = {key: np.ascontiguousarray(value) for key, value in fields.items()}
     given = [_Field(key.encode(), x.ctypes.data, FIELD_TYPES[x.dtype.name], x.size) for key, x in arrays.items()]
     inputs = [x.contiguous() for x in inputs]
@@ -45,9 +55,9 @@ def run_plugin(name: str, fields: dict[str, np.ndarray], inputs: list[torch.Tens
     @ctypes.CFUNCTYPE(c_void_p, c_int, c_int, POINTER(c_int64))
     def allocate(number, rank, shape):
         outputs.append(torch.empty(shape[:rank], dtype=TYPES[number]))
-        return outputs[-1].data_ptr()
+        return bound[len(outputs) - 1] if bound else outputs[-1].data_ptr()
 
-    error = _probe()(
+    error = _probe().foveal_run_plugin(
         name.encode(),
         (_Field * len(given))(*given),
         len(given),

@@ -22,6 +22,7 @@ def arguments_of(backend, lengths, flat=False):
     metadata = (indices(backend, x) for x in (lengths, [7, 0, 12], [3, 0, 1], starts))
     return [
         *(x.flatten(2) if flat else x for x in (q, k, v)),
+        torch.tensor([0, 0, 3] if shape[1] == 1 else [2, sum(lengths) - 1, 1]),
         *metadata,
         *operands(backend, 1, 20, batch=4, v_dim=32)[1:],
     ]
@@ -30,7 +31,7 @@ def arguments_of(backend, lengths, flat=False):
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [5, 9, 1]], ids=["decode", "prefill"])
 @pytest.mark.parametrize("flat", [False, True])
 def test_sinks_window_and_cap(backend, lengths, flat):
-    q, k, v, _, stored, rows, starts, k_cache, v_cache = arguments = arguments_of(backend, lengths, flat)
+    q, k, v, _, _, stored, rows, starts, k_cache, v_cache = arguments = arguments_of(backend, lengths, flat)
     keys, values, sinks = k_cache.clone(), v_cache.clone(), normal(backend, 4)
     out = cached_attention_with_cache(*arguments, 0.2, sinks, 6, 2.0)
     assert out.shape == (*q.shape[:2], *((128,) if flat else (4, 32)))
@@ -53,17 +54,16 @@ def test_sinks_window_and_cap(backend, lengths, flat):
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [5, 9, 1]], ids=["decode", "prefill"])
 def test_batch_info_hides_stale_metadata(backend, lengths):
     arguments = arguments_of(backend, lengths)
-    pools = [pool.clone() for pool in arguments[7:]]
-    buffers = [torch.cat([x, indices(backend, [99, 2])]) for x in arguments[3:7]]
-    batch_info = torch.tensor([0, 0, 3] if lengths[0] == 1 else [2, 14, 1])
-    out = cached_attention_with_cache(*arguments[:3], batch_info, *buffers, *pools, None, None, 0, 0.0)
+    pools = [pool.clone() for pool in arguments[8:]]
+    buffers = [torch.cat([x, indices(backend, [99, 2])]) for x in arguments[4:8]]
+    out = cached_attention_with_cache(*arguments[:4], *buffers, *pools, None, None, 0, 0.0)
     torch.testing.assert_close(out, cached_attention_with_cache(*arguments, None))
-    assert_same_bits(pools[0], arguments[7])
+    assert_same_bits(pools[0], arguments[8])
 
 
 def test_a_gap_between_sequences_is_a_fault(backend):
     arguments = arguments_of(backend, [5, 9, 1])
-    arguments[3][0] = 4
+    arguments[4][0] = 4
     if backend.reports_faults:
         status = foveal.status(backend.device).zero_()
         cached_attention_with_cache(*arguments, None)
@@ -78,8 +78,7 @@ def test_a_gap_between_sequences_is_a_fault(backend):
 def test_opcheck(backend):
     decode, prefill = arguments_of(backend, [1, 1, 1], flat=True), arguments_of(backend, [5, 9, 1])
     torch.library.opcheck(cached_attention_with_cache.default, (*decode, None, normal(backend, 4), 6, 2.0))
-    prefill.insert(3, torch.tensor([2, 14, 1]))
-    torch.library.opcheck(cached_attention_with_cache.batch_info, (*prefill, 0.2))
+    torch.library.opcheck(cached_attention_with_cache.default, (*prefill, 0.2))
 
 
 def source_node(*arguments, **keywords):
@@ -114,17 +113,25 @@ def backends(monkeypatch):
     registry.register = lambda name: lambda descriptor: known.setdefault(name, descriptor)
     module = SimpleNamespace(AttentionRegistry=registry)
     monkeypatch.setitem(sys.modules, "tensorrt_llm._torch.auto_deploy.custom_ops.attention_interface", module)
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", SimpleNamespace(__version__="1.2.1"))
     return known
 
 
-@pytest.mark.parametrize("overload", ["default", "batch_info"])
-def test_register_follows_the_installed_op(backends, overload):
-    backends["torch"].op = op = getattr(cached_attention_with_cache, overload)
+def test_register_builds_on_the_torch_backend(backends):
+    backends["torch"].op = op = cached_attention_with_cache.default
     auto_deploy.register()
     auto_deploy.register(assume_causal=True)
     assert issubclass(backends["foveal"], backends["torch"])
     assert backends["foveal"].get_cached_attention_op() is op
     assert backends["foveal"].get_constants(source_node()) == [None] * 4
+
+
+@pytest.mark.parametrize("version", ["1.1.0", "1.3.0rc21", "1.4.0"])
+def test_register_refuses_another_release(backends, version):
+    sys.modules["tensorrt_llm"].__version__ = version
+    with pytest.raises(RuntimeError, match=f"serves AutoDeploy 1.2, and this is {version}"):
+        auto_deploy.register()
+    assert "foveal" not in backends
 
 
 def test_register_refuses_another_op(backends):

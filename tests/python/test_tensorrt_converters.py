@@ -2,6 +2,7 @@
 
 import logging
 import runpy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +14,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import foveal
 from backends import Backend
 from conformance.test_sdpa_classes import CLASSES, expected_of, mask_of
-from foveal.tensorrt import _plugins, register, xqa_attn
-from recording_tensorrt import TorchTensorRT
-from test_tensorrt_op import MODES, UNUSUAL, arguments, assert_right
+from foveal._tools.check import engines
+from foveal.tensorrt import _plugins, cached_attention, register, rewrite, xqa_attn
+from recording_tensorrt import Builder, TorchTensorRT
+from test_tensorrt_op import MODES, UNUSUAL, arguments, assert_right, paged_arguments
+from tiny_models import Function
 
 aten = torch.ops.aten
 sdpa = aten.scaled_dot_product_attention.default
@@ -143,6 +146,23 @@ def test_a_node_that_the_plugin_cannot_take_is_left_with_a_reason(trt, caplog, f
     assert reason in caplog.text
 
 
+def test_attention_that_is_quantised_for_tensorrt_is_left(trt, caplog):
+    module = traced(lambda x: sdpa(x, x, x), torch.randn(2, 4, 8, 16))
+    module.graph.find_nodes(op="call_function", target=sdpa)[0].meta["_fp8_softmax_scale"] = 1 / 448
+    with caplog.at_level(logging.INFO, "foveal.tensorrt"):
+        assert not trt.engine(module).converters
+    assert "ModelOpt" in caplog.text
+
+
+def test_the_engine_cache_tells_precisions_apart(trt):
+    keys = []
+    for precision in None, "8bit", None:
+        register(precision=precision)
+        keys.append(trt.engine_cache().get_hash(None, None, None))
+    assert keys[0] == keys[2]
+    assert len({"key", *keys}) == 3
+
+
 def test_dynamic_heads_are_left(trt, caplog):
     module = make_fx(lambda x: sdpa(x, x, x), tracing_mode="symbolic", pre_dispatch=True)(torch.randn(2, 4, 8, 16))
     with caplog.at_level(logging.INFO, "foveal.tensorrt"):
@@ -152,7 +172,7 @@ def test_dynamic_heads_are_left(trt, caplog):
 
 def xqa_engine(trt, given):
     tensors, sizes = list(given.values())[:5], list(given.values())[5:]
-    engine = trt.engine(traced(lambda *tensors: xqa_attn.default(*tensors, *sizes), *tensors))
+    engine = trt.engine(traced(lambda *tensors: xqa_attn(*tensors, *sizes), *tensors))
     return engine, engine(*tensors)
 
 
@@ -163,38 +183,113 @@ def xqa_engine(trt, given):
 def test_each_mode_of_xqa_attn_gives_the_whole_cache(trt, mode, settings, index_dtype):
     given = arguments(HOST, mode, **settings)
     given |= {name: given[name].to(index_dtype) for name in ("ctx_len", "kv_cache_start_idx")}
+    before = given["kv"].clone()
     engine, results = xqa_engine(trt, given)
-    assert len(engine.network.layers) == 1
+    assert [layer.plugin.kind for layer in engine.network.layers] == ["FovealCachedAttention"]
+    torch.testing.assert_close(given["kv"], before, rtol=0, atol=0, equal_nan=True)
     assert_right(given, mode, *results)
 
 
-def test_xqa_attn_in_float32_stays_in_torch(trt):
-    given = arguments(HOST, "decode", torch.float32)
-    engine, results = xqa_engine(trt, given)
-    assert not engine.network.layers
-    assert_right(given, "decode", *results)
+def cached_engine(trt, given, function=cached_attention, **options):
+    names = list(given)
+    module = Function(lambda *tensors: function(**dict(zip(names, tensors, strict=True)), **options))
+    return trt.compile(torch.export.export(module, tuple(given.values())))
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_an_engine_appends_to_a_cache_in_place_if_it_is_donated(trt, fp8, donate):
+    given = paged_arguments(HOST, fp8)
+    expected, before = cached_attention(**given, scale=0.3), given["cache"].float()
+    engine = cached_engine(trt, given, scale=0.3, donate=donate)
+    out, cache = engine(*given.values())
+    assert len(engine.network.layers) == 1
+    torch.testing.assert_close((out, cache), expected, rtol=0, atol=0)
+    assert (cache is given["cache"]) == donate
+    assert torch.equal(given["cache"].float(), before) != donate
+
+
+def test_a_donated_cache_that_another_node_reads_is_left(trt, caplog):
+    def function(**given):
+        return given["cache"].sum(), cached_attention(**given, donate=True)
+
+    with caplog.at_level(logging.INFO, "foveal.tensorrt"):
+        assert not cached_engine(trt, paged_arguments(HOST), function).converters
+    assert "another node reads it" in caplog.text
+
+
+@pytest.mark.parametrize(("version", "factor", "words"), [("2.14.0", None, "use 2.15"), ("2.15.0", 1, "is no input")])
+def test_a_donated_cache_that_must_be_copied_is_named(trt, version, factor, words):
+    def function(cache, **given):
+        return cached_attention(cache=cache * factor if factor else cache, **given, donate=True)
+
+    given, trt.__version__ = paged_arguments(HOST), version
+    with pytest.warns(UserWarning, match=words):
+        results = cached_engine(trt, given, function)(*given.values())
+    torch.testing.assert_close(results, cached_attention(**given), rtol=0, atol=0)
+
+
+def test_a_converted_model_copies_no_cache(trt):
+    from test_tensorrt_model import CAPACITY, assert_generates_alike, causal_model
+
+    model = causal_model()
+    decoder = rewrite(model, capacity=CAPACITY)
+    engine, caches = trt.compile(runpy.run_path(str(EXAMPLE))["export"](decoder, 2)), decoder.new_caches(2)
+    returned = assert_generates_alike(engine, caches, model, [5, 2])
+    assert [x.data_ptr() for x in returned] == [x.data_ptr() for x in caches]
+    assert len(engine.network.layers) == 2
 
 
 def test_the_example_generates_alike_with_the_plugin_and_without(monkeypatch):
     from test_tensorrt_model import causal_model, random_tokens
 
     trt, model, prompts = TorchTensorRT(monkeypatch), causal_model().half(), random_tokens("cpu", 2, 5)
-    results = runpy.run_path(str(EXAMPLE))["race"](model, prompts, 4, rounds=1)
+    results = runpy.run_path(str(EXAMPLE))["race"](model, prompts, 4, capacities=(9, 32), rounds=1)
     expected = model.generate(prompts, max_new_tokens=4)[:, 5:].tolist()
-    assert {name: tokens for name, (tokens, _) in results.items()} == {"default": expected, "foveal": expected}
-    assert [len(engine.network.layers) for engine in trt.engines] == [0, 2]
+    assert [tokens for tokens, _ in results.values()] == [expected] * 5
+    assert [len(engine.network.layers) for engine in trt.engines] == [0, 0, 2, 2]
+
+
+def test_register_works_beside_edge_llm(trt):
+    trt.creators.add(("AttentionPlugin", "1", ""))
+    register()
+    assert not hasattr(torch.ops.tensorrt_edge_llm, "xqa_attn")
 
 
 def test_register_says_what_is_wrong(trt, monkeypatch, tmp_path):
     with pytest.raises(ValueError, match="precision is 'int4'"):
         register(precision="int4")
-    del trt.creators["FovealAttention", "1", ""]
-    with pytest.raises(RuntimeError, match="another library has registered AttentionPlugin"):
+    trt.__version__ = "2.16.0.dev1"
+    with pytest.warns(UserWarning, match=r"serves Torch-TensorRT 2\.11 to 2\.15, and this is 2\.16"):
         register()
+    trt.__version__ = "2.10.0"
+    with pytest.raises(RuntimeError, match=r"serves Torch-TensorRT 2\.11 to 2\.15, and this is 2\.10"):
+        register()
+
+    trt.__version__ = "2.11.0"
     trt.creators.clear()
     monkeypatch.setattr(_plugins, "_LIBRARY", tmp_path / "absent.so")
     with pytest.raises(RuntimeError, match="FOVEAL_TENSORRT_INCLUDE_DIR"):
         register()
-    trt.__version__ = "2.10.0"
-    with pytest.raises(RuntimeError, match=r"2\.11 or later"):
+    monkeypatch.setattr(_plugins, "_LIBRARY", Path(foveal._core.__file__))  # a library with no plugins
+    with pytest.raises(
+        RuntimeError, match=r"did not register its plugins; build it with the headers of TensorRT 11\.4"
+    ):
         register()
+    sys.modules["tensorrt"]._package_name = "tensorrt_rtx"
+    with pytest.raises(RuntimeError, match="TensorRT-RTX, which takes no plugins"):
+        register()
+
+
+def test_the_check_reports_each_plugin_and_stage(trt, monkeypatch, capsys):
+    with pytest.raises(OSError, match="without NVIDIA's names"):
+        engines.run("cpu")
+    trt.creators |= {("AttentionPlugin", "1", ""), ("GPTAttention", "1", "tensorrt_llm")}
+    assert engines.run("cpu") == 0
+    assert capsys.readouterr().out.count(" ok") == 20
+
+    monkeypatch.setattr(Builder, "execute_async_v3", lambda *_: True)  # it computes nothing
+    monkeypatch.setattr(Builder, "build_serialized_network", lambda self, *_: self if self.inputs[5:] else None)
+    assert engines.run("cpu") == 1
+    rows = [line.split()[-4:] for line in capsys.readouterr().out.splitlines()[3:5]]
+    assert rows == [["FAILED", "-", "-", "-"], ["ok", "ok", "FAILED", "-"]]

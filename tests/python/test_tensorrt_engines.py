@@ -58,7 +58,7 @@ def test_each_mode_of_xqa_attn(layers, mode):
     given = arguments(Backend("auto", "cuda"), mode)
     tensors, sizes = list(given.values())[:5], list(given.values())[5:]
     results = run(lambda *tensors: xqa_attn(*tensors, *sizes), *tensors)
-    assert layers == ["AttentionPlugin"]
+    assert layers == ["FovealCachedAttention"]
     assert_right(given, mode, *results)
 
 
@@ -70,7 +70,7 @@ def test_a_saved_engine_gives_the_logits_of_eager(layers, kind, tmp_path):
     decoder = rewrite(model, capacity=CAPACITY)
     program = runpy.run_path(str(EXAMPLE))["export"](decoder, 2)
     torch_tensorrt.save(build(program), path := str(tmp_path / "model.ep"), retrace=False)
-    assert layers == ["AttentionPlugin"] * 2
+    assert layers == ["FovealCachedAttention"] * 2
 
     step, caches = torch.export.load(path).module(), decoder.new_caches(2)
     lengths, ours = prompt.new_zeros(2, dtype=torch.int32), []

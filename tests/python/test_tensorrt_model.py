@@ -1,6 +1,7 @@
 """A rewritten model, and its exported program, generate what transformers does."""
 
 import io
+import operator
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch.export import Dim
 
 from backends import CPU, GPU, on
 from changes import CHANGES
-from foveal.tensorrt import rewrite, xqa_attn
+from foveal.tensorrt import rewrite
+from foveal.tensorrt._op import OP
 from tiny_models import TINY, assert_close, tiny_model, transformers
 
 everywhere = on(CPU + GPU[:1])  # float32 runs on the same kernels under both CUDA backends
@@ -38,6 +40,7 @@ def assert_generates_alike(step, caches, model, prompt_lengths, steps=3):
         eager = model.generate(prompt[None, :length], **options)
         assert logits.argmax(1).tolist() == eager.sequences[0, length:].tolist()
         assert_close(logits, torch.cat(eager.logits))
+    return caches
 
 
 @everywhere
@@ -52,7 +55,7 @@ def test_one_exported_program_generates_for_every_batch_and_length(backend, kind
         (random_tokens(backend.device, 2, 3), lengths, decoder.new_caches(2)),
         dynamic_shapes=({0: batch, 1: tokens}, {0: batch}, [{0: batch}] * 2),
     )
-    assert len(program.graph.find_nodes(op="call_function", target=xqa_attn.default)) == 2
+    assert len(program.graph.find_nodes(op="call_function", target=OP)) == 2
     if kind == "qwen3":
         torch.export.save(program, file := io.BytesIO())
         program = torch.export.load(file)
@@ -74,6 +77,29 @@ def test_a_prompt_may_come_in_chunks_that_fill_the_cache(backend, kind, settings
         lengths += chunk.shape[1]
         ours.append(logits)
     assert_close(torch.cat(ours, 1), model(prompt).logits)
+
+
+@everywhere
+@pytest.mark.parametrize("fp8", [False, True])
+def test_paged_caches_are_updated_in_place(backend, fp8):
+    model, prompt = causal_model().to(backend.device), random_tokens(backend.device, 2, 9)
+    scales = torch.tensor([[0.02, 0.01], [0.03, 0.05]])
+    decoder = rewrite(model, capacity=CAPACITY, cache_scales=scales if fp8 else None)
+    caches, table = decoder.new_caches(2, page_size=6), prompt.new_tensor([[4, 0, 3], [1, 5, 2]])
+    assert (len(caches[0]), caches[0].dtype) == (6, torch.float8_e4m3fn if fp8 else torch.float32)
+    first, returned = decoder(prompt[:, :8], prompt.new_zeros(2), caches, table)
+    last, _ = decoder(prompt[:, 8:], prompt.new_full([2], 8), caches, table)
+    assert all(map(operator.is_, returned, caches))
+
+    class Rounded(transformers.DynamicCache):
+        def update(self, keys, values, layer, *rest, **options):
+            codes = (x.div(scale).clamp(-448, 448) for x, scale in zip((keys, values), scales[layer], strict=True))
+            keys, values = (
+                x.to(torch.float8_e4m3fn).float() * scale for x, scale in zip(codes, scales[layer], strict=True)
+            )
+            return super().update(keys, values, layer, *rest, **options)
+
+    assert_close(torch.cat([first, last], 1), model(prompt, past_key_values=Rounded() if fp8 else None).logits)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +154,9 @@ def test_bad_inputs_are_named():
     model = causal_model(attention_dropout=0.1)
     with pytest.raises(ValueError, match="capacity is 0"):
         rewrite(model, capacity=0)
+    for scales in torch.ones(3, 2), torch.zeros(2, 2):
+        with pytest.raises(ValueError, match="cache_scales"):
+            rewrite(model, capacity=CAPACITY, cache_scales=scales)
     decoder = rewrite(model, capacity=CAPACITY)
     prompt, lengths, caches = random_tokens("cpu", 2, 3), torch.zeros(2, dtype=torch.int32), decoder.new_caches(2)
     with pytest.raises(ValueError, match=r"shapes \[2, 3\] and \[1\]"):

@@ -1,4 +1,4 @@
-"""xqa_attn follows the modes of Edge-LLM's AttentionPlugin."""
+"""The op of an engine's cached attention, and xqa_attn, which follows the modes of Edge-LLM's AttentionPlugin."""
 
 import runpy
 import sys
@@ -6,8 +6,10 @@ import sys
 import pytest
 import torch
 
+import foveal
 from backends import CPU, GPU, on
-from foveal.tensorrt import xqa_attn
+from foveal.tensorrt import cached_attention, xqa_attn
+from foveal.tensorrt._op import OP
 from oracle import assert_accurate, assert_same_bits, indices, normal
 
 HEADS, KV_HEADS, DIM, CAPACITY = 4, 2, 32, 24
@@ -70,11 +72,64 @@ def test_each_mode_computes_and_leaves_its_inputs_alone(backend, mode, settings)
         assert_same_bits(given[name], x)
 
 
+def paged_arguments(backend, fp8=False):
+    q, k, v = (normal(backend, 2, 5, heads, DIM, dtype=torch.float16) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    cache = normal(backend, 6, 2, KV_HEADS, 8, DIM, dtype=torch.float16)
+    given = {"q": q, "k": k, "v": v, "cache": cache, "lengths": indices(backend, [6, 19]).long()}
+    given |= {"q_lengths": indices(backend, [5, 2]), "rope": normal(backend, CAPACITY, 8, 2, dtype=torch.float32)}
+    given["page_table"] = indices(backend, [[4, 0, 3], [1, 5, 2]])
+    if fp8:
+        scales = torch.tensor([0.5, 2.0], device=backend.device)
+        given |= {"cache": cache.to(torch.float8_e4m3fn), "k_scale": scales[:1].clone(), "v_scale": scales}
+    return given
+
+
+@on(CPU + GPU[:1])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_cached_attention_copies_only_a_cache_that_is_not_donated(backend, fp8):
+    given = paged_arguments(backend, fp8)
+    before, counts = given["cache"].clone(), given["q_lengths"]
+    pages = {name: given.get(name) for name in ("page_table", "k_scale", "v_scale")}
+    own = foveal.KVCache(*(before[:, half].transpose(1, 2).clone() for half in (0, 1)), given["lengths"], **pages)
+    options = {"q_lengths": counts, "kv_lengths": counts, "rope": foveal.Rope(given["rope"])}
+    expected = foveal.cached_attention(*map(given.get, "qkv"), own, **options)
+    for donate in False, True:
+        assert_same_bits(given["cache"], before)
+        out, cache = cached_attention(**given, donate=donate)
+        assert (cache is given["cache"]) == donate
+        torch.testing.assert_close(out, expected)
+        assert_same_bits(cache[:, 0].transpose(1, 2), own.k)
+        assert_same_bits(cache[:, 1].transpose(1, 2), own.v)
+
+
 @on(CPU + GPU[:1])
 def test_the_fake_and_the_schema_describe_the_body(backend):
-    given = arguments(backend, "chunked")
-    given["kv"] = given["kv"].nan_to_num().mT.contiguous().mT
-    torch.library.opcheck(xqa_attn.default, tuple(given.values()), test_utils=("test_schema", "test_faketensor"))
+    given = paged_arguments(backend)
+    given["cache"] = given["cache"].mT.contiguous().mT
+    torch.library.opcheck(OP, (*given.values(), None, None, None, True), test_utils=("test_schema", "test_faketensor"))
+
+
+@on(CPU)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("name", "change", "error"),
+    [
+        ("q", lambda x: x[0], ValueError),
+        ("k", lambda x: x[:, 1:], ValueError),
+        ("v", lambda x: x.float(), TypeError),
+        ("cache", lambda x: x[:, :1], ValueError),
+        ("lengths", lambda x: x[:1], ValueError),
+        ("q_lengths", lambda x: x.float(), TypeError),
+        ("rope", lambda x: x[..., :1], ValueError),
+        ("page_table", lambda x: x[0], ValueError),
+        ("k_scale", lambda _: None, ValueError),
+        ("v_scale", lambda x: x.repeat(2), ValueError),
+    ],
+)
+def test_cached_attention_names_a_bad_argument(backend, device, name, change, error):
+    given = {key: x.to(device) for key, x in paged_arguments(backend, fp8=True).items()}
+    with pytest.raises(error, match=f"^{name} "):
+        cached_attention(**given | {name: change(given[name])})
 
 
 @on(CPU)
@@ -98,13 +153,13 @@ def test_the_fake_and_the_schema_describe_the_body(backend):
 )
 def test_the_body_and_the_fake_name_a_bad_argument(backend, device, name, change, error):
     given = {key: x.to(device) if isinstance(x, torch.Tensor) else x for key, x in arguments(backend, "decode").items()}
-    with pytest.raises(error, match=f"^{name} "):
+    with pytest.raises(error, match="^cache " if name == "kv" else f"^{name} "):
         xqa_attn(**given | {name: change(given[name])})
 
 
 @on(CPU)
 def test_a_full_cache_is_refused(backend):
-    with pytest.raises(ValueError, match="25"):
+    with pytest.raises(ValueError, match="at most 24 keys"):
         xqa_attn(**arguments(backend, "decode") | {"ctx_len": indices(backend, [CAPACITY + 1, 1])})
 
 

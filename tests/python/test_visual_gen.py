@@ -1,3 +1,4 @@
+import sys
 from enum import Enum
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import torch
 
 import foveal
 from backends import CPU, GPU, on
-from foveal.visual_gen import FovealAttention
+from foveal.visual_gen import FovealAttention, register
 from oracle import assert_accurate, assert_same_bits, normal, operands, plain_attention
 
 # As TensorRT-LLM declares them.
@@ -29,7 +30,7 @@ def test_it_declares_what_the_wrappers_ask_for():
     assert (layer.layer_idx, layer.num_heads, layer.num_kv_heads, layer.head_dim) == (3, 8, 8, 40)
     assert layer.preferred_layout == Layout.NHD
     assert layer.preferred_layout != Layout.HND
-    assert FovealAttention.support_fused_qkv()
+    assert not FovealAttention.support_fused_qkv()  # or Ulysses would stack q, k and v of unequal shapes
     assert FovealAttention.support_lse()
 
 
@@ -103,9 +104,7 @@ def test_it_traces_with_no_graph_break(backend):
         ({"head_dim": 0}, "at least 1"),
         ({"num_kv_heads": 3}, "num_kv_heads 3"),
         ({"precision": "int4"}, "precision is 'int4'"),
-        ({"quant_attention_config": recipe("bf16")}, "use a qk_dtype of"),
         ({"quant_attention_config": recipe("mxfp8", "mxfp8")}, "use a qk_dtype of"),
-        ({"quant_attention_config": recipe("int8", k_block_size=4)}, "k_block_size of 0 or at least 16"),
         ({"quant_attention_config": recipe("int8"), "precision": "fp8"}, "pass only one"),
         ({"sparse_attention_config": "vsa"}, "does not have that algorithm"),
     ],
@@ -113,6 +112,63 @@ def test_it_traces_with_no_graph_break(backend):
 def test_construction_refuses_with_the_reason(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         FovealAttention(**options)
+
+
+@pytest.fixture
+def utils(monkeypatch):
+    package, utils = "tensorrt_llm._torch.visual_gen.attention_backend", SimpleNamespace()
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", SimpleNamespace(__version__="1.3.0rc29"))
+    monkeypatch.setitem(sys.modules, f"{package}.interface", SimpleNamespace(AttentionBackend=type("Base", (), {})))
+    monkeypatch.setitem(sys.modules, f"{package}.utils", utils)
+    return utils
+
+
+@pytest.mark.parametrize(
+    ("config", "precision"),
+    [
+        (None, "8bit"),
+        (recipe("int8", k_block_size=16), "8bit"),
+        (recipe("int8", k_block_size=4), None),
+        (recipe("int8", k_block_size=1), None),
+        (recipe("fp8", k_block_size=4), "fp8"),
+        (recipe("fp8", k_block_size=1), "fp8"),
+        (recipe("bf16", k_block_size=0), None),
+    ],
+)
+def test_a_registered_backend_takes_each_of_visual_gens_recipes(utils, config, precision):
+    register(precision="8bit")
+    backend = utils.get_visual_gen_attention_backend("TRTLLM")
+    layer = backend(layer_idx=0, num_heads=2, head_dim=64, quant_attention_config=config, attention_metadata_state={})
+    assert layer.precision == precision
+
+
+@on(CPU)
+def test_fp8_is_no_coarser_than_a_scale_for_each_key(backend):
+    """Even if keys differ in size by a factor of 100."""
+
+    def rounded(x):
+        scale = x.abs().amax(-1, keepdim=True) / 448
+        return (x / scale).to(torch.float8_e4m3fn).double() * scale
+
+    q, k, v = operands(backend, 128, 256)
+    k = k * torch.logspace(-2, 0, 256, dtype=k.dtype)[torch.randperm(256), None, None]
+    exact = plain_attention(q.double(), k.double(), v.double())
+    weights = torch.einsum("bqhd,bkhd->bhqk", rounded(q.double()), rounded(k.double())).div(8).softmax(-1)
+    theirs = torch.einsum("bhqk,bkhd->bqhd", rounded(weights), rounded(v.double()))
+    ours = FovealAttention(num_heads=2, quant_attention_config=recipe("fp8", k_block_size=1))(q, k, v)
+    assert (ours - exact).norm() <= 1.1 * (theirs - exact).norm()
+
+
+def test_register_names_another_release(utils):
+    with pytest.raises(ValueError, match="precision is 'int4'"):
+        register(precision="int4")
+    sys.modules["tensorrt_llm"].__version__ = "1.2.1"
+    with pytest.raises(RuntimeError, match=r"serves VisualGen 1\.3 to 1\.4, and this is 1\.2\.1"):
+        register()
+    assert not vars(utils)
+    sys.modules["tensorrt_llm"].__version__ = "1.5.0"
+    with pytest.warns(UserWarning, match="has not been checked"):
+        register()
 
 
 def test_construction_refuses_a_gpu_that_is_missing(monkeypatch):

@@ -1,7 +1,8 @@
 // FovealCachedAttention serves a conversation. Each step is compared with the reference, on a linear cache of its own.
+#include <algorithm>
 #include <numeric>
 
-#include "cuda/dry_run.h"
+#include "cuda/runtime/dry_run.h"
 #include "foveal/tables.h"
 #include "rig.h"
 

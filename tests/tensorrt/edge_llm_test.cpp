@@ -1,5 +1,6 @@
 // The plugin serves a whole conversation. Each step is compared with uncached reference attention over all that its
 // tokens may see, so that nothing here depends on how the plugin maps its modes to a cache.
+#include <algorithm>
 #include <cstring>
 
 #include "foveal/tables.h"

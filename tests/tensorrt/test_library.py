@@ -1,20 +1,21 @@
 """The plugin library in a real TensorRT. Its lean runtime has a registry, and needs no GPU; engines need the whole."""
 
-import ctypes
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import foveal
-from plugin_logic import TYPES, run_plugin
+from foveal._tools.check import engines
+from foveal.tensorrt import _plugins
+from manual import blocks
 
 LIBRARY = Path(foveal.__file__).with_name("libfoveal_tensorrt.so")
-NAMESPACES = {"FovealAttention": "", "AttentionPlugin": "", "GPTAttention": "tensorrt_llm"}
+NAMESPACES = {"FovealAttention": "", "FovealCachedAttention": "", "AttentionPlugin": "", "GPTAttention": "tensorrt_llm"}
 
 
 def installed(name):
@@ -34,123 +35,112 @@ OPENINGS = {
     "both": "ctypes.CDLL(path); assert registry.load_library(path)",
 }
 
+# `claim` registers a creator as another library would, and `owners` says who has each name.
+PRELUDE = f"""
+import ctypes, {RUNTIME} as trt
+path, registry, others = {str(LIBRARY)!r}, trt.get_plugin_registry(), []
+
+class Other(trt.IPluginCreatorV3One):
+    def __init__(self, name, space):
+        super().__init__()
+        self.name, self.plugin_version, self.plugin_namespace = name, "1", space
+        self.field_names = trt.PluginFieldCollection([])
+
+def claim(name, space=""):
+    others.append(Other(name, space))
+    return registry.register_creator(others[-1], space)
+
+def owners():
+    found = [registry.get_creator(name, "1", space) for name, space in {NAMESPACES}.items()]
+    print(*("none" if x is None else "other" if isinstance(x, Other) else "foveal" for x in found))
+"""
+
+
+def run(script, **environment):
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | environment)
+    return result.stdout.split(), result.stderr
+
 
 @pytest.mark.parametrize("opening", OPENINGS.values(), ids=OPENINGS)
-def test_each_way_of_loading_registers_every_plugin(opening):
+@pytest.mark.parametrize(("replaced", "owners"), [("", ["none"] * 2), ("AttentionPlugin,GPTAttention", ["foveal"] * 2)])
+def test_each_way_of_loading_registers_the_chosen_plugins(opening, replaced, owners):
+    assert run(f"{PRELUDE}{opening}; owners()", FOVEAL_TENSORRT_REPLACE=replaced) == (["foveal"] * 2 + owners, "")
+
+
+@pytest.mark.parametrize("order", ["claim('AttentionPlugin'); {}", "{}; claim('AttentionPlugin')"])
+@pytest.mark.parametrize(("replaced", "owner"), [("", "other"), ("AttentionPlugin", "foveal")])
+def test_another_library_keeps_its_name_unless_it_is_replaced(order, replaced, owner):
+    found, _ = run(f"{PRELUDE}{order.format('ctypes.CDLL(path)')}; owners()", FOVEAL_TENSORRT_REPLACE=replaced)
+    assert found == ["foveal", "foveal", owner, "none"]
+
+
+def test_preloading_replaces_a_plugin_in_a_program_that_never_opens_foveal():
+    folder = Path(importlib.util.find_spec(f"{RUNTIME}_libs").origin).parent
+    runtime = next(folder.glob("libnvinfer_lean.so.*" if RUNTIME == "tensorrt_lean" else "libnvinfer.so.*"))
+    preload = f"{runtime}:{LIBRARY.with_name('libfoveal_tensorrt_preload.so')}"
     script = (
-        f"import ctypes, {RUNTIME} as trt; path, registry = {str(LIBRARY)!r}, trt.get_plugin_registry(); {opening}; "
-        f"print([registry.get_creator(name, '1', space).plugin_namespace for name, space in {NAMESPACES}.items()])"
+        f"{PRELUDE}claim('GPTAttention', 'tensorrt_llm'); owners(); print(hasattr(ctypes.CDLL(None), 'getCreators'))"
     )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert (result.stdout, result.stderr) == (f"{list(NAMESPACES.values())}\n", "")
+    found, _ = run(script, LD_PRELOAD=preload, FOVEAL_TENSORRT_REPLACE="GPTAttention")
+    assert found == ["foveal", "foveal", "none", "foveal", "False"]
 
 
-@pytest.fixture(scope="module")
-def trt():
+@pytest.mark.parametrize(
+    ("script", "replaced", "words"),
+    [
+        (f"import ctypes; ctypes.CDLL({str(LIBRARY)!r})", "", "has not loaded libnvinfer.so.1"),
+        (f"{PRELUDE}claim('FovealAttention'); ctypes.CDLL(path)", "", "FovealAttention is not registered"),
+        (f"{PRELUDE}ctypes.CDLL(path)", "GptAttention", "FOVEAL_TENSORRT_REPLACE is refused"),
+    ],
+    ids=["no-tensorrt", "taken", "misspelt"],
+)
+def test_a_failed_registration_says_why(script, replaced, words):
+    assert words in run(script, FOVEAL_TENSORRT_REPLACE=replaced)[1]
+
+
+@pytest.fixture
+def trt(monkeypatch):
     module = importlib.import_module(RUNTIME)
-    ctypes.CDLL(str(LIBRARY))
+    monkeypatch.setitem(sys.modules, "tensorrt", module)
+    monkeypatch.setenv("FOVEAL_TENSORRT_REPLACE", "AttentionPlugin,GPTAttention")
+    _plugins.load()
     return module
 
 
-def creator_of(trt, name):
-    return trt.get_plugin_registry().get_creator(name, "1", NAMESPACES[name])
+@pytest.mark.parametrize("key", engines.CASES, ids=", ".join)
+def test_a_creator_takes_good_fields_and_refuses_bad_ones(trt, key):
+    name, case = key[0], engines.CASES[key](9)
+    plugin = _plugins.create(name, "layer", case.fields)
+    with pytest.raises(RuntimeError, match="refused the fields"):
+        _plugins.create(name, "layer", case.fields | {"unheard_of": 1})
+    if not name.startswith("Foveal"):
+        restored = _plugins.creator_of(name).deserialize_plugin("layer", plugin.serialize()).clone()
+        assert restored.num_outputs == len(case.expected)
 
 
-def create(trt, name, fields):
-    listed = [trt.PluginField(key, x, getattr(trt.PluginFieldType, x.dtype.name.upper())) for key, x in fields.items()]
-    phase = [trt.TensorRTPhase.BUILD] if name == "FovealAttention" else []
-    return creator_of(trt, name).create_plugin("layer", trt.PluginFieldCollection(listed), *phase)
+def create_from_onnx(name, attributes):
+    """TensorRT's ONNX parser finds a creator by the op type, and passes only the attributes that it advertises."""
+    advertised = {field.name for field in _plugins.creator_of(name).field_names}
+    return _plugins.create(name, "node", {key: x for key, x in attributes.items() if key in advertised})
 
 
-def integers(**fields):
-    return {key: np.int32([value]) for key, value in fields.items()}
+def test_the_onnx_node_of_the_manual_names_a_plugin(trt):
+    onnx = pytest.importorskip("onnx.parser")
+    node = onnx.parse_node(blocks("docs/tensorrt.md", "onnx")[0])
+    attributes = {x.name: x.f if x.type == x.FLOAT else x.i for x in node.attribute}
+    assert attributes.keys() <= {field.name for field in _plugins.creator_of(node.op_type).field_names}
+    assert create_from_onnx(node.op_type, attributes) is not None
 
 
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def halves(*shape):
-    return torch.randn(shape, dtype=torch.float16)
-
-
-# Each gives fields, inputs, and the indices of those that stay on the host.
-def sdpa_case(_, tokens):
-    inputs = [halves(2, 4, tokens, 64), halves(2, 2, 90, 64), halves(2, 2, 90, 64), torch.rand(2, 1, 1, 90) < 0.8]
-    return integers(causal=1, has_mask=1), inputs, ()
-
-
-def edge_llm_case(_, tokens):
-    fields = integers(num_q_heads=4, num_kv_heads=2, head_size=64, enable_tree_attention=0)
-    lengths = ints(tokens, 5) if tokens > 1 else ints(8, 30)
-    return fields, [halves(2, tokens, 512), halves(2, 2, 2, 99, 64), lengths, torch.rand(1, 99, 64), ints(7, 29)], ()
-
-
-def gpt_case(trt, tokens):
-    types = {trt.PluginFieldType.FLOAT32: np.float32, trt.PluginFieldType.INT8: np.int8}
-    fields = {x.name: np.zeros(1, types.get(x.type, np.int32)) for x in creator_of(trt, "GPTAttention").field_names}
-    fields |= integers(num_heads=4, num_kv_heads=2, head_size=64, unidirectional=1, tp_size=1, cp_size=1, mask_type=1)
-    fields |= integers(vision_start=-1, vision_length=-1, type_id=1, context_fmha_type=1) | {
-        "q_scaling": np.float32([1])
-    }
-    knobs, progress = torch.zeros(16, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-    inputs = [halves(2, tokens, 512), ints(99), ints(0), ints(tokens, 1), ints(0, 0), knobs, progress]
-    return fields, inputs, (1, 2, 4, 5, 6)
-
-
-CASES = {"FovealAttention": sdpa_case, "AttentionPlugin": edge_llm_case, "GPTAttention": gpt_case}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_creator_takes_good_fields_and_refuses_bad_ones(trt, name):
-    fields, inputs, _ = CASES[name](trt, 40)
-    plugin = create(trt, name, fields)
-    assert plugin is not None
-    assert create(trt, name, fields | integers(unheard_of=1)) is None
-    if name != "FovealAttention":
-        restored = creator_of(trt, name).deserialize_plugin("layer", plugin.serialize()).clone()
-        assert restored.num_outputs == len(run_plugin(name, fields, inputs))
-
-
-def build_engine(trt, name, fields, least, most):
-    logger = trt.Logger()
-    builder = trt.Builder(logger)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    config, profile, tensors = builder.create_builder_config(), builder.create_optimization_profile(), []
-    for index, (small, large) in enumerate(zip(least, most, strict=True)):
-        shape = [a if a == b else -1 for a, b in zip(small.shape, large.shape, strict=True)]
-        tensors.append(network.add_input(f"in{index}", trt.DataType(TYPES.index(small.dtype)), shape))
-        profile.set_shape(f"in{index}", tuple(small.shape), tuple(large.shape), tuple(large.shape))
-    config.add_optimization_profile(profile)
-    plugin = create(trt, name, fields)
-    is_v3 = name == "FovealAttention"
-    layer = network.add_plugin_v3(tensors, [], plugin) if is_v3 else network.add_plugin_v2(tensors, plugin)
-    for index in range(layer.num_outputs):
-        layer.get_output(index).name = f"out{index}"
-        network.mark_output(layer.get_output(index))
-    stored = builder.build_serialized_network(network, config)
-    assert stored is not None
-    runtime = trt.Runtime(logger)
-    return runtime, runtime.deserialize_cuda_engine(stored)
+def test_an_onnx_node_of_a_later_edge_llm_is_refused(trt):
+    attributes = engines.CASES["AttentionPlugin", "in place"](9).fields
+    assert create_from_onnx("AttentionPlugin", attributes) is not None
+    with pytest.raises(RuntimeError, match="refused the fields"):
+        create_from_onnx("AttentionPlugin", attributes | {"sliding_window_size": 128})
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(RUNTIME != "tensorrt" or not torch.cuda.is_available(), reason="needs TensorRT's builder and a GPU")
-@pytest.mark.parametrize("name", CASES)
-def test_an_engine_computes_what_the_logic_does(trt, name, monkeypatch):
-    fields, least, on_host = CASES[name](trt, 1)
-    most = CASES[name](trt, 40)[1]
-    with monkeypatch.context() as building:
-        building.setenv("IS_BUILDING", "1")
-        _runtime, engine = build_engine(trt, name, fields, least, most)
-    context = engine.create_execution_context()
-    for inputs in (most, least):
-        expected = run_plugin(name, fields, inputs)
-        bound = {f"in{index}": x if index in on_host else x.cuda() for index, x in enumerate(inputs)}
-        for key, x in bound.items():
-            assert context.set_input_shape(key, tuple(x.shape))
-        results = {f"out{index}": torch.empty_like(x, device="cuda") for index, x in enumerate(expected)}
-        for key, x in (bound | results).items():
-            assert context.set_tensor_address(key, x.data_ptr())
-        assert context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
-        torch.testing.assert_close([x.cpu() for x in results.values()], expected, rtol=0.01, atol=0.01)
+def test_an_engine_of_each_plugin_agrees_with_the_reference():
+    assert subprocess.run([sys.executable, "-m", "foveal", "check", "--tensorrt"], cwd="/", check=False).returncode == 0

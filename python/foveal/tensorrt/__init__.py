@@ -2,6 +2,6 @@
 
 from foveal.tensorrt._converters import register
 from foveal.tensorrt._model import rewrite
-from foveal.tensorrt._op import xqa_attn
+from foveal.tensorrt._op import cached_attention, xqa_attn
 
-__all__ = ["register", "rewrite", "xqa_attn"]
+__all__ = ["cached_attention", "register", "rewrite", "xqa_attn"]

@@ -1,45 +1,46 @@
 """Torch-TensorRT's converters, each of which turns a node into one plugin layer."""
 
+import inspect
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch.torch_version import TorchVersion
 
+from foveal import _core
 from foveal._api._attention import Precision
 from foveal._api._flatten import flatten
 from foveal._runtime import _torch
+from foveal._runtime._releases import check_release, major_minor
 from foveal.compile._forms import FORMS, translate
 from foveal.compile._nodes import bind
 from foveal.tensorrt import _plugins
-from foveal.tensorrt._op import xqa_attn
-from foveal.tensorrt._validators import takes_sdpa, takes_xqa_attn
+from foveal.tensorrt._op import OP
+from foveal.tensorrt._validators import takes_cached_attention, takes_sdpa
 
 _CONVERSION = "torch_tensorrt.dynamo.conversion"
+_UTILS = f"{_CONVERSION}.converter_utils"
 _LOWERING = "torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass"
 
 
 def register(*, precision: Precision | None = None) -> None:
-    """Loads Foveal's plugins, and has Torch-TensorRT use them for `xqa_attn` and for torch's attention ops.
+    """Loads Foveal's plugins, and has Torch-TensorRT use them for `cached_attention` and for torch's attention ops.
 
     Args:
         precision: as in `foveal.attention`, for torch's ops in every later compilation. The last call counts.
     """
     fields = _fields(precision=precision)
-    version = import_module("torch_tensorrt").__version__
-    if TorchVersion(version) < "2.11":
-        raise RuntimeError(
-            f"Torch-TensorRT {version} decomposes attention before a converter sees it; use 2.11 or later"
-        )
+    check_release("Torch-TensorRT", import_module("torch_tensorrt").__version__, may_be_later=True)
     _plugins.load()
     _keep_biases()
+    _separate_cached_engines(precision)
 
     conversion = import_module(_CONVERSION)
     converters: dict[Any, tuple[Any, Any]] = {op: (takes_sdpa, partial(_convert_sdpa, fields)) for op in FORMS}
-    converters[xqa_attn.default] = takes_xqa_attn, _convert_xqa_attn
+    converters[OP] = takes_cached_attention, _convert_cached_attention
     for op, (takes, convert) in converters.items():
         conversion.dynamo_tensorrt_converter(
             op, capability_validator=takes, priority=conversion.ConverterPriority.HIGH, supports_dynamic_shapes=True
@@ -54,6 +55,18 @@ def _keep_biases() -> None:
     if lowering := sys.modules.get(_LOWERING):  # torch_tensorrt has imported it
         passes = lowering.ATEN_POST_LOWERING_PASSES.passes
         passes[:] = [each for each in passes if getattr(each, "__name__", "") != "force_causal_efficient_attention"]
+
+
+def _separate_cached_engines(precision: Precision | None) -> None:
+    """The keys of the engine cache know nothing of converters, so an engine of other layers would be reused."""
+    cache = import_module("torch_tensorrt.dynamo._engine_cache").BaseEngineCache
+    own_hash = inspect.unwrap(cache.get_hash)
+
+    @wraps(own_hash)
+    def get_hash(*args: Any, **kwargs: Any) -> str:
+        return f"{own_hash(*args, **kwargs)}-foveal-{_core.VERSION}-{precision or 'native'}"
+
+    cache.get_hash = staticmethod(get_hash)
 
 
 def _fields(**options: Any) -> dict[str, Any]:
@@ -74,32 +87,33 @@ def _convert_sdpa(
     return (out, *unused) if unused else out
 
 
-def _convert_xqa_attn(ctx: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
+def _convert_cached_attention(ctx: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
     given = bind(target, args, kwargs)
-    fields = {
-        "num_q_heads": given["nq"],
-        "num_kv_heads": given["nkv"],
-        "head_size": given["d"],
-        "enable_tree_attention": 0,
-        "enable_delta_kv_output": 0,  # the op returns the whole cache
-    }
-    adapters = {"qkv": _tensor, "kv": _tensor, "ctx_len": _indices, "rope": _tensor, "kv_cache_start_idx": _indices}
-    inputs = [adapt(ctx, given[role], f"{name}_{role}") for role, adapt in adapters.items()]
-    layer = _plugins.add_layer(ctx.net, _plugins.EDGE_LLM, name, fields, inputs)
-    return layer.get_output(0), layer.get_output(1)
+    flags = {"has_q_lengths": "q_lengths", "has_rope": "rope", "paged": "page_table", "fp8_cache": "k_scale"}
+    fields = {flag: int(given[role] is not None) for flag, role in flags.items()} | _fields(scale=given["scale"])
+    roles = "q", "k", "v", "cache", "lengths", "q_lengths", "rope", "page_table", "k_scale", "v_scale"
+    inputs = {role: _tensor(ctx, given[role], f"{name}_{role}") for role in roles if given[role] is not None}
+    for role in filter(inputs.__contains__, ("lengths", "q_lengths", "page_table")):
+        inputs[role] = import_module(_UTILS).cast_trt_tensor(ctx, inputs[role], torch.int32, f"{name}_{role}")
+    layer = _plugins.add_layer(ctx.net, _plugins.CACHED, name, fields, list(inputs.values()))
+    out, present = layer.get_output(0), layer.get_output(1)
+    if given["donate"]:
+        _bind_to_one_buffer(ctx, present, inputs["cache"])
+    return out, present
+
+
+def _bind_to_one_buffer(ctx: Any, present: Any, cache: Any) -> None:
+    """Torch-TensorRT's runtime then gives the output the input's address, and the plugin appends in place."""
+    version = import_module("torch_tensorrt").__version__
+    if major_minor(version) < (2, 15):  # 2.14 has aliases, but drops those that end a model's results
+        warnings.warn(f"with Torch-TensorRT {version}, each call copies every cache; use 2.15 or later", stacklevel=1)
+    elif not cache.is_network_input:
+        warnings.warn("a donated cache is no input of the engine, so each call copies it", stacklevel=1)
+    else:
+        context = import_module(f"{_CONVERSION}._ConversionContext")
+        ctx.aliased_outputs.append(context.AliasedOutput(present, cache.name, context.AliasKind.USER))
 
 
 def _tensor(ctx: Any, argument: Any, name: str) -> Any:
     """A weight or a folded constant reaches a converter as a torch tensor."""
-    return import_module(f"{_CONVERSION}.converter_utils").get_trt_tensor(ctx, argument, name)
-
-
-def _indices(ctx: Any, argument: Any, name: str) -> Any:
-    """As int32 with one axis."""
-    cast = import_module(f"{_CONVERSION}.converter_utils").cast_trt_tensor
-    indices = cast(ctx, _tensor(ctx, argument, name), torch.int32, name)
-    if len(indices.shape) == 1:
-        return indices
-    shuffle = ctx.net.add_shuffle(indices)
-    shuffle.reshape_dims = (0,)  # 0 keeps the size of that axis
-    return shuffle.get_output(0)
+    return import_module(_UTILS).get_trt_tensor(ctx, argument, name)

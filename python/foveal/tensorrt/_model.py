@@ -1,5 +1,6 @@
 """A transformers decoder as a function of tokens and caches, which is what an engine can hold."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,31 +10,42 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from foveal._api._sdpa import refuse_dropout
 from foveal._runtime._arguments import check_positive
-from foveal.tensorrt._op import xqa_attn
+from foveal.tensorrt._op import cached_attention
 
 
 class Decoder(torch.nn.Module):
     rope: Tensor
+    cache_scales: Tensor | None
 
-    def __init__(self, model: Any, capacity: int) -> None:
+    def __init__(self, model: Any, capacity: int, cache_scales: Tensor | None) -> None:
         super().__init__()
         decoder = model.base_model
         self.embed_tokens, self.norm, self.lm_head = decoder.embed_tokens, decoder.norm, model.lm_head
         self.layers = decoder.layers[: decoder.config.num_hidden_layers]
-        self._heads = decoder.config.num_attention_heads, decoder.config.num_key_value_heads
+        self._kv_heads = decoder.config.num_key_value_heads
         self._head_dim = decoder.layers[0].self_attn.head_dim
         self.register_buffer("rope", _rope_of(decoder, capacity))
+        self.register_buffer("cache_scales", _checked(cache_scales, len(self.layers), self._kv_heads, decoder.device))
         self._source = (model,)  # in a tuple, so that its weights are not registered twice
         self._frequencies = _frequencies_of(decoder)
 
-    def new_caches(self, batch: int) -> list[Tensor]:
-        """An empty cache for each layer."""
+    def new_caches(self, batch: int, *, page_size: int | None = None) -> list[Tensor]:
+        """An empty cache for each layer. With a `page_size`, it has the pages that `batch` full sequences need."""
+        capacity = len(self.rope)
+        slots = capacity if page_size is None else page_size
         check_positive("batch", batch)
-        shape = batch, 2, self._heads[1], self.rope.shape[1], self._head_dim
-        return [self.norm.weight.new_zeros(shape) for _ in self.layers]
+        check_positive("page_size", slots)
+        shape = batch * math.ceil(capacity / slots), 2, self._kv_heads, slots, self._head_dim
+        dtype = None if self.cache_scales is None else torch.float8_e4m3fn
+        return [self.norm.weight.new_zeros(shape, dtype=dtype) for _ in self.layers]
 
-    def forward(self, input_ids: Tensor, lengths: Tensor, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Returns each token's logits, and new caches with `input_ids` written after the first `lengths` tokens."""
+    def forward(
+        self, input_ids: Tensor, lengths: Tensor, caches: Sequence[Tensor], page_table: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns each token's logits, and the caches with `input_ids` written after the first `lengths` tokens.
+
+        The given caches are donated: they may be updated in place, so go on with the returned ones.
+        """
         if input_ids.ndim != 2 or lengths.shape != input_ids.shape[:1]:
             raise ValueError(
                 f"input_ids and lengths have shapes {list(input_ids.shape)} and {list(lengths.shape)}; "
@@ -42,14 +54,23 @@ class Decoder(torch.nn.Module):
         if len(caches) != len(self.layers):
             raise ValueError(f"caches has {len(caches)} tensors; pass one for each of the {len(self.layers)} layers")
         self._refuse_changes()
-        # The op counts stored tokens only if S is 1. Tensors make that choice, so one exported program serves every S.
-        tokens = torch.ones_like(input_ids, dtype=lengths.dtype).sum(1, dtype=lengths.dtype)
-        ctx_len = torch.where(tokens == 1, lengths + 1, tokens)
 
         hidden, updated = self.embed_tokens(input_ids), []
-        for layer, cache in zip(self.layers, caches, strict=True):
-            qkv = _project(layer.self_attn, layer.input_layernorm(hidden))
-            out, cache = xqa_attn(qkv, cache, ctx_len, self.rope, lengths, *self._heads, self._head_dim)
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            q, k, v = _project(layer.self_attn, layer.input_layernorm(hidden))
+            k_scale, v_scale = (None, None) if self.cache_scales is None else self.cache_scales[index]
+            out, cache = cached_attention(
+                q,
+                k,
+                v,
+                cache,
+                lengths,
+                rope=self.rope,
+                page_table=page_table,
+                k_scale=k_scale,
+                v_scale=v_scale,
+                donate=True,
+            )
             hidden = hidden + layer.self_attn.o_proj(out.flatten(2))
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
             updated.append(cache)
@@ -58,7 +79,7 @@ class Decoder(torch.nn.Module):
     def _refuse_changes(self) -> None:
         """The model may have changed since `rewrite`, in what this module bypasses or has copied."""
         (model,) = self._source
-        if obstacle := _obstacle(model, self.rope.shape[1]):
+        if obstacle := _obstacle(model, len(self.rope)):
             raise ValueError(f"cannot run this rewritten model: {obstacle}")
         decoder = model.base_model
         ours = [self.embed_tokens, self.norm, self.lm_head, *self.layers]
@@ -77,7 +98,7 @@ def _rope_of(decoder: Any, capacity: int) -> Tensor:
     from foveal.transformers._step import rope_table
 
     positions = torch.arange(capacity, device=decoder.device)[None]
-    return rope_table(decoder, positions, positions).mT.flatten(2)
+    return rope_table(decoder, positions, positions)[0]
 
 
 def _frequencies_of(decoder: Any) -> tuple[float, ...]:
@@ -90,26 +111,41 @@ def _values_of(tensor: Tensor) -> tuple[float, ...]:
         return tuple(tensor.tolist())
 
 
-def _project(module: Any, hidden: Tensor) -> Tensor:
+def _checked(scales: Tensor | None, layers: int, kv_heads: int, device: torch.device) -> Tensor | None:
+    if scales is None:
+        return None
+    if scales.shape not in ((layers, 2), (layers, 2, kv_heads)):
+        raise ValueError(
+            f"cache_scales has shape {list(scales.shape)}; it must be [{layers}, 2] or [{layers}, 2, {kv_heads}]"
+        )
+    scales = scales.detach().to(device, torch.float32, copy=True).reshape(layers, 2, -1)
+    if not (scales.isfinite() & (scales > 0)).all():
+        raise ValueError("cache_scales must be positive and finite")
+    return scales
+
+
+def _project(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     refuse_dropout("attention_dropout", module.attention_dropout if module.training else 0.0)
-    q, k, v = (project(hidden) for project in (module.q_proj, module.k_proj, module.v_proj))
+    q, k, v = (
+        project(hidden).unflatten(2, (-1, module.head_dim)) for project in (module.q_proj, module.k_proj, module.v_proj)
+    )
     if hasattr(module, "q_norm"):
-        q = module.q_norm(q.unflatten(2, (-1, module.head_dim))).flatten(2)
-        k = module.k_norm(k.unflatten(2, (-1, module.head_dim))).flatten(2)
-    return torch.cat([q, k, v], 2)
+        q, k = module.q_norm(q), module.k_norm(k)
+    return q, k, v
 
 
-def rewrite(model: torch.nn.Module, *, capacity: int) -> Decoder:
-    """Returns a module for `torch.export` whose attention is `xqa_attn`. It shares the weights, and leaves `model` be.
+def rewrite(model: torch.nn.Module, *, capacity: int, cache_scales: Tensor | None = None) -> Decoder:
+    """Returns a module for `torch.export` that calls `cached_attention`. It shares the weights, and leaves `model` be.
 
     Args:
         model: a Llama, Mistral, Qwen 2 or Qwen 3 causal language model, already in its final dtype.
         capacity: the most tokens that a sequence will have.
+        cache_scales: makes the caches FP8. [layers, 2] or [layers, 2, Hkv]: the scales of keys and of values.
     """
     check_positive("capacity", capacity)
     if obstacle := _obstacle(model, capacity):
         raise ValueError(f"cannot rewrite {type(model).__name__}: {obstacle}")
-    return Decoder(model, capacity)
+    return Decoder(model, capacity, cache_scales)
 
 
 def _obstacle(model: Any, capacity: int) -> str | None:

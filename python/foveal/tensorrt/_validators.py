@@ -12,7 +12,7 @@ from foveal._api._sdpa import DTYPES, MAX_HEAD_SIZE
 from foveal.compile._forms import translate
 from foveal.compile._nodes import Mismatch, arguments, is_tensor, same, same_sizes, value
 
-_EDGE_LLM_DTYPES = torch.float16, torch.bfloat16
+_SHAPE_READERS = torch.ops.aten.sym_size.int, "_guards_fn"
 
 _logger = logging.getLogger("foveal.tensorrt")
 
@@ -30,16 +30,21 @@ def _validator(check: Callable[[Node], None]) -> Callable[[Node, Any], bool]:
 
 
 @_validator
-def takes_xqa_attn(node: Node) -> None:
+def takes_cached_attention(node: Node) -> None:
     """The op's fake has checked the rest."""
     given = arguments(node)
-    _check_tensor("qkv", given["qkv"], range(3, 4), _EDGE_LLM_DTYPES)
-    _check_heads(given["nq"], given["nkv"], given["d"])
+    q, k = (_check_tensor(name, given[name], range(4, 5), DTYPES) for name in "qk")
+    _check_heads(q.shape[2], k.shape[2], q.shape[3])
+    readers = [user for user in given["cache"].users if user.target not in _SHAPE_READERS]
+    if given["donate"] and readers != [node]:
+        raise Mismatch("its cache is donated, but another node reads it, perhaps later")
 
 
 @_validator
 def takes_sdpa(node: Node) -> None:
     call = translate(node.target, node.args, node.kwargs)
+    if node.meta.get("_fp8_softmax_scale") is not None:
+        raise Mismatch("ModelOpt has quantised it for TensorRT's own FP8 attention")
     if not is_tensor(node) and not all(map(_needs_only_the_output, node.users)):
         raise Mismatch("a result other than the output is used")
     q = _check_tensor("query", call.q, range(4, 5), DTYPES)

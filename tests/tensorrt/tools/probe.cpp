@@ -22,13 +22,18 @@ struct ProbeTensor {
 // Gives an output its memory.
 using Allocate = void* (*)(int type, int rank, const std::int64_t* shape);
 
-void run(std::string_view name, std::span<const ProbeField> fields, std::span<const ProbeTensor> inputs,
-         Allocate allocate) {
+const PluginSpec& spec_named(std::string_view name) {
   const auto spec = std::ranges::find(all_plugins(), name, [](const PluginSpec* each) { return each->identity.name; });
   if (spec == all_plugins().end()) throw std::invalid_argument("there is no plugin " + std::string(name));
+  return **spec;
+}
+
+void run(std::string_view name, std::span<const ProbeField> fields, std::span<const ProbeTensor> inputs,
+         Allocate allocate) {
+  const PluginSpec& spec = spec_named(name);
   std::vector<GivenField> given;
   for (const ProbeField& field : fields) given.push_back({field.name, FieldType(field.type), field.data, field.length});
-  const Layer layer = Layer::restore(**spec, Layer(**spec, given).blob());
+  const Layer layer = Layer::restore(spec, Layer(spec, given).blob());
   layer.initialize();
 
   Buffers buffers;
@@ -41,6 +46,14 @@ void run(std::string_view name, std::span<const ProbeField> fields, std::span<co
 }
 
 }  // namespace
+
+// The name and the type of a field, or null past the last.
+extern "C" const char* foveal_plugin_field(const char* name, int index, int* type) {
+  const std::vector<Field>& fields = spec_named(name).fields;
+  if (index >= std::ssize(fields)) return nullptr;
+  *type = int(fields[index].type);
+  return fields[index].name;
+}
 
 // Returns the message of a refusal, or null.
 extern "C" const char* foveal_run_plugin(const char* name, const void* fields, int field_count, const void* inputs,

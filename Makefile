@@ -5,6 +5,7 @@
 # make sanitize the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
 # make races    calls from many threads under ThreadSanitizer
 # make nvrtc12  each family of kernels with the oldest NVRTC that Foveal takes, which it always downloads
+# make tensorrt the converters in Torch-TensorRT, and the plugins in TensorRT's lean runtime; it always downloads both
 # make arm      the CPU backend's NEON kernels, cross-compiled and run under QEMU
 # make packages the sdist, the wheel and `pip install git+...`, each used in a new environment; it always downloads
 #
@@ -34,7 +35,7 @@ CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' 
 TIDY_KERNEL = xargs -P $(JOBS) -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
               -I'$(CURDIR)/src' -include builtins.h
 
-.PHONY: demo test test-slow lint sanitize races nvrtc12 arm packages all configure clean
+.PHONY: demo test test-slow lint sanitize races nvrtc12 tensorrt arm packages all configure clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -70,6 +71,15 @@ nvrtc12: configure
 	@for problem in 'paged mixed batch' 'decode, batch 1' 'float mask' '8 bits, full' 'float32 prefill' merge; do \
 	    FOVEAL_NVRTC=build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
 	    build/tests/compile/foveal_compile_check "$$problem" sm_90 || exit; done
+
+# Without its lib folder, which needs all of TensorRT, Torch-TensorRT is pure Python and takes a later torch.
+tensorrt: all
+	@rm -rf build/nvidia
+	@'$(PYTHON)' -m pip install --quiet --no-deps --target build/nvidia 'torch-tensorrt==2.15.*' dllist psutil \
+	    'tensorrt-lean-cu13==11.4.*' 'tensorrt-lean-cu13-bindings==11.4.*' 'tensorrt-lean-cu13-libs==11.4.*' \
+	    onnx protobuf ml_dtypes
+	@rm -r build/nvidia/torch_tensorrt/lib
+	@export PYTHONPATH='$(CURDIR)/build/nvidia'; $(PYTEST) tests/tensorrt
 
 arm: $(ENVIRONMENT)
 	@$(CONFIGURE) -S tests/arm -B build-arm -DFOVEAL_TESTS=OFF

@@ -15,6 +15,7 @@ import torch
 
 import foveal
 from foveal.__main__ import main
+from foveal._runtime._releases import RELEASES
 from manual import PAGES, ROOT, blocks
 from recording_tensorrt import TorchTensorRT
 from worlds import World
@@ -82,18 +83,29 @@ def test_the_page_on_tensorrt(monkeypatch):
     assert_close(names["logits"], llama(input_ids).logits)
 
 
+@pytest.mark.parametrize("project", RELEASES)
+def test_the_page_on_tensorrt_names_the_releases_that_are_served(project):
+    releases = " to ".join(dict.fromkeys(RELEASES[project]))
+    assert re.search(
+        rf"^\| {project} \| (TensorRT-LLM )?{re.escape(releases)} \|", (ROOT / "docs/tensorrt.md").read_text(), re.M
+    )
+
+
 def test_the_page_on_tensorrt_llm(monkeypatch):
     op = torch.ops.foveal
     known = {"torch": type("Torch", (), {"get_cached_attention_op": lambda: op.cached_attention_with_cache.default})}
     registry = SimpleNamespace(has=known.__contains__, get=known.get)
     registry.register = lambda name: lambda descriptor: known.setdefault(name, descriptor)
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", SimpleNamespace(__version__="1.2.1"))
     interface, utils = SimpleNamespace(AttentionBackend=type("AttentionBackend", (), {})), SimpleNamespace()
     for name, module in {
         "auto_deploy.custom_ops.attention_interface": SimpleNamespace(AttentionRegistry=registry),
-        "visual_gen.attention_backend": SimpleNamespace(interface=interface, utils=utils),
+        "visual_gen.attention_backend.interface": interface,
+        "visual_gen.attention_backend.utils": utils,
     }.items():
         monkeypatch.setitem(sys.modules, f"tensorrt_llm._torch.{name}", module)
 
+    monkeypatch.setitem(RELEASES, "VisualGen", RELEASES["AutoDeploy"])  # no real release serves both parts of the page
     names = run("docs/reference/tensorrt-llm.md")
     assert "foveal" in known
     layer = utils.get_visual_gen_attention_backend("any")(layer_idx=0, num_heads=12, head_dim=128, device="cpu")

@@ -23,7 +23,7 @@ from foveal._api._flatten import flatten
 from foveal._runtime import _ops, _results, _torch
 
 RECORD = Path(__file__).with_name("surface.txt")
-OP_NAMESPACES = "foveal::", "tensorrt_edge_llm::"
+OP_NAMESPACES = ("foveal::",)
 
 
 def is_public(name):

@@ -69,6 +69,9 @@ class EngineModule(torch.nn.Module):
     def forward(self, *inputs):
         return self.engine(*inputs)
 
+    def set_output_tensors_as_unowned(self, enabled):
+        pass
+
 
 @pytest.fixture
 def build(torch_tensorrt, monkeypatch):
@@ -97,7 +100,9 @@ def build(torch_tensorrt, monkeypatch):
     monkeypatch.setattr(torch_tensorrt.Device, "to", lambda *_: torch.device("cpu"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1, 1))
     for name, stand_in in recording_tensorrt.CONVERTER_UTILS.items():  # these add layers; their signatures are kept
-        monkeypatch.setattr(converter_utils, name, mock.create_autospec(getattr(converter_utils, name), side_effect=stand_in))
+        monkeypatch.setattr(
+            converter_utils, name, mock.create_autospec(getattr(converter_utils, name), side_effect=stand_in)
+        )
     register()
     with torch.no_grad():
         yield build
@@ -140,7 +145,7 @@ def test_a_rewritten_model_is_one_engine_that_copies_no_cache(build, kind):
 
 
 def test_a_model_with_paged_fp8_caches_is_one_engine(build):
-    decoder = rewrite(causal_model().half(), capacity=CAPACITY, cache_scales=torch.full((2, 2), 0.02))
+    decoder = rewrite(causal_model(), capacity=CAPACITY, cache_scales=torch.full((2, 2), 0.02))
 
     def inputs():
         table = torch.tensor([[3, 0], [1, 2]], dtype=torch.int32)

@@ -21,10 +21,16 @@ _DEVICES = {backend: device for backend, device in _AVAILABLE if backend != "ref
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backends", nargs="+", choices=_DEVICES, default=_DEVICES, help="default: all that run here")
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument("--backends", nargs="+", choices=_DEVICES, default=_DEVICES, help="default: all that run here")
+    subject.add_argument("--tensorrt", action="store_true", help="build and run an engine of each plugin instead")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.tensorrt:
+        from foveal._tools.check import engines
+
+        return engines.run()
     backends = [name for name in _DEVICES if name in args.backends]
     features = FEATURES | TORCH_FEATURES if HAS_TORCH else FEATURES
     print(_core.describe_machine(), end="\n\n", flush=True)

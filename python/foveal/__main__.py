@@ -23,6 +23,7 @@ COMMANDS = {
 _REQUIREMENTS = {
     "torch": "torch",
     "transformers": "transformers",
+    "tensorrt": "tensorrt",
     "rich": "'foveal[bench]'",
     "charset_normalizer": "'foveal[bench]'",
     "matplotlib": "'foveal[charts]'",

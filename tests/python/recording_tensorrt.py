@@ -100,7 +100,7 @@ class Engine(torch.fx.Interpreter):
         context = self.new_context(self.network)
         results = self.converters[node](context, node.target, args, kwargs, node.name)
         inputs = {x.name: self.env[x] for x in node.all_input_nodes if x.op == "placeholder"}
-        for output, name, _ in context.aliased_outputs:  # the runtime binds both to the input's memory
+        for output, name, _ in getattr(context, "aliased_outputs", ()):  # the runtime binds both to the input
             output.value = inputs[name].copy_(output.value)
         return tree_map_only(ITensor, operator.attrgetter("value"), results)
 

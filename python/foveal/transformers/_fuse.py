@@ -1,4 +1,4 @@
-"""`fuse`, and the decoder's forward pass that it installs. Every module and weight of the model stays in its place."""
+"""`fuse`, `unfuse` and the fused decoder's forward pass. Every module and weight of the model stays in its place."""
 
 import dataclasses
 import inspect
@@ -41,17 +41,40 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
     if cuda_graph and decoder.device.type != "cuda":
         raise ValueError(f"cuda_graph is True, but the model is on {decoder.device}; move it to a GPU first")
 
-    fusion = _Fusion(cache_dtype, cuda_graph)
-    decoder.forward = partial(_undoing_failure, decoder, partial(_forward, decoder, fusion=fusion))
+    decoder._foveal_fusion = _Fusion(cache_dtype, cuda_graph)
+    _replace(decoder, "forward", partial(_undoing_failure, decoder, partial(_dispatch, decoder)))
     for layer in decoder.layers:
-        layer.self_attn.forward = partial(attend, layer.self_attn)
+        _replace(layer.self_attn, "forward", partial(attend, layer.self_attn))
     if not _layers.is_fused(vars(model).get("forward"), model):  # the head may run out of memory after the decoder
         forward: Any = partial(_undoing_failure, model, vars(model).get("forward"))
         forward.__signature__ = inspect.signature(model.forward)  # `generate` reads it
-        model.forward = forward
+        _replace(model, "forward", forward)
     if hasattr(model, "generate"):
-        model.__dict__["_prepare_cache_for_generation"] = partial(_prepare_cache, model)
+        _replace(model, "_prepare_cache_for_generation", partial(_prepare_cache, model))
     return model
+
+
+def unfuse(model: _Model) -> _Model:
+    """Undoes `fuse` on the model and on any model inside it. It changes `model`, and returns it.
+
+    A fused method that other code has wrapped since stays in its place, and from now on calls the original.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass the model that was fused")
+    for module in model.modules():
+        attributes = vars(module)
+        attributes.pop("_foveal_fusion", None)
+        for name in "forward", "_prepare_cache_for_generation":
+            if _layers.is_fused(attributes.get(name), module) and (replaced := attributes.pop(name).replaced):
+                attributes[name] = replaced
+    return model
+
+
+def _replace(module: Any, name: str, method: Any) -> None:
+    """Keeps what the module itself had under that name, such as accelerate's `forward`, for `unfuse`."""
+    old: Any = vars(module).get(name)
+    method.replaced = old.replaced if _layers.is_fused(old, module) else old
+    vars(module)[name] = method
 
 
 class _Fusion:
@@ -93,7 +116,7 @@ def _prepare_cache(
 ) -> None:
     """Takes over the cache before `generate` can see a static one, for which it would build masks and compile."""
     type(model)._prepare_cache_for_generation(model, config, inputs, mode, batch, max_cache_length, **keywords)
-    if inputs.get(CACHE_KEYWORD) is not None:
+    if inputs.get(CACHE_KEYWORD) is not None and hasattr(model.base_model, "_foveal_fusion"):
         FusedLayer.of(inputs[CACHE_KEYWORD]).expected_length = max_cache_length
 
 
@@ -115,6 +138,11 @@ def _undoing_failure(module: Any, forward: Callable[..., Any] | None, /, *args: 
         raise
 
 
+def _dispatch(decoder: Any, /, *args: Any, **keywords: Any) -> Any:
+    forward = _forward if hasattr(decoder, "_foveal_fusion") else type(decoder).forward
+    return forward(decoder, *args, **keywords)
+
+
 @capture_outputs  # type: ignore[untyped-decorator]
 def _forward(
     decoder: Any,
@@ -124,11 +152,9 @@ def _forward(
     cache: Any = None,
     inputs_embeds: Tensor | None = None,
     use_cache: bool | None = None,
-    *,
-    fusion: _Fusion,
     **keywords: Any,
 ) -> BaseModelOutputWithPast:
-    config = decoder.config
+    config, fusion = decoder.config, decoder._foveal_fusion
     _refuse_requests(config, keywords)
     snapshot = fusion.check(decoder)
     if (input_ids is None) == (inputs_embeds is None):

@@ -1,6 +1,6 @@
-"""The conventions of flash_attn that no option expresses: its descales, its RoPE positions and its LSE."""
+"""Translates what FlashAttention-2 and -3 share: their options, caches, RoPE positions and descales."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -8,12 +8,113 @@ import torch
 from torch import Tensor
 
 from foveal._api._attention import attend
-from foveal._api._cache import KVCache
+from foveal._api._cache import CacheOfOneCall, KVCache
+from foveal._api._options import Alibi
+from foveal._api._rope import Rope
 from foveal._runtime._results import FP8
 
 Keywords: TypeAlias = dict[str, Any]  # of `attention` or `cached_attention`
 Descales: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 _Results: TypeAlias = tuple[Tensor, Tensor | None]  # out, and the LSE if the keywords ask for it
+
+
+def options_of(
+    scale: float | None, causal: bool, window: Sequence[int], softcap: float, slopes: Tensor | None, return_lse: bool
+) -> Keywords:
+    if isinstance(window, Tensor):
+        window = window.tolist()
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window_size is {window!r}; pass a pair (left, right), with -1 for an open side")
+    left, right = _on_host(window[0]), _on_host(window[1])
+    options: Keywords = {"causal": causal}
+    if scale is not None:
+        options["scale"] = scale
+    if return_lse:
+        options["return_lse"] = True
+    if left >= 0 or right >= 0:
+        options["window"] = left if left >= 0 else None, right if right >= 0 else None
+    if softcap > 0:
+        options["softcap"] = softcap
+    if slopes is not None:
+        options["alibi"] = Alibi(slopes, symmetric=not causal)
+    return options
+
+
+def unstack(name: str, stacked: Tensor, count: int) -> tuple[Tensor, ...]:
+    if stacked.ndim < 4 or stacked.shape[-3] != count:
+        raise ValueError(f"{name} has shape {list(stacked.shape)}; it must be [..., tokens, {count}, heads, channels]")
+    return stacked.unbind(-3)
+
+
+def split_heads(qkv: Tensor, q_heads: int | None) -> Sequence[Tensor]:
+    """Views of [B, S, 3, H, D], or of [B, S, H + 2 Hkv, D]."""
+    if qkv.ndim == 5:
+        return unstack("qkv", qkv, 3)
+    if qkv.ndim != 4 or q_heads is None or (qkv.shape[2] - q_heads) % 2:
+        raise ValueError(
+            f"qkv has shape {list(qkv.shape)}; pass [B, S, 3, H, D], or [B, S, H + 2 Hkv, D] and num_heads_q"
+        )
+    k_end = (qkv.shape[2] + q_heads) // 2
+    return qkv[:, :, :q_heads], qkv[:, :, q_heads:k_end], qkv[:, :, k_end:]
+
+
+def _on_host(length: Any) -> Any:
+    """Callers often pass `lengths.max()` as it is."""
+    return int(length) if isinstance(length, Tensor) else length
+
+
+def packing(offsets: Tensor, max_q_len: Any, max_kv_len: Any) -> Keywords:
+    return {"q_offsets": offsets, "max_q_len": _on_host(max_q_len), "max_kv_len": _on_host(max_kv_len)}
+
+
+def cache_of(
+    q: Tensor,
+    k: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor | int | None,
+    rows: Tensor | None,
+    left_padding: Tensor | None,
+    table: Tensor | None,
+    q_offsets: Tensor | None = None,
+) -> KVCache:
+    """From the arguments of `flash_attn_with_kvcache`. `rows` picks each sequence's row of the cache or the table."""
+    batch = _four_axes("q", q, "B, S, H, D")[0] if q_offsets is None else len(q_offsets) - 1
+    pages = _four_axes("k_cache", k_cache, "pages, page size, Hkv, D")[0]
+    if rows is not None:
+        table = rows[:, None] if table is None else table[rows]
+    elif table is None and pages > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    if lengths is None and k is not None:
+        raise ValueError("cache_seqlens is None, so the cache is full; pass the lengths at which k and v are written")
+    if not isinstance(lengths, Tensor):
+        lengths = q.new_full((batch,), _capacity(k_cache, table) if lengths is None else lengths, dtype=torch.int32)
+    return CacheOfOneCall(k_cache, v_cache, lengths, page_table=table, left_padding=left_padding)
+
+
+def _four_axes(name: str, tensor: Tensor, axes: str) -> torch.Size:
+    shape = tensor.shape
+    if len(shape) != 4:
+        raise ValueError(f"{name} has shape {list(shape)}; it must be [{axes}]")
+    return shape
+
+
+def _capacity(pages: Tensor, table: Tensor | None) -> int:
+    return pages.shape[1] * (1 if table is None else table.shape[-1])
+
+
+def rope(
+    q: Tensor, k: Tensor | None, cache: KVCache, cos: Tensor | None, sin: Tensor | None, interleaved: bool
+) -> Keywords:
+    if k is None:
+        raise ValueError("k is None, but rotary_cos and rotary_sin rotate new tokens; pass k and v, or neither table")
+    if cos is None or sin is None or cos.ndim != 2 or cos.shape != sin.shape:
+        shapes = " and ".join("None" if x is None else str(list(x.shape)) for x in (cos, sin))
+        raise ValueError(f"rotary_cos and rotary_sin are {shapes}; both must be [positions, pairs]")
+    rows = _capacity(cache.k, cache.page_table) + q.shape[-3]
+    table = torch.stack([cos[:rows], sin[:rows]], -1).float()
+    # flash_attn's position is the slot, left padding included.
+    return {"rope": Rope(table, style="gptj" if interleaved else "neox"), "position_offsets": cache.left_padding}
 
 
 def without_cache(q: Tensor, k: Tensor, v: Tensor, descales: Descales, options: Keywords) -> _Results:
@@ -54,7 +155,7 @@ def with_cache(
 
 
 def _append_and_attend(q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache, options: Keywords) -> _Results:
-    if k is not None and "rope" in options:
+    if k is not None and "rope" in options and "q_offsets" not in options:
         # flash_attn's queries count their positions from the first new key; with no mask, all have that key's position.
         # If that differs from Foveal's rule, a first call only appends k and v: with chunk=1 a query sees one key.
         tokens, is_masked = q.shape[1], options["causal"] or "window" in options
@@ -70,8 +171,7 @@ def _append_and_attend(q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVC
 def _call(q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache | None, options: Keywords) -> _Results:
     if "return_lse" not in options:
         return attend(q, k, v, cache, options), None
-    out, lse = attend(q, k, v, cache, options)
-    return out, lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
+    return tuple(attend(q, k, v, cache, options))
 
 
 def _check_descales(descales: Descales, q: Tensor, k: Tensor, batch: int) -> None:

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cuda/runtime/dry_run.h"
 #include "foveal/tables.h"
+#include "idle_gpu.h"
 #include "rig.h"
 
 namespace foveal::trt {
@@ -106,12 +106,13 @@ TEST(CachedDecode, InPlaceIsOneKernelAtAnyCapacity) {
     for (Buffer& input : buffers.inputs) input.data = allocate(input.bytes());
     for (Buffer& output : buffers.outputs) output.data = allocate(output.bytes());
     if (in_place) buffers.outputs[1].data = buffers.inputs[3].data;
-    const std::size_t bytes = layer.workspace_bytes(buffers, Device::cuda());
-    return cuda::dry_run({"H100", 90, 132, 227 << 10, 50 << 20}, cuda::Variants::kLaunched,
-                         [&](Backend backend) {
-                           layer.enqueue(buffers, {}, {backend, nullptr, allocate(bytes), bytes});
-                         })
-        .size();
+    static IdleGpu gpu;
+    cuda::Gpu* usual = cuda::host_gpu();
+    cuda::attach_host_gpu(&gpu);
+    const std::size_t bytes = layer.workspace_bytes(buffers, {}, Backend::kCudaHopper);
+    layer.enqueue(buffers, {}, {Backend::kCudaHopper, nullptr, allocate(bytes), bytes});
+    cuda::attach_host_gpu(usual);
+    return std::exchange(gpu.launches, 0);
   };
   EXPECT_EQ(kernels(1024, true), 1);
   EXPECT_EQ(kernels(131072, true), 1);

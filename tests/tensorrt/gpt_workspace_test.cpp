@@ -1,26 +1,12 @@
 // GPTAttention on a GPU, as far as that can be tested without one: its workspace, and the halving of a batch that does
 // not fit in it.
-#include "cuda/runtime/gpu.h"
 #include "gpt/call.h"
 #include "gpt/plugin.h"
 #include "gpt_server.h"
+#include "idle_gpu.h"
 
 namespace foveal::trt::model {
 namespace {
-
-// Plans as an H100 does, and computes nothing.
-class IdleGpu final : public cuda::Gpu {
- public:
-  const cuda::GpuInfo& info() const override { return info_; }
-  Kernel load(const cuda::KernelSource&) override { return this; }
-  cuda::TensorMap encode(const cuda::TensorMapLayout&) override { return {}; }
-  void launch(Kernel, const cuda::Launch&, const void*, void*) override { ++launches; }
-
-  int launches = 0;
-
- private:
-  cuda::GpuInfo info_{"H100", 90, 132, 227 << 10, 50 << 20};
-};
 
 class GptWorkspace : public testing::Test {
  protected:

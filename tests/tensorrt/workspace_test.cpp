@@ -1,7 +1,7 @@
 // What is asked for on the largest shapes must serve every smaller call, on every GPU. Nothing here is computed.
 #include <algorithm>
 
-#include "cuda/runtime/gpu.h"
+#include "idle_gpu.h"
 #include "rig.h"
 
 namespace foveal::trt {
@@ -9,29 +9,16 @@ namespace {
 
 using Int = std::int64_t;
 
-class DescribedGpu final : public cuda::Gpu {
- public:
-  explicit DescribedGpu(cuda::GpuInfo info) : info_(std::move(info)) {}
-
-  const cuda::GpuInfo& info() const override { return info_; }
-  Kernel load(const cuda::KernelSource&) override { return this; }
-  cuda::TensorMap encode(const cuda::TensorMapLayout&) override { return {}; }
-  void launch(Kernel, const cuda::Launch&, const void*, void*) override {}
-
- private:
-  cuda::GpuInfo info_;
-};
-
 class Workspace : public testing::Test {
  protected:
   void TearDown() override { cuda::attach_host_gpu(nullptr); }
 
   // Half of the time an H100.
   Backend attach_some_gpu() {
-    static DescribedGpu h100({"H100", 90, 132, 227 << 10, 50 << 20});
-    static DescribedGpu others[] = {DescribedGpu({"A100", 80, 108, 163 << 10, 40 << 20}),
-                                    DescribedGpu({"Jetson Orin", 87, 16, 163 << 10, 4 << 20}),
-                                    DescribedGpu({"RTX 5090", 120, 170, 99 << 10, 96 << 20})};
+    static IdleGpu h100;
+    static IdleGpu others[] = {IdleGpu({"A100", 80, 108, 163 << 10, 40 << 20}),
+                               IdleGpu({"Jetson Orin", 87, 16, 163 << 10, 4 << 20}),
+                               IdleGpu({"RTX 5090", 120, 170, 99 << 10, 96 << 20})};
     const bool hopper = one_in(2);
     cuda::attach_host_gpu(hopper ? &h100 : &others[random_() % 3]);
     return hopper ? Backend::kCudaHopper : Backend::kCudaPortable;

@@ -112,7 +112,9 @@ class Attention16 {
   FOVEAL_INLINE Rescale<MmaLayout> mask_and_update_row_max(Scores<T>& s, const Cursor<T>& cursor,
                                                            const LinearBiases& biases, bool running_max) {
     if (!kFuses) consumer_.apply_scores(s, cursor, bias_, biases);
-    if (cursor.at_edge() | running_max | (kFuses && (cursor.info.tile.needs_mask | !biases.exist))) {
+    // `running_max` implies one of the first two terms. Each instruction here delays the exponentials.
+    if (cursor.at_edge() | (kFixedRowMax && rows_.softmax.unfolded) |
+        (kFuses && (cursor.info.tile.needs_mask | !biases.exist))) {
       if (kFuses) consumer_.apply_scores(s, cursor, bias_, biases);
       consumer_.hide_edges(s, cursor);
       if (running_max) rescale_now(update_row_max(s));

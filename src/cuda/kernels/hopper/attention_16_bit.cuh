@@ -108,13 +108,19 @@ class Attention16 {
     return kFixedRowMax && (cursor.running_max() | rows_.softmax.unfolded);
   }
 
+  // Whether this tile needs the band or the row max. The vote keeps ptxas from moving the test behind the wait for S,
+  // where each instruction delays the exponentials.
+  FOVEAL_INLINE bool needs_slow_path(const Cursor<T>& cursor, const LinearBiases& biases) const {
+    return ptx::vote_any(cursor.at_edge() | (kFixedRowMax && rows_.softmax.unfolded) |
+                         (kFuses && (cursor.info.tile.needs_mask | !biases.exist)));
+  }
+
   // Applies the score steps. With a fixed row max, one branch skips the band and the row max, which few tiles need.
   FOVEAL_INLINE Rescale<MmaLayout> mask_and_update_row_max(Scores<T>& s, const Cursor<T>& cursor,
-                                                           const LinearBiases& biases, bool running_max) {
+                                                           const LinearBiases& biases, bool slow_path,
+                                                           bool running_max) {
     if (!kFuses) consumer_.apply_scores(s, cursor, bias_, biases);
-    // `running_max` implies one of the first two terms. Each instruction here delays the exponentials.
-    if (cursor.at_edge() | (kFixedRowMax && rows_.softmax.unfolded) |
-        (kFuses && (cursor.info.tile.needs_mask | !biases.exist))) {
+    if (slow_path) {
       if (kFuses) consumer_.apply_scores(s, cursor, bias_, biases);
       consumer_.hide_edges(s, cursor);
       if (running_max) rescale_now(update_row_max(s));

@@ -20,6 +20,7 @@ FOVEAL_INLINE void mainloop(Attention16<T>& attention, Consumer<T>& consumer, Cu
     attention.issue_qk(s, consumer, cursor);
     consumer.read_key_tile_info(cursor);
     const LinearBiases biases = attention.linear_biases(cursor);
+    const bool slow_path = attention.needs_slow_path(cursor, biases);
 
     // O += P V of tile j - 1
     consumer.wait_for_values(v);
@@ -31,7 +32,7 @@ FOVEAL_INLINE void mainloop(Attention16<T>& attention, Consumer<T>& consumer, Cu
     fence_operands(s);
     consumer.release_keys(cursor);
     const bool running_max = attention.needs_running_max(cursor);
-    const Rescale<MmaLayout> rescale = attention.mask_and_update_row_max(s, cursor, biases, running_max);
+    const Rescale<MmaLayout> rescale = attention.mask_and_update_row_max(s, cursor, biases, slow_path, running_max);
     attention.template exp2<0, kUnderPv>(s);
     attention.fence_softmax(s, kUnderPv);
 

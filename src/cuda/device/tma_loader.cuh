@@ -108,16 +108,30 @@ class TmaLoader {
     const int rows = params_.box_keys, own_row = ptx::lane() * rows;
     const int key = source.first_key + info.tile.index * T::kTileKeys + own_row;
     const Box own = own_row < T::kTileKeys ? box_of(work, source, key, rows) : Box{&maps().whole, {}};
-    acquire(stage, info, sizeof tile);
     if (ptx::vote_any(own.map != &maps().whole)) {
+      acquire(stage, info, sizeof tile);
       if (own_row < T::kTileKeys) own.load(tile, T::kKeyPanelBytes, own_row, full);
       return;
     }
-    // The same in fewer instructions, since TMA takes its operands from uniform registers.
+    // The same in fewer instructions, since TMA takes its operands from uniform registers. The consumers wait for these
+    // boxes, so the lanes exchange the coordinates of several before the stage is empty.
+    constexpr int kAtOnce = 4;
     FOVEAL_NO_UNROLL
-    for (int lane = 0, row = 0; row < T::kTileKeys; ++lane, row += rows) {
-      const Box box{&maps().whole, {ptx::shfl(own.at[0], lane), source.kv_head, ptx::shfl(own.at[2], lane)}};
-      if (ptx::elect_sync()) box.load(tile, T::kKeyPanelBytes, row, full);
+    for (int first = 0; first * rows < T::kTileKeys; first += kAtOnce) {
+      int tokens[kAtOnce], pages[kAtOnce];
+      FOVEAL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        tokens[i] = ptx::shfl(own.at[0], first + i);
+        pages[i] = ptx::shfl(own.at[2], first + i);
+      }
+      if (first == 0) acquire(stage, info, sizeof tile);
+      FOVEAL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int row = (first + i) * rows;
+        if (row >= T::kTileKeys) break;
+        const Box box{&maps().whole, {tokens[i], source.kv_head, pages[i]}};
+        if (ptx::elect_sync()) box.load(tile, T::kKeyPanelBytes, row, full);
+      }
     }
   }
 

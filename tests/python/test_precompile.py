@@ -15,7 +15,7 @@ from foveal.__main__ import main
 from tiny_models import tiny_model, transformers
 
 precompile = pytest.importorskip("foveal._tools.precompile")
-sweep = pytest.importorskip("foveal._tools.precompile.sweep")
+sweep = pytest.importorskip("foveal._api._sweep")
 
 H100, RTX_4090 = sweep.Gpu(90, 132, 227 << 10), sweep.Gpu(89, 128, 99 << 10)
 AN_H100 = ["--arch", "90", "--sms", "132"]

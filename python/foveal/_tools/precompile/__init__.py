@@ -10,11 +10,11 @@ import torch
 from foveal import _core
 from foveal._api._rope import Rope
 from foveal._api._rope_config import UnrotatedLayersError
+from foveal._api._sweep import Calls, Gpu, Kernel, kernels_of, largest_sizes
+from foveal._runtime._compilers import compile_each
 from foveal._tools import flags, hub
-from foveal._tools.compilers import compile_all
 from foveal._tools.precompile.layers import layers_of
 from foveal._tools.precompile.serving import Serving
-from foveal._tools.precompile.sweep import Calls, Gpu, Kernel, kernels_of, largest_sizes
 from foveal.transformers._layers import unsupported_config
 
 _KEYWORDS = ("rope", "positions", "qk_norm", "batch_invariant")
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     config = hub.load_config(args.model)
     jobs = {(*kernel, gpu.arch) for gpu in gpus for kernel in kernels_for(config, args, gpu)}
     print(f"{len(jobs)} kernels for", " and ".join(f"sm_{gpu.arch} with {gpu.sms} SMs" for gpu in gpus), flush=True)
-    compiled = compile_all(jobs)
+    compiled = sum(compile_each(jobs))
     print(f"{compiled} compiled in {time.perf_counter() - start:.0f} s; all are in {_core.describe_kernel_cache()}")
     return 0
 
@@ -120,12 +120,7 @@ def _check_options(args: argparse.Namespace) -> None:
 def _gpus(arch: int | None, sms: int | None) -> set[Gpu]:
     if arch and sms:
         return {Gpu(arch, sms, _SHARED_KB[arch] << 10)}
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    gpus = {
-        Gpu(10 * each.major + each.minor, each.multi_processor_count, each.shared_memory_per_block_optin)
-        for each in found
-        if each.major >= 8
-    }
+    gpus = {gpu for gpu in map(Gpu.of, range(torch.cuda.device_count())) if gpu.arch >= 80}
     if not gpus:
         raise ValueError("this machine has no GPU of sm_80 or later; describe one, as in --arch 90 --sms 132")
     return gpus

@@ -10,8 +10,8 @@ from torch import Tensor
 from foveal._api._cache import CacheOfOneCall, KVCache
 from foveal._api._options import QKNorm
 from foveal._api._rope import Rope
+from foveal._api._sweep import Call, Sizes, blank
 from foveal._tools.precompile.layers import Layer
-from foveal._tools.precompile.sweep import Call, Sizes, blank
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from foveal import _core
 from foveal._api._cache import KVCache
 from foveal._api._flatten import flatten
 from foveal._runtime import _torch
+from foveal._runtime._arguments import out_shape
 
 Kernel: TypeAlias = tuple[str, str]
 """Its name and its source."""
@@ -22,6 +23,11 @@ class Gpu(NamedTuple):
     sms: int
     shared_bytes: int
 
+    @classmethod
+    def of(cls, device: torch.device | int) -> "Gpu":
+        found = torch.cuda.get_device_properties(device)
+        return cls(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+
 
 class Sizes(NamedTuple):
     batch: int
@@ -31,8 +37,8 @@ class Sizes(NamedTuple):
 
 class Call(NamedTuple):
     q: Tensor
-    k: Tensor
-    v: Tensor
+    k: Tensor | None
+    v: Tensor | None
     cache: KVCache | None
     keywords: dict[str, Any]
 
@@ -49,8 +55,9 @@ def largest_sizes(longest: int) -> Sizes:
 def kernels_of(calls: Iterable[Call], gpu: Gpu, *, with_smaller: bool) -> set[Kernel]:
     kernels: set[Kernel] = set()
     for q, k, v, cache, keywords in calls:
-        out = blank(q.dtype, *q.shape[:-1], (cache.v if cache else v).shape[-1])
-        kernels.update(_core.kernels_of(q, k, v, out, flatten(keywords, cache, q, _torch), gpu, with_smaller))
+        options = flatten(keywords, cache, q, _torch)
+        out = blank(q.dtype, *out_shape(q, v, options))
+        kernels.update(_core.kernels_of(q, k, v, out, options, gpu, with_smaller))
     return kernels
 
 

@@ -1,0 +1,107 @@
+"""Runs a vLLM engine in a process of its own, since an engine leaves much behind."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+# The CPU ops that the tests build include neither the layers' nor those of sampling at random.
+ON_CPU = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {
+        "enable_jit_warmup": False,
+        "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
+    },
+    "kv_cache_memory_bytes": 2**28,
+}
+CPU_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_CPU_CI_ENV": "1"}
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+def run(task, model, prompts, variables, **settings):
+    """Returns what the task found, and the engine's log."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "job")
+        file.write_bytes(pickle.dumps((task.__name__, str(model), prompts, settings)))
+        done = subprocess.run(
+            [sys.executable, __file__, file],
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode:
+            raise RuntimeError(done.stdout[-6000:])
+        return pickle.loads(file.read_bytes()), done.stdout
+
+
+def generate(llm, prompts):
+    """For each prompt: its greedy tokens, and how many of its own came from the prefix cache."""
+    from vllm import SamplingParams
+
+    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8, ignore_eos=True), use_tqdm=False)
+    return [(list(each.outputs[0].token_ids), each.num_cached_tokens) for each in results]
+
+
+def score(llm, prompts):
+    """For each prompt: its greedy tokens, and the log-probabilities [tokens, vocabulary] that chose them."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=-1, detokenize=False)
+    outputs = [each.outputs[0] for each in llm.generate(prompts, sampling, use_tqdm=False)]
+    return [
+        (
+            list(each.token_ids),
+            torch.tensor([[step[token].logprob for token in sorted(step)] for step in each.logprobs]),
+        )
+        for each in outputs
+    ]
+
+
+def embed(llm, prompts):
+    return torch.tensor([each.outputs.embedding for each in llm.embed(prompts, use_tqdm=False)])
+
+
+def save_random_model(folder, **sizes):
+    """A Gemma 2, whose layers have a softcap, and by turns a window. Its attention is sharp, so that errors show."""
+    import transformers
+
+    config = transformers.Gemma2Config(
+        vocab_size=256,
+        hidden_size=256,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        query_pre_attn_scalar=sizes["head_dim"],
+        initializer_range=0.08,
+        tie_word_embeddings=True,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def random_prompts(*lengths):
+    generator = torch.Generator().manual_seed(0)
+    return [{"prompt_token_ids": torch.randint(256, (length,), generator=generator).tolist()} for length in lengths]
+
+
+@torch.no_grad()
+def expected_scores(model, prompt, tokens):
+    ids = torch.tensor([prompt["prompt_token_ids"] + tokens[:-1]], device=model.device)
+    return model(ids).logits[0, -len(tokens) :].log_softmax(-1).cpu()
+
+
+if __name__ == "__main__":
+    from vllm import LLM
+
+    file = Path(sys.argv[1])
+    task, model, prompts, settings = pickle.loads(file.read_bytes())
+    file.write_bytes(pickle.dumps(globals()[task](LLM(model, **settings), prompts)))

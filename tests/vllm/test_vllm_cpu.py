@@ -1,0 +1,73 @@
+"""Whole engines, on vLLM's CPU platform."""
+
+import os
+
+import engines
+import pytest
+import torch
+
+pytest.importorskip("vllm.envs")
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.skipif("FOVEAL_VLLM_OPS" not in os.environ, reason="needs the CPU ops of `make vllm`")
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a green book. " * 5
+PROMPTS = ["The capital of France is", STORY + "One night", "def add(a, b):", STORY + "His daughter"]
+CHUNKED = {"max_model_len": 256, "max_num_batched_tokens": 48, "max_num_seqs": 4, "block_size": 32}
+
+
+def run(task, model, prompts, *, backend="CUSTOM", spawns=False, **settings):
+    variables = engines.CPU_VARIABLES | ({} if spawns else engines.ONE_PROCESS)
+    found, log = engines.run(task, model, prompts, variables, attention_backend=backend, **engines.ON_CPU | settings)
+    assert ("Using Foveal" in log) == (backend == "CUSTOM")
+    return found
+
+
+@pytest.fixture(scope="module")
+def own_tokens():
+    """Those of vLLM's own backend, which it still chooses with the plugin installed."""
+    return [tokens for tokens, _ in run(engines.generate, SMOL, PROMPTS, backend=None, **CHUNKED)]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_smollm2_gives_the_tokens_of_vllms_own_backend(own_tokens, ranks):
+    """Its nine heads do not divide by two, so the ranks form a pipeline."""
+    found = run(engines.generate, SMOL, PROMPTS, spawns=True, pipeline_parallel_size=ranks, **CHUNKED)
+    assert [tokens for tokens, _ in found] == own_tokens
+    assert found[-1][1] >= 64  # from the prefix cache
+
+
+def test_tensor_parallelism_with_a_window_and_a_softcap_agrees_with_transformers(tmp_path):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    model = engines.save_random_model(tmp_path, sliding_window=24, attn_logit_softcapping=3.0, **sizes)
+    prompts = engines.random_prompts(3, 130, 20, 70)
+    settings = CHUNKED | {"block_size": 16, "skip_tokenizer_init": True, "max_logprobs": -1}
+    found = run(engines.score, tmp_path, prompts, spawns=True, tensor_parallel_size=2, **settings)
+    for prompt, (tokens, scores) in zip(prompts, found, strict=True):
+        torch.testing.assert_close(scores, engines.expected_scores(model, prompt, tokens), atol=1e-4, rtol=0)
+
+
+def test_an_encoder_agrees_with_transformers():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    found = run(engines.embed, name, PROMPTS, runner="pooling")
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), transformers.AutoModel.from_pretrained(name)
+    with torch.no_grad():
+        means = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1) for text in PROMPTS]
+    torch.testing.assert_close(found, torch.nn.functional.normalize(torch.cat(means)), atol=1e-5, rtol=0)
+
+
+def test_whisper_agrees_with_transformers():
+    name, rate = "openai/whisper-tiny", 16000
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    start = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    times = torch.arange(2 * rate) / rate
+    sounds = [(0.3 * torch.sin(pitch * times * (1 + times))).numpy() for pitch in (900, 4000)]
+    prompts = [{"prompt": start, "multi_modal_data": {"audio": (sound, rate)}} for sound in sounds]
+    found = run(engines.score, name, prompts, max_num_seqs=2, max_logprobs=-1)
+    for sound, (tokens, scores) in zip(sounds, found, strict=True):
+        ids = processor.tokenizer.encode(start, add_special_tokens=False) + tokens[:-1]
+        features = processor(sound, sampling_rate=rate, return_tensors="pt").input_features
+        with torch.no_grad():
+            logits = model(features, decoder_input_ids=torch.tensor([ids])).logits[0, -len(tokens) :]
+        torch.testing.assert_close(scores, logits.log_softmax(-1), atol=2e-3, rtol=0)

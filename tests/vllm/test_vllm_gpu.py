@@ -1,0 +1,80 @@
+"""Whole engines on a GPU, under CUDA graphs. They start side by side, since starting is most of their time."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import engines
+
+pytest.importorskip("vllm.envs")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+CACHES = "auto", "fp8"
+PROMPTS = engines.random_prompts(3, 700, 40, 200, 17, 129)
+PROMPTS.append({"prompt_token_ids": PROMPTS[1]["prompt_token_ids"][:600] + [1, 2, 3]})  # from the prefix cache
+VARIABLES = engines.ONE_PROCESS | {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
+SETTINGS = {
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "max_logprobs": -1,
+    "max_model_len": 1024,
+    "max_num_batched_tokens": 256,
+    "max_num_seqs": 8,
+    "gpu_memory_utilization": 0.05,
+    "kv_cache_memory_bytes": 2**28,
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4, 8]},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The model in float32 on the host, and each backend's future result with each cache."""
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    model = engines.save_random_model(folder, sliding_window=96, attn_logit_softcapping=None, **sizes)
+    with ThreadPoolExecutor() as pool:
+
+        def start(backend, cache):
+            chosen = {"attention_backend": backend, "kv_cache_dtype": cache}
+            return pool.submit(engines.run, engines.score, folder, PROMPTS, VARIABLES, **SETTINGS | chosen)
+
+        yield model, {(backend, cache): start(backend, cache) for backend in ("CUSTOM", "FLASH_ATTN") for cache in CACHES}
+
+
+def distance(a, b):
+    """Relative, in L2, between the logits that two rows of log-probabilities stand for."""
+    a, b = (each - each.mean(-1, keepdim=True) for each in (a, b))
+    return float((a - b).norm() / b.norm())
+
+
+def error_of(model, results):
+    expected = [engines.expected_scores(model, prompt, each[0]) for prompt, each in zip(PROMPTS, results, strict=True)]
+    return distance(torch.cat([scores for _, scores in results]), torch.cat(expected))
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_logits_agree_with_flash_attentions(runs, cache):
+    """A near tie may part the two texts, so each is also held to transformers on its own tokens."""
+    model, futures = runs
+    ours, log = futures["CUSTOM", cache].result()
+    our_error = error_of(model, ours)
+    print(*(line for line in log.splitlines() if "Foveal" in line and "it/s" not in line), sep="\n")
+    print(f"cache {cache}: Foveal is {our_error:.4f} from float32")
+    assert "Using Foveal" in log
+    assert "Capturing CUDA graphs" in log
+
+    theirs, _ = futures["FLASH_ATTN", cache].result()
+    their_error = error_of(model, theirs)
+    pairs = [
+        (a[step], b[step])
+        for (our_tokens, a), (their_tokens, b) in zip(ours, theirs, strict=True)
+        for step in range(len(a))
+        if our_tokens[:step] == their_tokens[:step]
+    ]
+    apart = distance(*map(torch.stack, zip(*pairs, strict=True)))
+    print(f"FLASH_ATTN is {their_error:.4f} from float32; over {len(pairs)} tokens the two are {apart:.4f} apart")
+    assert their_error < 0.2  # or the comparison would show nothing
+    assert our_error <= 1.5 * their_error
+    assert apart <= 2.5 * their_error
+    assert len(pairs) > 2 * len(PROMPTS)

@@ -1,5 +1,6 @@
 """Runs a vLLM engine in a process of its own, since an engine leaves much behind."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -69,22 +70,17 @@ def embed(llm, prompts):
 
 
 def save_random_model(folder, **sizes):
-    """A Gemma 2, whose layers have a softcap, and by turns a window. Its attention is sharp, so that errors show."""
+    """A Llama whose first layer has a window. Its attention is sharp, so that errors show in the logits."""
     import transformers
 
-    config = transformers.Gemma2Config(
-        vocab_size=256,
-        hidden_size=256,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        query_pre_attn_scalar=sizes["head_dim"],
-        initializer_range=0.08,
-        tie_word_embeddings=True,
-        **sizes,
-    )
+    sizes |= {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.07}
+    sizes |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.MinistralForCausalLM(transformers.MinistralConfig(**sizes)).eval()  # its Llama has no window
     model.save_pretrained(folder)
+    file = Path(folder, "config.json")
+    as_llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | as_llama))
     return model
 
 

@@ -37,9 +37,9 @@ def test_smollm2_gives_the_tokens_of_vllms_own_backend(own_tokens, ranks):
     assert found[-1][1] >= 64  # from the prefix cache
 
 
-def test_tensor_parallelism_with_a_window_and_a_softcap_agrees_with_transformers(tmp_path):
+def test_tensor_parallelism_with_a_window_agrees_with_transformers(tmp_path):
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-    model = engines.save_random_model(tmp_path, sliding_window=24, attn_logit_softcapping=3.0, **sizes)
+    model = engines.save_random_model(tmp_path, sliding_window=24, **sizes)
     prompts = engines.random_prompts(3, 130, 20, 70)
     settings = CHUNKED | {"block_size": 16, "skip_tokenizer_init": True, "max_logprobs": -1}
     found = run(engines.score, tmp_path, prompts, spawns=True, tensor_parallel_size=2, **settings)

@@ -2,10 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import engines
 import pytest
 import torch
-
-import engines
 
 pytest.importorskip("vllm.envs")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -32,14 +31,17 @@ def runs(tmp_path_factory):
     """The model in float32 on the host, and each backend's future result with each cache."""
     folder = tmp_path_factory.mktemp("model")
     sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    model = engines.save_random_model(folder, sliding_window=96, attn_logit_softcapping=None, **sizes)
+    model = engines.save_random_model(folder, sliding_window=96, **sizes)
     with ThreadPoolExecutor() as pool:
 
         def start(backend, cache):
             chosen = {"attention_backend": backend, "kv_cache_dtype": cache}
             return pool.submit(engines.run, engines.score, folder, PROMPTS, VARIABLES, **SETTINGS | chosen)
 
-        yield model, {(backend, cache): start(backend, cache) for backend in ("CUSTOM", "FLASH_ATTN") for cache in CACHES}
+        yield (
+            model,
+            {(backend, cache): start(backend, cache) for backend in ("CUSTOM", "FLASH_ATTN") for cache in CACHES},
+        )
 
 
 def distance(a, b):
@@ -62,7 +64,7 @@ def test_logits_agree_with_flash_attentions(runs, cache):
     print(*(line for line in log.splitlines() if "Foveal" in line and "it/s" not in line), sep="\n")
     print(f"cache {cache}: Foveal is {our_error:.4f} from float32")
     assert "Using Foveal" in log
-    assert "Capturing CUDA graphs" in log
+    assert "Graph capturing finished" in log
 
     theirs, _ = futures["FLASH_ATTN", cache].result()
     their_error = error_of(model, theirs)

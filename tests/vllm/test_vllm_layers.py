@@ -169,7 +169,13 @@ def test_batch_invariance(config, monkeypatch):
     config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = False
     batch.store_older(layer)
     together = batch.run(config, layer)
-    batch.sizes, batch.q, batch.k, batch.v, batch.table = batch.sizes[:1], batch.q[:1], batch.k[:1], batch.v[:1], batch.table[:2]
+    batch.sizes, batch.q, batch.k, batch.v, batch.table = (
+        batch.sizes[:1],
+        batch.q[:1],
+        batch.k[:1],
+        batch.v[:1],
+        batch.table[:2],
+    )
     assert layer.impl.options[True]["batch_invariant"]
     assert torch.equal(batch.run(config, layer), together[:1])
 
@@ -247,7 +253,10 @@ def test_an_unknown_option_of_a_layer_is_refused_by_name(config):
 
 
 def test_another_plugin_keeps_the_name_custom(config):
-    custom, selector = AttentionBackendEnum.CUSTOM, SimpleNamespace(use_sparse=False, use_mla=False, kv_cache_dtype=None)
+    custom, selector = (
+        AttentionBackendEnum.CUSTOM,
+        SimpleNamespace(use_sparse=False, use_mla=False, kv_cache_dtype=None),
+    )
     register_backend(custom, "other.Backend")
     try:
         foveal_vllm.register()
@@ -275,11 +284,12 @@ def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, fea
     layer = new_layer(config, heads=heads, kv_heads=kv_heads, dim=dim, **FEATURES[feature][0])
     limits = new_builder(config, layer).limits()
     compiled = kernels_of(_warmup.largest_calls(layer, limits), gpu, with_smaller=True)
-    print(len(compiled), "kernels")
 
     def plan(q, k, v, cache, keywords):
         del keywords["out"]
-        assert {name for name, _ in kernels_of([Call(q, k, v, cache, keywords)], gpu, with_smaller=False) - compiled} == set()
+        assert {
+            name for name, _ in kernels_of([Call(q, k, v, cache, keywords)], gpu, with_smaller=False) - compiled
+        } == set()
         planned.append(keywords)
 
     monkeypatch.setattr(_layer, "attend", plan)
@@ -288,9 +298,14 @@ def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, fea
         batch, tokens, keys = (round(most ** draw.random()) for most in (limits.sequences, limits.tokens, limits.keys))
         rows = draw.choice([batch - 1 + tokens, batch * tokens, draw.randint(batch - 1 + tokens, batch * tokens)])
         q = blank(limits.dtype, min(rows, limits.tokens), heads + 2 * kv_heads, dim)[:, :heads]
-        pools = blank(layer.kv_cache_torch_dtype, 4096, 3, kv_heads, PAGE, 2 * dim)[:, 0], blank(layer.kv_cache_torch_dtype, 4096, PAGE, kv_heads, 2 * dim).transpose(1, 2)
+        pools = (
+            blank(layer.kv_cache_torch_dtype, 4096, 3, kv_heads, PAGE, 2 * dim)[:, 0],
+            blank(layer.kv_cache_torch_dtype, 4096, PAGE, kv_heads, 2 * dim).transpose(1, 2),
+        )
         offsets, lengths = blank(torch.int32, batch + 1), blank(torch.int32, batch)
         bound = draw.choice([max(keys, tokens), None])
-        step = _layer.Step(offsets, tokens, lengths, bound, blank(torch.int32, batch, limits.keys // PAGE), True, None, rows)
+        step = _layer.Step(
+            offsets, tokens, lengths, bound, blank(torch.int32, batch, limits.keys // PAGE), True, None, rows
+        )
         layer.impl.forward(layer, q, None, None, draw.choice(pools), step, q)
     assert len(planned) == 500

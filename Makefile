@@ -7,6 +7,7 @@
 # make nvrtc12  each family of kernels with the oldest NVRTC that Foveal takes, which it always downloads
 # make tensorrt the converters in Torch-TensorRT, and the plugins in TensorRT's lean runtime; it always downloads both
 # make arm      the CPU backend's NEON kernels, cross-compiled and run under QEMU
+# make vllm     the backend inside the real vLLM, on the CPU; it always downloads, into 9 GB of build-vllm
 # make packages the sdist, the wheel and `pip install git+...`, each used in a new environment; it always downloads
 #
 # Each makes .venv when it needs it. Add PYTHON=python3 to use an existing environment and download nothing.
@@ -20,6 +21,7 @@ endif
 
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+VLLM := 0.36.0
 PYTEST_FLAGS ?= $(shell '$(PYTHON)' -c 'import xdist; print("-n $(JOBS)")' 2>/dev/null)
 
 # The environment's own cmake comes first, and the package is imported from the source tree.
@@ -35,7 +37,7 @@ CXX_FILES = $(shell find include src tensorrt python tests examples -name '*.h' 
 TIDY_KERNEL = xargs -P $(JOBS) -I{} clang-tidy --quiet {} -- -xc++ -std=c++20 -I'$(CURDIR)/tests/emulator/twins' \
               -I'$(CURDIR)/src' -include builtins.h
 
-.PHONY: demo test test-slow lint sanitize races nvrtc12 tensorrt arm packages all configure clean
+.PHONY: demo test test-slow lint sanitize races nvrtc12 tensorrt arm vllm packages all configure clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -86,6 +88,19 @@ arm: $(ENVIRONMENT)
 	@$(RUN) cmake --build build-arm --parallel $(JOBS)
 	@$(CTEST) --test-dir build-arm
 
+vllm: configure build-vllm/ops.so
+	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_python
+	@$(RUN) HF_HUB_OFFLINE=0 PYTHONDONTWRITEBYTECODE= FOVEAL_VLLM_OPS='$(CURDIR)/build-vllm/ops.so' \
+	    build-vllm/bin/python -m pytest tests/vllm
+
+# vLLM pins its own torch. unearth fetches an sdist without running its setup.py, as pip would.
+build-vllm/ops.so: tests/vllm/build_ops.py | $(ENVIRONMENT)
+	'$(PYTHON)' -m venv build-vllm
+	build-vllm/bin/pip install --quiet uv unearth
+	build-vllm/bin/uv pip install --quiet --python build-vllm/bin/python vllm==$(VLLM) pytest
+	build-vllm/bin/unearth --no-binary --download build-vllm vllm==$(VLLM) >/dev/null
+	build-vllm/bin/python $< build-vllm/vllm-$(VLLM).tar.gz $@
+
 packages: $(ENVIRONMENT)
 	@HF_HUB_OFFLINE=0 '$(PYTHON)' tests/install/check.py
 
@@ -116,4 +131,4 @@ configure: $(ENVIRONMENT)
 	touch $@
 
 clean:
-	rm -rf build build-sanitize build-races build-arm python/foveal/*.so
+	rm -rf build build-sanitize build-races build-arm build-vllm python/foveal/*.so

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 CACHES = "auto", "fp8"
 PROMPTS = engines.random_prompts(3, 700, 40, 200, 17, 129)
-PROMPTS.append({"prompt_token_ids": PROMPTS[1]["prompt_token_ids"][:600] + [1, 2, 3]})  # from the prefix cache
+PROMPTS.append({"prompt_token_ids": [*PROMPTS[1]["prompt_token_ids"][:600], 1, 2, 3]})  # from the prefix cache
 VARIABLES = engines.ONE_PROCESS | {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
 SETTINGS = {
     "dtype": "bfloat16",

@@ -62,7 +62,8 @@ def check_contents(wheel):
         assert [name.partition(".")[0] for name in libraries] == ["foveal/_core"], libraries
         extension = archive.extract(libraries[0], "unpacked")
     assert {"foveal/py.typed", "foveal/_core.pyi", "foveal/_tools/bench/workloads.csv"} <= set(names)
-    assert all(name.startswith(("foveal/", "foveal-")) for name in names), names
+    assert all(name.startswith(("foveal/", "foveal_vllm/", "foveal-")) for name in names), names
+    assert "foveal_vllm/__init__.py" in names
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
     # OpenMP must be the process's own, so that torch shares its threads.

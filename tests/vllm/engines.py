@@ -38,7 +38,7 @@ def run(task, model, prompts, variables, **settings):
             text=True,
         )
         if done.returncode:
-            raise RuntimeError(done.stdout[-6000:])
+            raise RuntimeError(done.stdout)
         return pickle.loads(file.read_bytes()), done.stdout
 
 
@@ -63,6 +63,29 @@ def score(llm, prompts):
         )
         for each in outputs
     ]
+
+
+def score_and_list_compiles(llm, prompts):
+    """Also the files that serving added to the kernel cache."""
+    folder = Path(os.environ["FOVEAL_CACHE_DIR"])
+    before = set(folder.rglob("*"))
+    return score(llm, prompts), set(folder.rglob("*")) - before
+
+
+def score_after_a_fault(llm, prompts):
+    """The fault comes between two steps of decode, so that a replayed graph meets it."""
+    from vllm import SamplingParams
+
+    import foveal
+
+    engine = llm.llm_engine
+    engine.add_request("0", prompts[0], SamplingParams(temperature=0, max_tokens=50, ignore_eos=True, detokenize=False))
+    for step in range(10):
+        if step == 4:
+            print("Setting the status", flush=True)
+            with torch.inference_mode():
+                foveal.status().fill_(2)
+        engine.step()
 
 
 def embed(llm, prompts):

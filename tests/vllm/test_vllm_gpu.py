@@ -28,20 +28,22 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """The model in float32 on the host, and each backend's future result with each cache."""
+    """The model in float32 on the host, and the engines' future results."""
     folder = tmp_path_factory.mktemp("model")
     sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     model = engines.save_random_model(folder, sliding_window=96, **sizes)
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(5) as pool:
 
-        def start(backend, cache):
+        def start(task, backend, cache, **variables):
             chosen = {"attention_backend": backend, "kv_cache_dtype": cache}
-            return pool.submit(engines.run, engines.score, folder, PROMPTS, VARIABLES, **SETTINGS | chosen)
+            return pool.submit(engines.run, task, folder, PROMPTS, VARIABLES | variables, **SETTINGS | chosen)
 
-        yield (
-            model,
-            {(backend, cache): start(backend, cache) for backend in ("CUSTOM", "FLASH_ATTN") for cache in CACHES},
-        )
+        futures = {"fault": start(engines.score_after_a_fault, "CUSTOM", "auto")}
+        for cache in CACHES:
+            kernels = str(tmp_path_factory.mktemp("kernels"))
+            futures["CUSTOM", cache] = start(engines.score_and_list_compiles, "CUSTOM", cache, FOVEAL_CACHE_DIR=kernels)
+            futures["FLASH_ATTN", cache] = start(engines.score, "FLASH_ATTN", cache)
+        yield model, futures
 
 
 def distance(a, b):
@@ -59,7 +61,7 @@ def error_of(model, results):
 def test_logits_agree_with_flash_attentions(runs, cache):
     """A near tie may part the two texts, so each is also held to transformers on its own tokens."""
     model, futures = runs
-    ours, log = futures["CUSTOM", cache].result()
+    (ours, _), log = futures["CUSTOM", cache].result()
     our_error = error_of(model, ours)
     print(*(line for line in log.splitlines() if "Foveal" in line and "it/s" not in line), sep="\n")
     print(f"cache {cache}: Foveal is {our_error:.4f} from float32")
@@ -80,3 +82,16 @@ def test_logits_agree_with_flash_attentions(runs, cache):
     assert our_error <= 1.5 * their_error
     assert apart <= 2.5 * their_error
     assert len(pairs) > 2 * len(PROMPTS)
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_nothing_compiles_while_serving(runs, cache):
+    (_, compiled), log = runs[1]["CUSTOM", cache].result()
+    assert "Foveal compiled" in log
+    assert compiled == set()
+
+
+def test_a_fault_stops_the_engine(runs):
+    with pytest.raises(RuntimeError, match="Setting the status") as stopped:
+        runs[1]["fault"].result()
+    assert "device-side assert" in str(stopped.value).partition("Setting the status")[2]

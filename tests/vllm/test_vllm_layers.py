@@ -309,3 +309,19 @@ def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, fea
         )
         layer.impl.forward(layer, q, None, None, draw.choice(pools), step, q)
     assert len(planned) == 500
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_warm_up_compiles_each_kernel_once(config, monkeypatch, ranks):
+    config.cache_config.cache_dtype, config.model_config.dtype = "fp8", torch.bfloat16
+    features = [FEATURES[name][0] for name in ("plain", "plain", "alibi")] + [{"attn_type": "encoder_only"}]
+    layers = [new_layer(config, f"layers.{index}", **keywords) for index, keywords in enumerate(features)]
+    limits, jobs = new_builder(config, *layers).limits()._replace(ranks=ranks), []
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(90, 132, 227 << 10))
+    monkeypatch.setattr(_warmup, "_ready", set())
+    monkeypatch.setattr(_warmup, "compile_each", lambda more: [jobs.append(job) is None for job in more])
+    counts = []
+    for count in 1, 2, 3, 4:
+        _warmup.warm_up(layers[:count], limits, CPU)
+        counts.append(len(jobs))
+    assert 0 < counts[0] == counts[1] < counts[2] < counts[3] == len(set(jobs))

@@ -12,8 +12,10 @@ from vllm.logger import init_logger
 
 from foveal import _core
 from foveal._api._attention import merge, write_cache
+from foveal._api._cache import CacheOfOneCall
 from foveal._api._sweep import Call, Gpu, blank, kernels_of
 from foveal._runtime._compilers import Job, compile_each
+from foveal.vllm._layer import FP8_CACHES
 
 _logger = init_logger("vllm.foveal")
 _TABLE_STEP = 128  # vLLM rounds a page table up to this many keys
@@ -38,7 +40,7 @@ def warm_up(layers: list[Any], limits: Limits, device: torch.device) -> None:
     calls = (call for layer in kinds for call in largest_calls(layer, limits))
     _compile({(*kernel, gpu.arch) for kernel in kernels_of(calls, gpu, with_smaller=True)} - _ready)
     for layer in kinds:
-        run_single_kernels(layer, limits, device)
+        _run_single_kernels(layer, limits, device)
 
 
 def _kind_of(layer: Any) -> tuple[Any, ...]:
@@ -62,10 +64,15 @@ def largest_calls(layer: Any, limits: Limits) -> Iterator[Call]:
         return
 
     width = -(-(limits.keys + _TABLE_STEP) // limits.page_size)
-    cache = impl.view(layer, blank(layer.kv_cache_torch_dtype, *_pool_shape(layer, limits, pages=width)))
-    cache.lengths, cache.page_table = blank(torch.int32, batch), blank(torch.int32, batch, width)
-    if cache.k_scale is not None:
-        cache.k_scale, cache.v_scale = (blank(torch.float32, *each.shape) for each in (layer._k_scale, layer._v_scale))
+    is_fp8 = impl.kv_cache_dtype in FP8_CACHES
+    cache = CacheOfOneCall(
+        *(blank(torch.float8_e4m3fn if is_fp8 else dtype, width, limits.page_size, *x.shape[1:]) for x in (k, v)),
+        blank(torch.int32, batch),
+        page_table=blank(torch.int32, batch, width),
+        lengths_include_new=True,
+        k_scale=blank(torch.float32, layer._k_scale.numel()) if is_fp8 else None,
+        v_scale=blank(torch.float32, layer._v_scale.numel()) if is_fp8 else None,
+    )
     causalities = [False] if impl.attn_type != "decoder" else [True, False] if limits.may_look_ahead else [True]
     for causal in causalities:
         yield Call(q, k, v, None, on_host[causal]) if limits.ranks > 1 else Call(q, None, None, cache, on_host[causal])
@@ -83,16 +90,13 @@ def _blanked(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _pool_shape(layer: Any, limits: Limits, pages: int) -> tuple[int, ...]:
-    return pages, layer.impl.num_kv_heads, limits.page_size, layer.impl.head_size + layer.head_size_v
-
-
-def run_single_kernels(layer: Any, limits: Limits, device: torch.device) -> None:
+def _run_single_kernels(layer: Any, limits: Limits, device: torch.device) -> None:
     """The write and the merge have one kernel each, whatever the sizes, so a call that changes nothing compiles it."""
     impl = layer.impl
     if not impl.has_cache:
         return
-    pool = torch.zeros(_pool_shape(layer, limits, pages=2), dtype=layer.kv_cache_torch_dtype, device=device)
+    shape = 2, impl.num_kv_heads, limits.page_size, impl.head_size + layer.head_size_v
+    pool = torch.zeros(shape, dtype=layer.kv_cache_torch_dtype, device=device)
     k, v = (
         pool.new_zeros(2, impl.num_kv_heads, size, dtype=limits.dtype) for size in (impl.head_size, layer.head_size_v)
     )

@@ -21,7 +21,12 @@ ON_CPU = {
     },
     "kv_cache_memory_bytes": 2**28,
 }
-CPU_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_CPU_CI_ENV": "1"}
+CPU_VARIABLES = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_CI_ENV": "1",  # no warm-up, and Dynamo without Inductor
+    "TORCHDYNAMO_DISABLE": "1",  # even an eager engine would compile some helpers
+}
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 

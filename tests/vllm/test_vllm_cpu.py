@@ -18,6 +18,8 @@ CHUNKED = {"max_model_len": 256, "max_num_batched_tokens": 48, "max_num_seqs": 4
 
 def run(task, model, prompts, *, backend="CUSTOM", spawns=False, **settings):
     variables = engines.CPU_VARIABLES | ({} if spawns else engines.ONE_PROCESS)
+    if not settings.get("enforce_eager", True):
+        del variables["TORCHDYNAMO_DISABLE"]
     found, log = engines.run(task, model, prompts, variables, attention_backend=backend, **engines.ON_CPU | settings)
     assert ("Using Foveal" in log) == (backend == "CUSTOM")
     return found
@@ -37,12 +39,15 @@ def test_smollm2_gives_the_tokens_of_vllms_own_backend(own_tokens, ranks):
     assert found[-1][1] >= 64  # from the prefix cache
 
 
-def test_tensor_parallelism_with_a_window_agrees_with_transformers(tmp_path):
+@pytest.mark.parametrize(
+    "way", [{"spawns": True, "tensor_parallel_size": 2}, {"enforce_eager": False}], ids=["two ranks", "Dynamo"]
+)
+def test_a_model_with_a_window_agrees_with_transformers(tmp_path, way):
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     model = engines.save_random_model(tmp_path, sliding_window=24, **sizes)
     prompts = engines.random_prompts(3, 130, 20, 70)
     settings = CHUNKED | {"block_size": 16, "skip_tokenizer_init": True, "max_logprobs": -1}
-    found = run(engines.score, tmp_path, prompts, spawns=True, tensor_parallel_size=2, **settings)
+    found = run(engines.score, tmp_path, prompts, **settings | way)
     for prompt, (tokens, scores) in zip(prompts, found, strict=True):
         torch.testing.assert_close(scores, engines.expected_scores(model, prompt, tokens), atol=1e-4, rtol=0)
 

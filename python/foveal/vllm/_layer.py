@@ -139,7 +139,7 @@ class Impl(AttentionImpl):
     def _attend_by_request(self, q: Tensor, cache: KVCache, is_causal: Tensor, call: dict[str, Any]) -> None:
         """One call for each kind of request, in which the others have no keys, and so get zeros."""
         lengths: Any = cache.lengths
-        cache.lengths = lengths * (is_causal != 0)
+        cache.lengths = lengths * (is_causal[: len(lengths)] != 0)
         out = attend(q, None, None, cache, self.options[True] | call)
         cache.lengths = lengths - cache.lengths
         out += attend(q, None, None, cache, self.options[False] | call | {"out": None})

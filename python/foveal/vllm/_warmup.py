@@ -65,8 +65,10 @@ def largest_calls(layer: Any, limits: Limits) -> Iterator[Call]:
 
     width = -(-(limits.keys + _TABLE_STEP) // limits.page_size)
     is_fp8 = impl.kv_cache_dtype in FP8_CACHES
+    stored, pages = torch.float8_e4m3fn if is_fp8 else dtype, (width, limits.page_size)
     cache = CacheOfOneCall(
-        *(blank(torch.float8_e4m3fn if is_fp8 else dtype, width, limits.page_size, *x.shape[1:]) for x in (k, v)),
+        blank(stored, *pages, *k.shape[1:]),
+        blank(stored, *pages, *v.shape[1:]),
         blank(torch.int32, batch),
         page_table=blank(torch.int32, batch, width),
         lengths_include_new=True,

@@ -69,7 +69,7 @@ def test_whisper_agrees_with_transformers():
     times = torch.arange(2 * rate) / rate
     sounds = [(0.3 * torch.sin(pitch * times * (1 + times))).numpy() for pitch in (900, 4000)]
     prompts = [{"prompt": start, "multi_modal_data": {"audio": (sound, rate)}} for sound in sounds]
-    found = run(engines.score, name, prompts, max_num_seqs=2, max_logprobs=-1)
+    found = run(engines.score, name, prompts, max_num_seqs=2, max_num_batched_tokens=3072, max_logprobs=-1)
     for sound, (tokens, scores) in zip(sounds, found, strict=True):
         ids = processor.tokenizer.encode(start, add_special_tokens=False) + tokens[:-1]
         features = processor(sound, sampling_rate=rate, return_tensors="pt").input_features

@@ -275,7 +275,7 @@ def test_the_plugin_does_not_import_foveal():
 
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-@pytest.mark.parametrize("feature", ["plain", "window", "sinks"])
+@pytest.mark.parametrize("feature", ["plain", "window", "sinks", "alibi"])
 def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, feature, cache_dtype):
     """Plans for an H100, with the strides of a fused projection and of each of vLLM's layouts."""
     config.cache_config.cache_dtype, config.model_config.dtype = cache_dtype, torch.bfloat16
@@ -314,7 +314,7 @@ def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, fea
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_warm_up_compiles_each_kernel_once(config, monkeypatch, ranks):
     config.cache_config.cache_dtype, config.model_config.dtype = "fp8", torch.bfloat16
-    features = [FEATURES[name][0] for name in ("plain", "plain", "alibi")] + [{"attn_type": "encoder_only"}]
+    features = [FEATURES[name][0] for name in ("plain", "plain", "softcap")] + [{"attn_type": "encoder_only"}]
     layers = [new_layer(config, f"layers.{index}", **keywords) for index, keywords in enumerate(features)]
     limits, jobs = new_builder(config, *layers).limits()._replace(ranks=ranks), []
     monkeypatch.setattr(Gpu, "of", lambda _: Gpu(90, 132, 227 << 10))

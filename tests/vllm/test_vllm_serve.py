@@ -48,6 +48,7 @@ def server(tmp_path):
             process.wait()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the client's completions, which take token ids
 def test_a_thousand_streams_of_which_some_are_cancelled(server):
     client, process, log = server
 

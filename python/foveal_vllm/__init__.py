@@ -7,8 +7,11 @@ BACKEND = "foveal.vllm._backend.Backend"
 
 def register() -> None:
     """Makes `--attention-backend CUSTOM` name Foveal, unless another plugin has taken that name."""
-    from vllm.platforms import current_platform
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+    try:
+        from vllm.platforms import current_platform
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+    except ImportError:  # a release with no such registry must still start, for those who do not want Foveal there
+        return
 
     # A name of our own would not do: a spawned engine unpickles its config before it loads the plugins.
     custom = AttentionBackendEnum.CUSTOM
@@ -23,9 +26,9 @@ def _honour_on_cpu(platform: Any, custom: Any) -> None:
     """The CPU platform ignores the user's choice. This gives it the CUDA platform's rule, for Foveal alone."""
     choose = platform.get_attn_backend_cls
 
-    def choose_foveal(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> Any:
+    def choose_foveal(selected_backend: Any, attn_selector_config: Any, *more: Any, **named: Any) -> Any:
         if selected_backend is not custom or custom.get_path() != BACKEND:
-            return choose(selected_backend, attn_selector_config, num_heads)
+            return choose(selected_backend, attn_selector_config, *more, **named)
         reasons = custom.get_class().validate_configuration(device_capability=None, **attn_selector_config._asdict())
         if reasons:
             raise ValueError(f"Foveal, the backend CUSTOM, cannot serve this configuration: {'; '.join(reasons)}")

@@ -266,6 +266,15 @@ def test_another_plugin_keeps_the_name_custom(config):
         register_backend(custom, foveal_vllm.BACKEND)
 
 
+def test_a_vllm_without_the_registry_still_starts(monkeypatch):
+    AttentionBackendEnum.CUSTOM.clear_override()
+    with monkeypatch.context() as older:
+        older.setitem(sys.modules, "vllm.v1.attention.backends.registry", None)
+        foveal_vllm.register()
+    assert not AttentionBackendEnum.CUSTOM.is_overridden()
+    register_backend(AttentionBackendEnum.CUSTOM, foveal_vllm.BACKEND)
+
+
 def test_the_plugin_does_not_import_foveal():
     code = (
         "import sys, foveal_vllm; assert 'torch' not in sys.modules;"

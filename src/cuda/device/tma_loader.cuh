@@ -114,7 +114,8 @@ class TmaLoader {
       return;
     }
     // The same in fewer instructions, since TMA takes its operands from uniform registers. The consumers wait for these
-    // boxes, so the lanes exchange the coordinates of several before the stage is empty.
+    // boxes, so the lanes exchange the coordinates of several before the stage is empty. On an H100, two or eight at
+    // once cost 3% more than four.
     constexpr int kAtOnce = 4;
     FOVEAL_NO_UNROLL
     for (int first = 0; first * rows < T::kTileKeys; first += kAtOnce) {

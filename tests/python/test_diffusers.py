@@ -18,6 +18,7 @@ from diffusers.hooks import HookRegistry, ModelHook  # noqa: E402
 from diffusers.hooks.layer_skip import AttentionProcessorSkipHook  # noqa: E402
 from diffusers.models.attention_dispatch import attention_backend  # noqa: E402
 from diffusers.models.attention_processor import Attention, AttnProcessor  # noqa: E402
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock  # noqa: E402
 from diffusers.models.transformers.transformer_kandinsky import Kandinsky5Attention  # noqa: E402
 
 from foveal._runtime import _launch  # noqa: E402
@@ -187,7 +188,7 @@ def test_a_pipeline_has_its_denoiser_moved_and_its_autoencoder_left():
 
 
 def test_an_attention_block_with_no_processor_is_found():
-    block = diffusers.models.autoencoders.autoencoder_kl_wan.WanAttentionBlock(16).requires_grad_(False)
+    block = WanAttentionBlock(16).requires_grad_(False)
     video = torch.randn(1, 16, 2, 4, 4)
     expected = block(video)
     with counted() as calls:
@@ -261,7 +262,7 @@ def test_a_call_with_a_block_mask_stays_with_flex():
 )
 def test_what_foveal_cannot_take_stays_with_torch(channels, dtype, reason, compiles):
     """Wan 2.2's autoencoder has one head of 640 or 1,024 channels."""
-    block = diffusers.models.autoencoders.autoencoder_kl_wan.WanAttentionBlock(channels).to(dtype).requires_grad_(False)
+    block = WanAttentionBlock(channels).to(dtype).requires_grad_(False)
     video = torch.randn(1, channels, 2, 4, 4, dtype=dtype)
     model = torch.nn.Sequential(block)
     expected = model(video)

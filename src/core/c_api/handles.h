@@ -59,7 +59,7 @@ class Handles {
   Object& find(const void* handle) {
     const auto found = objects_.find(reinterpret_cast<std::uintptr_t>(handle));
     if (Object* object = found == objects_.end() ? nullptr : std::get_if<Object>(&found->second)) return *object;
-    const char* wanted = kTypeNames[Any(Object{}).index()];
+    const char* wanted = kTypeNames[std::is_same_v<Object, GivenOptions> ? 0 : std::is_same_v<Object, Context> ? 1 : 2];
     if (found != objects_.end()) refuse<BadHandle>("a ", kTypeNames[found->second.index()], " is given for a ", wanted);
     refuse<BadHandle>("the ", wanted, handle ? " has been destroyed, or was never created" : " is null");
   }

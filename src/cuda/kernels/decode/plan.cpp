@@ -139,8 +139,8 @@ bool takes_long_drafts(const rules::Problem& p, const Target& target) {
   return all_row_blocks <= max<i64>(i64{p.batch} * p.heads, target.gpu.sms);
 }
 
-// A cluster for each sequence and row block needs no prefix sum and merges through shared memory, which saves 1.2 us. But
-// clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
+// A cluster for each sequence and row block needs no prefix sum and merges through shared memory, which saves 1.2 us.
+// But clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
 int cluster_size(const Target& target, i64 clusters, int steps) {
   constexpr int kSmallest = 4, kMostStepsPerCta = 16;
   const u32 room = min<i64>(target.gpu.sms / 2 / clusters, target.largest_cluster);
@@ -181,7 +181,8 @@ DecodeVariant with_invariant_pipeline(const DecodeVariant& variant, const GpuInf
 }
 
 DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 all_row_blocks, int keys) {
-  if (variant.features.invariant) return with_invariant_pipeline(variant, target.gpu, all_row_blocks * variant.splits, keys);
+  if (variant.features.invariant)
+    return with_invariant_pipeline(variant, target.gpu, all_row_blocks * variant.splits, keys);
   const DecodeVariant stream_k = with_pipeline(variant, target.gpu.shared_bytes).value();
   DecodeVariant fixed_splits = variant;
   fixed_splits.splits = cluster_size(target, all_row_blocks, ceil_div(keys, 8 / variant.group_warps * kDecodeTileKeys));
@@ -263,7 +264,7 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
   }
   const int most_row_blocks = p.kv_heads * ceil_div(p.group * tokens_in_a_mix(p), kDecodeTileRows);
   return widest->clustered || most_row_blocks * widest->splits <= Counters::kArrivals ? nullptr
-                                                                                   : "there are too many heads";
+                                                                                      : "there are too many heads";
 }
 
 // A batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle.

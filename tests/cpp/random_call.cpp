@@ -121,7 +121,7 @@ std::vector<int> RandomCall::choose_k_and_v(Int most) {
   tensors_.k = data_.normal(dtype_, token_shape(keys.rows, {kv_heads_, dim_}), scattered_);
   if (!latent_) tensors_.v = data_.normal(dtype_, token_shape(keys.rows, {kv_heads_, v_dim_}), scattered_);
   const bool follows_queries = !packed_ && !options_.sequences.kv_lengths && keys.rows == q_rows_;
-  const std::vector<int> lengths = follows_queries ? queries_.lengths : keys.lengths;
+  std::vector<int> lengths = follows_queries ? queries_.lengths : keys.lengths;
   if (cached_ && options_.sequences.q_lengths && (own_keys_ || options_.mask.causal == Causal::kNone)) {
     options_.sequences.kv_lengths = data_.indices(lengths);
     own_keys_ = true;

@@ -18,6 +18,6 @@ struct MaskSummaryPlan {
 
 // Unless the problem has_summary, the plan has no tiles and launches nothing.
 MaskSummaryPlan plan_mask_summary(const rules::Problem& problem, int tile_rows, int tile_keys);
-std::size_t mask_summary_bound(const rules::Problem& largest);
+std::size_t mask_summary_bound(const rules::Problem& p);
 
 }  // namespace foveal::cuda

@@ -1,8 +1,10 @@
 """vLLM's entry point. Every process of every vLLM run calls it, so it lies outside `foveal`, and does not import it."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 BACKEND = "foveal.vllm._backend.Backend"
+MLA_BACKEND = "foveal.vllm._backend.MlaBackend"
 
 
 def register() -> None:
@@ -18,20 +20,20 @@ def register() -> None:
     if custom.is_overridden():
         return
     register_backend(custom, BACKEND)
-    if current_platform.is_cpu():
-        _honour_on_cpu(type(current_platform), custom)
+    _extend_choice(type(current_platform), custom)
 
 
-def _honour_on_cpu(platform: Any, custom: Any) -> None:
-    """The CPU platform ignores the user's choice. This gives it the CUDA platform's rule, for Foveal alone."""
+def _extend_choice(platform: Any, custom: Any) -> None:
+    """MLA needs a class of its own under the same name, and the CPU platform ignores the user's choice."""
     choose = platform.get_attn_backend_cls
 
     def choose_foveal(selected_backend: Any, attn_selector_config: Any, *more: Any, **named: Any) -> Any:
         if selected_backend is not custom or custom.get_path() != BACKEND:
             return choose(selected_backend, attn_selector_config, *more, **named)
-        reasons = custom.get_class().validate_configuration(device_capability=None, **attn_selector_config._asdict())
-        if reasons:
+        path = MLA_BACKEND if attn_selector_config.use_mla else BACKEND
+        asked = attn_selector_config._asdict() | {"device_capability": platform.get_device_capability()}
+        if reasons := resolve_name(path).validate_configuration(**asked):
             raise ValueError(f"Foveal, the backend CUSTOM, cannot serve this configuration: {'; '.join(reasons)}")
-        return BACKEND
+        return path
 
     platform.get_attn_backend_cls = staticmethod(choose_foveal)

@@ -112,6 +112,19 @@ def save_random_model(folder, **sizes):
     return model
 
 
+def save_random_mla_model(folder, **sizes):
+    """A DeepSeek V3 with no experts. vLLM takes a latent with RoPE's channels only if they make 320, 512 or 576."""
+    import transformers
+
+    sizes |= {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.07}
+    sizes |= {"num_hidden_layers": 2, "first_k_dense_replace": 2, "q_lora_rank": 64, "max_position_embeddings": 8192}
+    config = transformers.DeepseekV3Config(num_key_value_heads=sizes["num_attention_heads"], **sizes)
+    torch.manual_seed(0)
+    model = transformers.DeepseekV3ForCausalLM(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
 def random_prompts(*lengths):
     generator = torch.Generator().manual_seed(0)
     return [{"prompt_token_ids": torch.randint(256, (length,), generator=generator).tolist()} for length in lengths]

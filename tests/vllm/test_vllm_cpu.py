@@ -52,6 +52,16 @@ def test_a_model_with_a_window_agrees_with_transformers(tmp_path, way):
         torch.testing.assert_close(scores, engines.expected_scores(model, prompt, tokens), atol=1e-4, rtol=0)
 
 
+def test_an_mla_model_agrees_with_transformers(tmp_path):
+    sizes = {"kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 48}
+    model = engines.save_random_mla_model(tmp_path, num_attention_heads=4, **sizes)
+    prompts = engines.random_prompts(3, 130, 20, 70)
+    settings = CHUNKED | {"block_size": 16, "skip_tokenizer_init": True, "max_logprobs": -1}
+    found = run(engines.score, tmp_path, prompts, spawns=True, tensor_parallel_size=2, **settings)
+    for prompt, (tokens, scores) in zip(prompts, found, strict=True):
+        torch.testing.assert_close(scores, engines.expected_scores(model, prompt, tokens), atol=1e-4, rtol=0)
+
+
 def test_an_encoder_agrees_with_transformers():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     found = run(engines.embed, name, PROMPTS, runner="pooling")

@@ -84,6 +84,22 @@ def test_logits_agree_with_flash_attentions(runs, cache):
     assert len(pairs) > 2 * len(PROMPTS)
 
 
+def test_mla_is_as_near_to_float32_as_flash_attentions(tmp_path):
+    model = engines.save_random_mla_model(tmp_path, num_attention_heads=16)
+
+    def run(task, backend, **variables):
+        return engines.run(task, tmp_path, PROMPTS, VARIABLES | variables, attention_backend=backend, **SETTINGS)
+
+    with ThreadPoolExecutor(2) as pool:
+        theirs = pool.submit(run, engines.score, "FLASH_ATTN_MLA")
+        (ours, compiled), log = run(engines.score_and_list_compiles, "CUSTOM", FOVEAL_CACHE_DIR=str(tmp_path / "cache"))
+    their_error = error_of(model, theirs.result()[0])
+    assert "Using Foveal" in log
+    assert compiled == set()
+    assert their_error < 0.2
+    assert error_of(model, ours) <= 1.5 * their_error
+
+
 @pytest.mark.parametrize("cache", CACHES)
 def test_nothing_compiles_while_serving(runs, cache):
     (_, compiled), log = runs[1]["CUSTOM", cache].result()

@@ -25,7 +25,7 @@ from vllm.v1.attention.selector import get_attn_backend
 
 import foveal_vllm
 from foveal._api._sweep import Call, Gpu, blank, kernels_of
-from foveal.vllm import _builder, _layer, _warmup
+from foveal.vllm import _builder, _faults, _layer, _start
 
 pytestmark = pytest.mark.skipif("FOVEAL_VLLM_OPS" not in os.environ, reason="needs the CPU ops of `make vllm`")
 
@@ -216,7 +216,7 @@ def test_a_fault_stops_the_step_at_its_last_layer(config):
     first, last, draft = layers = [new_layer(config, f"layers.{index}") for index in range(3)]
     draft.is_draft_layer = True
     status, batch = torch.zeros((), dtype=torch.int32), Batch(((0, 5),))
-    _builder.watch_faults(layers, status)
+    _faults.watch_faults(layers, status)
     torch.testing.assert_close(batch.run(config, last), batch.expected())
     status.fill_(2)  # as a GPU does for a bad page
     batch.run(config, first)
@@ -235,7 +235,8 @@ def test_a_bad_page_raises_on_the_cpu(config):
 @pytest.mark.parametrize(
     ("asked", "name"),
     [
-        ({"use_mla": True}, "MLA not supported"),
+        ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse not supported"),
+        ({"use_mla": True, "head_size": 576, "has_sliding_window": True}, "sliding window not supported"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
         ({"kv_cache_dtype": "float16"}, "a float16 cache under a torch.float32 model"),
         ({"use_mm_prefix": True}, "multimodal token full attention not supported"),
@@ -291,8 +292,9 @@ def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, fea
     config.scheduler_config.max_num_batched_tokens = 2048
     gpu, heads, kv_heads, dim = Gpu(90, 132, 227 << 10), 4, 1 + (feature == "plain"), 128
     layer = new_layer(config, heads=heads, kv_heads=kv_heads, dim=dim, **FEATURES[feature][0])
-    limits = new_builder(config, layer).limits()
-    compiled = kernels_of(_warmup.largest_calls(layer, limits), gpu, with_smaller=True)
+    builder = new_builder(config, layer)
+    limits = builder.limits()
+    compiled = kernels_of(builder.largest_calls(layer, limits), gpu, with_smaller=True)
 
     def plan(q, k, v, cache, keywords):
         del keywords["out"]
@@ -325,12 +327,14 @@ def test_the_warm_up_compiles_each_kernel_once(config, monkeypatch, ranks):
     config.cache_config.cache_dtype, config.model_config.dtype = "fp8", torch.bfloat16
     features = [FEATURES[name][0] for name in ("plain", "plain", "softcap")] + [{"attn_type": "encoder_only"}]
     layers = [new_layer(config, f"layers.{index}", **keywords) for index, keywords in enumerate(features)]
-    limits, jobs = new_builder(config, *layers).limits()._replace(ranks=ranks), []
+    builder, jobs = new_builder(config, *layers), []
+    builder._ranks = ranks
     monkeypatch.setattr(Gpu, "of", lambda _: Gpu(90, 132, 227 << 10))
-    monkeypatch.setattr(_warmup, "_ready", set())
-    monkeypatch.setattr(_warmup, "compile_each", lambda more: [jobs.append(job) is None for job in more])
+    monkeypatch.setattr(_start, "_ready", set())
+    monkeypatch.setattr(_start, "compile_each", lambda more: [jobs.append(job) is None for job in more])
     counts = []
     for count in 1, 2, 3, 4:
-        _warmup.warm_up(layers[:count], limits, CPU)
+        builder.layers = layers[:count]
+        builder.warm_up(CPU)
         counts.append(len(jobs))
     assert 0 < counts[0] == counts[1] < counts[2] < counts[3] == len(set(jobs))

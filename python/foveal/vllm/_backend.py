@@ -3,44 +3,29 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from foveal.vllm._builder import Builder
 from foveal.vllm._layer import FP8_CACHES, Impl
+from foveal.vllm._mla_builder import MlaBuilder
+from foveal.vllm._mla_layer import MlaImpl
 
 _MAX_HEAD_SIZE = 576
 
 
-class Backend(AttentionBackend):
+class _Common(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_CACHES]
-    # With prefix caching a request reads pages that another fills in the same step, so the write must come first.
-    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"  # it must name a member of vLLM's enum
 
     @staticmethod
-    def get_impl_cls() -> type[Impl]:
-        return Impl
-
-    @staticmethod
-    def get_builder_cls() -> type[Builder]:
-        return Builder
-
-    @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
         return [MultipleOf(16)]  # any size works, but vLLM would give hybrid models odd ones, which are slower
-
-    @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= _MAX_HEAD_SIZE
-
-    @classmethod
-    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return head_size_v <= _MAX_HEAD_SIZE
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
@@ -55,15 +40,44 @@ class Backend(AttentionBackend):
         return not current_platform.is_cpu()  # whose runner does not shard the cache
 
     @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
+    ) -> str | None:
+        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
+            return f"a {kv_cache_dtype} cache under a {dtype} model not supported; use --kv-cache-dtype auto or fp8"
+        return None
+
+
+class Backend(_Common):
+    # With prefix caching a request reads pages that another fills in the same step, so the write must come first.
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size <= _MAX_HEAD_SIZE
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return head_size_v <= _MAX_HEAD_SIZE
+
+    @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in ("decoder", "encoder", "encoder_only", "encoder_decoder")
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_non_causal(cls) -> bool:
         return True
 
     @classmethod
@@ -78,10 +92,12 @@ class Backend(AttentionBackend):
     def supports_sliding_window(cls) -> bool:
         return True
 
-    @classmethod
-    def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
-    ) -> str | None:
-        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
-            return f"a {kv_cache_dtype} cache under a {dtype} model not supported; use --kv-cache-dtype auto or fp8"
-        return None
+
+class MlaBackend(_Common, MLACommonBackend):
+    @staticmethod
+    def get_impl_cls() -> type[MlaImpl]:
+        return MlaImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[MlaBuilder]:
+        return MlaBuilder

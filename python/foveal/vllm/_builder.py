@@ -1,47 +1,41 @@
 """Serves the layers that share a page table: checks and compiles for them at start-up, and describes each step."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
-from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
-from foveal import _core
-from foveal._runtime._launch import status
-from foveal.vllm._layer import Impl, Step
-from foveal.vllm._warmup import Limits, warm_up
+from foveal._api._attention import merge, write_cache
+from foveal._api._cache import CacheOfOneCall
+from foveal._api._sweep import Call, blank
+from foveal.vllm._layer import FP8_CACHES, Step
+from foveal.vllm._start import Limits, StartUp
 
-_logger = init_logger("vllm.foveal")
 
-
-class Builder(AttentionMetadataBuilder):
+class Builder(StartUp, AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        _logger.info_once("Using Foveal %s as the attention backend.", _core.VERSION)
         known = vllm_config.compilation_config.static_forward_context
         self.layers = [known[name] for name in layer_names if name in known]
         self._ranks, self._rank = get_dcp_world_size_and_rank(kv_cache_spec.dcp_sharded)
         self._drafts = any(layer.is_draft_layer for layer in self.layers)
         self.supports_draft_decode_metadata_update = self._ranks == 1
-        if obstacle := self._obstacle():
-            raise NotImplementedError(f"Foveal does not support {obstacle}")
         if self._ranks > 1:
             self._shard_lengths = torch.zeros(self.limits().sequences, dtype=torch.int32, device=device)
-        if device.type == "cuda":  # a CPU compiles nothing, and raises at a bad value
-            warm_up(self.layers, self.limits(), device)
-            watch_faults(known.values(), status(device))
+        self.start(device)
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         config = self.vllm_config
         if any(getattr(layer, "doc_range_segments", False) for layer in self.layers):
             return "this model's bidirectional document ranges"
-        splits_prompts = config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
-        if envs.VLLM_BATCH_INVARIANT and splits_prompts:
+        if envs.VLLM_BATCH_INVARIANT and self.splits_prompts():
             return (
                 "VLLM_BATCH_INVARIANT with chunked prefill or prefix caching, under which other requests decide where "
                 "a prompt is cut; pass --no-enable-chunked-prefill --no-enable-prefix-caching"
@@ -57,25 +51,6 @@ class Builder(AttentionMetadataBuilder):
             "--dcp-comm-backend a2a": config.parallel_config.dcp_comm_backend == "a2a",
         }
         return next((f"decode context parallelism with {name}" for name, is_found in found.items() if is_found), None)
-
-    def limits(self) -> Limits:
-        config = self.vllm_config
-        scheduler, longest = config.scheduler_config, config.model_config.max_model_len
-        if config.model_config.is_encoder_decoder:
-            longest = max(longest, scheduler.max_num_encoder_input_tokens)
-        return Limits(
-            dtype=config.model_config.dtype,
-            sequences=scheduler.max_num_seqs,
-            tokens=scheduler.max_num_batched_tokens,
-            keys=longest,
-            page_size=self.kv_cache_spec.block_size,
-            ranks=self._ranks,
-            # vLLM subclasses the builder in order to change a step's causality.
-            may_look_ahead=type(self) is not Builder
-            or self._drafts
-            or config.attention_config.use_non_causal
-            or config.diffusion_config is not None,
-        )
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         common = common_attn_metadata
@@ -105,9 +80,71 @@ class Builder(AttentionMetadataBuilder):
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         """A step holds nothing that follows from the lengths."""
 
+    def kind_of(self, layer: Any) -> tuple[Any, ...]:
+        impl = layer.impl
+        heads = impl.num_heads, impl.num_kv_heads, impl.head_size, layer.head_size_v
+        scores = impl.scale, impl.sliding_window, impl.logits_soft_cap, *impl.options[True]
+        return *heads, *scores, impl.kv_cache_dtype, impl.attn_type
 
-def watch_faults(layers: Any, faults: torch.Tensor) -> None:
-    """The status keeps its bits, so only the last layer of each kind need look. `layers` are in the model's order."""
-    ours = [layer for layer in layers if isinstance(getattr(layer, "impl", None), Impl)]
-    for layer in {(layer.is_draft_layer, layer.attn_type): layer for layer in ours}.values():
-        layer.impl.status = faults
+    def largest_calls(self, layer: Any, limits: Limits) -> Iterator[Call]:
+        impl, dtype, batch = layer.impl, limits.dtype, limits.sequences
+        rows = batch - 1 + limits.tokens
+        q, k = (blank(dtype, rows, heads, impl.head_size) for heads in (impl.num_heads, impl.num_kv_heads))
+        v = blank(dtype, rows, impl.num_kv_heads, layer.head_size_v)
+        packed = {"q_offsets": blank(torch.int32, batch + 1), "max_q_len": limits.tokens}
+        # The planner wants all tensors on one device.
+        on_host = {causal: _blanked(options) | packed for causal, options in impl.options.items()}
+        if not impl.has_cache:
+            yield Call(q, k, v, None, on_host[False])
+            return
+
+        width = limits.table_width
+        is_fp8 = impl.kv_cache_dtype in FP8_CACHES
+        stored, pages = torch.float8_e4m3fn if is_fp8 else dtype, (width, limits.page_size)
+        cache = CacheOfOneCall(
+            blank(stored, *pages, *k.shape[1:]),
+            blank(stored, *pages, *v.shape[1:]),
+            blank(torch.int32, batch),
+            page_table=blank(torch.int32, batch, width),
+            lengths_include_new=True,
+            k_scale=blank(torch.float32, layer._k_scale.numel()) if is_fp8 else None,
+            v_scale=blank(torch.float32, layer._v_scale.numel()) if is_fp8 else None,
+        )
+        causalities = [False] if impl.attn_type != "decoder" else [True, False] if self._may_look_ahead() else [True]
+        for causal in causalities:
+            yield (
+                Call(q, k, v, None, on_host[causal]) if self._ranks > 1 else Call(q, None, None, cache, on_host[causal])
+            )
+        if self._ranks > 1:
+            all_heads = blank(dtype, rows, self._ranks * impl.num_heads, impl.head_size)
+            yield Call(all_heads, None, None, cache, impl.shard_options() | packed)
+
+    def _may_look_ahead(self) -> bool:
+        """Whether a decoder's step may be other than causal. vLLM subclasses the builder in order to change that."""
+        config = self.vllm_config
+        asked = config.attention_config.use_non_causal or config.diffusion_config is not None
+        return bool(asked or self._drafts or type(self) is not Builder)
+
+    def run_single_kernels(self, layer: Any, limits: Limits, device: torch.device) -> None:
+        impl = layer.impl
+        if not impl.has_cache:
+            return
+        shape = 2, impl.num_kv_heads, limits.page_size, impl.head_size + layer.head_size_v
+        pool = torch.zeros(shape, dtype=layer.kv_cache_torch_dtype, device=device)
+        k, v = (
+            pool.new_zeros(2, impl.num_kv_heads, size, dtype=limits.dtype)
+            for size in (impl.head_size, layer.head_size_v)
+        )
+        write_cache(k, v, impl.view(layer, pool), torch.full((2,), -1, device=device))
+        if self._ranks > 1:
+            parts = self._ranks + 1
+            merge([v] * parts, [v.new_zeros(impl.num_kv_heads, 2, dtype=torch.float32)] * parts)
+
+
+def _blanked(options: dict[str, Any]) -> dict[str, Any]:
+    options = dict(options)
+    if "sinks" in options:
+        options["sinks"] = blank(torch.float32, *options["sinks"].shape)
+    if alibi := options.get("alibi"):
+        options["alibi"] = replace(alibi, slopes=blank(torch.float32, *alibi.slopes.shape))
+    return options

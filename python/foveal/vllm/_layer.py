@@ -1,5 +1,6 @@
 """One attention layer: vLLM's arguments, as Foveal's."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,14 @@ from vllm.v1.attention.backend import AttentionImpl
 from foveal._api._attention import attend, merge, write_cache
 from foveal._api._cache import CacheOfOneCall, KVCache
 from foveal._api._options import Alibi
+from foveal.vllm._faults import FaultCheck
 
 FP8_CACHES = "fp8", "fp8_e4m3"
-_FAULT = "Foveal met a length, a page id or a cache's scale that is out of range, so this step has no valid result"
+
+
+def refuse_options(names: Collection[str]) -> None:
+    if names:
+        raise NotImplementedError(f"Foveal does not support this model's attention options: {', '.join(names)}")
 
 
 @dataclass
@@ -36,7 +42,7 @@ class Step:
     is_sharded: bool = False  # under decode context parallelism `seq_lens` count only this rank's older keys
 
 
-class Impl(AttentionImpl):
+class Impl(FaultCheck, AttentionImpl):
     supports_dcp = can_return_lse_for_decode = True
 
     def __init__(
@@ -54,15 +60,13 @@ class Impl(AttentionImpl):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        if others:
-            raise NotImplementedError(f"Foveal does not support this model's attention options: {', '.join(others)}")
+        refuse_options(others)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.sliding_window, self.sinks = float(scale), sliding_window, sinks
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.logits_soft_cap, self.kv_cache_dtype, self.attn_type = logits_soft_cap, kv_cache_dtype, attn_type
         self.has_cache = attn_type not in ("encoder", "encoder_only")
         self.options = {causal: self._options(causal) for causal in (False, True)}
-        self.status: Tensor | None = None  # the builder gives it to the layer that runs last
         self._kv_view_cache: tuple[Tensor, KVCache] | None = None  # vLLM clears this name when it frees a cache
 
     def _options(self, causal: bool) -> dict[str, Any]:
@@ -131,9 +135,7 @@ class Impl(AttentionImpl):
                 self._attend_across_ranks(query, key, value, cache, step.causal, call)
             else:
                 attend(query, None, None, cache, self.options[step.causal] | call)
-        if self.status is not None:
-            # On the device, in stream order: the host does not wait, and the copy of the step's tokens then fails.
-            torch._assert_async(self.status.logical_not(), _FAULT)
+        self.check_status()
         return output
 
     def _attend_by_request(self, q: Tensor, cache: KVCache, is_causal: Tensor, call: dict[str, Any]) -> None:

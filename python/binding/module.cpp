@@ -1,6 +1,7 @@
 // foveal._core: the C++ API on Python objects. python/foveal/_core.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -38,6 +39,13 @@ struct Workspace {
   }
 };
 
+// Python runs its signal handlers on the main thread alone.
+void run_signal_handlers() {
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, const nb::dict& options,
             int backend, std::uintptr_t stream, nb::handle allocate) {
   Arrays arrays;
@@ -50,7 +58,7 @@ void attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle
                         .user_data = &workspace};
 
   const nb::gil_scoped_release unlocked;
-  core::attend(call.call(), context);
+  core::attend(call.call(), context, run_signal_handlers);
 }
 
 void write_slots(nb::handle k, nb::handle v, nb::handle slots, const nb::dict& options, int backend,

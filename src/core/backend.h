@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/interrupts.h"
 #include "foveal/foveal.h"
 #include "rules/problem.h"
 
@@ -19,7 +20,7 @@ struct Call {
 };
 
 // The functions of foveal.h, for a call with a cache or without.
-void attend(const Call& call, const Context& context);
+void attend(const Call& call, const Context& context, Poll poll = nullptr);
 std::size_t workspace_bytes(const Call& call, const Context& context);
 std::size_t workspace_bound(const Call& largest, const Context& context);
 std::size_t precompile(const Call& largest, const Context& context, const Progress& progress);
@@ -33,14 +34,14 @@ void* workspace_of(const Context& context, std::size_t bytes);
 // The reference takes the caller's arguments and not a Problem, so that it can catch bugs in the rules and the
 // lowering.
 namespace foveal::reference {
-void attend(const core::Call& call);
+void attend(const core::Call& call, core::Interrupts& interrupts);
 void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots);
 void merge(std::span<const Partial> parts, const Partial& result);
 }  // namespace foveal::reference
 
 // Lengths and page ids have been checked too, so no sequence has a fault.
 namespace foveal::cpu {
-void attend(const rules::Problem& problem);
+void attend(const rules::Problem& problem, core::Interrupts& interrupts);
 void write_cache(const rules::Problem& problem);
 void merge(const rules::MergeProblem& problem);
 std::string explain(const rules::Problem& problem);

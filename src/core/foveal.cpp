@@ -97,7 +97,7 @@ std::string explain(const Call& call, const Context& context) {
               "\nnot reference: it runs only when named");
 }
 
-void attend(const Call& call, const Context& context) {
+void attend(const Call& call, const Context& context, Poll poll) {
   const Device device = call.tensors.q.device;
   const Sizes sizes = validate(call, context.backend, Purpose::kRun);
   const Processor processor = choose_processor(context, device, Purpose::kRun);
@@ -110,7 +110,9 @@ void attend(const Call& call, const Context& context) {
     return cuda::attend(problem, device, context);
   }
   check_values(call, sizes, problem);
-  return processor == Processor::kCpu ? cpu::attend(problem) : reference::attend(call);
+  Interrupts interrupts(poll);
+  processor == Processor::kCpu ? cpu::attend(problem, interrupts) : reference::attend(call, interrupts);
+  interrupts.throw_if_stopped();
 }
 
 void* workspace_of(const Context& context, std::size_t bytes) {

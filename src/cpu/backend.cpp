@@ -2,9 +2,11 @@
 #include "core/backend.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "cpu/machine.h"
 #include "cpu/plan.h"
@@ -15,9 +17,18 @@ namespace {
 
 constexpr i64 kParallelElements = 1 << 15;
 
-// One for each thread of the caller's team. They are made here, since no exception may leave a parallel region.
-std::span<const std::unique_ptr<Scratch>> team_scratch(int threads) {
-  thread_local std::vector<std::unique_ptr<Scratch>> scratch;
+// A forked child has none of its parent's OpenMP threads, and libgomp would wait for them for ever. So they end before
+// a fork, and each side starts its own when it next needs them.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+
+// One for each thread of the caller's team. A call takes them while it runs, since its poll may make another call.
+using TeamScratch = std::vector<std::unique_ptr<Scratch>>;
+thread_local TeamScratch spare_scratch;
+
+// Before the parallel region, which no exception may leave.
+TeamScratch take_scratch(int threads) {
+  TeamScratch scratch = std::exchange(spare_scratch, {});
   while (std::ssize(scratch) < threads) scratch.push_back(std::make_unique_for_overwrite<Scratch>());
   return scratch;
 }
@@ -57,20 +68,22 @@ void clear_padding(const rules::Problem& p) {
 
 // Shares a list among the threads of the enclosing parallel region, and waits for all of it.
 template <class Item, class Run>
-void share(const std::vector<Item>& items, Run run) {
+void share(const std::vector<Item>& items, core::Interrupts& interrupts, Run run) {
   if (items.empty()) return;
 #pragma omp for schedule(dynamic)
-  for (const Item& item : items) run(item);
+  for (const Item& item : items) {
+    if (!interrupts.should_stop()) run(item);
+  }
 }
 
 }  // namespace
 
 // A region takes all threads or one, because libgomp ends those that a smaller team leaves out, and torch needs them.
-void attend(const rules::Problem& p) {
+void attend(const rules::Problem& p, core::Interrupts& interrupts) {
   const InstructionSet& set = instruction_set();
   const int threads = omp_get_max_threads();
   const Plan work = plan(p, set, threads);
-  const auto all_scratch = team_scratch(work.parallel ? threads : 1);
+  TeamScratch all_scratch = take_scratch(work.parallel ? threads : 1);
   const auto partials = std::make_unique_for_overwrite<float[]>(work.partial_rows * partial_floats(p));
   std::vector<float> statistics(work.surveys.empty() ? 0 : Statistics<float>::floats(p) * p.batch * p.kv_heads);
   clear_padding(p);
@@ -78,15 +91,19 @@ void attend(const rules::Problem& p) {
   {
     Scratch& scratch = *all_scratch[omp_get_thread_num()];
     const auto append = [&](const Append& each) { set.append(p, each.sequence, each.tokens); };
-    if (!appends_last(p)) share(work.appends, append);
-    share(work.surveys, [&](const Survey& each) { set.survey(p, each.sequence, each.kv_head, statistics.data()); });
-    share(work.tasks, [&](const Task& task) {
+    if (!appends_last(p)) share(work.appends, interrupts, append);
+    share(work.surveys, interrupts,
+          [&](const Survey& each) { set.survey(p, each.sequence, each.kv_head, statistics.data()); });
+    share(work.tasks, interrupts, [&](const Task& task) {
       if (task.kernel == Task::Kernel::kDecode) return set.decode(p, task, partials.get(), scratch);
-      set.prefill(p, task, statistics.data(), partials.get(), scratch);
+      set.prefill(p, task, statistics.data(), partials.get(), scratch, interrupts);
     });
-    share(work.joins, [&](const Join& join) { set.join(p, join, partials.get()); });
-    if (appends_last(p)) share(work.appends, append);
+    share(work.joins, interrupts, [&](const Join& join) { set.join(p, join, partials.get()); });
+    // A ring's append evicts keys, so it must not stop halfway.
+    core::Interrupts none(nullptr);
+    if (appends_last(p) && !interrupts.has_stopped()) share(work.appends, none, append);
   }
+  spare_scratch = std::move(all_scratch);
 }
 
 void write_cache(const rules::Problem& p) {

@@ -1,6 +1,7 @@
 // The kernels, as built for one instruction set.
 #pragma once
 
+#include "core/interrupts.h"
 #include "cpu/task.h"
 
 namespace foveal::cpu {
@@ -12,7 +13,8 @@ struct InstructionSet {
 
   void (*append)(const rules::Problem&, const rules::Sequence&, Range tokens);
   void (*survey)(const rules::Problem&, const rules::Sequence&, int kv_head, float* statistics);
-  void (*prefill)(const rules::Problem&, const Task&, const float* statistics, float* partials, Scratch&);
+  void (*prefill)(const rules::Problem&, const Task&, const float* statistics, float* partials, Scratch&,
+                  core::Interrupts&);
   void (*decode)(const rules::Problem&, const Task&, float* partials, Scratch&);
   void (*join)(const rules::Problem&, const Join&, const float* partials);
   void (*merge)(const rules::MergeProblem&, int sequence, int token);

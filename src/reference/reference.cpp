@@ -52,7 +52,8 @@ struct KeyAndValue {
   Vector key, value;
 };
 
-void attend_sequence(const core::Call& call, const Sequence& sequence, const Results& results) {
+void attend_sequence(const core::Call& call, const Sequence& sequence, const Results& results,
+                     core::Interrupts& interrupts) {
   const Tensors& tensors = call.tensors;
   const Score& score = call.options.score;
   const Int group = heads_of(tensors.q) / heads_of(call.cache != nullptr ? call.cache->k : tensors.k);
@@ -60,6 +61,7 @@ void attend_sequence(const core::Call& call, const Sequence& sequence, const Res
   for (Int head = 0; head < heads_of(tensors.q); ++head) {
     if (head % group == 0) seen.clear();
     for (Int i = 0; i < sequence.q_len(); ++i) {
+      if (interrupts.should_stop()) return;
       const Vector query = sequence.query(head, i);
       Softmax softmax;
       for (Int j = 0; j < sequence.kv_len(); ++j) {
@@ -79,16 +81,16 @@ void attend_sequence(const core::Call& call, const Sequence& sequence, const Res
 
 }  // namespace
 
-void attend(const core::Call& call) {
+void attend(const core::Call& call, core::Interrupts& interrupts) {
   const Tensors& tensors = call.tensors;
   const Tensor& offsets = call.options.sequences.q_offsets;
   const Int batch = offsets ? offsets.shape[0] - 1 : batch_of(tensors.q);
   const Results results{tensors.out, tensors.lse, call.options.quantization};
   // Rows that belong to no sequence keep this result: zeros, and an LSE of -infinity.
   for_each_head(tensors.out, [&](Token token, Int head) { Softmax().write(results, token, head); });
-  for (Int index = 0; index < batch; ++index) attend_sequence(call, Sequence(call, index), results);
+  for (Int index = 0; index < batch; ++index) attend_sequence(call, Sequence(call, index), results, interrupts);
   // Last, so that a ring evicts no key while the call needs it.
-  if (call.cache == nullptr || !tensors.k) return;
+  if (call.cache == nullptr || !tensors.k || interrupts.has_stopped()) return;
   for (Int index = 0; index < batch; ++index) Sequence(call, index).append();
 }
 

@@ -1,5 +1,6 @@
 """Many threads and streams, forks, and running out of memory. tests/startup has the driver's side of these."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -62,3 +63,21 @@ print(foveal.attention(v, v, v).unique().tolist(), flush=True)
 def test_both_sides_of_a_fork_after_import_can_call(backend):
     printed = subprocess.check_output([sys.executable, "-c", FORK, backend.device], text=True)
     assert printed.split() == ["[3.0]", "0", "[3.0]"]
+
+
+FORK_AFTER_A_CALL = """
+import os, signal, torch, foveal
+v = torch.full((1, 600, 2, 64), 3.0)
+foveal.attention(v, v, v)
+child = os.fork()
+signal.alarm(100)
+if child:
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+print(foveal.attention(v, v, v).unique().tolist(), len(os.listdir("/proc/self/task")) > 1, flush=True)
+"""
+
+
+def test_both_sides_of_a_fork_after_a_cpu_call_can_call_on_many_threads():
+    variables = os.environ | {"OMP_NUM_THREADS": "2"}
+    printed = subprocess.check_output([sys.executable, "-c", FORK_AFTER_A_CALL], text=True, env=variables)
+    assert printed.split() == ["[3.0]", "True", "0", "[3.0]", "True"]

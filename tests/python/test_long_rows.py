@@ -86,3 +86,17 @@ def test_a_loose_bound_changes_no_bit(backend, dtype, q_len, kv_len):
     q, k, v = long_operands(backend, q_len, kv_len, dtype, dim=16)
     options = {"kv_lengths": indices(backend, [1500]), "batch_invariant": True}
     assert_same_bits(foveal.attention(q, k, v, **options), foveal.attention(q, k, v, **options, max_kv_len=1500))
+
+
+@on(CPU)
+@pytest.mark.parametrize("sink_tokens", [5, 128, 200])
+@pytest.mark.parametrize("chunk", [None, 3000])
+def test_sink_tokens_far_behind_a_window(backend, sink_tokens, chunk):
+    """Whole segments of keys lie between the two."""
+    tokens, window = 26000, 500
+    q, k, v = long_operands(backend, tokens, tokens, torch.float32, dim=16)
+    out = foveal.attention(q, k, v, causal=True, window=window, sink_tokens=sink_tokens, chunk=chunk)
+    rows, keys = torch.arange(0, tokens, 97)[:, None], torch.arange(tokens)
+    is_near = (rows - keys < window - sink_tokens) & (keys >= rows // (chunk or tokens) * (chunk or tokens))
+    mask = (keys <= rows) & (is_near | (keys < sink_tokens))
+    assert_accurate(out[:, ::97], q[:, ::97], k, v, mask=mask)

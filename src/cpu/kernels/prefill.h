@@ -5,6 +5,7 @@
 // while tiles of keys pass by, and each tile is used by one panel of queries after another.
 #pragma once
 
+#include "core/interrupts.h"
 #include "cpu/kernels/eight_bit.h"
 #include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/mask.h"
@@ -16,9 +17,10 @@ namespace foveal::cpu::FOVEAL_ISA {
 template <class Format>
 class Prefill {
  public:
-  static void run(const Problem& p, const Task& task, const float* statistics, float* partials, Scratch& scratch) {
+  static void run(const Problem& p, const Task& task, const float* statistics, float* partials, Scratch& scratch,
+                  core::Interrupts& interrupts) {
     static_assert(sizeof(Buffers) <= sizeof(Scratch));
-    Prefill(p, task, statistics, reinterpret_cast<Buffers&>(scratch)).run_task(partials);
+    Prefill(p, task, statistics, reinterpret_cast<Buffers&>(scratch), interrupts).run_task(partials);
   }
 
  private:
@@ -54,8 +56,8 @@ class Prefill {
     float tiles[2 * kTileKeys * (kMaxHeadSize + 16)];
   };
 
-  Prefill(const Problem& p, const Task& task, const float* statistics, Buffers& buffers)
-      : p_(p), task_(task), statistics_(statistics), buffers_(buffers) {}
+  Prefill(const Problem& p, const Task& task, const float* statistics, Buffers& buffers, core::Interrupts& interrupts)
+      : p_(p), task_(task), statistics_(statistics), buffers_(buffers), interrupts_(interrupts) {}
 
   void run_task(float* partials) {
     for (int i = 0; i < panels_; ++i) begin_panel(i);
@@ -74,9 +76,11 @@ class Prefill {
       for (Floats& row_max : carries[i].row_max) row_max = splat(rules::kNoScore);
     }
     for (int key = task_.keys.begin / kSegmentKeys * kSegmentKeys; key < task_.keys.end; key += kSegmentKeys) {
-      add_tiles(overlap({key, key + kSegmentKeys}, task_.keys));
-      for (int i = 0; i < panels_; ++i)
-        end_segment(buffers_.panels[i], carries[i], key + kSegmentKeys >= task_.keys.end);
+      const Range segment = overlap({key, key + kSegmentKeys}, task_.keys);
+      const bool is_last = segment.end == task_.keys.end;
+      if (gap_.covers(segment) && !is_last) continue;
+      add_tiles(segment);
+      for (int i = 0; i < panels_; ++i) end_segment(buffers_.panels[i], carries[i], is_last);
     }
   }
 
@@ -97,6 +101,8 @@ class Prefill {
   // Tiles start at fixed keys, so that a row's sums do not depend on the task that it is in.
   void add_tiles(Range all) {
     for (tile_ = all.begin / kTileKeys * kTileKeys; tile_ < all.end; tile_ += kTileKeys) {
+      if (gap_.contains(tile_) && (tile_ = gap_.end) >= all.end) return;
+      if (tile_ % kSegmentKeys == 0 && interrupts_.should_stop()) return;
       const Range tile = overlap({tile_, tile_ + kTileKeys}, task_.keys);
       bool copied = false;
       for (int i = 0; i < panels_; ++i) {
@@ -118,6 +124,19 @@ class Prefill {
         accumulate(panel, blocks, correction);
       }
     }
+  }
+
+  // The whole tiles between the sink tokens and the rows' windows, by bisection.
+  Range find_gap() const {
+    if (!p_.features.sink_tokens) return {};
+    const Rows rows = Rows::of(p_, kv_head_, task_.first_row, task_.rows);
+    const int first = round_up(max(task_.sequence.sink_end, task_.keys.begin), kTileKeys);
+    int end = first;
+    for (int step = 1 << 30; step >= kTileKeys; step /= 2) {
+      if (step > task_.keys.end - end) continue;
+      if (pattern_coverage(p_, task_.sequence, rows, {first, end + step}) == rules::kEmpty) end += step;
+    }
+    return {first, end};
   }
 
   void begin_panel(int index) {
@@ -352,20 +371,23 @@ class Prefill {
   const Task& task_;
   const float* statistics_;
   Buffers& buffers_;
+  core::Interrupts& interrupts_;
   const Source k_{p_, task_.sequence, Kv::kKey}, v_{p_, task_.sequence, Kv::kValue};
   const int kv_head_ = task_.kv_heads.begin, panels_ = ceil_div(task_.rows, kPanelRows);
   const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_rows_ = round_up(p_.v_dim, kChannelStep);
   const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_rows_);
   const bool rounds_ = kPerWord == 1 && needs_statistics(p_.features);
+  const Range gap_ = find_gap();
   int tile_ = 0;  // the first key of the current tile
 };
 
-inline void prefill(const Problem& p, const Task& task, const float* statistics, float* partials, Scratch& scratch) {
+inline void prefill(const Problem& p, const Task& task, const float* statistics, float* partials, Scratch& scratch,
+                    core::Interrupts& interrupts) {
 #ifdef __AVX512BF16__
   const bool in_pairs = p.features.element == Element::kBFloat16 && p.features.products == Element::kNone;
-  if (in_pairs) return Prefill<Pairs>::run(p, task, statistics, partials, scratch);
+  if (in_pairs) return Prefill<Pairs>::run(p, task, statistics, partials, scratch, interrupts);
 #endif
-  Prefill<Singles>::run(p, task, statistics, partials, scratch);
+  Prefill<Singles>::run(p, task, statistics, partials, scratch, interrupts);
 }
 
 }  // namespace foveal::cpu::FOVEAL_ISA

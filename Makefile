@@ -123,12 +123,15 @@ configure: $(ENVIRONMENT)
 # pip brings the dependencies and the `foveal` command. The extension comes from the build above, so it is built once.
 # NVIDIA's packages come after torch, which pins their versions.
 .venv/installed: pyproject.toml
-	python3 -m venv .venv
-	.venv/bin/pip install --quiet --upgrade pip
-	.venv/bin/pip install --config-settings wheel.cmake=false --editable '.[test,lint]'
-	.venv/bin/pip install --quiet --editable benchmarks
-	.venv/bin/pip install --quiet cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc nvidia-cuda-nvdisasm nvidia-cuda-crt
-	touch $@
+	@echo '[1/3] Making .venv'
+	@python3 -m venv .venv
+	@.venv/bin/pip install --quiet --upgrade pip
+	@echo '[2/3] Installing torch and the other Python packages: about 6 GB, and some minutes'
+	@.venv/bin/pip install --quiet --config-settings wheel.cmake=false --editable '.[test,lint]'
+	@.venv/bin/pip install --quiet --editable benchmarks
+	@echo "[3/3] Installing CMake and NVIDIA's compiler"
+	@.venv/bin/pip install --quiet cmake nanobind nvidia-cuda-runtime nvidia-cuda-nvrtc nvidia-cuda-nvdisasm nvidia-cuda-crt
+	@touch $@
 
 clean:
 	rm -rf build build-sanitize build-races build-arm build-vllm python/foveal/*.so

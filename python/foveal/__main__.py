@@ -5,6 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from foveal import __version__
+
 # Each module has add_arguments(parser) and run(args). Only the chosen one is imported, as some need torch.
 COMMANDS = {
     "info": ("foveal._tools.info", "show the versions, the CPU, the GPUs and the kernel cache"),
@@ -34,6 +36,7 @@ _REQUIREMENTS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = _join_command(list(sys.argv[1:] if arguments is None else arguments))
     parser = argparse.ArgumentParser(prog="foveal", description="Attention for inference.")
+    parser.add_argument("--version", action="version", version=f"foveal {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, (module_name, summary) in COMMANDS.items():

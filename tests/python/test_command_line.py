@@ -22,6 +22,21 @@ def test_info_describes_the_machine(capsys):
     assert foveal._core.describe_machine().strip() in printed
 
 
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"foveal {foveal.__version__}\n"
+
+
+def test_a_wrong_folder_is_reported_before_transformers_is_imported(tmp_path):
+    code = "import sys; from foveal.__main__ import main; print(main(), 'transformers' in sys.modules)"
+    for folder, reason in (tmp_path, "the folder has no config.json"), (tmp_path / "absent", "it is neither a folder"):
+        command = [sys.executable, "-c", code, "generate", "--model", folder]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.stdout == "1 False\n"
+        assert f"could not load {folder}: {reason}" in done.stderr
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):

@@ -9,18 +9,21 @@ from foveal._runtime._backend import NAMES, use_backend
 from foveal._tools import flags, hub
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_PROMPT = "Explain in three sentences how the human eye focuses."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", default="Explain in three sentences how the human eye focuses.")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--max-new-tokens", type=flags.positive, default=96, help="%(default)s by default")
-    parser.add_argument("--backend", choices=NAMES, default="auto", help="%(default)s by default")
-    parser.add_argument("--device", help="a torch device; a GPU if there is one")
-    parser.add_argument("--dtype", choices=flags.DTYPES, help="bfloat16 on a GPU, and float32 on the CPU")
+    add = parser.add_argument
+    add("prompt", nargs="?", default=_DEFAULT_PROMPT, help="default: %(default)s")
+    add("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder (default: %(default)s)")
+    add("--max-new-tokens", type=flags.positive, default=96, help="default: %(default)s")
+    add("--backend", choices=NAMES, default="auto", help="default: %(default)s")
+    add("--device", help="a torch device (default: a GPU if there is one)")
+    add("--dtype", choices=flags.DTYPES, help="default: bfloat16 on a GPU, and float32 on the CPU")
 
 
 def run(args: argparse.Namespace) -> int:
+    hub.check_name(args.model)
     import torch
     import transformers
 
@@ -30,8 +33,7 @@ def run(args: argparse.Namespace) -> int:
     dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     config = hub.load_config(args.model)
     tokenizer = hub.load(transformers.AutoTokenizer.from_pretrained, args.model)
-    options = {"config": config, "dtype": dtype, "attn_implementation": "foveal"}
-    model = hub.load(transformers.AutoModelForCausalLM.from_pretrained, args.model, **options)
+    model = hub.load_model(args.model, config=config, dtype=dtype, attn_implementation="foveal")
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]

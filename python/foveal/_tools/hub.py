@@ -10,7 +10,16 @@ from typing import Any
 from foveal._api._model_config import refuse_text
 
 
+def check_name(name: str) -> None:
+    """Does not need transformers, which takes seconds to import."""
+    if not Path(name).exists():
+        _hub_answers(name)
+    elif Path(name).is_dir() and not Path(name, "config.json").exists():
+        raise ValueError(f"could not load {name}: the folder has no config.json")
+
+
 def load_config(name: str) -> Any:
+    check_name(name)
     import transformers
 
     def from_pretrained(name: str, **options: Any) -> Any:
@@ -20,14 +29,24 @@ def load_config(name: str) -> Any:
     return load(from_pretrained, name)
 
 
-def load(from_pretrained: Callable[..., Any], name: str, **options: Any) -> Any:
+def load_model(name: str, **options: Any) -> Any:
+    import transformers
+
+    def from_pretrained(name: str, **where: Any) -> Any:
+        # Where PEFT is installed, transformers looks for an adapter with arguments of their own.
+        return transformers.AutoModelForCausalLM.from_pretrained(name, adapter_kwargs=dict(where), **where, **options)
+
+    return load(from_pretrained, name)
+
+
+def load(from_pretrained: Callable[..., Any], name: str) -> Any:
     """`name` is a model on the Hugging Face Hub, or a path."""
     import transformers.utils.logging
 
     transformers.utils.logging.set_verbosity_error()
     offline = not Path(name).exists() and not _hub_answers(name)
     try:
-        return from_pretrained(name, local_files_only=offline, **options)
+        return from_pretrained(name, local_files_only=offline)
     except Exception as error:  # a damaged config or checkpoint can raise anything
         reason = textwrap.shorten(str(error).partition("\n\n")[0], 300) or type(error).__name__
         if isinstance(cause := error.__context__, JSONDecodeError | UnicodeError):

@@ -40,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="transformers with Foveal as its backend, a fused model, or cached_attention on a linear or paged cache",
     )
-    parser.add_argument("--dtype", choices=flags.DTYPES, help="the config's, or else bfloat16")
-    parser.add_argument("--cache-dtype", choices=["float8_e4m3fn", "int8"], help="by default the model's")
-    parser.add_argument("--page-size", type=flags.positive, help="16 by default")
-    parser.add_argument("--keywords", nargs="*", choices=_KEYWORDS, help="those that your calls pass; rope by default")
+    parser.add_argument("--dtype", choices=flags.DTYPES, help="default: the config's, or else bfloat16")
+    parser.add_argument("--cache-dtype", choices=["float8_e4m3fn", "int8"], help="default: the model's")
+    parser.add_argument("--page-size", type=flags.positive, help="default: 16")
+    parser.add_argument("--keywords", nargs="*", choices=_KEYWORDS, help="those that your calls pass (default: rope)")
     parser.add_argument(
-        "--tensor-parallel", type=flags.positive, metavar="RANKS", help="how many ranks share the heads"
+        "--tensor-parallel", type=flags.positive, metavar="RANKS", help="how many ranks share the heads (default: 1)"
     )
     parser.add_argument(
         "--arch", type=int, choices=_SHARED_KB, help="with --sms, a GPU that this machine need not have"

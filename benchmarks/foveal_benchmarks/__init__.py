@@ -1,1 +1,1 @@
-"""The benchmarks that are not in Foveal's wheel. `foveal bench` runs each as a command of its own."""
+"""The benchmarks that are not in Foveal's wheel. `foveal` runs each as a command of its own."""

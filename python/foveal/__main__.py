@@ -17,6 +17,7 @@ COMMANDS = {
     "bench video": ("foveal_benchmarks.video", "time a block of a video model, and its attention over several ranks"),
     "bench scaling": ("foveal_benchmarks.scaling", "time one rank of many, and predict the speed-up"),
     "bench --draw": ("foveal._tools.bench.charts", "draw charts of saved results"),
+    "race": ("foveal_benchmarks.race.command", "time the steps of a server against the kernels that servers run"),
 }
 
 # What pip must be given for each module that a command may lack.

@@ -13,6 +13,7 @@ from matplotlib.ticker import NullLocator
 
 from foveal._tools.bench.series import Bar, Key, Point, Results, Series, read
 from foveal._tools.bench.sheet import refuse_overwriting
+from foveal._tools.bench.workloads import DRAWN
 
 INK, AHEAD, BEHIND = "#767e88", "#2f81e0", "#d9701a"
 STYLE = {
@@ -29,6 +30,7 @@ STYLE = {
 }
 WIDTH = 8.5  # inches
 TICKS = 0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 20, 50
+NAMED_STEPS = 10  # the worst of the drawn steps
 
 
 class Headline(NamedTuple):
@@ -46,6 +48,10 @@ HEADLINES = (
     Headline("Prefill, portable kernel", ("prefill", "visual"), variant="portable"),
     Headline("Dense masks", ("masked",)),
     Headline("Decode", ("decode",)),
+    Headline("Serving, drawn steps", (DRAWN,)),
+    Headline("Serving, listed steps", ("listed",)),
+    Headline("Serving, MLA", ("mla",)),
+    Headline("Serving, shared prefixes", ("prefix",)),
     Headline("Decode step of a model", ("models",)),
     Headline("CPU, fp32", ("cpu",), "float32"),
     Headline("CPU, bf16", ("cpu",)),
@@ -53,7 +59,7 @@ HEADLINES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", type=Path, nargs="+", metavar="CSV", help="results of foveal bench")
+    parser.add_argument("files", type=Path, nargs="+", metavar="CSV", help="results of foveal bench or foveal race")
     parser.add_argument("--into", type=Path, default=Path(), metavar="FOLDER", help="default: the current folder")
 
 
@@ -82,7 +88,7 @@ def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
     if groups:
         yield "headline", _headline(groups)
     for key, series in drawn.items():
-        yield "-".join(filter(None, key)), _rows(key, series)
+        yield "-".join(filter(None, key)), (_ranked if key.suite == DRAWN else _rows)(key, series)
     if results.curves:
         yield "growth", _growth(results.curves)
 
@@ -118,9 +124,7 @@ def _headline(groups: dict[str, list[Series]]) -> Figure:
 
 def _rows(key: Key, series: Series) -> Figure:
     is_cost = series.kind == "cost"
-    what = f"{'Time' if is_cost else 'Speedup'} over {_rivals([series], ' ')}"
-    where = ", ".join(filter(None, (key.suite, key.dtype, key.variant.partition("-")[0], series.hardware)))
-    figure, axes = _canvas(f"{what}\n{where}", len(series.bars), 0.24)
+    figure, axes = _canvas(_title(key, series), len(series.bars), 0.24)
     for y, bar in enumerate(series.bars.values()):
         if bar.ratio:
             colour = _colour(1 / bar.ratio if is_cost else bar.ratio)
@@ -131,6 +135,28 @@ def _rows(key: Key, series: Series) -> Figure:
     mean = statistics.geometric_mean(_ratios(series))
     axes.set_xlabel("Less is better." if is_cost else f"Geometric mean: {mean:.2f}x")
     return figure
+
+
+def _ranked(key: Key, series: Series) -> Figure:
+    """For more rows than can be labelled: a thin bar for each, the worst on top."""
+    ranked = sorted((bar.ratio, name) for name, bar in series.bars.items() if bar.ratio)
+    ratios = [ratio for ratio, _ in ranked]
+    figure, axes = _canvas(_title(key, series), 1, 4.5)
+    colours = list(map(_colour, ratios))
+    axes.barh(range(len(ratios)), [ratio - 1 for ratio in ratios], 0.8, left=1, color=colours)
+    _ratio_axes(axes, [""] * len(ratios), ratios)
+    worst = [f"{ratio:.2f}x  {name}" for ratio, name in ranked[:NAMED_STEPS]]
+    axes.text(1.02, 1, "\n".join(["The worst", *worst]), transform=axes.transAxes, verticalalignment="top", fontsize=9)
+    lost, absent = colours.count(BEHIND), len(series.bars) - len(ratios)
+    label = f"A bar is a step. Geometric mean: {statistics.geometric_mean(ratios):.2f}x. Lost: {lost} of {len(ratios)}."
+    axes.set_xlabel(label + (f"\nNot shown, since Foveal or every peer has no time: {absent}." if absent else ""))
+    return figure
+
+
+def _title(key: Key, series: Series) -> str:
+    what = f"{'Time' if series.kind == 'cost' else 'Speedup'} over {_rivals([series], ' ')}"
+    where = ", ".join(filter(None, (key.suite, key.dtype, key.variant.partition("-")[0], series.hardware)))
+    return f"{what}\n{where}"
 
 
 def _details(bar: Bar) -> str:

@@ -53,7 +53,7 @@ class Inputs:
             q, k = self._rotated(q), self._rotated(k)
         if w.decodes:
             elements = self.step.k_pages.numel() + (0 if w.latent else self.step.v_pages.numel())
-            self.copies = min(rotated_bytes // (elements * (self.feature.stored or dtype).itemsize) + 1, MOST_COPIES)
+            self.copies = copies_of(elements * (self.feature.stored or dtype).itemsize, rotated_bytes)
         self.q, self._kv = q.to(dtype), [self.feature.as_stored(x.to(dtype)) for x in (k, v)]
         if w.cached:
             slots = self._slots(self._range(w.batch)[:, None], self.step.stored[:, None] + self._range(w.q_len))
@@ -144,7 +144,7 @@ class Inputs:
     @cached_property
     def _sample(self) -> tuple[list[Tensor], Tensor, float]:
         w = self.workload
-        sample = [_spread(*each).to(self.device) for each in ((w.batch, 3), (w.q_len, 96), (w.q_heads, 4))]
+        sample = [spread(*each).to(self.device) for each in ((w.batch, 3), (w.q_len, 96), (w.q_heads, 4))]
         sequences, rows, heads = sample
         exact, plain = (
             torch.stack([self._plain(sequence, rows, heads, dtype) for sequence in sequences])
@@ -168,7 +168,11 @@ class Inputs:
         return oracle.attend(q, k, v, *masks, softcap=softcap, sinks=None if sinks is None else sinks[heads]).out[0]
 
 
-def _spread(size: int, count: int) -> Tensor:
+def copies_of(cache_bytes: int, rotated_bytes: int) -> int:
+    return min(rotated_bytes // cache_bytes + 1, MOST_COPIES)
+
+
+def spread(size: int, count: int) -> Tensor:
     """The first index, the last and some between."""
     indices: Tensor = torch.cat([torch.tensor([0, size - 1]), torch.randint(size, (count - 2,))]).unique()
     return indices

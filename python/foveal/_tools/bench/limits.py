@@ -26,13 +26,20 @@ class Limits:
         """The rate that the workload would have at the limit."""
         device = workload.device
         if unit == "GB/s":
-            rate = self._rate(f"{device} read", unit, device, partial(_read, device))
+            rate = self.of_read(device)
             return rate * dtype.itemsize if workload.feature in CACHE_DTYPES else rate  # such a row counts 16-bit bytes
+        if device == "cuda" and workload.feature == EIGHT_BIT and torch.cuda.get_device_capability() >= (8, 9):
+            dtype = torch.float8_e4m3fn
+        return self.of_product(device, dtype, unit)
+
+    def of_read(self, device: str) -> float:
+        """In GB/s."""
+        return self._rate(f"{device} read", "GB/s", device, partial(_read, device))
+
+    def of_product(self, device: str, dtype: torch.dtype, unit: str) -> float:
         operands = [dtype]
         if device == "cpu":
             operands.append(torch.float32)  # the faster, unless the CPU has 16-bit products
-        elif workload.feature == EIGHT_BIT and torch.cuda.get_device_capability() >= (8, 9):
-            operands = [torch.float8_e4m3fn]
         return max(
             self._rate(f"{device} GEMM in {each}", unit, device, partial(_gemm, device, each)) for each in operands
         )

@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from foveal._tools.bench import timing
 from foveal._tools.bench.contenders import Runner
@@ -21,7 +23,7 @@ Entry = tuple[Workload, Callable[[Any], Runner]]  # a contender, and the workloa
 
 @dataclass
 class Result:
-    status: Literal["ok", "wrong", "failed"]
+    status: Literal["ok", "wrong", "failed", "refused"]
     microseconds: float | None = None
     error: float | None = None
     note: str = ""
@@ -31,22 +33,39 @@ class Result:
     share: float | None = None  # of the hardware's limit
 
 
+class Entrant(NamedTuple):
+    """A contender, bound to its inputs."""
+
+    prepare: Callable[[], Runner]
+    error: Callable[[Tensor], tuple[float, float]]  # of a result, and the most that is allowed
+    copies: int  # of the cache
+
+
 def measure(entries: Mapping[str, Entry], dtype: torch.dtype, timer: timing.Timer) -> dict[str, Result]:
-    results, bursts = {}, {}
-    runners = []  # they own the memory that their graphs use
     workloads = {workload for workload, _ in entries.values()}
     (device,) = {workload.device for workload in workloads}
-    with timing.side_stream(device), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of every backend that it passes over
+    with timing.side_stream(device):
         inputs_of = {workload: _inputs_of(workload, dtype, ROTATED_BYTES) for workload in workloads}
+        entrants = {}
         for name, (workload, contender) in entries.items():
             inputs = inputs_of[workload]
+            entrants[name] = Entrant(partial(contender, inputs), inputs.error, inputs.copies)
+        return check_and_time(entrants, device, timer)
+
+
+def check_and_time(entrants: Mapping[str, Entrant], device: str, timer: timing.Timer) -> dict[str, Result]:
+    """Times only the entrants whose results are right. Call this under `timing.side_stream`."""
+    results, bursts = {}, {}
+    runners = []  # they own the memory that their graphs use
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of every backend that it passes over
+        for name, entrant in entrants.items():
             try:
-                runners.append(contender(inputs))
-                error, limit = inputs.error(runners[-1](0))
+                runners.append(entrant.prepare())
+                error, limit = entrant.error(runners[-1](0))
                 if error <= limit:
                     workspace_bytes = _workspace_bytes(runners[-1]) if device == "cuda" else None
-                    bursts[name] = timing.burst_of(runners[-1], inputs.copies, device)
+                    bursts[name] = timing.burst_of(runners[-1], entrant.copies, device)
                     results[name] = Result("ok", error=error, workspace_bytes=workspace_bytes)
                 else:
                     results[name] = Result("wrong", error=error, note=f"the error is {error:.1e}, above {limit:.1e}")
@@ -72,13 +91,16 @@ def _workspace_bytes(runner: Runner) -> int:
 
 
 def compile_ahead(calls: Iterable[tuple[Entry, torch.dtype]]) -> None:
-    """Makes each call once, in threads, so that kernels compile side by side. `measure` meets any failure again."""
-
     def call(entry: Entry, dtype: torch.dtype) -> None:
         workload, contender = entry
         contender(_inputs_of(workload, dtype, rotated_bytes=0))(0)
 
+    call_side_by_side(partial(call, entry, dtype) for entry, dtype in calls)
+
+
+def call_side_by_side(calls: Iterable[Callable[[], object]]) -> None:
+    """In threads, so that the calls' kernels compile together. `check_and_time` meets any failure again."""
     with ThreadPoolExecutor(COMPILING_THREADS) as pool:
-        for entry, dtype in calls:
-            pool.submit(call, entry, dtype)
+        for call in calls:
+            pool.submit(call)
     torch.cuda.synchronize()

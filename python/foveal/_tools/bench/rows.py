@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Hashable
-from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
 
@@ -80,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
             rows = []
             for w, dtype in report.with_progress([(w, dtype) for w, dtype in cases if w.suite == suite]):
                 rows.append(row := summary.Row(w, dtype, measure_row(w, getattr(torch, dtype))))
-                for record in summary.csv_records(row):
+                for record in summary.csv_records(*row):
                     save(record)
                 failures += [
                     f"{row.label}, {name}: {note}" for name in our_entries[w] if (note := row.results[name].note)
@@ -92,15 +91,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _choose(known: list[Workload], patterns: list[str]) -> list[Workload]:
     has_gpu = torch.cuda.is_available()
-
-    def matches(workload: Workload, pattern: str) -> bool:
-        return workload.suite == pattern.lower() or fnmatchcase(workload.name, pattern)
-
-    for pattern in patterns:
-        if not any(matches(workload, pattern) for workload in known):
-            suites = ", ".join(dict.fromkeys(workload.suite for workload in known))
-            raise ValueError(f"no row matches {pattern!r}; use a suite ({suites}) or a row such as {known[0].name}")
-    chosen = [w for w in known if any(matches(w, pattern) for pattern in patterns)]
+    chosen = workloads.matching(known, patterns)
     chosen = chosen or [w for w in known if w.device == ("cuda" if has_gpu else "cpu")] or known
     if not has_gpu and (on_gpu := [w.name for w in chosen if w.device == "cuda"]):
         raise ValueError(f"row {on_gpu[0]} needs a GPU, and torch finds none; use the suite cpu")

@@ -1,4 +1,4 @@
-"""Reads the CSV files of `foveal bench`, and finds the ratios that its charts show. No ratio spans two runs."""
+"""Reads the CSV files of `foveal bench` and `foveal race`, and finds the charts' ratios. No ratio spans two runs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -111,8 +111,8 @@ def _add_row(results: Results, lines: dict[str, Line]) -> None:
             add("8bit-fp8", "speedup", "FlashAttention-3 in FP8", with_precision(ours, "8bit"), [FP8_PEER])
         elif plain_of(ours) in lines:
             add("", "cost", "the plain call", ours, [plain_of(ours)])
-        elif lines.keys() & peers:
-            add("", "speedup", "the fastest peer", ours, peers)
+        elif others := [name for name in lines if name not in (*USUAL, PORTABLE, FP8_PEER)]:
+            add("", "speedup", "the fastest peer", ours, others)
     if {PORTABLE, "flash"} <= lines.keys() and not row["feature"]:
         add("portable", "speedup", "torch's FlashAttention-2", PORTABLE, ["flash"])
 

@@ -1,7 +1,7 @@
 """A suite's results as records: for its table, and for the CSV file."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from foveal import _core
 from foveal._tools.bench.contenders import FP8_PEER, PEER_NAMES, plain_of, with_precision
 from foveal._tools.bench.measure import Result
 from foveal._tools.bench.report import print_table
-from foveal._tools.bench.workloads import EIGHT_BIT, Workload
+from foveal._tools.bench.workloads import EIGHT_BIT, Described, Workload
 
 BEST = "best peer"  # of those with 16-bit products
 ROW_COLUMNS = "hardware", "suite", "name", "feature", "kv_len", "keys", "dtype"
@@ -37,10 +37,9 @@ class Row(NamedTuple):
         return times[numerator] / times[denominator] if {numerator, denominator} <= times.keys() else None
 
 
-def csv_records(row: Row) -> Iterator[dict[str, object]]:
-    w = row.workload
-    cells = _hardware(w.device), w.suite, w.name, w.feature, w.kv_len, w.keys, row.dtype
-    for name, result in row.results.items():
+def csv_records(w: Described, dtype: str, results: Mapping[str, Result]) -> Iterator[dict[str, object]]:
+    cells = _hardware(w.device), w.suite, w.name, w.feature, w.kv_len, w.keys, dtype
+    for name, result in results.items():
         record: dict[str, object] = dict(zip(ROW_COLUMNS, cells, strict=True))
         for figure in FIGURES:
             value = getattr(result, figure)
@@ -50,7 +49,7 @@ def csv_records(row: Row) -> Iterator[dict[str, object]]:
 
 def print_suite(rows: Sequence[Row], ours: Sequence[str]) -> None:
     """`ours` names Foveal's backends. Under the table come the geometric means of its ratios."""
-    records = [{f"{row.workload.suite}, microseconds": row.label} | _time_cells(row) for row in rows]
+    records = [{f"{row.workload.suite}, microseconds": row.label} | time_cells(row.results) for row in rows]
     means: list[str] = []
     for name in ours:
         if rows[0].workload.grows:
@@ -67,9 +66,9 @@ def print_suite(rows: Sequence[Row], ours: Sequence[str]) -> None:
     print(*means, sep="\n", flush=True)
 
 
-def _time_cells(row: Row) -> dict[str, str]:
+def time_cells(results: Mapping[str, Result]) -> dict[str, str]:
     cells = {}
-    for name, result in row.results.items():
+    for name, result in results.items():
         if time := result.microseconds:
             cells[name] = f"{time:.2f}" if time < 100 else f"{time:.0f}"
         else:  # a peer may refuse a row

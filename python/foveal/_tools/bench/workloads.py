@@ -1,9 +1,11 @@
 """The rows of workloads.csv."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +19,27 @@ MOST_DECODE_TOKENS = 16
 EIGHT_BIT = "8-bit"  # the feature of a row that runs with each precision
 GROWTH = "growth"  # how the name of a suite of lengths ends
 PAGED_READ, PAGED_APPEND, MIXED = "paged-read", "paged-append", "mixed"  # the features of prompts in a cache
+DRAWN = "drawn"  # the suite of the random steps of `foveal race`
+
+
+class Described(Protocol):
+    """What the filters and the CSV file need of a row."""
+
+    @property
+    def suite(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def feature(self) -> str: ...
+    @property
+    def kv_len(self) -> int: ...
+    @property
+    def keys(self) -> int: ...
+
+
+D = TypeVar("D", bound=Described)
 
 
 @dataclass(frozen=True)
@@ -104,6 +127,19 @@ class Workload:
         pairs = int(torch.as_tensor(end - begin).clamp(min=0).expand(self.batch, self.q_len).sum())
         gigaflops = 2 * pairs * self.q_heads * channels / microseconds / 1e3
         return (gigaflops, "GFLOP/s") if self.device == "cpu" else (gigaflops / 1e3, "TFLOP/s")
+
+
+def matching(known: Sequence[D], patterns: Sequence[str]) -> list[D]:
+    """A pattern is a suite, or a row's name with wildcards. Each must match some row."""
+
+    def matches(row: D, pattern: str) -> bool:
+        return row.suite == pattern.lower() or fnmatchcase(row.name, pattern)
+
+    for pattern in patterns:
+        if not any(matches(row, pattern) for row in known):
+            suites = ", ".join(dict.fromkeys(row.suite for row in known))
+            raise ValueError(f"no row matches {pattern!r}; use a suite ({suites}) or a row such as {known[0].name}")
+    return [row for row in known if any(matches(row, pattern) for pattern in patterns)]
 
 
 def read(path: Path) -> list[Workload]:

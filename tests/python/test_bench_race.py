@@ -211,6 +211,11 @@ def test_compiling_ahead_calls_each_kind_of_module_once_and_outlasts_a_failure(m
     assert "after this failure: no room for sm_90" in capsys.readouterr().out
 
 
+def test_a_shrunk_step_keeps_its_kinds_of_request():
+    step = step_of(LAYER, (4, 1604), (1, 500), (16, 916), (2000, 2320), shared=320).shrunk(2)
+    assert (step.name, step.shared, step.requests) == ("step/2", 160, ((4, 804), (9, 459), (1000, 1160)))
+
+
 def test_a_seed_gives_the_same_steps_and_another_seed_others():
     assert drawn.draw(1, 5) == drawn.draw(1, 5)
     assert len({drawn.draw(seed, number).requests for seed in (1, 11) for number in (1, 11)}) == 4

@@ -139,7 +139,8 @@ class Step:
         shared = self.layer.page_size * self.pages_for(self.shared // factor)
 
         def shorter(request: Request) -> Request:
-            tokens = request.tokens if request.decodes else math.ceil(request.tokens / factor)
+            fewest = min(request.tokens, MOST_DRAFT_TOKENS + 1)  # so that a chunk does not become a draft
+            tokens = max(math.ceil(request.tokens / factor), fewest)
             return Request(tokens, shared + tokens + math.ceil((request.keys - request.tokens - self.shared) / factor))
 
         requests = tuple(map(shorter, (*self.requests[:-1:factor], self.requests[-1])))

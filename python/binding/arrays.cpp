@@ -26,13 +26,20 @@ struct ExchangeTable {
 // A failed search for an attribute costs more than the rest of reading an array.
 bool is_plain_ndarray(nb::handle array) { return std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray"; }
 
-// Null if the array's type has no table that lends. Tables live as long as the process.
+bool is_torch_tensor(nb::handle array) { return nb::hasattr(array, "is_neg"); }
+
+bool is_of_another_library(nb::handle array) {
+  return !is_plain_ndarray(array) && nb::hasattr(array, "__dlpack__") && !is_torch_tensor(array) &&
+         !nb::hasattr(array, "__array_finalize__");  // as a subclass of NumPy's array has
+}
+
+// Null if the array is no tensor, or its type has no table that lends. Tables live as long as the process.
 const ExchangeTable* exchange_table(nb::handle array) {
   // The last type that had one. The GIL guards these, and the reference to the type keeps its address unique.
   static nb::handle known_type;
   static const ExchangeTable* known_table = nullptr;
   if (array.type().is(known_type)) return known_table;
-  if (is_plain_ndarray(array)) return nullptr;
+  if (is_plain_ndarray(array) || !is_torch_tensor(array)) return nullptr;
 
   constexpr const char* kCapsuleName = "dlpack_exchange_api";
   const nb::object capsule = nb::getattr(array.type(), "__dlpack_c_exchange_api__", nb::none());
@@ -121,7 +128,6 @@ bool has_no_memory(const dltensor& view, nb::handle array) {
 
 // DLPack drops a subclass and a lazy negation. _unusual.py refuses those, but it does not run if q is a NumPy array.
 void require_plain(nb::handle array, std::string_view name) {
-  if (!nb::hasattr(array, "is_neg")) return;
   const std::string type = nb::inst_name(array).c_str();
   if (type != "torch.Tensor" && type != "torch.nn.parameter.Parameter") {
     throw TypeError(std::string(name) + " is a " + type + " among NumPy arrays; pass a plain tensor or an array");
@@ -154,6 +160,11 @@ Tensor Arrays::view(nb::handle array, std::string_view name, bool written) {
 
   if (!is_plain_ndarray(array) && nb::hasattr(array, "filled")) {
     throw TypeError(std::string(name) + " is a masked array; pass its filled() values, and hide keys with mask");
+  }
+  // nanobind would take an immutable JAX array for a writable one, and knows no streams. _dlpack.py imports those.
+  if (is_of_another_library(array)) {
+    throw TypeError(std::string(name) + " is a " + nb::inst_name(array).c_str() +
+                    " among torch tensors or NumPy arrays; pass arrays of one library");
   }
   nb::ndarray<nb::ro>& imported = imported_.emplace_back();
   if (!nb::try_cast(array, imported, /*convert=*/false)) {

@@ -5,7 +5,6 @@ A keyword that has its flat name needs no mention here, and neither does a field
 
 import sys
 from dataclasses import MISSING, fields
-from types import ModuleType
 from typing import Any
 
 from foveal import _core
@@ -13,7 +12,7 @@ from foveal._api._cache import Beams, KVCache, Ring
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope
 from foveal._runtime._arguments import INDICES, SCALES, WEIGHTS, Array, Group, Options
-from foveal._runtime._frameworks import is_dynamo_compiling
+from foveal._runtime._frameworks import Framework, is_dynamo_compiling
 
 NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = map(_core.SCHEMA["causal"].choices.index, ("none", "bottom_right", "top_left"))
 
@@ -25,7 +24,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
 }
 
 
-def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: ModuleType) -> Options:
+def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: Framework) -> Options:
     options: Options = {}
     is_traced = is_dynamo_compiling()
     for name, value in given.items():

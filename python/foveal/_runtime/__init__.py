@@ -1,1 +1,1 @@
-"""Runs a call with flat options on torch tensors or NumPy arrays: its results, stream, workspace and torch op."""
+"""Runs a call with flat options on the arrays of any library: its results, stream, workspace and torch op."""

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from foveal import _core
 
 Array: TypeAlias = Any
-"""A torch tensor or a NumPy array, or None where it is optional."""
+"""A torch tensor, a NumPy array or another DLPack array, or None where it is optional."""
 
 OutAndLse: TypeAlias = tuple[Array, Array]
 

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from foveal import _core
-from foveal._runtime import _numpy
+from foveal._runtime import _dlpack, _numpy
 from foveal._runtime._arguments import Array
 
 HAS_TORCH = find_spec("torch") is not None
@@ -23,13 +23,19 @@ if HAS_TORCH:
 # torch.compile cannot trace the binding's shortcuts, so their callers ask this first.
 is_dynamo_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling if HAS_TORCH else lambda: False
 
+PLAIN_ARRAYS = (torch.Tensor, np.ndarray) if HAS_TORCH else (np.ndarray,)
 
-def framework_of(array: Array, name: str) -> ModuleType:
+Framework: TypeAlias = ModuleType | _dlpack.Exchange
+
+
+def framework_of(array: Array, name: str) -> Framework:
     if HAS_TORCH and isinstance(array, torch.Tensor):
         return _torch
     if isinstance(array, np.ndarray):
         return _numpy
-    raise TypeError(f"{name} is a {type(array).__name__}; pass a torch tensor or a NumPy array")
+    if _dlpack.is_array(array):
+        return _dlpack.Exchange(array, name, _torch if HAS_TORCH else _numpy)
+    raise TypeError(f"{name} is a {type(array).__name__}; pass a torch tensor, a NumPy array or another DLPack array")
 
 
 def on_device(table: Array, device: Any) -> Array:

@@ -1,7 +1,15 @@
 """Foveal: attention for inference, on NVIDIA GPUs and on CPUs."""
 
 from foveal import _core
-from foveal._api._attention import attention, cached_attention, explain, merge, split_qkv, write_cache
+from foveal._api._attention import (
+    attention,
+    cached_attention,
+    convert_block_mask,
+    explain,
+    merge,
+    split_qkv,
+    write_cache,
+)
 from foveal._api._cache import Beams, KVCache, Ring
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope, logn_table
@@ -23,6 +31,7 @@ __all__ = [
     "Tree",
     "attention",
     "cached_attention",
+    "convert_block_mask",
     "explain",
     "logn_table",
     "merge",

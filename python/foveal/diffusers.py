@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.nn.attention.flex_attention import BlockMask
 
 from foveal._api._attention import Precision
-from foveal._api._sdpa import DTYPES, MAX_HEAD_SIZE, Redirection, refuse_dropout, sdpa_with
+from foveal._api._sdpa import Redirection, refuse_dropout, sdpa_with, unsupported_reason
 
 __all__ = ["disable", "enable"]
 
@@ -112,15 +112,6 @@ def _warn(name: str, reason: str) -> None:
     warnings.warn(f"layers with {name} stay off Foveal: {reason}", stacklevel=1)
 
 
-def _unsupported_reason(query: Tensor, value: Tensor) -> str | None:
-    """Checked before the call, since a compiled model cannot catch the core's error."""
-    if max(query.size(-1), value.size(-1)) > MAX_HEAD_SIZE:
-        return f"their heads have more than {MAX_HEAD_SIZE} channels"
-    if query.dtype not in DTYPES or query.device.type not in ("cpu", "cuda", "meta"):
-        return f"they are {query.dtype} on {query.device.type}"
-    return None
-
-
 class _Forward:
     """Replaces a module's `forward`, as the hooks of diffusers and accelerate do."""
 
@@ -170,7 +161,7 @@ class _Forward:
         **kwargs: Any,
     ) -> Tensor:
         refuse_dropout("dropout_p", dropout_p)
-        if (reason := _unsupported_reason(query, value)) is None:
+        if (reason := unsupported_reason(query, value)) is None:
             try:
                 return sdpa_with(self.precision, query, key, value, attn_mask, 0.0, *args, **kwargs)
             except (TypeError, ValueError) as refusal:

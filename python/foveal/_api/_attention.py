@@ -5,6 +5,7 @@ that differ from their defaults travel, so that a call pays for no others. Each 
 CPython passes more in a dict.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +15,7 @@ from foveal._api._flatten import flatten
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope
 from foveal._runtime._arguments import Array, Scale, check_positive
-from foveal._runtime._frameworks import framework_of, is_dynamo_compiling
+from foveal._runtime._frameworks import PLAIN_ARRAYS, framework_of, is_dynamo_compiling
 
 Causal: TypeAlias = bool | Literal["bottom_right", "top_left"]
 Precision: TypeAlias = Literal["8bit", "fp8"]
@@ -61,7 +62,7 @@ def attention(
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
-    """Computes softmax(scores(q, k)) v on torch tensors or NumPy arrays.
+    """Computes softmax(scores(q, k)) v on torch tensors, NumPy arrays or any other DLPack arrays.
 
     Args:
         q, k, v: [B, S, heads, channels] with any strides or, with `q_offsets`, packed as [T, heads, channels].
@@ -78,7 +79,8 @@ def attention(
         causal: True or "bottom_right" lines the last query up with the last key, and "top_left" the first ones.
         window: W lets a query see its own key and the W - 1 before it. (left, right) gives the keys that it sees on
             each side of its own, and None leaves a side open.
-        mask: broadcasts to [B, H, Sq, Sk]. True keeps a key; a float is added to its score.
+        mask: broadcasts to [B, H, Sq, Sk]. True keeps a key; a float is added to its score. It may also be
+            FlexAttention's BlockMask.
         chunk: a query sees only the keys of its own chunk of this many, up to its own.
         prefix_lengths: int32 [B]: every query sees this many first keys, even those after its own.
         sink_tokens: this many first keys stay in sight of a window, and count toward it.
@@ -113,6 +115,8 @@ def attention(
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")
+    if mask is not None and type(mask) not in PLAIN_ARRAYS:
+        given = _without_block_mask(given, q, k, None)
     options = flatten(given, None, q, framework) if given else given
     if return_lse:
         return framework.attend(q, k, v, options, True, *_pair(out))
@@ -179,6 +183,8 @@ def cached_attention(
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")
+    if mask is not None and type(mask) not in PLAIN_ARRAYS:
+        given = _without_block_mask(given, q, k, cache)
     options = flatten(given, cache, q, framework)
     if return_lse:
         return framework.attend(q, k, v, options, True, *_pair(out))
@@ -188,6 +194,20 @@ def cached_attention(
 def _add_keywords_traceably(given: dict[str, Any], /, **keywords: Any) -> None:
     """`_core.add_keywords`, for torch.compile. `flatten` drops the Nones."""
     given.update(keywords)
+
+
+def _is_block_mask(mask: Any) -> bool:
+    module = sys.modules.get("torch.nn.attention.flex_attention")
+    return module is not None and isinstance(mask, module.BlockMask)
+
+
+def _without_block_mask(given: dict[str, Any], q: Array, k: Array | None, cache: KVCache | None) -> dict[str, Any]:
+    if not _is_block_mask(given.get("mask")):
+        return given
+    from foveal._api._flex import replace_mask  # whose import takes seconds
+
+    replaced: dict[str, Any] = replace_mask(given, q, k, cache is not None)
+    return replaced
 
 
 def attend(q: Array, k: Array | None, v: Array | None, cache: KVCache | None, given: dict[str, Any]) -> Any:
@@ -247,7 +267,22 @@ def explain(q: Array, k: Array | None, v: Array | None, cache: KVCache | None = 
             raise TypeError(f"{name} is not an option; the keywords are {', '.join(keywords)}")
     return_lse, out = options.pop("return_lse", False), options.pop("out", None)
     targets = _pair(out) if return_lse else (out, None)
+    options = _without_block_mask(options, q, k, cache)
     return str(framework.explain(q, k, v, flatten(options, cache, q, framework), return_lse, *targets))
+
+
+def convert_block_mask(mask: Any, *, batch: int, heads: int) -> dict[str, Any]:
+    """The keywords that stand for FlexAttention's BlockMask as it is now, in calls of this batch and these query heads.
+
+    Unlike `mask=`, they need no check for changes, so a call with them can be captured or compiled whole.
+    """
+    if not _is_block_mask(mask):
+        raise TypeError(f"mask is a {type(mask).__name__}; pass a BlockMask of torch.nn.attention.flex_attention")
+    check_positive("batch", batch)
+    check_positive("heads", heads)
+    from foveal._api._flex import options_of
+
+    return options_of(mask, batch, heads, {})
 
 
 def split_qkv(qkv: Array, heads: int, kv_heads: int) -> tuple[Array, Array, Array]:

@@ -81,6 +81,10 @@ def sdpa_with(
     except RuntimeError:
         explain_failure({"query": query, "key": key, "value": value, "attn_mask": attn_mask})
         raise
+    except AttributeError:  # a plain call cannot afford to ask first
+        if not (attn_mask is None or isinstance(attn_mask, Tensor)):
+            raise TypeError(f"attn_mask is a {type(attn_mask).__name__}; pass a torch tensor") from None
+        raise
 
 
 class Redirection(TorchFunctionMode):
@@ -113,6 +117,15 @@ class Redirection(TorchFunctionMode):
             torch._C._pop_torch_function_stack()
             torch._C._pop_torch_function_stack()
             torch._C._push_on_torch_function_stack(earlier)
+
+
+def unsupported_reason(query: Tensor, value: Tensor) -> str | None:
+    """Why a model's layers stay off Foveal. Checked before the call, as compiled code cannot catch the core's error."""
+    if max(query.size(-1), value.size(-1)) > MAX_HEAD_SIZE:
+        return f"their heads have more than {MAX_HEAD_SIZE} channels"
+    if query.dtype not in DTYPES or query.device.type not in ("cpu", "cuda", "meta"):
+        return f"they are {query.dtype} on {query.device.type}"
+    return None
 
 
 def refuse_dropout(name: str, probability: float) -> None:

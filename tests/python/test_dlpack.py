@@ -244,6 +244,21 @@ class TestTheOrderOfStreams:
             assert set(map(stream.admit, arrays)) == {number}
         assert events == expected
 
+    def test_each_producer_is_told_the_stream(self, events):
+        class OnGpu(Foreign):
+            __cuda_array_interface__ = property(lambda self: {"stream": 9})
+
+            def __dlpack_device__(self):
+                return 2, 0
+
+            def __dlpack__(self, stream, **keywords):
+                events.append(f"{stream} waits for an array")
+                return super().__dlpack__(**keywords)
+
+        tensors = torch.randn(3, 1, 5, 2, 8)
+        assert_same_bits(foveal.attention(*map(OnGpu, tensors)).array, foveal.attention(*tensors))
+        assert events == ["run on 9", *["9 waits for an array"] * 3]
+
     def test_the_per_thread_stream_is_refused(self, events):
         with pytest.raises(ValueError, match="q is on the per-thread default stream"):
             CallersStream(self.array(2), "q", 0)

@@ -26,7 +26,8 @@ def convert(mask: BlockMask, batch: int, heads: int) -> dict[str, Any]:
 
     options: dict[str, Any] = {"block_map": BlockMap(listed > 0, rows=rows, keys=keys)}
     partial = (partial > 0).expand(torch.broadcast_shapes(partial.shape, (batch, heads, 1, 1)))
-    if mask.mask_mod is not noop_mask and partial.any() and (words := _words(mask, partial, rows, keys)) is not None:
+    # Each way out reads a value back last, so the tensors are ready for calls on any stream.
+    if partial.any() and mask.mask_mod is not noop_mask and (words := _words(mask, partial, rows, keys)) is not None:
         options["bit_mask"] = BitMask(words)
     return options
 

@@ -8,11 +8,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from foveal._api._attention import attention
 from foveal._api._sdpa import autocast, refuse_dropout
+from foveal.transformers import _paged
 from foveal.transformers._causal_mask import CausalMask
 from foveal.transformers._coverage import keywords_of
 from foveal.transformers._masks import make_mask
 
-_READ = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "output_attentions")
+_READ = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "output_attentions", _paged.KEYWORD)
 # The others are already in the mask or in q and k, or have no effect on a result.
 _UNDERSTOOD = frozenset((*_READ, "sliding_window", "position_ids", "deterministic", "use_cache"))
 
@@ -41,8 +42,13 @@ def _attend(
             'output_attentions is True, but Foveal never forms the weights; use attn_implementation="eager"'
         )
 
-    q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
+    query, key, value = autocast(query, key, value)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if "write_index" in keywords:  # a step of continuous batching
+        call = _paged.call_of(module, keywords, attention_mask, position_bias)
+        return call.attend(query, key, value, options), None
+
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     mask = attention_mask
     if mask is None:
         # A model that asks for no mask may still be causal. Top-left, since a static cache's last keys are unused.

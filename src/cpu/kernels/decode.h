@@ -30,6 +30,11 @@ class Kernel {
     const char *k[2 * kTileKeys], *v[2 * kTileKeys];
   };
 
+  // Every row of the next tile, for all of the task's KV heads, in the order of their prefetches.
+  struct Prefetches {
+    const char *k[kDecodeRows * kTileKeys], *v[kDecodeRows * kTileKeys];
+  };
+
   struct Copy {
     const char* rows[kTileKeys];
     Floats floats[kTileKeys * kMaxVectors];
@@ -39,6 +44,7 @@ class Kernel {
     Row rows[kDecodeRows];
     Block block;
     Addresses tiles[2];
+    Prefetches ahead;
     MaskTile<kDecodeRows, kTileKeys> mask;
     Floats queries[kDecodeRows * kMaxVectors], values[kDecodeRows * kMaxVectors];
     Copy copies[2];
@@ -55,8 +61,7 @@ class Kernel {
 
     for (int key = task_.keys.begin; key < task_.keys.end; key += kTileKeys) {
       const Addresses* next = key + kTileKeys < task_.keys.end ? locate_tile(key + kTileKeys) : tile;
-      for (int head = heads.begin; head + 1 < heads.end; ++head) attend_tile(key, *tile, head, *tile, head + 1);
-      attend_tile(key, *tile, heads.end - 1, *next, heads.begin);
+      for (int head = heads.begin; head < heads.end; ++head) attend_tile(key, *tile, head);
       tile = next;
     }
 
@@ -65,10 +70,11 @@ class Kernel {
 
   // The products prefetch every later tile. This one arrives while the queries are read.
   FOVEAL_INLINE void prefetch_first(const Addresses& tile) const {
-    const int head = task_.kv_heads.begin, count = tile_from(task_.keys.begin).size();
-    for (int i = 0; i < count; ++i) {
-      prefetch_bytes(tile.k[i] + k_.offset_of(head), k_.adjacent_bytes());
-      prefetch_bytes(tile.v[i] + v_.offset_of(head), v_.adjacent_bytes());
+    for (int i = 0; i < tile_from(task_.keys.begin).size(); ++i) {
+      for (int head = task_.kv_heads.begin; head < task_.kv_heads.end; ++head) {
+        prefetch_bytes(tile.k[i] + k_.offset_of(head), k_.adjacent_bytes());
+        prefetch_bytes(tile.v[i] + v_.offset_of(head), v_.adjacent_bytes());
+      }
     }
   }
 
@@ -96,20 +102,41 @@ class Kernel {
     k_.locate(tile_from(key), tile.k);
     v_.locate(tile_from(key), tile.v);
     for (int i = count; i < kTileKeys + kLanes; ++i) tile.k[i] = tile.k[count - 1], tile.v[i] = tile.v[count - 1];
+    order_prefetches(k_, tile.k, buffers_.ahead.k);
+    order_prefetches(v_, tile.v, buffers_.ahead.v);
     return &tile;
   }
 
-  void attend_tile(int first_key, const Addresses& tile, int head, const Addresses& next, int next_head) {
+  // Memory is fastest for a few streams of rising addresses, which the processor's own prefetcher extends. So each
+  // stream takes a run of the tile's keys, in the order in which their heads lie, and the streams take turns.
+  void order_prefetches(const Source& source, const char* const* rows, const char** ahead) const {
+    constexpr int kStreams = 4, kRun = kTileKeys / kStreams;
+    const Range heads = task_.kv_heads;
+    const auto add = [&](int key, int head) {
+      for (int stream = 0; stream < kStreams; ++stream) *ahead++ = rows[stream * kRun + key] + source.offset_of(head);
+    };
+    if (source.heads_are_inner()) {
+      for (int key = 0; key < kRun; ++key) {
+        for (int head = heads.begin; head < heads.end; ++head) add(key, head);
+      }
+    } else {
+      for (int head = heads.begin; head < heads.end; ++head) {
+        for (int key = 0; key < kRun; ++key) add(key, head);
+      }
+    }
+  }
+
+  void attend_tile(int first_key, const Addresses& tile, int head) {
     const int first_row = (head - task_.kv_heads.begin) * task_.rows;
     const Rows rows{head, task_.rows, buffers_.rows[first_row].query, {0, task_.sequence.q_len}};
     const Range keys = buffers_.mask.read(p_, task_.sequence, rows, tile_from(first_key));
     if (keys.empty()) return;
 
     const int skipped = keys.begin - first_key, count = keys.size(), padded = round_up(count, kLanes);
-    const Tile k = loadable(k_, tile.k + skipped, head, keys, buffers_.copies[0]),
-               next_k = in_place(k_, next.k, next_head);
-    const Tile v = loadable(v_, tile.v + skipped, head, keys, buffers_.copies[1]),
-               next_v = in_place(v_, next.v, next_head);
+    const Tile k = loadable(k_, tile.k + skipped, head, keys, buffers_.copies[0]);
+    const Tile v = loadable(v_, tile.v + skipped, head, keys, buffers_.copies[1]);
+    const int share = (head - task_.kv_heads.begin) * kTileKeys;
+    const Ahead next_k = buffers_.ahead.k + share, next_v = buffers_.ahead.v + share;
 
     Block& block = buffers_.block;
     for (int row = 0; row < task_.rows; row += kBlockRows) {
@@ -125,14 +152,10 @@ class Kernel {
     }
   }
 
-  static Tile in_place(const Source& source, const char* const* rows, int head) {
-    return {rows, source.offset_of(head), source.element(), source.channels()};
-  }
-
   // Rows that have to be made, or are strided or shorter than a vector, are replaced by copies.
   static Tile loadable(const Source& source, const char* const* rows, int head, Range keys, Copy& copy) {
     if (source.in_place(keys) && source.is_contiguous() && source.channels() >= kLanes) {
-      return in_place(source, rows, head);
+      return {rows, source.offset_of(head), source.element(), source.channels()};
     }
     const int vectors = ceil_div(source.channels(), kLanes);
     for (int i = 0; i < keys.size(); ++i) {

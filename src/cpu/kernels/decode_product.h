@@ -1,7 +1,7 @@
 // The two matrix products of decode. Channels lie along the lanes, so keys and values go straight from the caller's
 // memory to registers, where each is used by a block of up to four rows.
 //
-// Keys are too far apart for the processor to foresee, so every load also asks for its counterpart in the next tile.
+// Keys are too far apart for the processor to foresee, so every load also asks for a part of the next tile.
 #pragma once
 
 #include "cpu/kernels/elements.h"
@@ -37,9 +37,10 @@ constexpr int block_width(int rows) {
   return fit >= 8 ? 8 : fit >= 4 ? 4 : 2;
 }
 
-FOVEAL_INLINE void prefetch(const Tile& tile, int key, i64 byte) {
-  prefetch_line(u64(tile.rows[key]) + tile.offset + byte);
-}
+// A row of the next tile for each key of this one.
+using Ahead = const char* const*;
+
+FOVEAL_INLINE void prefetch(Ahead ahead, int key, i64 byte) { prefetch_line(u64(ahead[key]) + byte); }
 
 // The rows of a block: one after another, each a whole number of vectors.
 struct Block {
@@ -54,26 +55,34 @@ struct Block {
 
 // products = queries x keys. `count` is a multiple of the lanes.
 template <Element kElement, int kRows>
-[[gnu::noinline]] void multiply(Block& block, const Tile k, const Tile next, int count) {
+[[gnu::noinline]] void multiply(Block& block, const Tile k, Ahead next, int count) {
   constexpr int kKeys = min(block_width(kRows), kLanes), kBytes = rules::bytes_of(kElement);
   const int vectors = ceil_div(k.channels, kLanes);
   for (int first = 0; first < count; first += kKeys) {
     Floats sums[kRows][kKeys] = {};
-    for (int i = 0; i < vectors; ++i) {
-      const i64 byte = i64(first_channel(i, k.channels)) * kBytes;
-      if (i * kLanes * kBytes % kCacheLine == 0) {
-        FOVEAL_UNROLL
-        for (int key = 0; key < kKeys; ++key) prefetch(next, first + key, byte);
-      }
+    const auto add = [&](int vector, int channel) __attribute__((always_inline)) {
       FOVEAL_UNROLL
       for (int key = 0; key < kKeys; ++key) {
-        const Floats channels = load_operand<kElement>(k.rows[first + key] + k.offset + byte);
+        const Floats channels = load_operand<kElement>(k.rows[first + key] + k.offset + i64(channel) * kBytes);
         FOVEAL_UNROLL
         for (int row = 0; row < kRows; ++row) {
-          sums[row][key] = fma(block.queries[row * vectors + i], channels, sums[row][key]);
+          sums[row][key] = fma(block.queries[row * vectors + vector], channels, sums[row][key]);
         }
       }
+    };
+    const auto prefetch_lines = [&](int vector) __attribute__((always_inline)) {
+      FOVEAL_UNROLL
+      for (int key = 0; key < kKeys; ++key) prefetch(next, first + key, i64(vector) * kLanes * kBytes);
+    };
+    constexpr int kPerLine = kCacheLine / (kLanes * kBytes);  // vectors
+    int i = 0;
+    for (; (i + kPerLine) * kLanes <= k.channels; i += kPerLine) {
+      prefetch_lines(i);
+      FOVEAL_UNROLL
+      for (int j = 0; j < kPerLine; ++j) add(i + j, (i + j) * kLanes);
     }
+    if (i < vectors) prefetch_lines(i);
+    for (; i < vectors; ++i) add(i, first_channel(i, k.channels));
     FOVEAL_UNROLL
     for (int row = 0; row < kRows; ++row) {
       FOVEAL_UNROLL
@@ -84,7 +93,7 @@ template <Element kElement, int kRows>
 
 // sums += weights x one key's values, from `byte` on.
 template <Element kElement, int kRows, int kVectors>
-FOVEAL_INLINE void add_key(const Block& block, const Tile& v, const Tile& next, int key, i64 byte,
+FOVEAL_INLINE void add_key(const Block& block, const Tile& v, Ahead next, int key, i64 byte,
                            Floats (&sums)[kRows][kVectors]) {
   constexpr int kBytes = rules::bytes_of(kElement);
   FOVEAL_UNROLL
@@ -101,7 +110,7 @@ FOVEAL_INLINE void add_key(const Block& block, const Tile& v, const Tile& next, 
 // One sweep along the channels of some of a tile's `count` keys, from vector `first` on. What is too narrow for a step
 // of kVectors goes to a narrower one.
 template <Element kElement, int kRows, int kVectors>
-FOVEAL_INLINE void sweep(Block& block, const Tile& v, const Tile& next, Range keys, int count, int first = 0) {
+FOVEAL_INLINE void sweep(Block& block, const Tile& v, Ahead next, Range keys, int count, int first = 0) {
   const int vectors = ceil_div(v.channels, kLanes), end = kVectors == 1 ? vectors : v.channels / kLanes;
   for (; first + kVectors <= end; first += kVectors) {
     const i64 byte = i64(first_channel(first, v.channels)) * rules::bytes_of(kElement);
@@ -139,7 +148,7 @@ FOVEAL_INLINE void sweep(Block& block, const Tile& v, const Tile& next, Range ke
 // line: each load then has a short, steady stride, which the processor's prefetcher follows. Narrower elements are
 // bound by arithmetic, and do better in wide steps. The additions have the same order either way.
 template <Element kElement, int kRows>
-[[gnu::noinline]] void accumulate(Block& block, const Tile v, const Tile next, int count) {
+[[gnu::noinline]] void accumulate(Block& block, const Tile v, Ahead next, int count) {
   if constexpr (kElement == Element::kFloat32) {
     constexpr int kVectors = min<int>(block_width(kRows), kCacheLine / sizeof(Floats));
     for (int key = 0; key < count; key += kSweepKeys) {

@@ -32,6 +32,7 @@ class Source {
   }
 
   i64 offset_of(int head) const { return head * storage_of(p_, half_).head; }
+  bool heads_are_inner() const { return storage_of(p_, half_).head < storage_of(p_, half_).token; }
   Element element() const { return p_.features.stored_element(); }
   i64 stride() const { return storage_of(p_, half_).channel; }
   bool is_contiguous() const { return stride() == rules::bytes_of(element()); }

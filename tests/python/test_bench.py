@@ -65,12 +65,12 @@ def run_bench(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "GEMM_SIZE", {"cpu": 64, "cuda": 64})
     monkeypatch.setattr(limits, "READ_BYTES", {"cpu": 4096, "cuda": 4096})
 
-    def run(*arguments, suite="cpu", rows=ROWS):
+    def run(*arguments, suite="cpu", rows=ROWS, dtype="bfloat16"):
         (tmp_path / "rows.csv").write_text(rows.format(suite))
         parser = argparse.ArgumentParser()
         bench.add_arguments(parser)
         files = f"--workloads={tmp_path / 'rows.csv'}", f"--csv={tmp_path / 'results.csv'}"
-        status = bench.run(parser.parse_args([*arguments, *files, "--rounds=1", "--round-ms=0", "--dtypes=bfloat16"]))
+        status = bench.run(parser.parse_args([*arguments, *files, "--rounds=1", "--round-ms=0", f"--dtypes={dtype}"]))
         lines = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
         return status, {(line["name"], line["contender"]): line for line in lines}
 
@@ -85,6 +85,16 @@ def test_every_kind_of_row_is_checked_and_timed(run_bench, capsys, suite):
     assert len(results) == 19
     assert all(line["status"] == "ok" and float(line["microseconds"]) > 0 for line in results.values())
     assert "x best peer (9 of 10 rows)" in capsys.readouterr().out
+
+
+def test_onnx_runtime_is_timed_on_the_causal_rows(run_bench):
+    pytest.importorskip("onnxruntime")
+    rows = ROWS + "{0},long,1,1,8192,8,2,128,128,causal\n"  # on which its sums miss Foveal's contract
+    status, results = run_bench("cpu", "--peers", "onnx", rows=rows, dtype="float32")
+    found = {row: line["status"] for (row, name), line in results.items() if name == "onnx"}
+    assert status == 0
+    assert {row for row in found if found[row] == "ok"} >= {"prompt", "chunk", "local", "step", "long"}
+    assert "wrong" not in found.values()
 
 
 @pytest.mark.parametrize("suite", ["cpu", pytest.param("gpu", marks=NEEDS_GPU)])

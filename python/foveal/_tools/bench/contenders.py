@@ -147,7 +147,7 @@ def _flash_fp8(module: str, inputs: Inputs) -> Runner:
 
 
 FP8_PEER = "fa3-fp8"
-PEER_NAMES = ("cudnn", "flash", "efficient", "math", "flex", "fa2", "fa3", "fa3-fused", FP8_PEER)
+PEER_NAMES = ("cudnn", "flash", "efficient", "math", "flex", "onnx", "fa2", "fa3", "fa3-fused", FP8_PEER)
 
 
 def installed_peers(device: str) -> dict[str, Contender]:
@@ -159,7 +159,12 @@ def installed_peers(device: str) -> dict[str, Contender]:
         "flex": _flex,
     }
     if device == "cpu":
-        return {name: peers[name] for name in ("flash", "math", "flex")}
+        peers = {name: peers[name] for name in ("flash", "math", "flex")}
+        if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+            from foveal._tools.bench.onnx_runtime import GroupQueryAttention
+
+            peers["onnx"] = GroupQueryAttention
+        return peers
     if importlib.util.find_spec("flash_attn"):
         peers["fa2"] = partial(_flash, "flash_attn")
     # FlashAttention-3's own module, or that of its forward-only build on PyPI.

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from foveal._tools.bench import timing
-from foveal._tools.bench.contenders import Runner
+from foveal._tools.bench.contenders import PEER_NAMES, Runner
 from foveal._tools.bench.inputs import ROTATED_BYTES, Inputs
 from foveal._tools.bench.mixed import MixedInputs
 from foveal._tools.bench.workloads import MIXED, Workload
 
 COMPILING_THREADS = 12
+PEER_ROUNDING = (
+    1e-5  # a peer's long float32 sums may miss Foveal's contract, and must not keep the peer out of the race
+)
 
 Entry = tuple[Workload, Callable[[Any], Runner]]  # a contender, and the workload whose inputs it takes
 
@@ -63,7 +66,7 @@ def check_and_time(entrants: Mapping[str, Entrant], device: str, timer: timing.T
             try:
                 runners.append(entrant.prepare())
                 error, limit = entrant.error(runners[-1](0))
-                if error <= limit:
+                if error <= limit or (name in PEER_NAMES and error <= PEER_ROUNDING):
                     workspace_bytes = _workspace_bytes(runners[-1]) if device == "cuda" else None
                     bursts[name] = timing.burst_of(runners[-1], entrant.copies, device)
                     results[name] = Result("ok", error=error, workspace_bytes=workspace_bytes)

@@ -9,7 +9,7 @@ from backends import CPU, GPU, on
 from tiny_models import assert_close, prompts, tiny_model, transformers
 
 fuse = pytest.importorskip("foveal.transformers").fuse
-CACHE = pytest.importorskip("foveal.transformers._fuse").CACHE_KEYWORD
+CACHE = pytest.importorskip("foveal.transformers._reading").CACHE_KEYWORD
 Step = pytest.importorskip("foveal.transformers._step").Step
 
 FP8 = torch.float8_e4m3fn
@@ -237,7 +237,7 @@ def test_an_fp8_cache_suits_values_of_any_size(backend, kind, gain):
     tokens = prompts(backend, [12, 12])["input_ids"]
     ours = fuse(copy.deepcopy(eager), cache_dtype=FP8)(tokens)
     expected = eager(tokens).logits
-    assert ours[CACHE].layers[0].layers[0].k.dtype == FP8
+    assert ours[CACHE].layers[0].store.layers[0].k.dtype == FP8
     assert (ours.logits - expected).norm() / expected.norm() < torch.finfo(FP8).eps / 2  # one rounding's worst
 
 
@@ -259,7 +259,7 @@ def test_a_graph_runs_the_layers_only_to_capture_them(backend, monkeypatch):
     calls, run = [], Step.run
     monkeypatch.setattr(Step, "run", lambda *arguments: calls.append(None) or run(*arguments))
     generate(ours, prompts(backend, [6, 2]), max_new_tokens=20)
-    assert len(calls) == 3  # the prompt, a first run and the capture
+    assert len(calls) == 4  # the prompt, a watched run, a warm-up and the capture
 
 
 @everywhere
@@ -277,13 +277,6 @@ def test_a_pretrained_model_gives_the_same_greedy_text(backend):
     assert generate(model, inputs, max_new_tokens=12).sequences.tolist() == expected.tolist()
 
 
-def _with_own_attention():
-    model = causal_model()
-    attention = model.model.layers[1].self_attn
-    attention.__class__ = type("Patched", (type(attention),), {})
-    return model
-
-
 def _with_patched_attention():
     model = causal_model()
     model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
@@ -293,18 +286,22 @@ def _with_patched_attention():
 def _with_wrapped_projection():
     model = causal_model()
     attention = model.model.layers[1].self_attn
-    attention.v_proj = torch.nn.Sequential(attention.v_proj)
+    attention.v_proj = torch.nn.Sequential(attention.v_proj, torch.nn.SiLU())
     return model
 
 
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
-        (lambda: causal_model("gemma2"), {}, "cannot fuse Gemma2ForCausalLM: its model_type is 'gemma2'"),
-        (lambda: causal_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "rope_type is 'dynamic'"),
-        (_with_own_attention, {}, "its Patched is not transformers' own"),
-        (_with_patched_attention, {}, "the forward pass of its Qwen3Attention has been replaced"),
-        (_with_wrapped_projection, {"cache_dtype": FP8}, "it has a Sequential"),
+        (lambda: causal_model("bloom"), {}, "cannot fuse BloomForCausalLM: its layers compute their own attention"),
+        (lambda: causal_model("diffllama"), {}, "makes 2 attention calls"),
+        (lambda: causal_model("doge"), {}, "gets a mask that the model has built or edited itself"),
+        (lambda: tiny_model("bert"), {}, "its BertSelfAttention is not causal"),
+        (lambda: tiny_model("t5", d_ff=8), {}, "it has an encoder and a decoder"),
+        (lambda: causal_model("deepseek_v3"), {"cache_dtype": FP8}, "its cache holds latents"),
+        (lambda: causal_model("olmo2"), {"cache_dtype": FP8}, "do not come straight from an RMS norm"),
+        (_with_patched_attention, {}, "its Qwen3Attention has a forward pass that has been replaced"),
+        (_with_wrapped_projection, {"cache_dtype": FP8}, "the values of its Qwen3Attention do not come straight"),
         (lambda: causal_model(device="meta"), {}, "weights are on meta"),
         (lambda: torch.nn.Linear(1, 1), {}, "cannot fuse Linear"),
         (causal_model, {"cache_dtype": torch.int8}, "cache_dtype is torch.int8"),
@@ -313,10 +310,14 @@ def _with_wrapped_projection():
 )
 def test_a_refused_model_is_left_as_it_was(build, options, message):
     model = build()
-    before = [set(vars(module)) for module in model.modules()]
+
+    def attributes():
+        return [(set(vars(x)), dict(vars(getattr(x, "config", None) or x))) for x in model.modules()]
+
+    before = attributes()
     with pytest.raises(ValueError, match=message):
         fuse(model, **options)
-    assert [set(vars(module)) for module in model.modules()] == before
+    assert attributes() == before
 
 
 @on(CPU)

@@ -16,11 +16,9 @@ from tiny_models import assert_close, prompts, transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fused model runs without CUDA graphs")
 
-BYPASSED = ("rotary_emb", "1", "self_attn", "model")
-REFUSED = {f"{way}-{name}" for way in ("new_forward", "new_class_forward", "subclass") for name in BYPASSED}
-REFUSED |= {"hook_with_kwargs-1", "hook_with_kwargs-self_attn", "no_mask_by_a_hook", "two_angles_for_a_pair"}
-REFUSED |= {"not_causal", "patched_rope_function", "own_backend", "accelerate_hook"}
-ALSO_REFUSED = {"before": set(), "after": {"new_attention"}}
+REFUSED = {"new_forward-self_attn", "new_forward-model", "accelerate_hook", "own_backend", "not_causal"}
+# One token needs no mask, but a prompt does.
+ALSO_REFUSED = {"before": {"no_mask_by_a_hook"}, "after": {"no_mask_by_a_hook", "new_attention"}}
 ALSO_REFUSED["midway"] = {"new_attention", "fewer_layers", "reversed_layers", "a_layer_twice"}
 
 
@@ -76,7 +74,7 @@ def test_a_change_counts_or_is_refused(backend, name, when):
 
     # A wrapper around the fused decoder bypasses nothing.
     if name in REFUSED | ALSO_REFUSED[when] and (name != "new_forward-model" or when == "before"):
-        with pytest.raises(ValueError, match=r"fuse|pass an empty cache|remove the hook"):
+        with pytest.raises(ValueError, match=r"fuse|pass an empty cache"):
             logits(name, fused)
     else:
         expected = logits(name, unfused)
@@ -191,7 +189,7 @@ def test_a_graph_is_dropped_unless_only_values_change(backend, name, monkeypatch
     from foveal.transformers._snapshot import Snapshot
 
     model = twins(backend, **copy.deepcopy(SLIDING))[0]
-    snapshot = Snapshot(model.model)
+    snapshot = Snapshot([model.model], [model.config])
     model(**prompts(backend, [3]))
     assert snapshot.holds()
     CHANGES[name](model, monkeypatch)
@@ -209,7 +207,7 @@ def test_a_hook_runs_at_every_step_and_graphs_return_without_it(backend, monkeyp
         steps(ours, tokens, cache, 8, 11)
     hook.remove()
     steps(ours, tokens, cache, 11, 14)
-    assert (len(hooked), len(passes)) == (3, 3 + 2)  # a first run and the capture
+    assert (len(hooked), len(passes)) == (3, 3 + 3)  # a watched run, a warm-up and the capture
 
 
 @on(GPU[:1])
@@ -249,7 +247,7 @@ def test_two_caches_step_on_two_streams_at_once(backend):
 
 
 def held_bytes(cache):
-    return sum(x.untyped_storage().nbytes() for layer in cache.layers[0].layers for x in (layer.k, layer.v))
+    return sum(x.untyped_storage().nbytes() for layer in cache.layers[0].store.layers for x in (layer.k, layer.v))
 
 
 class OutOfMemory(TorchDispatchMode):
@@ -313,7 +311,7 @@ def test_a_pickle_holds_only_the_tokens(backend):
     ours, eager = twins(backend)
     tokens, cache = prompts(backend, [6])["input_ids"], transformers.StaticCache(ours.config, 1000)
     ours(tokens, **{CACHE: cache})
-    for layer in cache.layers[0].layers:
+    for layer in cache.layers[0].store.layers:
         layer.k[:, 6:].view(torch.uint8).fill_(ord("S"))
     saved = pickle.dumps(cache)
     assert b"SSSS" not in saved

@@ -14,6 +14,7 @@ from foveal import _core
 from foveal.__main__ import main
 from tiny_models import tiny_model, transformers
 
+fuse = pytest.importorskip("foveal.transformers").fuse
 precompile = pytest.importorskip("foveal._tools.precompile")
 sweep = pytest.importorskip("foveal._api._sweep")
 
@@ -134,7 +135,7 @@ def test_the_largest_call_covers_the_smaller_ones(form, gpu):
 def test_no_generation_needs_another_kernel(kind, options, monkeypatch):
     model = tiny_model(kind, "foveal", transformers.AutoModelForCausalLM).bfloat16()
     if "fuse" in options:
-        foveal.transformers.fuse(model, cache_dtype=torch.float8_e4m3fn if "float8" in options else None)
+        fuse(model, cache_dtype=torch.float8_e4m3fn if "float8" in options else None)
 
     needed = set()
 
@@ -148,7 +149,8 @@ def test_no_generation_needs_another_kernel(kind, options, monkeypatch):
             inputs = {"input_ids": real.long(), "attention_mask": real.long()}
             model.generate(**inputs, max_new_tokens=3, cache_implementation=cache, disable_compile=True)
             model(**inputs)
-    assert {name for name, _ in needed} >= {"foveal_decode", "foveal_hopper", "foveal_mask_summary"}
+    summary = set() if kind == "mistral" else {"foveal_mask_summary"}  # a ring's mask has none
+    assert {name for name, _ in needed} >= {"foveal_decode", "foveal_hopper", *summary}
     assert needed <= precompiled(model.config, f"{options} --dtype bfloat16", H100)
 
 

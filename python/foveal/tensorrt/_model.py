@@ -95,10 +95,10 @@ class Decoder(torch.nn.Module):
 
 @torch.no_grad()
 def _rope_of(decoder: Any, capacity: int) -> Tensor:
-    from foveal.transformers._step import rope_table
-
+    """float32 [capacity, D / 2, 2]. `rotary_emb` gives each angle twice, once for each channel of its pair."""
     positions = torch.arange(capacity, device=decoder.device)[None]
-    return rope_table(decoder, positions, positions)[0]
+    cos_and_sin = decoder.rotary_emb(positions.float(), positions)  # of the first, only the dtype and device count
+    return torch.stack([x[0].chunk(2, -1)[0] for x in cos_and_sin], -1)
 
 
 def _frequencies_of(decoder: Any) -> tuple[float, ...]:
@@ -149,7 +149,8 @@ def rewrite(model: torch.nn.Module, *, capacity: int, cache_scales: Tensor | Non
 
 
 def _obstacle(model: Any, capacity: int) -> str | None:
-    from foveal.transformers import _layers
+    from foveal.tensorrt import _layers
+    from foveal.transformers._stock import has_hooks
 
     if obstacle := _layers.unsupported_reason(model):
         return obstacle
@@ -162,7 +163,7 @@ def _obstacle(model: Any, capacity: int) -> str | None:
     if obstacle := _layers.unsupported_code(decoder, model):
         return obstacle
     for module in model, decoder, decoder.rotary_emb, *layers, *(layer.self_attn for layer in layers):
-        if _layers.has_hooks(module):
+        if has_hooks(module):
             return f"its {type(module).__name__} has a hook, which would not run"
     if any(layer.self_attn.scaling != layer.self_attn.head_dim**-0.5 for layer in layers):
         return "its attention has a scaling of its own, and the op has 1 / sqrt(head_dim)"

@@ -32,14 +32,7 @@ def _attend(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """As with "eager", the mask says what a query sees, so `sliding_window` is read from it and not from a keyword."""
-    refuse_dropout("dropout", dropout)
-    for name, given in keywords.items():
-        if given is not None and name not in _UNDERSTOOD and not _is_unused(type(module), name):
-            raise ValueError(f'this model passes {name}, which Foveal does not take; use attn_implementation="eager"')
-    if keywords.get("output_attentions"):
-        raise ValueError(
-            'output_attentions is True, but Foveal never forms the weights; use attn_implementation="eager"'
-        )
+    refuse_keywords(module, dropout, keywords)
 
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
@@ -70,6 +63,17 @@ def _attend(
         return attention(q, k, v, mask=_combine(together, mask), **options), None
     options.update(max_q_len=keywords.get("max_length_q"), max_kv_len=keywords.get("max_length_k"))
     return attention(q[0], k[0], v[0], q_offsets=q_offsets, kv_offsets=kv_offsets, **options)[None], None
+
+
+def refuse_keywords(module: torch.nn.Module, dropout: float, keywords: dict[str, Any]) -> None:
+    refuse_dropout("dropout", dropout)
+    for name, given in keywords.items():
+        if given is not None and name not in _UNDERSTOOD and not _is_unused(type(module), name):
+            raise ValueError(f'this model passes {name}, which Foveal does not take; use attn_implementation="eager"')
+    if keywords.get("output_attentions"):
+        raise ValueError(
+            'output_attentions is True, but Foveal never forms the weights; use attn_implementation="eager"'
+        )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,4 +1,4 @@
-"""Detects any change to a decoder except in the values of its tensors, fast enough to do so at every step."""
+"""Detects any change to some modules except in the values of their tensors, fast enough to do so at every step."""
 
 import sys
 from itertools import chain
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.modules import module as torch_hooks
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+_MODELS = "transformers.models."
 _OF_A_FORWARD_PASS = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
 _OF_NO_EFFECT = vars(torch.nn.Module()).keys() - _OF_A_FORWARD_PASS
 
@@ -17,12 +18,13 @@ _OF_NO_EFFECT = vars(torch.nn.Module()).keys() - _OF_A_FORWARD_PASS
 class Snapshot:
     """The value of each attribute of each module, in flat lists, so that every loop of `holds` runs in C."""
 
-    def __init__(self, decoder: Any) -> None:
-        self.modules = [x for part in (decoder.layers, decoder.norm, decoder.rotary_emb) for x in part.modules()]
-        self._owners = [*self.modules, decoder, decoder.config]
+    def __init__(self, roots: list[Any], configs: list[Any]) -> None:
+        self.modules = [x for root in roots for x in root.modules()]
+        self._owners = [*self.modules, *configs]
         self._types = list(map(type, self._owners))
+        bases = {base for root in roots for base in type(root).__mro__ if base.__module__.startswith(_MODELS)}
         self._namespaces: list[Any] = [
-            *map(vars, (*self._owners, *set(self._types), sys.modules[type(decoder).__module__])),
+            *map(vars, (*self._owners, *{*self._types, *bases}, *{sys.modules[base.__module__] for base in bases})),
             *(torch_hooks._global_forward_hooks, torch_hooks._global_forward_pre_hooks),
             *(ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping),
         ]

@@ -1,130 +1,227 @@
-"""One pass through the layers. It reads RoPE, norms and windows from the model anew, so no copy can go stale."""
+"""One pass of a fused decoder. The model's own code runs, and its masks, cache writes and attention calls end here."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import find_packed_sequence_indices
-from transformers.utils.import_utils import is_tracing
+from transformers import masking_utils
 
-from foveal._api._attention import attention, cached_attention
-from foveal._api._cache import KVCache
-from foveal._api._options import QKNorm
+from foveal._api._attention import attend
+from foveal._api._cache import CacheOfOneCall
 from foveal._api._rope import Rope
-from foveal._api._sdpa import refuse_dropout
-from foveal.transformers import _layers
+from foveal.transformers import _interface, _latent, _masks, _norms
+from foveal.transformers._causal_mask import Band, CausalMask
+from foveal.transformers._plan import LayerPlan, Plan
+from foveal.transformers._rotations import Rotation
+from foveal.transformers._route import running
+from foveal.transformers._store import Store, require
+
+_CHANGED = "a layer of this fused model does not use its cache and attention as it did when fused; unfuse the model"
+_DROPPED = "attention_mask shows keys that a window layer has dropped; start from a DynamicCache() with no config"
 
 
-class LayerInputs(NamedTuple):
-    """The keyword `foveal`, which a layer gets in place of a mask, RoPE and a cache."""
+class Pass:
+    """What the cache's layers and the mask functions ask of a step or a probe.
 
-    options: dict[str, Any]  # of `attention` and `cached_attention`
-    cache: KVCache | None
+    A static pass gives the model no number that depends on the cache's length, as a StaticCache does, so that one
+    captured or compiled graph serves all lengths.
+    """
+
+    def __init__(self, store: Store | None, length: int, tokens: int, is_static: bool) -> None:
+        self.store, self.length, self.tokens, self.is_static = store, length, tokens, is_static
+        self.mask_width = store.capacity if store is not None and is_static else length + tokens
+        self.masks: list[Tensor] = []
+
+    def run(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        outer = running.now, running.layer
+        running.now, running.layer = self, None
+        try:
+            return forward(**inputs)
+        finally:
+            running.now, running.layer = outer
+
+    def make_mask(self, **arguments: Any) -> Tensor | None:
+        """As the backend's, but a step of one token has a band too, and nothing is read back from the device."""
+        if self.store is None:
+            return _masks.make_mask(**arguments)
+        window = _masks._causal_window(arguments["mask_function"], arguments.get("config"), arguments)
+        if window is None:
+            skips: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            mask: Any = masking_utils.sdpa_mask(**arguments | skips)
+        else:
+            padding, keys = arguments.get("attention_mask"), arguments["kv_length"]
+            band = Band(keys, window or None, None if padding is None else padding[:, None, None, :keys])
+            mask = CausalMask.of(band, (arguments["batch_size"], 1, arguments["q_length"], keys), arguments["device"])
+        self.masks.append(mask)
+        return self.masks[-1]
 
 
-@dataclass(frozen=True)
-class Step:
-    causal: bool
-    mask: Tensor | None
-    positions: Tensor | None
-    caches: list[KVCache] | None
+class Step(Pass):
+    def __init__(
+        self, plan: Plan, store: Store | None, tokens: int, dtype: torch.dtype, *, is_static: bool, defers: bool
+    ) -> None:
+        super().__init__(store, 0 if store is None else store.length, tokens, is_static)
+        self._plan, self._dtype, self._defers = plan, dtype, defers
+        self._calls = 0
+        self._written: dict[int, tuple[Tensor, Tensor]] = {}  # the new keys and values, by slot
+        self._is_attending = False
+        self._is_deferring = False
+        self.angles: tuple[Tensor, ...] = ()  # what the current layer gave the stand-in for its RoPE
+        self._ropes: list[tuple[Tensor, Rotation, Rope]] = []
+        self._seen: list[tuple[Tensor | None, int | None, dict[str, Any]]] = []  # each mask's options
+        self._rows: Tensor | None = None
+        pairs = [layer.deferral.norms if layer.deferral else None for layer in plan.layers] if defers else []
+        self._norms = _norms.options_of(pairs, plan.device)
 
-    def run(self, decoder: Any, hidden: Tensor) -> Tensor:
-        layers, windows = _layers.layers_of(decoder), _layers.windows_of(decoder)
-        shared = {"causal": self.causal, "mask": self.mask, **self._rope(decoder, hidden)}
-        norms = _norms(layers) if _layers.has_qk_norm(decoder) else [None] * len(layers)
-        for index, (layer, norm) in enumerate(zip(layers, norms, strict=True)):
-            options = {"window": windows[index] if self.causal else None, "qk_norm": norm, **shared}
-            hidden = layer(hidden, foveal=LayerInputs(options, None if self.caches is None else self.caches[index]))
-        out: Tensor = decoder.norm(hidden)
+    def run(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        out = super().run(forward, inputs)
+        if self._calls != len(self._plan.layers):
+            raise ValueError(_CHANGED)
         return out
 
-    def _rope(self, decoder: Any, hidden: Tensor) -> dict[str, Any]:
-        """A table for each sequence, with a row for each new token."""
-        batch, tokens, _ = hidden.shape
-        rows = torch.arange(tokens, dtype=torch.int32, device=hidden.device)[None]
-        positions = self.positions
-        if positions is None:
-            positions = rows if self.caches is None else rows + self.caches[0].lengths[:1]
-        table = rope_table(decoder, hidden, positions)
-        return {"rope": Rope(table[0] if len(table) == 1 else table), "positions": rows.expand(batch, -1)}
+    def call(self, module: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Runs an attention module."""
+        layers = self._plan.layers
+        if self._calls == len(layers) or (layer := layers[self._calls]).module is not module:
+            raise ValueError(_CHANGED)
+        # With no cache, a layer that shares its keys must hand them on finished.
+        is_handed_on = self.store is None and self._plan.slots[layer.slot].is_shared
+        self._is_deferring = self._defers and layer.deferral is not None and not is_handed_on
+        running.layer, self._is_attending = layer, True
+        if self._is_deferring and layer.deferral is not None:
+            out = layer.deferral.forward(*args, **keywords)
+        else:
+            out = type(module).forward(module, *args, **keywords)
+        if self._is_attending:
+            raise ValueError(_CHANGED)
+        running.layer = None
+        self._calls += 1
+        return out
+
+    def length_of(self, index: int) -> Any:
+        assert self.store is not None
+        is_written = any(self._plan.slots[slot].layer == index for slot in self._written)
+        return (self.store.lengths[0] if self.is_static else self.length) + (self.tokens if is_written else 0)
+
+    def update(self, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        """Returns only the new tokens, which the attention call then appends."""
+        layer = running.layer
+        if layer is None:
+            raise ValueError("a fused model caches only its self-attention; for cross attention, unfuse the model")
+        slot = self._plan.slots[layer.slot]
+        if self.store is None or slot.layer != index or layer.slot in self._written or k.shape[2] != self.tokens:
+            raise ValueError(_CHANGED)
+        self._written[layer.slot] = k, v
+        if slot.is_latent and not self._absorbs(layer):
+            return _latent.append(self.store.layers[layer.slot], self.length, k, v)
+        return k, v
+
+    def _absorbs(self, layer: LayerPlan) -> bool:
+        return layer.expansion is not None and self.length > 0 and self.tokens <= _latent.MOST_ABSORBED_QUERIES
+
+    def attend(
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        is_causal: bool | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **keywords: Any,
+    ) -> tuple[Tensor, None]:
+        _interface.refuse_keywords(module, dropout, keywords)
+        layer, store = running.layer, self.store
+        if not self._is_attending or (store is not None and layer.slot not in self._written):
+            raise ValueError(_CHANGED)
+        self._is_attending = False
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        if not q.dtype == k.dtype == v.dtype == self._dtype:  # under autocast, a norm or RoPE may give float32
+            q, k, v = (x.to(self._dtype) for x in (q, k, v))
+        options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        kept = None if store is None else store.windows[layer.slot]
+        seen = next((seen for mask, window, seen in self._seen if mask is attention_mask and window == kept), None)
+        if seen is None:
+            self._seen.append((attention_mask, kept, seen := self._visibility(attention_mask, kept)))
+        options.update(seen)
+        if self._is_deferring:
+            options.update(self._prologue(layer, len(q)))
+        if store is None:
+            return attend(q, k, v, None, options), None
+
+        cache, (new_k, new_v) = store.layers[layer.slot], self._written[layer.slot]
+        if self._plan.slots[layer.slot].is_latent:
+            if self._absorbs(layer):
+                return _latent.attend(q, new_k, new_v, layer.expansion, cache, options), None
+            mask = options["mask"]
+            return attend(q, k, v, None, options | {"mask": None if mask is None else mask[..., : k.shape[1]]}), None
+        if key is not new_k or value is not new_v:
+            raise ValueError(_CHANGED)
+        if layer.writes:
+            return attend(q, k, v, cache, options), None
+        fields = {"ring": cache.ring, "k_scale": cache.k_scale, "v_scale": cache.v_scale}
+        filled = CacheOfOneCall(cache.k, cache.v, cache.lengths + self.tokens, **fields)
+        return attend(q, None, None, filled, options), None
+
+    def _prologue(self, layer: LayerPlan, batch: int) -> dict[str, Any]:
+        """The options that take the place of the steps that the layer has skipped."""
+        assert layer.deferral is not None
+        options: dict[str, Any] = {"qk_norm": self._norms[self._calls]}
+        if (rotation := layer.deferral.rotation) is not None:
+            rope = next((rope for x, kind, rope in self._ropes if x is self.angles[0] and kind == rotation), None)
+            if rope is None:
+                self._ropes.append((self.angles[0], rotation, rope := rotation.rope(self.angles)))
+            if self._rows is None:
+                self._rows = torch.arange(self.tokens, dtype=torch.int32, device=self._plan.device).expand(batch, -1)
+            options.update(rope=rope, positions=self._rows)
+        return options
+
+    def _visibility(self, mask: Tensor | None, kept: int | None) -> dict[str, Any]:
+        """As with "eager", the mask says what a query sees, among the keys that a layer with a window has `kept`."""
+        causal, window, given = False, None, mask
+        if mask is None:
+            if self.tokens > 1:
+                raise ValueError("a layer of this fused model got no mask, and would not be causal; unfuse the model")
+        elif isinstance(mask, CausalMask) and mask.band is not None:
+            causal, window, mask = True, mask.band.window, mask.band.padding
+        elif isinstance(mask, CausalMask):
+            if self.is_static:
+                raise ValueError("a compiled or captured step of a fused model has no mask that other code can read")
+            mask = mask.dense()
+        if kept is None or (window is not None and window <= kept) or (self.length < kept and not self.is_static):
+            return {"causal": causal, "window": window, "mask": mask}
+
+        # The layer has the call's keys and the kept - 1 before them, however far the mask reaches.
+        assert self.store is not None
+        is_foreign = not causal and mask is not None and not any(given is each for each in self.masks)
+        if is_foreign or self.tokens > 1:
+            width = self.mask_width if mask is None else mask.shape[-1]
+            is_kept = torch.arange(width, device=self._plan.device) > self.store.lengths[0] - kept
+            if mask is None or mask.dtype == torch.bool:
+                shown, mask = mask, is_kept if mask is None else mask & is_kept
+            else:
+                shown, mask = mask > torch.finfo(mask.dtype).min, mask.where(is_kept, -torch.inf)
+            if is_foreign and shown is not None:
+                require(is_kept | ~shown, _DROPPED, on_device=self.is_static)
+        reach = kept + self.tokens - 2
+        return {"causal": causal, "window": (reach if window is None else min(reach, window - 1), None), "mask": mask}
 
 
-def rope_table(decoder: Any, hidden: Tensor, positions: Tensor) -> Tensor:
-    """float32 [B, S, D / 2, 2]. `rotary_emb` gives each angle twice, once for each channel of its pair."""
-    is_hooked = _layers.has_hooks(decoder.rotary_emb)
-    like = hidden if is_hooked else hidden.new_empty(0, dtype=torch.float32)  # only its dtype and device count
-    first, second = zip(*(x.chunk(2, -1) for x in decoder.rotary_emb(like, positions)), strict=True)
-    table = torch.stack(first, -1)
-    if is_hooked:
-        require(table == torch.stack(second, -1), "a hook on rotary_emb gives a pair two angles; remove the hook")
-    return table.float()
+def forward(module: Any, /, *args: Any, **keywords: Any) -> Any:
+    """Takes the place of an attention module's forward pass."""
+    if running.now is None:
+        return type(module).forward(module, *args, **keywords)
+    return running.now.call(module, args, keywords)
 
 
-def require(condition: Tensor, message: str) -> None:
-    """Raises ValueError. A trace cannot read the condition, so there it asserts on the device."""
-    if is_tracing(condition):
-        torch._assert_async(condition.all(), message)
-    elif not condition.all():
-        raise ValueError(message)
+def skip_norm(x: Tensor) -> Tensor:
+    return x
 
 
-def _norms(layers: list[Any]) -> list[QKNorm | None]:
-    """None where a layer has to call its norms itself. All weights become float32 in one batch."""
-    children = [layer._modules["self_attn"]._modules for layer in layers]  # Module.__getattr__ is slow
-    pairs = [(each.get("q_norm"), each.get("k_norm")) for each in children]
-    fusable = {
-        index: (q, k)
-        for index, (q, k) in enumerate(pairs)
-        if _layers.is_plain_norm(q) and _layers.is_plain_norm(k) and q.variance_epsilon == k.variance_epsilon
-    }
-    norms: list[QKNorm | None] = [None] * len(layers)
-    if fusable:
-        weights = torch.stack([norm.weight for pair in fusable.values() for norm in pair]).detach().float().unbind()
-        for place, (index, (q, _)) in enumerate(fusable.items()):
-            norms[index] = QKNorm(weights[2 * place], weights[2 * place + 1], epsilon=q.variance_epsilon)
-    return norms
-
-
-def attend(
-    module: Any, /, hidden_states: Tensor, *args: Any, foveal: LayerInputs | None = None, **keywords: Any
-) -> Any:
-    """Takes the place of an attention module's forward pass, in the calls that come from a fused decoder."""
-    if foveal is None:
-        return type(module).forward(module, hidden_states, *args, **keywords)
-    refuse_dropout("attention_dropout", module.attention_dropout if module.training else 0.0)
-    options, cache = foveal
-    projections = (module.q_proj, module.k_proj, module.v_proj)
-    q, k, v = (project(hidden_states).unflatten(-1, (-1, module.head_dim)) for project in projections)
-    if options["qk_norm"] is None and _layers.has_qk_norm(module):
-        q, k = module.q_norm(q).to(v.dtype), module.k_norm(k).to(v.dtype)
-    if cache is None:
-        out = attention(q, k, v, scale=module.scaling, **options)
-    else:
-        out = cached_attention(q, k, v, cache, scale=module.scaling, **options)
-    return module.o_proj(out.flatten(-2)), None
-
-
-def mask_of(mask: Any, positions: Tensor | None, hidden: Tensor, keys: int, may_be_packed: bool) -> tuple[bool, Any]:
-    """(causal, mask). Padding is one row for each sequence. As in transformers, a 4-D mask replaces causality."""
-    batch, tokens, _ = hidden.shape
-    if positions is not None and positions.shape != (batch, tokens) and positions.shape != (1, tokens):
-        raise ValueError(f"position_ids has shape {list(positions.shape)}; it must be [{batch} or 1, {tokens}]")
-    if mask is None:
-        if may_be_packed and positions is not None:
-            sequences = find_packed_sequence_indices(positions)
-            mask = None if sequences is None else sequences[:, None, :, None] == sequences[:, None, None, :]
-        return True, mask
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"attention_mask is a {type(mask).__name__}; pass a tensor with 2 or 4 axes")
-    if mask.ndim not in (2, 4) or mask.shape[0] not in (1, batch) or mask.shape[-1] < keys:
-        raise ValueError(
-            f"attention_mask has shape {list(mask.shape)}; it must cover the cached tokens and the new ones, "
-            f"as [{batch}, {keys}] or with 4 axes"
-        )
-    mask = mask[..., :keys].to(hidden.device)
-    if mask.ndim == 4:
-        return False, mask
-    is_padded = is_tracing(mask) or not mask.all()
-    return True, mask.bool()[:, None, None, :] if is_padded else None
+def skip_rotation(operands: int, /, *args: Any, **_: Any) -> Any:
+    running.now.angles = args[operands:]
+    return args[0] if operands == 1 else args[:operands]

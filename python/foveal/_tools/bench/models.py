@@ -101,7 +101,7 @@ class _Step:
     def __init__(self, model: Any, tokens: Tensor, is_fused: bool) -> None:
         import transformers
 
-        from foveal.transformers._fuse import CACHE_KEYWORD
+        from foveal.transformers._reading import CACHE_KEYWORD
 
         batch, context = tokens.shape
         cache = transformers.StaticCache(model.config, context)

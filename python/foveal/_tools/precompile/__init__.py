@@ -15,7 +15,6 @@ from foveal._runtime._compilers import compile_each
 from foveal._tools import flags, hub
 from foveal._tools.precompile.layers import layers_of
 from foveal._tools.precompile.serving import Serving
-from foveal.transformers._layers import unsupported_config
 
 _KEYWORDS = ("rope", "positions", "qk_norm", "batch_invariant")
 
@@ -26,6 +25,9 @@ _WAYS = {
     "linear": {"tensor_parallel", "cache_dtype", "keywords"},
     "paged": {"tensor_parallel", "cache_dtype", "keywords", "page_size"},
 }
+
+# What `fuse` hands to the kernel follows from a run of the model's layers, and a config tells it only for these.
+_FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 # The most that a CTA can have.
 _SHARED_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -74,8 +76,11 @@ def kernels_for(config: Any, args: argparse.Namespace, gpu: Gpu) -> set[Kernel]:
 
 def calls_for(config: Any, args: argparse.Namespace) -> list[Calls]:
     """Of each kind of layer."""
-    if args.way == "fuse" and (obstacle := unsupported_config(config)):
-        raise ValueError(f"cannot fuse {args.model}: {obstacle}; use --for backend")
+    if args.way == "fuse" and config.model_type not in _FUSED_TYPES:
+        raise ValueError(
+            f"--for fuse covers {', '.join(_FUSED_TYPES)}, and not {config.model_type}; use --for backend, "
+            "or run the fused model once to fill the kernel cache"
+        )
     usual = config.dtype or torch.bfloat16
     dtype = getattr(torch, args.dtype) if args.dtype else usual
     cache_dtype = getattr(torch, args.cache_dtype) if args.cache_dtype else dtype

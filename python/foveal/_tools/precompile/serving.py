@@ -1,17 +1,19 @@
 """The calls that each way of serving makes. Tests hold the first two to what the adapters really do."""
 
+import itertools
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveal._api._cache import CacheOfOneCall, KVCache
+from foveal._api._cache import CacheOfOneCall, KVCache, Ring
 from foveal._api._options import QKNorm
 from foveal._api._rope import Rope
 from foveal._api._sweep import Call, Sizes, blank
 from foveal._tools.precompile.layers import Layer
+from foveal.transformers._store import TILE_KEYS
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,16 @@ class Serving:
 
     def fused(self, sizes: Sizes) -> Iterator[Call]:
         batch, tokens, _ = sizes
-        operands, cache = self._new_tokens(batch, tokens), self._cache(sizes)
-        shared = {"rope": self.rope, "window": self.layer.window, "qk_norm": self._norm()}
-        for mask in None, _padding(sizes):
-            for positions in None, blank(torch.int32, batch, tokens):
-                yield Call(*operands, cache, {"mask": mask, "positions": positions, **shared})
+        operands, linear = self._new_tokens(batch, tokens), self._cache(sizes)
+        caches = (
+            [linear, replace(linear, ring=Ring(size=sizes.keys - sizes.keys % TILE_KEYS))]
+            if self.layer.window
+            else [linear]
+        )
+        prologue = {"rope": self.rope, "positions": blank(torch.int32, batch, tokens), "qk_norm": self._norm()}
+        # Under torch.compile, or with a hook, a layer keeps its own norms and RoPE.
+        for cache, mask, steps in itertools.product(caches, (None, _padding(sizes)), (prologue, {})):
+            yield Call(*operands, cache, {"mask": mask, "window": self.layer.window, **steps})
 
     def cached(self, sizes: Sizes) -> Iterator[Call]:
         batch, tokens, _ = sizes

@@ -1,0 +1,99 @@
+"""A fused decoder's options, and its plan, which is read again whenever the decoder changes."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from foveal.transformers import _graph, _reading, _stock
+from foveal.transformers._plan import Plan, UnfusableError
+from foveal.transformers._route import BACKEND
+from foveal.transformers._snapshot import Snapshot
+
+
+class State(NamedTuple):
+    plan: Plan
+    parameters: list[str]  # of the decoder's forward pass
+    replays: bool
+    whole: Snapshot
+    # A plan depends on less than a graph does, and so outlasts most changes to the rest of the decoder.
+    attention: Snapshot
+    outline: list[Any]
+
+
+class Fusion:
+    def __init__(self, cache_dtype: torch.dtype | None, cuda_graph: bool, backends: list[list[Any]]) -> None:
+        """`backends` has each config of the decoder, and the attn_implementation that `unfuse` gives back to it."""
+        self.cache_dtype, self.cuda_graph, self.backends = cache_dtype, cuda_graph, backends
+        self.state: State | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fusion, (self.cache_dtype, self.cuda_graph, self.backends)  # a copy of a model has other modules
+
+    def route(self) -> None:
+        """Makes the model call the fused backend, even if it has been switched to another since `fuse`."""
+        for entry in self.backends:
+            if (name := entry[0]._attn_implementation_internal) != BACKEND:
+                entry[0]._attn_implementation_internal, entry[1] = BACKEND, name
+
+    def unroute(self) -> None:
+        for config, name in self.backends:
+            if config._attn_implementation_internal == BACKEND:
+                config._attn_implementation_internal = name
+
+    def refresh(self, decoder: Any) -> State:
+        """Raises UnfusableError."""
+        state = self.state
+        if state is not None and state.whole.holds():
+            return state
+        self.state = None  # it keeps replaced weights alive
+        # The bounds of an FP8 cache also depend on the norms outside the attention modules.
+        if state and not self.cache_dtype and state.attention.holds() and state.outline == _outline_of(decoder):
+            return self.adopt(decoder, state.plan)
+        return self.adopt(decoder, self.read(decoder))
+
+    def read(self, decoder: Any) -> Plan:
+        known = [config for config, _ in self.backends]
+        self.backends += [[x, x._attn_implementation] for x in _configs_of(decoder) if not any(x is y for y in known)]
+        self.route()
+        for _, name in self.backends:
+            if name in ALL_ATTENTION_FUNCTIONS and not _stock.is_stock(ALL_ATTENTION_FUNCTIONS[name]):
+                raise UnfusableError(f"its attn_implementation is {name!r}, which is not transformers' own")
+        if reason := _stock.unsupported_devices(decoder):
+            raise UnfusableError(reason)
+        plan = _reading.read(decoder, finds_bounds=self.cache_dtype is not None)
+        if self.cache_dtype is not None and isinstance(plan.bounds, str):
+            raise UnfusableError(plan.bounds)
+        for layer in plan.layers:
+            if _stock.has_own_forward(layer.module):
+                raise UnfusableError(f"its {type(layer.module).__name__} has a forward pass that has been replaced")
+        return plan
+
+    def adopt(self, decoder: Any, plan: Plan) -> State:
+        """Takes the plan as that of the decoder as it now is."""
+        configs = [config for config, _ in self.backends]
+        whole, outline = Snapshot([decoder], configs), _outline_of(decoder)
+        if reason := self.cuda_graph and (plan.host_reason or _graph.unsupported_reason(whole)):
+            _graph.warn(reason)
+        parameters = list(inspect.signature(type(decoder).forward).parameters)[1:]
+        attention = Snapshot([layer.module for layer in plan.layers], configs)
+        self.state = State(plan, parameters, self.cuda_graph and not reason, whole, attention, outline)
+        return self.state
+
+
+def _configs_of(decoder: Any) -> list[Any]:
+    """The decoder's config and its layers' copies of it, but not that of a vision or audio model inside it."""
+    configs = (vars(module).get("config") for module in decoder.modules())
+    return list(
+        {id(x): x for x in configs if isinstance(x, PreTrainedConfig) and type(x) is type(decoder.config)}.values()
+    )
+
+
+def _outline_of(decoder: Any) -> list[Any]:
+    """Which modules there are, and what a user has attached to them."""
+    return [
+        (x, type(x).forward, _stock.has_own_forward(x), _stock.has_pre_hooks(x), _stock.has_hooks(x))
+        for _, x in decoder.named_modules(remove_duplicate=False)
+    ]

@@ -1,0 +1,132 @@
+"""The logic of `cuda_graph=True`, on the CPU. A list of recorded ops stands in for the graph: it too runs no Python of
+the model, and keeps the addresses and the host's numbers of its capture.
+"""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from backends import CPU, on
+from test_fuse import FP8, Step, assert_alike, causal_model, fuse, generate
+from test_fuse_models import model_of, with_an_image
+from tiny_models import assert_close, prompts
+
+graph = pytest.importorskip("foveal.transformers._graph")
+pytestmark = [on(CPU), pytest.mark.filterwarnings("error:the fused model runs without CUDA graphs")]
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, _, args=(), keywords=None):
+        self.ops.append((op, args, keywords or {}, op(*args, **keywords or {})))
+        return self.ops[-1][3]
+
+    def replay(self, outputs):
+        fresh = {}
+        for op, args, keywords, recorded in self.ops:
+            args, keywords = tree_map_only(torch.Tensor, lambda x: fresh.get(id(x), x), (args, keywords))
+            for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **keywords)), strict=True):
+                if isinstance(old, torch.Tensor):
+                    fresh[id(old)] = new
+        for x in tree_leaves(outputs):
+            if isinstance(x, torch.Tensor):
+                x.copy_(fresh[id(x)])
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    """A list with an entry for each replay, which names its capture."""
+    replays = []
+
+    def capture(step):
+        with Recording() as recording:
+            outputs = step()
+        return lambda: replays.append(recording) or recording.replay(outputs), outputs
+
+    monkeypatch.setattr(graph, "has_graphs", lambda _: True)
+    monkeypatch.setattr(graph, "_on", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(graph, "_capture", capture)
+    with torch.no_grad():
+        yield replays
+
+
+@pytest.mark.parametrize(
+    "kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "phi3", "gpt2"]
+)  # fmt: skip
+def test_one_capture_serves_every_step(backend, kind, replays):
+    eager, inputs = model_of(kind), prompts(backend, [14, 11])
+    ours = fuse(copy.deepcopy(eager), cuda_graph=True)
+    assert_alike(generate(ours, inputs, max_new_tokens=9), generate(eager, inputs, max_new_tokens=9))
+    assert (len(replays), len(set(replays))) == (8, 1)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
+def test_the_steps_of_a_vision_language_model(backend, kind, replays):
+    eager, inputs = with_an_image(kind, "cpu")
+    assert_alike(generate(fuse(copy.deepcopy(eager), cuda_graph=True), inputs), generate(eager, inputs))
+    assert (len(replays), len(set(replays))) == (4, 1)
+
+
+@pytest.mark.parametrize("cache_dtype", [None, FP8], ids=["plain", "fp8"])
+def test_positions_follow_the_cache_as_it_grows_and_wraps(backend, cache_dtype, replays):
+    tokens, results = prompts(backend, [24])["input_ids"], []
+    for cuda_graph in True, False:
+        ours = fuse(causal_model("gemma2"), cache_dtype=cache_dtype, cuda_graph=cuda_graph)
+        cache = ours(tokens[:, :6])[1]
+        outputs = [ours.model(tokens[:, i, None], None, None, cache, output_hidden_states=True) for i in range(6, 24)]
+        assert outputs[-1][1] is cache
+        results.append([(x.last_hidden_state, x.hidden_states) for x in outputs])
+    assert_close(*results)
+    assert len(replays) == 18
+
+
+def test_a_replay_runs_no_layer_and_no_rotary_module(backend, monkeypatch):
+    calls, run = [], Step.run
+    monkeypatch.setattr(Step, "run", lambda *arguments: calls.append(None) or run(*arguments))
+    generate(fuse(causal_model(), cuda_graph=True), prompts(backend, [8]), max_new_tokens=6)
+    assert len(calls) == 3  # the prompt, a watched run and the capture
+
+
+def test_an_adapter_is_captured_and_a_change_to_it_is_noticed(backend, replays):
+    peft = pytest.importorskip("peft")
+    eager = peft.get_peft_model(causal_model(), peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
+    tokens, results = prompts(backend, [12])["input_ids"], []
+    for model in fuse(copy.deepcopy(eager).eval(), cuda_graph=True), eager.eval():
+        cache = model(tokens[:, :9])[1]
+        logits = [model(tokens[:, 9:10], None, None, cache).logits]
+        with model.disable_adapter():
+            logits += [model(tokens[:, i, None], None, None, cache).logits for i in (10, 11)]
+        results.append(logits)
+    assert_close(*results)
+    assert (len(replays), len(set(replays))) == (3, 2)
+
+
+def _hooked():
+    model = causal_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out / 2)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (_hooked, "its Qwen3MLP has a hook"),
+        (lambda: model_of("qwen3_next"), "keep states of their own"),
+        (lambda: model_of("llama"), "which waits for the device"),  # dynamic RoPE
+        (lambda: causal_model("opt", ffn_dim=16, word_embed_proj_dim=64), "needs the cache's length on the host"),
+    ],
+    ids=["hook", "linear-attention", "synchronisation", "host-length"],
+)
+def test_a_step_that_no_graph_can_serve_runs_with_a_warning(backend, build, reason, replays):
+    inputs = prompts(backend, [6, 3])
+    with pytest.warns(UserWarning, match=f"without CUDA graphs while .*{reason}"):
+        ours = generate(fuse(build(), cuda_graph=True), inputs)
+    assert_alike(ours, generate(build(), inputs))
+    assert not replays

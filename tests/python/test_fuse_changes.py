@@ -166,7 +166,14 @@ def test_lora_is_scaled_switched_off_and_merged(backend):
 
 
 @on(CPU)
-@pytest.mark.parametrize("name", ["window", "new_weight-q_norm", "no_q_norm", "frequencies_through_data", "scaling"])
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("window", "new_weight-q_norm", "frequencies_through_data", "scaling"),
+        *("hook-q_norm", "patched_rope_function", "no_q_norm"),
+    ],
+)
 def test_a_compiled_step_follows_a_change(backend, name, monkeypatch):
     torch.compiler.reset()
     tokens, results = prompts(backend, [7])["input_ids"], []

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from backends import CPU, on
 from test_fuse import FP8, Step, assert_alike, causal_model, fuse, generate
 from test_fuse_models import model_of, with_an_image
-from tiny_models import assert_close, prompts
+from tiny_models import assert_close, prompts, transformers
 
 graph = pytest.importorskip("foveal.transformers._graph")
 pytestmark = [on(CPU), pytest.mark.filterwarnings("error:the fused model runs without CUDA graphs")]
@@ -57,9 +57,7 @@ def replays(monkeypatch):
         yield replays
 
 
-@pytest.mark.parametrize(
-    "kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "phi3", "gpt2"]
-)  # fmt: skip
+@pytest.mark.parametrize("kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "phi3", "gpt2"])
 def test_one_capture_serves_every_step(backend, kind, replays):
     eager, inputs = model_of(kind), prompts(backend, [14, 11])
     ours = fuse(copy.deepcopy(eager), cuda_graph=True)
@@ -130,3 +128,22 @@ def test_a_step_that_no_graph_can_serve_runs_with_a_warning(backend, build, reas
         ours = generate(fuse(build(), cuda_graph=True), inputs)
     assert_alike(ours, generate(build(), inputs))
     assert not replays
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "deepseek_v3"])
+def test_a_caller_captures_a_step(backend, kind, monkeypatch):
+    eager, tokens = model_of(kind), prompts(backend, [20])["input_ids"]
+    ours, cache, token = (
+        fuse(copy.deepcopy(eager)),
+        transformers.StaticCache(eager.config, 20),
+        tokens[:, 14:15].clone(),
+    )
+    ours(tokens[:, :14], None, None, cache)
+    with monkeypatch.context() as patch, Recording() as recording:
+        patch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
+        logits = ours(token, None, None, cache).logits
+    for index in range(15, 20):
+        token.copy_(tokens[:, index, None])
+        recording.replay(logits)
+    assert cache.get_seq_length() == 20
+    assert_close(logits, eager(tokens).logits[:, 19:])

@@ -208,16 +208,16 @@ def _forward(decoder: Any, fusion: Fusion, state: State, inputs: dict[str, Any])
         cache = DynamicCache(config=config)
     store = None if cache is None else _cache.take_over(cache, config)
     inputs.update({CACHE_KEYWORD: cache, "use_cache": cache is not None})
+    length = 0 if store is None else store.length
     _check_positions(positions := inputs.get("position_ids"), batch, tokens)
     inputs["attention_mask"] = _mask_of(inputs.get("attention_mask"), batch, tokens, store, plan.device)
 
     kind = plan.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else plan.dtype
-    # A compiler fuses the layer's own norms and RoPE, and guards on all that they read.
-    defers = not torch.compiler.is_compiling() and (positions is None or positions.ndim <= plan.position_axes)
+    defers = positions is None or positions.ndim <= plan.position_axes
 
     def run(given: dict[str, Any], is_static: bool) -> Any:
-        step = _step.Step(plan, store, tokens, dtype, is_static=is_static, defers=defers)
+        step = _step.Step(plan, store, length, tokens, dtype, is_static, defers)
         return step.run(partial(type(decoder).forward, decoder), given)
 
     if store is None:
@@ -230,7 +230,7 @@ def _forward(decoder: Any, fusion: Fusion, state: State, inputs: dict[str, Any])
     if state.replays and tokens == 1 and not is_traced and _can_replay(decoder, store):
         out = _graph.replay(store, state.whole, partial(run, is_static=True), inputs)
     if out is None:
-        out = run(inputs, is_static=is_traced and not plan.host_reason and store.length > 0)
+        out = run(inputs, is_static=is_traced and not plan.host_reason and length > 0)
     store.advance(tokens)
     return out
 

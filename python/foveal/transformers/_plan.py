@@ -9,6 +9,7 @@ import torch
 from foveal.transformers._norms import Norm
 from foveal.transformers._rotations import Rotation
 from foveal.transformers._scales import Bounds
+from foveal.transformers._twins import Originals
 
 
 class UnfusableError(ValueError):
@@ -36,6 +37,7 @@ class Deferral:
     forward: Callable[..., Any]  # the module's own, in which those steps return their operands
     norms: tuple[Norm, Norm] | None
     rotation: Rotation | None
+    originals: Originals
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from foveal.transformers._probe import BATCH, Call, Probe, probe
 from foveal.transformers._rotations import Rotation
 from foveal.transformers._step import skip_norm, skip_rotation
 from foveal.transformers._trace import Event, Trace, is_same_view, memory_of, tensors_of
-from foveal.transformers._twins import forward_with, functions_of, twin
+from foveal.transformers._twins import Originals, forward_with, functions_of, twin
 
 # transformers 5.17 calls it `past_key_values`, and 5.27 `cache`.
 CACHE_KEYWORD = dataclasses.fields(BaseModelOutputWithPast)[1].name
@@ -46,6 +46,7 @@ class _Reading(NamedTuple):
     skips: _Skips | None = None
     expansion: torch.nn.Linear | None = None
     bounds: _scales.Bounds | str = f"{_scales.UNBOUNDED} its cache holds latents"
+    rotary: Any = None  # the module that makes the angles
     position_axes: int | None = None
 
 
@@ -103,7 +104,9 @@ def _layers_of(prompt: Probe, step: Probe) -> tuple[list[LayerPlan], list[Slot]]
             slots[number] = slots[number]._replace(is_shared=True)
         deferral, skips = None, first.skips
         if skips is not None and skips == second.skips:
-            deferral = Deferral(forward_with(call.module, skips.children, skips.functions), skips.norms, skips.rotation)
+            forward = forward_with(call.module, skips.children, skips.functions)
+            originals = Originals(call.module, [norm.module for norm in skips.norms or ()], first.rotary)
+            deferral = Deferral(forward, skips.norms, skips.rotation, originals)
         expansion = first.expansion if first.expansion is second.expansion else None
         layers.append(LayerPlan(call.module, number, first.slot is not None, deferral, expansion))
     return layers, slots
@@ -169,7 +172,7 @@ def _read_call(exposed: dict[Any, bool], finds_bounds: bool, run: Probe, call: C
         [x.ndim for x in tensors_of(angles.args, angles.keywords) if not x.is_floating_point()] if angles else []
     )
     skips = _deferred(run, call, rotation, rotations, plain)
-    return reading._replace(skips=skips, position_axes=max(positions, default=None))
+    return reading._replace(skips=skips, rotary=angles and angles.callee, position_axes=max(positions, default=None))
 
 
 def _check_function(call: Call, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> None:

@@ -59,9 +59,16 @@ class Pass:
 
 class Step(Pass):
     def __init__(
-        self, plan: Plan, store: Store | None, tokens: int, dtype: torch.dtype, *, is_static: bool, defers: bool
+        self,
+        plan: Plan,
+        store: Store | None,
+        length: int,
+        tokens: int,
+        dtype: torch.dtype,
+        is_static: bool,
+        defers: bool,
     ) -> None:
-        super().__init__(store, 0 if store is None else store.length, tokens, is_static)
+        super().__init__(store, length, tokens, is_static)
         self._plan, self._dtype, self._defers = plan, dtype, defers
         self._calls = 0
         self._written: dict[int, tuple[Tensor, Tensor]] = {}  # the new keys and values, by slot
@@ -87,10 +94,12 @@ class Step(Pass):
             raise ValueError(_CHANGED)
         # With no cache, a layer that shares its keys must hand them on finished.
         is_handed_on = self.store is None and self._plan.slots[layer.slot].is_shared
-        self._is_deferring = self._defers and layer.deferral is not None and not is_handed_on
-        running.layer, self._is_attending = layer, True
-        if self._is_deferring and layer.deferral is not None:
-            out = layer.deferral.forward(*args, **keywords)
+        deferral = layer.deferral if self._defers and not is_handed_on else None
+        if deferral is not None and torch.compiler.is_compiling() and not deferral.originals.hold():
+            deferral = None
+        running.layer, self._is_attending, self._is_deferring = layer, True, deferral is not None
+        if deferral is not None:
+            out = deferral.forward(*args, **keywords)
         else:
             out = type(module).forward(module, *args, **keywords)
         if self._is_attending:

@@ -47,10 +47,10 @@ class Serving:
             if self.layer.window
             else [linear]
         )
-        prologue = {"rope": self.rope, "positions": blank(torch.int32, batch, tokens), "qk_norm": self._norm()}
-        # Under torch.compile, or with a hook, a layer keeps its own norms and RoPE.
-        for cache, mask, steps in itertools.product(caches, (None, _padding(sizes)), (prologue, {})):
-            yield Call(*operands, cache, {"mask": mask, "window": self.layer.window, **steps})
+        shared = {"rope": self.rope, "window": self.layer.window, "qk_norm": self._norm()}
+        for cache, mask in itertools.product(caches, (None, _padding(sizes))):
+            for positions in None, blank(torch.int32, batch, tokens):
+                yield Call(*operands, cache, {"mask": mask, "positions": positions, **shared})
 
     def cached(self, sizes: Sizes) -> Iterator[Call]:
         batch, tokens, _ = sizes

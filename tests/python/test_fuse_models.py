@@ -50,7 +50,7 @@ MODELS = {
         ["norm", ""],
     ),
     "phi3": (
-        {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.5}, "original_max_position_embeddings": 23},
+        {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.5}, "original_max_position_embeddings": 32},
         ["rope"] * 2,
     ),
     "olmo3": (WINDOWS, ["rope"] * 2),
@@ -113,7 +113,7 @@ def test_a_model_gives_its_eager_logits(backend, kind):
 
 @on(CPU)
 @pytest.mark.sweep
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "llama"])  # dynamic RoPE reads its positions
+@pytest.mark.parametrize("kind", [x for x in MODELS if x not in ("llama", "phi3")])  # RoPE branches on positions
 def test_a_step_compiles_as_one_graph(backend, kind):
     torch.compiler.reset()
     eager = model_of(kind)

@@ -138,6 +138,25 @@ def test_the_backend_that_the_user_chose_returns(backend):
 
 
 @on(CPU)
+def test_a_switch_to_a_backend_of_ones_own_is_refused(backend, monkeypatch):
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "capped", _with_a_softcap)
+    ours = fuse(causal_model())
+    ours.set_attn_implementation("capped")
+    with pytest.raises(ValueError, match="its attn_implementation is 'capped'"):
+        ours(**prompts(backend, [3]))
+
+
+@on(CPU)
+def test_a_change_outside_attention_needs_no_probe(backend):
+    ours = fuse(causal_model("mixtral", num_local_experts=2))
+    plan = ours.model._foveal_fusion.state.plan
+    ours.set_experts_implementation("batched_mm")
+    ours.model.layers[0].mlp.note = 1
+    ours(**prompts(backend, [3]))
+    assert ours.model._foveal_fusion.state.plan is plan
+
+
+@on(CPU)
 def test_what_a_probe_cannot_see_is_refused_when_it_comes(backend):
     ours, tokens = fuse(causal_model()), prompts(backend, [4])["input_ids"]
     cache, layer = ours(tokens)[CACHE], ours.model.layers[1]

@@ -57,7 +57,7 @@ def replays(monkeypatch):
         yield replays
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "phi3", "gpt2"])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "glm4", "gpt2"])
 def test_one_capture_serves_every_step(backend, kind, replays):
     eager, inputs = model_of(kind), prompts(backend, [14, 11])
     ours = fuse(copy.deepcopy(eager), cuda_graph=True)
@@ -106,6 +106,12 @@ def test_an_adapter_is_captured_and_a_change_to_it_is_noticed(backend, replays):
     assert (len(replays), len(set(replays))) == (3, 2)
 
 
+def _with_looped_experts():
+    model = model_of("mixtral")
+    model.set_experts_implementation("eager")
+    return model
+
+
 def _hooked():
     model = causal_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out / 2)
@@ -116,11 +122,12 @@ def _hooked():
     ("build", "reason"),
     [
         (_hooked, "its Qwen3MLP has a hook"),
+        (_with_looped_experts, "which may wait for the device"),
         (lambda: model_of("qwen3_next"), "keep states of their own"),
-        (lambda: model_of("llama"), "which waits for the device"),  # dynamic RoPE
+        (lambda: model_of("llama"), "which may wait for the device"),  # dynamic RoPE
         (lambda: causal_model("opt", ffn_dim=16, word_embed_proj_dim=64), "needs the cache's length on the host"),
     ],
-    ids=["hook", "linear-attention", "synchronisation", "host-length"],
+    ids=["hook", "experts", "linear-attention", "synchronisation", "host-length"],
 )
 def test_a_step_that_no_graph_can_serve_runs_with_a_warning(backend, build, reason, replays):
     inputs = prompts(backend, [6, 3])

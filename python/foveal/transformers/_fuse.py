@@ -137,7 +137,8 @@ def _undoing_failure(
         forward = partial(type(module).forward, module)
     if (fusion := decoder.__dict__.get("_foveal_fusion")) is None:
         return forward(*args, **keywords)
-    fusion.route()
+    if reason := fusion.route():
+        raise ValueError(f"cannot run this fused model: {reason}; undo that, or unfuse the model")
     cache: Any = next((x for x in (*args, *keywords.values()) if isinstance(x, Cache)), None)
     if cache is None:
         return forward(*args, **keywords)
@@ -202,9 +203,8 @@ def _forward(decoder: Any, fusion: Fusion, state: State, inputs: dict[str, Any])
 
     caches = [inputs.pop(name, None) for name in ("past_key_values", "cache")]
     cache = caches[1] if caches[0] is None else caches[0]
-    if cache is None and (
-        getattr(config, "use_cache", False) if inputs.get("use_cache") is None else inputs["use_cache"]
-    ):
+    use_cache = inputs.get("use_cache")
+    if cache is None and (getattr(config, "use_cache", False) if use_cache is None else use_cache):
         cache = DynamicCache(config=config)
     store = None if cache is None else _cache.take_over(cache, config)
     inputs.update({CACHE_KEYWORD: cache, "use_cache": cache is not None})
@@ -227,7 +227,7 @@ def _forward(decoder: Any, fusion: Fusion, state: State, inputs: dict[str, Any])
         raise ValueError(f"a step of this fused model cannot be captured, since {plan.host_reason}")
     store.reserve(plan, batch, tokens, fusion.cache_dtype or dtype)
     out = None
-    if state.replays and tokens == 1 and not is_traced and _can_replay(decoder, store):
+    if state.replays and tokens == 1 and not is_traced and length > 0 and _can_replay(decoder, plan.device):
         out = _graph.replay(store, state.whole, partial(run, is_static=True), inputs)
     if out is None:
         out = run(inputs, is_static=is_traced and not plan.host_reason and length > 0)
@@ -235,16 +235,10 @@ def _forward(decoder: Any, fusion: Fusion, state: State, inputs: dict[str, Any])
     return out
 
 
-def _can_replay(decoder: Any, store: Store) -> bool:
-    device = store.lengths.device
-    needs_gradients = torch.is_grad_enabled() and any(
-        x.requires_grad for x in decoder.get_input_embeddings().parameters()
-    )
-    return (
-        store.length > 0
-        and _graph.has_graphs(device)
-        and not (needs_gradients or torch.is_autocast_enabled(device.type))
-    )
+def _can_replay(decoder: Any, device: torch.device) -> bool:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in decoder.get_input_embeddings().parameters()):
+        return False
+    return _graph.has_graphs(device) and not torch.is_autocast_enabled(device.type)
 
 
 def _refuse_requests(config: Any, inputs: dict[str, Any]) -> None:

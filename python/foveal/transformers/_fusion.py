@@ -32,11 +32,14 @@ class Fusion:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, (self.cache_dtype, self.cuda_graph, self.backends)  # a copy of a model has other modules
 
-    def route(self) -> None:
-        """Makes the model call the fused backend, even if it has been switched to another since `fuse`."""
+    def route(self) -> str | None:
+        """Makes the model call the fused backend, even if it has been switched since `fuse`. Or says why it may not."""
         for entry in self.backends:
             if (name := entry[0]._attn_implementation_internal) != BACKEND:
+                if name in ALL_ATTENTION_FUNCTIONS and not _stock.is_stock(ALL_ATTENTION_FUNCTIONS[name]):
+                    return f"its attn_implementation is {name!r}, which is not transformers' own"
                 entry[0]._attn_implementation_internal, entry[1] = BACKEND, name
+        return None
 
     def unroute(self) -> None:
         for config, name in self.backends:
@@ -57,11 +60,8 @@ class Fusion:
     def read(self, decoder: Any) -> Plan:
         known = [config for config, _ in self.backends]
         self.backends += [[x, x._attn_implementation] for x in _configs_of(decoder) if not any(x is y for y in known)]
-        self.route()
-        for _, name in self.backends:
-            if name in ALL_ATTENTION_FUNCTIONS and not _stock.is_stock(ALL_ATTENTION_FUNCTIONS[name]):
-                raise UnfusableError(f"its attn_implementation is {name!r}, which is not transformers' own")
-        if reason := _stock.unsupported_devices(decoder):
+        self.unroute()  # the function behind a name may have been replaced
+        if reason := self.route() or _stock.unsupported_devices(decoder):
             raise UnfusableError(reason)
         plan = _reading.read(decoder, finds_bounds=self.cache_dtype is not None)
         if self.cache_dtype is not None and isinstance(plan.bounds, str):
@@ -78,7 +78,7 @@ class Fusion:
         if reason := self.cuda_graph and (plan.host_reason or _graph.unsupported_reason(whole)):
             _graph.warn(reason)
         parameters = list(inspect.signature(type(decoder).forward).parameters)[1:]
-        attention = Snapshot([layer.module for layer in plan.layers], configs)
+        attention = Snapshot([layer.module for layer in plan.layers], [])
         self.state = State(plan, parameters, self.cuda_graph and not reason, whole, attention, outline)
         return self.state
 
@@ -92,8 +92,11 @@ def _configs_of(decoder: Any) -> list[Any]:
 
 
 def _outline_of(decoder: Any) -> list[Any]:
-    """Which modules there are, and what a user has attached to them."""
-    return [
+    """The configs, which modules there are, and what a user has attached to them.
+
+    A config's dict leaves out the implementation of experts, which `generate` switches at each call.
+    """
+    return [config.to_dict() for config in _configs_of(decoder)] + [
         (x, type(x).forward, _stock.has_own_forward(x), _stock.has_pre_hooks(x), _stock.has_hooks(x))
         for _, x in decoder.named_modules(remove_duplicate=False)
     ]

@@ -63,6 +63,10 @@ class _HostTraffic(TorchDispatchMode):
             waits = len({x.device for x in tensors}) > 1
         elif name == "lift_fresh":
             waits = not result.is_cpu
+        elif name == "_grouped_mm":  # where torch has no kernel for it, it reads the groups' sizes and loops
+            waits = result.is_cuda and (result.dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] != 9)
+        elif func.namespace not in ("aten", "prim", "foveal"):  # a mode does not see what a custom op calls
+            waits = True
         else:
             waits = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
         if waits:
@@ -87,7 +91,7 @@ class Graph:
         # A run before the replay writes the same cache slots, since no length advances.
         with _HostTraffic() as traffic:  # type: ignore[no-untyped-call]
             run(tree_unflatten(static, layout))
-        self.reason = traffic.op and f"its step calls {traffic.op}, which waits for the device"
+        self.reason = traffic.op and f"its step calls {traffic.op}, which may wait for the device"
         if not self.reason:
             self._replay, out = _capture(lambda: run(tree_unflatten(static, layout)))
             outputs, self._layout = _flatten(out)

@@ -186,6 +186,7 @@ def test_a_compiled_step_follows_a_change(backend, name, monkeypatch):
         step(tokens[:, 6:], **{CACHE: copy.deepcopy(cache)})
         CHANGES[name](model, monkeypatch)
         results.append(step(tokens[:, 6:], **{CACHE: cache}).logits)
+        monkeypatch.undo()  # a global patch would reach the twin's prompt
     assert_close(*results)
 
 

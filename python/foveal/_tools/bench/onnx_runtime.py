@@ -1,5 +1,6 @@
 """ONNX Runtime's GroupQueryAttention on the CPU, as a peer. It appends to a contiguous cache in place, with no RoPE."""
 
+import os
 from typing import Any
 
 import numpy
@@ -20,6 +21,8 @@ class GroupQueryAttention:
         w = inputs.workload
         if not w.causal or w.head_dim != w.v_dim or inputs.dtype != torch.float32:
             raise ValueError("takes only causal float32 attention with one head size")
+        if len(os.sched_getaffinity(0)) < min(torch.get_num_threads(), os.cpu_count() or 1):
+            raise ValueError("its threads would inherit this thread's few cores; unset OMP_PROC_BIND")
         self._session = _new_session(num_heads=w.q_heads, kv_num_heads=w.kv_heads, local_window_size=w.window or -1)
         self._out = torch.empty(inputs.q.shape)
         k, v = (x[:, -w.q_len :].flatten(2).contiguous() for x in inputs.dense_kv[0])

@@ -17,6 +17,7 @@ import torch
 from foveal._tools import flags
 
 MOST_CALLS = 40  # in a graph, unless there are more copies of the cache
+SPIN_MS = 50  # longer than the threads of OpenMP or ONNX Runtime spin
 GRAPH_MS = 4  # long enough to hide a graph's launch
 
 
@@ -81,6 +82,9 @@ class Timer:
         for _ in range(self.rounds):
             for name, burst in random.sample(list(bursts.items()), len(bursts)):
                 repeats = max(int(self.round_ms / burst.milliseconds), 1)
+                if device == "cpu":  # the last contender's idle threads spin for a while, and would take the cores
+                    time.sleep(min(2 * self.round_ms, SPIN_MS) / 1e3)
+                    burst.run()
                 times[name].append(1e3 * _milliseconds(burst.run, device, repeats) / repeats / burst.calls)
         return {name: statistics.median(each) for name, each in times.items()}
 

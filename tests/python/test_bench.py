@@ -213,7 +213,7 @@ def test_decode_visits_its_copies_of_the_cache_in_turn():
 
     workload = workloads.Workload("cpu", "step", 1, 1, 20, 2, 1, 8, 8, "causal")
     assert measure({"foveal": (workload, recording)}, torch.float32, timing.Timer(3, 0))["foveal"].status == "ok"
-    assert visited == [0, 1, 2, 3, 4]
+    assert visited == list(range(8))  # the check, the estimate, and in each round a call to warm up and a timed one
 
 
 @pytest.mark.parametrize(

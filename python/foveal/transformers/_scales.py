@@ -79,7 +79,8 @@ def _source_of(trace: Trace, x: Tensor) -> Source | None:
     if event is None or len(event.outputs) != 1:
         return None
     out = event.outputs[0]
-    indices = torch.empty_like(out, dtype=torch.int64).copy_(torch.arange(out.shape[-1]))  # each element's channel
+    indices = torch.empty_like(out, dtype=torch.int64)  # each element's channel
+    indices.copy_(torch.arange(out.shape[-1], device=out.device))
     if indices.stride() != out.stride() or memory_of(out) != out.data_ptr():
         return None
     if type(event.callee) is torch.nn.Linear and _stock.is_untouched(event.callee):

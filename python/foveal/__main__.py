@@ -26,6 +26,7 @@ COMMANDS = {
 _REQUIREMENTS = {
     "torch": "torch",
     "transformers": "transformers",
+    "huggingface_hub": "transformers",
     "tensorrt": "tensorrt",
     "rich": "'foveal[bench]'",
     "charset_normalizer": "'foveal[bench]'",

@@ -48,6 +48,7 @@ def test_each_command_has_help(command, capsys):
     ("command", "module", "advice"),
     [
         ("generate", "transformers", "transformers"),
+        ("generate", "huggingface_hub", "transformers"),
         ("bench host", "rich", "'foveal[bench]'"),
         ("bench video", "foveal_benchmarks", "./benchmarks, in a checkout of Foveal"),
     ],

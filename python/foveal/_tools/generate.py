@@ -23,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    hub.check_name(args.model)
     import torch
+
+    hub.check_name(args.model)
     import transformers
 
     from foveal.transformers import fuse

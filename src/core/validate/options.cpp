@@ -53,8 +53,8 @@ void Validator::check_blocks() const {
 void Validator::check_bits() const {
   const auto& [words, layout, first_rows] = options_.mask.bit_mask;
   check_companion("bit_mask.first_rows", first_rows, "bit_mask.words", words);
-  if (!words) return;
   check_enumerator("bit_mask.layout", layout, BitMask::Layout::kTensorRtLlm, "kRows or kTensorRtLlm");
+  if (!words) return;
   if (layout != BitMask::Layout::kTensorRtLlm) {
     if (first_rows) refuse("bit_mask.first_rows is given with the layout of rows; only TensorRT-LLM's layout takes it");
     checks_.check_broadcast("bit_mask.words", words, kIndexTypes,
@@ -149,9 +149,9 @@ void Validator::check_rope() const {
   check_companion("positions", rope.positions, "rope.table", table);
   check_companion("position_offsets", rope.position_offsets, "rope.table", table);
   check_companion("rope.axes", rope.axes, "positions", rope.positions);
+  check_enumerator("rope.style", rope.style, Rope::Style::kGptj, "kNeox or kGptj");
   if (!table) return;
 
-  check_enumerator("rope.style", rope.style, Rope::Style::kGptj, "kNeox or kGptj");
   const std::array shape{batch_or_one(), Axis{"positions"}, Axis{"R / 2"}, Axis{"(cos, sin)", 2}};
   checks_.check("rope.table", table, kWideFloats, std::span(shape).last(table.rank == 4 ? 4 : 3));
   check_count("rope.table", size_of(table, -3), "positions", 1, kMaxCount);

@@ -35,7 +35,9 @@ if(FOVEAL_SANITIZE)  # GCC then finds uninitialised reads in <regex> that are no
 endif()
 add_test(NAME unit_tests COMMAND foveal_tests --gtest_brief=1)
 
-add_executable(foveal_fuzz fuzz/main.cpp fuzz/mutant.cpp)
+# The C API's objects in place of its library, which has a Foveal of its own that the fuzzer's GPU cannot reach.
+file(GLOB sources CONFIGURE_DEPENDS fuzz/*.cpp)
+add_executable(foveal_fuzz ${sources} $<TARGET_OBJECTS:foveal_c>)
 target_link_libraries(foveal_fuzz PRIVATE foveal_random_calls)
 if(FOVEAL_SANITIZE)
   add_test(NAME fuzz COMMAND foveal_fuzz 0 700)

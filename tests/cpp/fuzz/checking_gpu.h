@@ -10,8 +10,7 @@ namespace foveal::test {
 
 class CheckingGpu final : public cuda::Gpu {
  public:
-  // Ends a call that has made many launches.
-  struct Enough {};
+  static constexpr int kMostLaunches = 100;  // one more ends the call
 
   explicit CheckingGpu(cuda::GpuInfo info) : info_(std::move(info)) {}
 
@@ -33,7 +32,7 @@ class CheckingGpu final : public cuda::Gpu {
     require(x % launch.cluster_along(0) == 0 && y % launch.cluster_along(1) == 0, "a cluster");
     require(launch.threads >= 1 && launch.threads <= 1024, "the count of threads");
     require(launch.shared_bytes <= info_.shared_bytes, "shared memory");
-    if (++launches > 100) throw Enough{};
+    if (++launches > kMostLaunches) throw std::runtime_error("enough launches");
   }
 
  private:

@@ -1,6 +1,6 @@
 // foveal_fuzz FIRST COUNT
 //
-// Each seed makes a valid call of the public API, and then many mutants of it. A mutant must succeed, or be refused
+// Each seed makes a valid call, and then many mutants of it. Through the C API a mutant must succeed, or be refused
 // with nothing written. With a COUNT of 1 each mutant is printed before it runs.
 #include <cstdio>
 
@@ -8,13 +8,15 @@
 #include "../random_call.h"
 #include "checking_gpu.h"
 #include "cpu/machine.h"
-#include "foveal/tables.h"
+#include "fields.h"
+#include "misuse.h"
 #include "mutant.h"
+#include "through_c.h"
 
 namespace foveal::test {
 namespace {
 
-using Arguments = RandomCall::Arguments;
+using core::Arguments;
 
 constexpr int kMutantsPerSeed = 100;
 
@@ -26,56 +28,33 @@ Item& any_of(Data& random, std::span<Item> items) {
 #define FOVEAL_ADD(field) mutant.add(#field, field)
 #define FOVEAL_ADD_WRITTEN(field) mutant.add_written(#field, field)
 
-void add_fields(Mutant& mutant, Tensors& tensors) {
-  auto& [q, k, v, out, lse] = tensors;
-  FOVEAL_ADD(q), FOVEAL_ADD(k), FOVEAL_ADD(v), FOVEAL_ADD_WRITTEN(out), FOVEAL_ADD_WRITTEN(lse);
-}
+struct AddOption {
+  Mutant& mutant;
 
-// A binding must name every member, so a new option cannot be forgotten here.
-void add_fields(Mutant& mutant, Options& options) {
-  auto& [sequences, inputs, rope, mask, score, quantization, batch_invariant] = options;
-  FOVEAL_ADD(batch_invariant);
-
-  auto& [q_offsets, kv_offsets, q_lengths, kv_lengths, max_q_len, max_kv_len] = sequences;
-  FOVEAL_ADD(q_offsets), FOVEAL_ADD(kv_offsets), FOVEAL_ADD(q_lengths), FOVEAL_ADD(kv_lengths);
-  FOVEAL_ADD(max_q_len), FOVEAL_ADD(max_kv_len);
-
-  auto& [bias, norm, logn] = inputs;
-  FOVEAL_ADD(bias.q), FOVEAL_ADD(bias.k), FOVEAL_ADD(bias.v);
-  FOVEAL_ADD(norm.q), FOVEAL_ADD(norm.k), FOVEAL_ADD(norm.epsilon), FOVEAL_ADD(logn);
-
-  auto& [table, style, first_channel, axes, positions, position_offsets] = rope;
-  FOVEAL_ADD(table), FOVEAL_ADD(style), FOVEAL_ADD(first_channel);
-  FOVEAL_ADD(axes), FOVEAL_ADD(positions), FOVEAL_ADD(position_offsets);
-
-  auto& [causal, window, dense, chunk, prefix_lengths, sink_tokens, sparse, map, bits, tree] = mask;
-  FOVEAL_ADD(causal), FOVEAL_ADD(window.left), FOVEAL_ADD(window.right), FOVEAL_ADD(dense), FOVEAL_ADD(chunk);
-  FOVEAL_ADD(prefix_lengths), FOVEAL_ADD(sink_tokens), FOVEAL_ADD(map.keep), FOVEAL_ADD(map.rows), FOVEAL_ADD(map.keys);
-  FOVEAL_ADD(bits.words), FOVEAL_ADD(bits.layout), FOVEAL_ADD(bits.first_rows);
-  FOVEAL_ADD(tree.words), FOVEAL_ADD(tree.depths);
-  if (sparse) {
-    FOVEAL_ADD(sparse->block_size), FOVEAL_ADD(sparse->local_blocks);
-    FOVEAL_ADD(sparse->vertical_stride), FOVEAL_ADD(sparse->head_step);
+  void operator()(const char* name, auto& scalar) const { mutant.add(name, scalar); }
+  void operator()(const char* name, Tensor& tensor) const {
+    option_named(name).written == core::Written::kNever ? mutant.add(name, tensor) : mutant.add_written(name, tensor);
   }
+};
 
-  auto& [scale, softcap, sinks, alibi, relative] = score;
-  FOVEAL_ADD(scale), FOVEAL_ADD(softcap), FOVEAL_ADD(sinks);
-  FOVEAL_ADD(alibi.slopes), FOVEAL_ADD(alibi.scaled), FOVEAL_ADD(alibi.symmetric);
-  FOVEAL_ADD(relative.table), FOVEAL_ADD(relative.max_distance), FOVEAL_ADD(relative.bidirectional);
-
-  auto& [precision, scales, out_scale, out_block_scales, first_out_token] = quantization;
-  FOVEAL_ADD(precision), FOVEAL_ADD(scales.q), FOVEAL_ADD(scales.k), FOVEAL_ADD(scales.v), FOVEAL_ADD(out_scale);
-  FOVEAL_ADD_WRITTEN(out_block_scales), FOVEAL_ADD(first_out_token);
+auto unless_refused(auto plan) -> std::optional<decltype(plan())> {
+  try {
+    return plan();
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
 }
 
-void add_fields(Mutant& mutant, KVCache& cache) {
-  auto& [cache_k, cache_v, lengths, page_table, left_padding, lengths_include_new, v_page_table, second_k, second_v,
-         ring, position_shift, beams, cache_k_scale, cache_v_scale] = cache;
-  FOVEAL_ADD_WRITTEN(cache_k), FOVEAL_ADD_WRITTEN(cache_v), FOVEAL_ADD_WRITTEN(second_k), FOVEAL_ADD_WRITTEN(second_v);
-  FOVEAL_ADD(lengths), FOVEAL_ADD(page_table), FOVEAL_ADD(v_page_table), FOVEAL_ADD(left_padding);
-  FOVEAL_ADD(lengths_include_new), FOVEAL_ADD(position_shift), FOVEAL_ADD(cache_k_scale), FOVEAL_ADD(cache_v_scale);
-  FOVEAL_ADD(beams.indirection), FOVEAL_ADD(beams.prompt_lengths);
-  if (ring) FOVEAL_ADD(ring->size), FOVEAL_ADD(ring->start);
+// What the functions that only plan make of a call. Empty if they refuse it.
+std::string plan_of(const auto& call, const Context& context) {
+  using through_c::explain, through_c::workspace_bound, through_c::workspace_bytes;  // and core's, for a core::Call
+  const auto bytes = unless_refused([&] { return workspace_bytes(call, context); });
+  if (!bytes) return {};
+  // The bound alone may be refused, since a smaller call can need more workspace than any GPU has.
+  const std::size_t bound = unless_refused([&] { return workspace_bound(call, context); }).value_or(*bytes);
+  if (bound >> 62 != 0) throw std::logic_error("the size of the workspace has overflowed");
+  if (*bytes > bound) throw std::logic_error("the workspace is larger than its bound");
+  return core::join(*bytes, " of ", bound, " bytes for ", explain(call, context));
 }
 
 std::vector<Int> shape_of(const Tensor& tensor) { return {tensor.shape.begin(), tensor.shape.begin() + tensor.rank}; }
@@ -123,13 +102,16 @@ class Fuzzer {
 
   void run(unsigned seed) {
     Data random(seed);
-    const int kind = random.below(10);
+    const int kind = random.below(12);
     if (kind == 0) return fuzz_tables(random);
     if (kind == 1) return fuzz_merge(random);
+    if (kind == 2) return fuzz_write_cache(random);
+    if (kind == 3) misuse_c_api(random);
     const auto codes = random.pick<std::optional<DType>>({{}, {}, {}, DType::kFloat8E4M3, DType::kInt8});
     const auto precision = random.one_in(4) ? random.pick({Precision::kEightBit, Precision::kFp8}) : Precision::kNative;
     RandomCall call(seed, codes, precision, RandomCall::Size::kTiny);
-    Arguments arguments = call.arguments();
+    const auto [tensors, cache, options] = call.arguments();
+    Arguments arguments{tensors, cache, options};
     narrow(random, arguments);
     for (int i = 0; i < kMutantsPerSeed; ++i) fuzz_attention(random, arguments, call.is_latent());
   }
@@ -142,12 +124,9 @@ class Fuzzer {
 
  private:
   void fuzz_attention(Data& random, Arguments call, bool latent) {
-    auto& [tensors, cache, options] = call;
     Mutant mutant(random);
-    add_fields(mutant, tensors);
-    add_fields(mutant, options);
-    if (cache) add_fields(mutant, *cache);
-    if (latent) {
+    for_each_field(call, AddOption{mutant});
+    if (auto& cache = call.cache; latent) {
       cache->v.strides = cache->k.strides;
       cache->second_v.strides = cache->second_k.strides;
       mutant.share(cache->v, cache->k);
@@ -155,19 +134,43 @@ class Fuzzer {
     }
     Context context = prepare(random, mutant);
 
-    const bool valid = mutant.survives([&call, &context] {
-      const auto& [tensors, cache, options] = call;
-      context.workspace_size =
-          cache ? workspace_bytes(tensors, *cache, options, context) : workspace_bytes(tensors, options, context);
-      if (context.workspace_size >> 62 != 0) throw std::logic_error("the size of the workspace has overflowed");
-      cache ? explain(tensors, *cache, options, context) : explain(tensors, options, context);
+    std::string plan;
+    mutant.survives([&] {
+      plan = plan_of(call, context);
+      if (plan != plan_of(call.call(), context)) throw std::logic_error("C and C++ disagree on a plan");
+      context.workspace_size = through_c::workspace_bytes(call, context);
     });
-    if (valid && !on_gpu(context) && !is_quick(call, context.backend)) return;
-    attempt(random, mutant, context, [&call, &context, valid] {
-      const auto& [tensors, cache, options] = call;
-      cache ? cached_attention(tensors, *cache, options, context) : attention(tensors, options, context);
-      if (!valid) throw std::logic_error("a call ran that explain refuses");
+    if (!plan.empty() && !on_gpu(context) && !is_quick(call, context.backend)) return;
+    attempt(random, mutant, context, [&] {
+      through_c::attend(call, context);
+      if (plan.empty()) throw std::logic_error("a call ran that planning refuses");
     });
+  }
+
+  void fuzz_write_cache(Data& random) {
+    const Int tokens = 1 + random.below(6), pages = 2 + random.below(3), page_size = random.pick({1, 3, 16});
+    const Int heads = 1 + random.below(3), dim = random.pick({7, 8, 32, 64});
+    const DType dtype = kDTypes[random.below(3)], stored = random.pick({dtype, DType::kFloat8E4M3, DType::kInt8});
+    const bool scattered = random.one_in(2);
+    Arguments given{.cache = KVCache{}};
+    for (Tensor* input : {&given.tensors.k, &given.tensors.v}) {
+      *input = random.normal(dtype, {tokens, heads, dim}, scattered);
+    }
+    for (Tensor* pool : {&given.cache->k, &given.cache->v}) {
+      *pool = random.normal(stored, {pages, page_size, heads, dim}, scattered);
+    }
+    if (stored != dtype) given.cache->k_scale = random.uniform({heads}, 0.5, 1);
+    const Tensor given_slots = filled(random.blank(random.pick({DType::kInt32, DType::kInt64}), {tokens}),
+                                      [&](const Index& i) { return i[3] < pages * page_size ? i[3] : -1; });
+    for (int i = 0; i < kMutantsPerSeed; ++i) {
+      Arguments call = given;
+      Tensor slots = given_slots;
+      Mutant mutant(random);
+      FOVEAL_ADD(call.tensors.k), FOVEAL_ADD(call.tensors.v), FOVEAL_ADD(slots);
+      for_each_field(*call.cache, AddOption{mutant});
+      const Context context = prepare(random, mutant);
+      attempt(random, mutant, context, [&] { through_c::write_cache(call, slots, context); });
+    }
   }
 
   void fuzz_merge(Data& random) {
@@ -188,7 +191,9 @@ class Fuzzer {
       FOVEAL_ADD_WRITTEN(result.out), FOVEAL_ADD_WRITTEN(result.lse), FOVEAL_ADD(drops_parts);
       for (Partial& part : parts) FOVEAL_ADD(part.out), FOVEAL_ADD(part.lse);
       const Context context = prepare(random, mutant);
-      attempt(random, mutant, context, [&] { merge({parts.data(), drops_parts ? 0 : parts.size()}, result, context); });
+      attempt(random, mutant, context, [&] {
+        through_c::merge({parts.data(), drops_parts ? 0 : parts.size()}, result, context);
+      });
     }
   }
 
@@ -208,9 +213,9 @@ class Fuzzer {
       if (kind == 6) FOVEAL_ADD(trained_length);
       prepare(random, mutant);
       attempt(random, mutant, {}, [&] {
-        if (kind < 5) fill_rope_table(table, frequencies);
-        if (kind == 5) fill_alibi_slopes(table, shard);
-        if (kind == 6) fill_logn_table(table, trained_length);
+        if (kind < 5) through_c::fill_rope_table(table, frequencies);
+        if (kind == 5) through_c::fill_alibi_slopes(table, shard);
+        if (kind == 6) through_c::fill_logn_table(table, trained_length);
         for (const double entry : values_of(table)) {
           if (!std::isfinite(entry)) throw std::logic_error("a table is not finite");
         }
@@ -219,25 +224,11 @@ class Fuzzer {
   }
 
   static void add_scaling(Mutant& mutant, int kind, RopeFrequencies& frequencies) {
-    auto& [theta, scaling, length] = frequencies;
-    FOVEAL_ADD(theta), FOVEAL_ADD(length);
-    const auto extend = [&mutant](auto& chosen) { FOVEAL_ADD(chosen.factor), FOVEAL_ADD(chosen.trained_length); };
-    if (kind == 0) {
-      mutant.add("factor", scaling.emplace<LinearScaling>().factor);
-    } else if (kind == 1) {
-      extend(scaling.emplace<DynamicNtkScaling>(DynamicNtkScaling{2, 8}));
-    } else if (kind == 2) {
-      auto& llama = scaling.emplace<Llama3Scaling>();
-      extend(llama), FOVEAL_ADD(llama.low_freq_factor), FOVEAL_ADD(llama.high_freq_factor);
-    } else if (kind == 3) {
-      auto& yarn = scaling.emplace<YarnScaling>(YarnScaling{2, 8});
-      extend(yarn), FOVEAL_ADD(yarn.beta_fast), FOVEAL_ADD(yarn.beta_slow), FOVEAL_ADD(yarn.truncate);
-      FOVEAL_ADD(yarn.mscale), FOVEAL_ADD(yarn.mscale_all_dim), FOVEAL_ADD(yarn.magnitude);
-    } else {
-      auto& rope = scaling.emplace<LongRopeScaling>(LongRopeScaling{2, 8, {1, 1, 1, 1}, {1, 2, 3, 4}});
-      extend(rope), FOVEAL_ADD(rope.short_factors[1]), FOVEAL_ADD(rope.long_factors[2]);
-      FOVEAL_ADD(rope.short_magnitude), FOVEAL_ADD(rope.long_magnitude);
-    }
+    const decltype(frequencies.scaling) scalings[] = {LinearScaling{}, DynamicNtkScaling{2, 8}, Llama3Scaling{},
+                                                      YarnScaling{2, 8},
+                                                      LongRopeScaling{2, 8, {1, 1, 1, 1}, {1, 2, 3, 4}}};
+    frequencies.scaling = scalings[kind];
+    for_each_field(frequencies, [&](const char* name, auto& field) { mutant.add(name, field); });
   }
 
   static bool on_gpu(const Context& context) { return context.backend >= Backend::kCudaPortable; }
@@ -264,7 +255,8 @@ class Fuzzer {
       const bool succeeded = mutant.survives(call);
       if (!succeeded && gpu_->launches > 0) throw std::logic_error("a kernel was launched before a refusal");
       ++(succeeded ? succeeded_ : refused_);
-    } catch (const CheckingGpu::Enough&) {
+    } catch (const std::runtime_error&) {
+      if (gpu_->launches <= CheckingGpu::kMostLaunches) throw;
       ++succeeded_;
     }
   }

@@ -10,6 +10,8 @@ constexpr double kMostBytes = 1 << 19, kMostElements = 1 << 17;
 
 int axes_of(const Tensor& tensor) { return std::clamp(tensor.rank, 0, Tensor::kMaxRank); }
 
+bool holds_indices(const Tensor& tensor) { return tensor.dtype == DType::kInt32 || tensor.dtype == DType::kInt64; }
+
 // In floating point, so that nothing overflows, and nothing is shared with the code under test.
 struct Claim {
   double low = 0, high = 0;  // bytes from the first element
@@ -129,7 +131,7 @@ void Mutant::mutate_view(View& view) {
     case 1:
       return note(view.name, ".rank = ", tensor.rank = random_.below(7) - 1);
     case 2:
-      return note(view.name, ".dtype = ", tensor.dtype = DType(random_.below(11) - 1));
+      return note(view.name, ".dtype = ", tensor.dtype = DType(random_.below(12) - 1));
     case 3:  // no two agree on a GPU, since the memory is the host's
       tensor.device = {Device::Kind(random_.below(3)), int(&view - views_.data()) - 1};
       return note(view.name, ".device = ", tensor.device);
@@ -166,7 +168,7 @@ void Mutant::mutate_memory(View& view) {
     note(view.name, " starts ", view.offset, " bytes into ", host.name);
   } else {
     View* odd = &view;
-    for (int tries = 0; tries < 3 && odd->tensor->dtype != DType::kInt32; ++tries) odd = &any_given();
+    for (int tries = 0; tries < 3 && !holds_indices(*odd->tensor); ++tries) odd = &any_given();
     ++odd->odd_values;
   }
 }
@@ -210,7 +212,7 @@ void Mutant::fill(const View& view) {
   const Tensor &tensor = *view.tensor, &source = view.source;
   const int bytes = core::bytes_of(tensor.dtype);
   const bool copies = source && !core::is_empty(source) && core::bytes_of(source.dtype) == bytes;
-  if (copies && tensor.dtype == DType::kInt32) {
+  if (copies && holds_indices(tensor)) {
     for_each_index(tensor, [&](const Index& i) { std::memcpy(element(tensor, i), element(source, i), bytes); });
   } else if (copies) {  // which number lies where decides nothing
     const Claim claim(tensor);
@@ -222,6 +224,12 @@ void Mutant::fill(const View& view) {
 
   for (int count = 0; count < view.odd_values; ++count) {
     char* place = element(tensor, {random_.below(999), random_.below(999), random_.below(999), random_.below(999)});
+    if (tensor.dtype == DType::kInt64) {  // which a double cannot always hold
+      const Int odd = odd_integer(0);
+      std::memcpy(place, &odd, bytes);
+      note(view.name, " holds ", odd, " at byte ", place - static_cast<char*>(tensor.data));
+      continue;
+    }
     alignas(8) char value[8];
     std::memcpy(value, place, bytes);
     const Tensor scalar = contiguous(value, tensor.dtype, {1});

@@ -69,6 +69,7 @@ class Mutant {
   Int change(Int& field) { return field = odd_integer(field); }
   double change(double& field) { return field = odd_number(); }
   bool change(bool& field) { return field = !field; }
+  double change(std::vector<double>& field) { return change(field[random_.below(std::ssize(field))]); }
   template <class Enum>
   requires std::is_enum_v<Enum>
   int change(Enum& field) {

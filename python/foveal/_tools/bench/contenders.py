@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal._tools.bench.inputs import Inputs
+from foveal._tools.bench.vllm_cpu import VllmCpuAttention
 from foveal._tools.bench.workloads import PAGED_READ
 
 # Takes the index of a copy of the cache, and returns [B, S, H, Dv].
@@ -147,7 +148,7 @@ def _flash_fp8(module: str, inputs: Inputs) -> Runner:
 
 
 FP8_PEER = "fa3-fp8"
-PEER_NAMES = ("cudnn", "flash", "efficient", "math", "flex", "onnx", "fa2", "fa3", "fa3-fused", FP8_PEER)
+PEER_NAMES = ("cudnn", "flash", "efficient", "math", "flex", "onnx", "vllm", "fa2", "fa3", "fa3-fused", FP8_PEER)
 
 
 def installed_peers(device: str) -> dict[str, Contender]:
@@ -164,6 +165,8 @@ def installed_peers(device: str) -> dict[str, Contender]:
             from foveal._tools.bench.onnx_runtime import GroupQueryAttention
 
             peers["onnx"] = GroupQueryAttention
+        if importlib.util.find_spec("vllm"):
+            peers["vllm"] = VllmCpuAttention
         return peers
     if importlib.util.find_spec("flash_attn"):
         peers["fa2"] = partial(_flash, "flash_attn")

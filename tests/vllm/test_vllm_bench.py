@@ -24,8 +24,8 @@ def test_the_peer_computes_the_row_from_each_copy_of_the_cache(q_len, mask):
     inputs = inputs_of(q_len, mask)
     run = installed_peers("cpu")["vllm"](inputs)
     for copy in range(inputs.copies):
-        error, _ = inputs.error(run(copy))
-        assert error < 1e-3  # vLLM's exponential is coarser than the contract allows
+        error, limit = inputs.error(run(copy))
+        assert error <= limit
 
 
 def test_the_peer_refuses_a_dense_mask():

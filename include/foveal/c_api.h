@@ -86,7 +86,8 @@ enum {
   FOVEAL_BAD_PAGE = 2,
   FOVEAL_BAD_POSITION = 4,
   FOVEAL_BAD_BEAM = 8,
-  FOVEAL_BAD_SCALE = 16
+  FOVEAL_BAD_SCALE = 16,
+  FOVEAL_BAD_ENTRY = 32
 };
 
 typedef struct foveal_gpu_spec {

@@ -40,6 +40,7 @@ enum Fault : int {
   kBadPosition = 4,  // a position lies outside a table
   kBadBeam = 8,      // the indirection names a beam that does not exist
   kBadScale = 16,    // a scale of an 8-bit cache or input is out of range
+  kBadEntry = 32,    // an entry of a key list is out of range
 };
 
 // A GPU that this machine need not have. `foveal info` prints these figures.

@@ -104,6 +104,15 @@ struct Tree {
   Tensor depths{};  // optional, int32 [B, S] or [T]: a token's position, counted from the first query's
 };
 
+// The keys that each block of `rows` queries sees. Entry e shows the `keys` keys from e * keys on, and a negative entry
+// none. A key counts as often as it is listed.
+struct KeyList {
+  Tensor indices{};  // int32 [B, H or Hkv, ceil(Sq / rows), n]; all axes but the last broadcast
+  std::int64_t rows = 1, keys = 1;
+  Tensor counts{};     // optional, int32; broadcasts to the first three axes: how many first entries of a list are read
+  bool slots = false;  // entries count the slots of the cache's pool, page * page size + offset, rather than keys
+};
+
 // A query sees a key only if every given rule shows it.
 struct Mask {
   std::optional<Causal> causal{};  // by default kNone in attention, and kBottomRight in cached_attention
@@ -117,6 +126,7 @@ struct Mask {
   BlockMap block_map{};
   BitMask bit_mask{};
   Tree tree{};
+  KeyList key_list{};
 };
 
 // Adds slope * (j - p) for the key at position j and the query at position p.

@@ -11,7 +11,7 @@ from foveal._api._attention import (
     write_cache,
 )
 from foveal._api._cache import Beams, KVCache, Ring
-from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope, logn_table
 from foveal._runtime import _frameworks
 from foveal._runtime._backend import use_backend
@@ -24,6 +24,7 @@ __all__ = [
     "BlockMap",
     "BlockSparse",
     "KVCache",
+    "KeyList",
     "QKNorm",
     "RelativeBias",
     "Ring",

@@ -79,6 +79,11 @@ constexpr Option kSchema[] = {
     {"bit_mask.first_rows", member<&Mask::bit_mask, &BitMask::first_rows>, kIndices, {kBatch}},
     {"tree.words", member<&Mask::tree, &Tree::words>},
     {"tree.depths", member<&Mask::tree, &Tree::depths>, kIndices, {kBatchOrOne, kTokens}},
+    {"key_list.indices", member<&Mask::key_list, &KeyList::indices>, kIndices},
+    {"key_list.rows", member<&Mask::key_list, &KeyList::rows>},
+    {"key_list.keys", member<&Mask::key_list, &KeyList::keys>},
+    {"key_list.counts", member<&Mask::key_list, &KeyList::counts>, kIndices},
+    {"key_list.slots", member<&Mask::key_list, &KeyList::slots>},
 
     {"scale", member<&Score::scale>},
     {"softcap", member<&Score::softcap>},

@@ -31,11 +31,14 @@ struct Limit {
 Limit query_limit(const Call& call, const Sizes& sizes);
 Limit key_limit(const Call& call, const Sizes& sizes);
 
+// How many lists a query has for all its heads: 1, Hkv or H.
+inline std::int64_t list_heads(const KeyList& list) { return max(size_of(list.indices, -3), size_of(list.counts, -2)); }
+
 // Without features.ragged no kernel checks that the position tables are long enough, so the host does, from the shapes.
 void check_fixed_lengths(const rules::Problem& problem);
 
-// Refuses in host memory what a GPU can only report as a fault: lengths, offsets, page ids, beams, positions and
-// scales.
+// Refuses in host memory what a GPU can only report as a fault: lengths, offsets, page ids, beams, positions,
+// scales and key lists.
 void check_values(const Call& call, const Sizes& sizes, const rules::Problem& problem);
 void check_write_values(const rules::Problem& problem);  // slots and scales
 

@@ -11,6 +11,7 @@
 #include "cpu/machine.h"
 #include "cpu/plan.h"
 #include "rules/cache_format.h"
+#include "rules/key_list.h"
 
 namespace foveal::cpu {
 namespace {
@@ -66,6 +67,21 @@ void clear_padding(const rules::Problem& p) {
   }
 }
 
+// The task as the kernels take it: with the keys at its places of the key list, which are put in `room`.
+Task with_listed_keys(const rules::Problem& p, Task task, int* room) {
+  const Query query = task.row_map(p, task.kv_heads.begin).at(task.first_row);
+  const rules::KeyList list(p.features, p, task.sequence, query.head, query.token);
+  int* end = room;
+  for (int n = task.keys.begin / p.list.keys, first = n * p.list.keys; first < task.keys.end;
+       ++n, first += p.list.keys) {
+    const Range keys = list.keys_of(list.entry(n)), places = overlap(task.keys, {first, first + keys.size()});
+    for (int place = places.begin; place < places.end; ++place) *end++ = keys.begin + (place - first);
+  }
+  task.listed = room;
+  task.keys = {0, int(end - room)};
+  return task;
+}
+
 // Shares a list among the threads of the enclosing parallel region, and waits for all of it.
 template <class Item, class Run>
 void share(const std::vector<Item>& items, core::Interrupts& interrupts, Run run) {
@@ -86,6 +102,8 @@ void attend(const rules::Problem& p, core::Interrupts& interrupts) {
   TeamScratch all_scratch = take_scratch(work.parallel ? threads : 1);
   const auto partials = std::make_unique_for_overwrite<float[]>(work.partial_rows * partial_floats(p));
   std::vector<float> statistics(work.surveys.empty() ? 0 : Statistics<float>::floats(p) * p.batch * p.kv_heads);
+  const std::size_t listed_count = all_scratch.size() * work.most_places;
+  const auto listed = listed_count > 0 ? std::make_unique_for_overwrite<int[]>(listed_count) : nullptr;
   clear_padding(p);
 #pragma omp parallel if (work.parallel)
   {
@@ -94,7 +112,9 @@ void attend(const rules::Problem& p, core::Interrupts& interrupts) {
     if (!appends_last(p)) share(work.appends, interrupts, append);
     share(work.surveys, interrupts,
           [&](const Survey& each) { set.survey(p, each.sequence, each.kv_head, statistics.data()); });
-    share(work.tasks, interrupts, [&](const Task& task) {
+    share(work.tasks, interrupts, [&](const Task& planned) {
+      int* room = listed.get() + i64{omp_get_thread_num()} * work.most_places;
+      const Task task = p.features.listed() ? with_listed_keys(p, planned, room) : planned;
       if (task.kernel == Task::Kernel::kDecode) return set.decode(p, task, partials.get(), scratch);
       set.prefill(p, task, statistics.data(), partials.get(), scratch, interrupts);
     });
@@ -123,10 +143,13 @@ void merge(const rules::MergeProblem& p) {
 // Reads no lengths, so for a ragged call it names every kernel that some sequence could take.
 std::string explain(const rules::Problem& p) {
   const int limit = decode_tokens(p, instruction_set());
-  const bool prefills = p.max_q_len > limit, decodes = limit > 0 && (!prefills || p.features.ragged);
+  const int block = p.features.listed() ? min(p.list.rows, p.max_q_len) : p.max_q_len;
+  const bool prefills = block > limit, decodes = limit > 0 && (!prefills || p.features.ragged || block < p.max_q_len);
   const std::string queries = std::to_string(limit) + " queries\n";
   std::string text = describe_machine() + "\n";
   if (p.new_k.data) text += "append: writes the new keys and values to the cache\n";
+  if (p.features.listed())
+    text += "key list: each block of queries is a sequence below, and nothing is rounded to 8 bits\n";
   text += decodes ? "decode: sequences of up to " : "not decode: it takes sequences of up to ";
   text += queries;
   text += prefills ? "prefill: sequences of more than " : "not prefill: it takes sequences of more than ";

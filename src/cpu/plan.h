@@ -26,6 +26,7 @@ struct Plan {
   std::vector<Task> tasks;  // the costliest first
   std::vector<Join> joins;
   i64 partial_rows = 0;
+  int most_places = 0;    // of a key list, in one task
   bool parallel = false;  // there is enough work to pay for waking other threads
 };
 
@@ -33,7 +34,7 @@ struct Plan {
 // The other sequences change only how its keys are split, and with features.invariant nothing.
 Plan plan(const rules::Problem& p, const InstructionSet& set, int threads);
 
-// Sequences with at most this many queries go to the decode kernel.
+// Sequences, or blocks of a key list, with at most this many queries go to the decode kernel.
 int decode_tokens(const rules::Problem& p, const InstructionSet& set);
 
 }  // namespace foveal::cpu

@@ -1,37 +1,38 @@
 // The units of work that the planner hands to the kernels.
 #pragma once
 
-#include "rules/sequence.h"
+#include "rules/visibility.h"
 
 namespace foveal::cpu {
 
 FOVEAL_INLINE Range overlap(Range a, Range b) { return {max(a.begin, b.begin), min(a.end, b.end)}; }
 
-// The queries that share a KV head are the *rows* of one matrix, token by token, and head by head within a token. So
-// whoever reads a key uses it for the whole group.
 struct Query {
   int token, head;
+};
 
-  FOVEAL_INLINE static Query of(const rules::Problem& p, int kv_head, i64 row) {
-    return {int(row / p.group), kv_head * p.group + int(row % p.group)};
-  }
+// The queries that share their keys are the *rows* of one matrix, token by token, and head by head within a token. So
+// whoever reads a key uses it for all of them.
+struct RowMap {
+  Range heads;  // a whole group, or one head that has its own key list
 
-  // The query of the following row.
-  FOVEAL_INLINE Query next(const rules::Problem& p, int kv_head) const {
-    const int first = kv_head * p.group;
-    return head + 1 < first + p.group ? Query{token, head + 1} : Query{token + 1, first};
+  FOVEAL_INLINE Query at(i64 row) const { return {int(row / heads.size()), heads.begin + int(row % heads.size())}; }
+
+  FOVEAL_INLINE Query after(Query query) const {
+    return query.head + 1 < heads.end ? Query{query.token, query.head + 1} : Query{query.token + 1, heads.begin};
   }
 };
 
 // Consecutive rows of one KV head.
 struct Rows {
-  int kv_head, count;
+  RowMap map;
+  int count;
   Query first;
   Range tokens;
 
-  FOVEAL_INLINE static Rows of(const rules::Problem& p, int kv_head, i64 first_row, int count) {
-    const Query first = Query::of(p, kv_head, first_row);
-    return {kv_head, count, first, {first.token, Query::of(p, kv_head, first_row + count - 1).token + 1}};
+  FOVEAL_INLINE static Rows of(RowMap map, i64 first_row, int count) {
+    const Query first = map.at(first_row);
+    return {map, count, first, {first.token, map.at(first_row + count - 1).token + 1}};
   }
 };
 
@@ -42,18 +43,33 @@ struct Task {
   Kernel kernel;
   rules::Sequence sequence;
   Range kv_heads;  // only decode takes more than one
+  Range members;   // the heads of each group that it takes
   i64 first_row;
   int rows;
-  Range keys;
   i64 partial;  // the partial result of its first row, in [KV head, row] order; or kUnsplit, to write the output
+
+  // With a key list the planner counts the list's places here, and the kernels the elements of `listed`.
+  Range keys;
+  const int* listed = nullptr;
+
+  FOVEAL_INLINE RowMap row_map(const rules::Problem& p, int kv_head) const {
+    return {{kv_head * p.group + members.begin, kv_head * p.group + members.end}};
+  }
+
+  // For listed keys, MaskTile applies the band.
+  FOVEAL_INLINE Range seen_by(const rules::Problem& p, int token) const {
+    return p.features.listed() ? keys : rules::Band::of(p, sequence).seen_by(p.features, p, token);
+  }
 };
 constexpr i64 kUnsplit = -1;
 
 // Combines the partial results of a KV head whose keys were split among tasks.
 struct Join {
   rules::Sequence sequence;
-  int kv_head, rows, splits;
-  i64 partial;  // of the first row in the first split. A split holds `rows` rows for every KV head.
+  RowMap map;
+  i64 first_row;
+  int rows, splits;
+  i64 partial, split_rows;  // the partial result of the first row in the first split, and how many each split has
 };
 
 // A partial result is a row's accumulator O, then its row max, then its row sum.

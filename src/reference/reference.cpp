@@ -64,7 +64,7 @@ void attend_sequence(const core::Call& call, const Sequence& sequence, const Res
       if (interrupts.should_stop()) return;
       const Vector query = sequence.query(head, i);
       Softmax softmax;
-      for (Int j = 0; j < sequence.kv_len(); ++j) {
+      for (const Int j : sequence.candidates(head, i)) {
         const double bias = sequence.bias(head, i, j);
         if (bias == kHidden) continue;
         KeyAndValue& token = seen[j];
@@ -88,10 +88,14 @@ void attend(const core::Call& call, core::Interrupts& interrupts) {
   const Results results{tensors.out, tensors.lse, call.options.quantization};
   // Rows that belong to no sequence keep this result: zeros, and an LSE of -infinity.
   for_each_head(tensors.out, [&](Token token, Int head) { Softmax().write(results, token, head); });
+  const auto append = [&] {
+    for (Int index = 0; call.cache != nullptr && tensors.k && index < batch; ++index) Sequence(call, index).append();
+  };
+  // Listed slots are read from the pool alone. Any other append is last, so that a ring evicts no key that is needed.
+  const bool appends_first = call.options.mask.key_list.slots;
+  if (appends_first) append();
   for (Int index = 0; index < batch; ++index) attend_sequence(call, Sequence(call, index), results, interrupts);
-  // Last, so that a ring evicts no key while the call needs it.
-  if (call.cache == nullptr || !tensors.k || interrupts.has_stopped()) return;
-  for (Int index = 0; index < batch; ++index) Sequence(call, index).append();
+  if (!appends_first && !interrupts.has_stopped()) append();
 }
 
 void merge(std::span<const Partial> parts, const Partial& result) {

@@ -1,6 +1,7 @@
 // Masks and biases, a score at a time. p is the key that the query lines up with.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "reference/sequence.h"
 
@@ -22,7 +23,27 @@ Int bucket_of(Int ahead, Int buckets, const RelativeBias& relative) {
 
 }  // namespace
 
+std::vector<Int> Sequence::candidates(Int head, Int i) const {
+  const auto& [indices, rows, keys, counts, slots] = options_.mask.key_list;
+  std::vector<Int> all(indices ? 0 : kv_len_);
+  std::iota(all.begin(), all.end(), 0);
+  if (!indices) return all;
+
+  const auto own = [&](const Tensor& tensor, int axis) {  // the axis has 1, Hkv or H entries
+    return tensor.rank < -axis ? 0 : head * tensor.shape[tensor.rank + axis] / heads_of(tensors_.q);
+  };
+  const Int width = indices.rank > 0 ? indices.shape[indices.rank - 1] : 1;
+  const Int count = counts ? Int(load(counts, {0, index_, own(counts, -2), i / rows})) : width;
+  const Int end = slots ? batch_of(cache_->k) * tokens_of(cache_->k) : kv_len_;
+  for (Int n = 0; n < count; ++n) {
+    const Int first = keys * Int(load(indices, {index_, own(indices, -3), i / rows, n}));
+    for (Int j = first; first >= 0 && j < std::min(first + keys, end); ++j) all.push_back(j);
+  }
+  return all;
+}
+
 double Sequence::bias(Int head, Int i, Int j) const {
+  if (lists_slots()) return 0;
   if (!sees(head, i, j)) return kHidden;
   const Tensor& dense = options_.mask.dense;
   const double added = dense && dense.dtype != DType::kBool ? load(dense, {index_, head, i, j}) : 0;

@@ -23,6 +23,9 @@ class Sequence {
   // scores.cpp. What is added to the capped score; kHidden if the query does not see the key.
   double bias(Int head, Int i, Int j) const;
 
+  // scores.cpp. The keys that the query may see, each as often as it counts. With listed slots, j is a slot.
+  std::vector<Int> candidates(Int head, Int i) const;
+
   // tokens.cpp. Each is ready for the scores. New keys and values are as the cache will hold them, appended or not.
   Vector query(Int head, Int i) const;
   Vector key(Int kv_head, Int j) const;
@@ -61,6 +64,7 @@ class Sequence {
   Vector given_value(Int kv_head, Int j) const;
   Vector given(const Tensor& input, const Tensor& scales, Int row, Int head) const;
   Vector rotated(Vector x, Int position, Int token) const;
+  bool lists_slots() const { return options_.mask.key_list.slots; }
   bool shifts() const { return cache_ != nullptr && cache_->position_shift; }
 
   const Tensors& tensors_;

@@ -134,7 +134,10 @@ Vector Sequence::rotated(Vector x, Int position, Int token) const {
 }
 
 Vector Sequence::stored(Kv kv, Int kv_head, Int j) const {
-  return scaled(codes(kv, kv_head, j), stored_scale(kv, kv_head));
+  const Tensor& pool = kv == Kv::kKey ? cache_->k : cache_->v;
+  const Vector x =
+      lists_slots() ? load_head(pool, {j / tokens_of(pool), j % tokens_of(pool)}, kv_head) : codes(kv, kv_head, j);
+  return scaled(x, stored_scale(kv, kv_head));
 }
 
 double Sequence::stored_scale(Kv kv, Int kv_head) const {

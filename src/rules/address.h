@@ -40,6 +40,10 @@ FOVEAL_INLINE int place_of(const Features& f, const Problem& p, const Sequence& 
 // Where a key below s.keys.end is read. In a ring that the call wraps around, new tokens must be read from new_k.
 FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, const Sequence& s, int key, Kv kv = Kv::kKey) {
   if (f.staged) return {s.index, s.kv_start + key};
+  if (f.lists_slots()) {
+    const int page = page_index(p.page_table, key);
+    return {page, key - page * p.page_table.page_size};
+  }
   const int index = s.index_of(f, key), place = place_of(f, p, s, index);
   int holder = s.index;
   if (f.beams && !(p.new_k.data && index >= s.first_new_index())) {

@@ -18,6 +18,7 @@ FOVEAL_INLINE constexpr int bytes_of(Element element) {
 
 enum class RopeStyle : u8 { kNone, kNeox, kGptj };
 enum class BitLayout : u8 { kNone, kRows, kFragments };
+enum class ListOf : u8 { kNone, kKeys, kSlots };  // a key list. With kSlots there is no other mask and no bias.
 enum CheckedTable : u8 { kRopeTable = 1, kLognTable = 2, kBiasTable = 4, kBitMaskRows = 8 };
 
 struct TypeFeatures {
@@ -58,8 +59,9 @@ struct MaskFeatures {
   bool block_sparse = false;
   bool block_map = false;
   BitLayout bits = BitLayout::kNone;
+  ListOf list = ListOf::kNone;
 
-  FOVEAL_FIELDS(mask, block_sparse, block_map, bits)
+  FOVEAL_FIELDS(mask, block_sparse, block_map, bits, list)
   bool operator==(const MaskFeatures&) const = default;
 };
 
@@ -141,6 +143,9 @@ struct Features : FeatureGroups<TypeFeatures, LengthFeatures, BandFeatures, Mask
   FOVEAL_INLINE constexpr Element stored_element() const { return stored != Element::kNone ? stored : given_element(); }
   FOVEAL_INLINE constexpr Element output_element() const { return output != Element::kNone ? output : element; }
 
+  // Whether rules/key_list.h says which keys a query visits.
+  FOVEAL_INLINE constexpr bool listed() const { return list != ListOf::kNone; }
+  FOVEAL_INLINE constexpr bool lists_slots() const { return list == ListOf::kSlots; }
   // Whether rules/pattern.h hides keys inside the band.
   FOVEAL_INLINE constexpr bool patterned() const {
     return sink_tokens || block_sparse || block_map || bits != BitLayout::kNone || tree;

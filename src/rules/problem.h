@@ -74,6 +74,14 @@ struct PatternRules {
   TokenIndices depths;
 };
 
+struct ListRules {
+  View entries, counts;  // int32. A token is a block of rows, a head a block of heads, and a channel an entry.
+  int width;             // entries per list
+  int rows, heads;       // of the queries that share a list. `heads` is 1, Problem::group or Problem::heads.
+  int keys;              // per entry
+  int key_end;           // the first key or slot that the shapes do not have
+};
+
 struct BiasRules {
   View slopes;  // float32; only sequences and heads
   float slope_factor;
@@ -158,6 +166,7 @@ struct Problem {
   CacheRules cache;
   ScaleRules scales;
   u32* status;  // on a GPU, collects the bits of faults
+  ListRules list;
 };
 
 // One operand of a merge, or its result.

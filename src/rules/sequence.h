@@ -11,7 +11,7 @@
 namespace foveal::rules {
 
 // The bits of the fault status, as foveal::Fault publishes them.
-constexpr int kBadLength = 1, kBadPage = 2, kBadPosition = 4, kBadBeam = 8, kBadScale = 16;
+constexpr int kBadLength = 1, kBadPage = 2, kBadPosition = 4, kBadBeam = 8, kBadScale = 16, kBadEntry = 32;
 
 // The index of the first token that a window and a chunk show to the query at `index`, sink tokens aside.
 FOVEAL_INLINE int left_edge(const Features& f, const Problem& p, int padding, int index) {

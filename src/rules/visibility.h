@@ -52,6 +52,11 @@ FOVEAL_INLINE const char* mask_entry(const Problem& p, int sequence, int head, i
   return p.mask.row(sequence, row, head) + index * p.mask.channel;
 }
 
+FOVEAL_INLINE bool has_same_masks_for_all_heads(const Problem& p) {
+  const PatternRules& pattern = p.pattern;
+  return p.mask.head == 0 && pattern.bits.head == 0 && pattern.block_map.head == 0 && pattern.head_step == 0;
+}
+
 // What a mask does to a tile of scores. The coverage of a tile is the bitwise or of its entries' coverages.
 enum Coverage : u8 { kFull = 1, kEmpty = 2, kPartial = 3 };
 

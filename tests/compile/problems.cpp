@@ -55,6 +55,14 @@ void tensorrt_llm_bits(Call& c) {
 void tree(Call& c) {
   c.options.mask.tree = {c.tensor(kInt32, {c.p.batch, c.p.q_len, (c.p.q_len + 31) / 32}), c.per_token()};
 }
+void key_list(Call& c) { c.options.mask.key_list = {c.tensor(kInt32, {c.p.batch, 1, c.p.q_len, 2048})}; }
+void listed_slots(Call& c) { c.options.mask.key_list.slots = true; }
+void block_list(Call& c) {
+  c.options.mask.key_list = {.indices = c.tensor(kInt32, {c.p.heads, c.p.q_len / 64, 10}),
+                             .rows = 64,
+                             .keys = 64,
+                             .counts = c.tensor(kInt32, {c.p.heads, c.p.q_len / 64})};
+}
 
 void softcap(Call& c) { c.options.score.softcap = 50; }
 void sinks(Call& c) { c.options.score.sinks = c.tensor(kFloat32, {c.p.heads}); }
@@ -188,6 +196,14 @@ const Problem kProblems[] = {
      .features = {cross}},
     {.name = "with a latent cache", .storage = kPagedCache, .batch = 64, .q_len = 1, .heads = 16, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64, .features = {latent}},
+
+    {.name = "key list, latent slots", .everywhere = true, .storage = kPagedCache, .q_len = 1, .heads = 128,
+     .kv_heads = 1, .dim = 576, .v_dim = 512, .page_size = 64, .features = {latent, key_list, listed_slots}},
+    {.name = "key list, E4M3 cache", .storage = kPagedCache, .q_len = 512, .heads = 16, .kv_heads = 2, .dim = 256,
+     .features = {mixed, key_list, e4m3_cache}},
+    {.name = "key list, float mask", .dim = 192, .v_dim = 128, .features = {key_list, float_mask}},
+    {.name = "key list of blocks", .everywhere = true, .kv_heads = 32, .features = {block_list}},
+    {.name = "key list, ALiBi, bits", .storage = kPacked, .features = {causal, block_list, alibi, bits}},
 
     {.name = "8 bits, full attention", .everywhere = true, .kv_heads = 32, .features = {eight_bit}},
     {.name = "8 bits, head size 40, key padding", .dtype = kFloat16, .dim = 40, .features = {eight_bit, key_padding}},

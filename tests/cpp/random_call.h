@@ -77,6 +77,7 @@ class RandomCall {
   void choose_patterns();
   void choose_bits();
   void choose_tree();
+  void choose_key_list();
   void choose_score();
   void choose_inputs();
   void choose_rope();

@@ -45,6 +45,22 @@ void RandomCall::choose_patterns() {
   }
   if (sometimes()) choose_bits();
   if (mask.causal != Causal::kTopLeft && !(cached_ && own_keys_) && sometimes()) choose_tree();
+  if (sometimes()) choose_key_list();
+}
+
+// Entries repeat, and some lie past a short sequence's end.
+void RandomCall::choose_key_list() {
+  KeyList& list = options_.mask.key_list;
+  list.rows = data_.pick({1, 1, 7, 64});
+  list.keys = data_.pick({1, 1, 12, 64});
+  const Int keys = cached_ ? max_kv_ : std::min(max_kv_, tensors_.k.shape[tensors_.k.rank - 3]);
+  const Int entries = blocks(keys, list.keys), width = data_.below(int(entries) + 2);
+  const Int heads = data_.pick<Int>({1, kv_heads_, heads_}), lists = or_broadcast(blocks(max_q_, list.rows), 4);
+  list.indices = filled(data_.blank(DType::kInt32, {or_broadcast(batch_), heads, lists, width}, scattered_),
+                        [&](const Index&) { return data_.below(int(entries) + 1) - 1; });
+  if (data_.one_in(2)) return;
+  list.counts = filled(data_.blank(DType::kInt32, {or_broadcast(batch_), or_broadcast(heads), lists}, scattered_),
+                       [&](const Index&) { return data_.below(int(width) + 1); });
 }
 
 void RandomCall::choose_bits() {

@@ -120,8 +120,8 @@ TEST(Surface, Mask) {
   EXPECT_TRUE(starts_with(mask, field<std::optional<Causal>>(&Mask::causal), field<Window>(&Mask::window),
                           field<Tensor>(&Mask::dense), field<Bound>(&Mask::chunk), field<Tensor>(&Mask::prefix_lengths),
                           field<Int>(&Mask::sink_tokens), field<std::optional<BlockSparse>>(&Mask::block_sparse),
-                          field<BlockMap>(&Mask::block_map), field<BitMask>(&Mask::bit_mask),
-                          field<Tree>(&Mask::tree)));
+                          field<BlockMap>(&Mask::block_map), field<BitMask>(&Mask::bit_mask), field<Tree>(&Mask::tree),
+                          field<KeyList>(&Mask::key_list)));
   EXPECT_TRUE(starts_with(mask.window, field<Bound>(&Window::left), field<Bound>(&Window::right)));
   EXPECT_TRUE(starts_with(BlockSparse{}, field<Int>(&BlockSparse::block_size, 64),
                           field<Int>(&BlockSparse::local_blocks, 1), field<Int>(&BlockSparse::vertical_stride, 1),
@@ -132,6 +132,9 @@ TEST(Surface, Mask) {
                           field<BitMask::Layout>(&BitMask::layout, BitMask::Layout::kRows),
                           field<Tensor>(&BitMask::first_rows)));
   EXPECT_TRUE(starts_with(mask.tree, field<Tensor>(&Tree::words), field<Tensor>(&Tree::depths)));
+  EXPECT_TRUE(starts_with(mask.key_list, field<Tensor>(&KeyList::indices), field<Int>(&KeyList::rows, 1),
+                          field<Int>(&KeyList::keys, 1), field<Tensor>(&KeyList::counts),
+                          field<bool>(&KeyList::slots)));
 }
 
 TEST(Surface, Score) {
@@ -168,7 +171,8 @@ TEST(Surface, Cache) {
 TEST(Surface, ContextAndErrors) {
   using enum Backend;
   static_assert(count_from_zero(kAuto, kReference, kCpu, kCudaPortable, kCudaHopper));
-  static_assert(Fault::kBadLength == 1 && kBadPage == 2 && kBadPosition == 4 && kBadBeam == 8);
+  static_assert(Fault::kBadLength == 1 && kBadPage == 2 && kBadPosition == 4 && kBadBeam == 8 && kBadScale == 16 &&
+                kBadEntry == 32);
   static_assert(kStateBytes >= sizeof(int) && kMaxPartials >= 32);  // either may grow
   static_assert(std::is_convertible_v<TypeError*, std::invalid_argument*>);
   EXPECT_TRUE(starts_with(Context{}, field<Backend>(&Context::backend, kAuto), field<void*>(&Context::stream),

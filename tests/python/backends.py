@@ -8,7 +8,7 @@ import pytest
 import foveal
 from foveal._runtime._backend import available
 
-BAD_LENGTH, BAD_PAGE, BAD_POSITION, BAD_BEAM, BAD_SCALE = 1, 2, 4, 8, 16  # the bits of a status
+BAD_LENGTH, BAD_PAGE, BAD_POSITION, BAD_BEAM, BAD_SCALE, BAD_ENTRY = 1, 2, 4, 8, 16, 32  # the bits of a status
 
 
 @dataclass(frozen=True)

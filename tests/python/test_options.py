@@ -63,6 +63,7 @@ def patterns():
         "mask": torch.randn(TOKENS, 1) * torch.randn(TOKENS),
         "block_sparse": foveal.BlockSparse(2, 1, 2, head_step=1),
         "block_map": foveal.BlockMap(~torch.eye(4, 3, dtype=torch.bool), rows=3, keys=4),
+        "key_list": foveal.KeyList(torch.tensor([5, -1, 0, 2, 3]), rows=5, keys=2, counts=torch.tensor([5, 4, 3])),
         "bit_mask": foveal.BitMask(bits(256, 8), layout="tensorrt_llm", first_rows=torch.tensor([128, 0])),
     }
 

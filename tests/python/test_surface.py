@@ -76,7 +76,7 @@ def ops():
         "out_dtype": {str(each): each for each in _results.OUT_DTYPES},
     }
     given = dict.fromkeys(foveal.attention.__kwdefaults__.keys() - {"return_lse", "out"}, x)
-    given |= {"qk_norm": filled(foveal.QKNorm), "tree": filled(foveal.Tree)}
+    given |= {"qk_norm": filled(foveal.QKNorm), "tree": filled(foveal.Tree), "key_list": filled(foveal.KeyList)}
     given |= {"block_sparse": filled(foveal.BlockSparse), "block_map": filled(foveal.BlockMap)}
     given |= {"alibi": filled(foveal.Alibi), "relative_bias": filled(foveal.RelativeBias)}
     given |= {"qkv_bias": (x, x, x), "qkv_scales": (x, x, x), "window": (x, x)}

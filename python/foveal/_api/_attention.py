@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from foveal import _core
 from foveal._api._cache import KVCache
 from foveal._api._flatten import flatten
-from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope
 from foveal._runtime._arguments import Array, Scale, check_positive
 from foveal._runtime._frameworks import PLAIN_ARRAYS, framework_of, is_dynamo_compiling
@@ -49,6 +49,7 @@ def attention(
     block_map: BlockMap | None = None,
     bit_mask: BitMask | None = None,
     tree: Tree | None = None,
+    key_list: KeyList | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
@@ -85,6 +86,7 @@ def attention(
         prefix_lengths: int32 [B]: every query sees this many first keys, even those after its own.
         sink_tokens: this many first keys stay in sight of a window, and count toward it.
         block_sparse, block_map, bit_mask, tree: more masks. A query sees a key only if every given mask shows it.
+        key_list: the keys that each query sees, for sparse attention. The other masks still apply.
         scale: of the scores; 1 / sqrt(D) by default.
         softcap: a scaled score x becomes softcap * tanh(x / softcap).
         sinks: [H], a logit that joins each head's softmax and has no value.
@@ -109,7 +111,7 @@ def attention(
         max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn,
         rope=rope, positions=positions, position_offsets=position_offsets)  # fmt: skip
     add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
-        block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)  # fmt: skip
+        block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
         precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale)  # fmt: skip
     if batch_invariant:
@@ -151,6 +153,7 @@ def cached_attention(
     block_map: BlockMap | None = None,
     bit_mask: BitMask | None = None,
     tree: Tree | None = None,
+    key_list: KeyList | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
@@ -177,7 +180,7 @@ def cached_attention(
         max_q_len=max_q_len, max_kv_len=max_kv_len, qkv_bias=qkv_bias, qk_norm=qk_norm, logn=logn,
         rope=rope, positions=positions, position_offsets=position_offsets)  # fmt: skip
     add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
-        block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree)  # fmt: skip
+        block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
         precision=precision, out_dtype=out_dtype, out_scale=out_scale)  # fmt: skip
     if batch_invariant:

@@ -9,7 +9,7 @@ from typing import Any
 
 from foveal import _core
 from foveal._api._cache import Beams, KVCache, Ring
-from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, QKNorm, RelativeBias, Tree
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Tree
 from foveal._api._rope import Rope
 from foveal._runtime._arguments import INDICES, SCALES, WEIGHTS, Array, Group, Options
 from foveal._runtime._frameworks import Framework, is_dynamo_compiling
@@ -122,6 +122,7 @@ _GROUPS = {
     "block_map": _group("block_map", BlockMap),
     "bit_mask": _group("bit_mask", BitMask),
     "tree": _group("tree", Tree),
+    "key_list": _group("key_list", KeyList),
     "alibi": _group("alibi", Alibi),
     "relative_bias": _group("relative_bias", RelativeBias),
     "cache": _group("cache", KVCache, _status="status"),

@@ -100,6 +100,25 @@ class Tree:
 
 
 @dataclass(frozen=True, eq=False)
+class KeyList:
+    """The keys that each block of `rows` queries sees. A call's time follows the entries, and not the sequence.
+
+    Args:
+        indices: int32 [B, H or Hkv, ceil(Sq / rows), n]; all axes but the last broadcast. Entry e shows the `keys` keys
+            from e * keys on, and a negative entry none. A key counts as often as it is listed.
+        counts: int32; broadcasts to the first three axes: how many first entries of each list are read.
+        slots: entries count the slots of the cache's pool, page * page_size + offset, rather than a sequence's keys.
+    """
+
+    indices: Array
+    _: KW_ONLY
+    rows: int = 1
+    keys: int = 1
+    counts: Array | None = None
+    slots: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Alibi(CopiedToGpus):
     """Adds slope * (j - p) to the score of the key at position j, for the query at position p.
 

@@ -16,7 +16,7 @@ static_assert(FOVEAL_FLOAT16 == int(DType::kFloat16) && FOVEAL_BFLOAT16 == int(D
 static_assert(FOVEAL_CPU == int(Device::Kind::kCpu) && FOVEAL_CUDA == int(Device::Kind::kCuda));
 static_assert(FOVEAL_BAD_LENGTH == int{kBadLength} && FOVEAL_BAD_PAGE == int{kBadPage} &&
               FOVEAL_BAD_POSITION == int{kBadPosition} && FOVEAL_BAD_BEAM == int{kBadBeam} &&
-              FOVEAL_BAD_SCALE == int{kBadScale});
+              FOVEAL_BAD_SCALE == int{kBadScale} && FOVEAL_BAD_ENTRY == int{kBadEntry});
 static_assert(FOVEAL_MAX_RANK == Tensor::kMaxRank && FOVEAL_STATE_BYTES == kStateBytes &&
               FOVEAL_MAX_PARTIALS == kMaxPartials);
 

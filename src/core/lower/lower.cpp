@@ -13,7 +13,7 @@ using rules::Problem;
 using rules::View;
 
 static_assert(kBadLength == rules::kBadLength && kBadPage == rules::kBadPage && kBadPosition == rules::kBadPosition &&
-              kBadBeam == rules::kBadBeam && kBadScale == rules::kBadScale);
+              kBadBeam == rules::kBadBeam && kBadScale == rules::kBadScale && kBadEntry == rules::kBadEntry);
 static_assert(kMaxPartials == rules::MergeProblem::kMaxParts);
 
 DType working_dtype(const Tensors& tensors) {

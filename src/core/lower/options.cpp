@@ -1,9 +1,11 @@
 // RoPE, the inputs' transforms, quantisation, the score and the mask.
+#include <climits>
 #include <cmath>
 #include <optional>
 
 #include "core/lower/views.h"
 #include "core/schema.h"
+#include "core/validate.h"
 
 namespace foveal::core {
 namespace {
@@ -48,7 +50,7 @@ void lower_inputs(const Call& call, Problem& p) {
 
 void lower_quantization(const Call& call, Problem& p) {
   const Quantization& given = call.options.quantization;
-  if (given.precision != Precision::kNative) {
+  if (given.precision != Precision::kNative && !call.options.mask.key_list.indices) {
     p.features.products = given.precision == Precision::kEightBit ? Element::kInt8 : Element::kE4M3;
   }
   if (kQuantizedInputs.contains(call.tensors.q.dtype)) {
@@ -124,7 +126,7 @@ void lower_right_bound(const Call& call, Problem& p) {
   p.reach_right = ends_at_query ? 0 : at_most_max_tokens(mask.window.right);
   // A lone query needs no causal mask. A batch-invariant call keeps it, since max_q_len depends on the other sequences.
   const bool lone_query = p.max_q_len <= 1 && !p.top_left && !p.features.invariant;
-  if (lone_query || mask.tree.words) p.reach_right = kMaxTokens;
+  if (lone_query || mask.tree.words || mask.key_list.slots) p.reach_right = kMaxTokens;
   p.features.right_bound = p.reach_right < kMaxTokens;
 
   if (!mask.prefix_lengths || !p.features.right_bound) return;
@@ -169,12 +171,30 @@ void lower_bits(const Mask& mask, Problem& p) {
   }
 }
 
+void lower_key_list(const KeyList& given, Problem& p) {
+  if (!given.indices) return;
+  p.features.list = given.slots ? rules::ListOf::kSlots : rules::ListOf::kKeys;
+  const i64 slots = min<i64>(i64{p.page_table.pages} * p.page_table.page_size, INT_MAX);
+  const bool is_one_block = size_of(given.indices, -2) == 1 && size_of(given.counts, -1) == 1;
+  p.list = {.entries = scores_view(given.indices),
+            .counts = view_of(given.counts, -3, -1, -2, kNoAxis),
+            .width = int(size_of(given.indices, -1)),
+            // A batch-invariant call keeps its blocks, since their number depends on the other sequences.
+            .rows = is_one_block && !p.features.invariant ? kMaxTokens : int(given.rows),
+            .heads = p.heads / int(list_heads(given)),
+            .keys = int(given.keys),
+            .key_end = given.slots         ? int(slots)
+                       : p.features.cyclic ? kMaxTokens
+                                           : p.kv_rows};
+}
+
 void lower_mask(const Call& call, Problem& p) {
   const Mask& mask = call.options.mask;
   lower_left_bound(call, p);
   lower_right_bound(call, p);
   lower_blocks(mask, p);
   lower_bits(mask, p);
+  lower_key_list(mask.key_list, p);
   p.features.mask = mask.dense ? element_of(mask.dense.dtype) : Element::kNone;
   p.mask = scores_view(mask.dense);
 }

@@ -69,6 +69,10 @@ rules::Problem lower_smaller(Arguments call, Sizes sizes, Extents to, bool compa
   };
   shrink_mask(mask.dense, 1, 1);
   shrink_mask(mask.block_map.keep, mask.block_map.rows, mask.block_map.keys);
+  if (KeyList& list = mask.key_list; list.indices) {
+    shrink(list.indices, -2, ceil_div(to.queries, list.rows), compacts_keys);
+    shrink(list.counts, -1, ceil_div(to.queries, list.rows), compacts_keys);
+  }
   if (mask.bit_mask.layout == BitMask::Layout::kRows) shrink_mask(mask.bit_mask.words, 1, 32);
   return lower(call.call(), sizes);
 }

@@ -32,6 +32,10 @@ Limit query_limit(const Call& call, const Sizes& sizes) {
   tighten(limit, "the shape of block_map.keep", span_unless_broadcast(mask.block_map.keep, -2, mask.block_map.rows));
   tighten(limit, "the shape of bit_mask.words", span_unless_broadcast(mask.bit_mask.words, -2));
   tighten(limit, "the shape of tree.words", span_of(mask.tree.words, -1, kBitsPerWord));
+  if (const KeyList& list = mask.key_list; list.indices) {
+    tighten(limit, "the shape of key_list.indices", span_unless_broadcast(list.indices, -2, list.rows));
+    tighten(limit, "the shape of key_list.counts", span_unless_broadcast(list.counts, -1, list.rows));
+  }
   return limit;
 }
 

@@ -31,6 +31,7 @@ void Validator::check_mask() const {
   check_blocks();
   check_bits();
   check_tree();
+  check_key_list();
 }
 
 void Validator::check_blocks() const {

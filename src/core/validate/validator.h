@@ -53,6 +53,10 @@ class Validator {
   void check_rope() const;
   void check_positions() const;
 
+  // key_list.cpp
+  void check_key_list() const;
+  void check_listed_slots() const;
+
   // quantization.cpp
   void check_quantized_inputs() const;
   void check_out_layout() const;

@@ -5,6 +5,7 @@
 #include "rules/address.h"
 #include "rules/cache_format.h"
 #include "rules/inputs.h"
+#include "rules/key_list.h"
 #include "rules/rope.h"
 #include "rules/visibility.h"
 
@@ -144,15 +145,49 @@ Range used_keys(const Problem& p, const Sequence& s) {
   return s.q_len > 0 ? rules::live_keys(p.features, p, s) : Range{0, 0};
 }
 
-// The slots that the call reads, and those that it writes.
-void check_slots(const Problem& p, const Sequence& s, Kv kv) {
-  const rules::Features f = p.features;
-  const Range live = used_keys(p, s);
-  for (int key = live.begin; key < live.end;) {
+void check_read_slots(const Problem& p, const Sequence& s, Range keys, Kv kv) {
+  const rules::Features& f = p.features;
+  for (int key = keys.begin; key < keys.end;) {
     const rules::Slot slot = rules::slot_of(f, p, s, key, kv);
     if (!rules::exists(f, p, slot)) refuse_slot(p, s, s.index_of(f, key), slot, kv);
     key += rules::run_from(f, p, s, key, slot);
   }
+}
+
+void check_list(const Problem& p, const Sequence& s, int head, int row) {
+  const rules::Features& f = p.features;
+  const rules::KeyList list(f, p, s, head, row);
+  const auto whose = [&] { return join(" query ", row, " of head ", head, " in sequence ", s.index); };
+  if (list.has_bad_count()) {
+    refuse("key_list.counts gives", whose(), " a count of ", list.count(), "; it must be from 0 to ", p.list.width,
+           ", the entries of a list");
+  }
+  const bool reads_tables = (f.paged || f.beams) && !f.lists_slots();
+  for (int n = 0; n < list.count(); ++n) {
+    const int entry = list.entry(n);
+    if (list.is_bad(entry)) {
+      refuse("key_list.indices gives", whose(), " the entry ", entry, "; it must be below ",
+             ceil_div<i64>(p.list.key_end, p.list.keys), ", since there are ", p.list.key_end,
+             f.lists_slots()   ? " slots in cache.k"
+             : p.cache_lengths ? " slots for a sequence"
+                               : " rows of k",
+             ", or negative to show no key");
+    }
+    if (reads_tables) check_read_slots(p, s, list.keys_of(entry), Kv::kKey);
+    if (f.two_tables) check_read_slots(p, s, list.keys_of(entry), Kv::kValue);
+  }
+}
+
+void check_lists(const Problem& p, const Sequence& s) {
+  for (int row = 0; row < s.q_len; row += p.list.rows) {
+    for (int head = 0; head < p.heads; head += p.list.heads) check_list(p, s, head, row);
+  }
+}
+
+// The slots that the call writes, and those that it reads with no key list.
+void check_slots(const Problem& p, const Sequence& s, Kv kv) {
+  const rules::Features f = p.features;
+  if (!f.listed()) check_read_slots(p, s, used_keys(p, s), kv);
   if (p.new_k.data == nullptr) return;
   for (int token = 0; token < s.new_len; ++token) {
     if (!rules::is_stored(f, p, s, token)) continue;
@@ -258,13 +293,14 @@ void check_write_values(const Problem& p) {
 void check_values(const Call& call, const Sizes& sizes, const Problem& p) {
   const rules::Features f = p.features;
   check_scales(p);
-  if (!f.ragged && !f.own_positions && !f.tree) return;
+  if (!f.ragged && !f.own_positions && !f.tree && !f.listed()) return;
   if (p.rope.axes) check_axes(p);
   for (int index = 0; index < p.batch; ++index) {
     const Sequence s = rules::sequence_of(f, p, index);
     if (s.fault != 0) refuse_sequence(call, sizes, p, index);
     if (f.tree) check_depths(p, s);
     if (f.own_positions) check_positions(p, s);
+    if (f.listed()) check_lists(p, s);
     if (f.paged || f.beams) check_slots(p, s, Kv::kKey);
     if (f.two_tables) check_slots(p, s, Kv::kValue);
   }

@@ -79,8 +79,9 @@ class Kernel {
   }
 
   void begin_row(int index) {
-    const Query query = Query::of(p_, task_.kv_heads.begin + index / task_.rows, index % task_.rows);
-    const Range seen = rules::Band::of(p_, task_.sequence).seen_by(p_.features, p_, query.token);
+    const RowMap map = task_.row_map(p_, task_.kv_heads.begin + index / task_.rows);
+    const Query query = map.at(task_.first_row + index % task_.rows);
+    const Range seen = task_.seen_by(p_, query.token);
     buffers_.rows[index] =
         Row{splat(rules::kNoScore), Floats{}, query, seen, product_scale(p_, task_.sequence, query.head)};
     for (int i = 0; i < value_vectors_; ++i) buffers_.values[index * value_vectors_ + i] = Floats{};
@@ -128,8 +129,9 @@ class Kernel {
 
   void attend_tile(int first_key, const Addresses& tile, int head) {
     const int first_row = (head - task_.kv_heads.begin) * task_.rows;
-    const Rows rows{head, task_.rows, buffers_.rows[first_row].query, {0, task_.sequence.q_len}};
-    const Range keys = buffers_.mask.read(p_, task_.sequence, rows, tile_from(first_key));
+    const Query first = buffers_.rows[first_row].query, last = buffers_.rows[first_row + task_.rows - 1].query;
+    const Rows rows{task_.row_map(p_, head), task_.rows, first, {first.token, last.token + 1}};
+    const Range keys = buffers_.mask.read(p_, task_, rows, tile_from(first_key));
     if (keys.empty()) return;
 
     const int skipped = keys.begin - first_key, count = keys.size(), padded = round_up(count, kLanes);
@@ -219,7 +221,7 @@ class Kernel {
   const Problem& p_;
   const Task& task_;
   Buffers& buffers_;
-  const Source k_{p_, task_.sequence, Kv::kKey}, v_{p_, task_.sequence, Kv::kValue};
+  const Source k_{p_, task_.sequence, Kv::kKey, task_.listed}, v_{p_, task_.sequence, Kv::kValue, task_.listed};
   const int key_vectors_ = ceil_div(p_.dim, kLanes), value_vectors_ = ceil_div(p_.v_dim, kLanes);
 };
 

@@ -16,7 +16,7 @@ FOVEAL_INLINE void prefetch_rows(const Problem& p, const Sequence& s, const Rows
   const int q_bytes = p.dim * rules::bytes_of(p.features.given_element());
   const int out_bytes = p.v_dim * rules::bytes_of(output_element(p.features));
   Query query = rows.first;
-  for (int i = 0; i < rows.count; ++i, query = query.next(p, rows.kv_head)) {
+  for (int i = 0; i < rows.count; ++i, query = rows.map.after(query)) {
     prefetch_bytes(p.q.row(s.index, s.q_start + query.token, query.head), q_bytes);
     prefetch_bytes(p.out.row(s.index, s.q_start + query.token, query.head), out_bytes);
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/bias.h"
-#include "rules/pattern.h"
+#include "rules/key_list.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -41,8 +41,7 @@ inline void apply_pattern(const Problem& p, const Sequence& s, Query query, Rang
 inline rules::Coverage pattern_coverage(const Problem& p, const Sequence& s, const Rows& rows, Range keys) {
   int coverage = 0;
   Query query = rows.first;
-  for (int i = 0; i < min(rows.count, p.group) && coverage != rules::kPartial;
-       ++i, query = query.next(p, rows.kv_head)) {
+  for (int i = 0; i < min(rows.count, p.group) && coverage != rules::kPartial; ++i, query = rows.map.after(query)) {
     coverage |= rules::Pattern(p.features, p, s, query.head).coverage(rows.tokens, keys);
   }
   return rules::both(rules::Coverage(coverage),
@@ -53,8 +52,10 @@ template <int kRows, int kKeys>
 class MaskTile {
  public:
   // Returns the keys without those at either end that no row sees.
-  FOVEAL_INLINE Range read(const Problem& p, const Sequence& s, const Rows& rows, Range keys) {
+  FOVEAL_INLINE Range read(const Problem& p, const Task& task, const Rows& rows, Range keys) {
+    const Sequence& s = task.sequence;
     has_effect_ = false;
+    if (p.features.listed()) return read_listed(p, s, rows, keys, task.listed + keys.begin);
     const rules::Coverage coverage = p.features.patterned() ? pattern_coverage(p, s, rows, keys) : rules::kFull;
     if (coverage == rules::kEmpty) return {};
     if (coverage == rules::kFull && p.features.mask == Element::kNone && !p.features.biased()) return keys;
@@ -71,12 +72,11 @@ class MaskTile {
 
  private:
   void make_rows(const Problem& p, const Sequence& s, const Rows& rows, Range keys, bool patterned) {
-    first_key_ = keys.begin;
+    begin_tile(keys);
     const int count = keys.size();
-    for (int i = 0; i < count; i += kLanes) store(differences_ + i, Words{});
     const char* previous = nullptr;
     Query query = rows.first;
-    for (int row = 0, distinct = 0; row < rows.count; ++row, query = query.next(p, rows.kv_head)) {
+    for (int row = 0, distinct = 0; row < rows.count; ++row, query = rows.map.after(query)) {
       // Along an axis that a lone dense mask broadcasts, rows are shared.
       const char* entries =
           patterned || p.features.biased() ? nullptr : rules::mask_entry(p, s.index, query.head, query.token, 0);
@@ -85,13 +85,45 @@ class MaskTile {
         read_dense_mask(p, s, query, keys, biases);
         if (p.features.biased()) add_biases(bias_.biases(p, s, row, query, keys), count, biases);
         if (patterned) apply_pattern(p, s, query, keys, biases);
-        for (int i = 0; i < count; i += kLanes) {
-          store(differences_ + i,
-                load<Words>(differences_ + i) | (load<Words>(biases + i) ^ load<Words>(*biases_ + i)));
-        }
+        add_differences(biases, count);
       }
       previous = entries;
       row_[row] = biases_[distinct - 1];
+    }
+  }
+
+  [[gnu::noinline]] Range read_listed(const Problem& p, const Sequence& s, const Rows& rows, Range keys,
+                                      const int* listed) {
+    const rules::Features& f = p.features;
+    const int count = keys.size();
+    const Range seen_by_all = rules::Band::of(p, s).seen_by_all(f, p, rows.tokens);
+    bool is_plain = !rules::has_terms(f);
+    for (int i = 0; i < count; ++i) is_plain &= seen_by_all.contains(listed[i]);
+    if (is_plain || f.lists_slots()) return keys;
+
+    begin_tile(keys);
+    const bool heads_agree = !f.biased() && rules::has_same_masks_for_all_heads(p);
+    Query query = rows.first;
+    for (int row = 0, distinct = 0; row < rows.count; ++row, query = rows.map.after(query)) {
+      if (row == 0 || query.head == rows.map.heads.begin || !heads_agree) {
+        const rules::ListedRow<Math> rule(f, p, s, query.head, query.token);
+        float* biases = biases_[distinct++];
+        for (int i = 0; i < count; ++i) biases[i] = rule.band().contains(listed[i]) ? rule.term(listed[i]) : -kInfinity;
+        add_differences(biases, count);
+      }
+      row_[row] = biases_[distinct - 1];
+    }
+    return trim(keys);
+  }
+
+  FOVEAL_INLINE void begin_tile(Range keys) {
+    first_key_ = keys.begin;
+    for (int i = 0; i < keys.size(); i += kLanes) store(differences_ + i, Words{});
+  }
+
+  FOVEAL_INLINE void add_differences(const float* biases, int count) {
+    for (int i = 0; i < count; i += kLanes) {
+      store(differences_ + i, load<Words>(differences_ + i) | (load<Words>(biases + i) ^ load<Words>(*biases_ + i)));
     }
   }
 

@@ -12,7 +12,7 @@ FOVEAL_INLINE void add_scaled(float* __restrict sum, const float* __restrict val
 
 inline void join(const Problem& p, const Join& join, const float* partials) {
   const float scale_log2 = rules::scale_log2(p.features, p);
-  const i64 split_stride = i64(p.kv_heads) * join.rows * partial_floats(p);
+  const i64 split_stride = join.split_rows * partial_floats(p);
   for (int row = 0; row < join.rows; ++row) {
     const float* first = partials + (join.partial + row) * partial_floats(p);
     Channels values;
@@ -24,7 +24,7 @@ inline void join(const Problem& p, const Join& join, const float* partials) {
       totals.weights += factor * partial[p.v_dim + 1];
       add_scaled(values.at, partial, factor, p.v_dim);
     });
-    write_output(p, join.sequence, Query::of(p, join.kv_head, row), totals);
+    write_output(p, join.sequence, join.map.at(join.first_row + row), totals);
   }
 }
 

@@ -128,8 +128,8 @@ class Prefill {
 
   // The whole tiles between the sink tokens and the rows' windows, by bisection.
   Range find_gap() const {
-    if (!p_.features.sink_tokens) return {};
-    const Rows rows = Rows::of(p_, kv_head_, task_.first_row, task_.rows);
+    if (!p_.features.sink_tokens || p_.features.listed()) return {};
+    const Rows rows = Rows::of(map_, task_.first_row, task_.rows);
     const int first = round_up(max(task_.sequence.sink_end, task_.keys.begin), kTileKeys);
     int end = first;
     for (int step = 1 << 30; step >= kTileKeys; step /= 2) {
@@ -142,26 +142,24 @@ class Prefill {
   void begin_panel(int index) {
     Panel& panel = buffers_.panels[index];
     panel.first_row = index * kPanelRows;
-    panel.rows =
-        Rows::of(p_, kv_head_, task_.first_row + panel.first_row, min(kPanelRows, task_.rows - panel.first_row));
+    panel.rows = Rows::of(map_, task_.first_row + panel.first_row, min(kPanelRows, task_.rows - panel.first_row));
     prefetch_rows(p_, task_.sequence, panel.rows);
     panel.vectors = ceil_div(panel.rows.count, kLanes);
     panel.queries = buffers_.lines + index * (query_lines_ + value_rows_);
     panel.values = panel.queries + query_lines_;
     __builtin_memset(panel.values, 0, value_rows_ * sizeof(PanelRow));
 
-    const auto band = rules::Band::of(p_, task_.sequence);
     Query query = panel.rows.first;
     for (int v = 0; v < panel.vectors; ++v) {
       panel.row_max[v] = splat(rules::kNoScore);
       panel.weights[v] = panel.shifts[v] = panel.scales[v] = Floats{};
       panel.seen_begin[v] = panel.seen_end[v] = Ints{};
       const int rows = min(kLanes, panel.rows.count - v * kLanes);
-      for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
+      for (int lane = 0; lane < rows; ++lane, query = map_.after(query)) {
         read_query(p_, task_.sequence, query, buffers_.rows[lane]);
         if (rounds_) panel.shifts[v][lane] = rounder().round_query(buffers_.rows[lane]);
         panel.scales[v][lane] = product_scale(p_, task_.sequence, query.head);
-        const Range seen = band.seen_by(p_.features, p_, query.token);
+        const Range seen = task_.seen_by(p_, query.token);
         panel.seen_begin[v][lane] = seen.begin;
         panel.seen_end[v][lane] = seen.end;
       }
@@ -176,13 +174,14 @@ class Prefill {
         for (int i = 0; i < kLanes; ++i) panel.queries[word + i][v] = x[i];
       }
     }
-    panel.seen_by_any = band.seen_by_any(p_.features, p_, panel.rows.tokens);
-    panel.seen_by_all = band.seen_by_all(p_.features, p_, panel.rows.tokens);
+    const Range first = task_.seen_by(p_, panel.rows.tokens.begin), last = task_.seen_by(p_, panel.rows.tokens.end - 1);
+    panel.seen_by_any = {first.begin, last.end};
+    panel.seen_by_all = overlap(first, last);
   }
 
   Range visible_keys(const Panel& panel, Range tile) {
     const Range keys = overlap(tile, panel.seen_by_any);
-    return keys.empty() ? keys : buffers_.mask.read(p_, task_.sequence, panel.rows, keys);
+    return keys.empty() ? keys : buffers_.mask.read(p_, task_, panel.rows, keys);
   }
 
   void load_tile(Range keys) {
@@ -347,7 +346,7 @@ class Prefill {
         for (int i = 0; i < kLanes; ++i) store(buffers_.rows[i].at + channel, x[i]);
       }
       const int rows = min(kLanes, panel.rows.count - v * kLanes);
-      for (int lane = 0; lane < rows; ++lane, query = query.next(p_, kv_head_)) {
+      for (int lane = 0; lane < rows; ++lane, query = map_.after(query)) {
         end_row(p_, task_, partials, panel.first_row + v * kLanes + lane, query,
                 {buffers_.rows[lane].at, panel.row_max[v][lane], panel.weights[v][lane]});
       }
@@ -372,8 +371,9 @@ class Prefill {
   const float* statistics_;
   Buffers& buffers_;
   core::Interrupts& interrupts_;
-  const Source k_{p_, task_.sequence, Kv::kKey}, v_{p_, task_.sequence, Kv::kValue};
+  const Source k_{p_, task_.sequence, Kv::kKey, task_.listed}, v_{p_, task_.sequence, Kv::kValue, task_.listed};
   const int kv_head_ = task_.kv_heads.begin, panels_ = ceil_div(task_.rows, kPanelRows);
+  const RowMap map_ = task_.row_map(p_, kv_head_);
   const int query_lines_ = round_up(p_.dim, kChannelStep) / kPerWord, value_rows_ = round_up(p_.v_dim, kChannelStep);
   const int key_pitch_ = pitch(query_lines_), value_pitch_ = pitch(value_rows_);
   const bool rounds_ = kPerWord == 1 && needs_statistics(p_.features);

@@ -17,14 +17,16 @@ FOVEAL_INLINE bool is_padding(const Problem& p, const Sequence& s, int kv_head, 
 // keys whose positions shift, the new tokens of a ring, and the padding of E4M3 inputs, which counts as zeros.
 class Source {
  public:
-  Source(const Problem& p, const Sequence& s, Kv kv) : p_(p), s_(s), half_(kv) {}
+  // With a list, the methods take indices of `listed` for keys.
+  Source(const Problem& p, const Sequence& s, Kv kv, const int* listed = nullptr)
+      : p_(p), s_(s), half_(kv), listed_(listed) {}
 
   // Finds KV head 0 of some live keys.
   void locate(Range keys, const char** rows) const {
     const i64 token_stride = storage_of(p_, half_).token;
     for (int key = keys.begin; key < keys.end;) {
-      const rules::Slot slot = rules::slot_of(p_.features, p_, s_, key, half_);
-      const int run = min(rules::run_from(p_.features, p_, s_, key, slot), keys.end - key);
+      const rules::Slot slot = rules::slot_of(p_.features, p_, s_, key_of(key), half_);
+      const int run = listed_ ? 1 : min(rules::run_from(p_.features, p_, s_, key, slot), keys.end - key);
       const char* first = rules::stored_row(p_.features, p_, slot, 0, half_);
       for (int i = 0; i < run; ++i) *rows++ = first + i * token_stride;
       key += run;
@@ -40,12 +42,14 @@ class Source {
   int adjacent_bytes() const { return is_contiguous() ? int(stride()) * channels() : 0; }  // of a row
 
   // Whether these rows are used as they lie.
-  bool in_place(Range keys) const { return !is_raw_ && !shifts_ && !pads_ && new_token(keys.end - 1) < 0; }
+  bool in_place(Range keys) const {
+    return !is_raw_ && !shifts_ && !pads_ && new_token((listed_ ? s_.keys.end : keys.end) - 1) < 0;
+  }
 
   // `located` is what `locate` gave for the key. A row that has to be made is put in `room`.
   FOVEAL_INLINE Strided read(int key, int head, const char* located, Channels& room) const {
     const Strided row{element(), located + offset_of(head), stride()};
-    return in_place({key, key + 1}) ? row : make(key, head, row, room);
+    return in_place({key, key + 1}) ? row : make(key_of(key), head, row, room);
   }
 
   void read_floats(int key, int head, Channels& to) const {
@@ -56,6 +60,8 @@ class Source {
   }
 
  private:
+  int key_of(int key) const { return listed_ ? listed_[key] : key; }
+
   // Negative unless the key has yet to be appended.
   int new_token(int key) const { return appends_last(p_) ? s_.index_of(p_.features, key) - s_.first_new_index() : -1; }
 
@@ -74,6 +80,7 @@ class Source {
   const Problem& p_;
   const Sequence& s_;
   const Kv half_;
+  const int* listed_;
   const bool is_raw_ = !p_.cache_lengths && changes_when_stored(p_, half_);
   const bool shifts_ = half_ == Kv::kKey && p_.features.shift && p_.features.rope != rules::RopeStyle::kNone;
   const bool pads_ = p_.features.input != Element::kNone && may_have_padding(p_);

@@ -5,12 +5,16 @@
 
 namespace foveal::cuda {
 
-// Whether a prefill kernel must find out what masks do to each tile inside the band.
-constexpr bool has_masks(const rules::Features& f) { return f.mask != rules::Element::kNone || f.patterned(); }
+// Whether a prefill kernel must find out what masks do to each tile inside the band. Listed keys are in no
+// such tiles.
+constexpr bool has_masks(const rules::Features& f) {
+  return (f.mask != rules::Element::kNone || f.patterned()) && !f.listed();
+}
 
 // Whether there is a summary. Sink tokens move the keys off the summary's tiles, and a ring has lost most of its keys.
 constexpr bool has_summary(const rules::Features& f) {
-  return (f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone) && !f.sink_tokens && !f.cyclic;
+  return (f.mask != rules::Element::kNone || f.bits != rules::BitLayout::kNone) && !f.sink_tokens && !f.cyclic &&
+         !f.listed();
 }
 
 // One rules::Coverage for each tile of the masks. Tiles start at multiples of their size, and an axis along which both

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cuda/device/fragment.cuh"
-#include "rules/bias.h"
-#include "rules/visibility.h"
+#include "rules/key_list.h"
 
 namespace foveal::cuda {
 
@@ -114,6 +113,25 @@ FOVEAL_INLINE void hide_by_pattern(float (&s)[kCount], int first_key, ShownFrom 
       for (int i = first; i < min(first + 16, kCount); ++i) {
         if (MmaLayout::row_of(i) == row) s[i] = word >> MmaLayout::column_of(i - first) & 1 ? s[i] : -kInfinity;
       }
+    }
+  }
+}
+
+// The steps after to_logits for a tile of listed keys, whose column c is keys[c]. `rows` are the thread's two.
+template <class T, int kCount, class Math>
+FOVEAL_INLINE void apply_listed_rows(float (&s)[kCount], const int* keys, const rules::ListedRow<Math> (&rows)[2]) {
+  // Patterns and biases take much code for each score, so they run in a loop.
+  constexpr int kStep = T::kFeatures.patterned() || T::kFeatures.biased() ? 4 : kCount;
+  FOVEAL_NO_UNROLL
+  for (int first = 0; first < kCount; first += kStep) {
+    FOVEAL_UNROLL
+    for (int own = 0; own < kStep; ++own) {
+      const rules::ListedRow<Math>& row = rows[MmaLayout::row_of(own)];
+      const int key = keys[MmaLayout::first_column() + 2 * first + MmaLayout::column_of(own)];
+      const float term = row.band().contains(key) ? row.term(key) : -kInfinity;
+      FOVEAL_UNROLL
+      for (int i = own; i < kCount; i += kStep)
+        s[i] = i - own != first ? s[i] : term == -kInfinity ? term : s[i] + term;
     }
   }
 }

@@ -12,12 +12,14 @@ namespace foveal::test {
 #define FOVEAL_VISIT(field) visit(#field, field)
 
 void for_each_mask_field(Mask& masks, auto visit) {
-  auto& [causal, window, mask, chunk, prefix_lengths, sink_tokens, sparse, block_map, bit_mask, tree] = masks;
+  auto& [causal, window, mask, chunk, prefix_lengths, sink_tokens, sparse, block_map, bit_mask, tree, key_list] = masks;
   FOVEAL_VISIT(causal), FOVEAL_VISIT(window.left), FOVEAL_VISIT(window.right), FOVEAL_VISIT(mask);
   FOVEAL_VISIT(chunk), FOVEAL_VISIT(prefix_lengths), FOVEAL_VISIT(sink_tokens);
   FOVEAL_VISIT(block_map.keep), FOVEAL_VISIT(block_map.rows), FOVEAL_VISIT(block_map.keys);
   FOVEAL_VISIT(bit_mask.words), FOVEAL_VISIT(bit_mask.layout), FOVEAL_VISIT(bit_mask.first_rows);
   FOVEAL_VISIT(tree.words), FOVEAL_VISIT(tree.depths);
+  FOVEAL_VISIT(key_list.indices), FOVEAL_VISIT(key_list.rows), FOVEAL_VISIT(key_list.keys);
+  FOVEAL_VISIT(key_list.counts), FOVEAL_VISIT(key_list.slots);
   if (!sparse) return;
   BlockSparse& block_sparse = *sparse;
   FOVEAL_VISIT(block_sparse.block_size), FOVEAL_VISIT(block_sparse.local_blocks);

@@ -71,6 +71,7 @@ void narrow(Data& random, Arguments& call) {
     quantization.qkv_scales.k = quantization.qkv_scales.v = random.uniform({1}, 0.5, 1);
     call.options.inputs = {};
     call.options.rope = {};
+    call.options.mask.key_list = {};
   }
   if (!random.one_in(4)) return;
   const bool nvfp4 = v_dim % 16 == 0;
@@ -91,6 +92,9 @@ bool is_quick(const Arguments& call, Backend backend) {
   double keys = size(k, core::kTokenAxis) * (call.cache ? size(call.cache->page_table, -1) : 1);
   if (call.cache && call.cache->ring && call.cache->lengths.data != nullptr && backend == Backend::kReference) {
     for (const double length : values_of(call.cache->lengths)) keys = std::max(keys, length);
+  }
+  if (const KeyList& list = call.options.mask.key_list; list.indices) {
+    keys = std::max(keys, size(list.indices, -1) * double(list.keys));
   }
   const double rows = size(q, -4) * size(q, core::kTokenAxis) * size(q, core::kHeadAxis);
   return rows * keys * (size(q, core::kChannelAxis) + 32) < (backend == Backend::kReference ? 1e6 : 2e7);

@@ -136,6 +136,9 @@ class Call:
             options["block_sparse"] = foveal.BlockSparse(*case.block_sparse[:3], head_step=case.block_sparse[3])
         if case.block_map:
             options["block_map"] = foveal.BlockMap(t["block_map"], rows=case.block_map[0], keys=case.block_map[1])
+        if case.key_list:
+            rows, keys = case.key_list
+            options["key_list"] = foveal.KeyList(t["entries"], rows=rows, keys=keys, counts=t.get("counts"))
         if case.bit_mask:
             options["bit_mask"] = foveal.BitMask(t["bits"], layout=case.bit_mask, first_rows=t.get("first_rows"))
         if case.tree:

@@ -56,6 +56,9 @@ class Case:
     sink_tokens: int = 0
     block_sparse: tuple[int, int, int, int] | None = None  # the fields of foveal.BlockSparse
     block_map: tuple[int, int] | None = None  # the rows and the keys of a block
+    key_list: tuple[int, int] | None = None  # the rows of a list, and the keys of an entry
+    list_heads: Literal["one", "kv_heads", "heads"] = "one"
+    list_counts: bool = False
     bit_mask: Literal["rows", "tensorrt_llm"] | None = None
     tree: Literal["words", "depths"] | None = None  # "depths" passes both
     mask: FloatName | Literal["bool"] | None = None

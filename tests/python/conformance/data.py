@@ -20,7 +20,7 @@ HUGE = 300  # would ruin any scale that counted it, and still gives scores that 
 # What the first axes of a tensor count: sequences (b), queries (q), keys (k) or heads (h).
 _AXES = {"q": "bq", "k": "bk", "v": "bk", "beams": "bk", "positions": "bq", "tree": "bqq", "depths": "bq"}
 _AXES |= {"mask": "bhqk", "bits": "bhqk", "block_map": "b", "rope_table": "b", "position_offsets": "b", "slopes": "b"}
-_AXES |= {"q_scale": "b", "k_scale": "b", "v_scale": "b"}
+_AXES |= {"q_scale": "b", "k_scale": "b", "v_scale": "b", "entries": "b", "counts": "b"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Data:
     mask: Tensor | None = None
     bits: Tensor | None = None
     block_map: Tensor | None = None
+    entries: Tensor | None = None  # of a key list. None repeats, so that a mask can stand for them.
+    counts: Tensor | None = None
     tree: Tensor | None = None
     depths: Tensor | None = None
 
@@ -223,11 +225,21 @@ def _masks(case: Case, geometry: Geometry, random: _Random) -> dict[str, Tensor]
         values["bits"] = _pattern(case, shape(axes), random)[0]
     if case.block_map:
         values["block_map"] = random.uniform(*shape(case.mask_axes, *case.block_map)) < 0.7
+    if case.key_list:
+        values |= _key_list(case, *shape(case.mask_axes + "k", *case.key_list), random)
     if case.tree:  # any bits and any depths are valid, and expose more than a real tree's would
         values["tree"] = random.uniform(case.batch, case.q_extent, case.q_extent) < 0.6
     if case.tree == "depths":
         values["depths"] = (random.uniform(case.batch, case.q_extent) * geometry.q_lens).long()
     return values
+
+
+def _key_list(case: Case, batch: int, _: int, blocks: int, entries: int, random: _Random) -> dict[str, Tensor]:
+    lists = batch, {"one": 1, "kv_heads": case.kv_heads, "heads": case.heads}[case.list_heads], blocks
+    width = math.ceil(0.7 * entries)
+    chosen = random.uniform(*lists, entries).argsort(-1)[..., :width]
+    values = {"entries": chosen.masked_fill(random.uniform(*chosen.shape) < 0.1, -1)}
+    return values | ({"counts": random.below(width + 1, *lists)} if case.list_counts else {})
 
 
 def _dense_mask(case: Case, shape: list[int], random: _Random) -> Tensor:

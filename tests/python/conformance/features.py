@@ -58,6 +58,8 @@ FEATURES = {
     "bit mask, TensorRT-LLM": _alone(bit_mask="tensorrt_llm"),
     "block sparse": _causal(block_sparse=(64, 1, 3, 1)),
     "block map": _alone(block_map=(64, 128)),
+    "key list": _alone(replace(_CHUNK, group=4), _STEP, key_list=(1, 1), list_heads="kv_heads"),
+    "key list of blocks": _alone(_PROMPT, key_list=(64, 64), list_heads="heads", list_counts=True),
     "tree": _alone(_CHUNK, _DRAFTS, **_ROPE, tree="depths"),
     # Scores.
     "softcap": _alone(softcap=5.0, scores="peaked"),

@@ -130,6 +130,12 @@ def _masks(data: Data, queries: _Rows) -> dict[str, Tensor]:
     if case.block_map and data.block_map is not None:
         rows, keys = case.block_map
         t["block_map"] = data.block_map[:, :, : math.ceil(case.q_extent / rows), : math.ceil(case.kv_extent / keys)]
+    if case.key_list and data.entries is not None:
+        blocks = slice(math.ceil(case.q_extent / case.key_list[0]))
+        t["entries"] = data.entries.masked_fill(data.entries * case.key_list[1] >= max(case.kv_lens), -7)[:, :, blocks]
+        if data.counts is not None:
+            t["counts"] = data.counts[:, :, blocks]
+            t["entries"].masked_fill_(torch.arange(data.entries.shape[-1]) >= t["counts"][..., None], 2**31 - 1)
     if data.bits is not None and case.bit_mask == "rows":
         t["bits"] = _formats.pack_bits(data.bits)
     for name in t:

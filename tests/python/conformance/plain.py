@@ -1,5 +1,6 @@
 """States a case's options as the plain inputs, biases and mask that the torch oracle takes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -138,10 +139,24 @@ def _visible(data: Data) -> Tensor:
     if case.block_map and data.block_map is not None:
         by_key = _entries(data.block_map.permute(3, 2, 0, 1), g.keys // case.block_map[1])
         shown = shown & _entries(by_key.transpose(0, 1), g.rows // case.block_map[0]).permute(2, 3, 0, 1)
-    for mask in data.bits, data.mask:
+    for mask in data.bits, data.mask, _listed(data):
         if mask is not None and mask.dtype == torch.bool:
             shown = shown & mask
     return shown
+
+
+def _listed(data: Data) -> Tensor | None:
+    case, g, entries = data.case, data.geometry, data.entries
+    if not case.key_list or entries is None:
+        return None
+    if data.counts is not None:
+        entries = entries.masked_fill(torch.arange(entries.shape[-1]).to(entries) >= data.counts[..., None], -1)
+    rows, keys = case.key_list
+    spare = math.ceil(case.kv_extent / keys)  # takes the entries that show no key
+    listed = entries.new_zeros(*entries.shape[:-1], spare + 1, dtype=torch.bool)
+    listed.scatter_(-1, entries.masked_fill((entries < 0) | (entries > spare), spare), True)
+    listed = listed[:, :, (g.rows // rows).clamp(max=listed.shape[2] - 1)][..., g.keys // keys]
+    return listed.repeat_interleave(case.group, 1) if case.list_heads == "kv_heads" else listed
 
 
 def _biases(data: Data, dtype: torch.dtype) -> list[Tensor]:

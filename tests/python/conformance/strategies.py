@@ -323,7 +323,7 @@ def mask_shape(d, _):
             "mask_axes": d.one_of("bhqk", "bqk", "hqk", "qk", "bk", "k", "bhk", "bhq"),
             "mask_pattern": d.one_of(*get_args(MaskPattern), "blocks"),
         }
-        if {d.variant[axis] for axis in ("mask", "bit_mask", "block_map")} != {OFF}
+        if {d.variant[axis] for axis in ("mask", "bit_mask", "block_map", "key_list")} != {OFF}
         else {}
     )
 
@@ -343,6 +343,15 @@ def bit_mask(d, choice):
 @feature(OFF, "block_map")
 def block_map(d, _):
     return {"block_map": (d.one_of(128, 64, 1, 50), d.one_of(128, 64, 256, 7))}
+
+
+@feature(OFF, "key_list", needs=lambda v, _: v["kernel"] == "portable" and v["stored"] != "e4m3_inputs")
+def key_list(d, _):
+    return {
+        "key_list": (d.fixed(1, 1, 3, 64, 100, 200), d.one_of(1, 4, 7, 64, 128)),
+        "list_heads": d.one_of("one", "kv_heads", "heads"),
+        "list_counts": d.one_of(False, True),
+    }
 
 
 @feature("scaled", "softcap", "odd_scale")

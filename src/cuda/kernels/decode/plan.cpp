@@ -236,6 +236,7 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
   const auto aligned = [&](const rules::View& view, int channels) {
     return has_aligned_rows(view, channels, f.element);
   };
+  if (f.listed()) return "it takes no key list";
   if (f.input != rules::Element::kNone) return "q, k and v are E4M3";
   const bool has_8_bit_cache = f.stored != rules::Element::kNone;
   if (has_8_bit_cache && f.element == rules::Element::kFloat32) return "an 8-bit cache needs 16-bit queries";

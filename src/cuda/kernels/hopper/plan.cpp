@@ -213,6 +213,7 @@ const Family kHopperFamily{.name = "hopper",
 const char* hopper_unsupported(const rules::Problem& problem, const Target& target) {
   const rules::Element element = problem.features.element;
   if (!target.tma || !target.wgmma) return target.gpu.arch == 90 ? "cuda-portable is named" : "it needs sm_90";
+  if (problem.features.listed()) return "it takes no key list";
   if (element == rules::Element::kFloat32) return "it takes float16 and bfloat16";
   if (max(problem.dim, problem.v_dim) > kValueWidths.back()) return "it takes head sizes up to 256";
   if (problem.max_q_len == 0 || problem.max_kv_len == 0) return "there are no queries or no keys";

@@ -6,6 +6,7 @@
 // in its softmax, the tensor core serves a warp of another CTA.
 #pragma once
 
+#include "cuda/kernels/portable/listed_keys.cuh"
 #include "cuda/kernels/portable/warp_rows.cuh"
 
 namespace foveal::cuda::portable {
@@ -22,33 +23,28 @@ struct Shared {
   Stage<T> stages[T::kStages];
   BlockMask<T> masks[T::kHasDenseMask ? T::kVariant.tiling.rows() / MmaLayout::kRows : 1];
   WorkTile<T> work;
+  typename ListedKeys<T>::Table listed_keys;
 };
 
 template <class T>
 FOVEAL_INLINE void request_queries(QTile<T>& to, const rules::Problem& p, const WorkTile<T>& work) {
   const char* first = p.q.row(work.sequence.index, work.sequence.q_start + work.tokens.begin, work.heads.begin);
   const i64 stride = T::kVariant.rows_are_heads ? p.q.head : p.q.token;
-  to.request(StridedRows<T>(first, stride), {0, work.rows()}, T::kVariant.dim, p.q.channel);
+  to.request(StridedRows<T>(first, stride), Range{0, work.rows()}, T::kVariant.dim, p.q.channel);
 }
 
-// Slots outside `keys` are not read, since they may hold NaN or lie in a page that is gone.
-template <class T>
-FOVEAL_INLINE void request_keys(Stage<T>& to, const rules::Problem& p, const WorkTile<T>& work, Range keys,
-                                KeyTile tile) {
-  if (tile.index < 0) return;
-  const int first_key = tile.index * T::kTileKeys;
-  const Range present{keys.begin - first_key, keys.end - first_key};
+// `slot_of(kv)` is the slot of the tile's first key or, where rows are scattered, of the key that this thread finds.
+template <class T, class SlotOf, class Present>
+FOVEAL_INLINE void request_slots(Stage<T>& to, const rules::Problem& p, const WorkTile<T>& work, SlotOf slot_of,
+                                 Present present) {
   static_assert(T::kTileKeys <= T::kThreads, "each thread looks up one key");
-  const int key =
-      T::kFeatures.paged ? clamp(first_key + ScatteredRows<T>::row_to_find(), keys.begin, keys.end - 1) : first_key;
-  const auto slot_of = [&](rules::Kv kv) { return rules::slot_of(T::kFeatures, p, work.sequence, key, kv); };
   const rules::Slot key_slot = slot_of(rules::Kv::kKey);
   const auto rows_of = [&](rules::Kv kv, const rules::View& view, int first_channel) {
     const rules::Slot slot = kv == rules::Kv::kValue && T::kFeatures.two_tables ? slot_of(kv) : key_slot;
     const char* start = T::kFeatures.two_pools ? rules::stored_row(T::kFeatures, p, slot, work.kv_head, kv)
                                                : view.row(slot.page, slot.token, work.kv_head);
     const char* row = start + first_channel * view.channel;
-    if constexpr (T::kFeatures.paged) {
+    if constexpr (T::kFeatures.paged || T::kFeatures.listed()) {
       return ScatteredRows<T>(row);
     } else {
       return StridedRows<T>(row, view.token);
@@ -60,6 +56,27 @@ FOVEAL_INLINE void request_keys(Stage<T>& to, const rules::Problem& p, const Wor
   };
   request(to.k, rows_of(rules::Kv::kKey, p.k, 0), T::kVariant.dim, p.k.channel);
   request(to.v, rows_of(rules::Kv::kValue, p.v, work.channels.begin), work.channels.size(), p.v.channel);
+}
+
+template <class T>
+FOVEAL_INLINE void request_listed_keys(Stage<T>& to, const rules::Problem& p, const WorkTile<T>& work,
+                                       ListedKeys<T>& list, KeyTile tile) {
+  if (tile.index < 0) return;
+  const FoundKey found = list.find(tile);
+  request_slots(
+      to, p, work, [&](rules::Kv kv) { return kv == rules::Kv::kKey ? found.key : found.value; }, found.present);
+}
+
+// Slots outside `keys` are not read, since they may hold NaN or lie in a page that is gone.
+template <class T>
+FOVEAL_INLINE void request_keys(Stage<T>& to, const rules::Problem& p, const WorkTile<T>& work, Range keys,
+                                KeyTile tile) {
+  if (tile.index < 0) return;
+  const int first_key = tile.index * T::kTileKeys;
+  const int key =
+      T::kFeatures.paged ? clamp(first_key + ScatteredRows<T>::row_to_find(), keys.begin, keys.end - 1) : first_key;
+  const auto slot_of = [&](rules::Kv kv) { return rules::slot_of(T::kFeatures, p, work.sequence, key, kv); };
+  request_slots(to, p, work, slot_of, Range{keys.begin - first_key, keys.end - first_key});
 }
 
 // Copies that any thread of the CTA has started become visible to all, with the tile's keys ready for the GEMMs.
@@ -99,7 +116,11 @@ FOVEAL_INLINE void kernel(const Params& params) {
   const int fault = (has_bad_page<T>(p, work.sequence) ? rules::kBadPage : 0) | (bad_scale ? rules::kBadScale : 0);
   const bool faulty = fault != 0;
   if (faulty && ptx::thread() == 0) report(p, fault);
-  const Range keys = faulty ? Range{0, 0} : rules::Band::of(p, work.sequence).seen_by_any(T::kFeatures, p, work.tokens);
+  ListedKeys<T> list(p, work, shared.listed_keys);
+  const Range keys = faulty ? Range{0, 0}
+                     : T::kFeatures.listed()
+                         ? list.places()
+                         : rules::Band::of(p, work.sequence).seen_by_any(T::kFeatures, p, work.tokens);
   const WorkTile<T>& kept = keep_for_patterns(shared, work);
   const u8* scanned =
       params.summary.row_of_tiles(kept.sequence.index, kept.heads.begin, kept.tokens.begin / T::kVariant.tile_tokens());
@@ -113,6 +134,7 @@ FOVEAL_INLINE void kernel(const Params& params) {
   };
   WarpRows<T> rows(params, kept, shared.masks);
   const auto request = [&](Stage<T>& to, KeyTile tile) {
+    if (T::kFeatures.listed()) return request_listed_keys(to, p, work, list, tile);
     T::kQuantized ? quantized.request_keys(to.k, to.v, tile.index) : request_keys(to, p, work, keys, tile);
   };
 
@@ -133,11 +155,11 @@ FOVEAL_INLINE void kernel(const Params& params) {
       Stage<T>&stage = shared.stages[step % T::kStages], &next_stage = shared.stages[(step + 1) % T::kStages];
       if (T::kStages > 1) request(next_stage, next);
 
-      if (rows.sees(tile)) {
+      if (T::kFeatures.listed() ? rows.has_rows() && list.has_keys(tile) : rows.sees(tile)) {
         // S = Q K^T
         Scores<T> s = {};
         T::kQuantized ? quantized.gemm_qk_and_scale(s, queries, stage.k, tile.index) : gemm_qk<T>(s, queries, stage.k);
-        rows.apply_scores(s, tile);
+        T::kFeatures.listed() ? rows.apply_listed_scores(s, list.keys_of(tile)) : rows.apply_scores(s, tile);
         rows.request_mask(next);
 
         // P = softmax(S), and O += P V
@@ -155,7 +177,7 @@ FOVEAL_INLINE void kernel(const Params& params) {
     rows.end_segment(carries, is_first, tile.index < 0);
     if (tile.index < 0) break;
   }
-  rows.epilogue(faulty);
+  rows.epilogue((T::kFeatures.listed() && list.report_faults()) || faulty);
 }
 
 }  // namespace foveal::cuda::portable

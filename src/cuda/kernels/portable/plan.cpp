@@ -37,24 +37,21 @@ int resident_ctas(const PortableVariant& variant, const GpuInfo& gpu) {
   return ctas;
 }
 
-bool has_same_masks_for_all_heads(const rules::Problem& p) {
-  const rules::PatternRules& pattern = p.pattern;
-  return p.mask.head == 0 && pattern.bits.head == 0 && pattern.block_map.head == 0 && pattern.head_step == 0;
-}
-
 // With few tokens, the heads of a group fill a block of rows better.
 bool packs_heads(const rules::Problem& p, int tokens) {
-  return has_same_masks_for_all_heads(p) && i64{tokens} * ceil_div(p.group, 64) < i64{p.group} * ceil_div(tokens, 64);
+  const bool may_share = p.features.listed() ? p.list.heads >= p.group : rules::has_same_masks_for_all_heads(p);
+  return may_share && i64{tokens} * ceil_div(p.group, 64) < i64{p.group} * ceil_div(tokens, 64);
 }
 
 bool has_aligned_inputs(const rules::Problem& p) {
   return has_aligned_rows(p.q, p.dim, p.features.element) && has_aligned_keys_and_values(p);
 }
 
-PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, int tokens, const GpuInfo& gpu) {
+PortableGrid grid_of(const rules::Problem& p, const PortableVariant& variant, TokenTiles token_tiles, int tokens,
+                     const GpuInfo& gpu) {
   const int head_tiles = ceil_div(p.group, variant.tile_heads());
-  const i64 tiles_each = max(ceil_div(tokens, variant.tile_tokens()), 1);
-  const i64 tiles_in_all = p.q_rows / variant.tile_tokens() + i64{p.batch};
+  const i64 tiles_each = max(token_tiles.count(tokens), 1);
+  const i64 tiles_in_all = token_tiles.first_packed<i64>(p.q_rows, p.batch);
   const bool spans_batch = p.q_offsets && tiles_in_all < tiles_each * p.batch;
   const i64 tiles = spans_batch ? tiles_in_all : tiles_each;
   const i64 per_kv_head = i64{head_tiles} * variant.slices();
@@ -90,7 +87,8 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target
                           .codes = arithmetic.codes,
                           .values = arithmetic.values,
                           .long_sums = false};
-  variant.long_sums = variant.values != rules::Element::kE4M3 && p.max_kv_len > variant.segment_keys();
+  const int most_keys = p.features.listed() ? p.list.width * p.list.keys : p.max_kv_len;
+  variant.long_sums = variant.values != rules::Element::kE4M3 && most_keys > variant.segment_keys();
   const int rows = variant.rows_are_heads ? p.group : tokens;
   const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on
   const int lookups = p.features.relative != rules::Element::kNone ? 40 : 0;  // registers of a second block's bias
@@ -127,10 +125,15 @@ PortableStep plan_portable(const rules::Problem& problem, const Target& target, 
   const int tokens = min(problem.max_q_len, q_lens.end - 1);
   PortableStep step;
   // A batch-invariant call gets the tiles of a long sequence, whatever its lengths.
-  step.variant = choose_variant(problem, problem.features.invariant ? kMaxTokens : tokens, target);
+  const int planned = problem.features.invariant ? kMaxTokens : tokens;
+  const bool listed = problem.features.listed();
+  step.variant = choose_variant(problem, listed ? min(planned, problem.list.rows) : planned, target);
+  const int tile_tokens = step.variant.tile_tokens();
+  step.token_tiles =
+      TokenTiles::of(tile_tokens, listed && problem.list.rows < tokens ? problem.list.rows : tile_tokens);
   step.q_lens = q_lens;
-  step.summary = plan_mask_summary(problem, step.variant.tile_tokens(), step.variant.tiling.keys);
-  step.grid = grid_of(problem, step.variant, tokens, target.gpu);
+  step.summary = plan_mask_summary(problem, tile_tokens, step.variant.tiling.keys);
+  step.grid = grid_of(problem, step.variant, step.token_tiles, tokens, target.gpu);
   step.workspace_bytes = step.summary.workspace_bytes;
   return step;
 }
@@ -141,7 +144,8 @@ void PortableStep::run(Runtime& runtime) const {
                               .q_lens = q_lens,
                               .grid = grid,
                               .summary = summary.run(runtime),
-                              .quantized = runtime.quantized};
+                              .quantized = runtime.quantized,
+                              .token_tiles = token_tiles};
   const Launch launch{.grid = {static_cast<u32>(grid.tiles * grid.columns), 1, 1},
                       .threads = variant.tiling.threads(),
                       .shared_bytes = variant.shared_bytes()};
@@ -152,6 +156,7 @@ std::string PortableStep::describe() const {
   std::string line = core::join("portable: ", grid.tiles * grid.columns, " CTAs of ", variant.tiling.warps,
                                 " warps, tiles of ", variant.tiling.rows(),
                                 variant.rows_are_heads ? " heads by " : " queries by ", variant.tiling.keys, " keys");
+  if (variant.features.listed()) line += " of a key list, with products in q's dtype";
   if (variant.slices() > 1) line += core::join(", V in ", variant.slices(), " slices");
   if (!variant.aligned_inputs) line += ", slow loads (rows of q, k or v are not aligned to 16 bytes)";
   if (variant.dequantizes()) line += ", dequantised in shared memory";

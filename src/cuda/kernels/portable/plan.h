@@ -12,6 +12,7 @@ extern const Family kPortableFamily;
 struct PortableStep final : Step {
   PortableVariant variant;
   Range q_lens;
+  TokenTiles token_tiles{};
   PortableGrid grid;
   MaskSummaryPlan summary;
 

@@ -38,18 +38,15 @@ FOVEAL_INLINE GridPlace place_in(const PortableGrid& grid) {
   return {int(within / columns), int(first + within % columns)};
 }
 
-// Where tiles span a packed batch, a spare one after each sequence makes up for its ragged end.
-template <class T>
-FOVEAL_INLINE int first_tile_of(const rules::Problem& p, int sequence) {
-  return clamp(p.q_offsets[sequence], 0, p.q_rows) / T::kVariant.tile_tokens() + sequence;
+FOVEAL_INLINE int first_tile_of(const rules::Problem& p, TokenTiles tiles, int sequence) {
+  return tiles.first_packed(clamp(p.q_offsets[sequence], 0, p.q_rows), sequence);
 }
 
-template <class T>
-FOVEAL_INLINE int sequence_with_tile(const rules::Problem& p, int tile) {
+FOVEAL_INLINE int sequence_with_tile(const rules::Problem& p, TokenTiles tiles, int tile) {
   int low = 0;
   for (int high = p.batch; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    (first_tile_of<T>(p, middle) <= tile ? low : high) = middle;
+    (first_tile_of(p, tiles, middle) <= tile ? low : high) = middle;
   }
   return low;
 }
@@ -70,6 +67,8 @@ FOVEAL_INLINE WorkTile<T> work_of_cta(const Params& params) {
   constexpr int kMostHelpers = 1024;  // CTAs that fill rows together
   const rules::Problem& p = params.problem;
   const PortableGrid& grid = params.grid;
+  constexpr TokenTiles kPlainTiles = TokenTiles::of(T::kVariant.tile_tokens(), T::kVariant.tile_tokens());
+  const TokenTiles tiles = T::kFeatures.listed() ? params.token_tiles : kPlainTiles;
   auto [tile, column] = place_in(grid);
   const auto take = [&column = column](u32 count) {
     const int digit = u32(column) % count;
@@ -90,18 +89,18 @@ FOVEAL_INLINE WorkTile<T> work_of_cta(const Params& params) {
     if (grid.spans_batch) {
       // By number, since offsets that fall could hide a sequence from the search.
       if (first_channel == 0 && tile < p.batch) fill_padding_of<T>(params, tile, heads, 0, 1);
-      sequence = sequence_with_tile<T>(p, tile);
-      tile -= first_tile_of<T>(p, sequence);
+      sequence = sequence_with_tile(p, tiles, tile);
+      tile -= first_tile_of(p, tiles, sequence);
     } else if (first_channel == 0) {
       fill_padding_of<T>(params, sequence, heads, tile, min(grid.tiles, kMostHelpers));
     }
   }
 
   const rules::Sequence s = rules::sequence_of(T::kFeatures, p, sequence);
-  const bool ours = tile >= 0 && tile < ceil_div(s.q_len, T::kVariant.tile_tokens()) && params.q_lens.contains(s.q_len);
-  const int first_token = ours ? tile * T::kVariant.tile_tokens() : s.q_len;
+  const bool ours = tile >= 0 && tile < tiles.count(s.q_len) && params.q_lens.contains(s.q_len);
+  const int first_token = ours ? tiles.first_token(tile) : s.q_len;
   return {.sequence = s,
-          .tokens = {first_token, min(first_token + T::kVariant.tile_tokens(), s.q_len)},
+          .tokens = {first_token, min(first_token + tiles.size(tile), s.q_len)},
           .heads = heads,
           .kv_head = kv_head,
           .channels = {first_channel, min(first_channel + T::kVariant.slice_channels(), T::kVariant.v_dim)}};
@@ -110,7 +109,7 @@ FOVEAL_INLINE WorkTile<T> work_of_cta(const Params& params) {
 // Every CTA of a sequence checks all its live pages, so that they agree, and the main loop need check none.
 template <class T>
 FOVEAL_INLINE bool has_bad_page(const rules::Problem& p, const rules::Sequence& s) {
-  if (!T::kFeatures.paged) return false;
+  if (!T::kFeatures.paged || T::kFeatures.listed()) return false;
   const Range live = rules::live_keys(T::kFeatures, p, s);
   const int end = live.empty() ? 0 : rules::page_index(p.page_table, live.end - 1) + 1;
   bool bad = false;

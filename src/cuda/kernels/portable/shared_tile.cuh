@@ -58,33 +58,49 @@ class ScatteredRows {
   int finder_ = ptx::lane() / 8 * 8;
 };
 
+// Which of a thread's passes have a row, where the rows that ScatteredRows finds have gaps.
+struct PresentPasses {
+  u32 bits;
+
+  FOVEAL_INLINE static PresentPasses vote(bool has_found) {
+    return {ptx::vote_ballot(has_found) >> ptx::lane() / 8 * 8};
+  }
+};
+
+template <class T>
+FOVEAL_INLINE bool is_present(PresentPasses present, int pass) {
+  return (present.bits >> pass & 1) != 0;
+}
+template <class T>
+FOVEAL_INLINE bool is_present(Range rows, int pass) {
+  return u32(row_copier() - rows.begin) + pass * T::kPassRows < u32(rows.size());
+}
+
 // kRowBytes of each row are filled: the tensor's channels, and then zeros.
 template <class T, int kRows, int kRowBytes>
 class alignas(kPanelBytes) SharedTile {
  public:
   // The whole CTA calls this. Rows that are not `present` are not read, and become zero.
-  template <class Rows>
-  FOVEAL_INLINE void request(Rows rows, Range present, int channels, i64 channel_stride) {
-    const u32 first = row_copier() - present.begin, count = present.size();
-    const auto is_present = [&](int pass) { return first + pass * T::kPassRows < count; };
+  template <class Rows, class Present = Range>
+  FOVEAL_INLINE void request(Rows rows, Present present, int channels, i64 channel_stride) {
     if constexpr (T::kVariant.aligned_inputs) {
       FOVEAL_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) copy_chunks(pass, rows.next(), is_present(pass), channels);
+      for (int pass = 0; pass < kPasses; ++pass) copy_chunks(pass, rows.next(), is_present<T>(present, pass), channels);
     } else {
       FOVEAL_NO_UNROLL
       for (int pass = 0; pass < kPasses; ++pass)
-        copy_elements(pass, rows.next(), is_present(pass) ? channels : 0, channel_stride);
+        copy_elements(pass, rows.next(), is_present<T>(present, pass) ? channels : 0, channel_stride);
     }
   }
 
   // The same for the rows of an 8-bit cache. A thread puts 16 bytes where the first of their dequantised values will
   // lie, so that it can dequantise them with no barrier and no more memory.
-  template <class Rows>
-  FOVEAL_INLINE void request_8_bit(Rows rows, Range present, int channels, i64 channel_stride) {
+  template <class Rows, class Present>
+  FOVEAL_INLINE void request_8_bit(Rows rows, Present present, int channels, i64 channel_stride) {
     FOVEAL_UNROLL
     for (int row = row_copier(), pass = 0; pass < kPasses; ++pass, row += T::kPassRows) {
       const char* from = rows.next();
-      const int count = present.contains(row) ? channels : 0;
+      const int count = is_present<T>(present, pass) ? channels : 0;
       for_own_bytes([&](int channel) {
         const u32 to = offset(row, channel * T::kElementBytes);
         if constexpr (T::kVariant.aligned_inputs) {

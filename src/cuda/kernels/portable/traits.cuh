@@ -22,7 +22,7 @@ struct Traits {
   static constexpr int kThreads = kOf.tiling.threads(), kCtasPerSm = kOf.ctas_per_sm, kStages = kOf.tiling.stages;
   static constexpr int kBlocks = kOf.tiling.blocks, kTileKeys = kOf.tiling.keys, kChannels = kOf.slice_channels();
   static constexpr Packing kPacking = kOf.rows_are_heads ? Packing::kHeads : Packing::kTokens;
-  static constexpr bool kHasDenseMask = kFeatures.mask != Element::kNone;
+  static constexpr bool kHasDenseMask = kOf.staged_mask() != Element::kNone;
   static constexpr bool kQuantized = kOf.quantized(), kSinglePrecision = kType == Element::kFloat32 && !kQuantized;
   static constexpr QuantizedSizes kSizes{kOf.dim, kOf.v_dim, rules::bytes_of(kOf.values)};
 

@@ -50,6 +50,8 @@ struct PortableVariant {
     return round_up(ceil_div(v_dim, slices()), dequantizes() || features.output == rules::Element::kNvfp4 ? 16 : 8);
   }
 
+  constexpr rules::Element staged_mask() const { return features.listed() ? rules::Element::kNone : features.mask; }
+
   constexpr int tile_tokens() const { return rows_are_heads ? 1 : tiling.rows(); }
   constexpr int tile_heads() const { return rows_are_heads ? tiling.rows() : 1; }
 
@@ -70,13 +72,39 @@ struct PortableVariant {
 
   constexpr int shared_bytes() const {
     const int k_row = round_up(k_row_bytes(), kPanelBytes), v_tile = v_rows() * round_up(v_row_bytes(), kPanelBytes);
-    const int mask = tiling.rows() * staged_mask_pitch(features.mask, tiling.keys);
-    return tiling.rows() * k_row + tiling.stages * (tiling.keys * k_row + v_tile) + mask + kWorkBytes;
+    const int mask = tiling.rows() * staged_mask_pitch(staged_mask(), tiling.keys);
+    const int listed_keys =
+        features.listed() ? round_up<int>(tiling.stages * tiling.keys * sizeof(int), kPanelBytes) : 0;
+    return tiling.rows() * k_row + tiling.stages * (tiling.keys * k_row + v_tile) + mask + listed_keys + kWorkBytes;
   }
 
   FOVEAL_FIELDS(features, dim, v_dim, tiling, ctas_per_sm, rows_are_heads, aligned_inputs, aligned_output, codes,
                 values, long_sums)
   bool operator==(const PortableVariant&) const = default;
+};
+
+// How a sequence's tokens are cut into tiles. No tile crosses the edge of a block of tokens that share a key list.
+struct TokenTiles {
+  int tile_tokens, block_tokens, block_tiles;
+
+  static constexpr TokenTiles of(int tile_tokens, int block_tokens) {
+    return {min(tile_tokens, block_tokens), block_tokens, ceil_div(block_tokens, tile_tokens)};
+  }
+
+  constexpr int count(int tokens) const {
+    if (block_tiles == 1) return ceil_div(tokens, tile_tokens);
+    return tokens / block_tokens * block_tiles + ceil_div(tokens % block_tokens, tile_tokens);
+  }
+  constexpr int first_token(int tile) const {
+    return tile / block_tiles * block_tokens + tile % block_tiles * tile_tokens;
+  }
+  constexpr int size(int tile) const { return min(tile_tokens, block_tokens - tile % block_tiles * tile_tokens); }
+
+  // Where tiles span a packed batch, a spare block after each sequence makes up for its ragged end.
+  template <class Int>
+  constexpr Int first_packed(Int offset, Int sequence) const {
+    return (offset / block_tokens + sequence) * block_tiles;
+  }
 };
 
 // The grid has one CTA for each tile of tokens of each column. A column is a slice of V, a tile of heads and a
@@ -94,6 +122,7 @@ struct PortableParams {
   PortableGrid grid;
   MaskSummary summary;
   Quantized quantized;
+  TokenTiles token_tiles;  // constants of the variant, unless there is a key list
 };
 
 }  // namespace foveal::cuda

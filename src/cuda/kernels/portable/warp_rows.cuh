@@ -11,7 +11,7 @@
 namespace foveal::cuda::portable {
 
 template <class T>
-using BlockMask = StagedMask<T::kFeatures.mask, T::kTileKeys>;
+using BlockMask = StagedMask<T::kVariant.staged_mask(), T::kTileKeys>;
 template <class T>
 using BlockCarry = Carry<T::kChannels / 2>;
 
@@ -33,6 +33,8 @@ class WarpRows {
   }
 
   FOVEAL_INLINE int first_row() const { return first_row_; }
+
+  FOVEAL_INLINE bool has_rows() const { return first_row_ < work_.rows(); }
 
   // Under a dense mask a warp takes every tile, since it fetches the next one's mask on the way.
   FOVEAL_INLINE bool sees(KeyTile tile) const {
@@ -79,6 +81,21 @@ class WarpRows {
     FOVEAL_UNROLL
     for (int block = 0; block < T::kBlocks; ++block) {
       hide_outside_band(s[block], kBandFeatures, p_, band_, unmasked_, first_token(block), first_key);
+    }
+  }
+
+  // The same for a tile of a key list, whose column c is keys[c].
+  FOVEAL_INLINE void apply_listed_scores(Scores<T>& s, const int* keys) const {
+    FOVEAL_UNROLL
+    for (int block = 0; block < T::kBlocks; ++block) {
+      const auto of = [&](int row) {
+        const Query query = row_map(block).at(MmaLayout::row(row));
+        return rules::ListedRow<Math<T::kType>>(T::kFeatures, p_, work_.sequence, min(query.head, work_.heads.end - 1),
+                                                min(query.token, work_.tokens.end - 1));
+      };
+      to_logits<T>(s[block], p_);
+      const rules::ListedRow<Math<T::kType>> rows[2] = {of(0), of(1)};
+      apply_listed_rows<T>(s[block], keys, rows);
     }
   }
 

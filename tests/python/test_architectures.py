@@ -28,7 +28,9 @@ def outcome(kind, auto, monkeypatch):
         monkeypatch.setattr(owner, name, lambda *a, real=real, log=log, **k: log.append(1) or real(*a, **k))
     # RecurrentGemma's state carries on the rows that see no key, which only eager fills. In transformers 5.17 Moshi's
     # eager attention forgets causality when there is no padding mask.
-    if kind in ("recurrent_gemma", "moshi"):
+    # A padded query of a model that selects keys has none, and eager then gives it every key.
+    selects = eager._supports_sdpa and any("indices" in (interface.keywords_of(type(x)) or ()) for x in eager.modules())
+    if kind in ("recurrent_gemma", "moshi") or selects:
         eager.set_attn_implementation("sdpa")
     expected = inputs and run(eager, inputs)
     layers_ask = len(asked)
@@ -67,9 +69,9 @@ def outcome(kind, auto, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     {
-        **dict.fromkeys(["gpt2", "vit", "whisper", "qwen2_vl", "qwen2_5_vl_vision"], "agrees"),
+        **dict.fromkeys(["gpt2", "vit", "whisper", "qwen2_vl", "qwen2_5_vl_vision", "deepseek_v32"], "agrees"),
         **dict.fromkeys(["git", "got_ocr2", "longt5"], "in part"),
-        **dict.fromkeys(["deberta-v2", "xlnet", "wavlm", "mamba", "deepseek_v32"], "refused"),
+        **dict.fromkeys(["deberta-v2", "xlnet", "wavlm", "mamba"], "refused"),
     }.items(),
 )
 def test_a_sample(kind, expected, monkeypatch):

@@ -117,6 +117,11 @@ def eight_bit_products():
     return tokens(BATCH, TOKENS, dtype=torch.bfloat16) | {"precision": "8bit"}
 
 
+def listed_slots():
+    cache = foveal.KVCache(*torch.randn(2, BATCH, 16, HEADS, DIM), torch.tensor([13, 13]))
+    return tokens(BATCH, 1) | {"cache": cache, "key_list": foveal.KeyList(torch.tensor([29, 2, 13]), slots=True)}
+
+
 def eight_bit_cache():
     return {"k_scale": 0.05, "v_scale": 0.02}
 
@@ -131,7 +136,7 @@ def arguments_of(group):
     return tokens(BATCH, 2) | {"cache": cache, "window": 8, "sink_tokens": 2, "rope": rope}
 
 
-GROUPS = [*groups.GROUPS, *groups.CACHES, packed, eight_bit_inputs, eight_bit_products, eight_bit_cache]
+GROUPS = [*groups.GROUPS, *groups.CACHES, packed, eight_bit_inputs, eight_bit_products, eight_bit_cache, listed_slots]
 
 
 def run_in_python(arguments, monkeypatch):

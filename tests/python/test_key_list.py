@@ -98,7 +98,7 @@ def test_a_long_list_is_accurate(backend, heads):
 
 
 def faulty_calls(backend):
-    """A good call, and for each fault the element to change in its middle sequence, its value, a status and a message."""
+    """A good call, and for each fault an element of the middle sequence, its bad value, a status and a message."""
     q, k, v = operands(backend, 1, 64, batch=3, heads=8)
     cache = paged(backend, k, v, [64] * 3, 16)
     entries, counts = indices(backend, [[[[3, 15, 0]]]] * 3), indices(backend, [[[3]]] * 3)

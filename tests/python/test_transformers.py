@@ -227,9 +227,7 @@ def test_generate_compiles_the_steps_of_a_static_cache(backend):
     assert torch.equal(tokens, generate(eager, inputs, **options).sequences)
 
 
-@pytest.mark.parametrize(
-    "keyword", [{"dropout": 0.1}, {"indices": [0]}, {"decay": 0.5}, {"output_attentions": True}], ids=str
-)
+@pytest.mark.parametrize("keyword", [{"dropout": 0.1}, {"decay": 0.5}, {"output_attentions": True}], ids=str)
 def test_what_cannot_be_honoured_is_refused(backend, keyword):
     x = torch.zeros(1, 2, 4, 16, device=backend.device)
     with pytest.raises(ValueError, match=next(iter(keyword))):

@@ -12,6 +12,8 @@ from typing import Any
 from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from foveal.transformers._selection import pass_token_counts_on
+
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 
@@ -81,6 +83,10 @@ def _review(model: Any, is_asked_of_all: bool) -> None:
             f"{model.config.model_type} models call no attention backend, so {type(model).__name__} cannot run on "
             'Foveal; use attn_implementation="eager"'
         )
+    for module in model.modules():
+        kind: type = type(module)
+        if hasattr(module, "indexer") and "block_indices" in (keywords_of(kind) or ()):
+            pass_token_counts_on(module)
     for _, config in others:
         if config._attn_implementation == "foveal" and id(config) not in served:
             config._attn_implementation_internal = "eager"  # its layers expect eager's masks

@@ -8,14 +8,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from foveal._api._attention import attention
 from foveal._api._sdpa import autocast, refuse_dropout
-from foveal.transformers import _paged
+from foveal.transformers import _paged, _selection
 from foveal.transformers._causal_mask import CausalMask
 from foveal.transformers._coverage import keywords_of
 from foveal.transformers._masks import make_mask
 
-_READ = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "output_attentions", _paged.KEYWORD)
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_READ = (*_PACKING, "output_attentions", _paged.KEYWORD, _selection.TOKEN_COUNTS)
 # The others are already in the mask or in q and k, or have no effect on a result.
-_UNDERSTOOD = frozenset((*_READ, "sliding_window", "position_ids", "deterministic", "use_cache"))
+_UNDERSTOOD = frozenset((*_READ, "sliding_window", "position_ids", "cache_position", "deterministic", "use_cache"))
 
 
 def _attend(
@@ -30,6 +31,8 @@ def _attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """As with "eager", the mask says what a query sees, so `sliding_window` is read from it and not from a keyword."""
@@ -37,13 +40,26 @@ def _attend(
 
     query, key, value = autocast(query, key, value)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    selects = indices is not None or block_indices is not None
     if "write_index" in keywords:  # a step of continuous batching
+        if selects:
+            raise ValueError("this model selects keys for each query, which continuous batching on Foveal cannot take")
         call = _paged.call_of(module, keywords, attention_mask, position_bias)
         return call.attend(query, key, value, options), None
 
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     mask = attention_mask
-    if mask is None:
+    if selects and isinstance(mask, CausalMask):
+        mask = mask.dense()
+    if block_indices is not None:
+        return attention(q, k, v, **_selection.of_blocks(module, block_indices, k, mask, keywords), **options), None
+    if indices is not None:
+        selection = _selection.of_keys(indices, q, k)
+        if isinstance(selection, Tensor):
+            mask = _combine(selection, mask)
+        else:
+            options["key_list"] = selection
+    elif mask is None:
         # A model that asks for no mask may still be causal. Top-left, since a static cache's last keys are unused.
         if q.shape[1] > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
             options["causal"] = "top_left"
@@ -64,7 +80,7 @@ def _attend(
     if q.shape[0] != 1:
         raise ValueError(f"cu_seq_lens_q is given for a batch of {q.shape[0]}; pack the sequences into a batch of 1")
     kv_offsets = q_offsets if kv_offsets is None else kv_offsets
-    if mask is not None:  # it spans all packed sequences, so their boundaries are added to it
+    if mask is not None or selects:  # they span all packed sequences, so the boundaries become a mask
         together = _sequence_ids(q_offsets, q.shape[1])[:, None] == _sequence_ids(kv_offsets, k.shape[1])
         return attention(q, k, v, mask=_combine(together, mask), **options), None
     options.update(max_q_len=keywords.get("max_length_q"), max_kv_len=keywords.get("max_length_k"))

@@ -136,6 +136,7 @@ FEATURES: dict[str, Feature] = {
     "block sparse": lambda x: x.cached(block_sparse=foveal.BlockSparse(64, 1, 3, head_step=1)),
     "block map": lambda x: x.attention(block_map=foveal.BlockMap(x.below(2, HEADS, 1, KEYS // 128, dtype="bool"))),
     "tree": lambda x: x.cached(tree=foveal.Tree(_words(x, BATCH, x.q_len, keys=x.q_len))),
+    "key list": lambda x: x.attention(key_list=foveal.KeyList(x.below(KEYS // 4, BATCH, 1, x.q_len, 40), keys=4)),
     # Scores.
     "softcap": lambda x: x.attention(softcap=2.0),
     "learned sinks": lambda x: x.attention(sinks=8 * x.uniform(HEADS)),

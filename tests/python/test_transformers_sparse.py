@@ -1,0 +1,131 @@
+"""Models that select keys for each query give their eager logits, with far more keys than a query may select."""
+
+import pytest
+
+import foveal
+from backends import CPU, GPU, on
+from test_docs import run
+from tiny_models import assert_close, prompts, tiny_model, transformers
+
+selection = pytest.importorskip("foveal.transformers._selection")
+
+pytestmark = on(CPU + GPU[:1])
+
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "head_dim": 8,
+    "v_head_dim": 16,
+    "mlp_layer_types": ["dense"] * 2,
+    "index_n_heads": 8,
+    "index_head_dim": 16,
+    "index_topk": 4,
+}
+_INDEXED = {"layer_types": ["indexed_attention"] * 2}
+MODELS = {
+    "deepseek_v32": _LATENT,
+    "glm_moe_dsa": _LATENT,
+    "qwen4_text": _INDEXED | {"indexer_n_heads": 8, "indexer_head_dim": 16, "indexer_budget": 8},
+    "minimax_m3_vl_text": {
+        "sparse_attention_config": {"sparse_attention_freq": [1, 1]},
+        "mlp_layer_types": ["dense"] * 2,
+        "dense_intermediate_size": 64,
+        "rotary_dim": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
+}
+
+
+def model_of(backend, kind, implementation, **settings):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers has no such model")
+    model = tiny_model(kind, implementation, transformers.AutoModelForCausalLM, **MODELS.get(kind, {}), **settings)
+    return model.to(backend.device)
+
+
+@pytest.fixture
+def lists(monkeypatch):
+    """The key lists that the backend makes."""
+    made = []
+    monkeypatch.setattr(selection, "KeyList", lambda *a, **k: made.append(foveal.KeyList(*a, **k)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("lengths", [[45], [45, 22]], ids=["plain", "padded"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_they_generate_alike(backend, kind, lengths, cache, lists):
+    inputs = prompts(backend, lengths) | {"max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
+    ours, eager = (
+        model_of(backend, kind, name).generate(**inputs, output_logits=True, return_dict_in_generate=True)
+        for name in ("foveal", "eager")
+    )
+    assert_close(ours.logits, eager.logits)
+    assert len(lists) >= 6  # each layer of each step that follows the prompt
+
+
+@pytest.mark.parametrize("rows_per_read", [0, 10**6], ids=["as a list", "as a mask"])
+@pytest.mark.parametrize("kind", ["deepseek_v32", "qwen4_text"])
+def test_a_prompt_is_the_same_either_way(backend, kind, rows_per_read, lists, monkeypatch):
+    monkeypatch.setitem(selection._ROWS_PER_READ, backend.device, rows_per_read)
+    inputs = prompts(backend, [40, 17])
+    ours, eager = (model_of(backend, kind, name)(**inputs).logits for name in ("foveal", "eager"))
+    real = inputs["attention_mask"] == 1
+    assert_close(ours[real], eager[real])
+    assert bool(lists) == (rows_per_read == 0)
+
+
+def test_a_switch_of_backend_keeps_the_padding_and_can_be_undone(backend):
+    model, inputs = model_of(backend, "minimax_m3_vl_text", "eager"), prompts(backend, [40, 17])
+    expected, real = model(**inputs).logits, inputs["attention_mask"] == 1
+    for name in "foveal", "eager", "foveal":
+        model.set_attn_implementation(name)
+        assert_close(model(**inputs).logits[real], expected[real])
+
+
+def test_blocks_are_refused_where_the_padding_is_unknown(backend):
+    model = model_of(backend, "minimax_m3_vl_text", "eager")
+    model.config._attn_implementation_internal = "foveal"
+    with pytest.raises(ValueError, match="with no word of its padding"):
+        model(**prompts(backend, [9, 4]))
+
+
+def test_the_manuals_recipe_gives_a_layer_of_deepseek_v4(backend, monkeypatch):
+    model = model_of(
+        backend,
+        "deepseek_v4",
+        "eager",
+        layer_types=["compressed_sparse_attention"] * 2,
+        sliding_window=6,
+        index_topk=3,
+        index_n_heads=8,
+        index_head_dim=16,
+        q_lora_rank=16,
+        o_lora_rank=16,
+        o_groups=2,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+    )
+    modeling, layer, calls, selected = (
+        transformers.models.deepseek_v4.modeling_deepseek_v4,
+        model.model.layers[0],
+        [],
+        [],
+    )
+    eager = modeling.eager_attention_forward
+    monkeypatch.setattr(
+        modeling, "eager_attention_forward", lambda *a, **k: calls.append((a, eager(*a, **k))) or calls[-1][1]
+    )
+    layer.self_attn.compressor.indexer.register_forward_hook(lambda *given: selected.append(given[-1]))
+    model(prompts(backend, [40])["input_ids"], use_cache=False)
+
+    (_, q, kv, *_), (expected, _) = calls[0]
+    q, kv = q.transpose(1, 2), kv.transpose(1, 2)
+    recipe = run("docs/sparse.md")["deepseek_v4"]
+    assert_close(recipe(q, kv[:, :40], kv[:, 40:], selected[0], layer.self_attn.sinks, window=6), expected)

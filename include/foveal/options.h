@@ -209,9 +209,13 @@ struct KVCache {
   bool position_shift = false;    // keys are stored unrotated, and a key's position is its rank among those seen
   Beams beams{};
 
-  // k and v may both be E4M3 or INT8. A stored value then stands for itself times its scale: float32 [1] or [Hkv],
-  // positive, and 1 if absent. A latent cache has only k_scale.
+  // k and v may both be E4M3, E5M2, INT8 or NVFP4. A stored value then stands for itself times its scale: float32 [1]
+  // or [Hkv], positive, and 1 if absent. A latent cache has only k_scale. docs/contract.md also has DeepSeek's records.
   Tensor k_scale{}, v_scale{};
+
+  // NVFP4 pools are kFloat4E2M1x2, with a last axis of D / 2 or Dv / 2. These have an E4M3 scale for each 16 channels:
+  // [pages, page size, Hkv, D / 16 or Dv / 16]. A latent cache has only the first.
+  Tensor k_block_scales{}, v_block_scales{};
 };
 
 }  // namespace foveal

@@ -18,6 +18,8 @@ enum class DType {
   kInt8,
   kFloat4E2M1x2,  // an element is a byte of two channels, the even one in its low half
   kInt64,         // only for the slots of write_cache
+  kFloat8E5M2,    // only for a cache
+  kUInt8,         // only for a cache of DeepSeek's records
 };
 
 struct Device {

@@ -54,7 +54,7 @@ const ExchangeTable* exchange_table(nb::handle array) {
 
 std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
-  constexpr Code kFloat8E4M3{10}, kFloat4E2M1{17};  // from DLPack 1.1
+  constexpr Code kFloat8E4M3{10}, kFloat8E5M2{12}, kFloat4E2M1{17};  // from DLPack 1.1
   const auto is = [&](Code code, int bits) { return Code{dtype.code} == code && dtype.bits == bits; };
   if (is(Code::Bfloat, 16)) return DType::kBFloat16;
   if (is(Code::Float, 16)) return DType::kFloat16;
@@ -65,6 +65,8 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   if (is(Code::Bool, 8)) return DType::kBool;
   if (is(Code::Int, 8)) return DType::kInt8;
   if (is(kFloat8E4M3, 8)) return DType::kFloat8E4M3;
+  if (is(kFloat8E5M2, 8)) return DType::kFloat8E5M2;
+  if (is(Code::UInt, 8)) return DType::kUInt8;
   if (is(kFloat4E2M1, 4) && dtype.lanes == 2) return DType::kFloat4E2M1x2;
   return std::nullopt;
 }
@@ -89,10 +91,10 @@ std::string attribute(nb::handle array, const char* name) {
 Tensor to_tensor(const dltensor& view, nb::handle array, std::string_view name) {
   const std::optional<DType> dtype = dtype_of(view.dtype);
   if (!dtype) {
-    throw TypeError(
-        std::string(name) + " has dtype " + attribute(array, "dtype") +
-        "; use float16, bfloat16 or float32 for values, float8_e4m3fn (or int8, in a cache) for those of 8 bits, "
-        "bool for a mask, int32 for packed bits, and int32 or int64 for indices");
+    throw TypeError(std::string(name) + " has dtype " + attribute(array, "dtype") +
+                    "; use float16, bfloat16 or float32 for values, float8_e4m3fn (in a cache also float8_e5m2 or "
+                    "int8) for those of 8 bits, "
+                    "bool for a mask, int32 for packed bits, and int32 or int64 for indices");
   }
   const std::optional<Device> device = device_of(view.device);
   if (!device) {

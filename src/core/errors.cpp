@@ -22,7 +22,7 @@ std::ostream& operator<<(std::ostream& out, PerAxis list) {
 std::ostream& operator<<(std::ostream& out, DType dtype) {
   return print_name(out, dtype,
                     std::array{"float16", "bfloat16", "float32", "float64", "int32", "bool", "float8_e4m3fn", "int8",
-                               "float4_e2m1fn_x2", "int64"});
+                               "float4_e2m1fn_x2", "int64", "float8_e5m2", "uint8"});
 }
 
 std::ostream& operator<<(std::ostream& out, Device device) {

@@ -122,6 +122,8 @@ constexpr Option kSchema[] = {
     {"cache.beams.prompt_lengths", member<&KVCache::beams, &Beams::prompt_lengths>, kIndices, {kBatch}},
     {"cache.k_scale", member<&KVCache::k_scale>, kScale},
     {"cache.v_scale", member<&KVCache::v_scale>, kScale},
+    output("cache.k_block_scales", member<&KVCache::k_block_scales>, Written::kByAppend),
+    output("cache.v_block_scales", member<&KVCache::v_block_scales>, Written::kByAppend),
 };
 
 static_assert(std::ranges::count(kSchema, Kind::kTensor, [](const Option& option) { return option.member.kind; }) <=

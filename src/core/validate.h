@@ -31,6 +31,9 @@ struct Limit {
 Limit query_limit(const Call& call, const Sizes& sizes);
 Limit key_limit(const Call& call, const Sizes& sizes);
 
+// Whether cache.k is meant to hold DeepSeek's records, for heads of `dim` channels.
+bool holds_records(const Tensor& pool, std::int64_t dim);
+
 // How many lists a query has for all its heads: 1, Hkv or H.
 inline std::int64_t list_heads(const KeyList& list) { return max(size_of(list.indices, -3), size_of(list.counts, -2)); }
 

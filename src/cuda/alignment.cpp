@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "rules/cache_format.h"
+
 namespace foveal::cuda {
 
 bool has_aligned_rows(const rules::View& view, int channels, rules::Element element) {
@@ -22,6 +24,7 @@ bool has_aligned_second_pool(const rules::Problem& p, int bytes) {
 }
 
 bool has_aligned_keys_and_values(const rules::Problem& p) {
+  if (rules::CacheFormat::of(p.features).has_blocks()) return true;  // as far as their readers need
   const rules::Element stored = p.features.stored_element();
   return has_aligned_rows(p.k, p.dim, stored) && has_aligned_rows(p.v, p.v_dim, stored) && has_aligned_second_pool(p);
 }

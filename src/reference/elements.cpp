@@ -71,6 +71,7 @@ class SmallFormat {
 };
 
 constexpr SmallFormat<127> kE4M3(3, 0x1p-9, 0x80);
+constexpr SmallFormat<124> kFiniteE5M2(2, 0x1p-16, 0x80);
 constexpr SmallFormat<8> kE2M1(1, 0.5, 0x8);
 
 template <class T>
@@ -102,6 +103,10 @@ double load(const Tensor& tensor, const Index& index) {
       return kE4M3.decode(element<std::uint8_t>(tensor, index));
     case DType::kInt8:
       return element<std::int8_t>(tensor, index);
+    case DType::kFloat8E5M2:
+      return kFloat16.decode(element<std::uint8_t>(tensor, index) << 8);
+    case DType::kUInt8:
+      return element<std::uint8_t>(tensor, index);
     default:
       return element<double>(tensor, index);
   }
@@ -131,9 +136,20 @@ void store(const Tensor& tensor, const Index& index, double value) {
       element<std::int8_t>(tensor, index) =
           std::int8_t(std::isnan(value) ? 0 : std::nearbyint(std::clamp(value, -128.0, 127.0)));
       break;
+    case DType::kFloat8E5M2:
+      element<std::uint8_t>(tensor, index) = std::uint8_t(std::isnan(value) ? 0x7F : kFiniteE5M2.encode(value));
+      break;
+    case DType::kUInt8:
+      element<std::uint8_t>(tensor, index) = std::uint8_t(value);
+      break;
     default:
       element<double>(tensor, index) = value;
   }
+}
+
+std::array<double, 2> load_pair(const Tensor& tensor, const Index& index) {
+  const int pair = element<std::uint8_t>(tensor, index);
+  return {kE2M1.decode(pair % 16), kE2M1.decode(pair / 16)};
 }
 
 void store_pair(const Tensor& tensor, const Index& index, double even, double odd) {

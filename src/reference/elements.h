@@ -14,6 +14,9 @@ using Index = std::array<std::int64_t, Tensor::kMaxRank>;
 
 double load(const Tensor& tensor, const Index& index);
 
+// The two numbers in an element of kFloat4E2M1x2.
+std::array<double, 2> load_pair(const Tensor& tensor, const Index& index);
+
 // Rounds once, to nearest even. 8 bits saturate.
 void store(const Tensor& tensor, const Index& index, double value);
 

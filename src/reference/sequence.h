@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "core/backend.h"
-#include "reference/heads.h"
+#include "reference/pool.h"
 
 namespace foveal::reference {
 
@@ -50,16 +50,16 @@ class Sequence {
 
   // tokens.cpp
   struct Slot {
-    const Tensor& pool;
+    Pool pool;
     Token token;
   };
-  enum class Kv { kKey, kValue };
   Int place(Int j) const;
   Int holder(Int j) const;
   Slot slot(Kv kv, Int sequence, Int j) const;
   Vector stored(Kv kv, Int kv_head, Int j) const;
   double stored_scale(Kv kv, Int kv_head) const;
   Vector codes(Kv kv, Int kv_head, Int j) const;
+  Vector to_store(Kv kv, Int kv_head, Int j) const;
   Vector given_key(Int kv_head, Int j) const;
   Vector given_value(Int kv_head, Int j) const;
   Vector given(const Tensor& input, const Tensor& scales, Int row, Int head) const;

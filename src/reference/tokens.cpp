@@ -31,27 +31,29 @@ Vector rounded(Vector x, DType dtype) {
   return x;
 }
 
-// What a cache holds for a head of the dtype `given`. The contract takes this one product in float32.
-Vector encoded(Vector x, DType given, DType stored, double scale) {
+// What a cache rounds for a head of the dtype `given`. The contract takes this one product in float32.
+Vector unscaled(Vector x, DType given, DType stored, double scale) {
   if (stored == given) return x;
   for (double& value : x) value = float(value) * (1 / float(scale));
-  return rounded(x, stored);
+  return x;
 }
 
 }  // namespace
 
 void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots) {
-  const auto write = [&](const Tensor& given, const Tensor& pool, const Tensor& scales) {
+  const auto write = [&](const Tensor& given, Kv kv, const Tensor& scales) {
+    const Tensor& pool = cache.k;
     for (Int token = 0; token < tokens_of(given); ++token) {
       const double slot = load(slots, {0, 0, 0, token});
       for (Int head = 0; slot >= 0 && head < heads_of(pool); ++head) {
-        store_head(pool, {Int(slot) / tokens_of(pool), Int(slot) % tokens_of(pool)}, head,
-                   encoded(load_head(given, {0, token}, head), given.dtype, pool.dtype, scale_of(scales, 0, head)));
+        Pool(cache, kv).store(
+            {Int(slot) / tokens_of(pool), Int(slot) % tokens_of(pool)}, head,
+            unscaled(load_head(given, {0, token}, head), given.dtype, pool.dtype, scale_of(scales, 0, head)));
       }
     }
   };
-  write(k, cache.k, cache.k_scale);
-  if (v) write(v, cache.v, cache.v_scale);
+  write(k, Kv::kKey, cache.k_scale);
+  if (v) write(v, Kv::kValue, cache.v_scale);
 }
 
 // A cached query has the position of its stored token, however the mask is aligned.
@@ -81,8 +83,8 @@ void Sequence::append() const {
   for (Int j = cache_->ring ? std::max(first_given_, padding_) : first_given_; j < kv_len_; ++j) {
     const Slot key = slot(Kv::kKey, index_, j), value = slot(Kv::kValue, index_, j);
     for (Int head = 0; head < heads_of(cache_->k); ++head) {
-      store_head(key.pool, key.token, head, codes(Kv::kKey, head, j));
-      if (tensors_.v) store_head(value.pool, value.token, head, codes(Kv::kValue, head, j));
+      key.pool.store(key.token, head, to_store(Kv::kKey, head, j));
+      if (tensors_.v) value.pool.store(value.token, head, to_store(Kv::kValue, head, j));
     }
   }
 }
@@ -106,7 +108,7 @@ Vector Sequence::given_value(Int kv_head, Int j) const {
     return biased(x, options_.inputs.qkv_bias.v, kv_head);
   }
   Vector latent = given_key(kv_head, j);
-  latent.resize(channels_of(cache_->v));
+  latent.resize(Pool(*cache_, Kv::kValue).channels());
   return latent;
 }
 
@@ -134,9 +136,9 @@ Vector Sequence::rotated(Vector x, Int position, Int token) const {
 }
 
 Vector Sequence::stored(Kv kv, Int kv_head, Int j) const {
-  const Tensor& pool = kv == Kv::kKey ? cache_->k : cache_->v;
+  const Int page_size = tokens_of(cache_->k);
   const Vector x =
-      lists_slots() ? load_head(pool, {j / tokens_of(pool), j % tokens_of(pool)}, kv_head) : codes(kv, kv_head, j);
+      lists_slots() ? Pool(*cache_, kv).load({j / page_size, j % page_size}, kv_head) : codes(kv, kv_head, j);
   return scaled(x, stored_scale(kv, kv_head));
 }
 
@@ -149,10 +151,14 @@ double Sequence::stored_scale(Kv kv, Int kv_head) const {
 Vector Sequence::codes(Kv kv, Int kv_head, Int j) const {
   if (j < first_given_) {
     const auto [pool, token] = slot(kv, holder(j), j);
-    return load_head(pool, token, kv_head);
+    return pool.load(token, kv_head);
   }
+  return Pool(*cache_, kv).as_stored(to_store(kv, kv_head, j));
+}
+
+Vector Sequence::to_store(Kv kv, Int kv_head, Int j) const {
   const Vector x = rounded(kv == Kv::kKey ? given_key(kv_head, j) : given_value(kv_head, j), tensors_.q.dtype);
-  return encoded(x, tensors_.q.dtype, cache_->k.dtype, stored_scale(kv, kv_head));
+  return unscaled(x, tensors_.q.dtype, cache_->k.dtype, stored_scale(kv, kv_head));
 }
 
 // The index of key j's slot among the sequence's slots.
@@ -174,12 +180,10 @@ Int Sequence::holder(Int j) const {
 
 Sequence::Slot Sequence::slot(Kv kv, Int sequence, Int j) const {
   const KVCache& cache = *cache_;
-  const bool is_key = kv == Kv::kKey;
-  const Tensor &pool = is_key ? cache.k : cache.v, &second_pool = is_key ? cache.second_k : cache.second_v;
-  const Tensor& table = is_key || !cache.v_page_table ? cache.page_table : cache.v_page_table;
-  if (!table) return {pool, {sequence, place(j)}};
-  const Int page = Int(load(table, {0, 0, sequence, place(j) / tokens_of(pool)}));
-  return {page < 0 ? second_pool : pool, {page & 0x7FFFFFFF, place(j) % tokens_of(pool)}};
+  const Tensor& table = kv == Kv::kKey || !cache.v_page_table ? cache.page_table : cache.v_page_table;
+  if (!table) return {Pool(cache, kv), {sequence, place(j)}};
+  const Int page = Int(load(table, {0, 0, sequence, place(j) / tokens_of(cache.k)}));
+  return {Pool(cache, kv, page < 0), {page & 0x7FFFFFFF, place(j) % tokens_of(cache.k)}};
 }
 
 }  // namespace foveal::reference

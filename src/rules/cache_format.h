@@ -2,22 +2,32 @@
 // cuda/device/cache_format.cuh has each format's conversions on a GPU.
 #pragma once
 
-#include "rules/quantize.h"
+#include "rules/block_format.h"
 
 namespace foveal::rules {
 
 struct CacheFormat {
-  enum class Scales { kNone, kPerHead };  // kPerHead: ScaleRules::k and v
+  // kPerHead: ScaleRules::k and v. kPerBlock: those, and the ones of rules/block_format.h.
+  enum class Scales { kNone, kPerHead, kPerBlock };
 
   Element element;
   Scales scales;
 
   FOVEAL_INLINE static constexpr CacheFormat of(const Features& f) {
-    return {f.stored_element(), f.stored == Element::kNone ? Scales::kNone : Scales::kPerHead};
+    const bool blocks =
+        f.stored == Element::kNvfp4 || f.stored == Element::kRecord656 || f.stored == Element::kRecord584;
+    return {f.stored_element(), blocks                       ? Scales::kPerBlock
+                                : f.stored == Element::kNone ? Scales::kNone
+                                                             : Scales::kPerHead};
   }
 
   FOVEAL_INLINE constexpr bool quantized() const { return scales != Scales::kNone; }
-  FOVEAL_INLINE constexpr int row_bytes(int channels) const { return channels * bytes_of(element); }
+  FOVEAL_INLINE constexpr bool has_blocks() const { return scales == Scales::kPerBlock; }
+  FOVEAL_INLINE constexpr int row_bytes(int channels) const {
+    if (element == Element::kRecord656) return Record656Format::kRowBytes;
+    if (element == Element::kRecord584) return Record584Format::kRowBytes;
+    return element == Element::kNvfp4 ? channels / 2 : channels * bytes_of(element);
+  }
 };
 
 // What the values of an 8-bit input or cache are multiplied by. `scales` is one of ScaleRules' views.
@@ -44,7 +54,7 @@ FOVEAL_INLINE bool has_bad_scale(const Features& f, const Problem& p, int sequen
   return !is_input_scale(scale_of(p.scales.q, sequence, head)) || !is_input_scale(k) || !is_input_scale(v);
 }
 
-// An append stores to_code(features.stored, x * storing_factor), where x has been rounded to features.element.
+// An append encodes x * storing_factor, where x has been rounded to features.element.
 template <class Math>
 FOVEAL_INLINE float storing_factor(const Problem& p, int kv_head, Kv kv) {
   return exact_reciprocal<Math>(stored_scale(p, kv_head, kv));

@@ -8,7 +8,19 @@
 
 namespace foveal::rules {
 
-enum class Element : u8 { kNone, kBool, kFloat16, kBFloat16, kFloat32, kE4M3, kInt8, kNvfp4 };
+enum class Element : u8 {
+  kNone,
+  kBool,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kE4M3,
+  kInt8,
+  kNvfp4,
+  kE5M2,
+  kRecord656,
+  kRecord584
+};
 
 // A byte of NVFP4 holds two channels.
 FOVEAL_INLINE constexpr int bytes_of(Element element) {
@@ -92,7 +104,7 @@ struct InputFeatures {
 };
 
 struct CacheFeatures {
-  Element stored = Element::kNone;  // kE4M3 or kInt8: of a quantised cache
+  Element stored = Element::kNone;  // of a quantised cache: see CacheFormat
   bool paged = false;               // there is a page table
   bool latent = false;              // V is the first channels of K
   bool two_tables = false;

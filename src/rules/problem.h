@@ -167,6 +167,7 @@ struct Problem {
   ScaleRules scales;
   u32* status;  // on a GPU, collects the bits of faults
   ListRules list;
+  View k_blocks, v_blocks;  // the block scales of a cache that has them. A channel is a block.
 };
 
 // One operand of a merge, or its result.

@@ -6,7 +6,7 @@
 
 namespace foveal::rules {
 
-constexpr float kLargestE4M3 = 448, kLargestInt8 = 127, kLargestE2M1 = 6;
+constexpr float kLargestE4M3 = 448, kLargestE5M2 = 57344, kLargestInt8 = 127, kLargestE2M1 = 6;
 constexpr u8 kNanE4M3 = 0x7f;
 
 FOVEAL_INLINE constexpr u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
@@ -19,14 +19,24 @@ FOVEAL_INLINE constexpr float larger_magnitude(float a, float b) {
   return float_of(max(bits_of(magnitude_of(a)), bits_of(magnitude_of(b))));
 }
 
-// As cvt.rn.satfinite.e4m3x2.f32: an infinity saturates too, and every NaN becomes kNanE4M3.
-FOVEAL_INLINE constexpr u8 to_e4m3(float x) {
+// An 8-bit float, as cvt.rn.satfinite gives it: an infinity saturates too, and every NaN becomes kNanE4M3.
+template <u32 kFractionBits>
+FOVEAL_INLINE constexpr u8 to_float8(float x, float largest) {
+  constexpr u32 kLowestBinade = 129 - (64 >> kFractionBits);
   if (is_nan(x)) return kNanE4M3;
-  const u32 bits = min(bits_of(magnitude_of(x)), bits_of(kLargestE4M3));
-  // Beside a number whose last place is one step of E4M3, the sum's rounding counts the steps.
-  const u32 binade = max(bits >> 23, 121U), anchor = (binade + 20) << 23;
+  const u32 bits = min(bits_of(magnitude_of(x)), bits_of(largest));
+  // Beside a number whose last place is one step of the format, the sum's rounding counts the steps.
+  const u32 binade = max(bits >> 23, kLowestBinade), anchor = (binade + 23 - kFractionBits) << 23;
   const u32 steps = bits_of(float_of(bits) + float_of(anchor)) - anchor;
-  return u8((bits_of(x) >> 31 << 7) | (((binade - 121) << 3) + steps));
+  return u8((bits_of(x) >> 31 << 7) | (((binade - kLowestBinade) << kFractionBits) + steps));
+}
+
+FOVEAL_INLINE constexpr u8 to_e4m3(float x) { return to_float8<3>(x, kLargestE4M3); }
+FOVEAL_INLINE constexpr u8 to_e5m2(float x) { return to_float8<2>(x, kLargestE5M2); }
+
+// Ties go to even, and infinities stay.
+FOVEAL_INLINE constexpr u16 to_bfloat16(float x) {
+  return is_nan(x) ? 0x7fff : u16((bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16);
 }
 
 FOVEAL_INLINE constexpr float from_e4m3(u8 code) {

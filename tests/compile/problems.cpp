@@ -118,6 +118,18 @@ void e4m3_inputs(Call& c) {
   c.options.quantization.qkv_scales.q = c.tensor(kFloat32, {c.p.batch, c.p.heads});
 }
 void e4m3_cache(Call& c) { c.cache.k.dtype = c.cache.v.dtype = kFloat8E4M3; }
+void e5m2_cache(Call& c) { c.cache.k.dtype = c.cache.v.dtype = kFloat8E5M2; }
+void nvfp4_cache(Call& c) {
+  const auto pool = [&](DType dtype, std::int64_t channels_per_element) {
+    return c.tensor(dtype, {c.cache.k.shape[0], c.p.page_size, c.p.kv_heads, c.p.dim / channels_per_element});
+  };
+  for (Tensor* codes : {&c.cache.k, &c.cache.v}) *codes = pool(kFloat4E2M1x2, 2);
+  for (Tensor* scales : {&c.cache.k_block_scales, &c.cache.v_block_scales}) *scales = pool(kFloat8E4M3, 16);
+}
+void records(Call& c) {
+  c.cache.v = c.cache.k = c.tensor(kUInt8, {c.cache.k.shape[0], c.p.page_size, 1, 656});
+  c.cache.v.shape[3] = c.p.v_dim;
+}
 void int8_cache(Call& c) {
   c.cache.k.dtype = c.cache.v.dtype = kInt8;
   c.cache.k_scale = c.cache.v_scale = c.tensor(kFloat32, {c.p.kv_heads});
@@ -224,6 +236,12 @@ const Problem kProblems[] = {
      .features = {neox, window, ring, shift, int8_cache, nvfp4_output}},
     {.name = "codes: decode, latent", .storage = kPagedCache, .batch = 64, .q_len = 1, .heads = 32, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64, .features = {latent, e4m3_cache}},
+
+    {.name = "codes: E5M2 cache", .storage = kPagedCache, .q_len = 512, .features = {mixed, neox, e5m2_cache}},
+    {.name = "codes: NVFP4 cache", .everywhere = true, .storage = kPagedCache, .q_len = 512,
+     .features = {mixed, neox, qk_norm, nvfp4_cache}},
+    {.name = "codes: records, key list", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1, .dim = 576,
+     .v_dim = 512, .page_size = 64, .features = {latent, records, key_list}},
 
     {.name = "softcap", .features = {causal, softcap}},
     {.name = "head size 64, ALiBi", .dtype = kFloat16, .dim = 64, .features = {causal, alibi}},

@@ -65,8 +65,8 @@ bool is_defined(Function* function) {
 
 TEST(Surface, Tensors) {
   using enum DType;
-  static_assert(
-      count_from_zero(kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kBool, kFloat8E4M3, kInt8, kFloat4E2M1x2));
+  static_assert(count_from_zero(kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kBool, kFloat8E4M3, kInt8,
+                                kFloat4E2M1x2, kInt64, kFloat8E5M2, kUInt8));
   static_assert(count_from_zero(Device::Kind::kCpu, Device::Kind::kCuda));
   static_assert(Device::cuda() == Device{Device::Kind::kCuda, 0} && Device::cuda(1) == Device{Device::Kind::kCuda, 1});
   static_assert(Tensor::kMaxRank == 4);
@@ -163,7 +163,8 @@ TEST(Surface, Cache) {
                           field<Tensor>(&KVCache::v_page_table), field<Tensor>(&KVCache::second_k),
                           field<Tensor>(&KVCache::second_v), field<std::optional<Ring>>(&KVCache::ring),
                           field<bool>(&KVCache::position_shift), field<Beams>(&KVCache::beams),
-                          field<Tensor>(&KVCache::k_scale), field<Tensor>(&KVCache::v_scale)));
+                          field<Tensor>(&KVCache::k_scale), field<Tensor>(&KVCache::v_scale),
+                          field<Tensor>(&KVCache::k_block_scales), field<Tensor>(&KVCache::v_block_scales)));
   EXPECT_TRUE(starts_with(Ring{}, field<Bound>(&Ring::size), field<Bound>(&Ring::start)));
   EXPECT_TRUE(starts_with(cache.beams, field<Tensor>(&Beams::indirection), field<Tensor>(&Beams::prompt_lengths)));
 }

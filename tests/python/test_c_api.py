@@ -33,6 +33,8 @@ DTYPES = (
     torch.int8,
     NVFP4,
     torch.int64,
+    torch.float8_e5m2,
+    torch.uint8,
 )
 CANCELLED = 6
 Allocate, Progress = CFUNCTYPE(c_void_p, c_size_t, c_void_p), CFUNCTYPE(c_bool, c_size_t, c_size_t, c_void_p)
@@ -122,6 +124,13 @@ def listed_slots():
     return tokens(BATCH, 1) | {"cache": cache, "key_list": foveal.KeyList(torch.tensor([29, 2, 13]), slots=True)}
 
 
+def four_bit_cache():
+    pools = torch.randint(256, (2, BATCH, 16, HEADS, DIM // 2), dtype=torch.uint8).view(NVFP4)
+    k_scales, v_scales = torch.rand(2, BATCH, 16, HEADS, DIM // 16).to(FP8)
+    cache = foveal.KVCache(*pools, torch.tensor([13, 13]), k_block_scales=k_scales, v_block_scales=v_scales)
+    return tokens(BATCH, 2) | {"cache": cache}
+
+
 def eight_bit_cache():
     return {"k_scale": 0.05, "v_scale": 0.02}
 
@@ -136,7 +145,8 @@ def arguments_of(group):
     return tokens(BATCH, 2) | {"cache": cache, "window": 8, "sink_tokens": 2, "rope": rope}
 
 
-GROUPS = [*groups.GROUPS, *groups.CACHES, packed, eight_bit_inputs, eight_bit_products, eight_bit_cache, listed_slots]
+GROUPS = [*groups.GROUPS, *groups.CACHES, packed, eight_bit_inputs, eight_bit_products, eight_bit_cache]
+GROUPS += [four_bit_cache, listed_slots]
 
 
 def run_in_python(arguments, monkeypatch):

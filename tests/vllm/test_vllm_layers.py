@@ -49,11 +49,13 @@ def config(model_folder):
         yield config
 
 
+FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
 def new_layer(config, name="layers.0", *, heads=HEADS, kv_heads=KV_HEADS, dim=DIM, **keywords):
     layer = Attention(heads, dim, 0.3, kv_heads, cache_config=config.cache_config, prefix=name, **keywords)
     pool = torch.full((64, kv_heads, PAGE, dim + layer.head_size_v), torch.nan)
-    is_fp8 = layer.kv_cache_dtype == "fp8"
-    layer.kv_cache = pool.to(torch.float8_e4m3fn).view(torch.uint8) if is_fp8 else pool
+    layer.kv_cache = pool.to(FP8[layer.kv_cache_dtype]).view(torch.uint8) if layer.kv_cache_dtype in FP8 else pool
     return layer
 
 
@@ -136,8 +138,9 @@ def test_a_step_follows_the_formula(config, feature, causal):
 
 
 @pytest.mark.parametrize("scales", [(0.02, 0.3), ([0.02, 0.5], [3.0, 0.01])], ids=["one", "by head"])
-def test_an_fp8_cache_has_the_scales_of_the_layer_that_wrote_it(config, scales):
-    config.cache_config.cache_dtype = "fp8"
+@pytest.mark.parametrize("cache_dtype", FP8)
+def test_an_fp8_cache_has_the_scales_of_the_layer_that_wrote_it(config, scales, cache_dtype):
+    config.cache_config.cache_dtype, top = cache_dtype, torch.finfo(FP8[cache_dtype]).max
     owner, sharer = new_layer(config), new_layer(config, "layers.1", kv_sharing_target_layer_name="layers.0")
     owner._k_scale, owner._v_scale = map(torch.tensor, scales)
     sharer.kv_cache = owner.kv_cache
@@ -145,7 +148,7 @@ def test_an_fp8_cache_has_the_scales_of_the_layer_that_wrote_it(config, scales):
     batch.store_older(owner)
     out = batch.run(config, owner)
     for parts, scale in (batch.k, owner._k_scale.view(-1, 1)), (batch.v, owner._v_scale.view(-1, 1)):
-        parts[:] = [(x * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale for x in parts]
+        parts[:] = [(x * (1 / scale)).clamp(-top, top).to(FP8[cache_dtype]).float() * scale for x in parts]
     torch.testing.assert_close(out, batch.expected())
 
     batch.k = batch.v = [torch.zeros_like(k) for k in batch.k]  # which a layer that shares must not store
@@ -237,7 +240,7 @@ def test_a_bad_page_raises_on_the_cpu(config):
     [
         ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse not supported"),
         ({"use_mla": True, "head_size": 576, "has_sliding_window": True}, "sliding window not supported"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
+        ({"kv_cache_dtype": "nvfp4"}, "kv_cache_dtype not supported"),
         ({"kv_cache_dtype": "float16"}, "a float16 cache under a torch.float32 model"),
         ({"use_mm_prefix": True}, "multimodal token full attention not supported"),
         ({"head_size": 1024}, "head_size not supported"),

@@ -49,8 +49,12 @@ class KVCache:
         ring: makes the cache cyclic.
         position_shift: keys are stored unrotated, and a key's position is its rank among those seen (StreamingLLM).
         beams: which beam holds each stored token.
-        k_scale, v_scale: if k and v are float8_e4m3fn or int8, a stored value stands for itself times its scale, which
-            is positive: a number, or float32 [1] or [Hkv]. A latent cache has only `k_scale`.
+        k_scale, v_scale: if k and v have 8 bits or fewer, a stored value stands for itself times its scale, which is
+            positive: a number, or float32 [1] or [Hkv]. A latent cache has only `k_scale`.
+        k_block_scales, v_block_scales: for NVFP4, whose k and v are float4_e2m1fn_x2 with half as many elements:
+            float8_e4m3fn [pages, page size, Hkv, D / 16 or Dv / 16]. A latent cache has only the first.
+
+    DeepSeek's records are a k of [pages, page size, 1, 656 or 584] bytes, with `k[..., :512]` for v.
 
     Several may view the same memory.
     """
@@ -70,6 +74,8 @@ class KVCache:
     beams: Beams | None = None
     k_scale: Scale | None = None
     v_scale: Scale | None = None
+    k_block_scales: Array | None = None
+    v_block_scales: Array | None = None
 
     def __post_init__(self) -> None:
         framework = framework_of(self.k, "k")
@@ -81,8 +87,9 @@ class KVCache:
     def status(self) -> Array:
         """An int32 scalar on the cache's device, with a bit for each kind of bad value that a GPU has met.
 
-        1 is a length, an offset or a left padding, 2 a page id, 4 a position, 8 a beam and 16 a scale. The affected
-        rows of the result are NaN. The bits stay until `status.zero_()`. On the CPU a bad value raises ValueError.
+        1 is a length, an offset or a left padding, 2 a page id, 4 a position, 8 a beam, 16 a scale and 32 an entry of
+        a key list. The affected rows of the result are NaN. The bits stay until `status.zero_()`. On the CPU a bad
+        value raises ValueError.
         """
         return self._status[0, ...]
 

@@ -21,7 +21,7 @@ from foveal._api._comparison import (
     row_limits,
 )
 from foveal._runtime import _backend, _launch
-from foveal._runtime._arguments import CACHE_POOLS, Array, Options, lse_shape, out_shape
+from foveal._runtime._arguments import BLOCK_SCALES, CACHE_POOLS, Array, Options, lse_shape, out_shape
 from foveal._runtime._results import FP8, NVFP4
 
 # With these a kernel rounds q or k to their dtype once more.
@@ -65,9 +65,7 @@ class Checker:
             _core.attend(host_q, host_k, host_v, exact, exact_lse, host_options, _backend.REFERENCE, 0, None)
             _launch.attend(q, k, v, dict(options), False, out, lse)
 
-            pools = [pool for pool in CACHE_POOLS if pool in options]
-            cache_errors = [_compare_pool(pool, options[pool].cpu(), host_options[pool]) for pool in pools]
-            limits = self._limits(q.dtype, options, exact_lse, max(cache_errors, default=0))
+            limits = self._limits(q.dtype, options, exact_lse, _compare_cache(options, host_options))
             exact *= out_scale
             compare_results(
                 _floats(_decode(out, options, exact)), _floats(lse), exact.numpy(), exact_lse.numpy(), limits
@@ -79,8 +77,7 @@ class Checker:
             host_k, host_v, host_slots, host_options = _launch.to_host((k, v, slots, options), k.device)
             _core.write_cache(host_k, host_v, host_slots, host_options, _backend.REFERENCE, 0)
             _launch.write_cache(k, v, slots, dict(options))
-            for pool in options.keys() & CACHE_POOLS:
-                _compare_pool(pool, options[pool].cpu(), host_options[pool])
+            _compare_cache(options, host_options)
 
     def merge(self, outs: list[Array], lses: list[Array], out: Array, lse: Array) -> None:
         outs, lses, out, lse = _as_tensors([outs, lses, out, lse])
@@ -169,16 +166,43 @@ def _decode(out: Tensor, options: Options, exact: Tensor) -> Tensor:
     return (values + scale_errors.repeat_interleave(_formats.NVFP4_BLOCK, -1)).view(exact.shape)
 
 
-def _compare_pool(name: str, pool: Tensor, exact: Tensor) -> float:
+def _compare_cache(options: Options, exact: Options) -> float:
     """Returns the largest relative difference of a stored head, whose values may have been rounded the other way."""
+    if "cache.k" not in options:
+        return 0
+    if options["cache.k"].shape[-1] in _formats.RECORD_BYTES:
+        return _compare_blocks(["cache.k"], options, exact, _formats.decode_records, torch.finfo(FP8).eps)
+    if BLOCK_SCALES[0] in options:
+        halves = [[pool, scales] for pool, scales in zip(CACHE_POOLS, BLOCK_SCALES, strict=False) if scales in options]
+        return max(_compare_blocks(names, options, exact, _formats.decode_nvfp4, 0.5) for names in halves)
+    return max(_compare_pool(name, options[name].cpu(), exact[name]) for name in CACHE_POOLS if name in options)
+
+
+def _compare_blocks(names: list[str], options: Options, exact: Options, decode: Any, limit: float) -> float:
+    ours, theirs = ([each[name].view(torch.uint8).cpu() for name in names] for each in (options, exact))
+    pages = torch.stack([(a != b).flatten(1).any(1) for a, b in zip(ours, theirs, strict=True)]).any(0).nonzero()[:, 0]
+    if len(pages) == 0:
+        return 0
+    found, expected = (decode(*(x[pages] for x in each)) for each in (ours, theirs))
+    places = (found.nan_to_num() != expected.nan_to_num()).any(-1).nonzero()
+    rows = [_floats(x[places.unbind(1)]) for x in (found, expected)]
+    places[:, 0] = pages[places[:, 0]]
+    return compare_rows(names[0], rows[0], rows[1], _norms(rows[1]), limit, places.numpy()) if len(places) else 0
+
+
+def _compare_pool(name: str, pool: Tensor, exact: Tensor) -> float:
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[pool.element_size()]
     places = (pool.view(bits) != exact.view(bits)).any(-1).nonzero()
     if len(places) == 0:
         return 0
     ours, theirs = (_floats(x.view(bits)[places.unbind(1)].view(x.dtype)) for x in (pool, exact))
-    norms = np.nan_to_num(np.linalg.norm(theirs, axis=-1), nan=1, posinf=1).clip(min=1e-30)
+    norms = _norms(theirs)
     if pool.dtype == torch.int8:
         limits = math.sqrt(pool.shape[-1]) / norms
     else:
         limits = max(torch.finfo(pool.dtype).eps, LEAST_TOLERANCE)
     return compare_rows(name, ours, theirs, norms, limits, places.numpy())
+
+
+def _norms(rows: Any) -> Any:
+    return np.nan_to_num(np.linalg.norm(rows, axis=-1), nan=1, posinf=1).clip(min=1e-30)

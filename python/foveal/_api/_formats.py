@@ -7,6 +7,7 @@ from torch import Tensor
 
 E4M3 = torch.float8_e4m3fn
 NVFP4_BLOCK = 16
+RECORD_BYTES = 656, 584
 
 _E2M1_VALUES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
@@ -15,6 +16,25 @@ def pack_bits(bits: Tensor) -> Tensor:
     """Entry j of the last axis becomes bit j % 32 of int32 word j // 32. Spare bits are set."""
     bits = torch.nn.functional.pad(bits, (0, -bits.shape[-1] % 32), value=True).unflatten(-1, (-1, 32))
     return (bits.long() << torch.arange(32, device=bits.device)).sum(-1).int()
+
+
+def decode_nvfp4(pairs: Tensor, block_scales: Tensor) -> Tensor:
+    """The float64 values of NVFP4 rows, from their bytes and those of their block scales."""
+    codes = torch.stack([pairs % 16, pairs // 16], -1).flatten(-2).long()
+    sizes = torch.tensor(_E2M1_VALUES, dtype=torch.float64, device=pairs.device)
+    return torch.cat([sizes, -sizes])[codes] * block_scales.view(E4M3).double().repeat_interleave(NVFP4_BLOCK, -1)
+
+
+def decode_records(pages: Tensor) -> Tensor:
+    """The float64 values of whole pages of DeepSeek's records, from their bytes."""
+    if pages.shape[-1] == 656:
+        codes, scales, tail = pages[..., :512], pages[..., 512:528].view(torch.float32), pages[..., 528:]
+    else:
+        count, size = pages.shape[:2]
+        rows, exponents = (x.reshape(count, size, 1, -1) for x in pages.flatten(1).split([576 * size, 8 * size], 1))
+        codes, scales, tail = rows[..., :448], exponents[..., :7].view(torch.float8_e8m0fnu).float(), rows[..., 448:]
+    coded = codes.view(E4M3).double() * scales.repeat_interleave(codes.shape[-1] // scales.shape[-1], -1)
+    return torch.cat([coded, tail.view(torch.bfloat16).double()], -1)
 
 
 def nearest_to_e4m3(codes: Tensor, exact: Tensor) -> Tensor:

@@ -21,6 +21,9 @@ Group: TypeAlias = tuple[tuple[type, ...], dict[str, str], int]
 CACHE_POOLS = tuple(name for name, option in _core.SCHEMA.items() if option.written == "by_append")
 """What an append writes."""
 
+BLOCK_SCALES = "cache.k_block_scales", "cache.v_block_scales"
+"""Those of an NVFP4 cache, whose pools have two channels in an element."""
+
 INDICES, WEIGHTS, SCALES = (
     frozenset(name for name, option in _core.SCHEMA.items() if option.contents == contents)
     for contents in ("indices", "weights", "scale")
@@ -48,7 +51,8 @@ def check_positive(name: str, count: int) -> None:
 
 def out_shape(q: Array, v: Array | None, options: Options) -> tuple[int, ...]:
     # Slicing a tuple takes a fraction of the time of slicing a torch.Size.
-    return tuple(q.shape)[:-1] + tuple(getattr(options.get("cache.v", v), "shape", ()))[-1:]
+    channels = tuple(getattr(options.get("cache.v", v), "shape", ()))[-1:]
+    return tuple(q.shape)[:-1] + (tuple(2 * n for n in channels) if BLOCK_SCALES[0] in options else channels)
 
 
 def lse_shape(q: Array) -> tuple[int, ...]:

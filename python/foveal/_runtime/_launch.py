@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal import _core
 from foveal._runtime import _backend, _results
-from foveal._runtime._arguments import CACHE_POOLS, Array, Options, OutAndLse, lse_shape
+from foveal._runtime._arguments import BLOCK_SCALES, CACHE_POOLS, Array, Options, OutAndLse, lse_shape
 
 
 def new_status(like: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def to_host(arguments: Any, device: torch.device) -> Any:
 
 
 def attend(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> OutAndLse:
-    is_usual = out is None and not return_lse and "out_dtype" not in options
+    is_usual = out is None and not return_lse and "out_dtype" not in options and BLOCK_SCALES[0] not in options
     if is_usual and (likeness := _core.result_likeness(q, options.get("cache.v", v))):
         # torch takes longer to parse a keyword, and longer still for a shape.
         out = torch.empty_like(q) if likeness == 2 else torch.empty_like(q, memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
 from foveal._runtime import _launch, _results
-from foveal._runtime._arguments import CACHE_POOLS, Options, lse_shape
+from foveal._runtime._arguments import BLOCK_SCALES, Options, lse_shape
 
 _Results = tuple[Tensor, ...]  # out, the LSE and, from attention, block scales. One that a call lacks is empty.
 
@@ -21,7 +21,8 @@ _OPTIONS = "str names, Tensor[] tensors, SymInt[] integers, float[] reals"
 
 # Mutated and never returned, so that Inductor keeps them in place. Exported programs call the status "state".
 _MUTATED = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? second_k, Tensor(d!)? second_v, Tensor(e!)? state"
-_MUTATED_NAMES = (*CACHE_POOLS, "status")
+_MUTATED_NAMES = "cache.k", "cache.v", "cache.second_k", "cache.second_v", "status", *BLOCK_SCALES
+_BLOCKS = "Tensor(f!) k_block_scales, Tensor(g!)? v_block_scales"  # which only the overloads "nvfp4" have
 
 _RETURNED = "(Tensor out, Tensor lse, Tensor block_scales)"
 
@@ -29,10 +30,12 @@ _library = torch.library.Library("foveal", "DEF")
 
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"foveal::{name}", fake, lib=_library)
-    return getattr(torch.ops.foveal, name).default
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.foveal, packet), overload or "default")
 
 
 _NO_GRADIENTS = "Foveal is for inference and computes no gradients. Train with another attention, or detach."
@@ -150,6 +153,10 @@ def _fake_attend(q: Tensor, k: Tensor | None, v: Tensor | None, return_lse: bool
     return _as_op_results(*_results.allocate(q, v, options, return_lse, None, None), options)
 
 
+def _write(k: Tensor, v: Tensor | None, slots: Tensor, *fields: Any) -> None:
+    _launch.write_cache(k, v, slots, _unpack(*fields))
+
+
 def _merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> _Results:
     return _launch.merge(outs, lses, *_fake_merge(outs, lses, dtype))
 
@@ -162,27 +169,34 @@ def _fake_merge(outs: list[Tensor], lses: list[Tensor], dtype: torch.dtype) -> t
 attention = _define_forward_only(
     f"attention(Tensor q, Tensor k, Tensor v, bool return_lse, {_OPTIONS}) -> {_RETURNED}", _attend, _fake_attend
 )
-cached_attention = _define_forward_only(
-    f"cached_attention(Tensor q, Tensor? k, Tensor? v, bool return_lse, {_OPTIONS}, {_MUTATED}) -> {_RETURNED}",
-    _attend,
-    _fake_attend,
+_CACHED = f"Tensor q, Tensor? k, Tensor? v, bool return_lse, {_OPTIONS}, {_MUTATED}"
+cached_attention = _define_forward_only(f"cached_attention({_CACHED}) -> {_RETURNED}", _attend, _fake_attend)
+_cached_in_nvfp4 = _define_forward_only(
+    f"cached_attention.nvfp4({_CACHED}, {_BLOCKS}) -> {_RETURNED}", _attend, _fake_attend
 )
-write_cache = _define(
-    f"write_cache(Tensor k, Tensor? v, Tensor slots, {_OPTIONS}, {_MUTATED}) -> ()",
-    lambda k, v, slots, *fields: _launch.write_cache(k, v, slots, _unpack(*fields)),
-    lambda *_: None,
-)
+_WRITTEN = f"Tensor k, Tensor? v, Tensor slots, {_OPTIONS}, {_MUTATED}"
+write_cache = _define(f"write_cache({_WRITTEN}) -> ()", _write, lambda *_: None)
+_write_in_nvfp4 = _define(f"write_cache.nvfp4({_WRITTEN}, {_BLOCKS}) -> ()", _write, lambda *_: None)
 merge = _define_forward_only(
     "merge(Tensor[] outs, Tensor[] lses, ScalarType dtype) -> (Tensor, Tensor)", _merge, _fake_merge
 )
 
 
+def _mutated(options: Options) -> list[Any]:
+    """The last arguments of the overload that takes this cache."""
+    if BLOCK_SCALES[1] in options and BLOCK_SCALES[0] not in options:
+        raise ValueError(f"{BLOCK_SCALES[1]} is given without {BLOCK_SCALES[0]}; pass both")
+    return [options.get(name) for name in _MUTATED_NAMES[: None if BLOCK_SCALES[0] in options else -2]]
+
+
 def attend(q: Tensor, k: Tensor | None, v: Tensor | None, options: Options, return_lse: bool) -> _Results:
-    mutated = [options.get(name) for name in _MUTATED_NAMES] if "cache.k" in options else []
-    results: _Results = (cached_attention if mutated else attention)(q, k, v, return_lse, *_pack(options), *mutated)
+    mutated = _mutated(options) if "cache.k" in options else []
+    op = _cached_in_nvfp4 if BLOCK_SCALES[0] in options else cached_attention if mutated else attention
+    results: _Results = op(q, k, v, return_lse, *_pack(options), *mutated)
     return results
 
 
 def write(k: Tensor, v: Tensor | None, slots: Tensor, options: Options) -> None:
+    op = _write_in_nvfp4 if BLOCK_SCALES[0] in options else write_cache
     with torch.no_grad():
-        write_cache(k, v, slots, *_pack(options), *(options.get(name) for name in _MUTATED_NAMES))
+        op(k, v, slots, *_pack(options), *_mutated(options))

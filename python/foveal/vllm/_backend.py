@@ -94,6 +94,9 @@ class Backend(_Common):
 
 
 class MlaBackend(_Common, MLACommonBackend):
+    # vLLM itself reads an MLA cache to expand it for a prompt, and takes any FP8 for E4M3.
+    supported_kv_cache_dtypes: ClassVar = [x for x in _Common.supported_kv_cache_dtypes if x != "fp8_e5m2"]
+
     @staticmethod
     def get_impl_cls() -> type[MlaImpl]:
         return MlaImpl

@@ -100,7 +100,7 @@ class Builder(StartUp, AttentionMetadataBuilder):
 
         width = limits.table_width
         is_fp8 = impl.kv_cache_dtype in FP8_CACHES
-        stored, pages = torch.float8_e4m3fn if is_fp8 else dtype, (width, limits.page_size)
+        stored, pages = FP8_CACHES.get(impl.kv_cache_dtype, dtype), (width, limits.page_size)
         cache = CacheOfOneCall(
             blank(stored, *pages, *k.shape[1:]),
             blank(stored, *pages, *v.shape[1:]),

@@ -16,7 +16,7 @@ from foveal._api._cache import CacheOfOneCall, KVCache
 from foveal._api._options import Alibi
 from foveal.vllm._faults import FaultCheck
 
-FP8_CACHES = "fp8", "fp8_e4m3"
+FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def refuse_options(names: Collection[str]) -> None:
@@ -88,7 +88,8 @@ class Impl(FaultCheck, AttentionImpl):
         pages = pool.transpose(1, 2)
         scales = {}
         if self.kv_cache_dtype in FP8_CACHES:
-            pages, scales = pages.view(torch.float8_e4m3fn), {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+            pages = pages.view(FP8_CACHES[self.kv_cache_dtype])
+            scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
         k, v = pages[..., : self.head_size], pages[..., self.head_size :]
         return CacheOfOneCall(k, v, lengths_include_new=True, **scales)
 

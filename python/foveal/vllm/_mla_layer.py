@@ -46,7 +46,8 @@ class MlaImpl(FaultCheck, MLACommonImpl):
         pages = pool.unsqueeze(2)
         scales: dict[str, Any] = {}
         if self.kv_cache_dtype in FP8_CACHES:
-            pages, scales = pages.view(torch.float8_e4m3fn), {"k_scale": scale, "v_scale": None if is_latent else scale}
+            pages = pages.view(FP8_CACHES[self.kv_cache_dtype])
+            scales = {"k_scale": scale, "v_scale": None if is_latent else scale}
         latents = pages[..., : self.kv_lora_rank]
         k, v = (pages, latents) if is_latent else (latents, pages[..., self.kv_lora_rank :])
         return CacheOfOneCall(k, v, lengths_include_new=True, **scales)

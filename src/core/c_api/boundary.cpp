@@ -12,7 +12,8 @@ static_assert(FOVEAL_FLOAT16 == int(DType::kFloat16) && FOVEAL_BFLOAT16 == int(D
               FOVEAL_FLOAT32 == int(DType::kFloat32) && FOVEAL_FLOAT64 == int(DType::kFloat64) &&
               FOVEAL_INT32 == int(DType::kInt32) && FOVEAL_BOOL == int(DType::kBool) &&
               FOVEAL_FLOAT8_E4M3 == int(DType::kFloat8E4M3) && FOVEAL_INT8 == int(DType::kInt8) &&
-              FOVEAL_FLOAT4_E2M1X2 == int(DType::kFloat4E2M1x2) && FOVEAL_INT64 == int(DType::kInt64));
+              FOVEAL_FLOAT4_E2M1X2 == int(DType::kFloat4E2M1x2) && FOVEAL_INT64 == int(DType::kInt64) &&
+              FOVEAL_FLOAT8_E5M2 == int(DType::kFloat8E5M2) && FOVEAL_UINT8 == int(DType::kUInt8));
 static_assert(FOVEAL_CPU == int(Device::Kind::kCpu) && FOVEAL_CUDA == int(Device::Kind::kCuda));
 static_assert(FOVEAL_BAD_LENGTH == int{kBadLength} && FOVEAL_BAD_PAGE == int{kBadPage} &&
               FOVEAL_BAD_POSITION == int{kBadPosition} && FOVEAL_BAD_BEAM == int{kBadBeam} &&

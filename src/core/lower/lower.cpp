@@ -158,7 +158,12 @@ Problem lower(const Call& call, const Sizes& sizes) {
 }
 
 Problem lower_write(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots, const Sizes& sizes) {
-  const KVCache pools{.k = cache.k, .v = cache.v, .k_scale = cache.k_scale, .v_scale = cache.v_scale};
+  const KVCache pools{.k = cache.k,
+                      .v = cache.v,
+                      .k_scale = cache.k_scale,
+                      .v_scale = cache.v_scale,
+                      .k_block_scales = cache.k_block_scales,
+                      .v_block_scales = cache.v_block_scales};
   Problem p = lower({{.q = k, .k = k, .v = v}, &pools, {}}, sizes);
   p.features.ragged = false;
   p.features.paged = p.features.by_slots = true;

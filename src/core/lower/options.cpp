@@ -6,6 +6,7 @@
 #include "core/lower/views.h"
 #include "core/schema.h"
 #include "core/validate.h"
+#include "rules/cache_format.h"
 
 namespace foveal::core {
 namespace {
@@ -48,6 +49,34 @@ void lower_inputs(const Call& call, Problem& p) {
   p.features.norm = inputs.q_norm.data != nullptr || inputs.k_norm.data != nullptr;
 }
 
+// K and V become views of the rows, and their block scales views of the same pool.
+void lower_records(Problem& p) {
+  using rules::Record584Format, rules::Record656Format;
+  const bool is_v4 = p.dim == Record584Format::kChannels;
+  p.features.stored = is_v4 ? Element::kRecord584 : Element::kRecord656;
+  p.k_blocks = p.k;
+  i64 first_scale = Record656Format::kCodedChannels;
+  p.k_blocks.channel = sizeof(Record656Format::Scale);
+  if (is_v4) {
+    p.k.token = Record584Format::kRowBytes;
+    first_scale = p.page_table.page_size * p.k.token;
+    p.k_blocks.token = Record584Format::kBytes - Record584Format::kRowBytes;
+    p.k_blocks.channel = sizeof(Record584Format::Scale);
+  }
+  if (p.k.data != nullptr) p.k_blocks.data += first_scale;
+  p.v = p.k;
+  p.v_blocks = p.k_blocks;
+}
+
+void lower_stored(const KVCache& cache, Problem& p) {
+  if (holds_records(cache.k, p.dim)) return lower_records(p);
+  p.features.stored = element_of(cache.k.dtype);
+  p.scales.k = per_head_view(cache.k_scale);
+  p.scales.v = per_head_view(p.features.latent ? cache.k_scale : cache.v_scale);
+  p.k_blocks = optional_tokens_view(cache.k_block_scales);
+  p.v_blocks = optional_tokens_view(p.features.latent ? cache.k_block_scales : cache.v_block_scales);
+}
+
 void lower_quantization(const Call& call, Problem& p) {
   const Quantization& given = call.options.quantization;
   if (given.precision != Precision::kNative && !call.options.mask.key_list.indices) {
@@ -59,9 +88,8 @@ void lower_quantization(const Call& call, Problem& p) {
     p.scales.k = per_head_view(given.qkv_scales.k);
     p.scales.v = per_head_view(given.qkv_scales.v);
   } else if (const KVCache* cache = call.cache; cache != nullptr && kQuantizedCaches.contains(cache->k.dtype)) {
-    p.features.stored = element_of(cache->k.dtype);
-    p.scales.k = per_head_view(cache->k_scale);
-    p.scales.v = per_head_view(p.features.latent ? cache->k_scale : cache->v_scale);
+    lower_stored(*cache, p);
+    if (rules::CacheFormat::of(p.features).has_blocks()) p.features.products = Element::kNone;
   }
 }
 

@@ -8,7 +8,8 @@ namespace foveal::core {
 
 inline rules::Element element_of(DType dtype) {
   using enum rules::Element;
-  constexpr std::array kInOrderOfDType{kFloat16, kBFloat16, kFloat32, kNone, kNone, kBool, kE4M3, kInt8, kNvfp4};
+  constexpr std::array kInOrderOfDType{kFloat16, kBFloat16, kFloat32, kNone, kNone, kBool,
+                                       kE4M3,    kInt8,     kNvfp4,   kNone, kE5M2};
   return kInOrderOfDType.at(std::size_t(dtype));
 }
 

@@ -37,12 +37,14 @@ void check_laid_out_like(const char* name, const Tensor& second, const char* fir
 
 void Validator::check_pools() {
   const KVCache& cache = *cache_;
-  checks_.check("cache.k", cache.k, like_q() | kQuantizedCaches, {{"pages"}, {"page size"}, {"Hkv"}, dim()});
+  checks_.check("cache.k", cache.k, like_q() | kQuantizedCaches,
+                {{"pages"}, {"page size"}, {"Hkv"}, stored_channels()});
   checks_.check("cache.v", cache.v, {cache.k.dtype},
                 {{"pages", cache.k.shape[0]}, {"page size", cache.k.shape[1]}, {"Hkv", cache.k.shape[2]}, {"Dv"}});
   take_kv_sizes("cache.k", cache.k, "cache.v", cache.v);
   sizes_.latent = is_latent(cache, tensors_);
   check_count("cache.k", cache.k.shape[0], "pages", 0, kMaxPages);
+  check_block_formats();
 }
 
 void Validator::check_cache() {
@@ -186,7 +188,8 @@ void Validator::check_beams() const {
 
 void Validator::check_pool_overlaps() const {
   const Tensor *k = &cache_->k, *v = &cache_->v, *second_k = &cache_->second_k, *second_v = &cache_->second_v;
-  for (const Tensor* pool : {k, v, second_k, second_v}) {
+  const Tensor *k_blocks = &cache_->k_block_scales, *v_blocks = &cache_->v_block_scales;
+  for (const Tensor* pool : {k, v, second_k, second_v, k_blocks, v_blocks}) {
     if (*pool && pool->shape[0] == kMaxPages) checks_.exempt(*pool);  // 2^31 - 1 pages mean an unknown size
   }
   if (!tensors_.k) return;
@@ -199,6 +202,8 @@ void Validator::check_pool_overlaps() const {
   check(k, second_k);
   check(second_v, v);
   check(second_k, k);
+  if (*k_blocks) checks_.check_apart(*k_blocks, {cache_->v_page_table ? v_blocks : k_blocks});
+  if (*v_blocks) checks_.check_apart(*v_blocks, {cache_->v_page_table ? k_blocks : v_blocks});
 }
 
 }  // namespace foveal::core

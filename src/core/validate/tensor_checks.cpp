@@ -26,8 +26,9 @@ std::ostream& operator<<(std::ostream& out, Expected expected) {
 
 std::string list_of(DTypes dtypes) {
   std::vector<DType> members;
-  for (const DType dtype : {DType::kBool, DType::kInt32, DType::kInt64, DType::kFloat16, DType::kBFloat16,
-                            DType::kFloat32, DType::kFloat64, DType::kFloat8E4M3, DType::kInt8, DType::kFloat4E2M1x2}) {
+  for (const DType dtype :
+       {DType::kBool, DType::kInt32, DType::kInt64, DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64,
+        DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kInt8, DType::kFloat4E2M1x2, DType::kUInt8}) {
     if (dtypes.contains(dtype)) members.push_back(dtype);
   }
   std::string text = join(members.front());

@@ -40,7 +40,8 @@ constexpr DTypes kFloats{DType::kFloat16, DType::kBFloat16, DType::kFloat32, DTy
 constexpr DTypes kWideFloats{DType::kFloat32, DType::kFloat64};
 constexpr DTypes kIndexTypes{DType::kInt32};
 constexpr DTypes kQuantizedInputs{DType::kFloat8E4M3};
-constexpr DTypes kQuantizedCaches{DType::kFloat8E4M3, DType::kInt8};
+constexpr DTypes kQuantizedCaches{DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kInt8, DType::kFloat4E2M1x2,
+                                  DType::kUInt8};
 constexpr DTypes kQuantizedOutputs{DType::kFloat8E4M3, DType::kFloat4E2M1x2};
 
 // One axis of the shape that a tensor must have.

@@ -97,7 +97,7 @@ void Validator::check_keys() {
 
 void Validator::take_kv_sizes(const char* k_name, const Tensor& k, const char* v_name, const Tensor& v) {
   sizes_.kv_heads = size_of(k, kHeadAxis);
-  sizes_.v_dim = size_of(v, kChannelAxis);
+  sizes_.v_dim = min(size_of(v, kChannelAxis), INT64_MAX / 2) * (v.dtype == DType::kFloat4E2M1x2 ? 2 : 1);
   const bool grouped = sizes_.kv_heads > 0 && sizes_.heads > 0 && sizes_.heads % sizes_.kv_heads == 0;
   if (!grouped && sizes_.heads != sizes_.kv_heads) {
     refuse("q has ", sizes_.heads, " heads and ", k_name, " has ", sizes_.kv_heads,

@@ -42,6 +42,12 @@ class Validator {
   void check_beams() const;
   void check_pool_overlaps() const;
 
+  // cache_format.cpp
+  Axis stored_channels() const;  // the last axis of cache.k
+  void check_block_formats() const;
+  void check_nvfp4_scales() const;
+  void check_records() const;
+
   // options.cpp
   void check_mask() const;
   void check_blocks() const;

@@ -28,13 +28,19 @@ FOVEAL_INLINE Floats from_e4m3(Ints codes) {
   return e4m3_as_float16(__builtin_convertvector(codes, Halves)) * kE4M3PerFloat16;
 }
 
-FOVEAL_INLINE Ints to_e4m3(Floats x) {
-  constexpr int kLargest = rules::bits_of(rules::kLargestE4M3), kLowestBinade = 121;
-  const Ints bits = magnitude_bits(x) < kLargest ? magnitude_bits(x) : kLargest;
-  const Ints binade = bits >> 23 > kLowestBinade ? bits >> 23 : kLowestBinade, anchor = (binade + 20) << 23;
-  const Ints size = ((binade - kLowestBinade) << 3) + (Ints(Floats(bits) + Floats(anchor)) - anchor);
+template <int kFractionBits>
+FOVEAL_INLINE Ints to_float8(Floats x, float largest) {
+  constexpr int kLowestBinade = 129 - (64 >> kFractionBits);
+  const int most = int(rules::bits_of(largest));
+  const Ints bits = magnitude_bits(x) < most ? magnitude_bits(x) : most;
+  const Ints binade = bits >> 23 > kLowestBinade ? bits >> 23 : kLowestBinade;
+  const Ints anchor = (binade + 23 - kFractionBits) << 23;
+  const Ints size = ((binade - kLowestBinade) << kFractionBits) + (Ints(Floats(bits) + Floats(anchor)) - anchor);
   return is_nan(x) ? int{rules::kNanE4M3} : Ints(x) < 0 ? size - 128 : size;
 }
+
+FOVEAL_INLINE Ints to_e4m3(Floats x) { return to_float8<3>(x, rules::kLargestE4M3); }
+FOVEAL_INLINE Ints to_e5m2(Floats x) { return to_float8<2>(x, rules::kLargestE5M2); }
 
 FOVEAL_INLINE Floats from_int8(Ints codes) { return __builtin_convertvector(codes, Floats); }
 

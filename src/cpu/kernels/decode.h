@@ -136,7 +136,9 @@ class Kernel {
 
     const int skipped = keys.begin - first_key, count = keys.size(), padded = round_up(count, kLanes);
     const Tile k = loadable(k_, tile.k + skipped, head, keys, buffers_.copies[0]);
-    const Tile v = loadable(v_, tile.v + skipped, head, keys, buffers_.copies[1]);
+    const bool v_is_in_k = p_.features.latent && v_.are_only_scaled(keys);  // whose copy then serves for both
+    const Tile v = v_is_in_k ? Tile{k.rows, k.offset, k.element, p_.v_dim}
+                             : loadable(v_, tile.v + skipped, head, keys, buffers_.copies[1]);
     const int share = (head - task_.kv_heads.begin) * kTileKeys;
     const Ahead next_k = buffers_.ahead.k + share, next_v = buffers_.ahead.v + share;
 
@@ -160,11 +162,14 @@ class Kernel {
       return {rows, source.offset_of(head), source.element(), source.channels()};
     }
     const int vectors = ceil_div(source.channels(), kLanes);
+    const bool at_once = source.are_only_scaled(keys);
+    if (at_once) source.read_scaled(keys, head, reinterpret_cast<float*>(copy.floats), vectors * kLanes);
     for (int i = 0; i < keys.size(); ++i) {
+      copy.rows[i] = reinterpret_cast<const char*>(copy.floats + i * vectors);
+      if (at_once) continue;
       Channels room;
       const Strided row = source.read(keys.begin + i, head, rows[i], room);
       row.read(source.channels(), reinterpret_cast<float*>(copy.floats + i * vectors));
-      copy.rows[i] = reinterpret_cast<const char*>(copy.floats + i * vectors);
     }
     for (int i = keys.size(); i % kLanes != 0; ++i) copy.rows[i] = copy.rows[0];
     return {copy.rows, 0, Element::kFloat32, max(source.channels(), kLanes)};

@@ -168,6 +168,7 @@ FOVEAL_INLINE void specialise(Element element, int rows, Function function) {
   if (element == Element::kBFloat16) return function.template operator()<Element::kBFloat16, kRows>();
   if (element == Element::kFloat16) return function.template operator()<Element::kFloat16, kRows>();
   if (element == Element::kE4M3) return function.template operator()<Element::kE4M3, kRows>();
+  if (element == Element::kE5M2) return function.template operator()<Element::kE5M2, kRows>();
   if (element == Element::kInt8) return function.template operator()<Element::kInt8, kRows>();
   function.template operator()<Element::kFloat32, kRows>();
 }

@@ -15,6 +15,7 @@ FOVEAL_INLINE Floats load_elements(const char* from) {
   if constexpr (kElement == Element::kBFloat16) return from_bfloat16(load<Halves>(from));
   if constexpr (kElement == Element::kFloat32) return load(from);
   if constexpr (kElement == Element::kE4M3) return e4m3_as_float16(int8_as_halves(from)) * kE4M3PerFloat16;
+  if constexpr (kElement == Element::kE5M2) return from_float16(int8_as_halves(from) << 8);
   if constexpr (kElement == Element::kInt8) return from_int8(Ints(int8_as_words(from)));
 }
 
@@ -30,6 +31,7 @@ FOVEAL_INLINE void store_elements(char* to, Floats x) {
   if constexpr (kElement == Element::kBFloat16) store(to, __builtin_convertvector(to_bfloat16(x), Halves));
   if constexpr (kElement == Element::kFloat32) store(to, x);
   if constexpr (kElement == Element::kE4M3) store(to, __builtin_convertvector(to_e4m3(x), Bytes));
+  if constexpr (kElement == Element::kE5M2) store(to, __builtin_convertvector(to_e5m2(x), Bytes));
   if constexpr (kElement == Element::kInt8) store(to, __builtin_convertvector(to_int8(x), Bytes));
 }
 
@@ -88,6 +90,7 @@ inline void read_row(Element element, const char* from, i64 stride, int count, f
   if (element == Element::kBFloat16) return read_row<Element::kBFloat16>(from, stride, count, to);
   if (element == Element::kFloat16) return read_row<Element::kFloat16>(from, stride, count, to);
   if (element == Element::kE4M3) return read_row<Element::kE4M3>(from, stride, count, to);
+  if (element == Element::kE5M2) return read_row<Element::kE5M2>(from, stride, count, to);
   if (element == Element::kInt8) return read_row<Element::kInt8>(from, stride, count, to);
   read_row<Element::kBool>(from, stride, count, to);
 }
@@ -98,6 +101,7 @@ FOVEAL_INLINE void write_row(Element element, const float* from, float factor, i
   if (element == Element::kBFloat16) return write_row<Element::kBFloat16>(from, factor, count, to, stride);
   if (element == Element::kFloat16) return write_row<Element::kFloat16>(from, factor, count, to, stride);
   if (element == Element::kE4M3) return write_row<Element::kE4M3>(from, factor, count, to, stride);
+  if (element == Element::kE5M2) return write_row<Element::kE5M2>(from, factor, count, to, stride);
   write_row<Element::kInt8>(from, factor, count, to, stride);
 }
 

@@ -1,6 +1,7 @@
 // Queries, keys and values on their way in: the steps of rules/inputs.h, and the append.
 #pragma once
 
+#include "cpu/kernels/blocks.h"
 #include "cpu/kernels/math.h"
 #include "cpu/task.h"
 #include "rules/address.h"
@@ -141,7 +142,10 @@ inline Strided as_stored(const Problem& p, const Sequence& s, Kv kv, Strided giv
   return x.rounded_into(room, p.features.element);
 }
 
-// The same for a token that the call appends, as codes if the cache has 8 bits.
+FOVEAL_INLINE bool has_blocks(const Problem& p) { return rules::CacheFormat::of(p.features).has_blocks(); }
+
+// The same for a token that the call appends: as codes if the cache has 8 bits, and with block scales as the floats
+// that are yet to be encoded.
 inline Strided new_row(const Problem& p, const Sequence& s, Kv kv, int token, int head, Channels& room) {
   if (p.features.latent) kv = Kv::kKey;
   const rules::View& view = kv == Kv::kKey ? p.new_k : p.new_v;
@@ -151,7 +155,7 @@ inline Strided new_row(const Problem& p, const Sequence& s, Kv kv, int token, in
   Channels channels;
   Head x(p, row, channels_of(p, kv), channels);
   x.scale(rules::storing_factor<Math>(p, head, kv));
-  return x.rounded_into(room, p.features.stored);
+  return x.rounded_into(room, has_blocks(p) ? Element::kFloat32 : p.features.stored);
 }
 
 inline void append(const Problem& p, const Sequence& s, Range tokens) {
@@ -160,6 +164,10 @@ inline void append(const Problem& p, const Sequence& s, Range tokens) {
     for (int head = 0; head < p.kv_heads; ++head) {
       Channels room;
       const Strided row = new_row(p, s, kv, token, head, room);
+      if (has_blocks(p)) {
+        write_blocks(p.features.stored, room.at, channels_of(p, kv), rules::BlockRow::of(p, slot, head, kv));
+        continue;
+      }
       copy_elements(row.element, rules::stored_row(p.features, p, slot, head, kv), storage_of(p, kv).channel, row.data,
                     row.stride, channels_of(p, kv));
     }

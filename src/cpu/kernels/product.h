@@ -90,6 +90,10 @@ struct Pairs {
     Channels second;
     values[0].read(p.v_dim, to);
     values[1].read(p.v_dim, second.at);
+    if (has_blocks(p)) {  // a code times its scale may have more bits
+      for (int i = 0; i < p.v_dim; i += kLanes) store(to + i, round_pairs(load(to + i), load(second.at + i)));
+      return;
+    }
     for (int i = 0; i < p.v_dim; i += kLanes) store(to + i, load<Words>(to + i) >> 16 | load<Words>(second.at + i));
   }
 };

@@ -14,7 +14,8 @@ FOVEAL_INLINE bool is_padding(const Problem& p, const Sequence& s, int kv_head, 
 
 // Most rows are used as they lie in Problem::k or v. The others are made each time that they are read, which costs
 // little beside their products and needs no workspace: those that the call changes with no cache to store them in,
-// keys whose positions shift, the new tokens of a ring, and the padding of E4M3 inputs, which counts as zeros.
+// keys whose positions shift, rows with block scales, the new tokens of a ring, and the padding of E4M3 inputs, which
+// counts as zeros.
 class Source {
  public:
   // With a list, the methods take indices of `listed` for keys.
@@ -24,13 +25,26 @@ class Source {
   // Finds KV head 0 of some live keys.
   void locate(Range keys, const char** rows) const {
     const i64 token_stride = storage_of(p_, half_).token;
-    for (int key = keys.begin; key < keys.end;) {
-      const rules::Slot slot = rules::slot_of(p_.features, p_, s_, key_of(key), half_);
-      const int run = listed_ ? 1 : min(rules::run_from(p_.features, p_, s_, key, slot), keys.end - key);
+    for_each_run(keys, [&](rules::Slot slot, int count) {
       const char* first = rules::stored_row(p_.features, p_, slot, 0, half_);
-      for (int i = 0; i < run; ++i) *rows++ = first + i * token_stride;
-      key += run;
-    }
+      for (int i = 0; i < count; ++i) *rows++ = first + i * token_stride;
+    });
+  }
+
+  // Whether these rows need only their block scales. `read_scaled` then reads them faster than `read` does.
+  bool are_only_scaled(Range keys) const { return has_blocks_ && are_stored_ready(keys); }
+
+  [[gnu::noinline]] void read_scaled(Range keys, int head, float* to, int pitch) const {
+    const i64 code_stride = storage_of(p_, half_).token,
+              scale_stride = (half_ == Kv::kKey ? p_.k_blocks : p_.v_blocks).token;
+    rules::visit_block_format(element(), [&, channels = channels()]<class Format>(Format) {
+      for_each_run(keys, [&](rules::Slot slot, int count) {
+        auto row = rules::BlockRow::of(p_, slot, head, half_);
+        for (int i = 0; i < count; ++i, to += pitch, row.codes += code_stride, row.scales += scale_stride) {
+          read_blocks<Format>(row, channels, to);
+        }
+      });
+    });
   }
 
   i64 offset_of(int head) const { return head * storage_of(p_, half_).head; }
@@ -39,12 +53,12 @@ class Source {
   i64 stride() const { return storage_of(p_, half_).channel; }
   bool is_contiguous() const { return stride() == rules::bytes_of(element()); }
   int channels() const { return channels_of(p_, half_); }
-  int adjacent_bytes() const { return is_contiguous() ? int(stride()) * channels() : 0; }  // of a row
+  int adjacent_bytes() const {
+    return is_contiguous() ? rules::CacheFormat::of(p_.features).row_bytes(channels()) : 0;
+  }  // of a row
 
   // Whether these rows are used as they lie.
-  bool in_place(Range keys) const {
-    return !is_raw_ && !shifts_ && !pads_ && new_token((listed_ ? s_.keys.end : keys.end) - 1) < 0;
-  }
+  bool in_place(Range keys) const { return !has_blocks_ && are_stored_ready(keys); }
 
   // `located` is what `locate` gave for the key. A row that has to be made is put in `room`.
   FOVEAL_INLINE Strided read(int key, int head, const char* located, Channels& room) const {
@@ -62,6 +76,21 @@ class Source {
  private:
   int key_of(int key) const { return listed_ ? listed_[key] : key; }
 
+  bool are_stored_ready(Range keys) const {
+    return !is_raw_ && !shifts_ && !pads_ && new_token((listed_ ? s_.keys.end : keys.end) - 1) < 0;
+  }
+
+  // Calls visit(first slot, count) for each run of keys that lie one token stride apart.
+  template <class Visit>
+  FOVEAL_INLINE void for_each_run(Range keys, Visit visit) const {
+    for (int key = keys.begin; key < keys.end;) {
+      const rules::Slot slot = rules::slot_of(p_.features, p_, s_, key_of(key), half_);
+      const int run = listed_ ? 1 : min(rules::run_from(p_.features, p_, s_, key, slot), keys.end - key);
+      visit(slot, run);
+      key += run;
+    }
+  }
+
   // Negative unless the key has yet to be appended.
   int new_token(int key) const { return appends_last(p_) ? s_.index_of(p_.features, key) - s_.first_new_index() : -1; }
 
@@ -70,17 +99,31 @@ class Source {
     const int position = rules::key_position(p_.features, p_, s_, key), token = s_.index_of(p_.features, key);
     if (is_raw_) return as_stored(p_, s_, half_, row, head, position, token, room);
     if (new_token(key) >= 0) row = new_row(p_, s_, half_, new_token(key), head, room);
+    if (has_blocks_) row = from_blocks(key, head, room);
     if (!shifts_) return row;
     Channels channels;
     Head k(p_, row, p_.dim, channels);
     k.rotate(s_, position, token);
-    return k.rounded_into(room, p_.features.element);
+    // Codes are rotated without their scale, and E5M2's may then pass the largest float16.
+    return k.rounded_into(room, element() == Element::kE5M2 ? Element::kFloat32 : p_.features.element);
+  }
+
+  // For a new token, `room` holds what new_row left.
+  Strided from_blocks(int key, int head, Channels& room) const {
+    if (new_token(key) >= 0) {
+      round_to_blocks(element(), p_.features.latent ? p_.dim : channels(), room.at);
+    } else {
+      const rules::Slot slot = rules::slot_of(p_.features, p_, s_, key, half_);
+      read_blocks(element(), rules::BlockRow::of(p_, slot, head, half_), channels(), room.at);
+    }
+    return {Element::kFloat32, reinterpret_cast<const char*>(room.at), sizeof(float)};
   }
 
   const Problem& p_;
   const Sequence& s_;
   const Kv half_;
   const int* listed_;
+  const bool has_blocks_ = has_blocks(p_);
   const bool is_raw_ = !p_.cache_lengths && changes_when_stored(p_, half_);
   const bool shifts_ = half_ == Kv::kKey && p_.features.shift && p_.features.rope != rules::RopeStyle::kNone;
   const bool pads_ = p_.features.input != Element::kNone && may_have_padding(p_);

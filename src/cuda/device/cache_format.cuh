@@ -1,9 +1,7 @@
 // The conversions of each rules::CacheFormat. A kernel reads and writes a cache only through its `Cache` type.
 #pragma once
 
-#include "cuda/device/convert_8_bit.cuh"
-#include "cuda/device/elements.cuh"
-#include "cuda/device/ptx/thread.cuh"
+#include "cuda/device/channels.cuh"
 
 namespace foveal::cuda {
 
@@ -43,11 +41,13 @@ template <Element kCode, Element kTo>
 FOVEAL_INLINE uint2 upcast(u32 four) {
   if constexpr (kCode == Element::kInt8) {
     return upcast_int8<kTo>(four);
+  } else if constexpr (kCode == Element::kE5M2 && kTo == Element::kFloat16) {  // whose high byte it is
+    return {four << 8 & in_both_halves(0xff00), four & in_both_halves(0xff00)};
   } else if constexpr (kTo == Element::kFloat16) {
     if (ptx::converts_e4m3()) return ptx::unpack_e4m3(ptx::prmt(four, 0, 0x3120));
     return {pair_of_e4m3(four << 8), pair_of_e4m3(four)};
   } else {  // no instruction leads to bfloat16, which is the top half of a float
-    const bool in_order = ptx::converts_e4m3();
+    const bool in_order = kCode == Element::kE4M3 && ptx::converts_e4m3();
     const uint2 halves = in_order ? ptx::unpack_e4m3(four) : upcast<kCode, Element::kFloat16>(four);
     const float2 a = ptx::unpack<Element::kFloat16>(halves.x), b = ptx::unpack<Element::kFloat16>(halves.y);
     const auto tops = [](float low, float high) { return ptx::prmt(ptx::as_bits(low), ptx::as_bits(high), 0x7632); };
@@ -75,7 +75,7 @@ struct NativeCache {
   }
 };
 
-// E4M3 or INT8, with a scale for each head. A kernel may leave that scale to the score and the output.
+// E4M3, E5M2 or INT8, with a scale for each head. A kernel may leave that scale to the score and the output.
 template <Element kValue, Element kType>
 struct PerHeadScaledCache {
   static constexpr Element kStored = kValue;
@@ -105,8 +105,41 @@ struct PerHeadScaledCache {
   FOVEAL_INLINE static uint2 to_operands(u32 four) { return upcast<kStored, kType>(four); }
 };
 
+// A format of rules/block_format.h. Kernels convert its rows in shared memory, and treat those rows as a native cache.
+template <Element kBlocks, Element kType>
+struct BlockScaledCache : NativeCache<kType> {
+  using Format = Select<kBlocks == Element::kNvfp4, rules::Nvfp4Format,
+                        Select<kBlocks == Element::kRecord656, rules::Record656Format, rules::Record584Format>>;
+
+  FOVEAL_INLINE static float scale(const rules::Problem& p, int kv_head, rules::Kv kv) {
+    return rules::stored_scale(p, kv_head, kv);
+  }
+  FOVEAL_INLINE static bool is_valid(float scale) { return rules::is_stored_scale(scale); }
+
+  FOVEAL_INLINE static void decode(const rules::Run<Format>& run, float scale, float (&x)[rules::kRunChannels]) {
+    const auto word = [&](int i) { return u32(run.words[i / 2] >> i % 2 * 32); };
+    const float block_scale = Format::value_of(run.scale);
+    FOVEAL_UNROLL
+    for (int i = 0; i < rules::kRunChannels; ++i) {
+      if constexpr (Format::kCode == Element::kNvfp4) {
+        // At the top of a float16's fraction, an E2M1 code is 2^14 times too small. Two codes convert at once.
+        const u32 codes = word(i / 8) >> i % 4 * 4;
+        const float2 pair =
+            ptx::unpack<Element::kFloat16>((codes & in_both_halves(7)) << 9 | (codes & in_both_halves(8)) << 12);
+        x[i] = ptx::mul_rn((i % 8 < 4 ? pair.x : pair.y) * (0x1p14F * block_scale), scale);
+      } else {
+        const float2 tail = ptx::unpack<Element::kBFloat16>(word(i / 2));
+        x[i] = run.is_tail ? (i % 2 ? tail.y : tail.x) : unpack_code<Format::kCode>(word(i / 4), i % 4) * block_scale;
+      }
+    }
+  }
+};
+
 template <class T>
-using Cache = Select<rules::CacheFormat::of(T::kFeatures).quantized(),
-                     PerHeadScaledCache<T::kFeatures.stored, T::kFeatures.element>, NativeCache<T::kFeatures.element>>;
+using Cache =
+    Select<rules::CacheFormat::of(T::kFeatures).has_blocks(),
+           BlockScaledCache<T::kFeatures.stored, T::kFeatures.element>,
+           Select<rules::CacheFormat::of(T::kFeatures).quantized(),
+                  PerHeadScaledCache<T::kFeatures.stored, T::kFeatures.element>, NativeCache<T::kFeatures.element>>>;
 
 }  // namespace foveal::cuda

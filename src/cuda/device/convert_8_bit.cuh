@@ -6,12 +6,13 @@
 
 namespace foveal::cuda {
 
-// kCode is kE4M3 or kInt8. The first value takes the lowest byte.
+// kCode is kE4M3, kE5M2 or kInt8. The first value takes the lowest byte.
 template <rules::Element kCode>
 FOVEAL_INLINE u32 pack_codes(float a, float b, float c, float d) {
   if (kCode == rules::Element::kInt8) return ptx::pack_int8(a, b, c, d);
-  if (ptx::converts_e4m3()) return ptx::pack_e4m3(a, b, c, d);
-  return rules::to_e4m3(a) | rules::to_e4m3(b) << 8 | rules::to_e4m3(c) << 16 | u32{rules::to_e4m3(d)} << 24;
+  if (kCode == rules::Element::kE4M3 && ptx::converts_e4m3()) return ptx::pack_e4m3(a, b, c, d);
+  const auto code = [](float x) { return kCode == rules::Element::kE5M2 ? rules::to_e5m2(x) : rules::to_e4m3(x); };
+  return code(a) | code(b) << 8 | code(c) << 16 | u32{code(d)} << 24;
 }
 
 // One of two pairs of codes, read as float16, whose exponent has one more bit. Only a NaN carries into that bit.
@@ -23,6 +24,7 @@ FOVEAL_INLINE float2 e4m3_over_256(u32 four, int pair) {
 template <rules::Element kCode>
 FOVEAL_INLINE float unpack_code(u32 four, int byte) {
   if (kCode == rules::Element::kInt8) return rules::from_int8(u8(four >> 8 * byte));
+  if (kCode == rules::Element::kE5M2) return ptx::unpack<rules::Element::kFloat16>((four >> 8 * byte & 0xff) << 8).x;
   if (!ptx::converts_e4m3())
     return 256 * (byte % 2 ? e4m3_over_256(four, byte / 2).y : e4m3_over_256(four, byte / 2).x);
   const uint2 pairs = ptx::unpack_e4m3(four);

@@ -57,12 +57,13 @@ void for_each_field(Options& options, auto visit) {
 
 void for_each_field(KVCache& cache, auto visit) {
   auto& [k, v, lengths, page_table, left_padding, lengths_include_new, v_page_table, second_k, second_v, ring,
-         position_shift, beams, k_scale, v_scale] = cache;
+         position_shift, beams, k_scale, v_scale, k_block_scales, v_block_scales] = cache;
 #define FOVEAL_VISIT_CACHE(field) visit("cache." #field, field)
   FOVEAL_VISIT_CACHE(k), FOVEAL_VISIT_CACHE(v), FOVEAL_VISIT_CACHE(second_k), FOVEAL_VISIT_CACHE(second_v);
   FOVEAL_VISIT_CACHE(lengths), FOVEAL_VISIT_CACHE(lengths_include_new), FOVEAL_VISIT_CACHE(left_padding);
   FOVEAL_VISIT_CACHE(page_table), FOVEAL_VISIT_CACHE(v_page_table), FOVEAL_VISIT_CACHE(position_shift);
   FOVEAL_VISIT_CACHE(k_scale), FOVEAL_VISIT_CACHE(v_scale);
+  FOVEAL_VISIT_CACHE(k_block_scales), FOVEAL_VISIT_CACHE(v_block_scales);
   FOVEAL_VISIT_CACHE(beams.indirection), FOVEAL_VISIT_CACHE(beams.prompt_lengths);
 #undef FOVEAL_VISIT_CACHE
   if (ring) visit("cache.ring.size", ring->size), visit("cache.ring.start", ring->start);

@@ -85,6 +85,18 @@ void narrow(Data& random, Arguments& call) {
       random.blank(DType::kFloat8E4M3, {round_up<Int>(tokens, 128), round_up<Int>(heads * v_dim / 16, 4)});
 }
 
+// Turns a cache with memory of its own for V into NVFP4, if its sizes allow.
+void to_nvfp4(Data& random, KVCache& cache) {
+  if ((cache.k.shape[3] | cache.v.shape[3]) % 16 != 0 || cache.k.data == cache.v.data || cache.second_k) return;
+  for (auto [pool, scales] : {std::pair{&cache.k, &cache.k_block_scales}, {&cache.v, &cache.v_block_scales}}) {
+    std::vector<Int> shape = shape_of(*pool);
+    shape.back() /= 2;
+    *pool = random.blank(DType::kFloat4E2M1x2, shape);
+    shape.back() /= 8;
+    *scales = random.normal(DType::kFloat8E4M3, shape);
+  }
+}
+
 // Of a call whose views are valid. The reference visits every key, even those that a ring has long lost.
 bool is_quick(const Arguments& call, Backend backend) {
   const auto size = [](const Tensor& tensor, int axis) { return double(core::size_of(tensor, axis)); };
@@ -111,12 +123,14 @@ class Fuzzer {
     if (kind == 1) return fuzz_merge(random);
     if (kind == 2) return fuzz_write_cache(random);
     if (kind == 3) misuse_c_api(random);
-    const auto codes = random.pick<std::optional<DType>>({{}, {}, {}, DType::kFloat8E4M3, DType::kInt8});
+    const auto codes =
+        random.pick<std::optional<DType>>({{}, {}, {}, {}, DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kInt8});
     const auto precision = random.one_in(4) ? random.pick({Precision::kEightBit, Precision::kFp8}) : Precision::kNative;
     RandomCall call(seed, codes, precision, RandomCall::Size::kTiny);
     const auto [tensors, cache, options] = call.arguments();
     Arguments arguments{tensors, cache, options};
     narrow(random, arguments);
+    if (cache && random.one_in(2)) to_nvfp4(random, *arguments.cache);
     for (int i = 0; i < kMutantsPerSeed; ++i) fuzz_attention(random, arguments, call.is_latent());
   }
 
@@ -153,7 +167,7 @@ class Fuzzer {
 
   void fuzz_write_cache(Data& random) {
     const Int tokens = 1 + random.below(6), pages = 2 + random.below(3), page_size = random.pick({1, 3, 16});
-    const Int heads = 1 + random.below(3), dim = random.pick({7, 8, 32, 64});
+    const Int dim = random.pick({7, 8, 32, 64, 512, 576}), heads = dim < 512 ? 1 + random.below(3) : 1;
     const DType dtype = kDTypes[random.below(3)], stored = random.pick({dtype, DType::kFloat8E4M3, DType::kInt8});
     const bool scattered = random.one_in(2);
     Arguments given{.cache = KVCache{}};
@@ -164,6 +178,14 @@ class Fuzzer {
       *pool = random.normal(stored, {pages, page_size, heads, dim}, scattered);
     }
     if (stored != dtype) given.cache->k_scale = random.uniform({heads}, 0.5, 1);
+    if (dim >= 512) {  // records
+      const Tensor records = random.blank(DType::kUInt8, {pages, page_size, 1, dim == 512 ? 584 : 656});
+      given.cache = KVCache{.k = records, .v = records};
+      given.cache->v.shape[3] = 512;
+      given.tensors.v = {};
+    } else if (random.one_in(2)) {
+      to_nvfp4(random, *given.cache);
+    }
     const Tensor given_slots = filled(random.blank(random.pick({DType::kInt32, DType::kInt64}), {tokens}),
                                       [&](const Index& i) { return i[3] < pages * page_size ? i[3] : -1; });
     for (int i = 0; i < kMutantsPerSeed; ++i) {

@@ -131,7 +131,7 @@ void Mutant::mutate_view(View& view) {
     case 1:
       return note(view.name, ".rank = ", tensor.rank = random_.below(7) - 1);
     case 2:
-      return note(view.name, ".dtype = ", tensor.dtype = DType(random_.below(12) - 1));
+      return note(view.name, ".dtype = ", tensor.dtype = DType(random_.below(14) - 1));
     case 3:  // no two agree on a GPU, since the memory is the host's
       tensor.device = {Device::Kind(random_.below(3)), int(&view - views_.data()) - 1};
       return note(view.name, ".device = ", tensor.device);

@@ -73,7 +73,10 @@ class Call:
         case, t = self.case, self.tensors
         pools: dict[str, Any] = {name: t.get(name) for name in ("k_cache", "v_cache", "k_second", "v_second")}
         if case.latent:
-            pools |= {f"v{name[1:]}": x[..., : case.v_dim] for name, x in t.items() if name in pools}
+            elements = case.v_dim // (2 if case.has_nvfp4_cache else 1)
+            pools |= {f"v{name[1:]}": x[..., :elements] for name, x in t.items() if name in pools}
+        if case.has_nvfp4_cache:
+            pools |= {name: pools[name].view(torch.float4_e2m1fn_x2) for name in ("k_cache", "v_cache")}
         return foveal.KVCache(
             pools["k_cache"],
             pools["v_cache"],
@@ -89,6 +92,11 @@ class Call:
             beams=foveal.Beams(t["indirection"], t.get("prompt_lengths")) if case.beam_width else None,
             k_scale=t.get("k_scale"),
             v_scale=t.get("v_scale"),
+            **{
+                f"{half}_block_scales": t[f"{half}_blocks"].view(_formats.E4M3)
+                for half in "kv"
+                if f"{half}_blocks" in t
+            },
         )
 
     def _ring(self) -> foveal.Ring | None:

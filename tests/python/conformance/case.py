@@ -6,6 +6,7 @@ from typing import Any, Literal
 FloatName = Literal["float16", "bfloat16", "float32"]
 Layout = Literal["contiguous", "heads_first", "sliced", "mixed"]
 MaskPattern = Literal["random", "bias", "blocks", "first_keys", "last_keys", "rows"]
+Stored = Literal["float8_e4m3fn", "float8_e5m2", "int8", "float4_e2m1fn_x2"]
 Scores = Literal["normal", "peaked", "offset", "rising", "falling", "rising_rows", "spike", "low"]
 
 
@@ -79,7 +80,7 @@ class Case:
     batch_invariant: bool = False
 
     precision: Literal["8bit", "fp8"] | None = None
-    stored: Literal["float8_e4m3fn", "int8"] | None = None  # the dtype of the cache or, with none, of q, k and v
+    stored: Stored | None = None  # the dtype of the cache or, with none, of q, k and v
     output: Literal["e4m3", "nvfp4"] | None = None
     scale_axes: Literal["", "h", "bh"] | None = "h"  # None passes no scales; those of a cache have no "b"
 
@@ -125,6 +126,10 @@ class Case:
     @property
     def has_e4m3_inputs(self) -> bool:
         return bool(self.stored and not self.cache)
+
+    @property
+    def has_nvfp4_cache(self) -> bool:
+        return self.stored == "float4_e2m1fn_x2"
 
     @property
     def share_of_hard_rows(self) -> float:

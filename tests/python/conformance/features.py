@@ -90,6 +90,8 @@ FEATURES = {
     "FP8 products": _alone(_PROMPT, precision="fp8", causal=True),
     "E4M3 inputs": _alone(_PROMPT, stored="float8_e4m3fn", scale_axes="bh"),
     "E4M3 cache": _cached(**_ROPE, stored="float8_e4m3fn"),
+    "E5M2 cache": _cached(stored="float8_e5m2"),
+    "NVFP4 cache": _cached(**_ROPE, stored="float4_e2m1fn_x2"),
     "INT8 cache": _cached(stored="int8"),
     "E4M3 output": _alone(output="e4m3"),
     "NVFP4 output": _alone(output="nvfp4"),

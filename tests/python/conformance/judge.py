@@ -198,9 +198,13 @@ def _blank_row_faults(after: Call) -> Iterator[str]:
 
 def _append_faults(data: Data, exact: plain.Inputs, after: Call) -> Iterator[str]:
     for name, writes in after.writes.items():
-        half = name[0]
-        pool = after.tensors[name]
-        stored = bits(pool)[writes.slots].view(pool.dtype).double().to(data.k.device, non_blocking=True)
+        half, pool = name[0], after.tensors[name]
+        if name.endswith("_blocks"):
+            continue
+        stored = bits(pool)[writes.slots].view(pool.dtype)
+        if data.case.has_nvfp4_cache:
+            stored = _formats.decode_nvfp4(stored, after.tensors[f"{half}_blocks"][writes.slots])
+        stored = stored.double().to(data.k.device, non_blocking=True)
         tokens = tuple(x.to(data.k.device, non_blocking=True) for x in writes.tokens)
         least, most = (x[tokens] for x in limits.stored_range(data, exact, half))
         if wrong := int((~((least <= stored) & (stored <= most))).sum()):

@@ -48,8 +48,8 @@ def lay_out(data: Data) -> Call:
     if case.cache:
         cache, writes = lay_out_cache(data, Random(case.seed))
         t |= cache
-    for name in t.keys() & (writes or ("q", "k", "v", "qkv")) if case.stored else ():
-        t[name] = t[name].nan_to_num(127).to(torch.int8) if case.stored == "int8" else t[name].to(_formats.E4M3)
+    for name in t.keys() & (writes or ("q", "k", "v", "qkv")) if case.stored and not case.has_nvfp4_cache else ():
+        t[name] = (t[name].nan_to_num(127) if case.stored == "int8" else t[name]).to(getattr(torch, str(case.stored)))
     return Call(case, {name: _placed(case, name, x) for name, x in t.items()}, queries.where, writes)
 
 
@@ -163,6 +163,8 @@ def _placed(case: Case, name: str, values: Tensor) -> Tensor:
     if name in ("rope_table", "qkv", "block_scales") or (name == "bits" and case.bit_mask == "tensorrt_llm"):
         return guarded(values, order, gaps)
 
+    if case.has_nvfp4_cache and name.endswith("_cache"):  # whose rows must be aligned
+        case = replace(case, misaligned=(), transposed=())
     name = name.replace("_second", "_cache")
     random, name = Random(f"{case.seed} {name}"), name.removesuffix("_cache")
     layout = random.choice(["contiguous", "heads_first", "sliced"]) if case.layout == "mixed" else case.layout

@@ -115,7 +115,10 @@ def stored_range(data: Data, exact: Inputs, half: str) -> tuple[Tensor, Tensor]:
     if half in case.qkv_bias or normed or rotated:
         error += (8 if normed else 2) * EPS32 * x.abs().amax(-1, keepdim=True)
         error += 0 if case.stored else torch.finfo(dtype).eps / 2 * x.abs() + smallest_step(dtype)
-    return (data.codes(half, x - error), data.codes(half, x + error)) if case.stored else (x - error, x + error)
+    if not case.stored:
+        return x - error, x + error
+    below, above = data.codes(half, x - error), data.codes(half, x + error)
+    return below.minimum(above), below.maximum(above)  # they may have different block scales
 
 
 def _tie_distance(data: Data, exact: Inputs, half: str) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.case import Case
+from conformance.codes import to_nvfp4, unscaled
 from conformance.data import Data
 from conformance.memory import scattered
 
@@ -55,13 +56,19 @@ def lay_out_cache(data: Data, random: Random) -> tuple[dict[str, Tensor], dict[s
         if half == "v" and case.v_table:
             table = t["v_page_table"] = _page_table(in_use, pools, random)
         ids, tokens = table[holders, entries], getattr(data, half)
-        tokens = data.codes(half, tokens) if case.stored else tokens
+        if case.has_nvfp4_cache:  # the whole pool is encoded below
+            tokens = unscaled(tokens, getattr(data, f"{half}_scale"))
+        elif case.stored:
+            tokens = data.codes(half, tokens)
         for pool, count in pools.items():
             pages, in_pool = ids % 2**31, (ids < 0) == (pool == "second")
             old, new = is_read & in_pool, is_written & in_pool
             t[f"{half}_{pool}"] = scattered(tokens[old], (pages[old], rows[old]), (count, page_size))
             sequences, indices = new.nonzero(as_tuple=True)
             writes[f"{half}_{pool}"] = Writes((sequences, indices), (pages[new], rows[new]))
+        if case.has_nvfp4_cache:
+            t[f"{half}_cache"], t[f"{half}_blocks"] = to_nvfp4(t[f"{half}_cache"])
+            writes[f"{half}_blocks"] = writes[f"{half}_cache"]
     return t, writes
 
 

@@ -59,6 +59,8 @@ def head_size(d, choice):
         sizes = [(dim, v_dim) for dim, v_dim in sizes if dim % 32 == v_dim % 32 == 0]
     if must_decode(d.variant) and d.variant["dtype"] == "float32" and d.variant["invariant"] != OFF:
         sizes = [(dim, v_dim) for dim, v_dim in sizes if dim <= 320]  # four tiles must fit in shared memory
+    if d.variant["stored"] == "nvfp4_cache":
+        sizes = [(dim, v_dim) for dim, v_dim in sizes if dim % 32 == v_dim % 16 == 0]
     dim, v_dim = d.fixed(*sizes)
     return {"dim": dim, "v_dim": v_dim}
 
@@ -217,16 +219,26 @@ def precision(d, choice):
 
 
 def stored_can(variant, choice):
+    if choice == "nvfp4_cache" and (
+        decodes(variant) or variant["second_pool"] != OFF or variant["head_size"] == "awkward"
+    ):
+        return False
+    if choice == "e5m2_cache" and decodes(variant) and variant["shift"] != OFF:
+        return False
     if choice != "e4m3_inputs":
         return cached(variant) and not (must_decode(variant) and variant["dtype"] == "float32")
     transforms = {variant[axis] for axis in ("rope", "qkv_bias", "qk_norm", "logn")} != {OFF}
     return not (cached(variant) or transforms or decodes(variant))
 
 
-@feature(OFF, "e4m3_cache", "int8_cache", "e4m3_inputs", needs=stored_can)
+CACHES = {"e4m3_cache": "float8_e4m3fn", "e5m2_cache": "float8_e5m2", "int8_cache": "int8"}
+CACHES["nvfp4_cache"] = "float4_e2m1fn_x2"
+
+
+@feature(OFF, *CACHES, "e4m3_inputs", needs=stored_can)
 def stored(d, choice):
     return {
-        "stored": "int8" if choice == "int8_cache" else "float8_e4m3fn",
+        "stored": CACHES.get(choice, "float8_e4m3fn"),
         "dtype": "bfloat16" if choice == "e4m3_inputs" and d.case.dtype == "float32" else d.case.dtype,
     }
 
@@ -433,7 +445,7 @@ def variants(count: int, seed: int = 0) -> list[Variant]:
     prompt_axes = {name: replace(a, choices=a.choices[: None if name in varied else 1]) for name, a in AXES.items()}
     prompts = islice(pairwise(prompt_axes, [plainest], seed), count // 12 + 1)
     # Where products or outputs have 8 bits, limits are too wide to count as a test of the other pairs.
-    fine = {"precision": (OFF,), "stored": (OFF, "e4m3_cache", "int8_cache"), "output": (OFF,)}
+    fine = {"precision": (OFF,), "stored": (OFF, *CACHES), "output": (OFF,)}
     fine_axes = AXES | {name: replace(AXES[name], choices=choices) for name, choices in fine.items()}
     every_pair = pairwise(AXES, list(pairwise(fine_axes, [step, *prompts], seed)), seed)
     return list(islice(chain(every_pair, candidates(AXES, seed, mostly_off=True)), count))

@@ -98,6 +98,24 @@ def _eight_bit_cache(x: Inputs, dtype: str) -> Any:
     return x.cached(x.cache(k=x.pool(dtype, 20), v=x.pool(dtype, 20), k_scale=0.05, v_scale=0.04))
 
 
+def _nvfp4_cache(x: Inputs) -> Any:
+    k, v = (x.below(256, *x.pool().shape[:-1], x.dim // 2, dtype="uint8").view(torch.float4_e2m1fn_x2) for _ in "kv")
+    k_scales, v_scales = (x.uniform(*k.shape[:-1], x.dim // 16).to(torch.float8_e4m3fn) for _ in "kv")
+    return x.cached(x.cache(k=k, v=v, k_block_scales=k_scales, v_block_scales=v_scales, k_scale=0.3))
+
+
+def _records(x: Inputs) -> Any:
+    slots = BATCH * KEYS
+    pool = x.array(np.zeros((slots // PAGE_SIZE, PAGE_SIZE, 1, 656)), "uint8")
+    cache = x.cache(k=pool, v=pool[..., :512])
+    foveal.write_cache(x.normal(slots, 1, 576), None, cache, x.array(np.arange(slots)))
+    q, key_list = (
+        x.normal(BATCH, x.q_len, HEADS, 576),
+        foveal.KeyList(x.below(slots, BATCH, 1, x.q_len, 40), slots=True),
+    )
+    return foveal.cached_attention(q, None, None, cache, causal=False, key_list=key_list, return_lse=True)
+
+
 def _words(x: Inputs, *rows: int, keys: int) -> Array:
     return x.array(x.random.integers(-(2**31), 2**31, (*rows, -(-keys // 32))))
 
@@ -168,6 +186,9 @@ TORCH_FEATURES: dict[str, Feature] = {
     "FP8 products": lambda x: x.attention(precision="fp8", causal=True),
     "E4M3 inputs": lambda x: replace(x, dtype="float8_e4m3fn").attention(qkv_scales=(0.5, 2.0, 3.0)),
     "E4M3 cache": lambda x: _eight_bit_cache(x, "float8_e4m3fn"),
+    "E5M2 cache": lambda x: _eight_bit_cache(x, "float8_e5m2"),
+    "NVFP4 cache": _nvfp4_cache,
+    "DeepSeek's records": _records,
     "E4M3 output": lambda x: x.attention(out_dtype=torch.float8_e4m3fn, out_scale=8.0),
     "NVFP4 output": lambda x: x.attention(out_dtype=torch.float4_e2m1fn_x2, out_scale=8.0),
 }

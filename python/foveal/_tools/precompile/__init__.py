@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="transformers with Foveal as its backend, a fused model, or cached_attention on a linear or paged cache",
     )
     parser.add_argument("--dtype", choices=flags.DTYPES, help="default: the config's, or else bfloat16")
-    parser.add_argument("--cache-dtype", choices=["float8_e4m3fn", "int8"], help="default: the model's")
+    parser.add_argument("--cache-dtype", choices=["float8_e4m3fn", "float8_e5m2", "int8"], help="default: the model's")
     parser.add_argument("--page-size", type=flags.positive, help="default: 16")
     parser.add_argument("--keywords", nargs="*", choices=_KEYWORDS, help="those that your calls pass (default: rope)")
     parser.add_argument(
@@ -116,8 +116,8 @@ def _check_options(args: argparse.Namespace) -> None:
     for name in sorted(_WAYS["paged"] - _WAYS[args.way]):
         if getattr(args, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} does not apply to --for {args.way}; leave it out")
-    if args.way == "fuse" and args.cache_dtype == "int8":
-        raise ValueError("--cache-dtype is int8, but a fused model has no such cache; use float8_e4m3fn")
+    if args.way == "fuse" and args.cache_dtype not in (None, "float8_e4m3fn"):
+        raise ValueError(f"--cache-dtype is {args.cache_dtype}, but a fused model has no such cache; use float8_e4m3fn")
     if (args.arch is None) != (args.sms is None):
         raise ValueError("--arch and --sms describe a GPU together; pass both, as in --arch 90 --sms 132")
 

@@ -238,6 +238,9 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
   };
   if (f.listed()) return "it takes no key list";
   if (f.input != rules::Element::kNone) return "q, k and v are E4M3";
+  if (rules::CacheFormat::of(f).has_blocks()) return "it reads no block scales";
+  if (f.stored == rules::Element::kE5M2 && f.shift)
+    return "it rotates codes before their scale, and E5M2's may overflow";
   const bool has_8_bit_cache = f.stored != rules::Element::kNone;
   if (has_8_bit_cache && f.element == rules::Element::kFloat32) return "an 8-bit cache needs 16-bit queries";
   if (!has_wide_slices(p)) {

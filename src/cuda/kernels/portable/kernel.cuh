@@ -39,12 +39,19 @@ FOVEAL_INLINE void request_slots(Stage<T>& to, const rules::Problem& p, const Wo
                                  Present present) {
   static_assert(T::kTileKeys <= T::kThreads, "each thread looks up one key");
   const rules::Slot key_slot = slot_of(rules::Kv::kKey);
+  const auto own_slot = [&](rules::Kv kv) {
+    return kv == rules::Kv::kValue && T::kFeatures.two_tables ? slot_of(kv) : key_slot;
+  };
+  if constexpr (T::kHasBlocks) {
+    to.k.read_blocks(p, key_slot, present, work.kv_head, rules::Kv::kKey, {0, T::kVariant.dim});
+    return to.v.read_blocks(p, own_slot(rules::Kv::kValue), present, work.kv_head, rules::Kv::kValue, work.channels);
+  }
   const auto rows_of = [&](rules::Kv kv, const rules::View& view, int first_channel) {
-    const rules::Slot slot = kv == rules::Kv::kValue && T::kFeatures.two_tables ? slot_of(kv) : key_slot;
+    const rules::Slot slot = own_slot(kv);
     const char* start = T::kFeatures.two_pools ? rules::stored_row(T::kFeatures, p, slot, work.kv_head, kv)
                                                : view.row(slot.page, slot.token, work.kv_head);
     const char* row = start + first_channel * view.channel;
-    if constexpr (T::kFeatures.paged || T::kFeatures.listed()) {
+    if constexpr (T::kScattered) {
       return ScatteredRows<T>(row);
     } else {
       return StridedRows<T>(row, view.token);
@@ -74,7 +81,7 @@ FOVEAL_INLINE void request_keys(Stage<T>& to, const rules::Problem& p, const Wor
   if (tile.index < 0) return;
   const int first_key = tile.index * T::kTileKeys;
   const int key =
-      T::kFeatures.paged ? clamp(first_key + ScatteredRows<T>::row_to_find(), keys.begin, keys.end - 1) : first_key;
+      T::kScattered ? clamp(first_key + ScatteredRows<T>::row_to_find(), keys.begin, keys.end - 1) : first_key;
   const auto slot_of = [&](rules::Kv kv) { return rules::slot_of(T::kFeatures, p, work.sequence, key, kv); };
   request_slots(to, p, work, slot_of, Range{keys.begin - first_key, keys.end - first_key});
 }
@@ -84,7 +91,7 @@ template <class T>
 FOVEAL_INLINE void await_copies(Stage<T>& stage, const rules::Problem& p, const WorkTile<T>& work, KeyTile tile) {
   ptx::cp_async_commit();
   ptx::cp_async_wait<0>();
-  if constexpr (T::kVariant.dequantizes()) {
+  if constexpr (T::kVariant.dequantizes() && !T::kHasBlocks) {
     if (tile.index >= 0) {
       stage.k.dequantize(Cache<T>::scale(p, work.kv_head, rules::Kv::kKey));
       stage.v.dequantize(Cache<T>::scale(p, work.kv_head, rules::Kv::kValue));

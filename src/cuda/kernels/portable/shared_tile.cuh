@@ -116,16 +116,34 @@ class alignas(kPanelBytes) SharedTile {
 
   // Once this thread's bytes have arrived.
   FOVEAL_INLINE void dequantize(float scale) {
-    constexpr int kChunkChannels = 16 / T::kElementBytes;
     FOVEAL_UNROLL
     for (int row = row_copier(), pass = 0; pass < kPasses; ++pass, row += T::kPassRows) {
       for_own_bytes([&](int channel) {
-        const auto place = [&](int i) { return bytes_ + offset(row, (channel + i) * T::kElementBytes); };
         float x[kOwnBytes];
-        Cache<T>::decode(Channels<Cache<T>::kStored, kOwnBytes>::load(place(0)), scale, x);
-        FOVEAL_UNROLL
-        for (int i = 0; i < kOwnBytes; i += kChunkChannels)
-          Channels<T::kType, kChunkChannels>::pack(x + i).store(place(i));
+        Cache<T>::decode(Channels<Cache<T>::kStored, kOwnBytes>::load(bytes_ + offset(row, channel * T::kElementBytes)),
+                         scale, x);
+        store_own(row, channel, x);
+      });
+    }
+  }
+
+  // Fills the tile from a cache with block scales, by plain loads. `found` is the slot of the row that this thread has
+  // looked up, as for ScatteredRows.
+  template <class Present>
+  FOVEAL_INLINE void read_blocks(const rules::Problem& p, rules::Slot found, Present present, int kv_head, rules::Kv kv,
+                                 Range channels) {
+    static_assert(kOwnBytes == rules::kRunChannels);
+    using Run = rules::Run<typename Cache<T>::Format>;
+    const float scale = Cache<T>::scale(p, kv_head, kv);
+    FOVEAL_NO_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const auto of_finder = [&](int own) { return int(ptx::shfl(u32(own), ptx::lane() / 8 * 8 + pass)); };
+      const auto row = rules::BlockRow::of(p, {of_finder(found.page), of_finder(found.token)}, kv_head, kv);
+      for_own_bytes([&](int channel) {
+        const bool exists = is_present<T>(present, pass) && channel < channels.size();
+        float x[kOwnBytes];
+        Cache<T>::decode(exists ? Run::load(row, channels.begin + channel) : Run{}, scale, x);
+        store_own(row_copier() + pass * T::kPassRows, channel, x);
       });
     }
   }
@@ -170,6 +188,14 @@ class alignas(kPanelBytes) SharedTile {
     for (int first = 0; first * T::kElementBytes < kRowBytes; first += 8 * kOwnBytes) {
       const int channel = first + kOwnBytes * chunk_in_row();
       if (channel * T::kElementBytes < kRowBytes) visit(channel);
+    }
+  }
+
+  FOVEAL_INLINE void store_own(int row, int channel, const float (&x)[kOwnBytes]) {
+    constexpr int kChunkChannels = 16 / T::kElementBytes;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kOwnBytes; i += kChunkChannels) {
+      Channels<T::kType, kChunkChannels>::pack(x + i).store(bytes_ + offset(row, (channel + i) * T::kElementBytes));
     }
   }
 

@@ -23,6 +23,8 @@ struct Traits {
   static constexpr int kBlocks = kOf.tiling.blocks, kTileKeys = kOf.tiling.keys, kChannels = kOf.slice_channels();
   static constexpr Packing kPacking = kOf.rows_are_heads ? Packing::kHeads : Packing::kTokens;
   static constexpr bool kHasDenseMask = kOf.staged_mask() != Element::kNone;
+  static constexpr bool kHasBlocks = rules::CacheFormat::of(kFeatures).has_blocks();
+  static constexpr bool kScattered = kFeatures.paged || kFeatures.listed() || kHasBlocks;  // each key is looked up
   static constexpr bool kQuantized = kOf.quantized(), kSinglePrecision = kType == Element::kFloat32 && !kQuantized;
   static constexpr QuantizedSizes kSizes{kOf.dim, kOf.v_dim, rules::bytes_of(kOf.values)};
 

@@ -40,9 +40,7 @@ struct PortableVariant {
     return 16 * longest_sum(quantized() ? rules::Element::kFloat16 : features.element);
   }
   constexpr bool quantized() const { return codes != rules::Element::kNone; }
-  constexpr bool dequantizes() const {
-    return rules::CacheFormat::of(features).quantized() && !quantized();
-  }  // an 8-bit cache
+  constexpr bool dequantizes() const { return rules::CacheFormat::of(features).quantized() && !quantized(); }
 
   // A warp's registers hold only so many channels of the output, so each slice of a wider V goes to a CTA of its own.
   constexpr int slices() const { return ceil_div(v_dim, kMostSliceChannels); }

@@ -6,7 +6,7 @@
 // gathers the stored ones. The next adds the new ones as it appends them, so a ring loses nothing that the call needs.
 #pragma once
 
-#include "cuda/kernels/prepare/move.cuh"
+#include "cuda/kernels/prepare/blocks.cuh"
 #include "rules/address.h"
 #include "rules/visibility.h"
 
@@ -22,7 +22,8 @@ FOVEAL_INLINE Heads in_cache(const Params& params, Operand operand, SlotOf slot_
     return {};
   }
   const rules::View& view = operand == kV ? p.v : p.k;
-  return {rules::stored_row(T::kFeatures, p, operand == kV ? value : key, 0, kv_of(operand)), view.head, view.channel};
+  const rules::Slot slot = operand == kV ? value : key;
+  return {rules::stored_row(T::kFeatures, p, slot, 0, kv_of(operand)), view.head, view.channel, slot};
 }
 
 // A key's place in the staged copy, or none if no query sees it.

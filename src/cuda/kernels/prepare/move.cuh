@@ -26,7 +26,9 @@ struct Traits {
   static constexpr Variant kVariant = kOf;
   static constexpr rules::Features kFeatures = kOf.features, kTransforms = pending_transforms(kFeatures, kOf.gathers);
   static constexpr int kPairs = kOf.pairs, kThreads = 32 * kPrepareWarps;
-  static constexpr int kCtasPerSm = kTransforms.input_bias || kTransforms.norm || kOf.staging ? 4 : 6;
+  static constexpr int kCtasPerSm =
+      kTransforms.input_bias || kTransforms.norm || kOf.staging || rules::CacheFormat::of(kFeatures).has_blocks() ? 4
+                                                                                                                  : 6;
 };
 
 template <class T>
@@ -38,6 +40,7 @@ FOVEAL_INLINE rules::Kv kv_of(Operand operand) { return operand == kV ? rules::K
 struct Heads {
   char* data;
   i64 head, channel;
+  rules::Slot slot = {};  // in a cache
 
   FOVEAL_INLINE static Heads of(const rules::View& view, int batch, int token) {
     return {view.row(batch, token, 0), view.head, view.channel};
@@ -126,10 +129,9 @@ FOVEAL_INLINE void move_stored(const rules::Problem& p, const Move& move, Part p
 }
 
 // The warp's lanes span several rows at once. A norm needs all lanes to take the same way through the loops.
-template <class T>
-FOVEAL_INLINE void move_token(const Params& params, const rules::Sequence& s, const Move& move) {
+template <class T, bool kIsStored>
+FOVEAL_INLINE void move_heads(const Params& params, const rules::Sequence& s, const Move& move, Range heads) {
   const rules::Problem& p = params.problem;
-  const int heads = move.operand == kQ ? p.heads : p.kv_heads;
   const int slices = ceil_div(move.operand == kV ? p.v_dim : p.dim, 2 * T::kPairs);
   const int row_lanes = T::kTransforms.norm ? norm_lanes(slices) : min(slices, 32);
   const int rows_at_once = quotient(32, row_lanes), own_row = quotient(ptx::lane(), row_lanes);
@@ -141,11 +143,11 @@ FOVEAL_INLINE void move_token(const Params& params, const rules::Sequence& s, co
     const Transform<T> transform = Transform<T>::of(p, s, part, move.position, move.token);
     if (transform.bad_position) report(params.problem, rules::kBadPosition);
     FOVEAL_NO_UNROLL
-    for (int first_head = 0; first_head < heads; first_head += rows_at_once * kHeadsInFlight) {
-      if (T::kVariant.gathers) {
-        move_stored<T>(p, move, part, {first_head + own_row, heads}, rows_at_once, transform);
+    for (int first_head = heads.begin; first_head < heads.end; first_head += rows_at_once * kHeadsInFlight) {
+      if (kIsStored) {
+        move_stored<T>(p, move, part, {first_head + own_row, heads.end}, rows_at_once, transform);
       } else {
-        move_given<T>(p, move, part, {first_head + own_row, heads}, rows_at_once, transform, row_lanes);
+        move_given<T>(p, move, part, {first_head + own_row, heads.end}, rows_at_once, transform, row_lanes);
       }
     }
   }

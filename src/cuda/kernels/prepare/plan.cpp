@@ -4,6 +4,7 @@
 
 #include "cuda/alignment.h"
 #include "cuda/limits.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cuda {
 namespace {
@@ -103,13 +104,14 @@ rules::Features features_of_pass(const rules::Features& f, bool staging) {
 }
 
 PrepareLaunch launch_of(const Problem& p, bool staging, Range operands, i64 ctas) {
-  return {
-      .variant = {.features = features_of_pass(p.features, staging),
-                  .pairs = has_wide_slices(p) && has_aligned_operands(p, operands) ? kWidePairs : 1,
-                  .staging = staging,
-                  .gathers = false},
-      .launch = {.grid = {static_cast<u32>(ctas), static_cast<u32>(operands.size()), 1}, .threads = 32 * kPrepareWarps},
-      .operands = operands};
+  return {.variant = {.features = features_of_pass(p.features, staging),
+                      .pairs = has_wide_slices(p) && has_aligned_operands(p, operands) ? kWidePairs : 1,
+                      .staging = staging,
+                      .gathers = false},
+          .launch = {.grid = {static_cast<u32>(ctas), static_cast<u32>(operands.size()), 1},
+                     .threads = 32 * kPrepareWarps,
+                     .shared_bytes = rules::CacheFormat::of(p.features).has_blocks() ? int{sizeof(BlockBuffers)} : 0},
+          .operands = operands};
 }
 
 // One sequence of a large batch may be all that has work, so each gets enough CTAs to keep every SM busy.

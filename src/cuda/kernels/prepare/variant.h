@@ -20,6 +20,13 @@ struct PrepareVariant {
   bool operator==(const PrepareVariant&) const = default;
 };
 
+// The shared memory of a variant whose cache has block scales. Each warp has room for the widest head in float32.
+struct alignas(16) BlockBuffers {
+  static constexpr int kWarpBytes = 4 * kMaxHeadSize;
+
+  char bytes[kPrepareWarps][kWarpBytes];
+};
+
 // Tensors in the workspace, which take the place of the problem's in the prefill. Each is optional.
 struct Copies {
   rules::View q, k, v;

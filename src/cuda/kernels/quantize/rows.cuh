@@ -73,6 +73,8 @@ struct Chunk {
     } else if constexpr (kType == Element::kE4M3 && T::kVariant.values == Element::kE4M3) {
       const uint2 pairs = ptx::unpack_e4m3(word);
       return pick(ptx::unpack<Element::kFloat16>(i % 4 < 2 ? pairs.x : pairs.y));
+    } else if constexpr (kType == Element::kE5M2) {
+      return unpack_code<kType>(word, i % 4);
     } else {
       return rules::from_code(kType, u8(word >> i % 4 * 8));
     }

@@ -21,10 +21,10 @@ class Scale:
 
 
 SCALES = {
-    "test_reference": Scale(variants=60, shapes=2, budget=4_000_000),
-    "test_cpu": Scale(variants=64, shapes=6, budget=30_000_000),
-    "test_emulated": Scale(variants=60, shapes=4, budget=30_000_000),
-    "test_gpu": Scale(variants=60, shapes=10, budget=500_000_000),
+    "test_reference": Scale(variants=70, shapes=2, budget=4_000_000),
+    "test_cpu": Scale(variants=70, shapes=6, budget=30_000_000),
+    "test_emulated": Scale(variants=70, shapes=4, budget=30_000_000),
+    "test_gpu": Scale(variants=70, shapes=10, budget=500_000_000),
 }
 
 

@@ -171,6 +171,12 @@ struct Quantization {
   std::int64_t first_out_token = 0;  // the token of out_block_scales that belongs to the first row of `out`
 };
 
+// Sol-Attn: an approximation, which attends to the blocks of 64 keys that matter most and pools each other block.
+struct Sol {
+  std::optional<double> tau{};  // turns it on. The higher, the fewer blocks are exact; 1 keeps about a sixth.
+  Tensor keep{};  // optional, int32 [n, 2] or [B, n, 2]: ranges of tokens whose keys and queries stay exact
+};
+
 struct Options {
   Sequences sequences{};
   Inputs inputs{};
@@ -179,6 +185,7 @@ struct Options {
   Score score{};
   Quantization quantization{};
   bool batch_invariant = false;  // a sequence's bits depend on neither the other sequences nor the cache's layout
+  Sol sparsity{};
 };
 
 // The token at position j, past the s sink tokens, lies in slot start + (j - s) % size.

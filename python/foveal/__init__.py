@@ -11,7 +11,7 @@ from foveal._api._attention import (
     write_cache,
 )
 from foveal._api._cache import Beams, KVCache, Ring
-from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Tree
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Sol, Tree
 from foveal._api._rope import Rope, logn_table
 from foveal._runtime import _frameworks
 from foveal._runtime._backend import use_backend
@@ -29,6 +29,7 @@ __all__ = [
     "RelativeBias",
     "Ring",
     "Rope",
+    "Sol",
     "Tree",
     "attention",
     "cached_attention",

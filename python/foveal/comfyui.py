@@ -4,6 +4,7 @@ ComfyUI finds it through a file in its `custom_nodes` folder, which imports the 
 """
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from foveal._api._attention import Precision
+from foveal._api._options import Sol
 from foveal._api._sdpa import sdpa_with, unsupported_reason
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "FovealAttention"]
@@ -31,16 +33,25 @@ class FovealAttention:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         tooltip = "native keeps the model's dtype. 8bit and fp8 round the operands of both products on a GPU."
-        return {"required": {"model": ("MODEL",), "precision": (list(_PRECISIONS), {"tooltip": tooltip})}}
+        about_tau = "0 is exact. Above 0, self-attention is Sol-Attn's approximation: the higher, the faster. Try 1."
+        return {
+            "required": {"model": ("MODEL",), "precision": (list(_PRECISIONS), {"tooltip": tooltip})},
+            "optional": {
+                "tau": ("FLOAT", {"default": 0.0, "min": 0.0, "max": 4.0, "step": 0.05, "tooltip": about_tau})
+            },
+        }
 
-    def patch(self, model: Any, precision: str = "native") -> tuple[Any]:
+    def patch(self, model: Any, precision: str = "native", tau: float = 0.0) -> tuple[Any]:
         """Returns a clone of the ModelPatcher, which shares its weights."""
         if precision not in _PRECISIONS:
             raise ValueError(f"precision is {precision!r}; use {' or '.join(map(repr, _PRECISIONS))}")
+        if not 0 <= tau < math.inf:
+            raise ValueError(f"tau is {tau}; pass 0 for exact attention, or a positive number")
+        keywords = {"precision": _PRECISIONS[precision], "sparsity": Sol(tau) if tau else None}
         model = model.clone()
         options = model.model_options.setdefault("transformer_options", {})
         earlier = options.get(_SLOT)
-        options[_SLOT] = _Override(_PRECISIONS[precision], earlier.earlier if type(earlier) is _Override else earlier)
+        options[_SLOT] = _Override(keywords, earlier.earlier if type(earlier) is _Override else earlier)
         return (model,)
 
 
@@ -55,13 +66,13 @@ class _Override:
         earlier: the override of an earlier node, since a model has one slot for them.
     """
 
-    def __init__(self, precision: Precision | None, earlier: Callable[..., Tensor] | None) -> None:
-        self.precision, self.earlier = precision, earlier
+    def __init__(self, keywords: dict[str, Any], earlier: Callable[..., Tensor] | None) -> None:
+        self.keywords, self.earlier = keywords, earlier
         self._reasons: set[str] = set()
 
     def __call__(self, replaced: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         try:
-            result = _attend(self.precision, *args, **kwargs)
+            result = _attend(self.keywords, *args, **kwargs)
         except (TypeError, ValueError) as refusal:
             result = str(refusal)
         if not isinstance(result, str):
@@ -73,7 +84,7 @@ class _Override:
 
 
 def _attend(
-    precision: Precision | None,
+    keywords: dict[str, Any],
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -110,8 +121,8 @@ def _attend(
 
     # Foveal's scores are float32 in any case, so an `attn_precision` of float32 only rules out 8 bits.
     if attn_precision == torch.float32 or not low_precision_attention:
-        precision = None
+        keywords = keywords | {"precision": None}
     if mask is not None and mask.ndim == 3:
         mask = mask[:, None]
-    out = sdpa_with(precision, q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
+    out = sdpa_with(keywords, q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)

@@ -17,7 +17,9 @@ from torch.nn import Module
 from torch.nn.attention.flex_attention import BlockMask
 
 from foveal._api._attention import Precision
+from foveal._api._options import Sol
 from foveal._api._sdpa import Redirection, refuse_dropout, sdpa_with, unsupported_reason
+from foveal._api._steps import StepCounter, Steps
 
 __all__ = ["disable", "enable"]
 
@@ -29,12 +31,26 @@ _BACKENDS: dict[Any, Any] = _AttentionBackendRegistry._backends
 _native_backend = _BACKENDS[_NATIVE]
 
 
-def enable(target: _Target, *, precision: Precision | None = None) -> _Target:
+def enable(
+    target: _Target,
+    *,
+    precision: Precision | None = None,
+    sparsity: Sol | None = None,
+    dense_steps: int = 0,
+    dense_layers: int = 0,
+) -> _Target:
     """Puts the attention of a model, or of a pipeline's denoisers and ControlNets, on Foveal. Returns `target`.
 
     Args:
-        precision: as in `foveal.attention`. A second call changes it.
+        precision: as in `foveal.attention`. A second call changes all of these.
+        sparsity: as in `foveal.attention`, for self-attention with no mask but key padding. Other calls stay exact.
+        dense_steps, dense_layers: this many first steps of each generation, and first blocks of each model, stay exact.
     """
+    if not (sparsity is None or isinstance(sparsity, Sol)):
+        raise TypeError(f"sparsity is a {type(sparsity).__name__}; pass a foveal.Sol")
+    for name, count in ("dense_steps", dense_steps), ("dense_layers", dense_layers):
+        if type(count) is not int or count < 0 or (count and sparsity is None):
+            raise ValueError(f"{name} is {count!r}; pass a count of at least 0, and a sparsity for the rest")
     if precision not in (None, *get_args(Precision)):
         raise ValueError(f"precision is {precision!r}; use None or {' or '.join(map(repr, get_args(Precision)))}")
     modules = [module for model in _models(target) for module in _attention_modules(model)]
@@ -48,11 +64,16 @@ def enable(target: _Target, *, precision: Precision | None = None) -> _Target:
         )
     if bound := sorted(set(map(_name, filter(_needs_its_backend, modules)))):
         warnings.warn(f"layers with {', '.join(bound)} need their own backend, so they stay off Foveal", stacklevel=2)
+    steps = Steps(dense_steps)
+    counters = [StepCounter(model, steps) for model in _models(target) if dense_steps]
+    first_layers = {x for model in _models(target) for x in _of_first_blocks(model, dense_layers)}
     disable(target)
     _BACKENDS[_NATIVE] = _native_or_flex
+    for counter in counters:
+        counter.attach()
     for module in dict.fromkeys(modules):
         if not _needs_its_backend(module):
-            _Forward(module, precision)
+            _Forward(module, precision, None if module in first_layers else sparsity, steps)
     return target
 
 
@@ -62,6 +83,8 @@ def disable(target: _Target) -> _Target:
     for module in reversed(modules):  # of modules that share a processor, only the first saved its old backend
         if forward := vars(module).get("_foveal_forward"):
             forward.remove(module)
+        if counter := vars(module).pop("_foveal_steps", None):
+            counter.remove()
     return target
 
 
@@ -87,6 +110,16 @@ def _attention_modules(module: Module) -> Iterator[Module]:
     else:
         for child in module.children():
             yield from _attention_modules(child)
+
+
+def _of_first_blocks(model: Module, count: int) -> list[Module]:
+    """A block is the outermost element of a ModuleList around an attention module, or with none that module."""
+    attention = set(_attention_modules(model))
+    blocks: dict[str, list[Module]] = {}
+    for path, module in model.named_modules():
+        if module in attention:
+            blocks.setdefault(re.sub(r"(\.\d+)\..*", r"\1", path), []).append(module)
+    return [module for block in list(blocks.values())[:count] for module in block]
 
 
 def _name(module: Module) -> str:
@@ -115,8 +148,9 @@ def _warn(name: str, reason: str) -> None:
 class _Forward:
     """Replaces a module's `forward`, as the hooks of diffusers and accelerate do."""
 
-    def __init__(self, module: Any, precision: Precision | None) -> None:
-        self.precision, self.name, self.is_on = precision, _name(module), True
+    def __init__(self, module: Any, precision: Precision | None, sparsity: Sol | None, steps: Steps) -> None:
+        self.precision, self.sparsity, self.steps = precision, sparsity, steps
+        self.name, self.is_on = _name(module), True
         # It goes beneath diffusers' hooks, since removing a hook puts back the `forward` that the hook found.
         self.owner, self.slot = module, "forward"
         if hooks := getattr(getattr(module, "_diffusers_hook", None), "_fn_refs", None):
@@ -162,8 +196,10 @@ class _Forward:
     ) -> Tensor:
         refuse_dropout("dropout_p", dropout_p)
         if (reason := unsupported_reason(query, value)) is None:
+            sparsity = self.sparsity if self.steps.are_past_dense else None
+            keywords = {"precision": self.precision, "sparsity": sparsity} if self.precision or sparsity else None
             try:
-                return sdpa_with(self.precision, query, key, value, attn_mask, 0.0, *args, **kwargs)
+                return sdpa_with(keywords, query, key, value, attn_mask, 0.0, *args, **kwargs)
             except (TypeError, ValueError) as refusal:
                 reason = str(refusal)
         _warn(self.name, reason)

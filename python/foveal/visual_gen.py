@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal._api._attention import Precision, attention, explain
+from foveal._api._options import Sol
 from foveal._runtime._releases import check_release
 
 __all__ = ["FovealAttention", "register"]
@@ -32,6 +33,7 @@ class FovealAttention:
     Args:
         dtype: of the computation. Inputs of another are converted, and the result is converted back.
         precision: as in `foveal.attention`. VisualGen passes a `quant_attention_config` in its place.
+        sparsity: as in `foveal.attention`, for the calls that are self-attention and not causal.
         device: where it will run, to be checked now. By default the current GPU, or with none the CPU.
     """
 
@@ -44,6 +46,7 @@ class FovealAttention:
         dtype: torch.dtype | None = None,
         *,
         precision: Precision | None = None,
+        sparsity: Sol | None = None,
         quant_attention_config: Any = None,
         device: torch.device | str | None = None,
         **kwargs: Any,
@@ -56,7 +59,7 @@ class FovealAttention:
             if precision is not None:
                 raise ValueError(f"precision is {precision!r}, and there is a quant_attention_config; pass only one")
             precision = _precision_of(quant_attention_config)
-        self.layer_idx, self.dtype, self.precision = layer_idx, dtype, precision
+        self.layer_idx, self.dtype, self.precision, self.sparsity = layer_idx, dtype, precision, sparsity
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads or num_heads, head_dim
         self._check_on(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
 
@@ -73,7 +76,7 @@ class FovealAttention:
             for heads in (self.num_heads, self.num_kv_heads)
         )
         try:
-            explain(q, k, k, precision=self.precision)
+            explain(q, k, k, precision=self.precision, sparsity=self.sparsity)
         except ValueError as error:
             raise ValueError(f"{sizes}, on {device}: {error}") from None
 
@@ -129,6 +132,8 @@ class FovealAttention:
     ) -> tuple[Tensor, Tensor]:
         """As `forward`, but also returns the natural log-sum-exp, as float32 [B, H, S]."""
         _refuse_changes(kwargs)
+        if self.sparsity is not None:
+            raise ValueError("sparsity needs the whole sequence, and an LSE is for a part of it; use Ulysses alone")
         out, lse = self._attend(q, k, v, attention_mask, key_padding_mask, return_lse=True)
         return out.to(q.dtype), lse
 
@@ -148,13 +153,15 @@ class FovealAttention:
             raise ValueError(f"key_padding_mask has shape {list(keep.shape)}; it must be [B, Sk] = {list(k.shape[:2])}")
         if self.dtype is not None:
             q, k, v = q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
+        is_causal = _is_causal(kind)
         return attention(
             q,
             k,
             v,
-            causal="top_left" if _is_causal(kind) else False,
+            causal="top_left" if is_causal else False,
             mask=None if keep is None else keep[:, None, None],
             precision=self.precision,
+            sparsity=None if is_causal or q.shape[1] != k.shape[1] else self.sparsity,
             return_lse=return_lse,
         )
 
@@ -188,14 +195,15 @@ def _precision_of(config: Any) -> Precision | None:
     return None if config.qk_dtype == "bf16" or 0 < config.k_block_size < _KEYS_OF_A_SCALE else "8bit"
 
 
-def register(*, precision: Precision | None = None) -> None:
+def register(*, precision: Precision | None = None, sparsity: Sol | None = None, dense_layers: int = 0) -> None:
     """Makes every attention layer that VisualGen builds afterwards in this process a `FovealAttention`.
 
     Args:
         precision: of the layers that have no `quant_attention_config`.
+        sparsity: of self-attention, but for the layers whose `layer_idx` is below `dense_layers`.
     """
     check_release("VisualGen", import_module("tensorrt_llm").__version__, may_be_later=True)
-    FovealAttention(precision=precision, device="cpu")  # refuses a bad precision now
+    FovealAttention(precision=precision, sparsity=sparsity, device="cpu")  # refuses bad ones now
     package = "tensorrt_llm._torch.visual_gen.attention_backend"
     base: Any = import_module(f"{package}.interface").AttentionBackend
 
@@ -203,6 +211,7 @@ def register(*, precision: Precision | None = None) -> None:
         def __init__(self, *args: Any, **options: Any) -> None:
             has_recipe = options.get("quant_attention_config") is not None
             super().__init__(*args, **options, precision=None if has_recipe else precision)
+            self.sparsity = sparsity if self.layer_idx >= dense_layers else None
 
     # VisualGen's list of backends is closed, so its lookup is replaced.
     utils: Any = import_module(f"{package}.utils")

@@ -91,6 +91,8 @@ std::string explain(const Call& call, const Context& context) {
                      : processor == Processor::kCpu ? cpu::explain(problem)
                                                     : "reference: float64 loops";
   if (!text.ends_with('\n')) text += '\n';
+  if (call.options.sparsity.tau)
+    text += "the result is approximate: Sol-Attn pools the blocks that it does not choose\n";
   if (context.backend != Backend::kAuto) return join(text, "not other backends: ", context.backend, " is named");
   if (context.gpu) return text + "not other backends: a GPU is described";
   return join(text, "not ", processor == Processor::kCpu ? "cuda" : "cpu", ": the tensors are on ", device,

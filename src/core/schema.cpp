@@ -104,6 +104,8 @@ constexpr Option kSchema[] = {
     {"first_out_token", member<&Quantization::first_out_token>},
 
     {"batch_invariant", member<&Options::batch_invariant>},
+    {"sparsity.tau", member<&Options::sparsity, &Sol::tau>},
+    {"sparsity.keep", member<&Options::sparsity, &Sol::keep>, kIndices},
 
     output("cache.k", member<&KVCache::k>, Written::kByAppend),
     output("cache.v", member<&KVCache::v>, Written::kByAppend),

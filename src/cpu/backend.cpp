@@ -8,6 +8,7 @@
 #include <memory>
 #include <utility>
 
+#include "core/sol_workspace.h"
 #include "cpu/machine.h"
 #include "cpu/plan.h"
 #include "rules/cache_format.h"
@@ -72,11 +73,13 @@ Task with_listed_keys(const rules::Problem& p, Task task, int* room) {
   const Query query = task.row_map(p, task.kv_heads.begin).at(task.first_row);
   const rules::KeyList list(p.features, p, task.sequence, query.head, query.token);
   int* end = room;
-  for (int n = task.keys.begin / p.list.keys, first = n * p.list.keys; first < task.keys.end;
-       ++n, first += p.list.keys) {
+  const int entries_end = min(task.keys.end, list.entry_places());
+  for (int n = task.keys.begin / p.list.keys, first = n * p.list.keys; first < entries_end; ++n, first += p.list.keys) {
     const Range keys = list.keys_of(list.entry(n)), places = overlap(task.keys, {first, first + keys.size()});
     for (int place = places.begin; place < places.end; ++place) *end++ = keys.begin + (place - first);
   }
+  for (int place = max(task.keys.begin, entries_end); place < task.keys.end; ++place)
+    *end++ = list.pooled_key_at(place);
   task.listed = room;
   task.keys = {0, int(end - room)};
   return task;
@@ -92,10 +95,36 @@ void share(const std::vector<Item>& items, core::Interrupts& interrupts, Run run
   }
 }
 
-}  // namespace
+// Fills the workspace that `p` points into.
+void run_sol_passes(const rules::Problem& p, core::Interrupts& interrupts) {
+  struct Block {
+    const rules::Sequence* sequence;
+    int head, index;
+  };
+  std::vector<rules::Sequence> sequences(p.batch);
+  std::vector<Block> key_blocks, kv_heads, query_blocks;
+  for (int index = 0; index < p.batch; ++index) {
+    const rules::Sequence& s = sequences[index] = rules::sequence_of(p.features, p, index);
+    const auto add = [&](std::vector<Block>& blocks, int heads, int count) {
+      for (int head = 0; head < heads; ++head) {
+        for (int block = 0; block < count; ++block) blocks.push_back({&s, head, block});
+      }
+    };
+    add(key_blocks, p.kv_heads, rules::sol_blocks(s.keys.end));
+    add(kv_heads, p.kv_heads, 1);
+    add(query_blocks, p.heads, rules::sol_blocks(s.q_len));
+  }
+  const InstructionSet& set = instruction_set();
+#pragma omp parallel if (std::ssize(key_blocks) * rules::kSolBlock * p.dim > kParallelElements)
+  {
+    share(key_blocks, interrupts, [&](const Block& each) { set.pool(p, *each.sequence, each.head, each.index); });
+    share(kv_heads, interrupts, [&](const Block& each) { set.find_moments(p, *each.sequence, each.head); });
+    share(query_blocks, interrupts, [&](const Block& each) { set.route(p, *each.sequence, each.head, each.index); });
+  }
+}
 
 // A region takes all threads or one, because libgomp ends those that a smaller team leaves out, and torch needs them.
-void attend(const rules::Problem& p, core::Interrupts& interrupts) {
+void run_plan(const rules::Problem& p, core::Interrupts& interrupts) {
   const InstructionSet& set = instruction_set();
   const int threads = omp_get_max_threads();
   const Plan work = plan(p, set, threads);
@@ -124,6 +153,19 @@ void attend(const rules::Problem& p, core::Interrupts& interrupts) {
     if (appends_last(p) && !interrupts.has_stopped()) share(work.appends, none, append);
   }
   spare_scratch = std::move(all_scratch);
+}
+
+}  // namespace
+
+void attend(const rules::Problem& p, core::Interrupts& interrupts) {
+  if (p.features.list != rules::ListOf::kSol) return run_plan(p, interrupts);
+  const double bytes = core::sol_workspace_bytes(p);
+  if (bytes >= 0x1p62) throw std::bad_alloc();
+  const auto workspace = std::make_unique_for_overwrite<char[]>(std::size_t(bytes));
+  rules::Problem routed = p;
+  core::place_sol_workspace(routed, workspace.get());
+  run_sol_passes(routed, interrupts);
+  if (!interrupts.has_stopped()) run_plan(routed, interrupts);
 }
 
 void write_cache(const rules::Problem& p) {

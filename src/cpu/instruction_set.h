@@ -17,6 +17,9 @@ struct InstructionSet {
                   core::Interrupts&);
   void (*decode)(const rules::Problem&, const Task&, float* partials, Scratch&);
   void (*join)(const rules::Problem&, const Join&, const float* partials);
+  void (*pool)(const rules::Problem&, const rules::Sequence&, int kv_head, int block);
+  void (*find_moments)(const rules::Problem&, const rules::Sequence&, int kv_head);
+  void (*route)(const rules::Problem&, const rules::Sequence&, int head, int q_block);
   void (*merge)(const rules::MergeProblem&, int sequence, int token);
 };
 

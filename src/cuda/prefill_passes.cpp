@@ -3,6 +3,7 @@
 #include "cuda/kernels/mask_summary/plan.h"
 #include "cuda/kernels/prepare/plan.h"
 #include "cuda/kernels/quantize/plan.h"
+#include "cuda/kernels/sol/plan.h"
 
 namespace foveal::cuda {
 namespace {
@@ -15,6 +16,7 @@ Problem plan_passes(Plan* plan, const Problem& given, const Target& target, Rang
   const PrepareStep prepare = plan_prepare(given, target, q_lens, staging || needs_staging(given));
   Problem problem = prepare.empty() ? given : prepare.result(given, nullptr);
   if (plan && !prepare.empty()) plan->add(prepare);
+  if (plan && problem.features.list == rules::ListOf::kSol) plan->add(plan_sol(problem));
   if (problem.features.products == Element::kNone) return problem;
 
   if (const char* why = quantize_unsupported(given)) {
@@ -40,7 +42,8 @@ std::size_t passes_bound(const Problem& largest, const Target& target, bool may_
   const auto bound = [&](bool staging) {
     const PrepareStep prepare = plan_prepare(largest, target, kEveryLength, staging);
     const Problem rest = prepare.result(largest, nullptr);
-    return prepare.workspace_bytes + quantize_bound(rest, target) + mask_summary_bound(rest);
+    const std::size_t sol = rest.features.list == rules::ListOf::kSol ? plan_sol(rest).workspace_bytes : 0;
+    return prepare.workspace_bytes + sol + quantize_bound(rest, target) + mask_summary_bound(rest);
   };
   // With sink tokens, the sizes decide whether a call needs_staging.
   return max(bound(false), may_stage || needs_staging(largest) || largest.features.sink_tokens ? bound(true) : 0);

@@ -2,11 +2,12 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "reference/results.h"
-#include "reference/sequence.h"
+#include "reference/sol.h"
 
 namespace foveal::reference {
 namespace {
@@ -52,26 +53,37 @@ struct KeyAndValue {
   Vector key, value;
 };
 
-void attend_sequence(const core::Call& call, const Sequence& sequence, const Results& results,
-                     core::Interrupts& interrupts) {
+void attend_sequence(const core::Call& call, Int index, const Results& results, core::Interrupts& interrupts) {
   const Tensors& tensors = call.tensors;
   const Score& score = call.options.score;
+  const Sequence sequence(call, index);
+  std::optional<SolBlocks> sol;
+  std::vector<bool> exact;  // with Sol, for each block of keys
   const Int group = heads_of(tensors.q) / heads_of(call.cache != nullptr ? call.cache->k : tensors.k);
   std::unordered_map<Int, KeyAndValue> seen;  // a key that no query sees is never loaded, since its page may be gone
   for (Int head = 0; head < heads_of(tensors.q); ++head) {
     if (head % group == 0) seen.clear();
     for (Int i = 0; i < sequence.q_len(); ++i) {
       if (interrupts.should_stop()) return;
+      if (call.options.sparsity.tau && head % group == 0 && i == 0)
+        sol.emplace(call.options.sparsity, sequence, index, head / group);
+      if (sol && i % SolBlocks::kTokens == 0) exact = sol->route(head, i);
       const Vector query = sequence.query(head, i);
+      const auto logit_of = [&](const Vector& key) {
+        const double logit = sequence.scale() * std::transform_reduce(query.begin(), query.end(), key.begin(), 0.0);
+        return score.softcap > 0 ? score.softcap * std::tanh(logit / score.softcap) : logit;
+      };
       Softmax softmax;
+      for (std::size_t n = 0; sol && n < exact.size(); ++n) {
+        const auto& [key, value, size] = sol->blocks()[n];
+        if (!exact[n] && size > 0) softmax.add(logit_of(key) + std::log(double(size)), &value);
+      }
       for (const Int j : sequence.candidates(head, i)) {
         const double bias = sequence.bias(head, i, j);
-        if (bias == kHidden) continue;
+        if (bias == kHidden || (sol && !exact[j / SolBlocks::kTokens])) continue;
         KeyAndValue& token = seen[j];
         if (token.key.empty()) token = {sequence.key(head / group, j), sequence.value(head / group, j)};
-        double logit = sequence.scale() * std::transform_reduce(query.begin(), query.end(), token.key.begin(), 0.0);
-        if (score.softcap > 0) logit = score.softcap * std::tanh(logit / score.softcap);
-        softmax.add(logit + bias, &token.value);
+        softmax.add(logit_of(token.key) + bias, &token.value);
       }
       if (score.sinks) softmax.add(load(score.sinks, {0, 0, 0, head}), nullptr);
       softmax.write(results, sequence.query_token(i), head);
@@ -94,7 +106,7 @@ void attend(const core::Call& call, core::Interrupts& interrupts) {
   // Listed slots are read from the pool alone. Any other append is last, so that a ring evicts no key that is needed.
   const bool appends_first = call.options.mask.key_list.slots;
   if (appends_first) append();
-  for (Int index = 0; index < batch; ++index) attend_sequence(call, Sequence(call, index), results, interrupts);
+  for (Int index = 0; index < batch; ++index) attend_sequence(call, index, results, interrupts);
   if (!appends_first && !interrupts.has_stopped()) append();
 }
 

@@ -30,7 +30,7 @@ FOVEAL_INLINE constexpr int bytes_of(Element element) {
 
 enum class RopeStyle : u8 { kNone, kNeox, kGptj };
 enum class BitLayout : u8 { kNone, kRows, kFragments };
-enum class ListOf : u8 { kNone, kKeys, kSlots };  // a key list. With kSlots there is no other mask and no bias.
+enum class ListOf : u8 { kNone, kKeys, kSlots, kSol };  // a key list. With kSlots there is no other mask and no bias.
 enum CheckedTable : u8 { kRopeTable = 1, kLognTable = 2, kBiasTable = 4, kBitMaskRows = 8 };
 
 struct TypeFeatures {

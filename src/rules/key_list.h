@@ -4,6 +4,7 @@
 
 #include "rules/bias.h"
 #include "rules/pattern.h"
+#include "rules/sol.h"
 
 namespace foveal::rules {
 
@@ -26,7 +27,14 @@ class KeyList {
 
   FOVEAL_INLINE int count() const { return count_; }
   FOVEAL_INLINE bool has_bad_count() const { return u32(count_) > u32(rules_.width); }
-  FOVEAL_INLINE int places() const { return has_bad_count() ? 0 : count_ * rules_.keys; }
+  FOVEAL_INLINE int entry_places() const { return has_bad_count() ? 0 : count_ * rules_.keys; }
+
+  // With Sol, each entry past the count has one more place, for its pooled key.
+  FOVEAL_INLINE int places() const {
+    return entry_places() + (f_.list == ListOf::kSol ? sol_blocks(s_.keys.end) - count_ : 0);
+  }
+  FOVEAL_INLINE bool holds_pooled_key(int place) const { return f_.list == ListOf::kSol && place >= entry_places(); }
+  FOVEAL_INLINE int pooled_key_at(int place) const { return kFirstPooledKey + entry(count_ + place - entry_places()); }
 
   FOVEAL_INLINE int entry(int n) const { return *reinterpret_cast<const int*>(entries_ + n * rules_.entries.channel); }
   FOVEAL_INLINE bool is_bad(int entry) const { return i64{entry} * rules_.keys >= rules_.key_end && entry >= 0; }
@@ -40,6 +48,7 @@ class KeyList {
 
   // kNoKey if the place is empty.
   FOVEAL_INLINE int key_at(int place, int& fault) const {
+    if (holds_pooled_key(place)) return pooled_key_at(place);
     const int n = quotient(place, rules_.keys), given = entry(n), offset = place - n * rules_.keys;
     if (is_bad(given)) fault |= kBadEntry;
     const Range keys = keys_of(given);
@@ -60,7 +69,7 @@ class KeyList {
   Range seen_{};
 };
 
-// Whether ListedRow::term can be other than 0.
+// Whether ListedRow::term can be other than 0, pooled keys aside.
 FOVEAL_INLINE constexpr bool has_terms(const Features& f) {
   return f.mask != Element::kNone || f.patterned() || f.biased();
 }
@@ -76,12 +85,13 @@ class ListedRow {
         s_(s),
         head_(head),
         row_(row),
-        band_(f.lists_slots() ? Range{0, p.list.key_end} : Band::of(p, s).seen_by(f, p, row)) {}
+        band_(f.list != ListOf::kKeys ? Range{0, 0x7fffffff} : Band::of(p, s).seen_by(f, p, row)) {}
 
   FOVEAL_INLINE Range band() const { return band_; }
 
   // What is added to the logit of a key in the band: -infinity if the key is hidden.
   FOVEAL_INLINE float term(int key) const {
+    if (is_pooled(f_, key)) return log_size(p_, s_.index, key - kFirstPooledKey);
     if (f_.patterned() && (Pattern(f_, p_, s_, head_).shown_from(row_, key) & 1) == 0) return -kInfinity;
     const float bias = f_.biased() ? RowBias<Math>(f_, p_, s_, head_, row_).at(key) : 0;
     if (f_.mask == Element::kNone) return bias;

@@ -12,6 +12,12 @@ struct View {
   i64 batch, token, head, channel;
 
   FOVEAL_INLINE char* row(i64 b, i64 t, i64 h) const { return data + b * batch + t * token + h * head; }
+
+  // Field by field, since on a GPU a choice between references would force the problem into local memory.
+  FOVEAL_INLINE static View either(bool first, const View& a, const View& b) {
+    return {first ? a.data : b.data, first ? a.batch : b.batch, first ? a.token : b.token, first ? a.head : b.head,
+            first ? a.channel : b.channel};
+  }
 };
 
 // One int32 per sequence. Absent if `data` is null.
@@ -80,6 +86,15 @@ struct ListRules {
   int rows, heads;       // of the queries that share a list. `heads` is 1, Problem::group or Problem::heads.
   int keys;              // per entry
   int key_end;           // the first key or slot that the shapes do not have
+};
+
+// All but the first three are the results of the passes of rules/sol.h. A token is a block of keys.
+struct SolRules {
+  float tau;
+  int ranges;
+  View keep;                         // int32; a token is a range, and a channel one of its ends
+  View keys, values;                 // the means, in q's dtype
+  View means, variances, log_sizes;  // float32, with adjacent tokens
 };
 
 struct BiasRules {
@@ -168,6 +183,7 @@ struct Problem {
   u32* status;  // on a GPU, collects the bits of faults
   ListRules list;
   View k_blocks, v_blocks;  // the block scales of a cache that has them. A channel is a block.
+  SolRules sol;
 };
 
 // One operand of a merge, or its result.

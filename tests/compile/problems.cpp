@@ -63,6 +63,7 @@ void block_list(Call& c) {
                              .keys = 64,
                              .counts = c.tensor(kInt32, {c.p.heads, c.p.q_len / 64})};
 }
+void sol(Call& c) { c.options.sparsity = {1, c.tensor(kInt32, {1, 2})}; }
 
 void softcap(Call& c) { c.options.score.softcap = 50; }
 void sinks(Call& c) { c.options.score.sinks = c.tensor(kFloat32, {c.p.heads}); }
@@ -215,6 +216,8 @@ const Problem kProblems[] = {
      .features = {mixed, key_list, e4m3_cache}},
     {.name = "key list, float mask", .dim = 192, .v_dim = 128, .features = {key_list, float_mask}},
     {.name = "key list of blocks", .everywhere = true, .kv_heads = 32, .features = {block_list}},
+    {.name = "Sol", .everywhere = true, .kv_heads = 32, .features = {sol}},
+    {.name = "Sol, key padding", .storage = kPacked, .dtype = kFloat16, .dim = 64, .features = {sol, key_padding}},
     {.name = "key list, ALiBi, bits", .storage = kPacked, .features = {causal, block_list, alibi, bits}},
 
     {.name = "8 bits, full attention", .everywhere = true, .kv_heads = 32, .features = {eight_bit}},

@@ -90,7 +90,9 @@ TEST(Surface, Options) {
   const Options options;
   EXPECT_TRUE(starts_with(options, field<Sequences>(&Options::sequences), field<Inputs>(&Options::inputs),
                           field<Rope>(&Options::rope), field<Mask>(&Options::mask), field<Score>(&Options::score),
-                          field<Quantization>(&Options::quantization), field<bool>(&Options::batch_invariant)));
+                          field<Quantization>(&Options::quantization), field<bool>(&Options::batch_invariant),
+                          field<Sol>(&Options::sparsity)));
+  EXPECT_TRUE(starts_with(options.sparsity, field<Number>(&Sol::tau), field<Tensor>(&Sol::keep)));
   EXPECT_TRUE(starts_with(options.sequences, field<Tensor>(&Sequences::q_offsets),
                           field<Tensor>(&Sequences::kv_offsets), field<Tensor>(&Sequences::q_lengths),
                           field<Tensor>(&Sequences::kv_lengths), field<Bound>(&Sequences::max_q_len),

@@ -84,7 +84,8 @@ def bits():
     x[0, 3] = 0
     selectors = (x[:, 2:3].long() >> torch.tensor([0, 4, 8, 12])) & 7
     permuted = x.view(torch.uint8).gather(1, selectors).view(torch.int32)[:, 0]
-    return Case("bits", x, torch.stack([permuted, torch.tensor([-1, *range(1, 32)]).int()], 1))
+    counts = (x[:, ::3, None] >> torch.arange(32) & 1).sum(-1).int()
+    return Case("bits", x, torch.stack([permuted, torch.tensor([-1, *range(1, 32)]).int(), *counts.T], 1))
 
 
 def and_xor():

@@ -33,7 +33,7 @@ def main():
 
     def run(name, **inputs):
         node = nodes.NODE_CLASS_MAPPINGS[name]
-        assert inputs.keys() == node.INPUT_TYPES()["required"].keys()
+        assert inputs.keys() - node.INPUT_TYPES().get("optional", {}).keys() == node.INPUT_TYPES()["required"].keys()
         return getattr(node(), node.FUNCTION)(**inputs)[0]
 
     def sample(model):
@@ -59,6 +59,9 @@ def main():
     errors = [float((x - expected).norm() / expected.norm()) for x in (native, rounded)]
     print(errors)
     assert errors[0] < errors[1] < 0.05
+
+    sparse, _ = sample(run("FovealAttention", model=model, precision="native", tau=1.0))
+    assert errors[0] < float((sparse - expected).norm() / expected.norm()) < 0.3
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ CLASSES = [name for name in foveal.__all__ if inspect.isclass(getattr(foveal, na
 ABOUT_RESULTS = "out_dtype", "return_lse", "out"
 # In Python, block scales are part of `out`, and start at its first token.
 NVFP4_FIELDS = "out_block_scales", "first_out_token"
+IN_NO_GROUP = "batch_invariant", "sparsity"
+NOT_WITH_A_CACHE = "qkv_scales", "sparsity"
 
 
 def cpp_fields(struct):
@@ -31,13 +33,13 @@ def test_the_keywords_are_the_fields_of_the_groups():
     rope = parameters(foveal.Rope)  # what is the same in every call is one object
     fields = []
     for group in cpp_fields("Options"):
-        fields += [group] if group == "batch_invariant" else cpp_fields(group.capitalize())
+        fields += [group] if group in IN_NO_GROUP else cpp_fields(group.capitalize())
     renamed = {"dense": "mask", rope[0]: "rope"}
     expected = [renamed.get(name, name) for name in fields if name not in (*rope[1:], *NVFP4_FIELDS)]
 
     keywords = parameters(foveal.attention)[3:]
     assert [name for name in keywords if name not in ABOUT_RESULTS] == expected
-    assert parameters(foveal.cached_attention)[4:] == [name for name in keywords if name != "qkv_scales"]
+    assert parameters(foveal.cached_attention)[4:] == [name for name in keywords if name not in NOT_WITH_A_CACHE]
 
 
 def test_the_docstring_has_the_arguments_in_order():

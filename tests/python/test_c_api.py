@@ -119,6 +119,10 @@ def eight_bit_products():
     return tokens(BATCH, TOKENS, dtype=torch.bfloat16) | {"precision": "8bit"}
 
 
+def sol():
+    return tokens(BATCH, 400) | {"sparsity": foveal.Sol(0.5, keep=[(0, 9)])}
+
+
 def listed_slots():
     cache = foveal.KVCache(*torch.randn(2, BATCH, 16, HEADS, DIM), torch.tensor([13, 13]))
     return tokens(BATCH, 1) | {"cache": cache, "key_list": foveal.KeyList(torch.tensor([29, 2, 13]), slots=True)}
@@ -146,7 +150,7 @@ def arguments_of(group):
 
 
 GROUPS = [*groups.GROUPS, *groups.CACHES, packed, eight_bit_inputs, eight_bit_products, eight_bit_cache]
-GROUPS += [four_bit_cache, listed_slots]
+GROUPS += [four_bit_cache, listed_slots, sol]
 
 
 def run_in_python(arguments, monkeypatch):

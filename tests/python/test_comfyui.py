@@ -131,3 +131,14 @@ def test_a_tiny_wan_runs_through_comfyuis_loader(tmp_path):
     command = [sys.executable, program, "--cpu", "--use-pytorch-cross-attention", "--base-directory", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_tau_makes_self_attention_sparse():
+    attend = NODE().patch(Patcher(), "native", tau=1.0)[0].model_options["transformer_options"][SLOT]
+    q, k, v = torch.randn(3, 1, 600, 2, 32)
+    sparse = attend(never, q.flatten(2), k.flatten(2), v.flatten(2), 2)
+    assert torch.equal(sparse, foveal.attention(q, k, v, sparsity=foveal.Sol()).flatten(2))
+    cross = attend(never, q.flatten(2), k[:, :500].flatten(2), v[:, :500].flatten(2), 2)
+    assert torch.equal(cross, foveal.attention(q, k[:, :500], v[:, :500]).flatten(2))
+    with pytest.raises(ValueError, match="tau is -1"):
+        NODE().patch(Patcher(), "native", tau=-1)

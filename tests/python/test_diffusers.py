@@ -10,6 +10,7 @@ from functools import cache, partial
 import pytest
 import torch
 
+import foveal
 from backends import CPU, GPU, on
 
 diffusers = pytest.importorskip("diffusers", reason="diffusers is not installed; pip install '.[diffusers]'")
@@ -404,3 +405,51 @@ def test_every_model_has_each_caller_of_sdpa_moved_or_named():
         tried += 1
     assert not missed
     assert tried > 100
+
+
+def wan_pipeline():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 24, "text_dim": 32, "ffn_dim": 32, "num_layers": 3}
+    pipeline = diffusers.WanPipeline(
+        tokenizer=None,
+        text_encoder=None,
+        vae=diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        transformer=diffusers.WanTransformer3DModel(**sizes).eval(),
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    prompts = dict(zip(("prompt_embeds", "negative_prompt_embeds"), torch.randn(2, 1, 8, 32), strict=True))
+
+    def generate():
+        """600 tokens, in three steps of two calls each."""
+        sizes = {"height": 160, "width": 160, "num_frames": 21, "num_inference_steps": 3}
+        return pipeline(**prompts, **sizes, output_type="latent", generator=torch.Generator().manual_seed(0)).frames
+
+    return pipeline, generate
+
+
+def test_sparsity_spares_the_first_steps_and_blocks_and_cross_attention():
+    pipeline, generate = wan_pipeline()
+    expected = generate()
+    enable(pipeline, sparsity=foveal.Sol(), dense_steps=1, dense_layers=1)
+    for _ in "one generation", "and the next":
+        with counted() as calls:
+            assert 1e-5 < difference(generate(), expected) < 0.05
+        sparse_call = [False, False, True, False, True, False]  # self-attention and cross attention of each block
+        assert ["sparsity.tau" in options for options in calls] == [False] * 12 + sparse_call * 4
+    disable(pipeline)
+    assert not pipeline.transformer._forward_pre_hooks
+    assert torch.equal(generate(), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sparsity": 1.0}, "pass a foveal.Sol"),
+        ({"dense_steps": 2}, "and a sparsity"),
+        ({"sparsity": foveal.Sol(), "dense_layers": -1}, "dense_layers is -1"),
+        ({"sparsity": foveal.Sol(), "dense_steps": 1}, "takes no timestep"),
+    ],
+)
+def test_bad_settings_of_sparsity_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        enable(WanAttentionBlock(16), **options)

@@ -325,3 +325,12 @@ def test_nccl_takes_the_transfers_of_one_rank(backend, monkeypatch):
             assert_same_bits(axis.gather(x, [7])(), x)
     finally:
         dist.destroy_process_group()
+
+
+def test_ulysses_takes_sparsity(world):
+    q, k, v = operands(HOST, 700, 700, heads=6, kv_heads=3, dtype=torch.float32)
+    sparsity, key_mask = foveal.Sol(keep=[(0, 30)]), torch.rand(1, 700) < 0.9
+    out = shared_out(world, "ulysses", (3,), q, k, v, sparsity=sparsity, key_mask=key_mask)
+    torch.testing.assert_close(out, foveal.attention(q, k, v, sparsity=sparsity, mask=key_mask[:, None, None]))
+    with pytest.raises(ValueError, match="use ulysses"):
+        distributed._call.run([distributed.Solo(), distributed.Solo()], q, k, v, sparsity=sparsity)

@@ -143,7 +143,7 @@ def test_the_groups_hold_every_option(backend):
         return {name for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY}
 
     elsewhere = {"q_offsets", "kv_offsets", "max_q_len", "max_kv_len", "batch_invariant", "return_lse", "out"}
-    elsewhere |= {"precision", "qkv_scales", "out_dtype", "out_scale"}
+    elsewhere |= {"precision", "qkv_scales", "out_dtype", "out_scale", "sparsity"}
     assert keywords(foveal.attention) == elsewhere.union(*(group() for group in GROUPS))
     assert keywords(foveal.KVCache) == {"k_scale", "v_scale", "k_block_scales", "v_block_scales"}.union(
         *(group() for group in CACHES)

@@ -77,6 +77,7 @@ def ops():
     }
     given = dict.fromkeys(foveal.attention.__kwdefaults__.keys() - {"return_lse", "out"}, x)
     given |= {"qk_norm": filled(foveal.QKNorm), "tree": filled(foveal.Tree), "key_list": filled(foveal.KeyList)}
+    given |= {"sparsity": foveal.Sol(keep=x)}
     given |= {"block_sparse": filled(foveal.BlockSparse), "block_map": filled(foveal.BlockMap)}
     given |= {"alibi": filled(foveal.Alibi), "relative_bias": filled(foveal.RelativeBias)}
     given |= {"qkv_bias": (x, x, x), "qkv_scales": (x, x, x), "window": (x, x)}

@@ -195,3 +195,15 @@ def test_construction_refuses_a_gpu_that_is_missing(monkeypatch):
 def test_a_call_refuses_what_it_cannot_honour(call, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(FovealAttention(), call)(**dict.fromkeys("qkv", torch.zeros(1, 5, 8, 64)) | changes)
+
+
+@on(CPU)
+def test_sparsity_is_for_the_self_attention_of_later_layers(utils, backend):
+    register(sparsity=foveal.Sol(), dense_layers=1)
+    first, second = (utils.get_visual_gen_attention_backend()(layer_idx=n, num_heads=2) for n in range(2))
+    q, k, v = operands(backend, 600, 600)
+    assert_same_bits(first(q, k, v), foveal.attention(q, k, v))
+    assert_same_bits(second(q, k, v), foveal.attention(q, k, v, sparsity=foveal.Sol()))
+    assert_same_bits(second(q[:, :90], k, v), foveal.attention(q[:, :90], k, v))
+    with pytest.raises(ValueError, match="needs the whole sequence"):
+        second.forward_with_lse(q, k, v)

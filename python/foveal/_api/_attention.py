@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from foveal import _core
 from foveal._api._cache import KVCache
 from foveal._api._flatten import flatten
-from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Tree
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Sol, Tree
 from foveal._api._rope import Rope
 from foveal._runtime._arguments import Array, Scale, check_positive
 from foveal._runtime._frameworks import PLAIN_ARRAYS, framework_of, is_dynamo_compiling
@@ -60,6 +60,7 @@ def attention(
     out_dtype: Any = None,
     out_scale: Scale | None = None,
     batch_invariant: bool = False,
+    sparsity: Sol | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -98,6 +99,7 @@ def attention(
             torch.float8_e4m3fn, and torch.float4_e2m1fn_x2 for NVFP4.
         out_scale: multiplies a result of 8 or 4 bits before it is rounded.
         batch_invariant: a sequence's bits depend on neither the other sequences nor the layout of the cache.
+        sparsity: an approximation that skips most keys of a long sequence, for video.
         return_lse: also returns the natural log-sum-exp, as float32 [B, H, Sq], or [H, T] if packed.
         out: where to write the result; with `return_lse`, a pair (out, lse).
 
@@ -113,7 +115,8 @@ def attention(
     add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
         block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
-        precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale)  # fmt: skip
+        precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale,
+        sparsity=sparsity)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")

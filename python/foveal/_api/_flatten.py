@@ -9,7 +9,7 @@ from typing import Any
 
 from foveal import _core
 from foveal._api._cache import Beams, KVCache, Ring
-from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Tree
+from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Sol, Tree
 from foveal._api._rope import Rope
 from foveal._runtime._arguments import INDICES, SCALES, WEIGHTS, Array, Group, Options
 from foveal._runtime._frameworks import Framework, is_dynamo_compiling
@@ -60,6 +60,8 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: F
         framework.move_to_device_of(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
     if "alibi.slopes" in options:
         framework.move_to_device_of(q, options, ("alibi.slopes",), given["alibi"]._copies)
+    if "sparsity.keep" in options:
+        framework.move_to_device_of(q, options, ("sparsity.keep",), given["sparsity"]._copies)
     return options
 
 
@@ -125,6 +127,7 @@ _GROUPS = {
     "key_list": _group("key_list", KeyList),
     "alibi": _group("alibi", Alibi),
     "relative_bias": _group("relative_bias", RelativeBias),
+    "sparsity": _group("sparsity", Sol),
     "cache": _group("cache", KVCache, _status="status"),
     "cache.ring": _group("cache.ring", Ring),
     "cache.beams": _group("cache.beams", Beams),

@@ -1,6 +1,9 @@
 """The options that have several parts. docs/contract.md gives each one's formula."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
+from operator import index
 from typing import Any, Literal
 
 import numpy as np
@@ -150,6 +153,32 @@ class Alibi(CopiedToGpus):
         slopes = np.empty(heads, np.float32)
         _core.fill_alibi_slopes(slopes, rank, ranks)
         return cls(own_table(slopes, device), scaled=scaled, symmetric=symmetric)
+
+
+@dataclass(frozen=True, eq=False)
+class Sol(CopiedToGpus):
+    """Sol-Attn, an approximation for video: each 64 queries see the blocks of 64 keys that matter most, and the means of the rest.
+
+    Args:
+        tau: the higher, the fewer blocks are exact. 1 keeps about a sixth.
+        keep: ranges (begin, end) of tokens whose keys and queries stay exact, such as the text's; or int32 [n, 2] or
+            [B, n, 2]. As in a slice, a negative bound counts from the end, and in a pair None is the end.
+    """
+
+    tau: float = 1.0
+    _: KW_ONLY
+    keep: Array | Sequence[tuple[int, int | None]] = None
+    _copies: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tau, bool) or not isinstance(self.tau, Real):
+            raise TypeError(f"tau is {self.tau!r}; pass a number")
+        if not isinstance(self.keep, Sequence):
+            return
+        if not all(isinstance(each, Sequence) and len(each) == 2 for each in self.keep):
+            raise TypeError(f"keep is {self.keep!r}; pass a list of pairs (begin, end)")
+        bounds = [[index(begin), 2**31 - 1 if end is None else index(end)] for begin, end in self.keep]
+        object.__setattr__(self, "keep", own_table(np.array(bounds, np.int32).reshape(-1, 2), None))
 
 
 @dataclass(frozen=True, eq=False)

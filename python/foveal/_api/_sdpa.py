@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from foveal._api._attention import Precision
 from foveal._api._flatten import BOTTOM_RIGHT, TOP_LEFT, flatten
 from foveal._runtime import _backend, _launch, _torch
 from foveal._runtime._arguments import Options
@@ -44,7 +43,7 @@ def scaled_dot_product_attention(
 
 
 def sdpa_with(
-    precision: Precision | None,
+    keywords: dict[str, Any] | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -54,11 +53,15 @@ def sdpa_with(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """`keywords` has a `precision` and a `sparsity`, either of which may be None. Only self-attention gets the second."""
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         kinds = ", ".join(type(x).__name__ for x in (query, key, value))
         raise TypeError(f"query, key and value have the types {kinds}; pass torch tensors")
     refuse_dropout("dropout_p", dropout_p)
-    options: Options = flatten({"precision": precision}, None, query, _torch) if precision else {}
+    options: Options = {}
+    if keywords:
+        is_dense = keywords["sparsity"] is not None and not _suits_sol(query, key, attn_mask, is_causal)
+        options = flatten(keywords | {"sparsity": None} if is_dense else keywords, None, query, _torch)
     if is_causal:
         options["causal"] = TOP_LEFT
     if scale is not None:
@@ -71,7 +74,7 @@ def sdpa_with(
                 needs_op = is_observed((query, key, value, scale))
             elif kinds := [type(x) for x in (query, key, value, attn_mask) if _may_answer_sdpa(x)]:
                 arguments = query, key, value, attn_mask, dropout_p, is_causal
-                return _ask_subclass(kinds, precision, arguments, {"scale": scale, "enable_gqa": enable_gqa})
+                return _ask_subclass(kinds, keywords, arguments, {"scale": scale, "enable_gqa": enable_gqa})
         if attn_mask is not None:
             options["mask"] = attn_mask
         q, k, v = autocast(query, key, value)
@@ -143,6 +146,14 @@ def autocast(*operands: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands)
 
 
+def _suits_sol(query: Tensor, key: Tensor, mask: Any, is_causal: bool) -> bool:
+    if is_causal or query.is_nested or min(query.ndim, key.ndim) < 2 or query.shape[-2] != key.shape[-2]:
+        return False
+    return mask is None or (
+        type(mask) is Tensor and mask.dtype == torch.bool and all(n == 1 for n in mask.shape[-3:-1])
+    )
+
+
 def _is_causal_bias(mask: Any) -> bool:
     module = sys.modules.get("torch.nn.attention.bias")  # whose import takes seconds
     return module is not None and isinstance(mask, module.CausalBias)
@@ -166,9 +177,11 @@ def _may_answer_sdpa(x: Any) -> bool:
     return overrides_functions(x) and not x.is_nested
 
 
-def _ask_subclass(kinds: list[Any], precision: Precision | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+def _ask_subclass(
+    kinds: list[Any], keywords: dict[str, Any] | None, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor:
     """A subclass gets the call under torch's name, which it may know. Foveal answers the calls that it makes of it."""
-    with Redirection(partial(sdpa_with, precision)):
+    with Redirection(partial(sdpa_with, keywords)):
         for kind in kinds:
             out: Tensor = kind.__torch_function__(F.scaled_dot_product_attention, tuple(kinds), args, kwargs)
             if out is not NotImplemented:

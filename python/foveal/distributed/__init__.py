@@ -4,6 +4,7 @@ Each rank passes its shard, [B, S, heads, channels], and gets the result for its
 in the row-major order of the mesh, and may have any lengths. The three schemes take the same keywords:
 
     scale, causal, precision, qkv_scales, return_lse: as in `foveal.attention` on the whole sequence.
+    sparsity: the same, but only for `ulysses`, where a rank has all the tokens of its heads.
     key_mask: [B, this rank's keys]. True keeps a key; a float is added to its scores.
     q_splits, kv_splits: every rank's count of tokens. `kv_splits` defaults to `q_splits`. Without them the ranks
         all-gather their counts, which makes the host wait for the GPU.
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from foveal._api._attention import Causal, Precision
+from foveal._api._options import Sol
 from foveal._runtime._arguments import Scale
 from foveal.distributed import _call
 from foveal.distributed._axis import GroupAxis, Solo
@@ -32,6 +34,7 @@ class _Options(TypedDict, total=False):
     causal: Causal
     key_mask: Tensor | None
     precision: Precision | None
+    sparsity: Sol | None
     qkv_scales: tuple[Scale | None, Scale | None, Scale | None] | None
     q_splits: Sequence[int] | None
     kv_splits: Sequence[int] | None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from foveal._api._attention import Causal, Precision, explain
+from foveal._api._options import Sol
 from foveal._runtime import _torch
 from foveal._runtime._arguments import Scale
 from foveal._runtime._ops import without_gradient
@@ -32,6 +33,7 @@ def run(
     causal: Causal = False,
     key_mask: Tensor | None = None,
     precision: Precision | None = None,
+    sparsity: Sol | None = None,
     qkv_scales: tuple[Scale | None, Scale | None, Scale | None] | None = None,
     q_splits: Sequence[int] | None = None,
     kv_splits: Sequence[int] | None = None,
@@ -39,7 +41,9 @@ def run(
 ) -> Any:
     """The last axis is Ulysses'. One axis before it is a ring, and two are a grid."""
     *outer, last = axes
-    options: dict[str, Any] = {"scale": scale, "precision": precision}
+    options: dict[str, Any] = {"scale": scale, "precision": precision, "sparsity": sparsity}
+    if sparsity is not None and outer:
+        raise ValueError("sparsity chooses among all of a head's keys, which no rank of this scheme holds; use ulysses")
     _check_operands(q, k, v, key_mask, last.size)
     mask = None if key_mask is None else key_mask[:, None, None]
     explain(q, k, v, causal=causal, mask=mask, qkv_scales=qkv_scales, **options)  # refuses what `attention` would
@@ -55,6 +59,7 @@ def run(
         raise ValueError("kv_splits is given without q_splits; pass both, or neither")
     else:
         common = {"causal": causal, "key_mask": getattr(key_mask, "dtype", None), "return_lse": return_lse, **options}
+        common["sparsity"] = sparsity and (sparsity.tau, None if sparsity.keep is None else sparsity.keep.tolist())
         common["qkv_scales"] = scales and [None if x is None else x.tolist() for x in scales]  # scales are never sent
         q_splits, kv_splits = _gather_splits(axes, q, v, common)
 

@@ -7,6 +7,7 @@
 #include "core/schema.h"
 #include "core/validate.h"
 #include "rules/cache_format.h"
+#include "rules/sol.h"
 
 namespace foveal::core {
 namespace {
@@ -216,6 +217,24 @@ void lower_key_list(const KeyList& given, Problem& p) {
                                            : p.kv_rows};
 }
 
+// A backend makes the list.
+void lower_sol(const Sol& sol, Problem& p) {
+  if (!sol.tau) return;
+  p.features.list = rules::ListOf::kSol;
+  p.features.logits = true;
+  p.features.products = Element::kNone;
+  p.list = {.entries = {},
+            .counts = {},
+            .width = rules::sol_blocks(p.max_kv_len),
+            .rows = rules::kSolBlock,
+            .heads = 1,
+            .keys = rules::kSolBlock,
+            .key_end = p.kv_rows};
+  p.sol.tau = float(*sol.tau);
+  p.sol.ranges = sol.keep ? int(size_of(sol.keep, -2)) : 0;
+  p.sol.keep = view_of(sol.keep, -3, -2, kNoAxis, -1);
+}
+
 void lower_mask(const Call& call, Problem& p) {
   const Mask& mask = call.options.mask;
   lower_left_bound(call, p);
@@ -235,6 +254,7 @@ void lower_options(const Call& call, Problem& problem) {
   lower_inputs(call, problem);
   lower_quantization(call, problem);
   lower_score(call.options, problem);
+  lower_sol(call.options.sparsity, problem);
   lower_mask(call, problem);  // last, since it reads the features that the others have set
   problem.features.checked_tables = problem.features.tables_to_check();
 }

@@ -35,26 +35,17 @@ void Validator::check_listed_slots() const {
     refuse("key_list.slots is set in a causal call, but a slot has no position; turn causal off, and list only the ",
            "slots that each query sees");
   }
-  const std::pair<const char*, bool> by_position[] = {{"window", mask.window.left || mask.window.right},
-                                                      {"mask", bool(mask.dense)},
-                                                      {"chunk", mask.chunk.has_value()},
-                                                      {"prefix_lengths", bool(mask.prefix_lengths)},
-                                                      {"sink_tokens", mask.sink_tokens != 0},
-                                                      {"block_sparse", mask.block_sparse.has_value()},
-                                                      {"block_map", bool(mask.block_map.keep)},
-                                                      {"bit_mask", bool(mask.bit_mask.words)},
-                                                      {"tree", bool(mask.tree.words)},
-                                                      {"alibi", bool(options_.score.alibi.slopes)},
-                                                      {"relative_bias", bool(options_.score.relative_bias.table)},
+  const std::pair<const char*, bool> by_position[] = {{"mask", bool(mask.dense)},
                                                       {"cache.left_padding", bool(cache_->left_padding)},
                                                       {"cache.v_page_table", bool(cache_->v_page_table)},
                                                       {"cache.second_k", bool(cache_->second_k)},
                                                       {"cache.ring", cache_->ring.has_value()},
                                                       {"cache.position_shift", cache_->position_shift},
                                                       {"cache.beams", bool(cache_->beams.indirection)}};
-  for (const auto& [name, is_given] : by_position) {
-    if (is_given) refuse("key_list.slots is set beside ", name, ", which needs each key's position; list keys instead");
-  }
+  const char* other = option_by_position();
+  for (const auto& [name, is_given] : by_position) other = is_given ? name : other;
+  if (other != nullptr)
+    refuse("key_list.slots is set beside ", other, ", which needs each key's position; list keys instead");
 }
 
 }  // namespace foveal::core

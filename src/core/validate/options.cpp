@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "core/errors.h"
 #include "core/validate/validator.h"
@@ -92,6 +93,22 @@ void Validator::check_tree() const {
     refuse("tree is given with new keys of their own length; a tree's tokens are both the queries and the new keys, ",
            "so give k the rows of q, and no kv_offsets or kv_lengths");
   }
+}
+
+// A given mask or bias that treats keys by their positions, other than `causal` and a dense mask. Null if there is
+// none.
+const char* Validator::option_by_position() const {
+  const Mask& mask = options_.mask;
+  const std::pair<const char*, bool> options[] = {
+      {"window", mask.window.left || mask.window.right}, {"chunk", mask.chunk.has_value()},
+      {"prefix_lengths", bool(mask.prefix_lengths)},     {"sink_tokens", mask.sink_tokens != 0},
+      {"block_sparse", mask.block_sparse.has_value()},   {"block_map", bool(mask.block_map.keep)},
+      {"bit_mask", bool(mask.bit_mask.words)},           {"tree", bool(mask.tree.words)},
+      {"alibi", bool(options_.score.alibi.slopes)},      {"relative_bias", bool(options_.score.relative_bias.table)}};
+  for (const auto& [name, is_given] : options) {
+    if (is_given) return name;
+  }
+  return nullptr;
 }
 
 // Kernels hold the scale, the cap and their quotient in float32.

@@ -46,6 +46,7 @@ Sizes Validator::run() {
     if (option->shape[0] != Dim::kNone) check_shape(*option, *tensor);
   }
   check_mask();
+  check_sol();
   check_bounds();
   check_score();
   check_inputs();

@@ -53,11 +53,15 @@ class Validator {
   void check_blocks() const;
   void check_bits() const;
   void check_tree() const;
+  const char* option_by_position() const;
   void check_score() const;
   void check_relative_bias() const;
   void check_inputs() const;
   void check_rope() const;
   void check_positions() const;
+
+  // sol.cpp
+  void check_sol() const;
 
   // key_list.cpp
   void check_key_list() const;

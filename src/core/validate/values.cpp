@@ -300,7 +300,7 @@ void check_values(const Call& call, const Sizes& sizes, const Problem& p) {
     if (s.fault != 0) refuse_sequence(call, sizes, p, index);
     if (f.tree) check_depths(p, s);
     if (f.own_positions) check_positions(p, s);
-    if (f.listed()) check_lists(p, s);
+    if (call.options.mask.key_list.indices) check_lists(p, s);
     if (f.paged || f.beams) check_slots(p, s, Kv::kKey);
     if (f.two_tables) check_slots(p, s, Kv::kValue);
   }

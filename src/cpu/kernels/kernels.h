@@ -5,6 +5,7 @@
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/merge.h"
 #include "cpu/kernels/prefill.h"
+#include "cpu/kernels/sol.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -16,6 +17,9 @@ constexpr InstructionSet kKernels{.name = kName,
                                   .prefill = prefill,
                                   .decode = decode::Kernel::run,
                                   .join = join,
+                                  .pool = sol::pool,
+                                  .find_moments = sol::find_moments,
+                                  .route = sol::route,
                                   .merge = merge};
 
 }  // namespace foveal::cpu::FOVEAL_ISA

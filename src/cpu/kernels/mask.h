@@ -103,9 +103,10 @@ class MaskTile {
 
     begin_tile(keys);
     const bool heads_agree = !f.biased() && rules::has_same_masks_for_all_heads(p);
+    const bool tokens_agree = !f.left_bound && !f.right_bound && !f.patterned() && p.mask.token == 0;
     Query query = rows.first;
     for (int row = 0, distinct = 0; row < rows.count; ++row, query = rows.map.after(query)) {
-      if (row == 0 || query.head == rows.map.heads.begin || !heads_agree) {
+      if (row == 0 || !heads_agree || (query.head == rows.map.heads.begin && !tokens_agree)) {
         const rules::ListedRow<Math> rule(f, p, s, query.head, query.token);
         float* biases = biases_[distinct++];
         for (int i = 0; i < count; ++i) biases[i] = rule.band().contains(listed[i]) ? rule.term(listed[i]) : -kInfinity;

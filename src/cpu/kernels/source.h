@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/inputs.h"
-#include "rules/eight_bit.h"
+#include "rules/sol.h"
 
 namespace foveal::cpu::FOVEAL_ISA {
 
@@ -58,10 +58,14 @@ class Source {
   }  // of a row
 
   // Whether these rows are used as they lie.
-  bool in_place(Range keys) const { return !has_blocks_ && are_stored_ready(keys); }
+  bool in_place(Range keys) const { return !has_blocks_ && are_stored_ready(keys) && !is_pooled(keys.end - 1); }
 
   // `located` is what `locate` gave for the key. A row that has to be made is put in `room`.
   FOVEAL_INLINE Strided read(int key, int head, const char* located, Channels& room) const {
+    if (is_pooled(key)) {
+      const rules::View& means = half_ == Kv::kKey ? p_.sol.keys : p_.sol.values;
+      return {element(), means.row(s_.index, listed_[key] - rules::kFirstPooledKey, head), means.channel};
+    }
     const Strided row{element(), located + offset_of(head), stride()};
     return in_place({key, key + 1}) ? row : make(key_of(key), head, row, room);
   }
@@ -74,7 +78,9 @@ class Source {
   }
 
  private:
-  int key_of(int key) const { return listed_ ? listed_[key] : key; }
+  // Pooled keys end a list. They have no slot, so `locate` gives them that of key 0.
+  bool is_pooled(int key) const { return listed_ && rules::is_pooled(p_.features, listed_[key]); }
+  int key_of(int key) const { return !listed_ ? key : is_pooled(key) ? 0 : listed_[key]; }
 
   bool are_stored_ready(Range keys) const {
     return !is_raw_ && !shifts_ && !pads_ && new_token((listed_ ? s_.keys.end : keys.end) - 1) < 0;

@@ -101,17 +101,14 @@ struct Transform {
  private:
   static constexpr bool kScales = T::kTransforms.logn || T::kTransforms.tree;
 
-  // Field by field, since a choice between references would force the problem into local memory.
-  FOVEAL_INLINE static rules::View either(bool first, const rules::View& a, const rules::View& b) {
-    return {first ? a.data : b.data, 0, 0, first ? a.head : b.head, first ? a.channel : b.channel};
-  }
   FOVEAL_INLINE static rules::View bias_of(const rules::Problem& p, Part part) {
     if (!T::kTransforms.input_bias) return {};
-    return either(part.operand == kQ, p.inputs.q_bias, either(part.operand == kK, p.inputs.k_bias, p.inputs.v_bias));
+    return rules::View::either(part.operand == kQ, p.inputs.q_bias,
+                               rules::View::either(part.operand == kK, p.inputs.k_bias, p.inputs.v_bias));
   }
   FOVEAL_INLINE static rules::View norm_of(const rules::Problem& p, Part part) {
     if (!T::kTransforms.norm || part.operand == kV) return {};
-    return either(part.operand == kQ, p.inputs.q_norm, p.inputs.k_norm);
+    return rules::View::either(part.operand == kQ, p.inputs.q_norm, p.inputs.k_norm);
   }
 
   FOVEAL_INLINE void load_cos_sin(const rules::Problem& p, const rules::Sequence& s, int slice, int position,

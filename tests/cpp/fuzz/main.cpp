@@ -130,6 +130,11 @@ class Fuzzer {
     const auto [tensors, cache, options] = call.arguments();
     Arguments arguments{tensors, cache, options};
     narrow(random, arguments);
+    if (!cache && random.one_in(6)) {
+      arguments.options.mask = {};
+      arguments.options.score = {.sinks = options.score.sinks};
+      arguments.options.sparsity = {random.normal(), random.words({2, 2})};
+    }
     if (cache && random.one_in(2)) to_nvfp4(random, *arguments.cache);
     for (int i = 0; i < kMutantsPerSeed; ++i) fuzz_attention(random, arguments, call.is_latent());
   }

@@ -68,7 +68,8 @@ FOVEAL_KERNEL(bits, Params, 32, 1) {
   ptx::fence_operand(from);
   const uint4 x = ptx::ld_cs(reinterpret_cast<const uint4*>(from));
   ptx::assume(x.x > 0);
-  params.outputs<uint2>()[ptx::lane()] = {ptx::prmt(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w))};
+  params.outputs<uint4>()[ptx::lane()] = {ptx::prmt(x.x, x.y, x.z & 0x7777), u32(ptx::lowest_bit(x.w)),
+                                          u32(ptx::popc(x.x)), u32(ptx::popc(x.w))};
 }
 
 FOVEAL_KERNEL(and_xor, Params, 32, 1) {

@@ -189,6 +189,7 @@ TORCH_FEATURES: dict[str, Feature] = {
     "E5M2 cache": lambda x: _eight_bit_cache(x, "float8_e5m2"),
     "NVFP4 cache": _nvfp4_cache,
     "DeepSeek's records": _records,
+    "Sol-Attn": lambda x: x.attention(sparsity=foveal.Sol(keep=[(-10, None)])),
     "E4M3 output": lambda x: x.attention(out_dtype=torch.float8_e4m3fn, out_scale=8.0),
     "NVFP4 output": lambda x: x.attention(out_dtype=torch.float4_e2m1fn_x2, out_scale=8.0),
 }

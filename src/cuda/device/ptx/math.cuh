@@ -45,6 +45,7 @@ inline u32 lop3_and_xor(u32 x, u32 mask, u32 flip) {
   return x;
 }
 inline int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
+inline int popc(u32 bits) { return __popc(bits); }
 
 // Two 16-bit floats in one word, rounded to nearest.
 template <Element kType>

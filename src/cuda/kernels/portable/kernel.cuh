@@ -36,7 +36,7 @@ FOVEAL_INLINE void request_queries(QTile<T>& to, const rules::Problem& p, const 
 // `slot_of(kv)` is the slot of the tile's first key or, where rows are scattered, of the key that this thread finds.
 template <class T, class SlotOf, class Present>
 FOVEAL_INLINE void request_slots(Stage<T>& to, const rules::Problem& p, const WorkTile<T>& work, SlotOf slot_of,
-                                 Present present) {
+                                 Present present, bool is_pooled = false) {
   static_assert(T::kTileKeys <= T::kThreads, "each thread looks up one key");
   const rules::Slot key_slot = slot_of(rules::Kv::kKey);
   const auto own_slot = [&](rules::Kv kv) {
@@ -61,8 +61,10 @@ FOVEAL_INLINE void request_slots(Stage<T>& to, const rules::Problem& p, const Wo
     T::kVariant.dequantizes() ? into.request_8_bit(rows, present, channels, stride)
                               : into.request(rows, present, channels, stride);
   };
-  request(to.k, rows_of(rules::Kv::kKey, p.k, 0), T::kVariant.dim, p.k.channel);
-  request(to.v, rows_of(rules::Kv::kValue, p.v, work.channels.begin), work.channels.size(), p.v.channel);
+  const rules::View k = rules::View::either(is_pooled, p.sol.keys, p.k),
+                    v = rules::View::either(is_pooled, p.sol.values, p.v);
+  request(to.k, rows_of(rules::Kv::kKey, k, 0), T::kVariant.dim, k.channel);
+  request(to.v, rows_of(rules::Kv::kValue, v, work.channels.begin), work.channels.size(), v.channel);
 }
 
 template <class T>
@@ -71,7 +73,8 @@ FOVEAL_INLINE void request_listed_keys(Stage<T>& to, const rules::Problem& p, co
   if (tile.index < 0) return;
   const FoundKey found = list.find(tile);
   request_slots(
-      to, p, work, [&](rules::Kv kv) { return kv == rules::Kv::kKey ? found.key : found.value; }, found.present);
+      to, p, work, [&](rules::Kv kv) { return kv == rules::Kv::kKey ? found.key : found.value; }, found.present,
+      list.is_pooled(tile));
 }
 
 // Slots outside `keys` are not read, since they may hold NaN or lie in a page that is gone.

@@ -28,12 +28,19 @@ class ListedKeys {
 
   FOVEAL_INLINE Range places() const { return {0, list_.places()}; }
 
+  // Blocks are whole tiles, so no tile has keys of both kinds.
+  FOVEAL_INLINE bool is_pooled(KeyTile tile) const {
+    static_assert(rules::kSolBlock % T::kTileKeys == 0);
+    return list_.holds_pooled_key(tile.index * T::kTileKeys);
+  }
+
   // The whole CTA calls this. Only listed pages are checked, so that time follows the entries.
   FOVEAL_INLINE FoundKey find(KeyTile tile) {
     const int row = ScatteredRows<T>::row_to_find(), place = tile.index * T::kTileKeys + row;
     int key = row < T::kTileKeys && place < list_.places() ? list_.key_at(place, fault_) : rules::KeyList::kNoKey;
     const auto slot_of = [&](rules::Kv kv) {
       if (key == rules::KeyList::kNoKey) return rules::Slot{};
+      if (rules::is_pooled(T::kFeatures, key)) return rules::Slot{sequence_.index, key - rules::kFirstPooledKey};
       const rules::Slot slot = rules::slot_of(T::kFeatures, p_, sequence_, key, kv);
       if (rules::exists(T::kFeatures, p_, slot)) return slot;
       fault_ |= rules::kBadPage;

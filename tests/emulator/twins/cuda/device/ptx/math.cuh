@@ -33,6 +33,7 @@ inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 [[gnu::const]] u32 prmt(u32 low, u32 high, u32 selector);
 inline u32 lop3_and_xor(u32 x, u32 mask, u32 flip) { return (x & mask) ^ flip; }
 inline int lowest_bit(u32 bits) { return __builtin_ffs(int(bits)) - 1; }
+inline int popc(u32 bits) { return __builtin_popcount(bits); }
 
 template <Element kType>
 u32 pack(float low, float high) {

@@ -157,7 +157,7 @@ class Alibi(CopiedToGpus):
 
 @dataclass(frozen=True, eq=False)
 class Sol(CopiedToGpus):
-    """Sol-Attn, an approximation for video: each 64 queries see the blocks of 64 keys that matter most, and the means of the rest.
+    """Sol-Attn, an approximation for video: queries see the key blocks that matter most, and the means of the rest.
 
     Args:
         tau: the higher, the fewer blocks are exact. 1 keeps about a sixth.

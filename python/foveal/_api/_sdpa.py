@@ -53,7 +53,7 @@ def sdpa_with(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`keywords` has a `precision` and a `sparsity`, either of which may be None. Only self-attention gets the second."""
+    """`keywords` has a `precision` and a `sparsity`, each possibly None. Only self-attention gets the sparsity."""
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         kinds = ", ".join(type(x).__name__ for x in (query, key, value))
         raise TypeError(f"query, key and value have the types {kinds}; pass torch tensors")

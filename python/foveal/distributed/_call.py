@@ -59,7 +59,8 @@ def run(
         raise ValueError("kv_splits is given without q_splits; pass both, or neither")
     else:
         common = {"causal": causal, "key_mask": getattr(key_mask, "dtype", None), "return_lse": return_lse, **options}
-        common["sparsity"] = sparsity and (sparsity.tau, None if sparsity.keep is None else sparsity.keep.tolist())
+        keep = getattr(sparsity, "keep", None)
+        common["sparsity"] = sparsity and (sparsity.tau, None if keep is None else keep.tolist())
         common["qkv_scales"] = scales and [None if x is None else x.tolist() for x in scales]  # scales are never sent
         q_splits, kv_splits = _gather_splits(axes, q, v, common)
 

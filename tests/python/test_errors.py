@@ -80,6 +80,25 @@ def test_an_int64_length_does_not_wrap_around(backend, length, convert):
 
 
 @on(HOST)
+@pytest.mark.parametrize("huge", [2**31, 2**32 + 1, 2**63 - 1])
+@pytest.mark.parametrize("convert", [torch.as_tensor, np.asarray])
+def test_an_int64_keeps_its_sign_where_a_negative_value_has_a_meaning(backend, huge, convert):
+    q, k, v = map(convert, operands(backend, 400, 400, dtype=torch.float32))
+
+    def attend(**options):
+        return torch.as_tensor(foveal.attention(q, k, v, **options))
+
+    first_key = attend(key_list=foveal.KeyList(convert([0])))
+    assert_same_bits(attend(key_list=foveal.KeyList(convert([0, -huge - 1]))), first_key)
+    with pytest.raises(ValueError, match=r"key_list\.indices"):
+        attend(key_list=foveal.KeyList(convert([0, huge])))
+    all_exact = attend(sparsity=foveal.Sol(keep=[(0, None)]))
+    for keep in [(0, huge)], [(-huge - 1, 400)]:
+        assert_same_bits(attend(sparsity=foveal.Sol(keep=keep)), all_exact)
+        assert_same_bits(attend(sparsity=foveal.Sol(keep=convert(keep))), all_exact)
+
+
+@on(HOST)
 def test_a_bad_page_in_a_later_sequence_stops_the_whole_append(backend):
     q, k, v = operands(backend, 1, 1, batch=2)
     cache = paged(backend, *operands(backend, 1, 32, batch=2)[1:], [5, 20], page_size=16)

@@ -11,7 +11,7 @@ from foveal import _core
 from foveal._api._cache import Beams, KVCache, Ring
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Sol, Tree
 from foveal._api._rope import Rope
-from foveal._runtime._arguments import INDICES, SCALES, WEIGHTS, Array, Group, Options
+from foveal._runtime._arguments import INDEX_BOUNDS, INDICES, SCALES, WEIGHTS, Array, Group, Options
 from foveal._runtime._frameworks import Framework, is_dynamo_compiling
 
 NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = map(_core.SCHEMA["causal"].choices.index, ("none", "bottom_right", "top_left"))
@@ -51,7 +51,7 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: F
                 raise ValueError(f"{name} is {options[name]!r}; use {' or '.join(map(repr, _CHOICES[name]))}")
             options[name] = _CHOICES[name].index(options[name])
         elif name in INDICES:
-            options[name] = framework.as_int32(options[name])
+            options[name] = framework.as_int32(options[name], INDEX_BOUNDS[name])
         elif name in WEIGHTS:
             options[name] = framework.as_float32(options[name])
         elif name in SCALES:

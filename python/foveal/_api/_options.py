@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from foveal import _core
-from foveal._runtime._arguments import Array, check_positive
+from foveal._runtime._arguments import INT32_BOUNDS, Array, check_positive
 from foveal._runtime._frameworks import HAS_TORCH, on_device
 
 if HAS_TORCH:
@@ -177,8 +177,9 @@ class Sol(CopiedToGpus):
             return
         if not all(isinstance(each, Sequence) and len(each) == 2 for each in self.keep):
             raise TypeError(f"keep is {self.keep!r}; pass a list of pairs (begin, end)")
-        bounds = [[index(begin), 2**31 - 1 if end is None else index(end)] for begin, end in self.keep]
-        object.__setattr__(self, "keep", own_table(np.array(bounds, np.int32).reshape(-1, 2), None))
+        pairs = [[index(begin), INT32_BOUNDS[1] if end is None else index(end)] for begin, end in self.keep]
+        table = np.array(pairs, np.int64).clip(*INT32_BOUNDS).astype(np.int32)
+        object.__setattr__(self, "keep", own_table(table.reshape(-1, 2), None))
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,8 +29,12 @@ INDICES, WEIGHTS, SCALES = (
     for contents in ("indices", "weights", "scale")
 )
 
-INDEX_BOUNDS = (-(2**31) - 1, 2**31 + 2**30)
-"""Clamps an int64 on its way to int32. A page id keeps its bit 31, and no bad value wraps around to a good one."""
+INT32_BOUNDS = (-(2**31), 2**31 - 1)
+
+INDEX_BOUNDS = dict.fromkeys(INDICES, INT32_BOUNDS) | dict.fromkeys(
+    ("cache.page_table", "cache.v_page_table"), (-(2**31) - 1, 2**31 + 2**30)
+)
+"""Clamp an int64 on its way to int32. A value keeps its sign. A page id keeps its bit 31, and a bad id stays bad."""
 
 
 def option_dtypes(int32: Any, float32: Any) -> dict[str, Any]:

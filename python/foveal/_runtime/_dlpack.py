@@ -65,9 +65,9 @@ class Exchange:
 
             self._stream = CallersStream(first, name, gpu)
 
-    def as_int32(self, indices: Array) -> Array:
+    def as_int32(self, indices: Array, bounds: tuple[int, int]) -> Array:
         with self._on_stream():
-            return self._host_of(indices).as_int32(self._view(indices, "an array of indices"))
+            return self._host_of(indices).as_int32(self._view(indices, "an array of indices"), bounds)
 
     def as_float32(self, values: Array) -> Array:
         with self._on_stream():

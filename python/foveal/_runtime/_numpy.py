@@ -7,7 +7,6 @@ import numpy as np
 from foveal import _core
 from foveal._runtime import _backend
 from foveal._runtime._arguments import (
-    INDEX_BOUNDS,
     Array,
     Options,
     OutAndLse,
@@ -20,9 +19,9 @@ from foveal._runtime._arguments import (
 OPTION_DTYPES = option_dtypes(np.dtype(np.int32), np.dtype(np.float32))
 
 
-def as_int32(indices: Array | None) -> Array | None:
+def as_int32(indices: Array | None, bounds: tuple[int, int]) -> Array | None:
     if isinstance(indices, np.ndarray) and indices.dtype == np.int64:
-        return indices.clip(*INDEX_BOUNDS).astype(np.int32)
+        return indices.clip(*bounds).astype(np.int32)
     return indices
 
 

@@ -23,7 +23,6 @@ from torch.nn import Parameter
 from foveal import _core
 from foveal._runtime import _launch, _ops, _results
 from foveal._runtime._arguments import (
-    INDEX_BOUNDS,
     Array,
     Options,
     OutAndLse,
@@ -41,9 +40,9 @@ _NO_OPTIONS: Options = {}
 explain, new_status = _launch.explain, _launch.new_status
 
 
-def as_int32(indices: Array | None) -> Array | None:
+def as_int32(indices: Array | None, bounds: tuple[int, int]) -> Array | None:
     if isinstance(indices, Tensor) and indices.dtype is torch.int64:
-        return indices.clamp(*INDEX_BOUNDS).int()
+        return indices.clamp(*bounds).int()
     return indices
 
 

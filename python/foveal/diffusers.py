@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.nn.attention.flex_attention import BlockMask
 
 from foveal._api._attention import Precision
-from foveal._api._options import Sol
+from foveal._api._options import Sol, check_sparsity
 from foveal._api._sdpa import Redirection, refuse_dropout, sdpa_with, unsupported_reason
 from foveal._api._steps import StepCounter, Steps
 
@@ -46,11 +46,7 @@ def enable(
         sparsity: as in `foveal.attention`, for self-attention with no mask but key padding. Other calls stay exact.
         dense_steps, dense_layers: this many first steps of each generation, and first blocks of each model, stay exact.
     """
-    if not (sparsity is None or isinstance(sparsity, Sol)):
-        raise TypeError(f"sparsity is a {type(sparsity).__name__}; pass a foveal.Sol")
-    for name, count in ("dense_steps", dense_steps), ("dense_layers", dense_layers):
-        if type(count) is not int or count < 0 or (count and sparsity is None):
-            raise ValueError(f"{name} is {count!r}; pass a count of at least 0, and a sparsity for the rest")
+    check_sparsity(sparsity, dense_steps=dense_steps, dense_layers=dense_layers)
     if precision not in (None, *get_args(Precision)):
         raise ValueError(f"precision is {precision!r}; use None or {' or '.join(map(repr, get_args(Precision)))}")
     modules = [module for model in _models(target) for module in _attention_modules(model)]

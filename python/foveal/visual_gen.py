@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal._api._attention import Precision, attention, explain
-from foveal._api._options import Sol
+from foveal._api._options import Sol, check_sparsity
 from foveal._runtime._releases import check_release
 
 __all__ = ["FovealAttention", "register"]
@@ -203,6 +203,7 @@ def register(*, precision: Precision | None = None, sparsity: Sol | None = None,
         sparsity: of self-attention, but for the layers whose `layer_idx` is below `dense_layers`.
     """
     check_release("VisualGen", import_module("tensorrt_llm").__version__, may_be_later=True)
+    check_sparsity(sparsity, dense_layers=dense_layers)
     FovealAttention(precision=precision, sparsity=sparsity, device="cpu")  # refuses bad ones now
     package = "tensorrt_llm._torch.visual_gen.attention_backend"
     base: Any = import_module(f"{package}.interface").AttentionBackend

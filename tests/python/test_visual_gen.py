@@ -207,3 +207,9 @@ def test_sparsity_is_for_the_self_attention_of_later_layers(utils, backend):
     assert_same_bits(second(q[:, :90], k, v), foveal.attention(q[:, :90], k, v))
     with pytest.raises(ValueError, match="needs the whole sequence"):
         second.forward_with_lse(q, k, v)
+
+
+@pytest.mark.parametrize(("sparsity", "dense_layers"), [(None, 1), (foveal.Sol(), -1), (foveal.Sol(), 0.5)])
+def test_register_refuses_dense_layers_that_it_cannot_honour(utils, sparsity, dense_layers):
+    with pytest.raises(ValueError, match=f"dense_layers is {dense_layers}"):
+        register(sparsity=sparsity, dense_layers=dense_layers)

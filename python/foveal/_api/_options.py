@@ -182,6 +182,15 @@ class Sol(CopiedToGpus):
         object.__setattr__(self, "keep", own_table(table.reshape(-1, 2), None))
 
 
+def check_sparsity(sparsity: Sol | None, **dense_counts: int) -> None:
+    """Checks an adapter's sparsity, and its counts of first steps or layers that stay exact."""
+    if not (sparsity is None or isinstance(sparsity, Sol)):
+        raise TypeError(f"sparsity is a {type(sparsity).__name__}; pass a foveal.Sol")
+    for name, count in dense_counts.items():
+        if type(count) is not int or count < 0 or (count and sparsity is None):
+            raise ValueError(f"{name} is {count!r}; pass a count of at least 0, and a sparsity for the rest")
+
+
 @dataclass(frozen=True, eq=False)
 class RelativeBias:
     """T5's bias.

@@ -1,5 +1,6 @@
 #include "cuda/families.h"
 
+#include <algorithm>
 #include <array>
 
 #include "cuda/kernels/decode/plan.h"
@@ -17,9 +18,14 @@ using Shares = std::array<Range, kFamilies.size()>;
 Shares divide(const rules::Problem& problem, const Target& target, std::vector<Plan::Omission>& omissions) {
   Shares shares{};
   omissions.reserve(kFamilies.size() + 1);
+  const auto whole = std::ranges::find_if(kFamilies, [&](const Family* family) {
+    return family->takes_whole_call && family->takes_whole_call(problem, target);
+  });
+  const auto passed_over = whole == kFamilies.end() ? 0 : whole - kFamilies.begin();
   for (int i = 0, first = 0; i < std::ssize(kFamilies); ++i) {
-    const Claim claim = first > problem.max_q_len ? Claim::none("a faster kernel takes every sequence")
-                                                  : kFamilies[i]->claim(problem, target);
+    const Claim claim = first > problem.max_q_len || i < passed_over
+                            ? Claim::none("a faster kernel takes every sequence")
+                            : kFamilies[i]->claim(problem, target);
     if (claim.refusal) omissions.push_back({kFamilies[i]->name, claim.refusal});
     shares[i] = {first, claim.q_len_end};
     first = max(first, claim.q_len_end);

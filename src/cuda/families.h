@@ -24,6 +24,8 @@ struct Family {
   std::size_t (*workspace_bound)(const rules::Problem& largest, const Target&);
   // Optional: the variants among which a cost model chooses. Some win at only a few lengths, which a sweep would miss.
   std::vector<KernelSource> (*candidates)(const rules::Problem&, const Target&) = nullptr;
+  // Optional: whether the family takes every sequence, since the families before it would only slow the call down.
+  bool (*takes_whole_call)(const rules::Problem&, const Target&) = nullptr;
 };
 
 Plan plan_call(const rules::Problem& problem, const Target& target);

@@ -55,6 +55,7 @@ def exchanges():
     x, lane = integers(32), torch.arange(32)
     votes = ((x % 2).long() << lane).sum().expand(32)
     rows = [x[(7 * lane + 40) % 32], x[lane ^ 5], votes, torch.ones(32), x[3].expand(32)]
+    rows += [x.sum().expand(32), (-x).max().expand(32)]
     return Case("exchanges", x, torch.stack([row.int() for row in rows]))
 
 
@@ -66,7 +67,7 @@ def meetings():
 
 def atomics():
     x = integers(6, 4)
-    head = torch.tensor([6, sum(range(6)), 0x555, 0, 6, x[:, 3].sum(), 0, 0]).int()
+    head = torch.tensor([6, sum(range(6)), 0x555, 0, 6, x[:, 3].sum(), sum(range(6)), x[0, 1]]).int()
     return Case("atomics", x, torch.cat([head, x.flatten()]), {"grid": (6, 1, 1)})
 
 

@@ -18,6 +18,16 @@ u32 atomic(u32* word, Change change) {
   return old;
 }
 
+template <class Combine>
+int reduce(int x, Combine combine) {
+  warp_wide("redux", x, [&](Lanes<int> lanes) {
+    int all = lanes[0];
+    for (int lane = 1; lane < kLanes; ++lane) all = combine(all, lanes[lane]);
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = all;
+  });
+  return x;
+}
+
 void check_register_count(int count, bool is_right_way) {
   require_sm90("setmaxnreg");
   if (is_right_way && count % 8 == 0 && count >= 24 && count <= 256) return;
@@ -89,6 +99,11 @@ u32 vote_ballot(bool x) {
   });
   return votes;
 }
+
+int redux_add(int x) {
+  return reduce(x, [](u32 a, u32 b) { return int(a + b); });
+}
+int redux_max(int x) { return reduce(x, max<int>); }
 
 bool elect_sync() {
   warp_wide("elect", [] { require_sm90("elect"); });

@@ -35,6 +35,9 @@ FOVEAL_INLINE u32 pair_of_e4m3(u32 codes) {
   return ptx::fma_x2<Element::kFloat16>((codes & kSigns) | size | nan, k256, kSigns);
 }
 
+// No instruction leads from 8 bits to bfloat16, which is the top half of a float.
+FOVEAL_INLINE u32 tops_of(float low, float high) { return ptx::prmt(ptx::as_bits(low), ptx::as_bits(high), 0x7632); }
+
 // Four 8-bit values as two 16-bit pairs, exactly and with no exchange between lanes: x has bytes 0 and 2, and y bytes 1
 // and 3.
 template <Element kCode, Element kTo>
@@ -46,13 +49,26 @@ FOVEAL_INLINE uint2 upcast(u32 four) {
   } else if constexpr (kTo == Element::kFloat16) {
     if (ptx::converts_e4m3()) return ptx::unpack_e4m3(ptx::prmt(four, 0, 0x3120));
     return {pair_of_e4m3(four << 8), pair_of_e4m3(four)};
-  } else {  // no instruction leads to bfloat16, which is the top half of a float
+  } else {
     const bool in_order = kCode == Element::kE4M3 && ptx::converts_e4m3();
     const uint2 halves = in_order ? ptx::unpack_e4m3(four) : upcast<kCode, Element::kFloat16>(four);
     const float2 a = ptx::unpack<Element::kFloat16>(halves.x), b = ptx::unpack<Element::kFloat16>(halves.y);
-    const auto tops = [](float low, float high) { return ptx::prmt(ptx::as_bits(low), ptx::as_bits(high), 0x7632); };
-    return in_order ? uint2{tops(a.x, b.x), tops(a.y, b.y)} : uint2{tops(a.x, a.y), tops(b.x, b.y)};
+    return in_order ? uint2{tops_of(a.x, b.x), tops_of(a.y, b.y)} : uint2{tops_of(a.x, a.y), tops_of(b.x, b.y)};
   }
+}
+
+// The same, with bytes 0 and 1 in x.
+template <Element kCode, Element kTo>
+FOVEAL_INLINE uint2 upcast_in_order(u32 four) {
+  if (kCode == Element::kE4M3 && ptx::converts_e4m3()) {
+    const uint2 halves = ptx::unpack_e4m3(four);
+    const auto pair = [](u32 half) {
+      const float2 x = ptx::unpack<Element::kFloat16>(half);
+      return kTo == Element::kFloat16 ? half : tops_of(x.x, x.y);
+    };
+    return {pair(halves.x), pair(halves.y)};
+  }
+  return upcast<kCode, kTo>(ptx::prmt(four, 0, 0x3120));
 }
 
 // Turns two pairs of channels (0, 1) and (2, 3) into (0, 2) and (1, 3), and back.

@@ -4,6 +4,7 @@
 #include "cuda/device/counters.h"
 #include "cuda/device/mask_summary.h"
 #include "cuda/device/quantized_operands.h"
+#include "cuda/device/row_map.h"
 #include "cuda/device/tensor_map.h"
 
 namespace foveal::cuda {
@@ -37,6 +38,22 @@ struct Schedule {
   constexpr bool splits() const { return split_jobs > 0 || item_ctas > 1; }
 };
 
+// The rows of a packed kernel. cuda/device/step_plan.cuh defines the terms.
+struct PackedRows {
+  int heads, columns;  // that share a tile of rows, and how many such groups a sequence has
+  Divisor by_heads;
+  int list_rows, list_tiles;  // that share a key list, and the row tiles that they fill
+  int most_keys;              // that a row tile visits
+  int partial_rows;           // that the workspace holds
+
+  FOVEAL_INLINE RowMap<Packing::kBoth> map(Query origin, int first_row) const {
+    return {origin, first_row, heads, by_heads};
+  }
+};
+
+constexpr int kMostPlannedSequences = 1024, kMostPlannedSplits = 32;
+constexpr int partial_row_bytes(int v_dim) { return 32 + 4 * round_up(v_dim, 16); }
+
 // The two tensor maps of a tensor.
 struct TensorMaps {
   static constexpr int kNearStrideBits = 4, kFarStrideBits = 34, kDigitBits = 30;
@@ -59,9 +76,10 @@ struct PersistentParams {
   MaskSummary summary;
   Quantized quantized;
   int first_channel;  // of the output that this launch computes
-  char* partials;     // of split-KV: float4 [CTA, 2, partial_words, consumer threads]
+  char* partials;     // of split-KV: packed.partial_rows, or else float4 [CTA, 2, partial_words, consumer threads]
   Counters* counters;
   bool beside_previous;  // do not wait for the kernel before, which has itself waited for all earlier ones
+  PackedRows packed;
 };
 
 }  // namespace foveal::cuda

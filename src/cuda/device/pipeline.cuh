@@ -11,15 +11,26 @@
 
 namespace foveal::cuda {
 
-// One tile of one head's queries, with all of its key tiles or one split of them.
+// One tile of one head's queries, or of packed rows, with all of its key tiles or one split of them.
 struct WorkTile {
-  static constexpr int kPause = 0, kExit = -1;  // as tiles.count: no work now, and none ever
+  static constexpr int kPause = 0, kExit = -1;   // as tiles.count: no work now, and none ever
+  static constexpr int kWhole = kMaxTokens * 2;  // as first_partial
 
   KeyTiles tiles;
   rules::Sequence sequence;
   int head, first_row;
-  int first_cta, last_cta;  // that have a split of the same queries
-  bool faulty[2];           // a page or a scale of K, and of V, is bad
+  int first_cta = 0, last_cta = 0;  // that have a split of the same queries
+  bool faulty[2] = {};              // a page or a scale of K, and of V, is bad
+
+  // With packed rows, of which `head` is the first's.
+  int row_end = 0;
+  int first_partial = kWhole;      // the row of the workspace that stands for row 0
+  float k_scale = 1, v_scale = 1;  // of a cache whose codes are multiplied as they are
+
+  FOVEAL_INLINE bool is_faulty() const { return faulty[0] | faulty[1]; }
+  FOVEAL_INLINE bool has_rows_for(int warpgroup) const {
+    return Range{0, row_end}.contains(first_row + warpgroup * kWarpgroupRows);
+  }
 };
 
 // With masks, K's loader says which tile of keys is in a stage, and which will follow.
@@ -65,24 +76,27 @@ struct Pipeline {
   // it.
   ptx::Mbarrier posted[T::kWorkSlots], ready[T::kWorkSlots], done[T::kWorkSlots];
   ptx::Mbarrier nearly_loaded[T::kWorkSlots];  // with T::kFetchesLate
+  ptx::Mbarrier all_saved;                     // with packed rows: the merge may begin
   KeyTileInfo key_tiles[T::kStages];
   WorkTile work[T::kWorkSlots];
 
   // One thread calls this.
   FOVEAL_INLINE void init() {
+    constexpr int kGatherers = 32 * T::kGatherWarps;
     for (int stage = 0; stage < T::kStages; ++stage) {
-      ptx::mbarrier_init(k[stage].full, 1);
-      ptx::mbarrier_init(v[stage].full, 1);
-      ptx::mbarrier_init(k[stage].empty, T::kConsumerWarps);
-      ptx::mbarrier_init(v[stage].empty, T::kConsumerWarps);
+      ptx::mbarrier_init(k[stage].full, T::kGathers ? kGatherers : 1);
+      ptx::mbarrier_init(v[stage].full, T::kGathers ? kGatherers : 1);
+      ptx::mbarrier_init(k[stage].empty, T::kSharesTiles ? T::kConsumerWarps : T::kScoreWarps);
+      ptx::mbarrier_init(v[stage].empty, T::kValueWarps);
     }
-    for (ptx::Mbarrier& empty : q_empty) ptx::mbarrier_init(empty, T::kConsumerWarps);
+    for (ptx::Mbarrier& empty : q_empty) ptx::mbarrier_init(empty, T::kScoreWarps);
+    if (T::kPacked) ptx::mbarrier_init(all_saved, 1);
     // Every lane that touches a work tile arrives itself, since racecheck does not let one lane stand for its warp.
     for (int slot = 0; slot < T::kWorkSlots; ++slot) {
       ptx::mbarrier_init(posted[slot], 32);
-      ptx::mbarrier_init(ready[slot], 32 + 1);  // and the copy of Q
+      ptx::mbarrier_init(ready[slot], 32 + max(kGatherers, 1));  // and the copy of Q
       if (T::kFetchesLate) ptx::mbarrier_init(nearly_loaded[slot], 1);
-      ptx::mbarrier_init(done[slot], 32 * (T::kConsumerWarps + 2));  // and the loaders
+      ptx::mbarrier_init(done[slot], 32 * (T::kConsumerWarps + T::kLoaderWarps));
     }
     ptx::fence_mbarrier_init();
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/fragment.cuh"
+#include "cuda/device/row_map.h"
 #include "rules/key_list.h"
 
 namespace foveal::cuda {
@@ -39,10 +40,10 @@ FOVEAL_INLINE void to_logits(float (&s)[kCount], const rules::Problem& p) {
 
 // Sets the scores outside the band to -infinity, whatever they were. `unmasked` is the keys that all the warp's rows
 // see, so that a tile inside that range costs two comparisons.
-template <int kCount>
+template <int kCount, Packing kPacking>
 FOVEAL_INLINE void hide_outside_band(float (&s)[kCount], const rules::Features& f, const rules::Problem& p,
-                                     const rules::Band& band, Range unmasked, int first_token, int first_key) {
-  const auto seen = [&](int row) { return band.seen_by(f, p, first_token + MmaLayout::row(row)); };
+                                     const rules::Band& band, Range unmasked, RowMap<kPacking> rows, int first_key) {
+  const auto seen = [&](int row) { return band.seen_by(f, p, rows.at(MmaLayout::row(row)).token); };
   const int key = first_key + MmaLayout::first_column();
   if ((f.left_bound || f.ragged) && first_key < unmasked.begin) {
     const int begin[2] = {seen(0).begin - key, seen(1).begin - key};
@@ -114,6 +115,16 @@ FOVEAL_INLINE void hide_by_pattern(float (&s)[kCount], int first_key, ShownFrom 
         if (MmaLayout::row_of(i) == row) s[i] = word >> MmaLayout::column_of(i - first) & 1 ? s[i] : -kInfinity;
       }
     }
+  }
+}
+
+// Adds terms[c] to column c. A term of -infinity belongs to a key of zeros.
+template <int kCount>
+FOVEAL_INLINE void add_key_terms(float (&s)[kCount], const float* terms) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; i += 4) {
+    const float2 pair = *reinterpret_cast<const float2*>(terms + MmaLayout::first_column() + MmaLayout::column_of(i));
+    s[i] += pair.x, s[i + 1] += pair.y, s[i + 2] += pair.x, s[i + 3] += pair.y;
   }
 }
 

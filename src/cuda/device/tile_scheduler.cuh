@@ -2,19 +2,18 @@
 #pragma once
 
 #include "cuda/device/pipeline.cuh"
+#include "cuda/device/step_plan.cuh"
 
 namespace foveal::cuda {
 
 template <class T>
 FOVEAL_INLINE WorkTile whole_q_tile(const PersistentParams& params, const rules::Sequence& s, int head, int q_tile) {
   const int first_row = T::kVariant.first_row(s.q_len, q_tile);
-  return {.tiles = T::kVariant.key_tiles(params.problem, s, first_row, T::kBoxed ? params.box_keys : T::kTileKeys),
+  return {.tiles = T::kVariant.key_tiles(params.problem, s, T::kVariant.tokens_from(first_row, s.q_len),
+                                         T::kBoxed ? params.box_keys : T::kTileKeys),
           .sequence = s,
           .head = head,
-          .first_row = first_row,
-          .first_cta = 0,
-          .last_cta = 0,
-          .faulty = {}};
+          .first_row = first_row};
 }
 
 // Follows the host's Schedule. A CTA walks its steps backwards, so an item's last split is usually the last to finish.
@@ -185,15 +184,6 @@ class DynamicScheduler {
       tiles_before_ = ptx::shfl(end, 31);
     }
     return false;
-  }
-
-  FOVEAL_INLINE static int sum_up_to_lane(int x) {
-    FOVEAL_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int below = ptx::shfl(x, (ptx::lane() - distance) & 31);
-      x += ptx::lane() >= distance ? below : 0;
-    }
-    return x;
   }
 
   const PersistentParams& params_;

@@ -15,6 +15,8 @@ FOVEAL_KERNEL(exchanges, Params, 32, 1) {
   out[96] = ptx::vote_any(ptx::lane() == 9) + 2 * ptx::vote_any(false);
   ptx::syncwarp();
   out[128] = ptx::warp_uniform(int(params.input[3]));
+  out[160] = ptx::redux_add(int(x));
+  out[192] = ptx::redux_max(-int(x));
 }
 
 // The input goes round: reversed by all, from warp 0 to warp 1 by a named barrier, and to warp 2 by the CTA's.
@@ -48,10 +50,12 @@ FOVEAL_KERNEL(atomics, Params, 32, 1) {
   u32* out = params.output;
   ptx::st_cg(params.outputs<float4>() + 2 + ptx::cta(), ptx::ld_cg(params.inputs<float4>() + ptx::cta()));
   ptx::atom_add(out + 1, ptx::atom_add(out, 1));
+  ptx::red_add_release(out + 6, ptx::cta());
   ptx::atom_or(out + 2, 1U << 2 * ptx::cta());
   if (ptx::atom_inc_acq_rel(out + 3, 5) != 5) return;
   out[4] = ptx::ld_acquire(out);
   for (int cta = 0; cta < 6; ++cta) out[5] += ptx::ld_cg(params.outputs<uint4>() + 2 + cta).w;
+  out[7] = ptx::as_bits(ptx::ld_cg(params.inputs<float2>()).y);
 }
 
 FOVEAL_KERNEL(exact_arithmetic, Params, 256, 1) {

@@ -43,6 +43,8 @@ T shfl_xor(T x, int lane_bits) {
 }
 inline u32 vote_ballot(bool x) { return __ballot_sync(~0U, x); }
 inline bool vote_any(bool x) { return __any_sync(~0U, x); }
+inline int redux_add(int x) { return __reduce_add_sync(~0U, x); }
+inline int redux_max(int x) { return __reduce_max_sync(~0U, x); }
 
 // Tells the compiler that the lanes agree, so that counters and descriptors stay in uniform registers.
 inline int warp_uniform(int x) { return __shfl_sync(~0U, x, 0); }
@@ -97,6 +99,11 @@ inline u32 atom_inc_acq_rel(u32* counter, u32 last) {
   return last;
 }
 
+// Releases earlier writes.
+inline void red_add_release(u32* counter, u32 x) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(x) : "memory");
+}
+
 // Reads such a counter, and acquires the writes of those who have arrived.
 inline u32 ld_acquire(const u32* counter) {
   u32 count;
@@ -105,6 +112,7 @@ inline u32 ld_acquire(const u32* counter) {
 }
 
 // Accesses that bypass L1, for data that passes between CTAs.
+inline float2 ld_cg(const float2* from) { return __ldcg(from); }
 inline float4 ld_cg(const float4* from) { return __ldcg(from); }
 inline uint4 ld_cg(const uint4* from) { return __ldcg(from); }
 inline void st_cg(float4* to, float4 x) { __stcg(to, x); }

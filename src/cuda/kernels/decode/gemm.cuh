@@ -71,11 +71,11 @@ FOVEAL_INLINE TwoBlocks load_8_bit_keys(const Keys<T>& k, int block) {
   return {operand(codes.x, codes.y), operand(codes.z, codes.w)};
 }
 
-// A word has two channels of two keys. float16 would be cheaper, but P in float16 lacks the range of bfloat16.
-template <class T>
+// A word has two channels of two keys.
+template <class T, Element kType>
 FOVEAL_INLINE TwoBlocks load_8_bit_values(const Values<T>& v, int block) {
   const auto operand = [](u32 upper_keys, u32 lower_keys) {
-    const uint2 a = Cache<T>::to_operands(upper_keys), b = Cache<T>::to_operands(lower_keys);
+    const uint2 a = upcast<T::kStored, kType>(upper_keys), b = upcast<T::kStored, kType>(lower_keys);
     return uint4{a.x, a.y, b.x, b.y};
   };
   const uint4 codes = ptx::ldmatrix_trans(address_of_8_bit_blocks<T>(v, block));
@@ -118,24 +118,24 @@ FOVEAL_INLINE void gemm_qk_by_mma(Scores<T>& dots, Shared<T>& shared, Tile<T>& t
   }
 }
 
-template <class T>
+template <class T, Element kType>
 FOVEAL_INLINE void gemm_pv_by_mma(Outputs<T>& o, const Scores<T>& p, const Values<T>& v) {
   const int lane = ptx::lane();
   const u32 v_address = v.address(lane % 8 + lane / 16 * 8, 32 * warp_in_group<T>() + lane / 8 % 2 * 16);
   uint2 by_row[T::kRowTiles];
   FOVEAL_UNROLL
   for (int n = 0; n < T::kRowTiles; ++n) {
-    by_row[n] = {ptx::movmatrix_trans(ptx::pack<T::kType>(p[n][0], p[n][1])),
-                 ptx::movmatrix_trans(ptx::pack<T::kType>(p[n][2], p[n][3]))};
+    by_row[n] = {ptx::movmatrix_trans(ptx::pack<kType>(p[n][0], p[n][1])),
+                 ptx::movmatrix_trans(ptx::pack<kType>(p[n][2], p[n][3]))};
   }
   const auto add = [&](int block, uint4 channels) {
     FOVEAL_UNROLL
-    for (int n = 0; n < T::kRowTiles; ++n) ptx::mma<T::kType>(&o[n][4 * block], channels, by_row[n]);
+    for (int n = 0; n < T::kRowTiles; ++n) ptx::mma<kType>(&o[n][4 * block], channels, by_row[n]);
   };
   FOVEAL_UNROLL
   for (int block = 0; block < T::kValueBlocks; block += T::k8BitCache ? 2 : 1) {
     if constexpr (T::k8BitCache) {
-      const auto [first, second] = load_8_bit_values<T>(v, block);
+      const auto [first, second] = load_8_bit_values<T, kType>(v, block);
       add(block, first);
       if (block + 1 < T::kValueBlocks) add(block + 1, second);
     } else {
@@ -210,10 +210,22 @@ FOVEAL_INLINE void gemm_qk(Scores<T>& dots, Shared<T>& shared, Tile<T>& tile) {
   if constexpr (T::kGroupWarps > 1) reduce_over_group(dots, shared.of_group[warp_group<T>()]);
 }
 
-// O^T += V^T P^T
+// Whether float16 holds every P of the warp's tile with at least the 8 bits of bfloat16.
+template <class T>
+FOVEAL_INLINE bool fits_float16(const Scores<T>& p) {
+  u32 least = ~0U;  // of the bits less one, which puts a zero last
+  FOVEAL_UNROLL
+  for (int i = 0; i < 4 * T::kRowTiles; ++i) least = min(least, ptx::as_bits(p[i / 4][i % 4]) - 1);
+  return !ptx::vote_any(least < ptx::as_bits(0x1p-17F));
+}
+
+// O^T += V^T P^T. An 8-bit V reaches float16 in a quarter of the instructions that bfloat16 takes.
 template <class T>
 FOVEAL_INLINE void gemm_pv(Outputs<T>& o, const Scores<T>& p, const Values<T>& v) {
-  T::kType == Element::kFloat32 ? gemm_pv_by_fma<T>(o, p, v) : gemm_pv_by_mma<T>(o, p, v);
+  if constexpr (T::k8BitCache && T::kType == Element::kBFloat16) {
+    if (fits_float16<T>(p)) return gemm_pv_by_mma<T, Element::kFloat16>(o, p, v);
+  }
+  T::kType == Element::kFloat32 ? gemm_pv_by_fma<T>(o, p, v) : gemm_pv_by_mma<T, T::kType>(o, p, v);
 }
 
 }  // namespace foveal::cuda::decode

@@ -148,7 +148,7 @@ int cluster_size(const Target& target, i64 clusters, int steps) {
   return size >= kSmallest && steps <= size * kMostStepsPerCta ? size : 1;
 }
 
-// Kv of an H100's SMs read at 99% of its memory's rate, unless a tile needs more than the two products.
+// Half of an H100's SMs read at 99% of its memory's rate, unless a tile needs more than the two products.
 bool can_spare_sms(const DecodeVariant& v, int row_blocks) {
   const bool plain =
       !v.cache().quantized() && !v.shifts_keys() && !v.scattered && !v.features.logits && !v.features.patterned();

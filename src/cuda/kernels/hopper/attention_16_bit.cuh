@@ -71,15 +71,7 @@ class Attention16 {
     ptx::wgmma_commit();
   }
 
-  FOVEAL_INLINE void issue_pv(Stage<T> stage) {
-    const auto v = Descriptor::of(T::shared().v[stage.index], T::kKeyPanelBytes);
-    ptx::wgmma_fence();
-    FOVEAL_UNROLL
-    for (int step = 0; step < T::kTileKeys / 16; ++step) {
-      ptx::wgmma_rs<T::kType>(rows_.o, p_[step], v.at(step * 16 * kPanelRowBytes), true);
-    }
-    ptx::wgmma_commit();
-  }
+  FOVEAL_INLINE void issue_pv(Stage<T> stage) { gemm_pv<T>(rows_.o, p_, T::values(stage)); }
 
   // Once P V has arrived.
   FOVEAL_INLINE Accumulator<T>& finish_pv(Stage<T> v) {

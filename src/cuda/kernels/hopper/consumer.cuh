@@ -8,6 +8,7 @@
 #include "cuda/device/carry.cuh"
 #include "cuda/device/score_steps.cuh"
 #include "cuda/device/split_kv.cuh"
+#include "cuda/device/step_merge.cuh"
 #include "cuda/device/tma_epilogue.cuh"
 #include "cuda/kernels/hopper/traits.cuh"
 
@@ -54,7 +55,8 @@ class Consumer {
   FOVEAL_INLINE float scale_log2() const { return rules::scale_log2(T::kFeatures, p_); }
 
   // Waits for the next work tile and, if it has key tiles, for its Q and its first K. Returns the number of key tiles.
-  FOVEAL_INLINE int take_work(Cursor<T>& cursor) {
+  // A work tile that has no rows for the warpgroup counts as a pause, and waits until the warp `holds_values` no more.
+  FOVEAL_INLINE int take_work(Cursor<T>& cursor, bool holds_values = false) {
     if (cursor.goes_on()) {
       advance(cursor);
       cursor.is_later = true;
@@ -62,16 +64,21 @@ class Consumer {
       read_key_tile_info(cursor);
       return 1;
     }
-    const WorkSlot<T> slot = slots_.next();
+    const WorkSlot<T> slot = slots_;
     ptx::mbarrier_wait(T::pipeline().ready[slot.index], slot.parity);
     const WorkTile& work = T::pipeline().work[slot.index];
     const int tiles = ptx::warp_uniform(work.tiles.count);
-    if (tiles <= 0) {
+    const bool is_idle = kMayIdle && ptx::vote_any(tiles > 0 && !work.has_rows_for(warpgroup()));
+    if (is_idle && holds_values) return WorkTile::kPause;
+    slots_.next();
+    if (is_idle) pass_on(tiles);
+    if (tiles <= 0 || is_idle) {
       ptx::mbarrier_arrive(T::pipeline().done[slot.index]);
-      return tiles;
+      return is_idle ? WorkTile::kPause : tiles;
     }
-    const int first_row = first_row_in(work);
-    const Range unmasked = work.tiles.band.seen_by_all(T::kFeatures, p_, {first_row, first_row + MmaLayout::kRows});
+    const Range tokens{row_map(work).at(0).token, row_map(work).at(MmaLayout::kRows - 1).token + 1};
+    const Range unmasked =
+        T::kFeatures.listed() ? Range{0, 2 * kMaxTokens} : work.tiles.band.seen_by_all(T::kFeatures, p_, tokens);
     cursor.slot = slot.index;
     cursor.q_slot = q_slots_.next().index;
     const int lowest_key = ptx::warp_uniform(work.tiles.first_key),
@@ -89,6 +96,13 @@ class Consumer {
     return tiles;
   }
 
+  // Comes after the epilogue of the work tile before, which take_work may precede.
+  FOVEAL_INLINE void begin_work(const Cursor<T>& cursor) {
+    const WorkTile& work = T::pipeline().work[cursor.slot];
+    if (kMayIdle) takes_turns_ = ptx::vote_any(work.has_rows_for(0) & work.has_rows_for(T::kWarpgroups - 1));
+    if constexpr (T::kVariant.folds_scales()) p_.scale = params_.problem.scale * work.k_scale;
+  }
+
   // Waits for the next tile's K. Returns the stage of the tile before.
   FOVEAL_INLINE Stage<T> advance(Cursor<T>& cursor) {
     const Stage<T> left = cursor.stage;
@@ -99,6 +113,14 @@ class Consumer {
 
   // With masks, K's loader says which tile has arrived. Call this while the tile's Q K^T is under way.
   FOVEAL_INLINE static void read_key_tile_info(Cursor<T>& cursor) {
+    if constexpr (T::kFeatures.listed()) {
+      bool has_term = false;
+      FOVEAL_UNROLL
+      for (int first = 0; first < T::kTileKeys; first += 32) {
+        has_term |= T::terms(cursor.stage)[min(first + ptx::lane(), T::kTileKeys - 1)] != 0;
+      }
+      cursor.info.tile.needs_mask = ptx::vote_any(has_term);
+    }
     if (!T::kMasked) return;
     // Lane 0 reads, since it releases the stage.
     const KeyTileInfo info = ptx::lane() == 0 ? T::pipeline().key_tiles[cursor.stage.index] : KeyTileInfo{};
@@ -141,7 +163,7 @@ class Consumer {
     };
     const auto add_dense_mask = [&] { T::shared().mask[warp_].apply(s); };
     const auto hide = [&] {
-      const RowMap<Packing::kTokens> rows = row_map(work);
+      const RowMap<T::kPacking> rows = row_map(work);
       const rules::Pattern pattern(T::kFeatures, p_, work.sequence, work.head);
       hide_by_pattern(s, cursor.first_key,
                       [&](int row, int key) { return pattern.shown_from(rows.at(row).token, key); });
@@ -149,12 +171,14 @@ class Consumer {
     apply_score_steps<T>(
         cursor.info.tile.needs_mask, [&] { to_logits<T>(s, p_); }, add_dense_mask,
         [&] { bias.add_to(s, cursor.first_key, linear); }, hide, wait_for_mask);
+    if (T::kFeatures.listed() && cursor.info.tile.needs_mask) add_key_terms(s, T::terms(cursor.stage));
     request_mask(cursor, cursor.info.next);
   }
 
   FOVEAL_INLINE void hide_edges(Scores<T>& s, const Cursor<T>& cursor) const {
+    if (T::kFeatures.listed()) return;
     const WorkTile& work = T::pipeline().work[cursor.slot];
-    hide_outside_band(s, T::kFeatures, p_, work.tiles.band, cursor.unmasked, first_row_in(work), cursor.first_key);
+    hide_outside_band(s, T::kFeatures, p_, work.tiles.band, cursor.unmasked, row_map(work), cursor.first_key);
   }
 
   FOVEAL_INLINE void request_mask(const Cursor<T>& cursor, KeyTile tile) const {
@@ -169,16 +193,16 @@ class Consumer {
     ptx::cp_async_commit();
   }
 
-  FOVEAL_INLINE static void wait_for_values(Stage<T> v) { ptx::mbarrier_wait(T::pipeline().v[v.index].full, v.parity); }
-  FOVEAL_INLINE static void release_values(Stage<T> v) { ptx::mbarrier_arrive_elected(T::pipeline().v[v.index].empty); }
+  FOVEAL_INLINE static void wait_for_values(Stage<T> v) { ptx::mbarrier_wait(T::value_barriers(v).full, v.parity); }
+  FOVEAL_INLINE static void release_values(Stage<T> v) { ptx::mbarrier_arrive_elected(T::value_barriers(v).empty); }
 
   // Warpgroups issue their GEMMs in rotation, so that one's exponentials run under another's GEMMs. In 8 bits
-  // that gains nothing.
+  // that gains nothing, and a work tile that leaves a warpgroup idle has no rotation.
   FOVEAL_INLINE void ping_pong_sync() const {
-    if (!T::kQuantized) ptx::bar_sync(1 + warpgroup(), 256);
+    if (takes_turns_) ptx::bar_sync(1 + warpgroup(), 256);
   }
   FOVEAL_INLINE void ping_pong_arrive() const {
-    if (!T::kQuantized) ptx::bar_arrive(warpgroup() == T::kWarpgroups - 1 ? 1 : 2 + warpgroup(), 256);
+    if (takes_turns_) ptx::bar_arrive(warpgroup() == T::kWarpgroups - 1 ? 1 : 2 + warpgroup(), 256);
   }
 
   // Stores the warp's rows, unless they overflowed and must be computed again, or another CTA will merge them.
@@ -191,13 +215,16 @@ class Consumer {
     const int slot = cursor.slot;
     const WorkTile& work = T::pipeline().work[slot];
     bool writes = !T::kVariant.fixed_max() || record_overflow(T::shared().modes[slot][warp_]);
-    if ((T::kFeatures.paged || rules::has_scales(T::kFeatures)) && (work.faulty[0] | work.faulty[1]))
+    if ((T::kFeatures.paged || T::kFeatures.listed() || rules::has_scales(T::kFeatures)) && work.is_faulty())
       rows.softmax.poison_with_nan();
     if constexpr (T::kSplits) {
       const int first_cta = ptx::warp_uniform(work.first_cta), last_cta = ptx::warp_uniform(work.last_cta);
       if (writes && first_cta != last_cta) writes = SplitKv<T>(params_, warp_).merge(rows, first_cta, last_cta);
     }
-    if (writes) {
+    if constexpr (T::kPacked) {
+      rows.softmax.reduce_row_sum();
+      if (writes) store_piece<T>(params_, work, first_row_in(work), 0, rows.softmax, rows.o);
+    } else if (writes) {
       const int first_row = ptx::warp_uniform(first_row_in(work));
       const int first_channel = T::kQuantized ? params_.first_channel : 0;
       const int sequence = ptx::warp_uniform(work.sequence.index), head = ptx::warp_uniform(work.head);
@@ -220,6 +247,19 @@ class Consumer {
  private:
   static constexpr int kSegmentTiles = T::kVariant.segment_tiles();
   static constexpr bool kHasDenseMask = T::kFeatures.mask != Element::kNone;
+  static constexpr bool kMayIdle = T::kPacked && !T::kWide;
+
+  // Releases a work tile's Q and each of its stages, unread.
+  FOVEAL_INLINE void pass_on(int tiles) {
+    ptx::mbarrier_arrive_elected(T::pipeline().q_empty[q_slots_.next().index]);
+    FOVEAL_NO_UNROLL
+    for (; tiles > 0; --tiles) {
+      const Stage<T> stage = wait_for_keys();
+      ptx::mbarrier_arrive_elected(T::pipeline().k[stage.index].empty);
+      wait_for_values(stage);
+      release_values(stage);
+    }
+  }
 
   // Returns whether the rows are a valid result. Tells the scheduler warp whether to post the work tile again.
   FOVEAL_INLINE bool record_overflow(SoftmaxMode& mode) const {
@@ -249,13 +289,14 @@ class Consumer {
 
   FOVEAL_INLINE int first_row_in(const WorkTile& work) const { return work.first_row + MmaLayout::kRows * warp_; }
 
-  FOVEAL_INLINE RowMap<Packing::kTokens> row_map(const WorkTile& work) const {
-    return {{0, work.head}, first_row_in(work)};
+  FOVEAL_INLINE RowMap<T::kPacking> row_map(const WorkTile& work) const {
+    return {{0, work.head}, first_row_in(work), params_.packed.heads, params_.packed.by_heads};
   }
 
   const Params& params_;
-  const rules::Problem& p_;
-  int warp_;  // among the consumers
+  Select<T::kVariant.folds_scales(), rules::Problem, const rules::Problem&> p_;  // its scale includes K's
+  int warp_;                                                                     // among the consumers
+  bool takes_turns_ = !T::kQuantized;
   WorkSlot<T> slots_;
   QuerySlot<T> q_slots_;
   Stage<T> stages_;

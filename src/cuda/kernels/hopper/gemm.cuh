@@ -34,6 +34,18 @@ FOVEAL_INLINE void gemm_qk(Dot (&s)[T::kTileKeys / 2], int warpgroup, int q_slot
   }
 }
 
+// Issues O += P V, for the channels from the panel at `values` on.
+template <class T, int kCount>
+FOVEAL_INLINE void gemm_pv(float (&o)[kCount], const uint4 (&p)[T::kTileKeys / 16], const char* values) {
+  const auto v = Descriptor::of(values, T::kKeyPanelBytes);
+  ptx::wgmma_fence();
+  FOVEAL_UNROLL
+  for (int step = 0; step < T::kTileKeys / 16; ++step) {
+    ptx::wgmma_rs<T::kType>(o, p[step], v.at(step * 16 * kPanelRowBytes), true);
+  }
+  ptx::wgmma_commit();
+}
+
 template <class Register, int kCount>
 FOVEAL_INLINE void fence_operands(Register (&registers)[kCount], int count = kCount) {
   FOVEAL_UNROLL

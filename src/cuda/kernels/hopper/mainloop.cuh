@@ -51,9 +51,10 @@ FOVEAL_INLINE bool prologue(Consumer<T>& consumer, Cursor<T>& cursor, typename A
   int tiles = WorkTile::kPause;
   while (tiles == WorkTile::kPause) tiles = consumer.take_work(cursor);
   if (tiles == WorkTile::kExit) return false;
-  consumer.ping_pong_sync();
+  // With packed rows the other warpgroups may have skipped this prologue, so its GEMM takes no turn.
+  if (!T::kPacked) consumer.ping_pong_sync();
   Attention::issue_qk(s, consumer, cursor);
-  consumer.ping_pong_arrive();
+  if (!T::kPacked) consumer.ping_pong_arrive();
   ptx::wgmma_wait<0>();
   return true;
 }
@@ -67,6 +68,7 @@ FOVEAL_INLINE void consume(Consumer<T> consumer) {
   typename Attention::Dots first_s;
   while (prologue<Attention>(consumer, cursor, first_s)) {
     for (bool more = true; more;) {
+      consumer.begin_work(cursor);
       Attention attention(consumer, cursor);
       if (!cursor.is_later_segment()) consumer.request_mask(cursor, cursor.info.tile);
       attention.first_softmax(cursor, first_s);
@@ -84,7 +86,7 @@ FOVEAL_INLINE void consume(Consumer<T> consumer) {
       if constexpr (T::kQuerySlots > 1 && T::kVariant.overlap > 0) {
         // The next work tile's first Q K^T overlaps this epilogue. It is issued even if there is no more work: with a
         // branch around it, ptxas serialises every wgmma.
-        more = consumer.take_work(cursor) > 0;
+        more = consumer.take_work(cursor, /*holds_values=*/true) > 0;
         Attention::issue_qk(first_s, consumer, cursor);
         consumer.ping_pong_arrive();
         ptx::wgmma_wait<1>();

@@ -8,6 +8,7 @@
 
 #include "core/errors.h"
 #include "cuda/alignment.h"
+#include "cuda/kernels/hopper/packed.h"
 #include "cuda/kernels/prepare/plan.h"
 #include "cuda/prefill_passes.h"
 
@@ -66,13 +67,51 @@ constexpr std::array kQuantizedTileShapes{
         .v_dims = {0, 129}, .warpgroups = 2, .keys = kQuantizedKeys, .overlap = 0, .rate = 0.8, .load = Load::kRules},
 };
 
+// With packed rows the host knows no lengths, so the first shape that suits is taken. A gathering warp looks up a key
+// with each lane.
+constexpr std::array kPackedTileShapes{
+    TileShape{.v_dims = {0, 65}, .warpgroups = 3, .keys = 128, .overlap = 5, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 129}, .warpgroups = 2, .keys = 128, .overlap = 4, .rate = 1, .load = Load::kRules},
+    TileShape{.v_dims = {0, 193}, .warpgroups = 2, .keys = 96, .overlap = 4, .rate = 1, .load = Load::kRules},
+    TileShape{.v_dims = {0, 257}, .warpgroups = 2, .keys = 64, .overlap = 4, .rate = 1, .load = Load::kRules},
+    TileShape{.v_dims = {0, 257}, .warpgroups = 2, .keys = 48, .overlap = 4, .rate = 1, .load = Load::kRules},
+};
+constexpr std::array kWideTileShapes{
+    TileShape{.v_dims = {0, 513}, .warpgroups = 3, .keys = 64, .overlap = 0, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {0, 513}, .warpgroups = 3, .keys = 32, .overlap = 0, .rate = 1, .load = Load::kPlain},
+};
+constexpr int kMostGatheredKeys = 96;
+
 bool is_quantized(const rules::Problem& problem) { return problem.features.products != rules::Element::kNone; }
+bool is_wide(const rules::Problem& problem) { return max(problem.dim, problem.v_dim) > kMostWarpgroupChannels; }
+
+constexpr int kFewestBoxKeys = 8;  // one period of the swizzle
+
+bool suits_tma(const rules::View& view, int channels, rules::Element element) {
+  const auto in_range = [](i64 stride) { return stride >= 0 && stride < i64{1} << 40; };
+  return has_aligned_rows(view, channels, element) && in_range(view.batch) && in_range(view.token) &&
+         in_range(view.head);
+}
+
+bool must_gather(const rules::Problem& p) {
+  const rules::Features& f = p.features;
+  if (is_quantized(p)) return f.listed();
+  return f.listed() || f.stored != rules::Element::kNone || (f.paged && p.page_table.page_size % kFewestBoxKeys != 0) ||
+         !suits_tma(p.k, p.dim, f.element) || !suits_tma(p.v, p.v_dim, f.element) || !has_aligned_second_pool(p);
+}
+
+bool must_pack(const rules::Problem& p) { return must_gather(p) || is_wide(p); }
+
+bool packs(const rules::Problem& p) { return must_pack(p) || (p.features.ragged && !packing_unsupported(p, false)); }
 
 std::span<const TileShape> tile_shapes(const rules::Problem& problem) {
+  if (is_wide(problem)) return kWideTileShapes;
+  if (packs(problem)) return kPackedTileShapes;
   return is_quantized(problem) ? std::span<const TileShape>(kQuantizedTileShapes) : kTileShapes;
 }
 
 int value_width(const rules::Problem& problem) {
+  if (is_wide(problem)) return round_up(problem.v_dim, kMostWarpgroupChannels);
   if (!is_quantized(problem)) return *std::ranges::lower_bound(kValueWidths, problem.v_dim);
   return *std::ranges::lower_bound(kQuantizedValueWidths, min(problem.v_dim, kQuantizedValueWidths.back()));
 }
@@ -87,18 +126,22 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
                         .warpgroups = shape.warpgroups,
                         .keys = shape.keys,
                         .q_slots = 1,
-                        .stages = 2,
+                        .stages = is_wide(problem) && !must_gather(problem) ? 1 : 2,
                         .out_panels = 0,
                         .overlap = shape.overlap,
-                        .long_sums = false};
-  variant.long_sums = !variant.quantized() && problem.max_kv_len > variant.segment_tiles() * variant.keys;
+                        .long_sums = false,
+                        .packed = packs(problem),
+                        .gathers = must_gather(problem)};
+  variant.long_sums = !variant.quantized() && most_visited_keys(problem) > variant.segment_tiles() * variant.keys;
   const auto raise = [&](int& count, int most) {
     const int least = count;
     for (count = most; count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
   };
+  if (variant.wide()) raise(variant.stages, 2);
   raise(variant.q_slots, 2);
   raise(variant.stages, 3);
-  if (problem.features.output == rules::Element::kNone) raise(variant.out_panels, variant.v_panels());
+  if (problem.features.output == rules::Element::kNone && !variant.packed)
+    raise(variant.out_panels, variant.v_panels());
   raise(variant.stages, kKeysInFlight / shape.keys);
   return variant;
 }
@@ -109,24 +152,19 @@ void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit
   for (const TileShape& shape : tile_shapes(problem)) {
     const HopperVariant variant = variant_for(shape, problem, gpu);
     const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(variant) &&
-                       (!shape.softcap || problem.features.softcap);
-    if (suits && variant.shared_bytes() <= gpu.shared_bytes) visit(shape, variant);
+                       (!shape.softcap || problem.features.softcap) &&
+                       (!variant.gathers || shape.keys <= kMostGatheredKeys);
+    if (!suits || variant.shared_bytes() > gpu.shared_bytes) continue;
+    visit(shape, variant);
+    if (variant.packed) return;
   }
 }
-
-constexpr int kFewestBoxKeys = 8;  // one period of the swizzle
 
 // Where keys may start inside a box, its size moves the tiles (see HopperVariant::key_tiles), and so the last bits.
 int box_keys_of(const rules::Problem& problem, int tile_keys) {
   const rules::Features& f = problem.features;
   if (f.invariant && (f.left_bound || problem.left_padding)) return kFewestBoxKeys;
   return f.paged ? std::gcd(problem.page_table.page_size, tile_keys) : tile_keys;
-}
-
-bool suits_tma(const rules::View& view, int channels, rules::Element element) {
-  const auto in_range = [](i64 stride) { return stride >= 0 && stride < i64{1} << 40; };
-  return has_aligned_rows(view, channels, element) && in_range(view.batch) && in_range(view.token) &&
-         in_range(view.head);
 }
 
 struct Extents {
@@ -160,14 +198,14 @@ constexpr double kMostDequantizedBytes = 512 << 20;
 // Whether to copy the live keys to the workspace, so that TMA can read them.
 //
 // The prefill kernels round differently, so a batch-invariant call does this whatever it costs: otherwise the page size
-// would pick the kernel. An 8-bit cache is dequantised if the copy is small enough. That size depends on the batch, so
-// a batch-invariant call on an 8-bit cache always uses the portable kernel.
+// would pick the kernel. A quantised cache that packed rows cannot read is dequantised if the copy is small enough.
+// That size depends on the batch, so a batch-invariant call on such a cache always uses the portable kernel.
 bool should_stage(const rules::Problem& problem, const Target& target) {
   const rules::Features& f = problem.features;
   const bool is_8_bit = f.stored != rules::Element::kNone;
   if (is_8_bit ? f.invariant || staged_cache_bytes(problem) > kMostDequantizedBytes : !f.invariant) return false;
   rules::Problem alone = problem;
-  alone.batch = 1;
+  if (f.invariant) alone.batch = 1;
   const auto supported = [&](bool staging) {
     return !hopper_unsupported(after_passes(alone, target, staging), target);
   };
@@ -177,6 +215,14 @@ bool should_stage(const rules::Problem& problem, const Target& target) {
 Claim claim(const rules::Problem& problem, const Target& target) {
   const char* why = hopper_unsupported(after_passes(problem, target, should_stage(problem, target)), target);
   return why ? Claim::none(why) : Claim{};
+}
+
+// One launch balances a whole step. Decode stays faster while a sequence's rows fit one of its CTAs.
+bool takes_whole_call(const rules::Problem& problem, const Target& target) {
+  const int most_decode_rows = is_wide(problem) ? 16 : 32;
+  if (i64{problem.max_q_len} * problem.group <= most_decode_rows) return false;
+  const rules::Problem rest = after_passes(problem, target, should_stage(problem, target));
+  return !rest.features.staged && !hopper_unsupported(rest, target) && packs(rest);
 }
 
 void add_steps(Plan& plan, const rules::Problem& problem, const Target& target, Range q_lens) {
@@ -190,7 +236,7 @@ std::size_t bound(const rules::Problem& p, const Target& target) {
   const bool may_dequantize = f.stored != rules::Element::kNone && !f.invariant && !needs_staging(p);
   const auto copy = static_cast<std::size_t>(may_dequantize ? min(staged_cache_bytes(p), kMostDequantizedBytes) : 0);
   return passes_bound(p, target, f.invariant) + copy +
-         split_kv_bytes(target.gpu.sms, kMostRows, min(p.v_dim, kValueWidths.back()));
+         split_kv_bytes(target.gpu.sms, kMostRows, is_wide(p) ? kValueWidths.back() : p.v_dim);
 }
 
 std::vector<KernelSource> candidates(const rules::Problem& problem, const Target& target) {
@@ -208,29 +254,21 @@ const Family kHopperFamily{.name = "hopper",
                            .claim = claim,
                            .add_steps = add_steps,
                            .workspace_bound = bound,
-                           .candidates = candidates};
+                           .candidates = candidates,
+                           .takes_whole_call = takes_whole_call};
 
 const char* hopper_unsupported(const rules::Problem& problem, const Target& target) {
   const rules::Element element = problem.features.element;
   if (!target.tma || !target.wgmma) return target.gpu.arch == 90 ? "cuda-portable is named" : "it needs sm_90";
-  if (problem.features.listed()) return "it takes no key list";
   if (element == rules::Element::kFloat32) return "it takes float16 and bfloat16";
-  if (max(problem.dim, problem.v_dim) > kValueWidths.back()) return "it takes head sizes up to 256";
   if (problem.max_q_len == 0 || problem.max_kv_len == 0) return "there are no queries or no keys";
-  const bool reads_inputs = !is_quantized(problem);
-  const bool inputs_suit = suits_tma(problem.q, problem.dim, element) && suits_tma(problem.k, problem.dim, element) &&
-                           suits_tma(problem.v, problem.v_dim, element);
-  if (reads_inputs && problem.features.stored != rules::Element::kNone)
-    return "it reads an 8-bit cache only from a copy, of at most 512 MiB and without batch_invariant";
   const bool output_suits = problem.features.output == rules::Element::kNone
                                 ? suits_tma(problem.out, problem.v_dim, element)
                                 : has_aligned_output(problem);
-  if ((reads_inputs && !inputs_suit) || !output_suits) {
+  if (!output_suits || !(is_quantized(problem) || suits_tma(problem.q, problem.dim, element))) {
     return "rows must be contiguous and aligned to 16 bytes, and strides not negative";
   }
-  if (reads_inputs && !has_aligned_second_pool(problem)) return "the second pool must be aligned to 16 bytes";
-  if (reads_inputs && problem.features.paged && problem.page_table.page_size % kFewestBoxKeys != 0)
-    return "the page size must be a multiple of 8";
+  if (must_pack(problem)) return packing_unsupported(problem, must_gather(problem));
 
   const double tiles =
       problem.q_offsets ? problem.batch + problem.q_rows / 128.0 : problem.batch * (problem.q_rows / 128.0 + 1);
@@ -245,6 +283,12 @@ HopperStep plan_hopper(const rules::Problem& problem, const Target& target, Rang
 
   double lowest_cost = std::numeric_limits<double>::infinity();
   for_each_candidate(problem, target.gpu, [&](const TileShape& shape, const HopperVariant& variant) {
+    if (variant.packed) {
+      plan.variant = variant;
+      plan.packed = packed_rows_of(problem, variant, target.gpu);
+      plan.ctas = packed_ctas(problem, variant, target.gpu);
+      return;
+    }
     const int most_ctas = min(target.gpu.sms, Counters::kArrivals / (4 * variant.warpgroups));
     const bool without_decode = q_lens.contains(0);
     const CostedSchedule costed =
@@ -269,7 +313,8 @@ HopperStep plan_hopper(const rules::Problem& problem, const Target& target, Rang
   plan.box_keys = box_keys_of(problem, variant.keys);
   plan.summary = plan_mask_summary(problem, variant.rows(), variant.keys);
   const std::size_t partial_bytes = std::size_t{16} * variant.partial_words() * variant.consumers();
-  plan.workspace_bytes = plan.summary.workspace_bytes + (plan.schedule.splits() ? partial_bytes * 2 * plan.ctas : 0);
+  plan.workspace_bytes = plan.summary.workspace_bytes + (plan.schedule.splits() ? partial_bytes * 2 * plan.ctas : 0) +
+                         std::size_t(plan.packed.partial_rows) * partial_row_bytes(variant.v_dim);
   return plan;
 }
 
@@ -278,30 +323,29 @@ void HopperStep::run(Runtime& runtime) const {
   const rules::Features& f = problem.features;
   const int pages = f.paged ? problem.page_table.pages : problem.batch;
   const int tokens = f.paged ? problem.page_table.page_size : f.staged ? kMaxTokens : problem.kv_rows;
-  const auto maps = [&](const rules::View& view, Extents extents, int box_rows) {
-    return maps_of(runtime.gpu, variant, view, extents, box_rows);
+  const auto maps = [&](bool wanted, const rules::View& view, Extents extents, int box_rows) {
+    return wanted ? maps_of(runtime.gpu, variant, view, extents, box_rows) : TensorMaps{};
   };
-  const auto input_maps = [&](const rules::View& view, Extents extents, int box_rows) {
-    return variant.quantized() ? TensorMaps{} : maps(view, extents, box_rows);
-  };
-  PersistentParams params{
-      .q = input_maps(problem.q, {problem.batch, problem.q_rows, problem.heads, problem.dim}, kWarpgroupRows),
-      .k = input_maps(problem.k, {pages, tokens, problem.kv_heads, problem.dim}, box_keys),
-      .v = input_maps(problem.v, {pages, tokens, problem.kv_heads, problem.v_dim}, box_keys),
-      .out = variant.out_panels
-                 ? maps(problem.out, {problem.batch, problem.q_rows, problem.heads, problem.v_dim}, kOutputBoxRows)
-                 : TensorMaps{},
-      .problem = problem,
-      .q_lens = q_lens,
-      .box_keys = box_keys,
-      .schedule = schedule,
-      .cached_keys = cached_keys,
-      .summary = summary.run(runtime),
-      .quantized = runtime.quantized,
-      .first_channel = 0,
-      .partials = runtime.workspace + summary.workspace_bytes,
-      .counters = runtime.counters,
-      .beside_previous = beside_previous};
+  const bool maps_keys = !variant.quantized() && !variant.gathers;
+  PersistentParams params{.q = maps(maps_keys && !variant.packed, problem.q,
+                                    {problem.batch, problem.q_rows, problem.heads, problem.dim}, kWarpgroupRows),
+                          .k = maps(maps_keys, problem.k, {pages, tokens, problem.kv_heads, problem.dim}, box_keys),
+                          .v = maps(maps_keys && !variant.shares_tiles(), problem.v,
+                                    {pages, tokens, problem.kv_heads, problem.v_dim}, box_keys),
+                          .out = maps(variant.out_panels > 0, problem.out,
+                                      {problem.batch, problem.q_rows, problem.heads, problem.v_dim}, kOutputBoxRows),
+                          .problem = problem,
+                          .q_lens = q_lens,
+                          .box_keys = box_keys,
+                          .schedule = schedule,
+                          .cached_keys = cached_keys,
+                          .summary = summary.run(runtime),
+                          .quantized = runtime.quantized,
+                          .first_channel = 0,
+                          .partials = runtime.workspace + summary.workspace_bytes,
+                          .counters = runtime.counters,
+                          .beside_previous = beside_previous,
+                          .packed = packed};
   const Launch launch{.grid = {static_cast<u32>(ctas), 1, 1},
                       .threads = variant.threads(),
                       .shared_bytes = variant.shared_bytes(),
@@ -317,6 +361,15 @@ bool HopperStep::overlap_previous_step() {
 }
 
 std::string HopperStep::describe() const {
+  if (variant.packed) {
+    const char* source = variant.features.listed() ? " of a key list" : "";
+    const char* loads = !variant.gathers                                   ? ""
+                        : variant.features.stored == rules::Element::kNone ? ", gathered"
+                                                                           : ", upcast in place";
+    return core::join("hopper prefill: tiles of ", variant.rows(), " packed rows by ", variant.keys, " keys", source,
+                      loads, ", planned on the device", packed.partial_rows > 0 ? " with split-KV" : "", ", on ", ctas,
+                      " CTAs; ", arithmetic_of(variant));
+  }
   const char* order = variant.dynamic() ? "dynamic schedule" : "static schedule";
   const char* parts = schedule.splits() ? " with split-KV" : longest_first ? ", longest first" : "";
   return core::join("hopper prefill: tiles of ", variant.rows(), " queries by ", variant.keys, " keys, ", order, parts,

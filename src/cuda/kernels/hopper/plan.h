@@ -1,4 +1,4 @@
-// The host side of the Hopper prefill kernel, which takes the problems whose tensors TMA can read.
+// The host side of the Hopper prefill kernel, which takes 16-bit queries with aligned rows.
 #pragma once
 
 #include "cuda/families.h"
@@ -18,6 +18,7 @@ struct HopperStep final : Step {
   int box_keys = 0, cached_keys = 0;  // as in PersistentParams
   bool beside_previous = false;       // likewise
   MaskSummaryPlan summary;
+  PackedRows packed{};
 
   void run(Runtime& runtime) const override;
   std::string describe() const override;

@@ -1,7 +1,9 @@
 // The producer warpgroup: a warp that posts work tiles and loads their Q, the loaders of K and V, and a warp that fills
-// the rows that have no query.
+// the rows that have no query. With packed rows, that last warp loads Q instead.
 #pragma once
 
+#include "cuda/device/gather_loader.cuh"
+#include "cuda/device/step_scheduler.cuh"
 #include "cuda/device/tile_scheduler.cuh"
 #include "cuda/device/tma_loader.cuh"
 #include "cuda/kernels/hopper/traits.cuh"
@@ -62,6 +64,7 @@ FOVEAL_INLINE void schedule_work(const Params& params) {
 
     ptx::Mbarrier& ready = T::pipeline().ready[slot.index];
     ptx::mbarrier_arrive(ready);
+    if (T::kPacked) continue;
     if (has_work) {
       const QuerySlot<T> q = q_slots.next();
       ptx::mbarrier_wait(T::pipeline().q_empty[q.index], q.parity ^ 1);
@@ -73,14 +76,18 @@ FOVEAL_INLINE void schedule_work(const Params& params) {
     }
     ptx::syncwarp();
   }
+  ptx::griddep_launch_dependents();
+  if constexpr (T::kPacked) scheduler.finish(T::pipeline().all_saved);
 }
 
 template <class T>
 FOVEAL_INLINE void fill_rows_without_queries(const Params& params) {
   constexpr Element kOutput = T::kFeatures.output_element();
   const rules::Problem& p = params.problem;
+  int pairs = p.batch * p.heads;
+  if constexpr (T::kPacked) pairs = T::shared().plan.has_rows_to_fill ? pairs : 0;
   FOVEAL_NO_UNROLL
-  for (int pair = ptx::cta(); pair < p.batch * p.heads; pair += ptx::ctas()) {
+  for (int pair = ptx::cta(); pair < pairs; pair += ptx::ctas()) {
     const rules::Sequence s = rules::sequence_of(T::kFeatures, p, quotient(pair, p.heads));
     const int head = pair - s.index * p.heads;
     if (params.q_lens.contains(s.q_len)) fill_padding<kOutput>(p, s, {head, head + 1}, {ptx::lane(), 32});
@@ -91,15 +98,18 @@ FOVEAL_INLINE void fill_rows_without_queries(const Params& params) {
 template <class T>
 FOVEAL_INLINE void produce(const Params& params, int warp) {
   if (warp == 0) {
-    schedule_work<T, Select<T::kDynamic, DynamicScheduler<T>, StreamKScheduler<T>>>(params);
-    ptx::griddep_launch_dependents();
+    using Unpacked = Select<T::kDynamic, DynamicScheduler<T>, StreamKScheduler<T>>;
+    schedule_work<T, Select<T::kPacked, StepScheduler<T>, Unpacked>>(params);
     if (ptx::cta() == ptx::ctas() - 1) ptx::griddep_wait_at_exit();
-  } else if (warp == 1) {
-    TmaLoader<T, rules::Kv::kKey>(params).run();
-  } else if (warp == 2) {
-    TmaLoader<T, rules::Kv::kValue>(params).run();
-  } else if (T::kFeatures.ragged) {
-    fill_rows_without_queries<T>(params);
+  } else if (warp >= 4 - max(T::kGatherWarps, 1)) {
+    if constexpr (T::kPacked) GatherLoader<T>(params, 3 - warp).run();
+    if (T::kFeatures.ragged && warp == 3) fill_rows_without_queries<T>(params);
+  } else if constexpr (!T::kGathers) {
+    if (warp == 1) {
+      TmaLoader<T, rules::Kv::kKey>(params).run();
+    } else if constexpr (!T::kSharesTiles) {
+      TmaLoader<T, rules::Kv::kValue>(params).run();
+    }
   }
 }
 

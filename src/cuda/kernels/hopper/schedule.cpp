@@ -15,7 +15,8 @@ int steps_of(const HopperVariant& variant, const rules::Problem& problem, int q_
                                 .keys = {0, problem.max_kv_len},
                                 .fault = 0,
                                 .rows = 0};
-  return variant.key_tiles(problem, longest, variant.first_row(problem.max_q_len, q_tile), variant.keys).count;
+  const Range tokens = variant.tokens_from(variant.first_row(longest.q_len, q_tile), longest.q_len);
+  return variant.key_tiles(problem, longest, tokens, variant.keys).count;
 }
 
 CostedSchedule whole(Schedule schedule, int most_ctas) {

@@ -3,6 +3,7 @@
 
 #include "cuda/device/dense_mask.cuh"
 #include "cuda/device/pipeline.cuh"
+#include "cuda/device/step_plan.cuh"
 #include "cuda/kernels/hopper/variant.h"
 
 namespace foveal::cuda::hopper {
@@ -16,6 +17,25 @@ enum SoftmaxMode : int {
   kFixedMax,    // keep each row's first row max
   kRunningMax,  // update the row max in every tile, since kFixedMax overflowed
 };
+
+// What the warpgroup of a wide head's scores hands to those of its values: each tile's P with the factors of O's rows,
+// and at last the row max and the row sum.
+template <int kKeys>
+struct Handoff {
+  union {
+    uint4 p[kKeys / 16][128];
+    float4 totals[128];
+  };
+  float2 factors[32];
+  ptx::Mbarrier full, empty;
+
+  FOVEAL_INLINE void init() {
+    ptx::mbarrier_init(full, 128);
+    ptx::mbarrier_init(empty, 256);
+  }
+};
+
+struct Nothing {};
 
 template <const Variant& kOf>
 struct Traits {
@@ -33,37 +53,61 @@ struct Traits {
   static constexpr bool kQuantized = kOf.quantized(), kMasked = kOf.masked(), kDynamic = kOf.dynamic();
   static constexpr bool kSplits = kOf.splits(), kBoxed = kOf.boxed(), kClips = kOf.clips(),
                         kBackwards = kOf.backwards();
+  static constexpr bool kPacked = kOf.packed, kGathers = kOf.gathers;
+  static constexpr bool kWide = kOf.wide(), kSharesTiles = kOf.shares_tiles();
+  static constexpr Packing kPacking = kPacked ? Packing::kBoth : Packing::kTokens;
+
+  // The consumers that read Q and K, and those that read V. The loaders that run a GatherLoader, and all of them.
+  static constexpr int kScoreWarps = kWide ? 4 : kConsumerWarps, kValueWarps = kWide ? 8 : kConsumerWarps;
+  static constexpr int kGatherWarps = kGathers ? 3 : kPacked ? 1 : 0;
+  static constexpr int kLoaderWarps = kGatherWarps + (kGathers ? 0 : kSharesTiles ? 1 : 2);
 
   // Work that waits in one CTA is lost to the others. So a dynamic schedule has few slots, and fetches late unless
   // masks hide how many key tiles are left.
-  static constexpr int kWorkSlots = kDynamic ? 2 : 3;
+  static constexpr int kWorkSlots = kDynamic && !kPacked ? 2 : 3;
   static constexpr bool kFetchesLate = kDynamic && !kMasked;
 
-  static constexpr int kProducerRegisters = kFeatures.patterned()           ? 56
-                                            : kQuantized && kOf.overlap > 0 ? 24
-                                            : kWarpgroups > 2               ? 32
-                                                                            : 40;
+  static constexpr int kProducerRegisters = kWide                                                    ? 72
+                                            : kFeatures.patterned() || (kPacked && kWarpgroups == 2) ? 56
+                                            : kQuantized && kOf.overlap > 0                          ? 24
+                                            : kWarpgroups > 2                                        ? 32
+                                                                                                     : 40;
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kWideScoreRegisters = 88;
   static constexpr int kConsumerRegisters =
-      (kLaunchRegisters * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
+      kWide ? 176 : (kLaunchRegisters * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
 
   static_assert(kOf.dim % 16 == 0 && kTileKeys % 16 == 0 && kWarpgroups >= 2 && kWarpgroups <= 4);
-  static_assert(kStages >= 2 && kOf.overlap >= 0 && kOf.overlap <= 8);
+  static_assert(kStages >= (kWide && !kGathers ? 1 : 2) && kOf.overlap >= 0 && kOf.overlap <= 8);
 
   struct Shared {
-    char q[kQuerySlots][kWarpgroups][kOf.q_bytes()];
+    char q[kQuerySlots][kOf.row_groups()][kOf.q_bytes()];
     char k[kStages][kOf.k_bytes()];
-    char v[kStages][kOf.v_bytes()];
+    char v[kStages][max(kOf.v_bytes(), 8)];
     char out[max(kOutPanels * kTileRows * kPanelRowBytes, kQuantized ? 1024 : 16)];
     // wgmma reads only the first eight rows, but compute-sanitizer expects a whole operand behind them.
     char all_255[kQuantized ? 32 * kTileKeys : 16];
     StagedMask<kFeatures.mask, kTileKeys> mask[kConsumerWarps];
     Pipeline<Traits> pipeline;
     SoftmaxMode modes[kWorkSlots][kConsumerWarps];
+    Select<kPacked, StepPlan, Nothing> plan;
+    Select<kWide, Handoff<kTileKeys>, Nothing> handoff;
+    // What a listed key adds to its logits.
+    alignas(8) Select<kFeatures.listed(), float[kOf.term_laps()][kStages][kTileKeys], Nothing> terms;
   };
 
   FOVEAL_INLINE static Shared& shared() { return ptx::shared_memory<Shared>(); }
   FOVEAL_INLINE static Pipeline<Traits>& pipeline() { return shared().pipeline; }
+  FOVEAL_INLINE static char* values(PipelineState<kStages> stage) {
+    return kSharesTiles ? &shared().k[stage.index][0] : &shared().v[stage.index][0];
+  }
+  FOVEAL_INLINE static StageBarriers& value_barriers(PipelineState<kStages> stage) {
+    return (kSharesTiles ? pipeline().k : pipeline().v)[stage.index];
+  }
+  FOVEAL_INLINE static float* terms(PipelineState<kStages> stage) {
+    if constexpr (kFeatures.listed()) return shared().terms[stage.parity % kOf.term_laps()][stage.index];
+    return nullptr;
+  }
 };
 
 // A thread's part of a warp's tile of S or P.

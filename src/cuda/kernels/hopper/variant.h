@@ -3,8 +3,11 @@
 
 #include "cuda/device/long_sums.h"
 #include "cuda/device/persistent.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cuda {
+
+constexpr int kMostWarpgroupChannels = 256;  // of O
 
 struct HopperVariant {
   static constexpr const char* kFamily = "hopper";
@@ -18,19 +21,32 @@ struct HopperVariant {
   int out_panels;  // of the output in shared memory, for TMA stores. With none, threads store the output.
   int overlap;     // eighths of a tile's exponentials that run under P V. With none, the two alternate.
   bool long_sums;  // a work tile may have more than segment_tiles
+  bool packed;     // rows are (token, head) pairs, and a StepPlan divides the work
+  bool gathers;    // K and V come row by row, rather than by TMA. Implies `packed`.
 
-  FOVEAL_FIELDS(features, dim, v_dim, warpgroups, keys, q_slots, stages, out_panels, overlap, long_sums)
+  FOVEAL_FIELDS(features, dim, v_dim, warpgroups, keys, q_slots, stages, out_panels, overlap, long_sums, packed,
+                gathers)
   bool operator==(const HopperVariant&) const = default;
 
   constexpr bool quantized() const { return features.products != rules::Element::kNone; }
+  // O takes two warpgroups, and a third computes the scores. Implies `packed`.
+  constexpr bool wide() const { return max(dim, v_dim) > kMostWarpgroupChannels; }
+  // V is read from K's stage.
+  constexpr bool shares_tiles() const { return wide() && features.latent; }
+  // The codes of an 8-bit cache are multiplied as they are. K's scale joins the score, and V's the output.
+  constexpr bool folds_scales() const {
+    return gathers && rules::CacheFormat::of(features).scales == rules::CacheFormat::Scales::kPerHead;
+  }
   constexpr bool masked() const { return has_masks(features); }
   // The host cannot tell how long each item takes, or items do not pair up, so CTAs take them from an atomic counter.
-  constexpr bool dynamic() const { return features.ragged || features.chunked || masked(); }
-  // Split-KV is possible. With masks the number of tiles is unknown, and four warpgroups lack the registers to merge
-  // ragged items.
-  constexpr bool splits() const { return !masked() && !features.invariant && !(features.ragged && warpgroups == 4); }
+  constexpr bool dynamic() const { return features.ragged || features.chunked || masked() || packed; }
+  // A Schedule may have split-KV. With masks the number of tiles is unknown, and four warpgroups lack the registers to
+  // merge ragged items.
+  constexpr bool splits() const {
+    return !packed && !masked() && !features.invariant && !(features.ragged && warpgroups == 4);
+  }
   // A tile of keys takes several TMA boxes.
-  constexpr bool boxed() const { return (features.paged || features.invariant) && !quantized(); }
+  constexpr bool boxed() const { return (features.paged || features.invariant) && !quantized() && !gathers; }
   // A sequence may end before its tensor does, so a box may have to be clipped.
   constexpr bool clips() const { return features.ragged || features.staged; }
   // Causal ALiBi favours the last keys, so a row that starts with those keeps its row max.
@@ -39,14 +55,17 @@ struct HopperVariant {
   constexpr bool fixed_max() const {
     const bool any_bias = (features.mask != rules::Element::kNone && features.mask != rules::Element::kBool) ||
                           (features.relative != rules::Element::kNone && !features.buckets);
-    return !quantized() && !any_bias && (!features.alibi || backwards());
+    return !quantized() && !wide() && !any_bias && (!features.alibi || backwards());
   }
 
-  constexpr int rows() const { return kWarpgroupRows * warpgroups; }
+  constexpr int row_groups() const { return wide() ? 1 : warpgroups; }
+  constexpr int rows() const { return kWarpgroupRows * row_groups(); }
   constexpr int consumers() const { return 128 * warpgroups; }
   constexpr int threads() const { return consumers() + 128; }
   constexpr int k_panels() const { return ceil_div(dim, kPanelChannels); }
   constexpr int v_panels() const { return ceil_div(v_dim, kPanelChannels); }
+  // A listed key's term is read after its stage has been released, except by the scores of a wide head.
+  constexpr int term_laps() const { return wide() ? 1 : 2; }
   constexpr int segment_tiles() const { return ceil_div(16 * longest_sum(features.element), keys); }
   constexpr int partial_words() const { return v_dim / 8 + 1; }  // float4s of a thread's partial result
 
@@ -57,14 +76,18 @@ struct HopperVariant {
     return quantized() ? round_up(sizes().query_bytes(), 1024) : k_panels() * kWarpgroupRows * kPanelRowBytes;
   }
   constexpr int k_bytes() const {
-    return quantized() ? round_up(sizes().key_bytes(), 1024) : k_panels() * keys * kPanelRowBytes;
+    return quantized() ? round_up(sizes().key_bytes(), 1024)
+                       : max(k_panels(), shares_tiles() ? v_panels() : 0) * keys * kPanelRowBytes;
   }
-  constexpr int v_bytes() const { return (quantized() ? v_dim + 8 : v_panels() * keys) * kPanelRowBytes; }
+  constexpr int v_bytes() const {
+    return shares_tiles() ? 0 : (quantized() ? v_dim + 8 : v_panels() * keys) * kPanelRowBytes;
+  }
 
   constexpr int shared_bytes() const {
-    const int tiles = q_slots * warpgroups * q_bytes() + stages * (k_bytes() + v_bytes()) + (quantized() ? 5120 : 0);
+    const int tiles = q_slots * row_groups() * q_bytes() + stages * (k_bytes() + v_bytes()) + (quantized() ? 5120 : 0);
     const int per_row = out_panels * kPanelRowBytes + staged_mask_pitch(features.mask, keys);
-    return tiles + rows() * per_row + 1024;  // the rest is the Pipeline
+    const int terms = features.listed() ? 4 * term_laps() * stages * keys : 0, handoff = wide() ? 128 * keys + 272 : 0;
+    return tiles + rows() * per_row + terms + handoff + (packed ? 2240 : 1024);  // the Pipeline and the StepPlan
   }
 
   // A sequence's tiles of queries start before its first row, so that under a causal mask the tile that is not full is
@@ -74,10 +97,14 @@ struct HopperVariant {
     return q_tile * rows() - (features.right_bound && !masked() ? idle : 0);
   }
 
-  FOVEAL_INLINE KeyTiles key_tiles(const rules::Problem& p, const rules::Sequence& s, int first_row,
+  FOVEAL_INLINE constexpr Range tokens_from(int first_row, int q_len) const {
+    return {max(first_row, 0), min(first_row + rows(), q_len)};
+  }
+
+  FOVEAL_INLINE KeyTiles key_tiles(const rules::Problem& p, const rules::Sequence& s, Range tokens,
                                    int box_keys) const {
     const rules::Band band = rules::Band::of(p, s);
-    const Range seen = band.seen_by_any(features, p, {max(first_row, 0), min(first_row + rows(), s.q_len)});
+    const Range seen = band.seen_by_any(features, p, tokens);
     if (seen.empty()) return {{{0, 0}, band.diagonal}, 0, 1};
 
     // Tiles line up with those of masks, and boxes with pages. But a box can be clipped at only one end, so keys that

@@ -80,7 +80,7 @@ class WarpRows {
         T::kVariant.rows_are_heads ? rules::Features::of(rules::LengthFeatures{.ragged = true}) : T::kFeatures;
     FOVEAL_UNROLL
     for (int block = 0; block < T::kBlocks; ++block) {
-      hide_outside_band(s[block], kBandFeatures, p_, band_, unmasked_, first_token(block), first_key);
+      hide_outside_band(s[block], kBandFeatures, p_, band_, unmasked_, row_map(block), first_key);
     }
   }
 

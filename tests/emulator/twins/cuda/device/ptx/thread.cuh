@@ -47,6 +47,8 @@ T shfl_xor(T x, int lane_bits) {
 }
 u32 vote_ballot(bool x);
 inline bool vote_any(bool x) { return vote_ballot(x) != 0; }
+int redux_add(int x);
+int redux_max(int x);
 inline int warp_uniform(int x) { return shfl(x, 0); }
 bool elect_sync();
 
@@ -71,8 +73,10 @@ void griddep_launch_dependents();
 u32 atom_add(u32* word, u32 x);
 void atom_or(u32* word, u32 bits);
 u32 atom_inc_acq_rel(u32* counter, u32 last);
+inline void red_add_release(u32* counter, u32 x) { atom_add(counter, x); }
 u32 ld_acquire(const u32* counter);
 
+inline float2 ld_cg(const float2* from) { return *from; }
 inline float4 ld_cg(const float4* from) { return *from; }
 inline uint4 ld_cg(const uint4* from) { return *from; }
 inline void st_cg(float4* to, float4 x) { *to = x; }

@@ -18,6 +18,8 @@ COMMANDS = {
     "bench host": ("foveal._tools.bench.host", "time the host's share of an eager call"),
     "bench video": ("foveal_benchmarks.video", "time a block of a video model, and its attention over several ranks"),
     "bench scaling": ("foveal_benchmarks.scaling", "time one rank of many, and predict the speed-up"),
+    "bench adapters": ("foveal_benchmarks.adapters", "time each adapter against the native call"),
+    "bench generate": ("foveal_benchmarks.generate", "time a whole generate call of a fused model"),
     "bench --draw": ("foveal._tools.bench.charts", "draw charts of saved results"),
     "race": ("foveal_benchmarks.race.command", "time the steps of a server against the kernels that servers run"),
 }

@@ -9,7 +9,12 @@ from tiny_models import TINY, transformers
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("llama3.2-1b", 1_235_814_400), ("qwen2.5-0.5b", 494_032_768), ("qwen3-0.6b", 596_049_920)],
+    [
+        ("llama3.2-1b", 1_235_814_400),
+        ("qwen2.5-0.5b", 494_032_768),
+        ("qwen3-0.6b", 596_049_920),
+        ("gemma3-1b", 999_885_952),
+    ],
 )
 def test_the_configs_have_the_published_sizes(name, parameters):
     with torch.device("meta"):

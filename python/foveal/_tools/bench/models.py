@@ -68,6 +68,26 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
         "tie_word_embeddings": True,
     },
+    "gemma3-1b": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 32768,
+        "sliding_window": 512,
+        "layer_types": ["sliding_attention" if (layer + 1) % 6 else "full_attention" for layer in range(26)],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+        "tie_word_embeddings": True,
+    },
 }
 
 
@@ -82,7 +102,9 @@ class Case:
         return f"model-{self.model}-b{self.batch}-{self.context // 1024}k"
 
 
-CASES = [Case(model, *size) for model in CONFIGS for size in ((1, 2048), (8, 2048), (1, 16384))]
+# A step cannot be taken back from the static cache of a window layer.
+_WITHOUT_WINDOWS = [model for model, config in CONFIGS.items() if "sliding_window" not in config]
+CASES = [Case(model, *size) for model in _WITHOUT_WINDOWS for size in ((1, 2048), (8, 2048), (1, 16384))]
 
 
 class Row(NamedTuple):
@@ -129,15 +151,19 @@ class _Step:
         return logits
 
 
-def _plain_and_fused(name: str, device: str) -> tuple[Any, Any]:
+def plain_model(name: str, device: str) -> Any:
     import transformers
-
-    from foveal.transformers import fuse
 
     config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name]))
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
-    model.eval().requires_grad_(False)
+    return model.eval().requires_grad_(False)
+
+
+def plain_and_fused(name: str, device: str) -> tuple[Any, Any]:
+    from foveal.transformers import fuse
+
+    model = plain_model(name, device)
     return model, fuse(copy.deepcopy(model))
 
 
@@ -161,7 +187,7 @@ def run(args: argparse.Namespace) -> int:
 
 def measure(cases: Sequence[Case], device: str, compiled: bool, timer: timing.Timer) -> Iterator[Row]:
     torch.manual_seed(0)
-    pairs = {name: _plain_and_fused(name, device) for name in dict.fromkeys(case.model for case in cases)}
+    pairs = {name: plain_and_fused(name, device) for name in dict.fromkeys(case.model for case in cases)}
     prompts = {c: torch.randint(CONFIGS[c.model]["vocab_size"], (c.batch, c.context), device=device) for c in cases}
     with ThreadPoolExecutor(len(cases)) as pool:  # so that kernels compile side by side
         fused = list(pool.map(lambda case: _Step(pairs[case.model][1], prompts[case], is_fused=True), cases))

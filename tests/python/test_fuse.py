@@ -1,6 +1,7 @@
 """A fused model gives the results of its eager twin, in float32."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -262,6 +263,34 @@ def test_a_graph_runs_the_layers_only_to_capture_them(backend, monkeypatch):
     assert len(calls) == 4  # the prompt, a watched run, a warm-up and the capture
 
 
+@on(GPU[:1])
+def test_by_default_each_call_captures_once_into_the_same_memory(backend, monkeypatch):
+    eager, inputs = causal_model(device=backend.device), prompts(backend, [6, 2])
+    ours, expected = fuse(copy.deepcopy(eager)), generate(eager, inputs)
+    calls, reserved, run = [], [], Step.run
+    monkeypatch.setattr(Step, "run", lambda *arguments: calls.append(None) or run(*arguments))
+    for _ in range(6):
+        assert_alike(generate(ours, inputs), expected)
+        reserved.append(torch.cuda.memory_reserved())
+    assert (len(calls), reserved[-1]) == (4 + 5 * 2, reserved[2])
+
+
+@on(GPU[:1])
+def test_another_thread_samples_during_a_capture(backend, monkeypatch):
+    ours, drawn, run = fuse(causal_model(device=backend.device)), [], Step.run
+
+    def run_beside_a_draw(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as pool:
+                drawn.append(pool.submit(torch.rand, 4, device=backend.device).result())
+        return run(*arguments)
+
+    monkeypatch.setattr(Step, "run", run_beside_a_draw)
+    for _ in range(2):
+        generate(ours, prompts(backend, [6]))
+    assert not torch.equal(*drawn)
+
+
 @everywhere
 def test_a_pretrained_model_gives_the_same_greedy_text(backend):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -306,6 +335,7 @@ def _with_wrapped_projection():
         (lambda: torch.nn.Linear(1, 1), {}, "cannot fuse Linear"),
         (causal_model, {"cache_dtype": torch.int8}, "cache_dtype is torch.int8"),
         (causal_model, {"cuda_graph": True}, "the model is on cpu"),
+        (causal_model, {"cuda_graph": "auto"}, "cuda_graph is 'auto'"),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(build, options, message):

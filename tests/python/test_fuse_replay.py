@@ -1,4 +1,4 @@
-"""The logic of `cuda_graph=True`, on the CPU. A list of recorded ops stands in for the graph: it too runs no Python of
+"""The logic of fuse's CUDA graphs, on the CPU. A list of recorded ops stands in for the graph: it too runs no Python of
 the model, and keeps the addresses and the host's numbers of its capture.
 """
 
@@ -9,7 +9,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
+import foveal
 from backends import CPU, on
 from test_fuse import FP8, Step, assert_alike, causal_model, fuse, generate
 from test_fuse_models import model_of, with_an_image
@@ -45,7 +47,7 @@ def replays(monkeypatch):
     """A list with an entry for each replay, which names its capture."""
     replays = []
 
-    def capture(step):
+    def capture(step, _):
         with Recording() as recording:
             outputs = step()
         return lambda: replays.append(recording) or recording.replay(outputs), outputs
@@ -60,7 +62,7 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "glm4", "gpt2"])
 def test_one_capture_serves_every_step(backend, kind, replays):
     eager, inputs = model_of(kind), prompts(backend, [14, 11])
-    ours = fuse(copy.deepcopy(eager), cuda_graph=True)
+    ours = fuse(copy.deepcopy(eager))
     assert_alike(generate(ours, inputs, max_new_tokens=9), generate(eager, inputs, max_new_tokens=9))
     assert (len(replays), len(set(replays))) == (8, 1)
 
@@ -88,8 +90,59 @@ def test_positions_follow_the_cache_as_it_grows_and_wraps(backend, cache_dtype, 
 def test_a_replay_runs_no_layer_and_no_rotary_module(backend, monkeypatch):
     calls, run = [], Step.run
     monkeypatch.setattr(Step, "run", lambda *arguments: calls.append(None) or run(*arguments))
-    generate(fuse(causal_model(), cuda_graph=True), prompts(backend, [8]), max_new_tokens=6)
+    ours = fuse(causal_model())
+    generate(ours, prompts(backend, [8]), max_new_tokens=6)
     assert len(calls) == 3  # the prompt, a watched run and the capture
+    inputs = prompts(backend, [11])
+    assert_alike(generate(ours, inputs, max_new_tokens=9), generate(causal_model(), inputs, max_new_tokens=9))
+    assert len(calls) == 5  # another cache needs no watched run
+
+
+@pytest.mark.parametrize(("cuda_graph", "count"), [(None, 3), (True, 5), (False, 0)])
+def test_by_default_a_capture_waits_for_the_third_step(backend, cuda_graph, count, replays):
+    ours, tokens = fuse(causal_model(), cuda_graph=cuda_graph), prompts(backend, [15])["input_ids"]
+    cache = ours(tokens[:, :10])[1]
+    logits = [ours(tokens[:, i, None], None, None, cache).logits for i in range(10, 15)]
+    assert_close(torch.cat(logits, 1), causal_model()(tokens).logits[:, 10:])
+    assert len(replays) == count
+
+
+@pytest.mark.parametrize(
+    ("context", "count"),
+    [
+        (lambda: foveal.use_backend("reference"), 0),
+        (foveal.cross_check, 0),
+        (lambda: FlopCounterMode(display=False), 0),
+        (torch.overrides.BaseTorchFunctionMode, 0),
+        (lambda: torch.device("cpu"), 4),
+    ],
+    ids=["reference", "cross-check", "dispatch-mode", "function-mode", "default-device"],
+)
+def test_by_default_no_replay_hides_an_op_from_an_observer(backend, context, count, replays):
+    ours, inputs = fuse(causal_model()), prompts(backend, [6])
+    with context():
+        generate(ours, inputs)
+    assert len(replays) == count
+
+
+def test_by_default_a_step_keeps_the_gradient_of_any_weight(backend, replays):
+    ours, tokens = fuse(causal_model().requires_grad_(False)), prompts(backend, [15])["input_ids"]
+    ours.model.norm.requires_grad_()
+    with torch.enable_grad():
+        cache = ours(tokens[:, :10])[1]
+        assert all(ours(tokens[:, i, None], None, None, cache).logits.requires_grad for i in range(10, 15))
+
+
+def test_dropout_in_training_mode_is_not_replayed(backend, replays):
+    ours = fuse(causal_model(), cuda_graph=True)
+    ours.model.layers[0].mlp.act_fn = dropout = torch.nn.Dropout(0.5).eval()
+    with torch.inference_mode():
+        generate(ours, prompts(backend, [6]))
+    assert len(replays) == 4
+    dropout.train()
+    with pytest.warns(UserWarning, match="draws random numbers"):
+        generate(ours, prompts(backend, [6]))
+    assert len(replays) == 4
 
 
 def test_an_adapter_is_captured_and_a_change_to_it_is_noticed(backend, replays):
@@ -129,11 +182,12 @@ def _hooked():
     ],
     ids=["hook", "experts", "linear-attention", "synchronisation", "host-length"],
 )
-def test_a_step_that_no_graph_can_serve_runs_with_a_warning(backend, build, reason, replays):
+def test_a_step_that_no_graph_can_serve_runs_without_one(backend, build, reason, replays):
     inputs = prompts(backend, [6, 3])
     with pytest.warns(UserWarning, match=f"without CUDA graphs while .*{reason}"):
         ours = generate(fuse(build(), cuda_graph=True), inputs)
-    assert_alike(ours, generate(build(), inputs))
+    assert_alike(ours, expected := generate(build(), inputs))
+    assert_alike(generate(fuse(build()), inputs), expected)  # by default with no warning
     assert not replays
 
 

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the prompt {args.prompt!r} has no tokens; give some text, and a model that has a tokenizer")
     model, inputs = model.to(device), inputs.to(device)
     try:
-        fuse(model, cuda_graph=device.type == "cuda" and args.backend != "reference")
+        fuse(model)
         how = "fused"
     except ValueError:
         how = "not fused"  # its attention still runs on Foveal

@@ -21,7 +21,7 @@ from foveal.transformers._store import Store
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
-def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: bool = False) -> _Model:
+def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: bool | None = None) -> _Model:
     """Makes each layer's q and k norm, RoPE, cache write and attention one call. It changes `model`, and returns it.
 
     It runs a few tokens through the decoder to see what each layer does. Steps that the kernel lacks stay in the layer.
@@ -30,10 +30,13 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
         model: a decoder on one device, or a PEFT or vision-language model around one. A model that cannot be fused
             raises ValueError, with the reason, and stays as it was.
         cache_dtype: torch.float8_e4m3fn halves a 16-bit cache. By default the cache has the model's dtype.
-        cuda_graph: replays each step of one token as a CUDA graph.
+        cuda_graph: replays each step of one token as a CUDA graph. By default it does so on a GPU wherever that gives
+            the same results. True also warns of steps that no graph can serve, and False turns graphs off.
     """
     if cache_dtype not in (None, torch.float8_e4m3fn):
         raise ValueError(f"cache_dtype is {cache_dtype!r}; use torch.float8_e4m3fn, or None for the model's dtype")
+    if cuda_graph not in (None, True, False):
+        raise ValueError(f"cuda_graph is {cuda_graph!r}; use True, False, or None for graphs wherever they can serve")
     fusion, earlier = Fusion(cache_dtype, cuda_graph, []), None
     try:
         *outer, decoder = _models_of(model)
@@ -226,17 +229,21 @@ def _forward(decoder: Any, fusion: Fusion, state: State, inputs: dict[str, Any])
     if is_traced and plan.host_reason and not torch.compiler.is_compiling():
         raise ValueError(f"a step of this fused model cannot be captured, since {plan.host_reason}")
     store.reserve(plan, batch, tokens, fusion.cache_dtype or dtype)
-    out = None
-    if state.replays and tokens == 1 and not is_traced and length > 0 and _can_replay(decoder, plan.device):
-        out = _graph.replay(store, state.whole, partial(run, is_static=True), inputs)
+    out, is_asked = None, bool(fusion.cuda_graph)
+    if state.replays and tokens == 1 and not is_traced and length > 0 and _can_replay(decoder, plan.device, is_asked):
+        out = _graph.replay(store, state.whole, partial(run, is_static=True), inputs, is_asked)
     if out is None:
         out = run(inputs, is_static=is_traced and not plan.host_reason and length > 0)
     store.advance(tokens)
     return out
 
 
-def _can_replay(decoder: Any, device: torch.device) -> bool:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in decoder.get_input_embeddings().parameters()):
+def _can_replay(decoder: Any, device: torch.device, is_asked: bool) -> bool:
+    if torch.is_grad_enabled():
+        weights = (decoder.get_input_embeddings() if is_asked else decoder).parameters()
+        if any(x.requires_grad for x in weights):
+            return False
+    if not is_asked and _graph.is_observed():
         return False
     return _graph.has_graphs(device) and not torch.is_autocast_enabled(device.type)
 

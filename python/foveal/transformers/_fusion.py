@@ -24,7 +24,7 @@ class State(NamedTuple):
 
 
 class Fusion:
-    def __init__(self, cache_dtype: torch.dtype | None, cuda_graph: bool, backends: list[list[Any]]) -> None:
+    def __init__(self, cache_dtype: torch.dtype | None, cuda_graph: bool | None, backends: list[list[Any]]) -> None:
         """`backends` has each config of the decoder, and the attn_implementation that `unfuse` gives back to it."""
         self.cache_dtype, self.cuda_graph, self.backends = cache_dtype, cuda_graph, backends
         self.state: State | None = None
@@ -75,11 +75,13 @@ class Fusion:
         """Takes the plan as that of the decoder as it now is."""
         configs = [config for config, _ in self.backends]
         whole, outline = Snapshot([decoder], configs), _outline_of(decoder)
-        if reason := self.cuda_graph and (plan.host_reason or _graph.unsupported_reason(whole)):
+        wants_graphs = _graph.has_graphs(plan.device) if self.cuda_graph is None else self.cuda_graph
+        reason = wants_graphs and (plan.host_reason or _graph.unsupported_reason(whole))
+        if reason and self.cuda_graph:
             _graph.warn(reason)
         parameters = list(inspect.signature(type(decoder).forward).parameters)[1:]
         attention = Snapshot([layer.module for layer in plan.layers], [])
-        self.state = State(plan, parameters, self.cuda_graph and not reason, whole, attention, outline)
+        self.state = State(plan, parameters, wants_graphs and not reason, whole, attention, outline)
         return self.state
 
 

@@ -2,13 +2,16 @@
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from transformers.cache_utils import Cache
@@ -22,6 +25,7 @@ _capturing = threading.Lock()  # torch allows one capture at a time
 # The modules of these packages keep all their state in attributes, which a snapshot sees.
 _KNOWN_PACKAGES = ("torch.", "transformers.", "kernels.", "peft.")
 _CONSTANTS = (type(None), bool, int, float, str)
+_STEPS_THAT_PAY = 3  # a capture costs about as much as two steps without a graph
 _Run = Callable[[dict[str, Any]], Any]
 
 
@@ -48,10 +52,10 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class _HostTraffic(TorchDispatchMode):
-    """Notes an op that reads a value on the host or copies one from there. A capture would fail at such an op."""
+class _Watch(TorchDispatchMode):
+    """Notes an op at which a capture would fail: it reads a value on the host, copies one from there, or is random."""
 
-    op: Any = None
+    reason: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -70,44 +74,74 @@ class _HostTraffic(TorchDispatchMode):
         else:
             waits = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
         if waits:
-            self.op = name
+            self.reason = f"its step calls {name}, which may wait for the device"
+        is_idle_dropout = name in ("dropout", "dropout_") and not (args[1] and args[2])
+        if torch.Tag.nondeterministic_seeded in func.tags and not is_idle_dropout:
+            self.reason = f"its step calls {name}, which draws random numbers"
         return result
+
+
+class _Rehearsals(threading.local):
+    """For each state of a model and each kind of step, why no graph can serve it, or None.
+
+    A rehearsal costs ten steps or more, so later caches go without. It also makes a thread's handle of cuBLAS.
+    """
+
+    def __init__(self) -> None:
+        self.reasons: WeakKeyDictionary[Snapshot, dict[Any, str | None]] = WeakKeyDictionary()
+
+
+_rehearsals = _Rehearsals()
 
 
 class Graph:
     """It keeps no reference to the cache, which owns it."""
 
-    def __init__(self, snapshot: Snapshot, run: _Run, inputs: dict[str, Any], capacity: int) -> None:
-        self.snapshot, masks = snapshot, _masks_of(inputs)
-        leaves, layout = _flatten(inputs)
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.is_prepared = snapshot, False
+        self.steps = 0  # of its kind, before it was prepared
+        self.reason: str | None = None
+
+    def prepare(self, key: Any, run: _Run, inputs: dict[str, Any], capacity: int) -> None:
+        reasons = _rehearsals.reasons.setdefault(self.snapshot, {})
+        (leaves, layout), masks = _flatten(inputs), _masks_of(inputs)
         static = list(leaves)
         with torch.inference_mode(False):
             for index, x in enumerate(leaves):
                 if isinstance(x, Tensor):  # a mask gets a column for each token that the cache has room for
                     static[index] = x.new_ones((*x.shape[:-1], capacity) if id(x) in masks else x.shape)
         self._inputs = [x for x in static if isinstance(x, Tensor)]
-        self._copy_inputs(inputs)
+        self._copy_inputs(leaves)
 
-        # A run before the replay writes the same cache slots, since no length advances.
-        with _HostTraffic() as traffic:  # type: ignore[no-untyped-call]
-            run(tree_unflatten(static, layout))
-        self.reason = traffic.op and f"its step calls {traffic.op}, which may wait for the device"
+        def step() -> Any:
+            return run(tree_unflatten(static, layout))
+
+        is_new = key not in reasons
+        self.reason = _obstacle_in(step) if is_new else reasons[key]
         if not self.reason:
-            self._replay, out = _capture(lambda: run(tree_unflatten(static, layout)))
+            self._replay, out = _capture(step, is_new)
             outputs, self._layout = _flatten(out)
             self._outputs = [Cache if isinstance(x, Cache) else x for x in outputs]
+        reasons[key], self.is_prepared = self.reason, True
 
-    def _copy_inputs(self, inputs: dict[str, Any]) -> None:
-        tensors = (x for x in _flatten(inputs)[0] if isinstance(x, Tensor))
-        for static, given in zip(self._inputs, tensors, strict=True):
+    def _copy_inputs(self, leaves: list[Any]) -> None:
+        for static, given in zip(self._inputs, (x for x in leaves if isinstance(x, Tensor)), strict=True):
             (static if static.shape == given.shape else static[..., : given.shape[-1]]).copy_(given)
 
-    def replay(self, inputs: dict[str, Any]) -> Any:
-        self._copy_inputs(inputs)
+    def replay(self, leaves: list[Any]) -> Any:
+        self._copy_inputs(leaves)
         self._replay()
-        cache = next(x for x in inputs.values() if isinstance(x, Cache))
+        cache = next(x for x in leaves if isinstance(x, Cache))
         outputs = [cache if x is Cache else x.clone() if isinstance(x, Tensor) else x for x in self._outputs]
         return tree_unflatten(outputs, self._layout)
+
+
+def _obstacle_in(step: Callable[[], Any]) -> str | None:
+    """A run before the replay writes the same cache slots, since no length advances."""
+    watch = _Watch()  # type: ignore[no-untyped-call]
+    with watch:
+        step()
+    return watch.reason
 
 
 def _flatten(values: Any) -> tuple[list[Any], Any]:
@@ -122,10 +156,9 @@ def _masks_of(inputs: dict[str, Any]) -> set[int]:
     return {id(mask)} if mask is not None and mask.ndim == 2 else set()
 
 
-def _kind_of(inputs: dict[str, Any], device: torch.device) -> Any:
+def _kind_of(leaves: list[Any], masks: set[int], device: torch.device) -> Any:
     """What a graph depends on among a step's inputs. None if a replay could not follow one of them."""
-    (leaves, layout), masks = _flatten(inputs), _masks_of(inputs)
-    kinds: list[Any] = [layout]
+    kinds: list[Any] = []
     for x in leaves:
         if type(x) is Tensor and x.device == device and (x.ndim < 4 or id(x) in masks) and not x.requires_grad:
             kinds.append((x.shape[:-1] if id(x) in masks else x.shape, x.dtype))
@@ -136,21 +169,38 @@ def _kind_of(inputs: dict[str, Any], device: torch.device) -> Any:
     return tuple(kinds)
 
 
-def replay(store: Store, snapshot: Snapshot, run: _Run, inputs: dict[str, Any]) -> Any:
-    """None if no graph can serve the step. A store has one for each kind of step since the model last changed."""
+def is_observed() -> bool:
+    """Whether a mode of torch, the reference backend or `cross_check` must see each op, which a replay would skip."""
+    if _backend.chosen.get() == _backend.REFERENCE or _backend.checker.get() or torch._C._len_torch_dispatch_stack():
+        return True
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def replay(store: Store, snapshot: Snapshot, run: _Run, inputs: dict[str, Any], is_asked: bool) -> Any:
+    """None if no graph can serve the step. A store has one for each kind of step since the model last changed.
+
+    Unless graphs were asked for, there is no warning, and a capture waits until it is likely to pay.
+    """
     graphs, device = store.graphs, store.lengths.device
     if any(graph.snapshot is not snapshot for graph in graphs.values()):
         graphs.clear()
-    if (kind := _kind_of(inputs, device)) is None:
+    leaves, layout = _flatten(inputs)
+    if (kind := _kind_of(leaves, _masks_of(inputs), device)) is None:
         return None
     with _on(device) as stream, torch.no_grad():
-        key = kind, _backend.chosen.get(), stream
+        key = layout, kind, _backend.chosen.get(), stream
         if (graph := graphs.get(key)) is None:
+            graph = graphs[key] = Graph(snapshot)
+        if not graph.is_prepared:
+            graph.steps += 1
+            if not is_asked and max(graph.steps, store.expected_length - store.length) < _STEPS_THAT_PAY:
+                return None
             with _capturing:
-                graph = graphs[key] = Graph(snapshot, run, inputs, store.capacity)
-            if graph.reason:
+                graph.prepare(key, run, inputs, store.capacity)
+            if graph.reason and is_asked:
                 warn(graph.reason)
-        return None if graph.reason else graph.replay(inputs)
+        return None if graph.reason else graph.replay(leaves)
 
 
 @contextmanager
@@ -159,20 +209,52 @@ def _on(device: torch.device) -> Iterator[torch.cuda.Stream]:
         yield torch.cuda.current_stream()
 
 
-def _capture(step: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-    """Returns the replay, and the outputs that it writes."""
-    stream = _capture_stream(torch.cuda.current_stream())
-    stream.wait_stream(torch.cuda.current_stream())
+def _capture(step: Callable[[], Any], warms_up: bool) -> tuple[Callable[[], None], Any]:
+    """Returns the replay, and the outputs that it writes.
+
+    `torch.cuda.graph` would empty the allocator's cache each time. Here a graph inherits the memory of a dead one.
+    """
+    replays_on = torch.cuda.current_stream()
+    stream, retired = _lane_of(replays_on)
+    if warms_up:  # each stream has workspaces of its own, which a capture cannot allocate
+        stream.wait_stream(replays_on)
+        with torch.cuda.stream(stream):
+            step()
+        replays_on.wait_stream(stream)
+    last = retired.pop() if retired else None  # it keeps its pool alive until the new graph has it
     with torch.cuda.stream(stream):
-        step()  # each stream has workspaces of its own, which a capture cannot allocate
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        out = step()
-    return graph.replay, out
+        try:
+            graph, out = _record(step, last and last.pool())
+        except torch.OutOfMemoryError:  # during a capture the allocator cannot release what it has cached
+            torch.cuda.empty_cache()
+            graph, out = _record(step, None)
+
+    def replay() -> None:
+        graph.replay()
+
+    weakref.finalize(replay, retired.append, graph)
+    return replay, out
+
+
+def _record(step: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+    # A capture claims the state of the default generator, with which other threads may be sampling. It gets a copy.
+    graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[torch.cuda.current_device()]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    finally:
+        generator.graphsafe_set_state(state)
+    try:
+        return graph, step()
+    finally:
+        graph.capture_end()
 
 
 @cache
-def _capture_stream(replays_on: torch.cuda.Stream) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream that it has seen. Only graphs that cannot overlap may share one."""
-    return torch.cuda.Stream(replays_on.device)
+def _lane_of(replays_on: torch.cuda.Stream) -> tuple[torch.cuda.Stream, list[torch.cuda.CUDAGraph]]:
+    """The stream that captures, and the graphs that no cache has any more.
+
+    cuBLAS keeps a workspace for each stream that it has seen. Only graphs that cannot overlap may share one.
+    """
+    return torch.cuda.Stream(replays_on.device), []

@@ -158,8 +158,9 @@ class Store:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.inference_mode(False)  # the cache may be continued outside that mode
     def _allocate(self, plan: Plan, batch: int, tokens: int, capacity: int, dtype: torch.dtype) -> None:
+        expected_length = self.expected_length
         self.reset()
-        self._slots, self.capacity = plan.slots, capacity
+        self._slots, self.capacity, self.expected_length = plan.slots, capacity, expected_length
         self.windows = [None if slot.is_latent else self._all_windows.get(slot.layer) for slot in plan.slots]
         lengths = torch.zeros(batch, dtype=torch.int32, device=plan.device)
         bounds: Any = plan.bounds if dtype == torch.float8_e4m3fn else None

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from foveal._tools import oracle
+from foveal_benchmarks.race.inputs import latents_of
 
 
 def attend(q, q_offsets, pools, tables, lengths, causal, left=-1, softcap=None, scale=None):
@@ -42,7 +43,16 @@ def _fa4(q, k, v, *, cu_seqlens_q, max_seqlen_q, max_seqlen_k, seqused_k, page_t
     return attend(q, cu_seqlens_q, (k, v), page_table, seqused_k, causal, left, softcap)
 
 
-def _flashmla(q, k_cache, *, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, causal):
+def _sparse_flashmla(q, kv, indices, sm_scale=None, d_v=512):
+    k = kv[indices[:, 0]].float()
+    return oracle.attend(q[:, None].float(), k, k[..., :d_v], scale=sm_scale).out[:, 0].bfloat16(), None, None
+
+
+def _flashmla(q, k_cache, *, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, causal=False, **sparse):
+    if sparse:
+        assert sparse["is_fp8_kvcache"]
+        assert q.shape[2] in (64, 128)
+        return _sparse_flashmla(q[:, 0], latents_of(k_cache.flatten(0, 1)), sparse["indices"])[0][:, None], None
     offsets, pools = torch.arange(len(q) + 1) * q.shape[1], (k_cache, k_cache[..., :head_dim_v])
     out, lse = attend(q.flatten(0, 1), offsets, pools, block_table, cache_seqlens, causal)
     return out.unflatten(0, q.shape[:2]), lse
@@ -111,7 +121,9 @@ MODULES = {
         FA3_AVAILABLE=True, get_scheduler_metadata=dict, flash_attn_varlen_func=_vllm_fa3
     ),
     "vllm.third_party.flashmla.flash_mla_interface": SimpleNamespace(
-        get_mla_metadata=lambda: (object(), None), flash_mla_with_kvcache=_flashmla
+        get_mla_metadata=lambda: (object(), None),
+        flash_mla_with_kvcache=_flashmla,
+        flash_mla_sparse_fwd=_sparse_flashmla,
     ),
     "flash_attn.cute.interface": SimpleNamespace(flash_attn_varlen_func=_fa4),
     "flashinfer": SimpleNamespace(

@@ -36,6 +36,11 @@ SMALL = {
     "prefix": step_of(LAYER, (2, 64), (1, 49), (1, 75), shared=48),
     "latent": step_of(LATENT, (2, 64), (2, 130)),
 }
+SPARSE = Layer(8, 1, 576, latent=512, page_size=64, selected=20)
+SELECTED = {
+    "records": step_of(SPARSE._replace(records=True), (1, 64), (1, 130)),
+    "selecting prompt": step_of(SPARSE, (5, 100)),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -105,11 +110,16 @@ def test_a_race_runs_on_a_gpu(tmp_path):
 
 @pytest.mark.parametrize("peer", PEERS)
 def test_a_peer_is_asked_for_the_step_that_the_oracle_computes(stand_ins, peer):
-    results = {name: race(step, peer) for name, step in SMALL.items()}
+    results = {name: race(step, peer) for name, step in (SMALL | SELECTED).items()}
     assert {each["foveal"].status for each in results.values()} == {"ok"}
     assert {name: each[peer].note for name, each in results.items() if each[peer].status in ("wrong", "failed")} == {}
     taken = {name for name, each in results.items() if each[peer].microseconds}
-    expected = {CASCADE: {"prefix"}, FLASHMLA: {"latent"}, XQA: {"window", "fp8"}, FLASHINFER_FA2: set(SMALL)}
+    expected = {
+        CASCADE: {"prefix"},
+        FLASHMLA: {"latent", *SELECTED},
+        XQA: {"window", "fp8"},
+        FLASHINFER_FA2: set(SMALL),
+    }
     assert taken == expected[peer] if peer in expected else taken >= {"window", "pages of 1", "prefix"}
 
 

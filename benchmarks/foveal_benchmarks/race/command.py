@@ -21,7 +21,7 @@ SHRINK = {"cuda": 1, "cpu": 32}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("rows", nargs="*", help="drawn, listed, mla or prefix, or steps by name or pattern (default: all)")
+    add("rows", nargs="*", help="drawn, listed, mla, sparse or prefix, or steps by name or pattern (default: all)")
     add("--seed", type=int, help="of the drawn steps (default: 0)")
     add("--steps", type=flags.positive, help=f"how many are drawn (default: {drawn.STEPS})")
     add("--peers", nargs="*", choices=list(PEERS), help="for every step (default: each step's own; on a CPU torch)")

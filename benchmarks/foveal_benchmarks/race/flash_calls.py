@@ -11,6 +11,7 @@ from foveal_benchmarks.race.inputs import Inputs
 # vLLM's defaults on an H100. A step that a CUDA graph can hold gets a fixed bound on its splits, and any other step 0,
 # which leaves the bound to the kernel.
 GRAPH_TOKENS, GRAPH_SPLITS = 512, 32
+FEWEST_SPARSE_HEADS = 64  # of FlashMLA's sparse decode
 
 
 def vllm_fa3(library: Any, inputs: Inputs) -> Runner:
@@ -73,6 +74,8 @@ def fa4(library: Any, inputs: Inputs) -> Runner:
 
 def flashmla(library: Any, inputs: Inputs) -> Runner:
     """The first call, which is checked and not timed, fills the schedule."""
+    if inputs.step.layer.selected:
+        return _sparse_flashmla(library, inputs)
     schedule, _ = library.get_mla_metadata()
     attend = partial(
         library.flash_mla_with_kvcache,
@@ -84,3 +87,22 @@ def flashmla(library: Any, inputs: Inputs) -> Runner:
         causal=True,
     )
     return lambda copy: attend(inputs.pools[copy][0])[0].flatten(0, 1)
+
+
+def _sparse_flashmla(library: Any, inputs: Inputs) -> Runner:
+    """Decode's q is padded with heads outside the timing."""
+    layer, (pool, _), selections = inputs.step.layer, inputs.pools[0], inputs.selections
+    if not layer.records:
+        prefill = partial(library.flash_mla_sparse_fwd, inputs.q, pool.flatten(0, 1), sm_scale=layer.scale)
+        return lambda copy: prefill(indices=selections[copy])[0]
+    decode = partial(
+        library.flash_mla_with_kvcache,
+        torch.nn.functional.pad(inputs.q, (0, 0, 0, -layer.q_heads % FEWEST_SPARSE_HEADS))[:, None],
+        pool,
+        block_table=None,
+        cache_seqlens=None,
+        head_dim_v=layer.v_dim,
+        tile_scheduler_metadata=library.get_mla_metadata()[0],
+        is_fp8_kvcache=True,
+    )
+    return lambda copy: decode(indices=selections[copy])[0][:, 0, : layer.q_heads]

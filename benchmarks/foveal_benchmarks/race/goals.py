@@ -37,6 +37,11 @@ GROUPS = (
     Group("listed", lambda step: step.suite == "listed", 1.3, 1.0),
     Group("  prompts-head512", lambda step: step.name == "prompts-head512", 3.0),
     Group("mla", lambda step: step.suite == "mla", 1.1, 1.0),
+    Group("sparse", lambda step: step.suite == "sparse"),
+    Group("  sparse-decode-b8", lambda step: step.name == "sparse-decode-b8", 2.0),
+    Group("  sparse-decode-b64", lambda step: step.name == "sparse-decode-b64", 1.3),
+    Group("  sparse-prefill", lambda step: step.name == "sparse-prefill", 1.05),
+    Group("  with 8 and 16 heads", lambda step: step.suite == "sparse" and step.layer.q_heads <= 16, 1.0, 1.0),
     Group("prefix", lambda step: step.suite == "prefix", 2.2, 1.5),
 )
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import foveal
 from foveal._api._sweep import blank
 from foveal._tools import oracle
 from foveal._tools.bench.inputs import MOST_EIGHT_BIT_ERROR, copies_of, spread
-from foveal_benchmarks.race.step import DTYPE, Step
+from foveal_benchmarks.race.step import DTYPE, RECORD_BYTES, Step
 
 CHECKED_QUERIES = 16  # of each request
 
@@ -33,7 +34,12 @@ class Inputs:
         copies = copies_of(cache_bytes, rotated_bytes) if step.keys > step.tokens else 1
         shape = step.pool_pages, layer.page_size, layer.kv_heads, layer.head_dim
         k = self._normal(layer.cache_dtype, *shape)
-        if layer.latent:
+        if layer.selected:  # only the selected keys are read, so the selections rotate
+            copies = copies_of(step.visible_keys * layer.key_bytes, rotated_bytes)
+            self.selections = [self._selection(layer.selected) for _ in range(copies)]
+            pool = self._records(k) if layer.records else k
+            self.pools = [(pool, pool[..., : layer.latent])] * copies
+        elif layer.latent:
             self.pools = [(each, each[..., : layer.latent]) for each in _repeated(k, copies)]
         else:
             v = self._normal(layer.cache_dtype, *shape)
@@ -56,15 +62,37 @@ class Inputs:
             row[pages.start : pages.stop] = each
         return table.to(step.device)
 
+    def _selection(self, count: int) -> Tensor:
+        """[T, 1, count] slots of the pool, in no order. A prompt's queries select among its history."""
+        size, slots = self.step.layer.page_size, []
+        for (tokens, keys), pages in zip(self.step.requests, self.page_table, strict=True):
+            chosen = torch.rand(tokens, keys - tokens + 1, device=self.step.device).topk(count).indices
+            slots.append(pages[chosen // size] * size + chosen % size)
+        return torch.cat(slots)[:, None].int()
+
+    def _records(self, latents: Tensor) -> Tensor:
+        pool = latents.new_empty((*latents.shape[:-1], RECORD_BYTES), dtype=torch.uint8)
+        tokens = latents.flatten(0, 1)
+        cache = foveal.KVCache(pool, pool[..., : self.step.layer.latent])
+        foveal.write_cache(tokens, None, cache, torch.arange(len(tokens), device=pool.device))
+        return pool
+
     def gathered(self, index: int, copy: int = 0) -> list[Tensor]:
         """One request's k and v, as [1, keys, Hkv, D] in q's dtype."""
         keys = self.step.requests[index].keys
         pages = self.page_table[index, : self.step.pages_for(keys)]
+        if self.step.layer.records:
+            k = latents_of(self.pools[copy][0][pages].flatten(0, 1)[None, :keys])
+            return [k, k[..., : self.step.layer.latent]]
         return [pool[pages].flatten(0, 1)[None, :keys].to(DTYPE) for pool in self.pools[copy]]
 
     def mask(self, index: int, queries: Tensor) -> Tensor:
         """[queries, keys] of one request."""
         tokens, keys = self.step.requests[index]
+        if self.step.layer.selected:
+            size, places = self.step.layer.page_size, torch.arange(keys, device=self.step.device)
+            slots = self.page_table[index, places // size] * size + places % size
+            return torch.stack([torch.isin(slots, own) for own in self.selections[0][self.starts[index] + queries]])
         behind = queries[:, None] + keys - tokens - torch.arange(keys, device=self.step.device)
         return (behind >= 0) & (behind < (self.step.layer.window or keys))
 
@@ -80,6 +108,19 @@ class Blanks(Inputs):
 
     def _page_table(self) -> Tensor:
         return blank(torch.int32, len(self.step.requests), self.step.table_width)
+
+    def _selection(self, count: int) -> Tensor:
+        return blank(torch.int32, self.step.tokens, 1, count)
+
+    def _records(self, latents: Tensor) -> Tensor:
+        return blank(torch.uint8, *latents.shape[:-1], RECORD_BYTES)
+
+
+def latents_of(records: Tensor) -> Tensor:
+    """A record is 512 codes, a float32 scale for each 128, and 64 channels as they are."""
+    codes, scales, tail = (part.contiguous() for part in records.split([512, 16, 128], -1))
+    values = codes.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, -1)
+    return torch.cat([values.to(DTYPE), tail.view(DTYPE)], -1)
 
 
 def _repeated(pool: Tensor, copies: int) -> list[Tensor]:

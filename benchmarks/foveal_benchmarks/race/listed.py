@@ -43,6 +43,12 @@ def _mla(name: str, heads: int, count: int, tokens: int = 1) -> Step:
     return Step("mla", name, layer, (Request(tokens, 5000),) * count, (FLASHMLA, FLASHINFER_FA3))
 
 
+def _sparse(name: str, heads: int, count: int, keys: int, tokens: int = 1) -> Step:
+    """As DeepSeek V3.2 is served: decode reads records, and prefill 16-bit latents."""
+    layer = Layer(heads, 1, 576, latent=512, page_size=64, selected=2048, records=tokens == 1)
+    return Step("sparse", name, layer, (Request(tokens, keys),) * count, (FLASHMLA,))
+
+
 def _prefix(name: str, shared: int, count: int) -> Step:
     requests = tuple(Request(1, shared + own) for own in _lengths(count, 20, 500))
     return Step("prefix", name, LLAMA, requests, (CASCADE,), shared)
@@ -78,6 +84,14 @@ STEPS = (
     _mla("mla-64-heads", 64, 64),
     _mla("mla-128-heads", 128, 64),
     _mla("mla-128-heads-draft2", 128, 64, tokens=2),
+    _sparse("sparse-decode-b8", 64, 8, 32_768),
+    _sparse("sparse-decode-b8-320k", 64, 8, 327_680),
+    _sparse("sparse-decode-b64", 128, 64, 16_384),
+    _sparse("sparse-decode-b64-h16", 16, 64, 16_384),
+    _sparse("sparse-decode-b64-h8", 8, 64, 16_384),
+    _sparse("sparse-prefill", 128, 1, 32_768, tokens=1024),
+    _sparse("sparse-prefill-h16", 16, 1, 32_768, tokens=1024),
+    _sparse("sparse-prefill-h8", 8, 1, 32_768, tokens=1024),
     _prefix("prefix-8k-b64", 8192, 64),
     _prefix("prefix-32k-b128", 32_768, 128),
 )

@@ -27,7 +27,13 @@ def calls_of(inputs: Inputs) -> list[Call]:
         )
         for k, v in inputs.pools
     )
-    return [Call(inputs.q, None, None, cache, keywords) for cache in caches]
+    if not layer.selected:
+        return [Call(inputs.q, None, None, cache, keywords) for cache in caches]
+    lists = (foveal.KeyList(each.view(-1, 1, step.q_len, layer.selected), slots=True) for each in inputs.selections)
+    return [
+        Call(inputs.q, None, None, cache, keywords | {"causal": False, "key_list": key_list})
+        for cache, key_list in zip(caches, lists, strict=True)
+    ]
 
 
 def prepare(inputs: Inputs) -> Runner:

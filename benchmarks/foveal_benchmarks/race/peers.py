@@ -24,6 +24,7 @@ Trait: TypeAlias = Literal[
     "several queries in a request",
     "unequal queries",
     "no shared prefix",
+    "selected keys",
 ]
 
 
@@ -39,6 +40,7 @@ def traits_of(step: Step) -> set[Trait]:
         "several queries in a request": step.q_len > 1,
         "unequal queries": step.tokens != step.q_len * len(step.requests),
         "no shared prefix": not step.shared,
+        "selected keys": layer.selected,
     }
     return {trait for trait in holds if holds[trait]}
 
@@ -70,8 +72,10 @@ PEERS = {
         ("a latent cache", "heads above 256"),
         rounds_q=True,
     ),
-    FLASHINFER_FA2: _flashinfer(partial(flashinfer_calls.paged, "fa2"), ()),
-    FLASHINFER_FA3: _flashinfer(partial(flashinfer_calls.paged, "fa3"), ("an FP8 cache", "heads above 256")),
+    FLASHINFER_FA2: _flashinfer(partial(flashinfer_calls.paged, "fa2"), ("selected keys",)),
+    FLASHINFER_FA3: _flashinfer(
+        partial(flashinfer_calls.paged, "fa3"), ("an FP8 cache", "heads above 256", "selected keys")
+    ),
     CASCADE: _flashinfer(flashinfer_calls.cascade, ("no shared prefix", "a latent cache", "a window")),
     XQA: _flashinfer(
         flashinfer_calls.xqa, ("several queries in a request", "a latent cache", "a softcap"), rounds_q=True
@@ -80,5 +84,5 @@ PEERS = {
         "vllm.third_party.flashmla.flash_mla_interface", flash_calls.flashmla, ("separate K and V", "unequal queries")
     ),
     FA4: Peer("flash_attn.cute.interface", flash_calls.fa4, ("an FP8 cache", "a latent cache", "heads above 256")),
-    TORCH: Peer("torch.nn.functional", torch_call.sdpa, ("a softcap",)),
+    TORCH: Peer("torch.nn.functional", torch_call.sdpa, ("a softcap", "selected keys")),
 }

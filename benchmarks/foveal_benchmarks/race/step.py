@@ -9,6 +9,7 @@ import torch
 
 DTYPE = torch.bfloat16
 MOST_DRAFT_TOKENS = 8
+RECORD_BYTES = 656
 TABLE_STEP = 128  # vLLM rounds a page table up to this many keys
 
 
@@ -21,6 +22,8 @@ class Layer(NamedTuple):
     fp8: bool = False  # whether the cache is E4M3
     latent: int | None = None  # V is this many first channels of K
     page_size: int = 16
+    selected: int | None = None  # each query sees this many of its request's keys, drawn at random
+    records: bool = False  # whether the latents are DeepSeek's records
 
     @property
     def v_dim(self) -> int:
@@ -37,6 +40,8 @@ class Layer(NamedTuple):
     @property
     def key_bytes(self) -> int:
         """Of one token's K and V."""
+        if self.records:
+            return RECORD_BYTES
         return self.kv_heads * self.head_dim * (1 if self.latent else 2) * self.cache_dtype.itemsize
 
 
@@ -105,16 +110,22 @@ class Step:
         """Of the visible query-key pairs."""
         layer = self.layer
         seen = torch.cat([torch.arange(keys - tokens, keys) + 1 for tokens, keys in self.requests])
-        return (
-            2 * int(seen.clamp(max=layer.window or self.kv_len).sum()) * layer.q_heads * (layer.head_dim + layer.v_dim)
-        )
+        pairs = int(seen.clamp(max=layer.selected or layer.window or self.kv_len).sum())
+        return 2 * pairs * layer.q_heads * (layer.head_dim + layer.v_dim)
+
+    @property
+    def visible_keys(self) -> int:
+        """With selected keys, at most this many."""
+        if selected := self.layer.selected:
+            return sum(min(tokens * selected, keys) for tokens, keys in self.requests)
+        return self.shared + sum(request.keys - self._first_own_key(request) for request in self.requests)
 
     @property
     def moved_bytes(self) -> int:
         """q, the result and each visible key, once."""
         layer = self.layer
-        keys = self.shared + sum(request.keys - self._first_own_key(request) for request in self.requests)
-        return keys * layer.key_bytes + self.tokens * layer.q_heads * (layer.head_dim + layer.v_dim) * DTYPE.itemsize
+        rows = self.tokens * layer.q_heads
+        return self.visible_keys * layer.key_bytes + rows * (layer.head_dim + layer.v_dim) * DTYPE.itemsize
 
     @property
     def feature(self) -> str:
@@ -125,7 +136,9 @@ class Step:
         parts = (
             f"{layer.q_heads}/{layer.kv_heads} x {layer.head_dim}",
             layer.fp8 and "FP8",
+            layer.records and "records",
             layer.window and f"window {layer.window}",
+            layer.selected and f"{layer.selected} selected keys",
             chunks and f"{sum(chunks)} prompt tokens in {len(chunks)}",
             decodes and f"decode {len(decodes)} x {max(decodes)}",
             self.bound and f"bound {self.bound}",
@@ -144,7 +157,8 @@ class Step:
             return Request(tokens, shared + tokens + math.ceil((request.keys - request.tokens - self.shared) / factor))
 
         requests = tuple(map(shorter, (*self.requests[:-1:factor], self.requests[-1])))
-        return replace(self, name=f"{self.name}/{factor}", requests=requests, shared=shared)
+        layer = self.layer._replace(selected=self.layer.selected and math.ceil(self.layer.selected / factor))
+        return replace(self, name=f"{self.name}/{factor}", layer=layer, requests=requests, shared=shared)
 
 
 def log_uniform(rng: random.Random, low: int, high: int) -> int:

@@ -69,16 +69,17 @@ class StepMerge {
     FOVEAL_NO_UNROLL
     for (int task = warp * ptx::ctas() + ptx::cta(); task < tasks; task += kWarps * ptx::ctas()) {
       const Holder block = Holder::of(quotient(task, kChunks), own_tiles);
-      const Extent<T> of_lane = Extent<T>::of(params_, 32 * block.lane + ptx::lane());
-      const Holder holder = Holder::of(block.rest, of_lane.merge_tiles(packed_, plan().piece_keys));
-      const rules::Sequence s = rules::sequence_of(T::kFeatures, params_.problem, 32 * block.lane + holder.lane);
-      const PartialRows partials = PartialRows::of(params_, plan(), s.index, Extent<T>::of(params_, s), of_lane);
+      const rules::Sequence s = sequence_of_lane<T>(params_.problem, block.lane);
+      const Extent<T> extent = Extent<T>::of(params_, s);
+      const Holder holder = Holder::of(block.rest, extent.merge_tiles(packed_, plan().piece_keys));
+      const PartialRows partials =
+          PartialRows::of(params_, plan(), block.lane, holder.lane, extent).of_lane(holder.lane);
       const int tiles = ceil_div(partials.rows.size(), kMergeRows), column = quotient(holder.rest, tiles);
       const int first_row = partials.rows.begin + (holder.rest - column * tiles) * kMergeRows;
       const int first_channel = int(u32(task) % kChunks) * kChannels;
       if (first_channel >= params_.problem.v_dim) continue;
-      merge({.sequence = s.index,
-             .map = packed_.map({s.q_start, column * packed_.heads}, first_row),
+      merge({.sequence = 32 * block.lane + holder.lane,
+             .map = packed_.map({ptx::shfl(s.q_start, holder.lane), column * packed_.heads}, first_row),
              .rows = {0, partials.rows.end - first_row},
              .channels = {first_channel, min(first_channel + kChannels, params_.problem.v_dim)},
              .faulty = false},

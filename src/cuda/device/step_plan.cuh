@@ -28,6 +28,15 @@ struct Cut {
   int tiles, splits;
 };
 
+// This lane's sequence in a block of 32. Past the end of the batch, only its index means anything.
+template <class T>
+FOVEAL_INLINE rules::Sequence sequence_of_lane(const rules::Problem& p, int block) {
+  const int index = 32 * block + ptx::lane();
+  rules::Sequence s = rules::sequence_of(T::kFeatures, p, min(index, p.batch - 1));
+  s.index = index;
+  return s;
+}
+
 // The work of one sequence. The lengths of its row tiles are estimates, which only order and balance the pieces.
 template <class T>
 struct Extent {
@@ -47,12 +56,6 @@ struct Extent {
     const int live = max(rules::live_keys(T::kFeatures, p, s).size(), 1);
     return {tokens, ceil_div(rows, T::kTileRows), min(live, packed.most_keys),
             T::kFeatures.right_bound ? live : 2 * kMaxTokens};
-  }
-
-  FOVEAL_INLINE static Extent of(const PersistentParams& params, int index) {
-    rules::Sequence s = rules::sequence_of(T::kFeatures, params.problem, min(index, params.problem.batch - 1));
-    s.index = index;
-    return of(params, s);
   }
 
   FOVEAL_INLINE static int steps_of(int keys) { return ceil_div<u32>(keys, T::kTileKeys); }
@@ -171,11 +174,13 @@ class StepPlanner {
   FOVEAL_INLINE Totals measure() const {
     Totals own{};
     FOVEAL_NO_UNROLL
-    for (int first = 32 * warp_; first < params_.problem.batch; first += T::kThreads) {
-      const int index = first + ptx::lane();
-      rules::Sequence s = rules::sequence_of(T::kFeatures, params_.problem, min(index, params_.problem.batch - 1));
-      s.index = index;
-      const Extent<T> extent = scratch_.extents[index] = Extent<T>::of(params_, s);
+    for (int block = warp_; block < blocks_of(params_); block += kWarps) {
+      // The keys' lengths are read behind a branch on the queries'.
+      const rules::Problem& p = params_.problem;
+      const rules::Indices lengths = p.cache_lengths ? p.cache_lengths : p.kv_offsets;
+      if (lengths) ptx::prefetch_l1(lengths.data + min(32 * block + ptx::lane(), p.batch - 1) * lengths.stride);
+      const rules::Sequence s = sequence_of_lane<T>(p, block);
+      const Extent<T> extent = scratch_.extents[s.index] = Extent<T>::of(params_, s);
       own.tiles += extent.tiles;
       own.steps += extent.steps_of_last(packed_, extent.tiles);
       own.longest = max(own.longest, extent.tiles > 0 ? extent.longest : 0);
@@ -262,22 +267,26 @@ struct Holder {
   }
 };
 
-// Where the partial results of a sequence lie, in rows of the workspace. A whole warp makes this.
+// Where the partial results of a sequence lie, in rows of the workspace.
 struct PartialRows {
   int first;
   Range rows;  // of each column that are split
   int splits;
 
-  // `of_lane` is the extent of this lane's sequence of the same block.
+  // A whole warp calls this, with each lane's sequence of the block. Only the result of the lane `holder` is right.
   template <class T>
-  FOVEAL_INLINE static PartialRows of(const PersistentParams& params, const StepPlan& plan, int index, Extent<T> extent,
-                                      Extent<T> of_lane) {
+  FOVEAL_INLINE static PartialRows of(const PersistentParams& params, const StepPlan& plan, int block, int holder,
+                                      Extent<T> extent) {
     const int* of_blocks = plan.counts + kPartialRows * blocks_of(params);
+    const int own = extent.partial_rows(params.packed, plan.piece_keys);
     const int first =
-        ptx::redux_add((ptx::lane() < index / 32 ? of_blocks[ptx::lane()] : 0) +
-                       (ptx::lane() < index % 32 ? of_lane.partial_rows(params.packed, plan.piece_keys) : 0));
+        ptx::redux_add((ptx::lane() < block ? of_blocks[ptx::lane()] : 0) + (ptx::lane() < holder ? own : 0));
     const Cut cut = extent.cut(params.packed, plan.piece_keys);
     return {first, extent.split_rows(params.packed, cut), cut.splits};
+  }
+
+  FOVEAL_INLINE PartialRows of_lane(int lane) const {
+    return {first, {ptx::shfl(rows.begin, lane), ptx::shfl(rows.end, lane)}, ptx::shfl(splits, lane)};
   }
 
   // Of the column's row 0, which may not be split itself.

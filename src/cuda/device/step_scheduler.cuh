@@ -57,32 +57,27 @@ class StepScheduler {
   }
 
   FOVEAL_INLINE void find_piece(WorkTile& work, int of_class, int block, int ticket) const {
-    const int piece_keys = plan().piece_keys;
-    const Extent<T> of_lane = Extent<T>::of(params_, 32 * block + ptx::lane());
-    const Holder holder = Holder::of(ticket, of_lane.tickets(packed_, piece_keys, of_class));
-    const rules::Sequence s = rules::sequence_of(T::kFeatures, params_.problem, 32 * block + holder.lane);
+    const rules::Sequence s = sequence_of_lane<T>(params_.problem, block);
     const Extent<T> extent = Extent<T>::of(params_, s);
-    const auto [splits, whole] = extent.members(packed_, piece_keys, of_class);
-    const int column = quotient(holder.rest, splits + whole.size());
-    const int member = holder.rest - column * (splits + whole.size());
+    const auto [splits, whole] = extent.members(packed_, plan().piece_keys, of_class);
+    const int members = splits + whole.size(), split_tiles = extent.cut(packed_, plan().piece_keys).tiles;
+    const Holder holder = Holder::of(ticket, packed_.columns * members);
+    const PartialRows partials = PartialRows::of(params_, plan(), block, holder.lane, extent);
+    if (ptx::lane() != holder.lane) return;
 
+    const int column = quotient(holder.rest, members), member = holder.rest - column * members;
     const bool is_split = member < splits;
-    const int split = quotient(member, max(extent.cut(packed_, piece_keys).tiles, 1));
-    const int from_last =
-        is_split ? member - split * extent.cut(packed_, piece_keys).tiles : whole.begin + member - splits;
+    const int split = quotient(member, max(split_tiles, 1));
+    const int from_last = is_split ? member - split * split_tiles : whole.begin + member - splits;
     const Range rows = extent.rows_of(packed_, extent.tiles - 1 - from_last);
-    WorkTile piece{.tiles = key_tiles(s, column * packed_.heads, rows),
-                   .sequence = s,
-                   .head = column * packed_.heads,
-                   .first_row = rows.begin,
-                   .row_end = rows.end,
-                   .first_partial = WorkTile::kWhole};
-    if (is_split) {
-      const PartialRows partials = PartialRows::of(params_, plan(), s.index, extent, of_lane);
-      piece.first_partial = partials.origin(column, split);
-      keep_split(piece.tiles, split, partials.splits);
-    }
-    if (ptx::lane() == 0) work = piece;
+    KeyTiles tiles = key_tiles(s, column * packed_.heads, rows);
+    if (is_split) keep_split(tiles, split, partials.splits);
+    work = {.tiles = tiles,
+            .sequence = s,
+            .head = column * packed_.heads,
+            .first_row = rows.begin,
+            .row_end = rows.end,
+            .first_partial = is_split ? partials.origin(column, split) : WorkTile::kWhole};
   }
 
   FOVEAL_INLINE KeyTiles key_tiles(const rules::Sequence& s, int head, Range rows) const {

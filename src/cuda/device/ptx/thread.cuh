@@ -117,6 +117,8 @@ inline float4 ld_cg(const float4* from) { return __ldcg(from); }
 inline uint4 ld_cg(const uint4* from) { return __ldcg(from); }
 inline void st_cg(float4* to, float4 x) { __stcg(to, x); }
 
+inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // For data that is read for the last time: caches evict its line first.
 inline uint4 ld_cs(const uint4* from) { return __ldcs(from); }
 

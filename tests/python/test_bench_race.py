@@ -278,7 +278,7 @@ def test_a_goal_needs_its_mean_its_worst_and_every_peer(times, verdict):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("nothing", "no row matches 'nothing'; use a suite (drawn, listed, mla, prefix)"),
+        ("nothing", "no row matches 'nothing'; use a suite (drawn, listed, mla, sparse, prefix)"),
         ("mla --seed 0", "--seed applies only to drawn steps"),
         ("mla --steps 9", "--steps applies only to drawn steps"),
         ("--peers xqa", "peer xqa needs a GPU"),

@@ -63,6 +63,9 @@ struct Rope {
 
   Tensor positions{};         // int32 [B, S] or [T]: each token's row of the table. With `axes`, [A, B, S] or [A, T].
   Tensor position_offsets{};  // int32 [B]: added to every position of a sequence
+
+  // In place of `table`: [positions, R / 2] or [B, positions, R / 2], both float32 or both in q's dtype.
+  Tensor cos{}, sin{};
 };
 
 enum class Causal {
@@ -162,7 +165,7 @@ enum class Precision {
 // kFloat4E2M1x2, with a last axis of Dv / 2. An absent scale is 1.
 struct Quantization {
   Precision precision = Precision::kNative;
-  QKV qkv_scales{};    // float32; broadcast to [B, heads]. An E4M3 input is multiplied by its own.
+  QKV qkv_scales{};    // float32; broadcast to [B, heads], or q's to [B, Hkv]. An E4M3 input is multiplied by its own.
   Tensor out_scale{};  // float32 [1]: multiplies an E4M3 or NVFP4 result before it is rounded
 
   // NVFP4's scale for each 16 channels, which the call writes: E4M3 [round_up(tokens, 128), round_up(H Dv / 16, 4)],

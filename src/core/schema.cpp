@@ -54,6 +54,8 @@ constexpr Option kSchema[] = {
     {"logn", member<&Inputs::logn>, kWeights, {kPositions}, lower_logn},
 
     {"rope.table", member<&Rope::table>},
+    {"rope.cos", member<&Rope::cos>},
+    {"rope.sin", member<&Rope::sin>},
     {.name = "rope.style", .member = member<&Rope::style>, .choices = kRopeStyles},
     {"rope.first_channel", member<&Rope::first_channel>},
     {"rope.axes", member<&Rope::axes>, kIndices},

@@ -90,7 +90,8 @@ void Sequence::append() const {
 }
 
 Vector Sequence::given(const Tensor& input, const Tensor& scales, Int row, Int head) const {
-  return scaled(load_head(input, {index_, row}, head), scale_of(scales, index_, head));
+  const Int heads_per_scale = scales ? heads_of(input) / channels_of(scales) : 1;
+  return scaled(load_head(input, {index_, row}, head), scale_of(scales, index_, head / heads_per_scale));
 }
 
 Vector Sequence::given_key(Int kv_head, Int j) const {
@@ -115,8 +116,8 @@ Vector Sequence::given_value(Int kv_head, Int j) const {
 // `token` counts the call's rows of this sequence.
 Vector Sequence::rotated(Vector x, Int position, Int token) const {
   const Rope& rope = options_.rope;
-  if (!rope.table) return x;
-  const Int pairs = rope.table.shape[rope.table.rank - 2];
+  if (!rope.table && !rope.cos) return x;
+  const Int pairs = rope.cos ? channels_of(rope.cos) : rope.table.shape[rope.table.rank - 2];
   const bool adjacent = rope.style == Rope::Style::kGptj;
   for (Int pair = 0; pair < pairs; ++pair) {
     Int row = position;
@@ -126,7 +127,8 @@ Vector Sequence::rotated(Vector x, Int position, Int token) const {
           Int(load(rope.positions, options_.sequences.q_offsets ? Index{0, 0, axis, at} : Index{0, axis, index_, at}));
     }
     if (rope.position_offsets) row += entry(rope.position_offsets, index_);
-    const double cos = load(rope.table, {index_, row, pair, 0}), sin = load(rope.table, {index_, row, pair, 1});
+    const double cos = rope.cos ? load(rope.cos, {0, index_, row, pair}) : load(rope.table, {index_, row, pair, 0});
+    const double sin = rope.sin ? load(rope.sin, {0, index_, row, pair}) : load(rope.table, {index_, row, pair, 1});
     const Int first = rope.first_channel + (adjacent ? 2 * pair : pair), second = first + (adjacent ? 1 : pairs);
     const double a = x[first], b = x[second];
     x[first] = a * cos - b * sin;

@@ -35,6 +35,10 @@ FOVEAL_INLINE float scale_of(const View& scales, int sequence, int head) {
   return scales.data ? *reinterpret_cast<const float*>(scales.row(sequence, 0, head)) : 1;
 }
 
+FOVEAL_INLINE float query_scale(const Problem& p, int sequence, int head, int kv_head) {
+  return scale_of(p.scales.q, sequence, p.scales.q_by_kv_head ? kv_head : head);
+}
+
 FOVEAL_INLINE float stored_scale(const Problem& p, int kv_head, Kv kv) {
   return scale_of(kv == Kv::kKey ? p.scales.k : p.scales.v, 0, kv_head);
 }
@@ -51,7 +55,7 @@ FOVEAL_INLINE bool has_bad_scale(const Features& f, const Problem& p, int sequen
   if (!has_scales(f)) return false;
   const float k = scale_of(p.scales.k, sequence, kv_head), v = scale_of(p.scales.v, sequence, kv_head);
   if (f.input == Element::kNone) return !is_stored_scale(k) || !is_stored_scale(v);
-  return !is_input_scale(scale_of(p.scales.q, sequence, head)) || !is_input_scale(k) || !is_input_scale(v);
+  return !is_input_scale(query_scale(p, sequence, head, kv_head)) || !is_input_scale(k) || !is_input_scale(v);
 }
 
 // An append encodes x * storing_factor, where x has been rounded to features.element.

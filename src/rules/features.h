@@ -98,8 +98,9 @@ struct InputFeatures {
   bool input_bias = false;     // q, k or v has a bias
   bool norm = false;           // q or k has a norm
   bool logn = false;
+  Element cos_and_sin = Element::kNone;  // of Problem::rope_cos and rope_sin, which take the place of the table
 
-  FOVEAL_FIELDS(rope, own_positions, input_bias, norm, logn)
+  FOVEAL_FIELDS(rope, own_positions, input_bias, norm, logn, cos_and_sin)
   bool operator==(const InputFeatures&) const = default;
 };
 

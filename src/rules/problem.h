@@ -143,6 +143,7 @@ struct ScaleRules {
   const float* out;  // optional: an 8-bit or 4-bit output is multiplied by it before it is rounded
   u8* out_blocks;    // NVFP4's scale factors
   int first_out_token;  // the row of out_blocks that the call's first token takes
+  bool q_by_kv_head;    // the heads of a group share q's scale
 };
 
 struct Problem {
@@ -184,6 +185,7 @@ struct Problem {
   ListRules list;
   View k_blocks, v_blocks;  // the block scales of a cache that has them. A channel is a block.
   SolRules sol;
+  View rope_cos, rope_sin;  // with features.cos_and_sin. A token is a position, and a channel a pair.
 };
 
 // One operand of a merge, or its result.

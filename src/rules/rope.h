@@ -27,6 +27,11 @@ FOVEAL_INLINE const float* rope_cos_sin(const Features& f, const Problem& p, con
   return rope_cos_sin(p, row) + (f.own_positions ? s.index * p.rope.table_stride : 0);
 }
 
+// A pair's entry in Problem::rope_cos or rope_sin.
+FOVEAL_INLINE const char* rope_entry(const Features& f, const View& entries, const Sequence& s, int row, int pair) {
+  return entries.row(f.own_positions ? s.index : 0, row, 0) + pair * entries.channel;
+}
+
 struct ChannelPair {
   int first, second;
 };

@@ -75,6 +75,7 @@ void bias_buckets(Call& c) { c.options.score.relative_bias = {c.tensor(kFloat32,
 
 void neox(Call& c) { c.options.rope.table = c.tensor(kFloat32, {c.p.kv_len, c.p.dim / 2, 2}); }
 void gptj(Call& c) { c.options.rope = {c.tensor(kFloat32, {c.p.kv_len, c.p.dim / 2, 2}), Rope::Style::kGptj}; }
+void cos_and_sin(Call& c) { c.options.rope.cos = c.options.rope.sin = c.tensor(c.p.dtype, {c.p.kv_len, c.p.dim / 2}); }
 void mrope(Call& c) {
   neox(c);
   c.options.rope.positions = c.tensor(kInt32, {3, c.p.batch, c.p.q_len});
@@ -190,6 +191,7 @@ const Problem kProblems[] = {
     {.name = "with bias, norm, M-RoPE, logn", .storage = kPagedCache, .q_len = 512,
      .features = {mixed, qkv_bias, qk_norm, mrope, logn}},
     {.name = "with norm and RoPE, no cache", .dim = 64, .features = {qk_norm, mrope}},
+    {.name = "with separate cosines and sines", .storage = kPagedCache, .q_len = 512, .features = {mixed, cos_and_sin}},
     {.name = "with ALiBi, two pools", .storage = kPagedCache, .q_len = 512, .features = {mixed, alibi, two_pools}},
     {.name = "with a bias table, prefix", .dtype = kFloat16, .dim = 64,
      .features = {mixed, causal, bias_table, prefix}},

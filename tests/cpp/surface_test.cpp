@@ -109,10 +109,10 @@ TEST(Surface, InputsAndRope) {
                           field<double>(&QKNorm::epsilon, 1e-6)));
 
   static_assert(count_from_zero(Rope::Style::kNeox, Rope::Style::kGptj));
-  EXPECT_TRUE(starts_with(options.rope, field<Tensor>(&Rope::table),
-                          field<Rope::Style>(&Rope::style, Rope::Style::kNeox), field<Int>(&Rope::first_channel),
-                          field<Tensor>(&Rope::axes), field<Tensor>(&Rope::positions),
-                          field<Tensor>(&Rope::position_offsets)));
+  EXPECT_TRUE(
+      starts_with(options.rope, field<Tensor>(&Rope::table), field<Rope::Style>(&Rope::style, Rope::Style::kNeox),
+                  field<Int>(&Rope::first_channel), field<Tensor>(&Rope::axes), field<Tensor>(&Rope::positions),
+                  field<Tensor>(&Rope::position_offsets), field<Tensor>(&Rope::cos), field<Tensor>(&Rope::sin)));
 }
 
 TEST(Surface, Mask) {

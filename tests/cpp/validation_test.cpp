@@ -201,6 +201,22 @@ TEST_F(DenseRefusals, Rope) {
   EXPECT_THROW(explain(tensors, {.rope = {zeros({4, 3, 2})}}), std::invalid_argument);
 }
 
+TEST_F(DenseRefusals, SeparateCosinesAndSines) {
+  Rope& rope = options.rope;
+  EXPECT_TRUE(refused(rope.cos, zeros({5, 3}), "rope.cos is given without rope.sin"));
+  EXPECT_TRUE(refused(rope.sin, zeros({5, 3}), "rope.sin is given without rope.cos"));
+  rope.cos = rope.sin = zeros({5, 3});
+  EXPECT_TRUE(refused(rope.table, zeros({5, 3, 2}), "rope.table is given with rope.cos"));
+  EXPECT_TRUE(refused(rope.sin, zeros({4, 3}), "rope.sin has shape [4, 3]; it must be [positions = 5, R / 2 = 3]"));
+  EXPECT_TRUE(refused(rope.cos, zeros({3, 5, 3}), "rope.cos has shape [3, 5, 3]"));
+  EXPECT_TRUE(refused<TypeError>(rope.cos, zero_ints({5, 3}), "rope.cos has dtype int32"));
+  EXPECT_TRUE(refused<TypeError>(rope.sin, zero_ints({5, 3}), "rope.sin has dtype int32"));
+  rope.sin = zeros({4, 3});
+  EXPECT_TRUE(refused(rope.cos, zeros({4, 3}), "rope.cos has 4 positions; it must have at least 5"));
+  rope.sin = zeros({5, 5});
+  EXPECT_TRUE(refused(rope.cos, zeros({5, 5}), "rope.cos has shape [5, 5]; it must rotate at least one pair"));
+}
+
 class PackedRefusals : public Refusals {
  protected:
   PackedRefusals() {

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
 from backends import CPU, GPU, on
@@ -167,6 +168,45 @@ def test_descales(backend, dtype):
     out = flash_attn_with_kvcache(new[0], *pools, *new[1:], cache_seqlens=11, **descales)
     assert_near(out, plain_attention(*meant), 0.01)
     assert_same_bits(torch.stack(pools), torch.stack([k, v]))
+
+
+class Kernels(TorchDispatchMode):
+    """The names of the ops that are more than a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, _, args=(), keywords=None):
+        self.names += [] if op.is_view else [op.namespace]
+        return op(*args, **keywords or {})
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,)], ids=["one-value", "by-head"])
+def test_expanded_descales_and_rope_tables_are_read_where_they_lie(backend, shape):
+    q, k, v = operands(backend, 1, 12, batch=2, heads=4)
+    k_scale, v_scale = torch.rand(2, *shape, device=backend.device) + 0.3
+    cos, sin = torch.randn(2, 12, q.shape[-1], device=backend.device).to(q.dtype)[..., : q.shape[-1] // 2]
+    new, lengths = (k[:, -1:], v[:, -1:]), indices(backend, [11, 7])
+    pools, expected_pools = (torch.stack([k, v]).to(FP8) for _ in range(2))
+    descales = {"k_descale": k_scale.expand(2, 2), "v_descale": v_scale.expand(2, 2)}
+    with Kernels() as kernels:
+        out = flash_attn_with_kvcache(q, *pools, *new, cos, sin, lengths, **descales)
+    assert kernels.names == ["foveal"]
+
+    cache = foveal.KVCache(*expected_pools, lengths, k_scale=k_scale, v_scale=v_scale)
+    rope = foveal.Rope(torch.stack([cos, sin], -1).float(), style="gptj")
+    assert_same_bits(out, foveal.cached_attention(q, *new, cache, causal=False, rope=rope))
+    assert_same_bits(pools, expected_pools)
+
+
+def test_descales_of_inputs_are_read_where_they_lie(backend):
+    q, k, v = (x.to(FP8) for x in operands(backend, 3, 12, batch=2, heads=4))
+    descale = torch.rand(2, 2, device=backend.device) + 0.3
+    with Kernels() as kernels:
+        out = flash_attn_func(q, k, v, q_descale=descale)
+    assert kernels.names == ["foveal"]
+    assert_same_bits(out, foveal.attention(q, k, v, qkv_scales=(descale.repeat_interleave(2, 1), None, None)))
 
 
 def test_refusals_name_the_argument(backend):

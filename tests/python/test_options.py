@@ -48,7 +48,7 @@ def scores():
 
 def bands():
     return {
-        "rope": foveal.Rope(torch.randn(64, 4, 2)),
+        "rope": foveal.Rope(cos=torch.randn(64, 4), sin=torch.randn(64, 4)),
         "position_offsets": torch.tensor([0, 7]),
         "window": 5,
         "chunk": 8,
@@ -117,7 +117,8 @@ def with_one_left_out(options):
     for name, value in options.items():
         yield name, {other: options[other] for other in options if other != name}
         for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
-            if field.default is not dataclasses.MISSING and getattr(value, field.name) is not field.default:
+            is_needed = field.default is dataclasses.MISSING or field.name in ("table", "cos", "sin")
+            if not is_needed and getattr(value, field.name) is not field.default:
                 yield (
                     f"{name}.{field.name}",
                     options | {name: dataclasses.replace(value, **{field.name: field.default})},

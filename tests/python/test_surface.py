@@ -70,7 +70,8 @@ def ops():
     x = torch.ones(1)
     choices = {
         "causal": {str(each): each for each in (False, "bottom_right", "top_left")},
-        "rope": {each: filled(foveal.Rope, style=each) for each in ("neox", "gptj")},
+        "rope": {each: filled(foveal.Rope, style=each, cos=None, sin=None) for each in ("neox", "gptj")}
+        | {"separate": filled(foveal.Rope, table=None, style="neox")},
         "bit_mask": {each: filled(foveal.BitMask, layout=each) for each in ("rows", "tensorrt_llm")},
         "precision": {each: each for each in ("8bit", "fp8")},
         "out_dtype": {str(each): each for each in _results.OUT_DTYPES},

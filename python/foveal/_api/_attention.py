@@ -94,7 +94,8 @@ def attention(
         alibi, relative_bias: added to the scores.
         precision: lets the products run in 8 bits, with scales that each call chooses. "8bit" has INT8 for q and k and
             FP8 for v, and "fp8" has FP8 for all. `explain` says what a call gets.
-        qkv_scales: what q, k and v are multiplied by if they are float8_e4m3fn. Each broadcasts to [B, heads].
+        qkv_scales: what q, k and v are multiplied by if they are float8_e4m3fn. Each broadcasts to [B, heads],
+            and q's may also have one for each KV head.
         out_dtype: q's by default, or bfloat16 if q has 8 bits, when float16 works too. Any call takes
             torch.float8_e4m3fn, and torch.float4_e2m1fn_x2 for NVFP4.
         out_scale: multiplies a result of 8 or 4 bits before it is rounded.

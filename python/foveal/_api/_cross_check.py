@@ -25,7 +25,7 @@ from foveal._runtime._arguments import BLOCK_SCALES, CACHE_POOLS, Array, Options
 from foveal._runtime._results import FP8, NVFP4
 
 # With these a kernel rounds q or k to their dtype once more.
-_ROUNDED_INPUTS = frozenset(("qkv_bias.q", "qkv_bias.k", "qk_norm.q", "qk_norm.k", "rope.table", "logn"))
+_ROUNDED_INPUTS = frozenset(("qkv_bias.q", "qkv_bias.k", "qk_norm.q", "qk_norm.k", "rope.table", "rope.cos", "logn"))
 
 
 @contextmanager

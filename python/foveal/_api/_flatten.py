@@ -58,6 +58,8 @@ def flatten(given: dict[str, Any], cache: KVCache | None, q: Array, framework: F
             options[name] = framework.as_scale(options[name], q)
     if "rope.table" in options:
         framework.move_to_device_of(q, options, ("rope.table", "rope.axes"), given["rope"]._copies)
+    elif "rope.cos" in options:
+        framework.move_to_device_of(q, options, ("rope.cos", "rope.sin", "rope.axes"), given["rope"]._copies)
     if "alibi.slopes" in options:
         framework.move_to_device_of(q, options, ("alibi.slopes",), given["alibi"]._copies)
     if "sparsity.keep" in options:

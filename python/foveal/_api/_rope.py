@@ -25,17 +25,27 @@ class Rope(CopiedToGpus):
         style: pair i is channels i and i + R / 2 in "neox", and channels 2 i and 2 i + 1 in "gptj".
         first_channel: the first of the R.
         axes: int32 [R / 2], for M-RoPE and vision: which of a token's several `positions` turns each pair.
+        cos, sin: in place of `table`, [positions, R / 2] or with B first, both float32 or both in q's dtype. They are
+            read where they lie.
     """
 
-    table: Array
+    table: Array | None = None
     _: KW_ONLY
     style: Style = "neox"
     first_channel: int = 0
     axes: Array | None = None
+    cos: Array | None = None
+    sin: Array | None = None
     _copies: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        framework_of(self.table, "table")
+        if self.cos is None and self.sin is None:
+            framework_of(self.table, "table")
+        elif self.table is not None:
+            raise ValueError("table is given with cos or sin; pass the table, or else cos and sin")
+        else:
+            framework_of(self.cos, "cos")
+            framework_of(self.sin, "sin")
         if self.style not in ("neox", "gptj"):
             raise ValueError(f"style is {self.style!r}; use 'neox' or 'gptj'")
 

@@ -126,4 +126,6 @@ def _shards(splits: Sequence[int]) -> list[range]:
 
 def _scale_of_each_head(scale: Scale | None, x: Tensor) -> Tensor | None:
     tensor = _torch.as_scale(scale, x)
+    if tensor is not None and tensor.ndim > 0 and 1 < tensor.shape[-1] < x.shape[2]:  # q's, for each KV head
+        tensor = tensor.repeat_interleave(x.shape[2] // tensor.shape[-1], -1)
     return None if tensor is None else tensor.expand(x.shape[0], x.shape[2])

@@ -10,7 +10,7 @@ from torch import Tensor
 from foveal._api._attention import attend
 from foveal._api._cache import CacheOfOneCall, KVCache
 from foveal._api._options import Alibi
-from foveal._api._rope import Rope
+from foveal._api._rope import Rope, Style
 from foveal._runtime._results import FP8
 
 Keywords: TypeAlias = dict[str, Any]  # of `attention` or `cached_attention`
@@ -111,19 +111,21 @@ def rope(
     if cos is None or sin is None or cos.ndim != 2 or cos.shape != sin.shape:
         shapes = " and ".join("None" if x is None else str(list(x.shape)) for x in (cos, sin))
         raise ValueError(f"rotary_cos and rotary_sin are {shapes}; both must be [positions, pairs]")
-    rows = _capacity(cache.k, cache.page_table) + q.shape[-3]
-    table = torch.stack([cos[:rows], sin[:rows]], -1).float()
+    dtypes = torch.float32, torch.bfloat16 if q.dtype == FP8 else q.dtype
+    # The core would read strided pairs too, but not with its fastest kernels.
+    if cos.dtype != sin.dtype or cos.dtype not in dtypes or cos.stride(1) != 1 or sin.stride(1) != 1:
+        rows = _capacity(cache.k, cache.page_table) + q.shape[-3]
+        cos, sin = cos[:rows].float().contiguous(), sin[:rows].float().contiguous()
+    style: Style = "gptj" if interleaved else "neox"
     # flash_attn's position is the slot, left padding included.
-    return {"rope": Rope(table, style="gptj" if interleaved else "neox"), "position_offsets": cache.left_padding}
+    return {"rope": Rope(cos=cos, sin=sin, style=style), "position_offsets": cache.left_padding}
 
 
 def without_cache(q: Tensor, k: Tensor, v: Tensor, descales: Descales, options: Keywords) -> _Results:
     q_descale, k_descale, v_descale = descales
     if q_descale is not None or k_descale is not None or v_descale is not None:
         _check_descales(descales, q, k, _batch(q, options))
-        if q_descale is not None:
-            q_descale = q_descale.repeat_interleave(q.shape[-2] // k.shape[-2], 1)
-        options["qkv_scales"] = q_descale, k_descale, v_descale
+        options["qkv_scales"] = descales
     return _call(q, k, v, None, options)
 
 
@@ -134,9 +136,13 @@ def with_cache(
     if q.dtype != FP8 and q_descale is None and k_descale is None and v_descale is None:
         return _append_and_attend(q, k, v, cache, options)
 
-    # A descale belongs to a sequence, and a KVCache's scale to all of them. So the cache is read unscaled: K's
-    # descale moves to q, and V's to the result.
+    # A descale belongs to a sequence, and a KVCache's scale to all of them. Where they may differ, the cache is read
+    # unscaled: K's descale moves to q, and V's to the result.
     _check_descales(descales, q, cache.k, _batch(q, options))
+    if _takes_scales(cache, k):
+        k_scale, v_scale = _common_row(k_descale), _common_row(v_descale)
+        cache = replace(cache, k_scale=k_scale, v_scale=v_scale)
+        k_descale, v_descale = k_descale if k_scale is None else None, v_descale if v_scale is None else None
     dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
     offsets = options.get("q_offsets")
 
@@ -152,6 +158,20 @@ def with_cache(
     q, k, v = scaled(q, q_descale, k_descale), as_stored(k, k_descale), as_stored(v, v_descale)
     out, lse = _append_and_attend(q, k, v, cache, options)
     return scaled(out, v_descale), lse
+
+
+def _takes_scales(cache: KVCache, k: Tensor | None) -> bool:
+    """New FP8 tokens are codes already, and a latent cache has only one scale. A trace cannot recognise one."""
+    if (k is not None and k.dtype == FP8) or torch.compiler.is_compiling() or type(cache.k) is not Tensor:
+        return False
+    return bool(cache.k.data_ptr() != cache.v.data_ptr())
+
+
+def _common_row(descale: Tensor | None) -> Tensor | None:
+    """[Hkv], if the layout shows that all sequences have the same descales."""
+    if descale is None or descale.dtype != torch.float32 or len(descale) == 0:
+        return None
+    return descale[0] if len(descale) == 1 or descale.stride(0) == 0 else None
 
 
 def _append_and_attend(q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache, options: Keywords) -> _Results:

@@ -20,12 +20,15 @@ int at_most_max_tokens(std::optional<std::int64_t> count) {
 }
 
 void lower_rope(const Rope& rope, Problem& p) {
-  if (!rope.table) return;
+  if (!rope.table && !rope.cos) return;
   p.features.rope = rope.style == Rope::Style::kGptj ? rules::RopeStyle::kGptj : rules::RopeStyle::kNeox;
-  p.features.own_positions = rope.positions || rope.position_offsets || rope.table.rank == 4;
+  p.features.own_positions = rope.positions || rope.position_offsets || rope.table.rank == 4 || rope.cos.rank == 3;
   p.rope_table = reinterpret_cast<const float*>(address_if_given(rope.table));
-  p.rope_positions = int(size_of(rope.table, -3));
-  p.rope_dim = 2 * int(size_of(rope.table, -2));
+  p.rope_positions = int(rope.cos ? size_of(rope.cos, -2) : size_of(rope.table, -3));
+  p.rope_dim = 2 * int(rope.cos ? size_of(rope.cos, -1) : size_of(rope.table, -2));
+  if (rope.cos) p.features.cos_and_sin = element_of(rope.cos.dtype);
+  p.rope_cos = view_of(rope.cos, -3, -2, kNoAxis, -1);
+  p.rope_sin = view_of(rope.sin, -3, -2, kNoAxis, -1);
   p.rope = {.first_channel = int(rope.first_channel),
             .table_stride = stride_of(rope.table, -4),
             .positions = token_indices_of(rope.positions, bool(p.q_offsets)),
@@ -86,6 +89,7 @@ void lower_quantization(const Call& call, Problem& p) {
   if (kQuantizedInputs.contains(call.tensors.q.dtype)) {
     p.features.input = p.features.products = Element::kE4M3;
     p.scales.q = per_head_view(given.qkv_scales.q);
+    p.scales.q_by_kv_head = size_of(given.qkv_scales.q, -1) != p.heads;
     p.scales.k = per_head_view(given.qkv_scales.k);
     p.scales.v = per_head_view(given.qkv_scales.v);
   } else if (const KVCache* cache = call.cache; cache != nullptr && kQuantizedCaches.contains(cache->k.dtype)) {

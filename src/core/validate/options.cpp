@@ -163,22 +163,32 @@ void Validator::check_inputs() const {
 
 void Validator::check_rope() const {
   const Rope& rope = options_.rope;
-  const Tensor& table = rope.table;
+  if (rope.table && rope.cos)
+    refuse("rope.table is given with rope.cos; pass the table, or else rope.cos and rope.sin");
+  check_companion("rope.cos", rope.cos, "rope.sin", rope.sin);
+  check_companion("rope.sin", rope.sin, "rope.cos", rope.cos);
+  const Tensor& table = rope.cos ? rope.cos : rope.table;
   check_companion("positions", rope.positions, "rope.table", table);
   check_companion("position_offsets", rope.position_offsets, "rope.table", table);
   check_companion("rope.axes", rope.axes, "positions", rope.positions);
   check_enumerator("rope.style", rope.style, Rope::Style::kGptj, "kNeox or kGptj");
   if (!table) return;
 
-  const std::array shape{batch_or_one(), Axis{"positions"}, Axis{"R / 2"}, Axis{"(cos, sin)", 2}};
-  checks_.check("rope.table", table, kWideFloats, std::span(shape).last(table.rank == 4 ? 4 : 3));
-  check_count("rope.table", size_of(table, -3), "positions", 1, kMaxCount);
-  const std::int64_t pairs = size_of(table, -2);
+  const char* name = rope.cos ? "rope.cos" : "rope.table";
+  if (rope.cos) {
+    check_cos_and_sin();
+  } else {
+    const std::array shape{batch_or_one(), Axis{"positions"}, Axis{"R / 2"}, Axis{"(cos, sin)", 2}};
+    checks_.check(name, table, kWideFloats, std::span(shape).last(table.rank == 4 ? 4 : 3));
+  }
+  const int pair_axis = rope.cos ? -1 : -2;
+  check_count(name, size_of(table, pair_axis - 1), "positions", 1, kMaxCount);
+  const std::int64_t pairs = size_of(table, pair_axis);
   if (pairs < 1 || pairs > sizes_.dim / 2) {
-    refuse("rope.table has shape ", shape_of(table), "; it must rotate at least one pair, and at most the ", sizes_.dim,
+    refuse(name, " has shape ", shape_of(table), "; it must rotate at least one pair, and at most the ", sizes_.dim,
            " channels of a head");
   }
-  check_contiguous("rope.table", table, /*last_axes=*/3);
+  if (rope.table) check_contiguous(name, table, /*last_axes=*/3);
   check_range("rope.first_channel", rope.first_channel, 0, sizes_.dim - 2 * pairs);
   if (sizes_.latent && cache_->position_shift && rope.first_channel < sizes_.v_dim) {
     refuse("rope.first_channel is ", rope.first_channel,
@@ -186,6 +196,16 @@ void Validator::check_rope() const {
   }
   check_if_given("rope.axes", rope.axes, kIndexTypes, {{"R / 2", pairs}});
   if (rope.positions) check_positions();
+}
+
+void Validator::check_cos_and_sin() const {
+  const Tensor &cos = options_.rope.cos, &sin = options_.rope.sin;
+  const std::size_t rank = cos.rank == 3 ? 3 : 2;
+  const std::array shape{batch_or_one(), Axis{"positions"}, Axis{"R / 2"}};
+  checks_.check("rope.cos", cos, kWideFloats | like_q(), std::span(shape).last(rank));
+  const std::array same{Axis{"B", size_of(cos, -3)}, Axis{"positions", size_of(cos, -2)},
+                        Axis{"R / 2", size_of(cos, -1)}};
+  checks_.check("rope.sin", sin, {cos.dtype}, std::span(same).last(rank));
 }
 
 void Validator::check_positions() const {

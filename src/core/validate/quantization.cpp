@@ -25,6 +25,7 @@ void Validator::check_quantized_inputs() const {
   check_absent("qk_norm.q", inputs.qk_norm.q);
   check_absent("qk_norm.k", inputs.qk_norm.k);
   check_absent("rope", options_.rope.table);
+  check_absent("rope", options_.rope.cos);
   check_absent("logn", inputs.logn);
 }
 
@@ -72,7 +73,9 @@ void Validator::check_scales() const {
     checks_.check_broadcast(name, scale, {DType::kFloat32}, shape);
   };
   const Quantization& given = options_.quantization;
-  check("qkv_scales.q", given.qkv_scales.q, "q", tensors_.q, {batch(), heads()});
+  const Tensor& of_q = given.qkv_scales.q;
+  const bool by_kv_head = of_q.rank > 0 && of_q.rank <= 2 && size_of(of_q, -1) == sizes_.kv_heads;
+  check("qkv_scales.q", of_q, "q", tensors_.q, {batch(), by_kv_head ? kv_heads() : heads()});
   check("qkv_scales.k", given.qkv_scales.k, "q", tensors_.q, {batch(), kv_heads()});
   check("qkv_scales.v", given.qkv_scales.v, "q", tensors_.q, {batch(), kv_heads()});
   check("out_scale", given.out_scale, "out", tensors_.out, {{"scales", 1}});

@@ -58,6 +58,7 @@ class Validator {
   void check_relative_bias() const;
   void check_inputs() const;
   void check_rope() const;
+  void check_cos_and_sin() const;
   void check_positions() const;
 
   // sol.cpp

@@ -94,6 +94,8 @@ Sequence unbounded_sequence(Problem p, int index) {
   return rules::sequence_of(p.features, p, index);
 }
 
+const char* rope_name(const Problem& p) { return p.rope_cos.data ? "rope.cos" : "rope.table"; }
+
 [[noreturn, gnu::cold]] void refuse_short_table(const Problem& p, const Sequence& s) {
   const rules::Features f = p.features;
   const int keys = s.keys.size() + (f.shift ? 0 : s.skipped);
@@ -104,7 +106,7 @@ Sequence unbounded_sequence(Problem p, int index) {
     refuse(name, " has ", held, " ", unit, "; it must have at least ", needed, " for sequence ", s.index);
   };
   if (f.rope != rules::RopeStyle::kNone && !f.own_positions) {
-    check("rope.table", p.rope_positions, "positions", max(keys, queries));
+    check(rope_name(p), p.rope_positions, "positions", max(keys, queries));
   }
   if (f.logn) check("logn", p.inputs.logn_positions, "positions", queries);
   refuse("relative_bias.table has ", p.bias.table_rows, " query and ", p.bias.table_keys,
@@ -222,8 +224,8 @@ void check_rope_rows(const Problem& p, const Sequence& s, int position, int toke
         listed ? rope.positions.at(s.index, s.q_start + token, rope.axes ? rope.axes[pair] : 0) : position;
     refuse(listed ? "positions gives token " : "token ", token, " of sequence ", s.index, listed ? "" : " has",
            " the position ", given,
-           rope.offsets ? join(", to which position_offsets adds ", rope.offsets[s.index]) : "",
-           "; rope.table has the positions from 0 to ", p.rope_positions - 1);
+           rope.offsets ? join(", to which position_offsets adds ", rope.offsets[s.index]) : "", "; ", rope_name(p),
+           " has the positions from 0 to ", p.rope_positions - 1);
   }
 }
 
@@ -267,7 +269,7 @@ void check_scales(const Problem& p) {
     check_stored_scales(p, "cache.k_scale", Kv::kKey);
     check_stored_scales(p, "cache.v_scale", Kv::kValue);
   } else if (p.features.input != rules::Element::kNone) {
-    check_input_scales(p, "qkv_scales.q", p.scales.q, p.heads);
+    check_input_scales(p, "qkv_scales.q", p.scales.q, p.scales.q_by_kv_head ? p.kv_heads : p.heads);
     check_input_scales(p, "qkv_scales.k", p.scales.k, p.kv_heads);
     check_input_scales(p, "qkv_scales.v", p.scales.v, p.kv_heads);
   }

@@ -57,6 +57,7 @@ class Head {
   // core/values.cpp has checked that the table has these rows.
   void rotate(const Sequence& s, int position, int token) {
     if (p_.features.rope == rules::RopeStyle::kNone) return;
+    if (p_.features.cos_and_sin != Element::kNone) return rotate_by_separate_tables(s, position, token);
     const auto turns_of = [&](int pair) {
       return rules::rope_cos_sin(p_.features, p_, s, rules::rope_row(p_.features, p_, s, position, token, pair));
     };
@@ -77,6 +78,20 @@ class Head {
   }
 
  private:
+  void rotate_by_separate_tables(const Sequence& s, int position, int token) {
+    const rules::Features& f = p_.features;
+    const int pairs = p_.rope_dim / 2, run = p_.rope.axes ? 1 : pairs;  // the pairs that share a row
+    Channels cos, sin, cos_sin;
+    for (int first = 0; first < pairs; first += run) {
+      const int row = rules::rope_row(f, p_, s, position, token, first);
+      read_row(f.cos_and_sin, rules::rope_entry(f, p_.rope_cos, s, row, first), p_.rope_cos.channel, run, cos.at);
+      read_row(f.cos_and_sin, rules::rope_entry(f, p_.rope_sin, s, row, first), p_.rope_sin.channel, run, sin.at);
+      float* to = cos_sin.at + 2 * first;
+      for (int i = 0; i < run; ++i) to[2 * i] = cos.at[i], to[2 * i + 1] = sin.at[i];
+    }
+    rotate_by(cos_sin.at);
+  }
+
   void rotate_by(const float* cos_sin) {
     float* first = x_ + p_.rope.first_channel;
     if (p_.features.rope == rules::RopeStyle::kNeox) return rotate_pairs<rules::RopeStyle::kNeox>(p_, cos_sin, first);
@@ -116,7 +131,7 @@ inline void read_query(const Problem& p, const Sequence& s, Query query, Channel
 // Kernels use 8-bit codes as they are, so a query's products with the keys must be multiplied by this.
 FOVEAL_INLINE float product_scale(const Problem& p, const Sequence& s, int head) {
   const float key_scale = p.scales.k.data ? rules::scale_of(p.scales.k, s.index, head / p.group) : 1;
-  return rules::scale_of(p.scales.q, s.index, head) * key_scale;
+  return p.scales.q.data ? rules::query_scale(p, s.index, head, head / p.group) * key_scale : key_scale;
 }
 
 // Whether a cache would store something other than the caller's k, or v.

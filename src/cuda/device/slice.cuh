@@ -13,6 +13,20 @@ struct SlicePlace {
   bool rotates;
 };
 
+// The cosines and sines of some pairs, from two tensors. They unpack in the order of the table.
+template <Element kType, int kPairs>
+struct SeparateCosSin {
+  Channels<kType, kPairs> cos, sin;
+
+  FOVEAL_INLINE void unpack(float* x) const {
+    float cosines[kPairs], sines[kPairs];
+    cos.unpack(cosines);
+    sin.unpack(sines);
+    FOVEAL_UNROLL
+    for (int i = 0; i < kPairs; ++i) x[2 * i] = cosines[i], x[2 * i + 1] = sines[i];
+  }
+};
+
 // A slice is two runs of kPairs channels, which between them hold whole RoPE pairs. The slices that rotate come first.
 // kPairs divides rope_dim / 2 and rope.first_channel.
 template <class T, Element kType = T::kTransforms.element>
@@ -20,7 +34,9 @@ struct Slice {
   static constexpr int kPairs = T::kPairs;
 
   using Run = Channels<kType, kPairs>;
-  using CosSin = Channels<Element::kFloat32, 2 * kPairs>;  // the cosine and the sine of each pair
+  // The cosine and the sine of each pair.
+  using CosSin = Select<T::kTransforms.cos_and_sin == Element::kNone, Channels<Element::kFloat32, 2 * kPairs>,
+                        SeparateCosSin<T::kTransforms.cos_and_sin, kPairs>>;
   using Place = SlicePlace;
   template <Element kOther>
   using As = Slice<T, kOther>;

@@ -113,24 +113,58 @@ struct Transform {
 
   FOVEAL_INLINE void load_cos_sin(const rules::Problem& p, const rules::Sequence& s, int slice, int position,
                                   int token) {
-    const auto address_of = [&](int pair) {
+    const auto row_of = [&](int pair) {
       const int row = rules::rope_row(T::kTransforms, p, s, position, token, pair);
       bad_position |= (T::kTransforms.own_positions || T::kTransforms.tree) && row < 0;
-      return reinterpret_cast<const char*>(rules::rope_cos_sin(T::kTransforms, p, s, bad_position ? 0 : row) +
-                                           2 * pair);
+      return bad_position ? 0 : row;
+    };
+    if constexpr (T::kTransforms.cos_and_sin == Element::kNone) {
+      load_from_table(p, s, slice * kPairs, row_of);
+    } else {
+      load_from_two_tensors(p, s, slice * kPairs, row_of);
+    }
+  }
+
+  template <class RowOf>
+  FOVEAL_INLINE void load_from_table(const rules::Problem& p, const rules::Sequence& s, int first, RowOf row_of) {
+    const auto address_of = [&](int pair) {
+      return reinterpret_cast<const char*>(rules::rope_cos_sin(T::kTransforms, p, s, row_of(pair)) + 2 * pair);
     };
     if (T::kTransforms.own_positions && p.rope.axes) {
       FOVEAL_UNROLL
       for (int i = 0; i < kPairs; ++i) {
-        const auto turn = Channels<Element::kFloat32, 2>::load(address_of(slice * kPairs + i));
+        const auto turn = Channels<Element::kFloat32, 2>::load(address_of(first + i));
         cos_sin.words[2 * i] = turn.words[0];
         cos_sin.words[2 * i + 1] = turn.words[1];
       }
     } else {
-      cos_sin = CosSin::load(address_of(slice * kPairs));
+      cos_sin = CosSin::load(address_of(first));
     }
     FOVEAL_UNROLL
     for (u32& word : cos_sin.words) word = bad_position ? rules::bits_of(kNan) : word;
+  }
+
+  template <class RowOf>
+  FOVEAL_INLINE void load_from_two_tensors(const rules::Problem& p, const rules::Sequence& s, int first, RowOf row_of) {
+    constexpr Element kType = T::kTransforms.cos_and_sin;
+    constexpr int kBits = 8 * rules::bytes_of(kType);
+    const auto entry = [&](const rules::View& entries, int row, int pair) {
+      return rules::rope_entry(T::kTransforms, entries, s, row, pair);
+    };
+    if (T::kTransforms.own_positions && p.rope.axes) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kPairs; ++i) {
+        const int row = row_of(first + i), word = i * kBits / 32, shift = i * kBits % 32;
+        cos_sin.cos.words[word] |= Channels<kType, 1>::load(entry(p.rope_cos, row, first + i)).words[0] << shift;
+        cos_sin.sin.words[word] |= Channels<kType, 1>::load(entry(p.rope_sin, row, first + i)).words[0] << shift;
+      }
+    } else {
+      const int row = row_of(first);
+      cos_sin.cos = Channels<kType, kPairs>::load(entry(p.rope_cos, row, first));
+      cos_sin.sin = Channels<kType, kPairs>::load(entry(p.rope_sin, row, first));
+    }
+    FOVEAL_UNROLL
+    for (u32& word : cos_sin.cos.words) word = bad_position ? ~0U : word;  // NaN in every type
   }
 
   FOVEAL_INLINE static void add_bias(Floats& x, const rules::Problem& p, Part part, const Input& input) {

@@ -38,9 +38,10 @@ void for_each_field(Options& options, auto visit) {
   FOVEAL_VISIT(qkv_bias.q), FOVEAL_VISIT(qkv_bias.k), FOVEAL_VISIT(qkv_bias.v);
   FOVEAL_VISIT(qk_norm.q), FOVEAL_VISIT(qk_norm.k), FOVEAL_VISIT(qk_norm.epsilon), FOVEAL_VISIT(logn);
 
-  auto& [table, style, first_channel, axes, positions, position_offsets] = rope;
+  auto& [table, style, first_channel, axes, positions, position_offsets, cos, sin] = rope;
   visit("rope.table", table), visit("rope.style", style), visit("rope.first_channel", first_channel);
   visit("rope.axes", axes), FOVEAL_VISIT(positions), FOVEAL_VISIT(position_offsets);
+  visit("rope.cos", cos), visit("rope.sin", sin);
 
   for_each_mask_field(mask, visit);
 

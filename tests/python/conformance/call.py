@@ -19,6 +19,7 @@ _PLAIN_OPTIONS = "scale", "causal", "window", "softcap", "chunk", "sink_tokens",
 _TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths", "out_scale"
 _LENGTHS = "q_offsets", "kv_offsets", "q_lengths", "kv_lengths"
 _IN_QS_DTYPE = ["q", "k", "v", "qkv", "q_bias", "k_bias", "v_bias", "k_cache", "v_cache", "k_second", "v_second"]
+_IN_QS_DTYPE += ["cos", "sin"]
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,12 @@ class Call:
             options["qk_norm"] = foveal.QKNorm(t.get("q_norm"), t.get("k_norm"), epsilon=NORM_EPSILON)
         if case.rope:
             options["rope"] = foveal.Rope(
-                t["rope_table"], style=case.rope, first_channel=case.rope_first, axes=t.get("rope_axes")
+                t.get("rope_table"),
+                cos=t.get("cos"),
+                sin=t.get("sin"),
+                style=case.rope,
+                first_channel=case.rope_first,
+                axes=t.get("rope_axes"),
             )
         if case.block_sparse:
             options["block_sparse"] = foveal.BlockSparse(*case.block_sparse[:3], head_step=case.block_sparse[3])

@@ -47,6 +47,7 @@ class Case:
     rope_dim: int = 0
     rope_first: int = 0
     rope_tables: bool = False  # one for each sequence
+    cos_and_sin: Literal["float32", "like_q"] | None = None  # passed in place of the table
     positions: Literal["ids", "axes"] | None = None
     position_offsets: bool = False
 
@@ -83,6 +84,7 @@ class Case:
     stored: Stored | None = None  # the dtype of the cache or, with none, of q, k and v
     output: Literal["e4m3", "nvfp4"] | None = None
     scale_axes: Literal["", "h", "bh"] | None = "h"  # None passes no scales; those of a cache have no "b"
+    grouped_q_scale: bool = False  # q has a scale for each KV head
 
     layout: Layout = "contiguous"  # rows stay aligned in each
     misaligned: tuple[str, ...] = ()  # of "q", "k", "v", "out" and "mask": those whose rows start at odd addresses

@@ -183,7 +183,8 @@ def _positions(case: Case, geometry: Geometry, random: _Random) -> dict[str, Ten
         angles = math.tau * random.uniform(case.batch if case.rope_tables else 1, count, case.rope_dim // 2)
         if case.has_huge_scores:
             angles[..., 0] = 0  # so that channel 0 stays exact
-        values["rope_table"] = torch.stack([angles.cos(), angles.sin()], -1)
+        table = torch.stack([angles.cos(), angles.sin()], -1)
+        values["rope_table"] = table.to(getattr(torch, case.dtype)).float() if case.cos_and_sin == "like_q" else table
     return values
 
 
@@ -211,6 +212,10 @@ def _scales(case: Case, tokens: dict[str, Tensor], random: _Random) -> dict[str,
         values[f"{name}_scale"] = (
             2 ** scale.log2().round() if case.has_huge_scores else scale
         )  # so that channel 0 stays exact
+    if case.grouped_q_scale and "q_scale" in values:
+        values["q_scale"] = values["q_scale"][:, :: case.group].repeat_interleave(case.group, 1)[
+            :, : case.heads if "h" in case.scale_axes else 1
+        ]
     return values
 
 

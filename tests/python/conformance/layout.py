@@ -79,6 +79,7 @@ def _scales(data: Data) -> dict[str, Tensor]:
     t = {} if data.out_scale is None else {"out_scale": data.out_scale}
     for name in "q_scale", "k_scale", "v_scale":
         if (scale := getattr(data, name)) is not None:
+            scale = scale[:, :: data.case.group] if name == "q_scale" and data.case.grouped_q_scale else scale
             t[name] = scale[0] if len(scale) == 1 else scale
     return t
 
@@ -110,6 +111,9 @@ def _tables(data: Data, queries: _Rows) -> dict[str, Tensor]:
     t = {name: x for name in (*_TRANSFORMS, "sinks", "relative_bias") if (x := getattr(data, name)) is not None}
     if data.rope_table is not None:
         t["rope_table"] = data.rope_table if case.rope_tables else data.rope_table[0]
+        if case.cos_and_sin:
+            dtype = getattr(torch, case.dtype if case.cos_and_sin == "like_q" else "float32")
+            t["cos"], t["sin"] = t.pop("rope_table").to(dtype).unbind(-1)
     if data.positions is not None:
         positions = queries.holding(data.positions[data.geometry.is_query]).movedim(-1, 0)
         t["positions"] = positions if case.positions == "axes" else positions[0]
@@ -168,7 +172,9 @@ def _placed(case: Case, name: str, values: Tensor) -> Tensor:
     name = name.replace("_second", "_cache")
     random, name = Random(f"{case.seed} {name}"), name.removesuffix("_cache")
     layout = random.choice(["contiguous", "heads_first", "sliced"]) if case.layout == "mixed" else case.layout
-    has_rows = name in ("q", "k", "v", "out", "mask") or name.endswith("_bias")
+    has_rows = name in ("q", "k", "v", "out", "mask", "cos", "sin") or name.endswith("_bias")
+    if name in ("cos", "sin") and layout == "heads_first":  # a stride between pairs is for `transposed` to choose
+        layout = "sliced"
     if layout == "heads_first" and values.ndim >= 2 + name.endswith("_bias"):
         axis = -3 if has_rows and values.ndim >= 3 else -2
         order[axis], order[axis + 1] = order[axis + 1], order[axis]

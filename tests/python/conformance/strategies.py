@@ -169,6 +169,7 @@ def rope(d, choice):
     steps = case.dim // step
     turned = d.fixed(steps, steps, max(steps // 2, 1), min(steps, 3))
     fields = {"rope": choice, "rope_dim": step * turned, "rope_first": step * (steps - turned) * d.fixed(0, 1)}
+    fields["cos_and_sin"] = d.fixed(None, None, "like_q", "float32")
     if case.latent and case.position_shift:  # V must lie before the rotated channels
         first = step * max(steps // 2, 1)
         if first + step > case.dim:
@@ -252,7 +253,8 @@ def output(d, choice):
 @feature()
 def scales(d, _):
     absent = "" if d.case.stored == "int8" else None
-    return {"scale_axes": d.one_of("h", "bh", "", absent)} if d.case.stored or d.case.output else {}
+    fields = {"grouped_q_scale": d.one_of(False, True)} if d.case.has_e4m3_inputs else {}
+    return fields | {"scale_axes": d.one_of("h", "bh", "", absent)} if d.case.stored or d.case.output else {}
 
 
 @feature()

@@ -143,7 +143,13 @@ bool has_wide_slices(const Problem& p) {
   const rules::InputRules& inputs = p.inputs;
   const auto bias_fits = [&](const rules::View& bias) { return has_aligned_rows(bias, 0, p.features.element); };
   const auto norm_fits = [](const rules::View& norm) { return has_aligned_rows(norm, 0, rules::Element::kFloat32); };
-  return (p.dim | p.v_dim | p.rope_dim | p.rope.first_channel) % kChannels == 0 &&
+  const auto entries_fit = [&](const rules::View& view) {
+    const i64 bytes = rules::bytes_of(p.features.cos_and_sin),
+              address = i64(reinterpret_cast<std::uintptr_t>(view.data));
+    return !view.data || (view.channel == bytes && (address | view.batch | view.token) % (kWidePairs * bytes) == 0);
+  };
+  return entries_fit(p.rope_cos) && entries_fit(p.rope_sin) &&
+         (p.dim | p.v_dim | p.rope_dim | p.rope.first_channel) % kChannels == 0 &&
          (reinterpret_cast<std::uintptr_t>(p.rope_table) | p.rope.table_stride * sizeof(float)) % 16 == 0 &&
          bias_fits(inputs.q_bias) && bias_fits(inputs.k_bias) && bias_fits(inputs.v_bias) && norm_fits(inputs.q_norm) &&
          norm_fits(inputs.k_norm);

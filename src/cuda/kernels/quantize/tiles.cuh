@@ -92,7 +92,8 @@ FOVEAL_INLINE void quantize_queries(const Params& params, const KeyHead<T>& keys
   }
 
   char* to = params.quantized.queries(head, params.quantized.first_block(s) + block);
-  const float given = T::kFeatures.input != Element::kNone ? rules::scale_of(p.scales.q, s.index, head) : 1;
+  const float given =
+      T::kFeatures.input != Element::kNone ? rules::query_scale(p, s.index, head, quotient(head, p.group)) : 1;
   float factor[kOctetRows];
   FOVEAL_UNROLL
   for (int row = 0; row < kOctetRows; ++row) {

@@ -189,6 +189,9 @@ struct Options {
   Quantization quantization{};
   bool batch_invariant = false;  // a sequence's bits depend on neither the other sequences nor the cache's layout
   Sol sparsity{};
+  // The result is multiplied by sigmoid(gate) before any rounding: [B, S, H, Dv or 1] or [T, H, Dv or 1], of any float
+  // dtype.
+  Tensor gate{};
 };
 
 // The token at position j, past the s sink tokens, lies in slot start + (j - s) % size.

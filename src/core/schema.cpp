@@ -25,6 +25,16 @@ void lower_logn(const Tensor& logn, Problem& p) {
 
 void lower_sinks(const Tensor& sinks, Problem& p) { p.sinks = per_head_view(sinks); }
 
+void lower_gate(const Tensor& gate, Problem& p) {
+  using enum rules::GateLayout;
+  const rules::View view = p.gate = view_of(gate, -4, kTokenAxis, kHeadAxis, kChannelAxis);
+  const i64 bytes = bytes_of(gate.dtype), address = i64(reinterpret_cast<std::uintptr_t>(view.data));
+  const bool has_quads =
+      view.channel == bytes && (address | view.batch | view.token | view.head | p.v_dim * bytes) % (4 * bytes) == 0;
+  p.features.gate = element_of(gate.dtype);
+  p.features.gate_layout = view.channel == 0 ? kPerHead : has_quads ? kQuads : kAny;
+}
+
 // Exported torch programs store the flat names and the index of a choice, so neither may change.
 constexpr const char* kRopeStyles[] = {"neox", "gptj"};
 constexpr const char* kCausalModes[] = {"none", "bottom_right", "top_left"};
@@ -108,6 +118,7 @@ constexpr Option kSchema[] = {
     {"batch_invariant", member<&Options::batch_invariant>},
     {"sparsity.tau", member<&Options::sparsity, &Sol::tau>},
     {"sparsity.keep", member<&Options::sparsity, &Sol::keep>, kIndices},
+    {.name = "gate", .member = member<&Options::gate>, .lower = lower_gate},
 
     output("cache.k", member<&KVCache::k>, Written::kByAppend),
     output("cache.v", member<&KVCache::v>, Written::kByAppend),

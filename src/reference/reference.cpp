@@ -28,7 +28,7 @@ class Softmax {
     if (logit != kHidden) terms_.push_back({logit, value});
   }
 
-  void write(const Results& results, Token token, Int head) const {
+  void write(const Results& results, Token token, Int head, const Tensor& gate = {}) const {
     double row_max = kHidden, row_sum = 0;
     for (const Term& term : terms_) row_max = std::max(row_max, term.logit);
     for (const Term& term : terms_) row_sum += std::exp(term.logit - row_max);
@@ -38,6 +38,8 @@ class Softmax {
       const double weight = std::exp(term.logit - row_max) / row_sum;
       for (std::size_t c = 0; c < mean.size(); ++c) mean[c] += weight * (*term.value)[c];
     }
+    for (Int c = 0; gate && c < std::ssize(mean); ++c)
+      mean[c] /= 1 + std::exp(-load(gate, {token.batch, token.row, head, c}));
     results.write(token, head, mean, row_max + std::log(row_sum));
   }
 
@@ -86,7 +88,7 @@ void attend_sequence(const core::Call& call, Int index, const Results& results, 
         softmax.add(logit_of(token.key) + bias, &token.value);
       }
       if (score.sinks) softmax.add(load(score.sinks, {0, 0, 0, head}), nullptr);
-      softmax.write(results, sequence.query_token(i), head);
+      softmax.write(results, sequence.query_token(i), head, call.options.gate);
     }
   }
 }

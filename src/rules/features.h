@@ -31,6 +31,8 @@ FOVEAL_INLINE constexpr int bytes_of(Element element) {
 enum class RopeStyle : u8 { kNone, kNeox, kGptj };
 enum class BitLayout : u8 { kNone, kRows, kFragments };
 enum class ListOf : u8 { kNone, kKeys, kSlots, kSol };  // a key list. With kSlots there is no other mask and no bias.
+// Whether a head's gate is one value, or has adjacent channels in aligned runs of four. No bit depends on it.
+enum class GateLayout : u8 { kAny, kPerHead, kQuads };
 enum CheckedTable : u8 { kRopeTable = 1, kLognTable = 2, kBiasTable = 4, kBitMaskRows = 8 };
 
 struct TypeFeatures {
@@ -124,8 +126,10 @@ struct ArithmeticFeatures {
   Element products = Element::kNone;  // kInt8 or kE4M3: q and k may be rounded to this, and P and v to kE4M3
   Element output = Element::kNone;    // kE4M3 or kNvfp4: of a quantised output
   bool invariant = false;
+  Element gate = Element::kNone;  // of Problem::gate
+  GateLayout gate_layout = GateLayout::kAny;
 
-  FOVEAL_FIELDS(products, output, invariant)
+  FOVEAL_FIELDS(products, output, invariant, gate, gate_layout)
   bool operator==(const ArithmeticFeatures&) const = default;
 };
 

@@ -186,6 +186,7 @@ struct Problem {
   View k_blocks, v_blocks;  // the block scales of a cache that has them. A channel is a block.
   SolRules sol;
   View rope_cos, rope_sin;  // with features.cos_and_sin. A token is a position, and a channel a pair.
+  View gate;                // with features.gate; indexed like `out`
 };
 
 // One operand of a merge, or its result.

@@ -47,4 +47,11 @@ FOVEAL_INLINE RowResult finish_row(const Features& f, const Problem& p, int head
   return {share / total, top + Math::log2(total) * kLn2};
 }
 
+// What a channel of the accumulator is multiplied by: the sigmoid of its gate. The exponent is never positive.
+template <class Math, class Value>
+FOVEAL_INLINE Value gate_factor(Value gate) {
+  const Value decay = Math::exp2((gate < 0 ? gate : -gate) * kLog2E), open = Math::reciprocal(decay + 1.0F);
+  return gate >= 0 ? open : decay * open;
+}
+
 }  // namespace foveal::rules

@@ -89,6 +89,9 @@ void qkv_bias(Call& c) {
 void qk_norm(Call& c) { c.options.inputs.qk_norm.q = c.options.inputs.qk_norm.k = c.tensor(kFloat32, {c.p.dim}); }
 void logn(Call& c) { c.options.inputs.logn = c.tensor(kFloat32, {c.p.kv_len}); }
 
+void gate(Call& c) { c.options.gate = c.tensor(c.p.dtype, {c.p.batch, c.p.q_len, c.p.heads, c.p.v_dim}); }
+void head_gate(Call& c) { c.options.gate = c.tensor(kFloat32, {c.p.batch, c.p.q_len, c.p.heads, 1}); }
+
 void mixed(Call& c) { c.options.sequences.q_lengths = c.per_sequence(); }
 void invariant(Call& c) { c.options.batch_invariant = true; }
 void ring(Call& c) { c.cache.ring = Ring{}; }
@@ -192,6 +195,8 @@ const Problem kProblems[] = {
      .features = {mixed, qkv_bias, qk_norm, mrope, logn}},
     {.name = "with norm and RoPE, no cache", .dim = 64, .features = {qk_norm, mrope}},
     {.name = "with separate cosines and sines", .storage = kPagedCache, .q_len = 512, .features = {mixed, cos_and_sin}},
+    {.name = "with a gate, head size 256", .storage = kPagedCache, .q_len = 512, .dim = 256, .features = {mixed, gate}},
+    {.name = "with a gate for each head", .features = {causal, head_gate}},
     {.name = "with ALiBi, two pools", .storage = kPagedCache, .q_len = 512, .features = {mixed, alibi, two_pools}},
     {.name = "with a bias table, prefix", .dtype = kFloat16, .dim = 64,
      .features = {mixed, causal, bias_table, prefix}},

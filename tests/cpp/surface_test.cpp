@@ -91,7 +91,7 @@ TEST(Surface, Options) {
   EXPECT_TRUE(starts_with(options, field<Sequences>(&Options::sequences), field<Inputs>(&Options::inputs),
                           field<Rope>(&Options::rope), field<Mask>(&Options::mask), field<Score>(&Options::score),
                           field<Quantization>(&Options::quantization), field<bool>(&Options::batch_invariant),
-                          field<Sol>(&Options::sparsity)));
+                          field<Sol>(&Options::sparsity), field<Tensor>(&Options::gate)));
   EXPECT_TRUE(starts_with(options.sparsity, field<Number>(&Sol::tau), field<Tensor>(&Sol::keep)));
   EXPECT_TRUE(starts_with(options.sequences, field<Tensor>(&Sequences::q_offsets),
                           field<Tensor>(&Sequences::kv_offsets), field<Tensor>(&Sequences::q_lengths),

@@ -38,6 +38,7 @@ def scores():
     return {
         "scale": 0.7,
         "softcap": 2,
+        "gate": torch.randn(BATCH, TOKENS, HEADS, DIM).half(),
         "sinks": torch.randn(HEADS).half(),
         "alibi": foveal.Alibi(torch.rand(HEADS).half(), scaled=True, symmetric=True),
         "relative_bias": foveal.RelativeBias(torch.randn(HEADS, 8), max_distance=10, bidirectional=True),

@@ -70,8 +70,7 @@ def ops():
     x = torch.ones(1)
     choices = {
         "causal": {str(each): each for each in (False, "bottom_right", "top_left")},
-        "rope": {each: filled(foveal.Rope, style=each, cos=None, sin=None) for each in ("neox", "gptj")}
-        | {"separate": filled(foveal.Rope, table=None, style="neox")},
+        "rope": {each: filled(foveal.Rope, style=each, cos=None, sin=None) for each in ("neox", "gptj")},
         "bit_mask": {each: filled(foveal.BitMask, layout=each) for each in ("rows", "tensorrt_llm")},
         "precision": {each: each for each in ("8bit", "fp8")},
         "out_dtype": {str(each): each for each in _results.OUT_DTYPES},
@@ -86,7 +85,8 @@ def ops():
     cache = filled(foveal.KVCache, ring=filled(foveal.Ring), beams=filled(foveal.Beams))
 
     yield "\n# their options"
-    yield from sorted(_ops._pack(flatten(given, cache, x, _torch))[0].split())
+    options = flatten(given, cache, x, _torch) | flatten({"rope": foveal.Rope(cos=x, sin=x)}, None, x, _torch)
+    yield from sorted(_ops._pack(options)[0].split())
     for name, values in choices.items():
         for label, value in values.items():
             yield f"{name} {label} = {_ops._pack(flatten({name: value}, None, x, _torch))[2][0]}"

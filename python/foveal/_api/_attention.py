@@ -61,6 +61,7 @@ def attention(
     out_scale: Scale | None = None,
     batch_invariant: bool = False,
     sparsity: Sol | None = None,
+    gate: Array | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -101,6 +102,7 @@ def attention(
         out_scale: multiplies a result of 8 or 4 bits before it is rounded.
         batch_invariant: a sequence's bits depend on neither the other sequences nor the layout of the cache.
         sparsity: an approximation that skips most keys of a long sequence, for video.
+        gate: multiplies the result by sigmoid(gate), before any rounding. It has the result's shape, or one channel.
         return_lse: also returns the natural log-sum-exp, as float32 [B, H, Sq], or [H, T] if packed.
         out: where to write the result; with `return_lse`, a pair (out, lse).
 
@@ -117,7 +119,7 @@ def attention(
         block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
         precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale,
-        sparsity=sparsity)  # fmt: skip
+        sparsity=sparsity, gate=gate)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")
@@ -167,6 +169,7 @@ def cached_attention(
     out_dtype: Any = None,
     out_scale: Scale | None = None,
     batch_invariant: bool = False,
+    gate: Array | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -186,7 +189,7 @@ def cached_attention(
     add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
         block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
-        precision=precision, out_dtype=out_dtype, out_scale=out_scale)  # fmt: skip
+        precision=precision, out_dtype=out_dtype, out_scale=out_scale, gate=gate)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")

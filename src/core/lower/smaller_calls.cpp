@@ -48,7 +48,7 @@ rules::Problem lower_smaller(Arguments call, Sizes sizes, Extents to, bool compa
     shrink(tensor, kTokenAxis, rows, compacts);
     shrink(tensor, -4, to.batch, compacts);
   };
-  for (Tensor* tensor : {&q, &out}) shrink_tokens(*tensor, sizes.q_rows, true);
+  for (Tensor* tensor : {&q, &out, &call.options.gate}) shrink_tokens(*tensor, sizes.q_rows, true);
   if (!call.cache) {
     sizes.kv_rows = min(sizes.kv_rows, rows_for(to.keys));
     for (Tensor* tensor : {&k, &v}) shrink_tokens(*tensor, sizes.kv_rows, compacts_keys);

@@ -113,6 +113,8 @@ void Validator::check_outputs() const {
   check_out_layout();
   check_block_scales();
   check_writable("out", out);
+  if (options_.gate)
+    check_batched("gate", options_.gate, kFloats, {batch(), rows(), heads(), {"Dv", sizes_.v_dim, /*or_one=*/true}});
   if (!lse) return;
   check_batched("lse", lse, kWideFloats, {batch(), heads(), rows()});
   check_writable("lse", lse);

@@ -19,6 +19,8 @@ struct Math {
     return (element == Element::kFloat16 ? from_float16(x) : from_bfloat16(x))[0];
   }
 
+  static FOVEAL_INLINE Floats reciprocal(Floats x) { return 1.0F / x; }
+
   // For x up to 0. Results are short by 2^-100, which counts for nothing beside a softmax's highest weight of 1. So
   // they reach exactly 0 at x = -100, well before the subnormals on which some processors are slow.
   //

@@ -32,6 +32,13 @@ inline void write_nvfp4(const Problem& p, int sequence, int token, int head, con
   }
 }
 
+inline const float* gated(const Problem& p, const char* gate, const float* values, Channels& room) {
+  read_row(p.features.gate, gate, p.gate.channel, p.v_dim, room.at);
+  for (int i = 0; i < p.v_dim; i += kLanes) store(room.at + i, rules::gate_factor<Math>(load(room.at + i)));
+  for (int i = 0; i < p.v_dim; ++i) room.at[i] *= values[i];
+  return room.at;
+}
+
 FOVEAL_INLINE void write_output(const Problem& p, const Sequence& s, Query query, Totals totals) {
   // Asked for apart, so that only a call that wants the LSE pays for its logarithm.
   const auto result = [&] {
@@ -42,6 +49,8 @@ FOVEAL_INLINE void write_output(const Problem& p, const Sequence& s, Query query
   const float value_scale = p.scales.v.data ? rules::scale_of(p.scales.v, s.index, query.head / p.group) : 1;
   const float factor = share * value_scale * rules::output_scale(p);
   const int token = s.q_start + query.token;
+  Channels room;
+  if (p.gate.data) values = gated(p, p.gate.row(s.index, token, query.head), values, room);
   if (p.features.output == Element::kNvfp4) {
     write_nvfp4(p, s.index, token, query.head, values, factor);
   } else {

@@ -1,6 +1,7 @@
 // The epilogue: from a row's accumulator O and softmax to the output and the LSE.
 #pragma once
 
+#include "cuda/device/channels.cuh"
 #include "cuda/device/convert_8_bit.cuh"
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/row_map.h"
@@ -23,6 +24,27 @@ FOVEAL_INLINE float finish_row(const rules::Problem& p, int sequence, Query quer
 FOVEAL_INLINE Nvfp4Scale nvfp4_scale_of(float a, float b, float c, float d) {
   const float own = rules::larger_magnitude(rules::larger_magnitude(a, b), rules::larger_magnitude(c, d));
   return Nvfp4Scale::of(reduce_lanes<1, 4>(own, [](float x, float y) { return rules::larger_magnitude(x, y); }));
+}
+
+// Multiplies kCount channels of a row's accumulator, from a multiple of kCount on, by their gates. `gate` is the row's,
+// and `channels` of them exist.
+template <class T, int kCount>
+FOVEAL_INLINE void apply_gate(const rules::Problem& p, const char* gate, int first, int channels, float* o) {
+  constexpr Element kType = T::kFeatures.gate;
+  constexpr rules::GateLayout kLayout = T::kFeatures.gate_layout;
+  const auto existing = [&](int channel) { return channel < channels ? channel : 0; };  // so that no load has a branch
+  float x[kCount];
+  if constexpr (kLayout == rules::GateLayout::kQuads) {
+    Channels<kType, kCount>::load(gate + existing(first) * rules::bytes_of(kType)).unpack(x);
+  } else {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = load_element<kType>(gate +
+                                 (kLayout == rules::GateLayout::kPerHead ? 0 : existing(first + i) * p.gate.channel));
+    }
+  }
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) o[i] = ptx::mul_rn(o[i], rules::gate_factor<Math<T::kFeatures.element>>(x[i]));
 }
 
 // The rest is for accumulators in MmaLayout.
@@ -183,10 +205,31 @@ class QuantizedRows {
   const Destination<kPacking>& to_;
 };
 
-// kAligned: the problem passes has_aligned_output.
+// The accumulators, times their gates.
+template <class T, int kCount>
+struct GatedRows {
+  float o[kCount];
+
+  template <Packing kPacking>
+  FOVEAL_INLINE GatedRows(const rules::Problem& p, const Destination<kPacking>& to, const float (&plain)[kCount]) {
+    FOVEAL_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const OutputRow at = to.row(row);
+      const char* gate = at.exists ? p.gate.row(to.sequence, at.token, at.head) : p.gate.data;
+      FOVEAL_UNROLL
+      for (int i = 2 * row; i < kCount; i += 4) {
+        const int first = to.channels.begin + MmaLayout::first_column() + MmaLayout::column_of(i);
+        o[i] = plain[i], o[i + 1] = plain[i + 1];
+        apply_gate<T, 2>(p, gate, first, to.channels.end, o + i);
+      }
+    }
+  }
+};
+
+// Any gate has been applied to `o`.
 template <class T, bool kAligned, Packing kPacking, int kCount>
-FOVEAL_INLINE void store_rows(const rules::Problem& p, const Destination<kPacking>& to, const MmaSoftmax& softmax,
-                              const float (&o)[kCount]) {
+FOVEAL_INLINE void store_results(const rules::Problem& p, const Destination<kPacking>& to, const MmaSoftmax& softmax,
+                                 const float (&o)[kCount]) {
   constexpr Element kType = T::kFeatures.element;
   if constexpr (T::kFeatures.output != Element::kNone) {
     const float factor[2] = {finish_row<T>(p, to, softmax, 0), finish_row<T>(p, to, softmax, 1)};
@@ -208,6 +251,17 @@ FOVEAL_INLINE void store_rows(const rules::Problem& p, const Destination<kPackin
         store_elements<kType>(out, p.out.channel, channels, o, row, factor);
       }
     }
+  }
+}
+
+// kAligned: the problem passes has_aligned_output.
+template <class T, bool kAligned, Packing kPacking, int kCount>
+FOVEAL_INLINE void store_rows(const rules::Problem& p, const Destination<kPacking>& to, const MmaSoftmax& softmax,
+                              const float (&o)[kCount]) {
+  if constexpr (T::kFeatures.gate == Element::kNone) {
+    store_results<T, kAligned>(p, to, softmax, o);
+  } else {
+    store_results<T, kAligned>(p, to, softmax, GatedRows<T, kCount>(p, to, o).o);
   }
 }
 

@@ -27,14 +27,15 @@ FOVEAL_INLINE void stage_panel(u32 box, const float (&o)[kCount], int panel, con
   }
 }
 
-// `to` is uniform, and the row sums have been reduced. Without T::kOutPanels the threads store the rows.
+// Any gate has been applied to `o`.
 template <class T, int kCount>
-FOVEAL_INLINE void store_rows_by_tma(const PersistentParams& params, int warp, const Destination<Packing::kTokens>& to,
-                                     const MmaSoftmax& softmax, const float (&o)[kCount]) {
+FOVEAL_INLINE void store_results_by_tma(const PersistentParams& params, int warp,
+                                        const Destination<Packing::kTokens>& to, const MmaSoftmax& softmax,
+                                        const float (&o)[kCount]) {
   constexpr int kPanels = ceil_div(2 * kCount, kPanelChannels), kAtOnce = T::kOutPanels;
   const rules::Problem& p = params.problem;
   if constexpr (kAtOnce == 0) {
-    store_rows<T, true>(p, to, softmax, o);
+    store_results<T, true>(p, to, softmax, o);
   } else {
     const float factor[2] = {finish_row<T>(p, to, softmax, 0), finish_row<T>(p, to, softmax, 1)};
     const Box box = Box::of<T>(params.out, p.out,
@@ -58,6 +59,17 @@ FOVEAL_INLINE void store_rows_by_tma(const PersistentParams& params, int warp, c
                                staged(panel));
       }
     }
+  }
+}
+
+// `to` is uniform, and the row sums have been reduced. Without T::kOutPanels the threads store the rows.
+template <class T, int kCount>
+FOVEAL_INLINE void store_rows_by_tma(const PersistentParams& params, int warp, const Destination<Packing::kTokens>& to,
+                                     const MmaSoftmax& softmax, const float (&o)[kCount]) {
+  if constexpr (T::kFeatures.gate == Element::kNone) {
+    store_results_by_tma<T>(params, warp, to, softmax, o);
+  } else {
+    store_results_by_tma<T>(params, warp, to, softmax, GatedRows<T, kCount>(params.problem, to, o).o);
   }
 }
 

@@ -16,7 +16,7 @@ from conformance.storage import Writes, slots
 from foveal._api import _formats
 
 _PLAIN_OPTIONS = "scale", "causal", "window", "softcap", "chunk", "sink_tokens", "batch_invariant", "precision"
-_TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths", "out_scale"
+_TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths", "out_scale", "gate"
 _LENGTHS = "q_offsets", "kv_offsets", "q_lengths", "kv_lengths"
 _IN_QS_DTYPE = ["q", "k", "v", "qkv", "q_bias", "k_bias", "v_bias", "k_cache", "v_cache", "k_second", "v_second"]
 _IN_QS_DTYPE += ["cos", "sin"]

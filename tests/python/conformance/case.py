@@ -77,6 +77,8 @@ class Case:
     relative_bias: FloatName | None = None
     buckets: tuple[int, int] | None = None  # how many, and max_distance
     bidirectional: bool = False
+    gate: FloatName | None = None
+    gate_per_head: bool = False
     lse: bool = True
     batch_invariant: bool = False
 
@@ -87,7 +89,9 @@ class Case:
     grouped_q_scale: bool = False  # q has a scale for each KV head
 
     layout: Layout = "contiguous"  # rows stay aligned in each
-    misaligned: tuple[str, ...] = ()  # of "q", "k", "v", "out" and "mask": those whose rows start at odd addresses
+    misaligned: tuple[
+        str, ...
+    ] = ()  # of "q", "k", "v", "out", "mask" and so on: those whose rows start at odd addresses
     transposed: tuple[str, ...] = ()  # those whose last axis is not contiguous
     scores: Scores = "normal"
     seed: int = 0

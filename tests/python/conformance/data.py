@@ -20,7 +20,7 @@ HUGE = 300  # would ruin any scale that counted it, and still gives scores that 
 # What the first axes of a tensor count: sequences (b), queries (q), keys (k) or heads (h).
 _AXES = {"q": "bq", "k": "bk", "v": "bk", "beams": "bk", "positions": "bq", "tree": "bqq", "depths": "bq"}
 _AXES |= {"mask": "bhqk", "bits": "bhqk", "block_map": "b", "rope_table": "b", "position_offsets": "b", "slopes": "b"}
-_AXES |= {"q_scale": "b", "k_scale": "b", "v_scale": "b", "entries": "b", "counts": "b"}
+_AXES |= {"q_scale": "b", "k_scale": "b", "v_scale": "b", "entries": "b", "counts": "b", "gate": "bq"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Data:
     sinks: Tensor | None = None
     slopes: Tensor | None = None
     relative_bias: Tensor | None = None
+    gate: Tensor | None = None
 
     # They broadcast to [B, heads]. q, k and v above are not yet rounded to their 8 bits.
     q_scale: Tensor | None = None
@@ -196,6 +197,9 @@ def _score_terms(case: Case, geometry: Geometry, random: _Random) -> dict[str, T
         count = geometry.count_positions()
         shape = case.buckets[:1] if case.buckets else (count, count)
         values["relative_bias"] = random.normal(case.heads, *shape).to(getattr(torch, case.relative_bias))
+    if case.gate:
+        gate = 2 * random.normal(case.batch, case.q_extent, case.heads, 1 if case.gate_per_head else case.v_dim)
+        values["gate"] = gate.to(getattr(torch, case.gate))
     return values
 
 

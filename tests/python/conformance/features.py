@@ -71,6 +71,13 @@ FEATURES = {
     "ALiBi": _causal(alibi="h"),
     "T5 buckets": _alone(relative_bias="bfloat16", buckets=(32, 128), bidirectional=True),
     "T5 table": _alone(_PROMPT, replace(_STEP, kv_lens=(130, 300)), relative_bias="float32"),
+    "gate": _alone(gate="bfloat16", layout="sliced"),
+    "gate for each head": _alone(gate="float32", gate_per_head=True),
+    "gate, strided": _alone(gate="float16", transposed=("gate",), dim=40, v_dim=40),
+    "gate, NVFP4 output": _alone(gate="bfloat16", output="nvfp4"),
+    "gate, mixed batch": _alone(
+        _STEP, gate="float32", group=2, rows="packed", q_lens=(1, 130, 70), kv_lens=(900, 130, 300)
+    ),
     # Caches.
     "linear cache": _cached(cache="linear"),
     "paged cache": _cached(),

@@ -56,6 +56,8 @@ def lay_out(data: Data) -> Call:
 def _queries(data: Data, rows: _Rows) -> dict[str, Tensor]:
     case = data.case
     t = {"q": rows.holding(data.q[data.geometry.is_query])}
+    if data.gate is not None:
+        t["gate"] = rows.holding(data.gate[data.geometry.is_query])
     if case.rows == "packed":
         t["q_offsets"] = _offsets(case.q_lens, case.spare)
     if case.rows == "padded":
@@ -172,7 +174,7 @@ def _placed(case: Case, name: str, values: Tensor) -> Tensor:
     name = name.replace("_second", "_cache")
     random, name = Random(f"{case.seed} {name}"), name.removesuffix("_cache")
     layout = random.choice(["contiguous", "heads_first", "sliced"]) if case.layout == "mixed" else case.layout
-    has_rows = name in ("q", "k", "v", "out", "mask", "cos", "sin") or name.endswith("_bias")
+    has_rows = name in ("q", "k", "v", "out", "gate", "mask", "cos", "sin") or name.endswith("_bias")
     if name in ("cos", "sin") and layout == "heads_first":  # a stride between pairs is for `transposed` to choose
         layout = "sliced"
     if layout == "heads_first" and values.ndim >= 2 + name.endswith("_bias"):

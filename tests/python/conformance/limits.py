@@ -50,7 +50,7 @@ def row_limits(data: Data, exact: Plain, eight_bit_products: bool) -> Limits:
     among_keys = exact.scores.softmax(-1).nan_to_num(0) if case.sinks else exact.weights
     # The length that the output has when the values do not cancel by luck.
     spread = weighted(exact.weights.square(), exact.inputs.v.square().sum(-1, keepdim=True))[..., 0].sqrt()
-    length, lse = exact.out.norm(dim=-1), row_noise(exact.weights) + EPS32 * (64 + 4 * exact.lse.abs())
+    length, lse = exact.ungated.norm(dim=-1), row_noise(exact.weights) + EPS32 * (64 + 4 * exact.lse.abs())
     out = (length + spread) * (torch.finfo(dtype).eps + row_noise(among_keys))
     if eight_bit_products:
         in_pv = SIGMAS * math.hypot(WEIGHT_NOISE, E4M3_NOISE)
@@ -69,6 +69,8 @@ def row_limits(data: Data, exact: Plain, eight_bit_products: bool) -> Limits:
         of_sum = of_weights.sum(-1).transpose(1, 2)
         of_ties = weighted(of_weights, exact.inputs.v.norm(dim=-1, keepdim=True)) + weighted(exact.weights, of_v)
         of_ties, lse = of_ties[..., 0] + of_sum * length, lse + of_sum
+    if exact.gate is not None:  # no channel's error shrinks by less than this
+        out, of_ties = out * exact.gate.amax(-1), of_ties * exact.gate.amax(-1)
     return Limits(out + of_ties, lse, of_ties)
 
 

@@ -28,14 +28,20 @@ class Plain:
     logits: Tensor  # [B, H, Sq, Sk], before any bias or mask
     scores: Tensor  # after them
     weights: Tensor
-    out: Tensor  # [B, Sq, H, Dv]
+    ungated: Tensor  # [B, Sq, H, Dv]
     lse: Tensor  # [B, Sq, H]
+    gate: Tensor | None  # after its sigmoid
+
+    @property
+    def out(self) -> Tensor:
+        return self.ungated if self.gate is None else self.ungated * self.gate
 
 
 def attend(data: Data, dtype: torch.dtype) -> Plain:
     case, inputs, biases = data.case, inputs_of(data, dtype), _biases(data, torch.promote_types(dtype, torch.float32))
     options = {"scale": case.effective_scale, "softcap": case.softcap, "sinks": data.sinks}
-    return Plain(inputs, biases, *oracle.attend(inputs.q, inputs.k, inputs.v, *biases, _visible(data), **options))
+    results = oracle.attend(inputs.q, inputs.k, inputs.v, *biases, _visible(data), **options)
+    return Plain(inputs, biases, *results, None if data.gate is None else data.gate.to(dtype).sigmoid())
 
 
 def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor] = lambda x: x) -> Inputs:

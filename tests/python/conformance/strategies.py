@@ -398,6 +398,12 @@ def relative_bias(d, choice):
     return fields | {"buckets": d.one_of((32, 128), (16, 40), (64, 1000)), "bidirectional": d.one_of(False, True)}
 
 
+@feature(OFF, "gate")
+def gate(d, _):
+    fields = {"gate": d.fixed(d.case.dtype, "bfloat16", "float32"), "gate_per_head": d.fixed(False, False, True)}
+    return fields | ({"misaligned": (*d.case.misaligned, "gate")} if d.variant["alignment"] == "unaligned" else {})
+
+
 def invariant_can(variant, _):
     """Hopper's kernel gets an invariant call on an 8-bit cache only if its keys are copied anyway."""
     is_copied = variant["ring"] != OFF or variant["beams"] != OFF

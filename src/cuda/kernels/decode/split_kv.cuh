@@ -77,6 +77,9 @@ FOVEAL_INLINE void write_output(const RowBlock<T>& block, const rules::Sequence&
   const float factor =
       finish_row<T>(p, s.index, {s.q_start + token, head}, total.row_max, total.row_sum, true, exists && quad == 0);
   float x[4] = {total.o.x, total.o.y, total.o.z, total.o.w};
+  if constexpr (T::kFeatures.gate != Element::kNone) {
+    apply_gate<T, 4>(p, p.gate.row(s.index, s.q_start + token, head), 4 * quad, T::kValueDim, x);
+  }
   FOVEAL_UNROLL
   for (float& value : x) {
     value = factor == 0 ? 0 : value * factor;

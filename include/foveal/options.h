@@ -39,6 +39,9 @@ struct QKV {
 struct QKNorm {
   Tensor q{}, k{};  // the weights, float32 [D]. Either may be absent.
   double epsilon = 1e-6;
+  Tensor v{};  // optional: the same for V, float32 [Dv]
+  // The mean is over all of a token's heads, as in OLMo. The weights are then [heads, channels].
+  bool across_heads = false;
 };
 
 // What happens to q, k and v before the scores, in this order, with RoPE between the norm and logn.

@@ -58,8 +58,10 @@ constexpr Option kSchema[] = {
     {"qkv_bias.q", member<&Inputs::qkv_bias, &QKV::q>, kLikeQ, {kHeads, kDim}},
     {"qkv_bias.k", member<&Inputs::qkv_bias, &QKV::k>, kLikeQ, {kKvHeads, kDim}},
     {"qkv_bias.v", member<&Inputs::qkv_bias, &QKV::v>, kLikeQ, {kKvHeads, kVDim}},
-    {"qk_norm.q", member<&Inputs::qk_norm, &QKNorm::q>, kWeights, {kDim}},
-    {"qk_norm.k", member<&Inputs::qk_norm, &QKNorm::k>, kWeights, {kDim}},
+    {"qk_norm.q", member<&Inputs::qk_norm, &QKNorm::q>, kWeights},
+    {"qk_norm.k", member<&Inputs::qk_norm, &QKNorm::k>, kWeights},
+    {"qk_norm.v", member<&Inputs::qk_norm, &QKNorm::v>, kWeights},
+    {"qk_norm.across_heads", member<&Inputs::qk_norm, &QKNorm::across_heads>},
     {"qk_norm.epsilon", member<&Inputs::qk_norm, &QKNorm::epsilon>},
     {"logn", member<&Inputs::logn>, kWeights, {kPositions}, lower_logn},
 

@@ -53,6 +53,9 @@ class Sequence {
     Pool pool;
     Token token;
   };
+  struct Operand {
+    const Tensor &input, &scales, &bias, &weights;
+  };
   Int place(Int j) const;
   Int holder(Int j) const;
   Slot slot(Kv kv, Int sequence, Int j) const;
@@ -63,6 +66,7 @@ class Sequence {
   Vector given_key(Int kv_head, Int j) const;
   Vector given_value(Int kv_head, Int j) const;
   Vector given(const Tensor& input, const Tensor& scales, Int row, Int head) const;
+  Vector normalised(const Operand& operand, Int row, Int head) const;  // after its bias
   Vector rotated(Vector x, Int position, Int token) const;
   bool lists_slots() const { return options_.mask.key_list.slots; }
   bool shifts() const { return cache_ != nullptr && cache_->position_shift; }

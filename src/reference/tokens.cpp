@@ -14,13 +14,6 @@ Vector biased(Vector x, const Tensor& bias, Int head) {
   return x;
 }
 
-Vector normalised(Vector x, const Tensor& weights, double epsilon) {
-  if (!weights) return x;
-  const double root = std::sqrt(std::transform_reduce(x.begin(), x.end(), x.begin(), 0.0) / double(x.size()) + epsilon);
-  for (Int c = 0; c < std::ssize(x); ++c) x[c] *= load(weights, {0, 0, 0, c}) / root;
-  return x;
-}
-
 Vector rounded(Vector x, DType dtype) {
   double memory = 0;
   const Tensor element = contiguous(&memory, dtype, {1});
@@ -60,8 +53,8 @@ void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const T
 Vector Sequence::query(Int head, Int i) const {
   const Inputs& inputs = options_.inputs;
   const Int at = std::max<Int>(position(cache_ != nullptr ? kv_len_ - q_len_ + depth(i) : aligned(i)), 0);
-  Vector x = biased(given(tensors_.q, options_.quantization.qkv_scales.q, q_start_ + i, head), inputs.qkv_bias.q, head);
-  x = rotated(normalised(x, inputs.qk_norm.q, inputs.qk_norm.epsilon), at, i);
+  const Operand q{tensors_.q, options_.quantization.qkv_scales.q, inputs.qkv_bias.q, inputs.qk_norm.q};
+  Vector x = rotated(normalised(q, q_start_ + i, head), at, i);
   if (inputs.logn) {
     for (double& value : x) value *= load(inputs.logn, {0, 0, 0, at});
   }
@@ -94,19 +87,35 @@ Vector Sequence::given(const Tensor& input, const Tensor& scales, Int row, Int h
   return scaled(load_head(input, {index_, row}, head), scale_of(scales, index_, head / heads_per_scale));
 }
 
+Vector Sequence::normalised(const Operand& operand, Int row, Int head) const {
+  const auto head_at = [&](Int h) { return biased(given(operand.input, operand.scales, row, h), operand.bias, h); };
+  Vector x = head_at(head);
+  if (!operand.weights) return x;
+  const QKNorm& norm = options_.inputs.qk_norm;
+  const Int first = norm.across_heads ? 0 : head, end = norm.across_heads ? heads_of(operand.input) : head + 1;
+  double squares = 0;
+  for (Int h = first; h < end; ++h) {
+    const Vector y = head_at(h);
+    squares += std::transform_reduce(y.begin(), y.end(), y.begin(), 0.0);
+  }
+  const double root = std::sqrt(squares / double((end - first) * std::ssize(x)) + norm.epsilon);
+  for (Int c = 0; c < std::ssize(x); ++c) x[c] *= load(operand.weights, {0, 0, head, c}) / root;
+  return x;
+}
+
 Vector Sequence::given_key(Int kv_head, Int j) const {
   const Inputs& inputs = options_.inputs;
   const Int token = j - first_given_;
-  Vector x = biased(given(tensors_.k, options_.quantization.qkv_scales.k, k_start_ + token, kv_head), inputs.qkv_bias.k,
-                    kv_head);
-  x = normalised(x, inputs.qk_norm.k, inputs.qk_norm.epsilon);
+  const Operand k{tensors_.k, options_.quantization.qkv_scales.k, inputs.qkv_bias.k, inputs.qk_norm.k};
+  const Vector x = normalised(k, k_start_ + token, kv_head);
   return shifts() ? x : rotated(x, key_position(j), token);
 }
 
 Vector Sequence::given_value(Int kv_head, Int j) const {
   if (tensors_.v) {
-    const Vector x = given(tensors_.v, options_.quantization.qkv_scales.v, k_start_ + j - first_given_, kv_head);
-    return biased(x, options_.inputs.qkv_bias.v, kv_head);
+    const Inputs& inputs = options_.inputs;
+    const Operand v{tensors_.v, options_.quantization.qkv_scales.v, inputs.qkv_bias.v, inputs.qk_norm.v};
+    return normalised(v, k_start_ + j - first_given_, kv_head);
   }
   Vector latent = given_key(kv_head, j);
   latent.resize(Pool(*cache_, Kv::kValue).channels());

@@ -98,11 +98,13 @@ struct InputFeatures {
   RopeStyle rope = RopeStyle::kNone;
   bool own_positions = false;  // RoPE has positions, offsets or a table per sequence
   bool input_bias = false;     // q, k or v has a bias
-  bool norm = false;           // q or k has a norm
+  bool norm = false;           // q, k or v has a norm
   bool logn = false;
   Element cos_and_sin = Element::kNone;  // of Problem::rope_cos and rope_sin, which take the place of the table
+  bool value_norm = false;               // v has one
+  bool across_heads = false;             // the norms span a token's heads, and each head has its own weights
 
-  FOVEAL_FIELDS(rope, own_positions, input_bias, norm, logn, cos_and_sin)
+  FOVEAL_FIELDS(rope, own_positions, input_bias, norm, logn, cos_and_sin, value_norm, across_heads)
   bool operator==(const InputFeatures&) const = default;
 };
 

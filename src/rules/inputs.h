@@ -31,12 +31,11 @@ FOVEAL_INLINE int new_key_position(const Features& f, const Problem& p, const Se
   return max(s.first_new_index() + token - s.keys.begin, 0);
 }
 
-// What a head is multiplied by, before its weights. Math::rsqrt is 1 / sqrt. There is no division, which a GPU rounds
-// differently in a kernel that knows the head size.
+// What a head is multiplied by, before its weights, if the sum is over `count` channels. Math::rsqrt is 1 / sqrt. There
+// is no division, which a GPU rounds differently in a kernel that knows the head size.
 template <class Math>
-FOVEAL_INLINE float norm_factor(const Problem& p, float sum_of_squares) {
-  const auto dim = float(p.dim);
-  return Math::rsqrt(Math::fma(dim, p.inputs.norm_epsilon, sum_of_squares) * dim) * dim;
+FOVEAL_INLINE float norm_factor(const Problem& p, float sum_of_squares, float count) {
+  return Math::rsqrt(Math::fma(count, p.inputs.norm_epsilon, sum_of_squares) * count) * count;
 }
 
 FOVEAL_INLINE float logn_factor(const Problem& p, int position) {

@@ -56,7 +56,7 @@ struct RopeRules {
 
 struct InputRules {
   View q_bias, k_bias, v_bias;  // each optional; only heads and channels
-  View q_norm, k_norm;          // each optional, float32; only channels
+  View q_norm, k_norm;          // each optional, float32; only channels, and heads with features.across_heads
   float norm_epsilon;
   View logn;  // float32; only tokens
   int logn_positions;
@@ -187,6 +187,7 @@ struct Problem {
   SolRules sol;
   View rope_cos, rope_sin;  // with features.cos_and_sin. A token is a position, and a channel a pair.
   View gate;                // with features.gate; indexed like `out`
+  View v_norm;              // like InputRules::q_norm
 };
 
 // One operand of a merge, or its result.

@@ -87,6 +87,12 @@ void qkv_bias(Call& c) {
   c.options.inputs.qkv_bias.v = c.tensor(c.p.dtype, {c.p.kv_heads, c.p.v_dim});
 }
 void qk_norm(Call& c) { c.options.inputs.qk_norm.q = c.options.inputs.qk_norm.k = c.tensor(kFloat32, {c.p.dim}); }
+void v_norm(Call& c) { c.options.inputs.qk_norm.v = c.tensor(kFloat32, {c.p.v_dim}); }
+void norm_across_heads(Call& c) {
+  c.options.inputs.qk_norm = {.q = c.tensor(kFloat32, {c.p.heads, c.p.dim}),
+                              .k = c.tensor(kFloat32, {c.p.kv_heads, c.p.dim}),
+                              .across_heads = true};
+}
 void logn(Call& c) { c.options.inputs.logn = c.tensor(kFloat32, {c.p.kv_len}); }
 
 void gate(Call& c) { c.options.gate = c.tensor(c.p.dtype, {c.p.batch, c.p.q_len, c.p.heads, c.p.v_dim}); }
@@ -197,6 +203,9 @@ const Problem kProblems[] = {
     {.name = "with separate cosines and sines", .storage = kPagedCache, .q_len = 512, .features = {mixed, cos_and_sin}},
     {.name = "with a gate, head size 256", .storage = kPagedCache, .q_len = 512, .dim = 256, .features = {mixed, gate}},
     {.name = "with a gate for each head", .features = {causal, head_gate}},
+    {.name = "with a norm on V", .storage = kPagedCache, .q_len = 512, .features = {mixed, neox, qk_norm, v_norm}},
+    {.name = "with norms across heads", .storage = kPagedCache, .q_len = 512,
+     .features = {mixed, neox, norm_across_heads}},
     {.name = "with ALiBi, two pools", .storage = kPagedCache, .q_len = 512, .features = {mixed, alibi, two_pools}},
     {.name = "with a bias table, prefix", .dtype = kFloat16, .dim = 64,
      .features = {mixed, causal, bias_table, prefix}},

@@ -106,7 +106,8 @@ TEST(Surface, InputsAndRope) {
   EXPECT_TRUE(
       starts_with(options.inputs.qkv_bias, field<Tensor>(&QKV::q), field<Tensor>(&QKV::k), field<Tensor>(&QKV::v)));
   EXPECT_TRUE(starts_with(options.inputs.qk_norm, field<Tensor>(&QKNorm::q), field<Tensor>(&QKNorm::k),
-                          field<double>(&QKNorm::epsilon, 1e-6)));
+                          field<double>(&QKNorm::epsilon, 1e-6), field<Tensor>(&QKNorm::v),
+                          field<bool>(&QKNorm::across_heads)));
 
   static_assert(count_from_zero(Rope::Style::kNeox, Rope::Style::kGptj));
   EXPECT_TRUE(

@@ -184,6 +184,9 @@ TEST_F(DenseRefusals, Inputs) {
   EXPECT_TRUE(refused(inputs.qkv_bias.v, zeros({2, 8}), "qkv_bias.v has shape [2, 8]; it must be [Hkv = 2, Dv = 6]"));
   EXPECT_TRUE(refused<TypeError>(inputs.qkv_bias.q, filled(kFloat16, {4, 8}, 0), "qkv_bias.q has dtype float16"));
   EXPECT_TRUE(refused(inputs.qk_norm.k, zeros({6}), "qk_norm.k has shape [6]; it must be [D = 8]"));
+  EXPECT_TRUE(refused(inputs.qk_norm.v, zeros({1}), "qk_norm.v has shape [1]; it must be [Dv = "));
+  inputs.qk_norm.across_heads = true;
+  EXPECT_TRUE(refused(inputs.qk_norm.k, zeros({8}), "qk_norm.k has shape [8]; it must be [Hkv = 2, D = 8]"));
   EXPECT_TRUE(refused(inputs.qk_norm.epsilon, kNaN, "qk_norm.epsilon is nan"));
   EXPECT_TRUE(refused(inputs.logn, zeros({4}), "logn has 4 positions; it must have at least 5"));
 }

@@ -73,6 +73,7 @@ def tree():
     return {
         "tree": foveal.Tree(bits(BATCH, TOKENS, 1), torch.randint(4, (BATCH, TOKENS))),
         "rope": foveal.Rope.from_config(ROPE_CONFIG),
+        "qk_norm": foveal.QKNorm(torch.randn(HEADS, DIM), v=torch.randn(HEADS, DIM).half(), across_heads=True),
     }
 
 

@@ -74,7 +74,7 @@ def attention(
         q_lengths, kv_lengths: int32 [B], without packing: how many rows of q, and of k and v, are tokens.
         max_q_len, max_kv_len: upper bounds on a sequence's lengths. Tight ones give a better plan.
         qkv_bias: added to q, k and v. Each is [heads, channels] or None.
-        qk_norm: normalises each head of q and k, after the bias.
+        qk_norm: normalises q and k, and optionally v, after the bias.
         logn: float32 [positions], multiplies the query at each position, after RoPE.
         rope: rotates q and k, after the norm.
         positions: int32 [B, S] or [T], each token's row of the RoPE table; with `rope.axes`, [A, B, S] or [A, T].

@@ -37,12 +37,16 @@ class QKNorm:
 
     Args:
         q, k: the weights, [D]. None leaves that operand as it is. For Gemma, pass 1 + weight.
+        v: the weights of the same norm of v, [Dv].
+        across_heads: the mean is over all of a token's heads, as in OLMo. The weights are then [heads, channels].
     """
 
     q: Array | None = None
     k: Array | None = None
     _: KW_ONLY
     epsilon: float = 1e-6
+    v: Array | None = None
+    across_heads: bool = False
 
 
 @dataclass(frozen=True)

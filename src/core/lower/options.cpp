@@ -46,11 +46,14 @@ void lower_inputs(const Call& call, Problem& p) {
     inputs.k_bias = heads_view(given.qkv_bias.k);
     inputs.v_bias = heads_view(given.qkv_bias.v);
     inputs.k_norm = heads_view(given.qk_norm.k);
+    p.v_norm = heads_view(given.qk_norm.v);
   }
   inputs.norm_epsilon = float(given.qk_norm.epsilon);
   p.features.input_bias =
       inputs.q_bias.data != nullptr || inputs.k_bias.data != nullptr || inputs.v_bias.data != nullptr;
-  p.features.norm = inputs.q_norm.data != nullptr || inputs.k_norm.data != nullptr;
+  p.features.value_norm = p.v_norm.data != nullptr;
+  p.features.norm = inputs.q_norm.data != nullptr || inputs.k_norm.data != nullptr || p.features.value_norm;
+  p.features.across_heads = p.features.norm && given.qk_norm.across_heads;
 }
 
 // K and V become views of the rows, and their block scales views of the same pool.

@@ -155,6 +155,16 @@ void Validator::check_inputs() const {
   if (inputs.qkv_bias.v && sizes_.latent) {
     refuse("qkv_bias.v is given, but cache.v is a view of cache.k; put the bias in the first channels of qkv_bias.k");
   }
+  const QKNorm& norm = inputs.qk_norm;
+  const auto check_weights = [&](const char* name, const Tensor& weights, Axis own_heads, Axis channels) {
+    const std::array shape{own_heads, channels};
+    if (weights) checks_.check(name, weights, kWideFloats, std::span(shape).last(norm.across_heads ? 2 : 1));
+  };
+  check_weights("qk_norm.q", norm.q, heads(), dim());
+  check_weights("qk_norm.k", norm.k, kv_heads(), dim());
+  check_weights("qk_norm.v", norm.v, kv_heads(), v_dim());
+  if (norm.v && sizes_.latent)
+    refuse("qk_norm.v is given, but cache.v is a view of cache.k; normalise k before the call");
   if (!(0 <= inputs.qk_norm.epsilon && inputs.qk_norm.epsilon <= kLargest)) {
     refuse("qk_norm.epsilon is ", inputs.qk_norm.epsilon, "; it must be at least 0, and finite in float32");
   }

@@ -24,6 +24,7 @@ void Validator::check_quantized_inputs() const {
   check_absent("qkv_bias.v", inputs.qkv_bias.v);
   check_absent("qk_norm.q", inputs.qk_norm.q);
   check_absent("qk_norm.k", inputs.qk_norm.k);
+  check_absent("qk_norm.v", inputs.qk_norm.v);
   check_absent("rope", options_.rope.table);
   check_absent("rope", options_.rope.cos);
   check_absent("logn", inputs.logn);

@@ -30,6 +30,18 @@ struct Strided {
   FOVEAL_INLINE void read(int count, float* to) const { read_row(element, data, stride, count, to); }
 };
 
+// The heads of one token of the caller's q, k or v.
+struct Token {
+  Strided first;
+  i64 head_stride;
+  int heads;
+
+  FOVEAL_INLINE static Token around(Strided row, int head, const rules::View& tensor, int heads) {
+    return {{row.element, row.data - head * tensor.head, row.stride}, tensor.head, heads};
+  }
+  FOVEAL_INLINE Strided at(int head) const { return {first.element, first.data + head * head_stride, first.stride}; }
+};
+
 // One head of one token, in floats. A step that the call does not ask for does nothing.
 class Head {
  public:
@@ -44,13 +56,14 @@ class Head {
     for (int i = 0; i < count_; i += kLanes) store(x_ + i, load(x_ + i) + load(terms.at + i));
   }
 
-  void normalise(const rules::View& norm) {
+  // After add_bias.
+  void normalise(const rules::View& norm, const rules::View& bias, int head, const Token& token) {
     if (!norm.data) return;
-    Floats squares{};
-    for (int i = 0; i < count_; i += kLanes) squares = fma(load(x_ + i), load(x_ + i), squares);
-    const float factor = rules::norm_factor<Math>(p_, sum_of_lanes(squares));
+    const float factor = p_.features.across_heads
+                             ? rules::norm_factor<Math>(p_, squares_of(token, bias), float(token.heads) * float(count_))
+                             : rules::norm_factor<Math>(p_, sum_of_squares(), float(count_));
     Channels weights;
-    read_row(Element::kFloat32, norm.data, norm.channel, count_, weights.at);
+    read_row(Element::kFloat32, norm.row(0, 0, head), norm.channel, count_, weights.at);
     for (int i = 0; i < count_; ++i) x_[i] = x_[i] * factor * weights.at[i];
   }
 
@@ -78,6 +91,23 @@ class Head {
   }
 
  private:
+  float sum_of_squares() const {
+    Floats squares{};
+    for (int i = 0; i < count_; i += kLanes) squares = fma(load(x_ + i), load(x_ + i), squares);
+    return sum_of_lanes(squares);
+  }
+
+  float squares_of(const Token& token, const rules::View& bias) const {
+    float sum = 0;
+    for (int head = 0; head < token.heads; ++head) {
+      Channels channels;
+      Head other(p_, token.at(head), count_, channels);
+      other.add_bias(bias, head);
+      sum += other.sum_of_squares();
+    }
+    return sum;
+  }
+
   void rotate_by_separate_tables(const Sequence& s, int position, int token) {
     const rules::Features& f = p_.features;
     const int pairs = p_.rope_dim / 2, run = p_.rope.axes ? 1 : pairs;  // the pairs that share a row
@@ -113,10 +143,10 @@ class Head {
   float* x_;
 };
 
-inline void transform_query(const Problem& p, const Sequence& s, Query query, Head& q) {
+inline void transform_query(const Problem& p, const Sequence& s, Query query, Strided given, Head& q) {
   const int position = rules::query_position(p.features, p, s, query.token);
   q.add_bias(p.inputs.q_bias, query.head);
-  q.normalise(p.inputs.q_norm);
+  q.normalise(p.inputs.q_norm, p.inputs.q_bias, query.head, Token::around(given, query.head, p.q, p.heads));
   q.rotate(s, position, query.token);
   if (p.features.logn) q.scale(rules::logn_factor(p, position));
 }
@@ -124,8 +154,9 @@ inline void transform_query(const Problem& p, const Sequence& s, Query query, He
 // A query is left unrounded, since most products take floats.
 inline void read_query(const Problem& p, const Sequence& s, Query query, Channels& to) {
   const char* row = p.q.row(s.index, s.q_start + query.token, query.head);
-  Head q(p, {p.features.given_element(), row, p.q.channel}, p.dim, to);
-  if (p.features.transforms()) transform_query(p, s, query, q);
+  const Strided given{p.features.given_element(), row, p.q.channel};
+  Head q(p, given, p.dim, to);
+  if (p.features.transforms()) transform_query(p, s, query, given, q);
 }
 
 // Kernels use 8-bit codes as they are, so a query's products with the keys must be multiplied by this.
@@ -136,7 +167,7 @@ FOVEAL_INLINE float product_scale(const Problem& p, const Sequence& s, int head)
 
 // Whether a cache would store something other than the caller's k, or v.
 FOVEAL_INLINE bool changes_when_stored(const Problem& p, Kv kv) {
-  if (kv == Kv::kValue) return p.inputs.v_bias.data;
+  if (kv == Kv::kValue) return p.inputs.v_bias.data || p.v_norm.data;
   return p.inputs.k_bias.data || p.inputs.k_norm.data ||
          (p.features.rope != rules::RopeStyle::kNone && !p.features.shift);
 }
@@ -147,11 +178,14 @@ inline Strided as_stored(const Problem& p, const Sequence& s, Kv kv, Strided giv
   if (!changes_when_stored(p, kv)) return given;
   Channels channels;
   Head x(p, given, channels_of(p, kv), channels);
+  const rules::View& tensor = !p.cache_lengths ? storage_of(p, kv) : kv == Kv::kKey ? p.new_k : p.new_v;
+  const Token heads = Token::around(given, head, tensor, p.kv_heads);
   if (kv == Kv::kValue) {
     x.add_bias(p.inputs.v_bias, head);
+    x.normalise(p.v_norm, p.inputs.v_bias, head, heads);
   } else {
     x.add_bias(p.inputs.k_bias, head);
-    x.normalise(p.inputs.k_norm);
+    x.normalise(p.inputs.k_norm, p.inputs.k_bias, head, heads);
     if (!p.features.shift) x.rotate(s, position, token);
   }
   return x.rounded_into(room, p.features.element);

@@ -37,6 +37,7 @@ void for_each_field(Options& options, auto visit) {
   auto& [qkv_bias, qk_norm, logn] = inputs;
   FOVEAL_VISIT(qkv_bias.q), FOVEAL_VISIT(qkv_bias.k), FOVEAL_VISIT(qkv_bias.v);
   FOVEAL_VISIT(qk_norm.q), FOVEAL_VISIT(qk_norm.k), FOVEAL_VISIT(qk_norm.epsilon), FOVEAL_VISIT(logn);
+  FOVEAL_VISIT(qk_norm.v), FOVEAL_VISIT(qk_norm.across_heads);
 
   auto& [table, style, first_channel, axes, positions, position_offsets, cos, sin] = rope;
   visit("rope.table", table), visit("rope.style", style), visit("rope.first_channel", first_channel);

@@ -136,7 +136,13 @@ class Call:
         if case.qkv_bias:
             options["qkv_bias"] = t.get("q_bias"), t.get("k_bias"), t.get("v_bias")
         if case.qk_norm:
-            options["qk_norm"] = foveal.QKNorm(t.get("q_norm"), t.get("k_norm"), epsilon=NORM_EPSILON)
+            options["qk_norm"] = foveal.QKNorm(
+                t.get("q_norm"),
+                t.get("k_norm"),
+                epsilon=NORM_EPSILON,
+                v=t.get("v_norm"),
+                across_heads=case.across_heads,
+            )
         if case.rope:
             options["rope"] = foveal.Rope(
                 t.get("rope_table"),

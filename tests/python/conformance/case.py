@@ -42,6 +42,7 @@ class Case:
     fused: bool = False  # q, k and v are parts of one tensor
     qkv_bias: str = ""  # those of "qkv" that have one
     qk_norm: str = ""
+    across_heads: bool = False
     logn: bool = False
     rope: Literal["neox", "gptj"] | None = None
     rope_dim: int = 0

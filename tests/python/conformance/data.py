@@ -36,6 +36,7 @@ class Data:
     v_bias: Tensor | None = None
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
+    v_norm: Tensor | None = None
     logn: Tensor | None = None
     rope_table: Tensor | None = None
     rope_axes: Tensor | None = None
@@ -165,7 +166,8 @@ def _biases_and_norms(case: Case, random: _Random) -> dict[str, Tensor]:
     if case.has_huge_scores:
         for bias in biases.values():
             bias[:, 0] = 0  # the rounding error of a changed channel 0 would exceed all the other channels
-    return biases | {f"{name}_norm": 0.5 + random.uniform(case.dim) for name in case.qk_norm}
+    axes = slice(0 if case.across_heads else 1, None)
+    return biases | {f"{name}_norm": 0.5 + random.uniform(*shapes[name][axes]) for name in case.qk_norm}
 
 
 def _positions(case: Case, geometry: Geometry, random: _Random) -> dict[str, Tensor]:

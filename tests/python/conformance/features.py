@@ -39,6 +39,12 @@ FEATURES = {
     "fused QKV": _cached(fused=True),
     "QKV bias": _alone(qkv_bias="qkv"),
     "QK norm": _alone(qk_norm="qk"),
+    "V norm": _alone(_PROMPT, _CHUNK, _STEP, replace(_STEP, cache=None, kv_lens=(300, 300)), qk_norm="qv", v_dim=128),
+    "norms across heads": _alone(
+        _PROMPT, _CHUNK, _STEP, **_ROPE, kv_heads=3, qkv_bias="qk", qk_norm="qkv", across_heads=True
+    ),
+    "norms across wide heads": _cached(dim=320, v_dim=64, qk_norm="qkv", across_heads=True, layout="heads_first"),
+    "norms across heads, NVFP4 cache": _alone(_CHUNK, qk_norm="kv", across_heads=True, stored="float4_e2m1fn_x2"),
     "RoPE, NeoX": _alone(**_ROPE),
     "RoPE, GPT-J, partial": _cached(rope="gptj", rope_dim=32, rope_first=16),
     "cosines and sines": _cached(**_ROPE, cos_and_sin="like_q", layout="sliced"),

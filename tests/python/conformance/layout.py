@@ -15,7 +15,7 @@ from conformance.memory import guarded, scattered
 from conformance.storage import Writes, lay_out_cache
 from foveal._api import _formats
 
-_TRANSFORMS = "q_bias", "k_bias", "v_bias", "q_norm", "k_norm", "logn", "rope_axes", "position_offsets"
+_TRANSFORMS = "q_bias", "k_bias", "v_bias", "q_norm", "k_norm", "v_norm", "logn", "rope_axes", "position_offsets"
 
 
 @dataclass(frozen=True)
@@ -174,10 +174,10 @@ def _placed(case: Case, name: str, values: Tensor) -> Tensor:
     name = name.replace("_second", "_cache")
     random, name = Random(f"{case.seed} {name}"), name.removesuffix("_cache")
     layout = random.choice(["contiguous", "heads_first", "sliced"]) if case.layout == "mixed" else case.layout
-    has_rows = name in ("q", "k", "v", "out", "gate", "mask", "cos", "sin") or name.endswith("_bias")
+    has_rows = name in ("q", "k", "v", "out", "gate", "mask", "cos", "sin") or name.endswith(("_bias", "_norm"))
     if name in ("cos", "sin") and layout == "heads_first":  # a stride between pairs is for `transposed` to choose
         layout = "sliced"
-    if layout == "heads_first" and values.ndim >= 2 + name.endswith("_bias"):
+    if layout == "heads_first" and values.ndim >= 2 + name.endswith(("_bias", "_norm")):
         axis = -3 if has_rows and values.ndim >= 3 else -2
         order[axis], order[axis + 1] = order[axis + 1], order[axis]
     if layout == "sliced":

@@ -63,7 +63,7 @@ def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor
         q = q * _entries(data.logn, q_positions).to(dtype)[:, :, None, None]
     new_k = _biased_and_normed(k, data.k_bias, data.k_norm)
     k = where_new(new_k if case.position_shift else rotated_keys(new_k), k)
-    v = where_new(_biased_and_normed(v, data.v_bias, None), v)
+    v = where_new(_biased_and_normed(v, data.v_bias, data.v_norm), v)
     to_store = {"k": k, "v": v}
     if case.stored and case.cache:
         k, v = rounded(data.as_stored("k", k)), rounded(data.as_stored("v", v))
@@ -75,7 +75,8 @@ def _biased_and_normed(x: Tensor, bias: Tensor | None, weight: Tensor | None) ->
     if bias is not None:
         x = x + bias
     if weight is not None:
-        x = weight.to(x.dtype) * x / (x.square().mean(-1, keepdim=True) + NORM_EPSILON).sqrt()
+        axes = (-2, -1) if weight.ndim == 2 else -1
+        x = weight.to(x.dtype) * x / (x.square().mean(axes, keepdim=True) + NORM_EPSILON).sqrt()
     return x
 
 

@@ -206,7 +206,9 @@ def qkv_bias(d, _):
 
 @feature(OFF, "qk_norm")
 def qk_norm(d, _):
-    return {"qk_norm": d.fixed("qk", "qk", "q", "k") if may_change_keys(d.variant) else "q"}
+    choices = ("qk", "qk", "q", "k") if d.case.latent else ("qk", "qk", "q", "k", "qkv", "v")
+    operands = d.fixed(*choices) if may_change_keys(d.variant) else "q"
+    return {"qk_norm": operands, "across_heads": d.fixed(False, False, True)}
 
 
 @feature(OFF, "logn")

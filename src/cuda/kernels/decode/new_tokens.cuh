@@ -55,7 +55,8 @@ class NewTokens {
  private:
   static constexpr int kPaddedDim =
       16 * T::kGroupWarps * T::kKeyBlocks;  // the tensor cores read this many channels of q and k
-  static constexpr int kNormLanes = T::kFeatures.norm ? norm_lanes(T::kDim / 8) : 1;
+  static constexpr int kWidestNorm = T::kFeatures.value_norm ? max(T::kDim, T::kValueDim) : T::kDim;
+  static constexpr int kNormLanes = T::kFeatures.norm ? norm_lanes(kWidestNorm / 8) : 1;
   static constexpr int kSlices = round_up(max(kPaddedDim, T::kValueDim) / 8, kNormLanes);
   static constexpr int kRowsPerToken = !T::kAppends ? 0 : T::kFeatures.latent ? 1 : 2;
   static constexpr int kUsualRounds = ceil_div((T::kRows + kRowsPerToken) * kSlices, T::kThreads);
@@ -107,7 +108,7 @@ class NewTokens {
   FOVEAL_INLINE InputRow input_row(const rules::Sequence& s, const Job& job) const {
     const rules::Problem& p = block_.p;
     const rules::View input = either(job.is_q() || !T::kAppends, p.q, either(job.is_v(), p.new_v, p.new_k));
-    return {row_of(input, s.index, token_of(s, job), job.head), rules::bytes_of(T::kType), job.head};
+    return {row_of(input, s.index, token_of(s, job), job.head), rules::bytes_of(T::kType), job.head, input.head};
   }
 
   // Every thread loads something that exists, so that no branch keeps the loads waiting for the length.
@@ -131,10 +132,20 @@ class NewTokens {
     return x;
   }
 
+  FOVEAL_INLINE Slice<T> transformed(const rules::Sequence& s, const Job& job, const Loaded& x) const {
+    const rules::Problem& p = block_.p;
+    const InputRow row = input_row(s, job);
+    if constexpr (T::kFeatures.across_heads) {
+      return x.transform.measured(p, job.part, row, kNormLanes).apply(p, job.part, row, x.input, kNormLanes);
+    } else {
+      return x.transform.apply(p, job.part, row, x.input, kNormLanes);
+    }
+  }
+
   FOVEAL_INLINE bool store(const KvSplit& split, const Job& job, const Loaded& x, Shared<T>& shared) const {
     const rules::Problem& p = block_.p;
     const rules::Sequence& s = split.sequence;
-    const Slice<T> slice = x.transform.apply(p, job.part, input_row(s, job), x.input, kNormLanes);
+    const Slice<T> slice = transformed(s, job, x);
     const SlicePlace place = Transform<T>::place_of(p, job.part);
     if (!job.is_q() && !(split.takes_new && job.token < block_.params.tokens)) return false;
     if (x.transform.bad_position && job.token < s.q_len) report(block_.p, rules::kBadPosition);

@@ -16,7 +16,7 @@ constexpr int kHeadsInFlight = 4;
 // A stored key has had every transform, except a shifted RoPE.
 constexpr rules::Features pending_transforms(rules::Features f, bool gathers) {
   if (!gathers) return f;
-  f.input_bias = f.norm = false;
+  f.input_bias = f.norm = f.value_norm = f.across_heads = false;
   if (!f.shift) f.rope = rules::RopeStyle::kNone;
   return f;
 }
@@ -92,7 +92,7 @@ FOVEAL_INLINE void move_given(const rules::Problem& p, const Move& move, Part pa
   const auto head_at = [&](int i) { return heads.begin + i * step; };
   const auto row_at = [&](int i) {
     const int head = min(head_at(i), heads.end - 1);
-    return InputRow{move.from.row(head), move.from.channel, head};
+    return InputRow{move.from.row(head), move.from.channel, head, move.from.head};
   };
   typename Transform<T>::Input held[kHeadsInFlight];
   FOVEAL_UNROLL
@@ -140,7 +140,10 @@ FOVEAL_INLINE void move_heads(const Params& params, const rules::Sequence& s, co
   FOVEAL_NO_UNROLL
   for (int first_slice = 0; first_slice < slices; first_slice += row_lanes) {
     const Part part{move.operand, first_slice + ptx::lane() - own_row * row_lanes};
-    const Transform<T> transform = Transform<T>::of(p, s, part, move.position, move.token);
+    Transform<T> transform = Transform<T>::of(p, s, part, move.position, move.token);
+    if constexpr (T::kTransforms.across_heads && !kIsStored) {
+      transform = transform.measured(p, part, {move.from.data, move.from.channel, 0, move.from.head}, row_lanes);
+    }
     if (transform.bad_position) report(params.problem, rules::kBadPosition);
     FOVEAL_NO_UNROLL
     for (int first_head = heads.begin; first_head < heads.end; first_head += rows_at_once * kHeadsInFlight) {

@@ -39,6 +39,9 @@ struct QKV {
 struct QKNorm {
   Tensor q{}, k{};  // the weights, float32 [D]. Either may be absent.
   double epsilon = 1e-6;
+  Tensor v{};  // optional: the same for V, float32 [Dv]
+  // The mean is over all of a token's heads, as in OLMo. The weights are then [heads, channels].
+  bool across_heads = false;
 };
 
 // What happens to q, k and v before the scores, in this order, with RoPE between the norm and logn.
@@ -63,6 +66,9 @@ struct Rope {
 
   Tensor positions{};         // int32 [B, S] or [T]: each token's row of the table. With `axes`, [A, B, S] or [A, T].
   Tensor position_offsets{};  // int32 [B]: added to every position of a sequence
+
+  // In place of `table`: [positions, R / 2] or [B, positions, R / 2], both float32 or both in q's dtype.
+  Tensor cos{}, sin{};
 };
 
 enum class Causal {
@@ -162,7 +168,7 @@ enum class Precision {
 // kFloat4E2M1x2, with a last axis of Dv / 2. An absent scale is 1.
 struct Quantization {
   Precision precision = Precision::kNative;
-  QKV qkv_scales{};    // float32; broadcast to [B, heads]. An E4M3 input is multiplied by its own.
+  QKV qkv_scales{};    // float32; broadcast to [B, heads], or q's to [B, Hkv]. An E4M3 input is multiplied by its own.
   Tensor out_scale{};  // float32 [1]: multiplies an E4M3 or NVFP4 result before it is rounded
 
   // NVFP4's scale for each 16 channels, which the call writes: E4M3 [round_up(tokens, 128), round_up(H Dv / 16, 4)],
@@ -186,6 +192,9 @@ struct Options {
   Quantization quantization{};
   bool batch_invariant = false;  // a sequence's bits depend on neither the other sequences nor the cache's layout
   Sol sparsity{};
+  // The result is multiplied by sigmoid(gate) before any rounding: [B, S, H, Dv or 1] or [T, H, Dv or 1], of any float
+  // dtype.
+  Tensor gate{};
 };
 
 // The token at position j, past the s sink tokens, lies in slot start + (j - s) % size.

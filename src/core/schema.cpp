@@ -25,6 +25,16 @@ void lower_logn(const Tensor& logn, Problem& p) {
 
 void lower_sinks(const Tensor& sinks, Problem& p) { p.sinks = per_head_view(sinks); }
 
+void lower_gate(const Tensor& gate, Problem& p) {
+  using enum rules::GateLayout;
+  const rules::View view = p.gate = view_of(gate, -4, kTokenAxis, kHeadAxis, kChannelAxis);
+  const i64 bytes = bytes_of(gate.dtype), address = i64(reinterpret_cast<std::uintptr_t>(view.data));
+  const bool has_quads =
+      view.channel == bytes && (address | view.batch | view.token | view.head | p.v_dim * bytes) % (4 * bytes) == 0;
+  p.features.gate = element_of(gate.dtype);
+  p.features.gate_layout = view.channel == 0 ? kPerHead : has_quads ? kQuads : kAny;
+}
+
 // Exported torch programs store the flat names and the index of a choice, so neither may change.
 constexpr const char* kRopeStyles[] = {"neox", "gptj"};
 constexpr const char* kCausalModes[] = {"none", "bottom_right", "top_left"};
@@ -48,12 +58,16 @@ constexpr Option kSchema[] = {
     {"qkv_bias.q", member<&Inputs::qkv_bias, &QKV::q>, kLikeQ, {kHeads, kDim}},
     {"qkv_bias.k", member<&Inputs::qkv_bias, &QKV::k>, kLikeQ, {kKvHeads, kDim}},
     {"qkv_bias.v", member<&Inputs::qkv_bias, &QKV::v>, kLikeQ, {kKvHeads, kVDim}},
-    {"qk_norm.q", member<&Inputs::qk_norm, &QKNorm::q>, kWeights, {kDim}},
-    {"qk_norm.k", member<&Inputs::qk_norm, &QKNorm::k>, kWeights, {kDim}},
+    {"qk_norm.q", member<&Inputs::qk_norm, &QKNorm::q>, kWeights},
+    {"qk_norm.k", member<&Inputs::qk_norm, &QKNorm::k>, kWeights},
+    {"qk_norm.v", member<&Inputs::qk_norm, &QKNorm::v>, kWeights},
+    {"qk_norm.across_heads", member<&Inputs::qk_norm, &QKNorm::across_heads>},
     {"qk_norm.epsilon", member<&Inputs::qk_norm, &QKNorm::epsilon>},
     {"logn", member<&Inputs::logn>, kWeights, {kPositions}, lower_logn},
 
     {"rope.table", member<&Rope::table>},
+    {"rope.cos", member<&Rope::cos>},
+    {"rope.sin", member<&Rope::sin>},
     {.name = "rope.style", .member = member<&Rope::style>, .choices = kRopeStyles},
     {"rope.first_channel", member<&Rope::first_channel>},
     {"rope.axes", member<&Rope::axes>, kIndices},
@@ -106,6 +120,7 @@ constexpr Option kSchema[] = {
     {"batch_invariant", member<&Options::batch_invariant>},
     {"sparsity.tau", member<&Options::sparsity, &Sol::tau>},
     {"sparsity.keep", member<&Options::sparsity, &Sol::keep>, kIndices},
+    {.name = "gate", .member = member<&Options::gate>, .lower = lower_gate},
 
     output("cache.k", member<&KVCache::k>, Written::kByAppend),
     output("cache.v", member<&KVCache::v>, Written::kByAppend),

@@ -14,13 +14,6 @@ Vector biased(Vector x, const Tensor& bias, Int head) {
   return x;
 }
 
-Vector normalised(Vector x, const Tensor& weights, double epsilon) {
-  if (!weights) return x;
-  const double root = std::sqrt(std::transform_reduce(x.begin(), x.end(), x.begin(), 0.0) / double(x.size()) + epsilon);
-  for (Int c = 0; c < std::ssize(x); ++c) x[c] *= load(weights, {0, 0, 0, c}) / root;
-  return x;
-}
-
 Vector rounded(Vector x, DType dtype) {
   double memory = 0;
   const Tensor element = contiguous(&memory, dtype, {1});
@@ -60,8 +53,8 @@ void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const T
 Vector Sequence::query(Int head, Int i) const {
   const Inputs& inputs = options_.inputs;
   const Int at = std::max<Int>(position(cache_ != nullptr ? kv_len_ - q_len_ + depth(i) : aligned(i)), 0);
-  Vector x = biased(given(tensors_.q, options_.quantization.qkv_scales.q, q_start_ + i, head), inputs.qkv_bias.q, head);
-  x = rotated(normalised(x, inputs.qk_norm.q, inputs.qk_norm.epsilon), at, i);
+  const Operand q{tensors_.q, options_.quantization.qkv_scales.q, inputs.qkv_bias.q, inputs.qk_norm.q};
+  Vector x = rotated(normalised(q, q_start_ + i, head), at, i);
   if (inputs.logn) {
     for (double& value : x) value *= load(inputs.logn, {0, 0, 0, at});
   }
@@ -90,22 +83,39 @@ void Sequence::append() const {
 }
 
 Vector Sequence::given(const Tensor& input, const Tensor& scales, Int row, Int head) const {
-  return scaled(load_head(input, {index_, row}, head), scale_of(scales, index_, head));
+  const Int heads_per_scale = scales ? heads_of(input) / channels_of(scales) : 1;
+  return scaled(load_head(input, {index_, row}, head), scale_of(scales, index_, head / heads_per_scale));
+}
+
+Vector Sequence::normalised(const Operand& operand, Int row, Int head) const {
+  const auto head_at = [&](Int h) { return biased(given(operand.input, operand.scales, row, h), operand.bias, h); };
+  Vector x = head_at(head);
+  if (!operand.weights) return x;
+  const QKNorm& norm = options_.inputs.qk_norm;
+  const Int first = norm.across_heads ? 0 : head, end = norm.across_heads ? heads_of(operand.input) : head + 1;
+  double squares = 0;
+  for (Int h = first; h < end; ++h) {
+    const Vector y = head_at(h);
+    squares += std::transform_reduce(y.begin(), y.end(), y.begin(), 0.0);
+  }
+  const double root = std::sqrt(squares / double((end - first) * std::ssize(x)) + norm.epsilon);
+  for (Int c = 0; c < std::ssize(x); ++c) x[c] *= load(operand.weights, {0, 0, head, c}) / root;
+  return x;
 }
 
 Vector Sequence::given_key(Int kv_head, Int j) const {
   const Inputs& inputs = options_.inputs;
   const Int token = j - first_given_;
-  Vector x = biased(given(tensors_.k, options_.quantization.qkv_scales.k, k_start_ + token, kv_head), inputs.qkv_bias.k,
-                    kv_head);
-  x = normalised(x, inputs.qk_norm.k, inputs.qk_norm.epsilon);
+  const Operand k{tensors_.k, options_.quantization.qkv_scales.k, inputs.qkv_bias.k, inputs.qk_norm.k};
+  const Vector x = normalised(k, k_start_ + token, kv_head);
   return shifts() ? x : rotated(x, key_position(j), token);
 }
 
 Vector Sequence::given_value(Int kv_head, Int j) const {
   if (tensors_.v) {
-    const Vector x = given(tensors_.v, options_.quantization.qkv_scales.v, k_start_ + j - first_given_, kv_head);
-    return biased(x, options_.inputs.qkv_bias.v, kv_head);
+    const Inputs& inputs = options_.inputs;
+    const Operand v{tensors_.v, options_.quantization.qkv_scales.v, inputs.qkv_bias.v, inputs.qk_norm.v};
+    return normalised(v, k_start_ + j - first_given_, kv_head);
   }
   Vector latent = given_key(kv_head, j);
   latent.resize(Pool(*cache_, Kv::kValue).channels());
@@ -115,8 +125,8 @@ Vector Sequence::given_value(Int kv_head, Int j) const {
 // `token` counts the call's rows of this sequence.
 Vector Sequence::rotated(Vector x, Int position, Int token) const {
   const Rope& rope = options_.rope;
-  if (!rope.table) return x;
-  const Int pairs = rope.table.shape[rope.table.rank - 2];
+  if (!rope.table && !rope.cos) return x;
+  const Int pairs = rope.cos ? channels_of(rope.cos) : rope.table.shape[rope.table.rank - 2];
   const bool adjacent = rope.style == Rope::Style::kGptj;
   for (Int pair = 0; pair < pairs; ++pair) {
     Int row = position;
@@ -126,7 +136,8 @@ Vector Sequence::rotated(Vector x, Int position, Int token) const {
           Int(load(rope.positions, options_.sequences.q_offsets ? Index{0, 0, axis, at} : Index{0, axis, index_, at}));
     }
     if (rope.position_offsets) row += entry(rope.position_offsets, index_);
-    const double cos = load(rope.table, {index_, row, pair, 0}), sin = load(rope.table, {index_, row, pair, 1});
+    const double cos = rope.cos ? load(rope.cos, {0, index_, row, pair}) : load(rope.table, {index_, row, pair, 0});
+    const double sin = rope.sin ? load(rope.sin, {0, index_, row, pair}) : load(rope.table, {index_, row, pair, 1});
     const Int first = rope.first_channel + (adjacent ? 2 * pair : pair), second = first + (adjacent ? 1 : pairs);
     const double a = x[first], b = x[second];
     x[first] = a * cos - b * sin;

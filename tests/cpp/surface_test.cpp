@@ -91,7 +91,7 @@ TEST(Surface, Options) {
   EXPECT_TRUE(starts_with(options, field<Sequences>(&Options::sequences), field<Inputs>(&Options::inputs),
                           field<Rope>(&Options::rope), field<Mask>(&Options::mask), field<Score>(&Options::score),
                           field<Quantization>(&Options::quantization), field<bool>(&Options::batch_invariant),
-                          field<Sol>(&Options::sparsity)));
+                          field<Sol>(&Options::sparsity), field<Tensor>(&Options::gate)));
   EXPECT_TRUE(starts_with(options.sparsity, field<Number>(&Sol::tau), field<Tensor>(&Sol::keep)));
   EXPECT_TRUE(starts_with(options.sequences, field<Tensor>(&Sequences::q_offsets),
                           field<Tensor>(&Sequences::kv_offsets), field<Tensor>(&Sequences::q_lengths),
@@ -106,13 +106,14 @@ TEST(Surface, InputsAndRope) {
   EXPECT_TRUE(
       starts_with(options.inputs.qkv_bias, field<Tensor>(&QKV::q), field<Tensor>(&QKV::k), field<Tensor>(&QKV::v)));
   EXPECT_TRUE(starts_with(options.inputs.qk_norm, field<Tensor>(&QKNorm::q), field<Tensor>(&QKNorm::k),
-                          field<double>(&QKNorm::epsilon, 1e-6)));
+                          field<double>(&QKNorm::epsilon, 1e-6), field<Tensor>(&QKNorm::v),
+                          field<bool>(&QKNorm::across_heads)));
 
   static_assert(count_from_zero(Rope::Style::kNeox, Rope::Style::kGptj));
-  EXPECT_TRUE(starts_with(options.rope, field<Tensor>(&Rope::table),
-                          field<Rope::Style>(&Rope::style, Rope::Style::kNeox), field<Int>(&Rope::first_channel),
-                          field<Tensor>(&Rope::axes), field<Tensor>(&Rope::positions),
-                          field<Tensor>(&Rope::position_offsets)));
+  EXPECT_TRUE(
+      starts_with(options.rope, field<Tensor>(&Rope::table), field<Rope::Style>(&Rope::style, Rope::Style::kNeox),
+                  field<Int>(&Rope::first_channel), field<Tensor>(&Rope::axes), field<Tensor>(&Rope::positions),
+                  field<Tensor>(&Rope::position_offsets), field<Tensor>(&Rope::cos), field<Tensor>(&Rope::sin)));
 }
 
 TEST(Surface, Mask) {

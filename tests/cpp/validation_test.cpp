@@ -184,6 +184,9 @@ TEST_F(DenseRefusals, Inputs) {
   EXPECT_TRUE(refused(inputs.qkv_bias.v, zeros({2, 8}), "qkv_bias.v has shape [2, 8]; it must be [Hkv = 2, Dv = 6]"));
   EXPECT_TRUE(refused<TypeError>(inputs.qkv_bias.q, filled(kFloat16, {4, 8}, 0), "qkv_bias.q has dtype float16"));
   EXPECT_TRUE(refused(inputs.qk_norm.k, zeros({6}), "qk_norm.k has shape [6]; it must be [D = 8]"));
+  EXPECT_TRUE(refused(inputs.qk_norm.v, zeros({1}), "qk_norm.v has shape [1]; it must be [Dv = "));
+  inputs.qk_norm.across_heads = true;
+  EXPECT_TRUE(refused(inputs.qk_norm.k, zeros({8}), "qk_norm.k has shape [8]; it must be [Hkv = 2, D = 8]"));
   EXPECT_TRUE(refused(inputs.qk_norm.epsilon, kNaN, "qk_norm.epsilon is nan"));
   EXPECT_TRUE(refused(inputs.logn, zeros({4}), "logn has 4 positions; it must have at least 5"));
 }
@@ -199,6 +202,22 @@ TEST_F(DenseRefusals, Rope) {
   EXPECT_TRUE(refused(rope.table, zeros({2, 4, 3, 2}), "the position 4; rope.table has the positions from 0 to 3"));
   EXPECT_TRUE(refused(rope.table.shape[0], 4, "rope.table has 4 positions; it must have at least 5"));
   EXPECT_THROW(explain(tensors, {.rope = {zeros({4, 3, 2})}}), std::invalid_argument);
+}
+
+TEST_F(DenseRefusals, SeparateCosinesAndSines) {
+  Rope& rope = options.rope;
+  EXPECT_TRUE(refused(rope.cos, zeros({5, 3}), "rope.cos is given without rope.sin"));
+  EXPECT_TRUE(refused(rope.sin, zeros({5, 3}), "rope.sin is given without rope.cos"));
+  rope.cos = rope.sin = zeros({5, 3});
+  EXPECT_TRUE(refused(rope.table, zeros({5, 3, 2}), "rope.table is given with rope.cos"));
+  EXPECT_TRUE(refused(rope.sin, zeros({4, 3}), "rope.sin has shape [4, 3]; it must be [positions = 5, R / 2 = 3]"));
+  EXPECT_TRUE(refused(rope.cos, zeros({3, 5, 3}), "rope.cos has shape [3, 5, 3]"));
+  EXPECT_TRUE(refused<TypeError>(rope.cos, zero_ints({5, 3}), "rope.cos has dtype int32"));
+  EXPECT_TRUE(refused<TypeError>(rope.sin, zero_ints({5, 3}), "rope.sin has dtype int32"));
+  rope.sin = zeros({4, 3});
+  EXPECT_TRUE(refused(rope.cos, zeros({4, 3}), "rope.cos has 4 positions; it must have at least 5"));
+  rope.sin = zeros({5, 5});
+  EXPECT_TRUE(refused(rope.cos, zeros({5, 5}), "rope.cos has shape [5, 5]; it must rotate at least one pair"));
 }
 
 class PackedRefusals : public Refusals {

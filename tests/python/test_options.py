@@ -38,6 +38,7 @@ def scores():
     return {
         "scale": 0.7,
         "softcap": 2,
+        "gate": torch.randn(BATCH, TOKENS, HEADS, DIM).half(),
         "sinks": torch.randn(HEADS).half(),
         "alibi": foveal.Alibi(torch.rand(HEADS).half(), scaled=True, symmetric=True),
         "relative_bias": foveal.RelativeBias(torch.randn(HEADS, 8), max_distance=10, bidirectional=True),
@@ -48,7 +49,7 @@ def scores():
 
 def bands():
     return {
-        "rope": foveal.Rope(torch.randn(64, 4, 2)),
+        "rope": foveal.Rope(cos=torch.randn(64, 4), sin=torch.randn(64, 4)),
         "position_offsets": torch.tensor([0, 7]),
         "window": 5,
         "chunk": 8,
@@ -72,6 +73,7 @@ def tree():
     return {
         "tree": foveal.Tree(bits(BATCH, TOKENS, 1), torch.randint(4, (BATCH, TOKENS))),
         "rope": foveal.Rope.from_config(ROPE_CONFIG),
+        "qk_norm": foveal.QKNorm(torch.randn(HEADS, DIM), v=torch.randn(HEADS, DIM).half(), across_heads=True),
     }
 
 
@@ -117,7 +119,8 @@ def with_one_left_out(options):
     for name, value in options.items():
         yield name, {other: options[other] for other in options if other != name}
         for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
-            if field.default is not dataclasses.MISSING and getattr(value, field.name) is not field.default:
+            is_needed = field.default is dataclasses.MISSING or field.name in ("table", "cos", "sin")
+            if not is_needed and getattr(value, field.name) is not field.default:
                 yield (
                     f"{name}.{field.name}",
                     options | {name: dataclasses.replace(value, **{field.name: field.default})},

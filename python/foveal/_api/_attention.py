@@ -61,6 +61,7 @@ def attention(
     out_scale: Scale | None = None,
     batch_invariant: bool = False,
     sparsity: Sol | None = None,
+    gate: Array | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -73,7 +74,7 @@ def attention(
         q_lengths, kv_lengths: int32 [B], without packing: how many rows of q, and of k and v, are tokens.
         max_q_len, max_kv_len: upper bounds on a sequence's lengths. Tight ones give a better plan.
         qkv_bias: added to q, k and v. Each is [heads, channels] or None.
-        qk_norm: normalises each head of q and k, after the bias.
+        qk_norm: normalises q and k, and optionally v, after the bias.
         logn: float32 [positions], multiplies the query at each position, after RoPE.
         rope: rotates q and k, after the norm.
         positions: int32 [B, S] or [T], each token's row of the RoPE table; with `rope.axes`, [A, B, S] or [A, T].
@@ -94,12 +95,14 @@ def attention(
         alibi, relative_bias: added to the scores.
         precision: lets the products run in 8 bits, with scales that each call chooses. "8bit" has INT8 for q and k and
             FP8 for v, and "fp8" has FP8 for all. `explain` says what a call gets.
-        qkv_scales: what q, k and v are multiplied by if they are float8_e4m3fn. Each broadcasts to [B, heads].
+        qkv_scales: what q, k and v are multiplied by if they are float8_e4m3fn. Each broadcasts to [B, heads],
+            and q's may also have one for each KV head.
         out_dtype: q's by default, or bfloat16 if q has 8 bits, when float16 works too. Any call takes
             torch.float8_e4m3fn, and torch.float4_e2m1fn_x2 for NVFP4.
         out_scale: multiplies a result of 8 or 4 bits before it is rounded.
         batch_invariant: a sequence's bits depend on neither the other sequences nor the layout of the cache.
         sparsity: an approximation that skips most keys of a long sequence, for video.
+        gate: multiplies the result by sigmoid(gate), before any rounding. It has the result's shape, or one channel.
         return_lse: also returns the natural log-sum-exp, as float32 [B, H, Sq], or [H, T] if packed.
         out: where to write the result; with `return_lse`, a pair (out, lse).
 
@@ -116,7 +119,7 @@ def attention(
         block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
         precision=precision, qkv_scales=qkv_scales, out_dtype=out_dtype, out_scale=out_scale,
-        sparsity=sparsity)  # fmt: skip
+        sparsity=sparsity, gate=gate)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")
@@ -166,6 +169,7 @@ def cached_attention(
     out_dtype: Any = None,
     out_scale: Scale | None = None,
     batch_invariant: bool = False,
+    gate: Array | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -185,7 +189,7 @@ def cached_attention(
     add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
         block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
-        precision=precision, out_dtype=out_dtype, out_scale=out_scale)  # fmt: skip
+        precision=precision, out_dtype=out_dtype, out_scale=out_scale, gate=gate)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")

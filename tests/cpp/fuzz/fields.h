@@ -27,8 +27,8 @@ void for_each_mask_field(Mask& masks, auto visit) {
 }
 
 void for_each_field(Options& options, auto visit) {
-  auto& [sequences, inputs, rope, mask, score, quantization, batch_invariant, sparsity] = options;
-  FOVEAL_VISIT(batch_invariant), FOVEAL_VISIT(sparsity.tau), FOVEAL_VISIT(sparsity.keep);
+  auto& [sequences, inputs, rope, mask, score, quantization, batch_invariant, sparsity, gate] = options;
+  FOVEAL_VISIT(batch_invariant), FOVEAL_VISIT(sparsity.tau), FOVEAL_VISIT(sparsity.keep), FOVEAL_VISIT(gate);
 
   auto& [q_offsets, kv_offsets, q_lengths, kv_lengths, max_q_len, max_kv_len] = sequences;
   FOVEAL_VISIT(q_offsets), FOVEAL_VISIT(kv_offsets), FOVEAL_VISIT(q_lengths), FOVEAL_VISIT(kv_lengths);
@@ -37,10 +37,12 @@ void for_each_field(Options& options, auto visit) {
   auto& [qkv_bias, qk_norm, logn] = inputs;
   FOVEAL_VISIT(qkv_bias.q), FOVEAL_VISIT(qkv_bias.k), FOVEAL_VISIT(qkv_bias.v);
   FOVEAL_VISIT(qk_norm.q), FOVEAL_VISIT(qk_norm.k), FOVEAL_VISIT(qk_norm.epsilon), FOVEAL_VISIT(logn);
+  FOVEAL_VISIT(qk_norm.v), FOVEAL_VISIT(qk_norm.across_heads);
 
-  auto& [table, style, first_channel, axes, positions, position_offsets] = rope;
+  auto& [table, style, first_channel, axes, positions, position_offsets, cos, sin] = rope;
   visit("rope.table", table), visit("rope.style", style), visit("rope.first_channel", first_channel);
   visit("rope.axes", axes), FOVEAL_VISIT(positions), FOVEAL_VISIT(position_offsets);
+  visit("rope.cos", cos), visit("rope.sin", sin);
 
   for_each_mask_field(mask, visit);
 

@@ -16,9 +16,10 @@ from conformance.storage import Writes, slots
 from foveal._api import _formats
 
 _PLAIN_OPTIONS = "scale", "causal", "window", "softcap", "chunk", "sink_tokens", "batch_invariant", "precision"
-_TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths", "out_scale"
+_TENSOR_OPTIONS = "mask", "sinks", "logn", "positions", "position_offsets", "prefix_lengths", "out_scale", "gate"
 _LENGTHS = "q_offsets", "kv_offsets", "q_lengths", "kv_lengths"
 _IN_QS_DTYPE = ["q", "k", "v", "qkv", "q_bias", "k_bias", "v_bias", "k_cache", "v_cache", "k_second", "v_second"]
+_IN_QS_DTYPE += ["cos", "sin"]
 
 
 @dataclass(frozen=True)
@@ -135,10 +136,21 @@ class Call:
         if case.qkv_bias:
             options["qkv_bias"] = t.get("q_bias"), t.get("k_bias"), t.get("v_bias")
         if case.qk_norm:
-            options["qk_norm"] = foveal.QKNorm(t.get("q_norm"), t.get("k_norm"), epsilon=NORM_EPSILON)
+            options["qk_norm"] = foveal.QKNorm(
+                t.get("q_norm"),
+                t.get("k_norm"),
+                epsilon=NORM_EPSILON,
+                v=t.get("v_norm"),
+                across_heads=case.across_heads,
+            )
         if case.rope:
             options["rope"] = foveal.Rope(
-                t["rope_table"], style=case.rope, first_channel=case.rope_first, axes=t.get("rope_axes")
+                t.get("rope_table"),
+                cos=t.get("cos"),
+                sin=t.get("sin"),
+                style=case.rope,
+                first_channel=case.rope_first,
+                axes=t.get("rope_axes"),
             )
         if case.block_sparse:
             options["block_sparse"] = foveal.BlockSparse(*case.block_sparse[:3], head_step=case.block_sparse[3])

@@ -42,11 +42,13 @@ class Case:
     fused: bool = False  # q, k and v are parts of one tensor
     qkv_bias: str = ""  # those of "qkv" that have one
     qk_norm: str = ""
+    across_heads: bool = False
     logn: bool = False
     rope: Literal["neox", "gptj"] | None = None
     rope_dim: int = 0
     rope_first: int = 0
     rope_tables: bool = False  # one for each sequence
+    cos_and_sin: Literal["float32", "like_q"] | None = None  # passed in place of the table
     positions: Literal["ids", "axes"] | None = None
     position_offsets: bool = False
 
@@ -76,6 +78,8 @@ class Case:
     relative_bias: FloatName | None = None
     buckets: tuple[int, int] | None = None  # how many, and max_distance
     bidirectional: bool = False
+    gate: FloatName | None = None
+    gate_per_head: bool = False
     lse: bool = True
     batch_invariant: bool = False
 
@@ -83,9 +87,12 @@ class Case:
     stored: Stored | None = None  # the dtype of the cache or, with none, of q, k and v
     output: Literal["e4m3", "nvfp4"] | None = None
     scale_axes: Literal["", "h", "bh"] | None = "h"  # None passes no scales; those of a cache have no "b"
+    grouped_q_scale: bool = False  # q has a scale for each KV head
 
     layout: Layout = "contiguous"  # rows stay aligned in each
-    misaligned: tuple[str, ...] = ()  # of "q", "k", "v", "out" and "mask": those whose rows start at odd addresses
+    misaligned: tuple[
+        str, ...
+    ] = ()  # of "q", "k", "v", "out", "mask" and so on: those whose rows start at odd addresses
     transposed: tuple[str, ...] = ()  # those whose last axis is not contiguous
     scores: Scores = "normal"
     seed: int = 0

@@ -20,7 +20,7 @@ HUGE = 300  # would ruin any scale that counted it, and still gives scores that 
 # What the first axes of a tensor count: sequences (b), queries (q), keys (k) or heads (h).
 _AXES = {"q": "bq", "k": "bk", "v": "bk", "beams": "bk", "positions": "bq", "tree": "bqq", "depths": "bq"}
 _AXES |= {"mask": "bhqk", "bits": "bhqk", "block_map": "b", "rope_table": "b", "position_offsets": "b", "slopes": "b"}
-_AXES |= {"q_scale": "b", "k_scale": "b", "v_scale": "b", "entries": "b", "counts": "b"}
+_AXES |= {"q_scale": "b", "k_scale": "b", "v_scale": "b", "entries": "b", "counts": "b", "gate": "bq"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Data:
     v_bias: Tensor | None = None
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
+    v_norm: Tensor | None = None
     logn: Tensor | None = None
     rope_table: Tensor | None = None
     rope_axes: Tensor | None = None
@@ -53,6 +54,7 @@ class Data:
     sinks: Tensor | None = None
     slopes: Tensor | None = None
     relative_bias: Tensor | None = None
+    gate: Tensor | None = None
 
     # They broadcast to [B, heads]. q, k and v above are not yet rounded to their 8 bits.
     q_scale: Tensor | None = None
@@ -164,7 +166,8 @@ def _biases_and_norms(case: Case, random: _Random) -> dict[str, Tensor]:
     if case.has_huge_scores:
         for bias in biases.values():
             bias[:, 0] = 0  # the rounding error of a changed channel 0 would exceed all the other channels
-    return biases | {f"{name}_norm": 0.5 + random.uniform(case.dim) for name in case.qk_norm}
+    axes = slice(0 if case.across_heads else 1, None)
+    return biases | {f"{name}_norm": 0.5 + random.uniform(*shapes[name][axes]) for name in case.qk_norm}
 
 
 def _positions(case: Case, geometry: Geometry, random: _Random) -> dict[str, Tensor]:
@@ -183,7 +186,8 @@ def _positions(case: Case, geometry: Geometry, random: _Random) -> dict[str, Ten
         angles = math.tau * random.uniform(case.batch if case.rope_tables else 1, count, case.rope_dim // 2)
         if case.has_huge_scores:
             angles[..., 0] = 0  # so that channel 0 stays exact
-        values["rope_table"] = torch.stack([angles.cos(), angles.sin()], -1)
+        table = torch.stack([angles.cos(), angles.sin()], -1)
+        values["rope_table"] = table.to(getattr(torch, case.dtype)).float() if case.cos_and_sin == "like_q" else table
     return values
 
 
@@ -195,6 +199,9 @@ def _score_terms(case: Case, geometry: Geometry, random: _Random) -> dict[str, T
         count = geometry.count_positions()
         shape = case.buckets[:1] if case.buckets else (count, count)
         values["relative_bias"] = random.normal(case.heads, *shape).to(getattr(torch, case.relative_bias))
+    if case.gate:
+        gate = 2 * random.normal(case.batch, case.q_extent, case.heads, 1 if case.gate_per_head else case.v_dim)
+        values["gate"] = gate.to(getattr(torch, case.gate))
     return values
 
 
@@ -211,6 +218,10 @@ def _scales(case: Case, tokens: dict[str, Tensor], random: _Random) -> dict[str,
         values[f"{name}_scale"] = (
             2 ** scale.log2().round() if case.has_huge_scores else scale
         )  # so that channel 0 stays exact
+    if case.grouped_q_scale and "q_scale" in values:
+        values["q_scale"] = values["q_scale"][:, :: case.group].repeat_interleave(case.group, 1)[
+            :, : case.heads if "h" in case.scale_axes else 1
+        ]
     return values
 
 

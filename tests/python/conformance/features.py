@@ -39,8 +39,18 @@ FEATURES = {
     "fused QKV": _cached(fused=True),
     "QKV bias": _alone(qkv_bias="qkv"),
     "QK norm": _alone(qk_norm="qk"),
+    "V norm": _alone(_PROMPT, _CHUNK, _STEP, replace(_STEP, cache=None, kv_lens=(300, 300)), qk_norm="qv", v_dim=128),
+    "norms across heads": _alone(
+        _PROMPT, _CHUNK, _STEP, **_ROPE, kv_heads=3, qkv_bias="qk", qk_norm="qkv", across_heads=True
+    ),
+    "norms across wide heads": _cached(dim=320, v_dim=64, qk_norm="qkv", across_heads=True, layout="heads_first"),
+    "norms across heads, NVFP4 cache": _alone(_CHUNK, qk_norm="kv", across_heads=True, stored="float4_e2m1fn_x2"),
     "RoPE, NeoX": _alone(**_ROPE),
     "RoPE, GPT-J, partial": _cached(rope="gptj", rope_dim=32, rope_first=16),
+    "cosines and sines": _cached(**_ROPE, cos_and_sin="like_q", layout="sliced"),
+    "cosines and sines, float32": _cached(rope="gptj", rope_dim=24, cos_and_sin="float32", rope_tables=True),
+    "cosines and sines, M-RoPE": _cached(**_ROPE, cos_and_sin="like_q", positions="axes", dtype="float16"),
+    "cosines and sines, strided": _alone(_PROMPT, **_ROPE, cos_and_sin="like_q", transposed=("sin",)),
     "position ids": _cached(**_ROPE, positions="ids"),
     "position offsets": _cached(**_ROPE, position_offsets=True, rope_tables=True),
     "M-RoPE": _alone(replace(_PROMPT, kv_lens=_PROMPT.q_lens), _STEP, **_ROPE, positions="axes"),
@@ -67,6 +77,13 @@ FEATURES = {
     "ALiBi": _causal(alibi="h"),
     "T5 buckets": _alone(relative_bias="bfloat16", buckets=(32, 128), bidirectional=True),
     "T5 table": _alone(_PROMPT, replace(_STEP, kv_lens=(130, 300)), relative_bias="float32"),
+    "gate": _alone(gate="bfloat16", layout="sliced"),
+    "gate for each head": _alone(gate="float32", gate_per_head=True),
+    "gate, strided": _alone(gate="float16", transposed=("gate",), dim=40, v_dim=40),
+    "gate, NVFP4 output": _alone(gate="bfloat16", output="nvfp4"),
+    "gate, mixed batch": _alone(
+        _STEP, gate="float32", group=2, rows="packed", q_lens=(1, 130, 70), kv_lens=(900, 130, 300)
+    ),
     # Caches.
     "linear cache": _cached(cache="linear"),
     "paged cache": _cached(),
@@ -89,6 +106,7 @@ FEATURES = {
     "8-bit products": _alone(_PROMPT, precision="8bit", scores="offset", mask="bool", mask_axes="bk"),
     "FP8 products": _alone(_PROMPT, precision="fp8", causal=True),
     "E4M3 inputs": _alone(_PROMPT, stored="float8_e4m3fn", scale_axes="bh"),
+    "E4M3 inputs, grouped": _alone(_PROMPT, group=3, stored="float8_e4m3fn", scale_axes="bh", grouped_q_scale=True),
     "E4M3 cache": _cached(**_ROPE, stored="float8_e4m3fn"),
     "E5M2 cache": _cached(stored="float8_e5m2"),
     "NVFP4 cache": _cached(**_ROPE, stored="float4_e2m1fn_x2"),

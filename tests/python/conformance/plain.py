@@ -28,14 +28,20 @@ class Plain:
     logits: Tensor  # [B, H, Sq, Sk], before any bias or mask
     scores: Tensor  # after them
     weights: Tensor
-    out: Tensor  # [B, Sq, H, Dv]
+    ungated: Tensor  # [B, Sq, H, Dv]
     lse: Tensor  # [B, Sq, H]
+    gate: Tensor | None  # after its sigmoid
+
+    @property
+    def out(self) -> Tensor:
+        return self.ungated if self.gate is None else self.ungated * self.gate
 
 
 def attend(data: Data, dtype: torch.dtype) -> Plain:
     case, inputs, biases = data.case, inputs_of(data, dtype), _biases(data, torch.promote_types(dtype, torch.float32))
     options = {"scale": case.effective_scale, "softcap": case.softcap, "sinks": data.sinks}
-    return Plain(inputs, biases, *oracle.attend(inputs.q, inputs.k, inputs.v, *biases, _visible(data), **options))
+    results = oracle.attend(inputs.q, inputs.k, inputs.v, *biases, _visible(data), **options)
+    return Plain(inputs, biases, *results, None if data.gate is None else data.gate.to(dtype).sigmoid())
 
 
 def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor] = lambda x: x) -> Inputs:
@@ -57,7 +63,7 @@ def inputs_of(data: Data, dtype: torch.dtype, rounded: Callable[[Tensor], Tensor
         q = q * _entries(data.logn, q_positions).to(dtype)[:, :, None, None]
     new_k = _biased_and_normed(k, data.k_bias, data.k_norm)
     k = where_new(new_k if case.position_shift else rotated_keys(new_k), k)
-    v = where_new(_biased_and_normed(v, data.v_bias, None), v)
+    v = where_new(_biased_and_normed(v, data.v_bias, data.v_norm), v)
     to_store = {"k": k, "v": v}
     if case.stored and case.cache:
         k, v = rounded(data.as_stored("k", k)), rounded(data.as_stored("v", v))
@@ -69,7 +75,8 @@ def _biased_and_normed(x: Tensor, bias: Tensor | None, weight: Tensor | None) ->
     if bias is not None:
         x = x + bias
     if weight is not None:
-        x = weight.to(x.dtype) * x / (x.square().mean(-1, keepdim=True) + NORM_EPSILON).sqrt()
+        axes = (-2, -1) if weight.ndim == 2 else -1
+        x = weight.to(x.dtype) * x / (x.square().mean(axes, keepdim=True) + NORM_EPSILON).sqrt()
     return x
 
 

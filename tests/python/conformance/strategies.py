@@ -169,6 +169,7 @@ def rope(d, choice):
     steps = case.dim // step
     turned = d.fixed(steps, steps, max(steps // 2, 1), min(steps, 3))
     fields = {"rope": choice, "rope_dim": step * turned, "rope_first": step * (steps - turned) * d.fixed(0, 1)}
+    fields["cos_and_sin"] = d.fixed(None, None, "like_q", "float32")
     if case.latent and case.position_shift:  # V must lie before the rotated channels
         first = step * max(steps // 2, 1)
         if first + step > case.dim:
@@ -205,7 +206,9 @@ def qkv_bias(d, _):
 
 @feature(OFF, "qk_norm")
 def qk_norm(d, _):
-    return {"qk_norm": d.fixed("qk", "qk", "q", "k") if may_change_keys(d.variant) else "q"}
+    choices = ("qk", "qk", "q", "k") if d.case.latent else ("qk", "qk", "q", "k", "qkv", "v")
+    operands = d.fixed(*choices) if may_change_keys(d.variant) else "q"
+    return {"qk_norm": operands, "across_heads": d.fixed(False, False, True)}
 
 
 @feature(OFF, "logn")
@@ -252,7 +255,8 @@ def output(d, choice):
 @feature()
 def scales(d, _):
     absent = "" if d.case.stored == "int8" else None
-    return {"scale_axes": d.one_of("h", "bh", "", absent)} if d.case.stored or d.case.output else {}
+    fields = {"grouped_q_scale": d.one_of(False, True)} if d.case.has_e4m3_inputs else {}
+    return fields | {"scale_axes": d.one_of("h", "bh", "", absent)} if d.case.stored or d.case.output else {}
 
 
 @feature()
@@ -394,6 +398,12 @@ def relative_bias(d, choice):
     if choice == "t5_table":
         return fields
     return fields | {"buckets": d.one_of((32, 128), (16, 40), (64, 1000)), "bidirectional": d.one_of(False, True)}
+
+
+@feature(OFF, "gate")
+def gate(d, _):
+    fields = {"gate": d.fixed(d.case.dtype, "bfloat16", "float32"), "gate_per_head": d.fixed(False, False, True)}
+    return fields | ({"misaligned": (*d.case.misaligned, "gate")} if d.variant["alignment"] == "unaligned" else {})
 
 
 def invariant_can(variant, _):

@@ -120,6 +120,11 @@ foveal_status_code foveal_cached_attention(const foveal_call* call, const foveal
 foveal_status_code foveal_write_cache(const foveal_call* call, const foveal_tensor* slots,
                                       const foveal_context* context);
 
+// Takes the cache from `call`, and writes the int32 [B, FOVEAL_PREFIX_LEVELS, 2] that the option "prefixes" takes.
+enum { FOVEAL_PREFIX_LEVELS = 4 };
+foveal_status_code foveal_find_prefixes(const foveal_call* call, const foveal_tensor* prefixes,
+                                        const foveal_context* context);
+
 enum { FOVEAL_MAX_PARTIALS = 32 };
 typedef struct foveal_partial {
   foveal_tensor out, lse;

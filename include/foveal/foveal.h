@@ -80,6 +80,10 @@ void cached_attention(const Tensors& tensors, const KVCache& cache, const Option
 void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots,
                  const Context& context = {});
 
+// Writes Options::prefixes: which sequences of a paged cache begin with the same full pages. It reads only the page
+// table and the lengths, on their device, so one call serves all layers of a step. Needs no workspace and no state.
+void find_prefixes(const KVCache& cache, const Tensor& prefixes, const Context& context = {});
+
 // The result of attention over some of the keys, shaped like Tensors::out and Tensors::lse.
 struct Partial {
   Tensor out{}, lse{};

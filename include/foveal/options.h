@@ -183,6 +183,8 @@ struct Sol {
   Tensor keep{};  // optional, int32 [n, 2] or [B, n, 2]: ranges of tokens whose keys and queries stay exact
 };
 
+constexpr int kPrefixLevels = 4;
+
 struct Options {
   Sequences sequences{};
   Inputs inputs{};
@@ -195,6 +197,9 @@ struct Options {
   // The result is multiplied by sigmoid(gate) before any rounding: [B, S, H, Dv or 1] or [T, H, Dv or 1], of any float
   // dtype.
   Tensor gate{};
+  // int32 [B, kPrefixLevels, 2], from find_prefixes on the call's page table: sequences read the pages that they share
+  // once. The result is that of the plain call.
+  Tensor prefixes{};
 };
 
 // The token at position j, past the s sink tokens, lies in slot start + (j - s) % size.

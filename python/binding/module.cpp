@@ -72,6 +72,18 @@ void write_slots(nb::handle k, nb::handle v, nb::handle slots, const nb::dict& o
               {.backend = Backend{backend}, .stream = pointer<void>(stream), .status = call.status});
 }
 
+void search_prefixes(nb::handle table, nb::handle lengths, std::int64_t page_size, nb::handle prefixes, int backend,
+                     std::uintptr_t stream) {
+  Arrays arrays;
+  const KVCache cache{.k = contiguous(nullptr, DType::kUInt8, {0, page_size, 1, 1}),
+                      .lengths = arrays.input(lengths, "cache.lengths"),
+                      .page_table = arrays.input(table, "cache.page_table")};
+  const Tensor result = arrays.output(prefixes, "prefixes");
+
+  const nb::gil_scoped_release unlocked;
+  find_prefixes(cache, result, {.backend = Backend{backend}, .stream = pointer<void>(stream)});
+}
+
 std::string explain_call(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
                          const nb::dict& options, int backend) {
   Arrays arrays;
@@ -114,11 +126,14 @@ void define(nb::module_& module) {
 
   module.attr("VERSION") = FOVEAL_VERSION;
   module.attr("MAX_PARTIALS") = kMaxPartials;
+  module.attr("PREFIX_LEVELS") = kPrefixLevels;
 
   module.def("attend", attend, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(), "options"_a,
              "backend"_a, "stream"_a, "allocate"_a.none());
   module.def("write_cache", write_slots, "k"_a.none(), "v"_a.none(), "slots"_a.none(), "options"_a, "backend"_a,
              "stream"_a);
+  module.def("find_prefixes", search_prefixes, "table"_a.none(), "lengths"_a.none(), "page_size"_a, "prefixes"_a,
+             "backend"_a, "stream"_a);
   module.def("explain", explain_call, "q"_a.none(), "k"_a.none(), "v"_a.none(), "out"_a.none(), "lse"_a.none(),
              "options"_a, "backend"_a);
   module.def("merge", merge_parts, "outs"_a, "lses"_a, "out"_a, "lse"_a.none(), "backend"_a, "stream"_a);

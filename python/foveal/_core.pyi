@@ -6,6 +6,7 @@ from foveal._runtime._arguments import Array, Group, Options
 
 VERSION: str
 MAX_PARTIALS: int
+PREFIX_LEVELS: int
 BACKENDS: tuple[str, ...]
 
 class _Option(NamedTuple):
@@ -23,6 +24,7 @@ def attend(
 ) -> None:
     """Only the CUDA backends need the option "status", and `allocate`, which makes an array of so many bytes."""
 
+def find_prefixes(table: Array, lengths: Array, page_size: int, prefixes: Array, backend: int, stream: int) -> None: ...
 def write_cache(k: Array, v: Array, slots: Array, options: Options, backend: int, stream: int) -> None: ...
 def explain(q: Array, k: Array, v: Array, out: Array, lse: Array, options: Options, backend: int) -> str: ...
 def merge(outs: list[Array], lses: list[Array], out: Array, lse: Array | None, backend: int, stream: int) -> None: ...

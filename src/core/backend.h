@@ -8,7 +8,7 @@
 
 #include "core/interrupts.h"
 #include "foveal/foveal.h"
-#include "rules/problem.h"
+#include "rules/prefix_search.h"
 
 namespace foveal::core {
 
@@ -43,6 +43,7 @@ void merge(std::span<const Partial> parts, const Partial& result);
 namespace foveal::cpu {
 void attend(const rules::Problem& problem, core::Interrupts& interrupts);
 void write_cache(const rules::Problem& problem);
+void find_prefixes(const rules::PrefixProblem& problem);  // the reference has none, since any answer is right
 void merge(const rules::MergeProblem& problem);
 std::string explain(const rules::Problem& problem);
 std::string describe_machine();  // one line: the instruction set in use, and the threads
@@ -55,6 +56,7 @@ struct KernelSource;
 Gpu* host_gpu();  // if not null, it stands in for a GPU and takes tensors in host memory
 void attend(const rules::Problem& problem, Device device, const Context& context);
 void write_cache(const rules::Problem& problem, Device device, const Context& context);
+void find_prefixes(const rules::PrefixProblem& problem, Device device, const Context& context);
 void merge(const rules::MergeProblem& problem, Device device, const Context& context);
 GpuInfo gpu_to_plan_for(Device device, const void* memory, const Context& context);  // Context::gpu, or else the device
 std::size_t workspace_bytes(const rules::Problem& problem, Device device, const Context& context);

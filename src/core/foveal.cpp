@@ -153,6 +153,15 @@ void write_cache(const Tensor& k, const Tensor& v, const KVCache& cache, const T
   return processor == core::Processor::kCpu ? cpu::write_cache(problem) : reference::write_cache(k, v, cache, slots);
 }
 
+void find_prefixes(const KVCache& cache, const Tensor& prefixes, const Context& context) {
+  core::validate_prefix_search(cache, prefixes, context.backend);
+  const core::Processor processor = core::choose_processor(context, prefixes.device, core::Purpose::kRun);
+  if (core::is_empty(prefixes)) return;
+  const rules::PrefixProblem problem = core::lower_prefix_search(cache, prefixes);
+  processor == core::Processor::kCuda ? cuda::find_prefixes(problem, prefixes.device, context)
+                                      : cpu::find_prefixes(problem);
+}
+
 void merge(std::span<const Partial> parts, const Partial& result, const Context& context) {
   core::validate_merge(parts, result, context.backend);
   const core::Processor processor = core::choose_processor(context, result.out.device, core::Purpose::kRun);

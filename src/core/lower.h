@@ -15,6 +15,7 @@ rules::Problem lower(const Call& call, const Sizes& sizes);
 // One sequence of new tokens, with no queries to attend.
 rules::Problem lower_write(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots,
                            const Sizes& sizes);
+rules::PrefixProblem lower_prefix_search(const KVCache& cache, const Tensor& prefixes);
 rules::MergeProblem lower_merge(std::span<const Partial> parts, const Partial& result);
 
 // For compiling ahead. Visits the call, and samples of those with the same options and no more sequences, queries or

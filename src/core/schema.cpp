@@ -25,6 +25,8 @@ void lower_logn(const Tensor& logn, Problem& p) {
 
 void lower_sinks(const Tensor& sinks, Problem& p) { p.sinks = per_head_view(sinks); }
 
+void lower_prefixes(const Tensor& prefixes, Problem& p) { p.prefixes = view_of(prefixes, -3, -2, kNoAxis, -1); }
+
 void lower_gate(const Tensor& gate, Problem& p) {
   using enum rules::GateLayout;
   const rules::View view = p.gate = view_of(gate, -4, kTokenAxis, kHeadAxis, kChannelAxis);
@@ -121,6 +123,7 @@ constexpr Option kSchema[] = {
     {"sparsity.tau", member<&Options::sparsity, &Sol::tau>},
     {"sparsity.keep", member<&Options::sparsity, &Sol::keep>, kIndices},
     {.name = "gate", .member = member<&Options::gate>, .lower = lower_gate},
+    {.name = "prefixes", .member = member<&Options::prefixes>, .contents = kIndices, .lower = lower_prefixes},
 
     output("cache.k", member<&KVCache::k>, Written::kByAppend),
     output("cache.v", member<&KVCache::v>, Written::kByAppend),

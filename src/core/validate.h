@@ -20,6 +20,7 @@ struct Sizes {
 
 Sizes validate(const Call& call, Backend backend, Purpose purpose);
 Sizes validate_write(const Tensor& k, const Tensor& v, const KVCache& cache, const Tensor& slots, Backend backend);
+void validate_prefix_search(const KVCache& cache, const Tensor& prefixes, Backend backend);
 void validate_merge(std::span<const Partial> parts, const Partial& result, Backend backend);
 
 // The most tokens that a sequence may have, and the argument that sets this limit.

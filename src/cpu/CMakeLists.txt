@@ -1,6 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(foveal PRIVATE OpenMP::OpenMP_CXX)
-target_sources(foveal PRIVATE backend.cpp machine.cpp plan.cpp)
+target_sources(foveal PRIVATE backend.cpp machine.cpp plan.cpp shared_runs.cpp)
 
 # Each file in isa/ builds all of kernels/ for one instruction set.
 function(add_instruction_set name)

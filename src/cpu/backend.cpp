@@ -8,9 +8,11 @@
 #include <memory>
 #include <utility>
 
+#include "core/shared_runs.h"
 #include "core/sol_workspace.h"
 #include "cpu/machine.h"
 #include "cpu/plan.h"
+#include "cpu/shared_runs.h"
 #include "rules/cache_format.h"
 #include "rules/key_list.h"
 
@@ -158,6 +160,7 @@ void run_plan(const rules::Problem& p, core::Interrupts& interrupts) {
 }  // namespace
 
 void attend(const rules::Problem& p, core::Interrupts& interrupts) {
+  if (p.prefixes.data && !core::sharing_unsupported(p) && attend_with_shared_runs(p, interrupts)) return;
   if (p.features.list != rules::ListOf::kSol) return run_plan(p, interrupts);
   const double bytes = core::sol_workspace_bytes(p);
   if (bytes >= 0x1p62) throw std::bad_alloc();
@@ -189,6 +192,10 @@ std::string explain(const rules::Problem& p) {
   const bool prefills = block > limit, decodes = limit > 0 && (!prefills || p.features.ragged || block < p.max_q_len);
   const std::string queries = std::to_string(limit) + " queries\n";
   std::string text = describe_machine() + "\n";
+  if (p.prefixes.data) {
+    const char* why = core::sharing_unsupported(p);
+    text += why ? std::string("not prefixes: ") + why + "\n" : "prefixes: each shared run is one more sequence below\n";
+  }
   if (p.new_k.data) text += "append: writes the new keys and values to the cache\n";
   if (p.features.listed())
     text += "key list: each block of queries is a sequence below, and nothing is rounded to 8 bits\n";

@@ -4,6 +4,7 @@
 #include "core/errors.h"
 #include "cuda/families.h"
 #include "cuda/kernels/merge/plan.h"
+#include "cuda/kernels/prefixes/plan.h"
 #include "cuda/kernels/prepare/plan.h"
 
 namespace foveal::cuda {
@@ -44,6 +45,12 @@ void write_cache(const rules::Problem& problem, Device device, const Context& co
   check_status(problem);
   Runtime runtime{gpu, context.stream, nullptr, nullptr, problem};
   plan_write(problem).run(runtime);
+}
+
+void find_prefixes(const rules::PrefixProblem& problem, Device device, const Context& context) {
+  Gpu& gpu = gpu_of(device, problem.prefixes.data, context);
+  target_of(gpu.info(), context.backend);  // as for a merge
+  run_prefix_search(problem, gpu, context.stream);
 }
 
 void merge(const rules::MergeProblem& problem, Device device, const Context& context) {

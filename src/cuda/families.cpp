@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "core/shared_runs.h"
 #include "cuda/kernels/decode/plan.h"
 #include "cuda/kernels/hopper/plan.h"
 #include "cuda/kernels/portable/plan.h"
+#include "cuda/kernels/prefixes/plan.h"
 
 namespace foveal::cuda {
 namespace {
@@ -37,6 +39,11 @@ Shares divide(const rules::Problem& problem, const Target& target, std::vector<P
 
 Plan plan_call(const rules::Problem& problem, const Target& target) {
   Plan plan;
+  if (problem.prefixes.data) {
+    const char* why = sharing_unsupported(problem, target);
+    why ? plan.omissions.push_back({"prefixes", why}) : plan.steps.push_back(plan_sharing(problem, target));
+    if (!why) return plan;
+  }
   const Shares shares = divide(problem, target, plan.omissions);
   for (int i = kFamilies.size() - 1; i >= 0; --i) {
     if (!shares[i].empty()) kFamilies[i]->add_steps(plan, problem, target, shares[i]);
@@ -47,10 +54,22 @@ Plan plan_call(const rules::Problem& problem, const Target& target) {
 std::vector<KernelSource> kernels_of(const rules::Problem& problem, const Target& target) {
   Plan plan = plan_call(problem, target);
   std::vector<KernelSource> kernels = plan.kernels();
-  const Shares shares = divide(problem, target, plan.omissions);
+  const auto add_candidates = [&](const Family& family, const rules::Problem& part) {
+    if (!family.candidates) return;
+    for (KernelSource& source : family.candidates(part, target)) kernels.push_back(std::move(source));
+  };
+  rules::Problem own = problem;
+  if (problem.prefixes.data) {
+    kernels.push_back(source_of(kPrefixSearch));  // which no plan launches
+    if (!sharing_unsupported(problem, target)) {
+      const auto call = core::DividedCall::of(problem, nullptr);
+      add_candidates(kHopperFamily, call.shared);
+      own = call.own;
+    }
+  }
+  const Shares shares = divide(own, target, plan.omissions);
   for (std::size_t i = 0; i < kFamilies.size(); ++i) {
-    if (shares[i].empty() || !kFamilies[i]->candidates) continue;
-    for (KernelSource& source : kFamilies[i]->candidates(problem, target)) kernels.push_back(std::move(source));
+    if (!shares[i].empty()) add_candidates(*kFamilies[i], own);
   }
   return kernels;
 }
@@ -61,7 +80,7 @@ std::size_t workspace_bound(const rules::Problem& largest, const Target& target)
     const std::size_t bytes = family->workspace_bound(largest, target);
     family->takes_all_or_none ? alternatives = max(alternatives, bytes) : together += bytes;
   }
-  return together + alternatives;
+  return together + alternatives + sharing_bound(largest, target);
 }
 
 }  // namespace foveal::cuda

@@ -188,6 +188,7 @@ struct Problem {
   View rope_cos, rope_sin;  // with features.cos_and_sin. A token is a position, and a channel a pair.
   View gate;                // with features.gate; indexed like `out`
   View v_norm;              // like InputRules::q_norm
+  View prefixes;            // optional: see rules/prefix_search.h
 };
 
 // One operand of a merge, or its result.

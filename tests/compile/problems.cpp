@@ -99,6 +99,7 @@ void gate(Call& c) { c.options.gate = c.tensor(c.p.dtype, {c.p.batch, c.p.q_len,
 void head_gate(Call& c) { c.options.gate = c.tensor(kFloat32, {c.p.batch, c.p.q_len, c.p.heads, 1}); }
 
 void mixed(Call& c) { c.options.sequences.q_lengths = c.per_sequence(); }
+void prefixes(Call& c) { c.options.prefixes = c.tensor(kInt32, {c.p.batch, kPrefixLevels, 2}); }
 void invariant(Call& c) { c.options.batch_invariant = true; }
 void ring(Call& c) { c.cache.ring = Ring{}; }
 void shift(Call& c) { c.cache.position_shift = true; }
@@ -202,6 +203,7 @@ const Problem kProblems[] = {
     {.name = "decode, float32", .storage = kLinearCache, .dtype = kFloat32, .q_len = 1, .features = {neox}},
     {.name = "decode, head sizes 576 and 512", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64},
+    {.name = "decode, shared prefixes", .storage = kPagedCache, .batch = 64, .q_len = 1, .features = {prefixes}},
     {.name = "merge", .storage = kPartials},
     {.name = "write_cache", .storage = kSlots},
 

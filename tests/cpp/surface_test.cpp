@@ -91,7 +91,8 @@ TEST(Surface, Options) {
   EXPECT_TRUE(starts_with(options, field<Sequences>(&Options::sequences), field<Inputs>(&Options::inputs),
                           field<Rope>(&Options::rope), field<Mask>(&Options::mask), field<Score>(&Options::score),
                           field<Quantization>(&Options::quantization), field<bool>(&Options::batch_invariant),
-                          field<Sol>(&Options::sparsity), field<Tensor>(&Options::gate)));
+                          field<Sol>(&Options::sparsity), field<Tensor>(&Options::gate),
+                          field<Tensor>(&Options::prefixes)));
   EXPECT_TRUE(starts_with(options.sparsity, field<Number>(&Sol::tau), field<Tensor>(&Sol::keep)));
   EXPECT_TRUE(starts_with(options.sequences, field<Tensor>(&Sequences::q_offsets),
                           field<Tensor>(&Sequences::kv_offsets), field<Tensor>(&Sequences::q_lengths),

@@ -12,7 +12,7 @@ from foveal import _core
 from foveal._runtime._arguments import CACHE_POOLS
 
 ARCHS = {"cuda-hopper": 90, "cuda-portable": 86}
-_attend, _merge, _write_cache = _core.attend, _core.merge, _core.write_cache
+_attend, _merge, _write_cache, _find_prefixes = _core.attend, _core.merge, _core.write_cache, _core.find_prefixes
 
 
 def _checked_attend(q, k, v, out, lse, options, backend, stream, allocate):
@@ -37,6 +37,11 @@ def _checked_write_cache(k, v, slots, options, backend, stream):
     _write_cache(k, v, slots, options, backend, stream)
 
 
+def _checked_find_prefixes(table, lengths, page_size, prefixes, backend, stream):
+    set_buffers({"table": table, "lengths": lengths}, {"prefixes": prefixes})
+    _find_prefixes(table, lengths, page_size, prefixes, backend, stream)
+
+
 def _checked_merge(outs, lses, out, lse, backend, stream):
     parts = {f"{name}[{i}]": part for name, each in [("outs", outs), ("lses", lses)] for i, part in enumerate(each)}
     set_buffers(parts, {"out": out, "lse": lse})
@@ -52,6 +57,7 @@ def emulate(backend: str, *, seed: int = 0, sms: int = 4, arch: int | None = Non
     """
     _core.attach_host_gpu(emulated_gpu(arch or ARCHS[backend], sms, seed))
     checked = {"attend": _checked_attend, "merge": _checked_merge, "write_cache": _checked_write_cache}
+    checked["find_prefixes"] = _checked_find_prefixes
     try:
         with foveal.use_backend(backend), mock.patch.multiple(_core, **checked):
             yield

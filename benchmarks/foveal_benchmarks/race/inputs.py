@@ -11,6 +11,7 @@ from torch import Tensor
 
 import foveal
 from foveal._api._sweep import blank
+from foveal._runtime._arguments import prefixes_shape
 from foveal._tools import oracle
 from foveal._tools.bench.inputs import MOST_EIGHT_BIT_ERROR, copies_of, spread
 from foveal_benchmarks.race.step import DTYPE, RECORD_BYTES, Step
@@ -77,6 +78,10 @@ class Inputs:
         foveal.write_cache(tokens, None, cache, torch.arange(len(tokens), device=pool.device))
         return pool
 
+    def prefixes(self) -> Tensor:
+        """Found once for all layers of a step, so not timed. Nor is a peer's plan."""
+        return foveal.find_prefixes(foveal.KVCache(*self.pools[0], self.lengths, page_table=self.page_table))
+
     def gathered(self, index: int, copy: int = 0) -> list[Tensor]:
         """One request's k and v, as [1, keys, Hkv, D] in q's dtype."""
         keys = self.step.requests[index].keys
@@ -114,6 +119,9 @@ class Blanks(Inputs):
 
     def _records(self, latents: Tensor) -> Tensor:
         return blank(torch.uint8, *latents.shape[:-1], RECORD_BYTES)
+
+    def prefixes(self) -> Tensor:
+        return blank(torch.int32, *prefixes_shape(self.page_table))
 
 
 def latents_of(records: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ def calls_of(inputs: Inputs) -> list[Call]:
         )
         for k, v in inputs.pools
     )
+    if step.shared:
+        keywords["prefixes"] = inputs.prefixes()
     if not layer.selected:
         return [Call(inputs.q, None, None, cache, keywords) for cache in caches]
     lists = (foveal.KeyList(each.view(-1, 1, step.q_len, layer.selected), slots=True) for each in inputs.selections)

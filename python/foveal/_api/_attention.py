@@ -14,12 +14,15 @@ from foveal._api._cache import KVCache
 from foveal._api._flatten import flatten
 from foveal._api._options import Alibi, BitMask, BlockMap, BlockSparse, KeyList, QKNorm, RelativeBias, Sol, Tree
 from foveal._api._rope import Rope
-from foveal._runtime._arguments import Array, Scale, check_positive
+from foveal._runtime._arguments import INDEX_BOUNDS, Array, Scale, check_positive
 from foveal._runtime._frameworks import PLAIN_ARRAYS, framework_of, is_dynamo_compiling
 
 Causal: TypeAlias = bool | Literal["bottom_right", "top_left"]
 Precision: TypeAlias = Literal["8bit", "fp8"]
 Window: TypeAlias = int | tuple[int | None, int | None]
+
+# The adapters pass `prefixes` from this batch on. A smaller step is too short to pay for three more launches.
+FEWEST_SHARING_SEQUENCES = 16
 
 
 def attention(
@@ -170,6 +173,7 @@ def cached_attention(
     out_scale: Scale | None = None,
     batch_invariant: bool = False,
     gate: Array | None = None,
+    prefixes: Array | None = None,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Any:
@@ -177,7 +181,8 @@ def cached_attention(
 
     k and v are the new tokens, usually one for each query; None for both only reads the cache. One call may mix prompts
     and single tokens. It does not advance `cache.lengths`. The other arguments and the result are those of `attention`,
-    and the last axis of a mask counts the cache's tokens, left padding included.
+    and the last axis of a mask counts the cache's tokens, left padding included. With `prefixes`, from `find_prefixes`,
+    sequences read the pages that they share once.
     """
     if cache is None:
         raise TypeError("cache is None; pass a foveal.KVCache, or call foveal.attention")
@@ -189,7 +194,7 @@ def cached_attention(
     add(given, window=window, mask=mask, chunk=chunk, prefix_lengths=prefix_lengths, sink_tokens=sink_tokens,
         block_sparse=block_sparse, block_map=block_map, bit_mask=bit_mask, tree=tree, key_list=key_list)  # fmt: skip
     add(given, scale=scale, softcap=softcap, sinks=sinks, alibi=alibi, relative_bias=relative_bias,
-        precision=precision, out_dtype=out_dtype, out_scale=out_scale, gate=gate)  # fmt: skip
+        precision=precision, out_dtype=out_dtype, out_scale=out_scale, gate=gate, prefixes=prefixes)  # fmt: skip
     if batch_invariant:
         given["batch_invariant"] = True
     framework = framework_of(q, "q")
@@ -243,6 +248,24 @@ def write_cache(k: Array, v: Array | None, cache: KVCache, slots: Array) -> None
     framework.write_cache(k, v, slots, flatten({}, cache, k, framework))
 
 
+def find_prefixes(cache: KVCache, *, out: Array | None = None) -> Array:
+    """Finds which sequences of a paged cache begin with the same full pages, for `cached_attention(prefixes=)`.
+
+    It runs on the cache's device and reads no value on the host, so a CUDA graph can hold it. One call serves all layers
+    that share the page table, until the table changes. The result is int32 [B, 4, 2], and `out` may give its memory.
+    """
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache is a {type(cache).__name__}; pass a foveal.KVCache")
+    if cache.page_table is None or len(cache.page_table.shape) != 2 or len(cache.k.shape) != 4:
+        raise ValueError(
+            "only sequences of a paged cache share prefixes; give it pools of 4 axes and a page_table of 2"
+        )
+    framework = framework_of(cache.page_table, "cache.page_table")
+    table = framework.as_int32(cache.page_table, INDEX_BOUNDS["cache.page_table"])
+    lengths = framework.as_int32(cache.lengths, INDEX_BOUNDS["cache.lengths"])
+    return framework.find_prefixes(table, lengths, cache.k.shape[1], out)
+
+
 def merge(
     outs: Sequence[Array], lses: Sequence[Array], *, out: tuple[Array, Array] | None = None
 ) -> tuple[Array, Array]:
@@ -271,7 +294,7 @@ def explain(q: Array, k: Array | None, v: Array | None, cache: KVCache | None = 
     It takes the arguments of `attention` or, with a cache, those of `cached_attention`.
     """
     framework = framework_of(q, "q")
-    keywords = attention.__kwdefaults__ or {}
+    keywords = [*(attention.__kwdefaults__ or {}), "prefixes"]
     for name in options:
         if name not in keywords:
             raise TypeError(f"{name} is not an option; the keywords are {', '.join(keywords)}")

@@ -59,6 +59,10 @@ def out_shape(q: Array, v: Array | None, options: Options) -> tuple[int, ...]:
     return tuple(q.shape)[:-1] + (tuple(2 * n for n in channels) if BLOCK_SCALES[0] in options else channels)
 
 
+def prefixes_shape(table: Array) -> tuple[int, int, int]:
+    return table.shape[0], _core.PREFIX_LEVELS, 2
+
+
 def lse_shape(q: Array) -> tuple[int, ...]:
     """[B, H, S] for [B, S, H, D], and [H, T] for [T, H, D]."""
     shape = tuple(q.shape)

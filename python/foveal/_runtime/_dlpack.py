@@ -106,6 +106,11 @@ class Exchange:
             operands = self._view(k, "k"), self._view(v, "v"), self._view(slots, "slots")
             self._host.write_cache(*operands, self._view_options(options, appends=True))
 
+    def find_prefixes(self, table: Array, lengths: Array, page_size: int, out: Array) -> Array:
+        with self._on_stream():
+            operands = self._view(table, "cache.page_table"), self._view(lengths, "cache.lengths"), page_size
+            return self._deliver(self._host.find_prefixes(*operands, self._view(out, "out", written=True)), out)
+
     def merge(self, outs: list[Array], lses: list[Array], out: Array, lse: Array) -> OutAndLse:
         with self._on_stream():
             parts = [self._view(x, "one of outs") for x in outs], [self._view(x, "one of lses") for x in lses]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal import _core
 from foveal._runtime import _backend, _results
-from foveal._runtime._arguments import BLOCK_SCALES, CACHE_POOLS, Array, Options, OutAndLse, lse_shape
+from foveal._runtime._arguments import BLOCK_SCALES, CACHE_POOLS, Array, Options, OutAndLse, lse_shape, prefixes_shape
 
 
 def new_status(like: Tensor) -> Tensor:
@@ -111,6 +111,18 @@ def write_cache(k: Tensor, v: Tensor | None, slots: Tensor, options: Options) ->
         if "status" not in options:
             options["status"] = _shared_status(device)
         _core.write_cache(k, v, slots, options, backend, _current_stream(device))
+
+
+def new_prefixes(table: Tensor) -> Tensor:
+    return table.new_empty(prefixes_shape(table), dtype=torch.int32)
+
+
+def find_prefixes(table: Tensor, lengths: Tensor, page_size: int, out: Tensor | None = None) -> Tensor:
+    out, backend = new_prefixes(table) if out is None else out, _backend.chosen.get()
+    if backend == _backend.REFERENCE and table.is_cuda:
+        return out.copy_(find_prefixes(table.cpu(), lengths.cpu(), page_size, torch.empty_like(out, device="cpu")))
+    _core.find_prefixes(table, lengths, page_size, out, backend, _current_stream(_device_index(table)))
+    return out
 
 
 def explain(q: Tensor, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> str:

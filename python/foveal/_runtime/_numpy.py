@@ -14,6 +14,7 @@ from foveal._runtime._arguments import (
     lse_shape,
     option_dtypes,
     out_shape,
+    prefixes_shape,
 )
 
 OPTION_DTYPES = option_dtypes(np.dtype(np.int32), np.dtype(np.float32))
@@ -72,6 +73,12 @@ def write_cache(k: Array, v: Array, slots: Array, options: Options) -> None:
         checker.write_cache(k, v, slots, options)
     else:
         _core.write_cache(k, v, slots, options, _backend.chosen.get(), 0)
+
+
+def find_prefixes(table: Array, lengths: Array, page_size: int, out: Array | None) -> Array:
+    out = np.empty(prefixes_shape(table), np.int32) if out is None else out
+    _core.find_prefixes(table, lengths, page_size, out, _backend.chosen.get(), 0)
+    return out
 
 
 def explain(q: Array, k: Array, v: Array, options: Options, return_lse: bool, out: Array, lse: Array) -> str:

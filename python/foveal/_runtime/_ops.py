@@ -177,6 +177,11 @@ _cached_in_nvfp4 = _define_forward_only(
 _WRITTEN = f"Tensor k, Tensor? v, Tensor slots, {_OPTIONS}, {_MUTATED}"
 write_cache = _define(f"write_cache({_WRITTEN}) -> ()", _write, lambda *_: None)
 _write_in_nvfp4 = _define(f"write_cache.nvfp4({_WRITTEN}, {_BLOCKS}) -> ()", _write, lambda *_: None)
+find_prefixes = _define(
+    "find_prefixes(Tensor page_table, Tensor lengths, SymInt page_size) -> Tensor",
+    _launch.find_prefixes,
+    lambda table, *_: _launch.new_prefixes(table),
+)
 merge = _define_forward_only(
     "merge(Tensor[] outs, Tensor[] lses, ScalarType dtype) -> (Tensor, Tensor)", _merge, _fake_merge
 )

@@ -30,6 +30,7 @@ from foveal._runtime._arguments import (
     lse_shape,
     option_dtypes,
     out_shape,
+    prefixes_shape,
 )
 from foveal._runtime._results import FP8, NVFP4, deliver
 from foveal._runtime._unusual import explain_failure, refuse_unreadable
@@ -157,6 +158,14 @@ def write_cache(k: Tensor, v: Tensor | None, slots: Tensor, options: Options) ->
     except RuntimeError:
         explain_failure({"k": k, "v": v, "slots": slots, **options})
         raise
+
+
+def find_prefixes(table: Tensor, lengths: Tensor, page_size: int, out: Tensor | None) -> Array:
+    if not (is_observed((table, lengths, out)) or table.is_meta):
+        return _launch.find_prefixes(table, lengths, page_size, out)
+    refuse_unreadable({"cache.page_table": table, "cache.lengths": lengths, "out": out})
+    _check_target(out, "out", prefixes_shape(table), torch.int32, table)
+    return deliver(_ops.find_prefixes(table, lengths, page_size), out)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.generation.continuous_batching import PagedAttentionCache
 
-from foveal._api._attention import attend
+from foveal._api._attention import FEWEST_SHARING_SEQUENCES, attend, find_prefixes
 from foveal._api._cache import CacheOfOneCall, KVCache
 
 KEYWORD = "foveal_call"
@@ -39,6 +39,7 @@ class PagedCache(PagedAttentionCache):
     reads_in_place: bool
     _lengths: Tensor
     _table: Tensor
+    _prefixes: Tensor | None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
@@ -55,14 +56,17 @@ class PagedCache(PagedAttentionCache):
             # A layer's K and V views also span the block's other pages, so they overlap. Keep one page of each block.
             pages_per_block = group.block_physical_stride // group.tokens_per_page
             k, v = (pool[::pages_per_block] for pool in group.get_cache_for_block_table(layer_idx))
-            if layer_idx == group.layer_indices[0]:  # the group's later layers share these
+            if is_first := layer_idx == group.layer_indices[0]:  # the group's later layers share these
                 self._lengths = offsets.diff()
                 if tables is None:
                     self._table = _table_of(slots, offsets, longest, group)
                 else:
                     self._table = tables[group.index] // pages_per_block
             pages = CacheOfOneCall(k, v, self._lengths, page_table=self._table, lengths_include_new=True)
-            kwargs[KEYWORD] = Call(options, pages)
+            if is_first:
+                may_share = self.allow_block_sharing and len(self._lengths) >= FEWEST_SHARING_SEQUENCES
+                self._prefixes = find_prefixes(pages) if may_share else None
+            kwargs[KEYWORD] = Call(options | {"prefixes": self._prefixes}, pages)
             return key_states, value_states
 
         # transformers caps a padded bound at the cache's size, which a window's keys and a long chunk can exceed.

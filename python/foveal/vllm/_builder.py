@@ -10,9 +10,10 @@ from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
-from foveal._api._attention import merge, write_cache
+from foveal._api._attention import FEWEST_SHARING_SEQUENCES, merge, write_cache
 from foveal._api._cache import CacheOfOneCall
 from foveal._api._sweep import Call, blank
+from foveal._runtime._launch import find_prefixes, new_prefixes
 from foveal.vllm._layer import FP8_CACHES, Step
 from foveal.vllm._start import Limits, StartUp
 
@@ -29,7 +30,16 @@ class Builder(StartUp, AttentionMetadataBuilder):
         self.supports_draft_decode_metadata_update = self._ranks == 1
         if self._ranks > 1:
             self._shard_lengths = torch.zeros(self.limits().sequences, dtype=torch.int32, device=device)
+        self._prefixes = None
+        if self._may_share_pages():
+            self._prefixes = new_prefixes(torch.empty(self.limits().sequences, device=device))
         self.start(device)
+
+    def _may_share_pages(self) -> bool:
+        impls = [layer.impl for layer in self.layers]
+        sees_all = all(impl.attn_type == "decoder" and not impl.sliding_window for impl in impls)
+        is_caching = self.vllm_config.cache_config.enable_prefix_caching
+        return is_caching and sees_all and self._ranks == 1 and self.limits().sequences >= FEWEST_SHARING_SEQUENCES
 
     def obstacle(self) -> str | None:
         config = self.vllm_config
@@ -60,16 +70,20 @@ class Builder(StartUp, AttentionMetadataBuilder):
             older = (lengths - common.query_start_loc.diff()).clamp_(min=0)
             shard = get_dcp_local_seq_lens(older, self._ranks, self._rank, interleave)
             lengths = self._shard_lengths[: len(shard)].copy_(shard)  # a captured graph holds this address
+        table, prefixes = common.block_table_tensor, None
+        if self._prefixes is not None and len(lengths) >= FEWEST_SHARING_SEQUENCES:
+            prefixes = find_prefixes(table, lengths, self.kv_cache_spec.block_size, self._prefixes[: len(lengths)])
         return Step(
             query_start_loc=common.query_start_loc,
             max_query_len=int(common.max_query_len),
             seq_lens=lengths,
             max_seq_len=None if self._drafts else int(common.max_seq_len),  # a drafter's lengths grow on the device
-            block_table=common.block_table_tensor,
+            block_table=table,
             causal=common.causal,
             slot_mapping=common.slot_mapping,
             num_actual_tokens=common.num_actual_tokens,
             is_sharded=self._ranks > 1,
+            prefixes=prefixes,
         )
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
@@ -115,6 +129,10 @@ class Builder(StartUp, AttentionMetadataBuilder):
             yield (
                 Call(q, k, v, None, on_host[causal]) if self._ranks > 1 else Call(q, None, None, cache, on_host[causal])
             )
+            if self._prefixes is not None:
+                yield Call(
+                    q, None, None, cache, on_host[causal] | {"prefixes": blank(torch.int32, *self._prefixes.shape)}
+                )
         if self._ranks > 1:
             all_heads = blank(dtype, rows, self._ranks * impl.num_heads, impl.head_size)
             yield Call(all_heads, None, None, cache, impl.shard_options() | packed)

@@ -40,6 +40,7 @@ class Step:
     slot_mapping: Tensor
     num_actual_tokens: int
     is_sharded: bool = False  # under decode context parallelism `seq_lens` count only this rank's older keys
+    prefixes: Tensor | None = None
 
 
 class Impl(FaultCheck, AttentionImpl):
@@ -135,6 +136,8 @@ class Impl(FaultCheck, AttentionImpl):
             elif step.is_sharded:
                 self._attend_across_ranks(query, key, value, cache, step.causal, call)
             else:
+                if step.prefixes is not None:
+                    call["prefixes"] = step.prefixes
                 attend(query, None, None, cache, self.options[step.causal] | call)
         self.check_status()
         return output

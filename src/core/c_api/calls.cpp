@@ -160,6 +160,15 @@ foveal_status_code foveal_write_cache(const foveal_call* call, const foveal_tens
   });
 }
 
+foveal_status_code foveal_find_prefixes(const foveal_call* call, const foveal_tensor* prefixes,
+                                        const foveal_context* context) {
+  static_assert(FOVEAL_PREFIX_LEVELS == kPrefixLevels);
+  return with_call(call, context, [&](const core::Call& given, const Context& where) {
+    if (!given.cache) refuse("cache.k is missing; set it");
+    find_prefixes(*given.cache, to_tensor(*not_null("prefixes", prefixes)), where);
+  });
+}
+
 foveal_status_code foveal_merge(const foveal_partial* parts, size_t count, const foveal_partial* result,
                                 const foveal_context* context) {
   return guarded([&] {

@@ -171,6 +171,13 @@ Problem lower_write(const Tensor& k, const Tensor& v, const KVCache& cache, cons
   return p;
 }
 
+rules::PrefixProblem lower_prefix_search(const KVCache& cache, const Tensor& prefixes) {
+  static_assert(kPrefixLevels == rules::kPrefixLevels);
+  Problem p{};
+  lower_pages({.k = cache.k, .page_table = cache.page_table}, p);
+  return {p.page_table, indices_of(cache.lengths), view_of(prefixes, -3, -2, kNoAxis, -1), int(prefixes.shape[0])};
+}
+
 rules::MergeProblem lower_merge(std::span<const Partial> parts, const Partial& result) {
   rules::MergeProblem p{};
   for (const Partial& part : parts) p.parts[p.count++] = merge_part(part);

@@ -57,6 +57,28 @@ void Validator::check_cache() {
   check_beams();
 }
 
+void Validator::check_prefixes() const {
+  if (!options_.prefixes) return;
+  if (cache_ == nullptr || !cache_->page_table) refuse("prefixes is given without cache.page_table; leave it out");
+  checks_.check("prefixes", options_.prefixes, kIndexTypes, {batch(), {"levels", kPrefixLevels}, {"fields", 2}});
+}
+
+void validate_prefix_search(const KVCache& cache, const Tensor& prefixes, Backend backend) {
+  const Tensor& table = cache.page_table;
+  if (!table) refuse("cache.page_table is missing; only the sequences of a paged cache can share a prefix");
+  const TensorChecks checks("cache.page_table", table.device, backend, Purpose::kRun);
+  checks.check("cache.page_table", table, kIndexTypes, {{"B"}, {"pages per sequence"}});
+  const Axis batch{"B", table.shape[0]};
+  check_count("cache.page_table", batch.size, "sequences", 0, kMaxCount);
+  checks.check("cache.lengths", cache.lengths, kIndexTypes, {batch});
+  if (cache.k.rank != 4) refuse("cache.k has rank ", cache.k.rank, "; it must be [pages, page size, Hkv, D]");
+  check_count("cache.k", cache.k.shape[1], "tokens per page", 1, kMaxCount);
+  check_count("cache.page_table", table.shape[1], "pages per sequence", 0, kMaxCount / cache.k.shape[1]);
+  checks.check("prefixes", prefixes, kIndexTypes, {batch, {"levels", kPrefixLevels}, {"fields", 2}});
+  check_writable("prefixes", prefixes);
+  checks.check_apart(prefixes);
+}
+
 void Validator::check_pages() {
   const KVCache& cache = *cache_;
   const std::int64_t pages = cache.k.shape[0], page_size = cache.k.shape[1];

@@ -45,6 +45,7 @@ Sizes Validator::run() {
   for (const auto [option, tensor] : given) {
     if (option->shape[0] != Dim::kNone) check_shape(*option, *tensor);
   }
+  check_prefixes();
   check_mask();
   check_sol();
   check_bounds();

@@ -40,6 +40,7 @@ class Validator {
   void check_new_values(bool packed, Axis tokens) const;
   void check_ring();
   void check_beams() const;
+  void check_prefixes() const;
   void check_pool_overlaps() const;
 
   // cache_format.cpp

@@ -27,8 +27,9 @@ void for_each_mask_field(Mask& masks, auto visit) {
 }
 
 void for_each_field(Options& options, auto visit) {
-  auto& [sequences, inputs, rope, mask, score, quantization, batch_invariant, sparsity, gate] = options;
+  auto& [sequences, inputs, rope, mask, score, quantization, batch_invariant, sparsity, gate, prefixes] = options;
   FOVEAL_VISIT(batch_invariant), FOVEAL_VISIT(sparsity.tau), FOVEAL_VISIT(sparsity.keep), FOVEAL_VISIT(gate);
+  FOVEAL_VISIT(prefixes);
 
   auto& [q_offsets, kv_offsets, q_lengths, kv_lengths, max_q_len, max_kv_len] = sequences;
   FOVEAL_VISIT(q_offsets), FOVEAL_VISIT(kv_offsets), FOVEAL_VISIT(q_lengths), FOVEAL_VISIT(kv_lengths);

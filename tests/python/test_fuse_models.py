@@ -53,7 +53,7 @@ MODELS = {
         {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.5}, "original_max_position_embeddings": 32},
         ["rope"] * 2,
     ),
-    "olmo3": (WINDOWS, ["rope"] * 2),
+    "olmo3": (WINDOWS, ["norm rope"] * 2),
     "smollm3": ({"no_rope_layers": [1, 0]}, ["rope", ""]),
     "granite": ({"attention_multiplier": 0.4, "residual_multiplier": 0.7, "embedding_multiplier": 3.0}, ["rope"] * 2),
     "glm4": ({}, ["rope"] * 2),
@@ -85,6 +85,22 @@ def taken_over(model):
         for x in plan.layers
     ]
     return [" ".join(name for name, step in each.items() if step is not None) for each in steps]
+
+
+@on(CPU)
+@pytest.mark.parametrize(
+    ("kind", "count", "heads"), [("qwen3", 2, False), ("olmo3", 2, True), ("gemma4_text", 3, False)]
+)
+def test_which_norms_the_kernel_takes(backend, kind, count, heads):
+    eager, inputs = model_of(kind), prompts(backend, [7, 4])
+    ours = fuse(copy.deepcopy(eager))
+    norms = ours.model._foveal_fusion.state.plan.layers[0].deferral.norms
+    assert [norm.heads is not None for norm in norms] == [heads] * count
+
+    for model in ours, eager:  # a hook brings the last of them back
+        attention = model.model.layers[0].self_attn
+        getattr(attention, "v_norm", attention.k_norm).register_forward_hook(lambda _, __, out: out * 3)
+    assert_alike(generate(ours, inputs), generate(eager, inputs))
 
 
 def in_pieces(model, inputs, ends):

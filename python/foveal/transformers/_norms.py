@@ -19,6 +19,7 @@ class Norm:
     channels: int
     offset: float
     epsilon: float
+    heads: int | None = None  # if that axis holds all of a token's heads
 
     def weight(self, device: torch.device) -> Tensor:
         """Read anew at each step, since an edit through `.data` leaves no trace."""
@@ -51,16 +52,26 @@ def recognise(module: Any, like: Tensor) -> Norm | None:
     return None
 
 
-def options_of(pairs: list[tuple[Norm, Norm] | None], device: torch.device) -> list[QKNorm | None]:
-    """For the norms of q and k of each layer. All weights of one offset become float32 in one batch."""
-    norms = [norm for pair in pairs if pair is not None for norm in pair]
+def options_of(layers: list[tuple[Norm, ...] | None], device: torch.device) -> list[QKNorm | None]:
+    """For the norms of q, k and perhaps v of each layer. All weights of one offset become float32 in one batch."""
+    norms = [norm for layer in layers if layer is not None for norm in layer]
     weights = {}
     for offset in {norm.offset for norm in norms}:
         group = [norm for norm in norms if norm.offset == offset]
-        joined = torch.cat([norm.weight(device) for norm in group]).detach().float()
+        given = [norm.module._parameters.get("weight") for norm in group]
+        if any(x is None for x in given):  # one fill serves all that have no weights
+            zeros = torch.zeros(max([norm.channels for norm in group]), device=device)
+            given = [zeros[: norm.channels] if x is None else x for x, norm in zip(given, group, strict=True)]
+        joined = torch.cat(given).detach().float()
         parts = (joined + offset if offset else joined).split([norm.channels for norm in group])
         weights[offset] = iter(parts)
-    return [
-        pair and QKNorm(next(weights[pair[0].offset]), next(weights[pair[1].offset]), epsilon=pair[0].epsilon)
-        for pair in pairs
-    ]
+
+    def option(layer: tuple[Norm, ...]) -> QKNorm:
+        q, k, *v = [_by_head(next(weights[norm.offset]), norm) for norm in layer]
+        return QKNorm(q, k, v=v[0] if v else None, epsilon=layer[0].epsilon, across_heads=layer[0].heads is not None)
+
+    return [None if layer is None else option(layer) for layer in layers]
+
+
+def _by_head(weight: Tensor, norm: Norm) -> Tensor:
+    return weight if norm.heads is None else weight.view(norm.heads, -1)

@@ -29,13 +29,13 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Deferral:
-    """The steps that an attention module leaves to the kernel. They are the last that q and k go through.
+    """The steps that an attention module leaves to the kernel. They are the last that q, k and v go through.
 
     Another option of the kernel takes a field here, a match in `_reading._deferred` and an entry in `Step._prologue`.
     """
 
     forward: Callable[..., Any]  # the module's own, in which those steps return their operands
-    norms: tuple[Norm, Norm] | None
+    norms: tuple[Norm, ...] | None  # of q, k and perhaps v
     rotation: Rotation | None
     originals: Originals
 

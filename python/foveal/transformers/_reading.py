@@ -1,7 +1,7 @@
 """Reads a plan from what a decoder does in a probe, and checks each part of the plan against the layer itself.
 
 A layer is fused if its keys and values go from the cache to the attention function and nowhere else, and that function
-computes what Foveal does. Its norms and RoPE are deferred to the kernel if they are the last steps of q and k, are
+computes what Foveal does. Its norms and RoPE are deferred to the kernel if they are the last steps of q, k and v, are
 recognised by their results, and have nothing attached. Every other step stays in the layer's own code.
 """
 
@@ -35,7 +35,7 @@ CACHE_KEYWORD = dataclasses.fields(BaseModelOutputWithPast)[1].name
 class _Skips:
     """The steps that a layer can leave out, and their stand-ins by name."""
 
-    norms: tuple[Norm, Norm] | None
+    norms: tuple[Norm, ...] | None
     rotation: Rotation | None
     children: dict[str, Any] = dataclasses.field(compare=False)
     functions: dict[str, Any] = dataclasses.field(compare=False)
@@ -286,24 +286,58 @@ def _deferred(
         for name, function in functions_of(call.module).items()
         if function is event.callee
     }
-    steps = [step for x in plain if (step := _step_before(run.trace, x)) and len(step.event.args) == 1]
-    found = [norm for step in steps if (norm := _norms.recognise(step.event.callee, step.event.args[0]))]
-    norms, children = None, {}
-    if len(found) == 2 and found[0].epsilon == found[1].epsilon:
-        norms, plain = (found[0], found[1]), [step.value for step in steps]
-        children = {name: skip_norm for name, x in call.module._modules.items() if any(x is n.module for n in found)}
-        skipped = skipped | {step.event for step in steps}
-    callees = [event.callee for event in skipped]
-    if not skipped or any(event.callee in callees and event not in skipped for event in call.events):
-        return None
+    operands = [*plain, call.writes[0][2]]
+    found = [_last_norm(run.trace, x) for x in operands]
 
-    try:
-        again = run.repeat(call, forward_with(call.copy, children, functions), call.cached)
-    except (RuntimeError, TypeError):  # such as a view that needs the strides of a skipped step's output
+    def skipping(count: int) -> _Skips | None:
+        """The norms of the first operands. The kernel has one epsilon for them, and one kind."""
+        steps = [step for step in found[:count] if step]
+        norms = tuple(step.norm for step in steps)
+        if len(steps) < count or len({(norm.epsilon, norm.heads is None) for norm in norms}) > 1:
+            return None
+        children = {name: skip_norm for name, x in call.module._modules.items() if any(x is n.module for n in norms)}
+        events = skipped | {step.event for step in steps}
+        callees = [event.callee for event in events]
+        if not events or any(event.callee in callees and event not in events for event in call.events):
+            return None
+        try:
+            again = run.repeat(call, forward_with(call.copy, children, functions), call.cached)
+        except (RuntimeError, TypeError):  # such as a view that needs the strides of a skipped step's output
+            return None
+        seen = [again.attended[0][0][0], *again.writes[0][1:], again.output]
+        is_alike = _are_equal(seen, [*(step.value for step in steps), *operands[count:], call.output])
+        return _Skips(norms or None, rotation, children, functions) if is_alike else None
+
+    return skipping(3) or skipping(2) or skipping(0)
+
+
+class _Normed(NamedTuple):
+    event: Event
+    value: Tensor  # the event's input, as [B, heads, S, dim]
+    norm: Norm
+
+
+def _last_norm(trace: Trace, x: Tensor) -> _Normed | None:
+    """The RMS norm that made q, k or v: of each head, or of a token's heads as one row."""
+    heads = None
+    if (step := _step_before(trace, x)) is None:
+        step, heads = _step_before_heads(trace, x), x.shape[1]
+    if step is None or len(step.event.args) != 1:
         return None
-    seen = [again.attended[0][0][0], *again.writes[0][1:], again.output]
-    is_alike = _are_equal(seen, [*plain, call.writes[0][2], call.output])
-    return _Skips(norms, rotation, children, functions) if is_alike else None
+    norm = _norms.recognise(step.event.callee, step.event.args[0])
+    return norm and _Normed(step.event, step.value, dataclasses.replace(norm, heads=heads))
+
+
+def _step_before_heads(trace: Trace, x: Tensor) -> _Operand | None:
+    """As `_step_before`, for an event on [B, S, heads * dim]."""
+    event, (batch, heads, tokens, dim) = trace.maker_of(x), x.shape
+    if event is None or trace.reads_of(x) != 1 or len(event.outputs) != 1 or not event.args:
+        return None
+    pair = event.args[0], event.outputs[0]
+    if not all(isinstance(each, Tensor) and each.shape == (batch, tokens, heads * dim) for each in pair):
+        return None
+    given, out = (each.unflatten(2, (heads, dim)).transpose(1, 2) for each in pair)
+    return _Operand(event, given, 1) if is_same_view(out, x) else None
 
 
 def _are_equal(first: Any, second: Any) -> bool:

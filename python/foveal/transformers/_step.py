@@ -78,8 +78,8 @@ class Step(Pass):
         self._ropes: list[tuple[Tensor, Rotation, Rope]] = []
         self._seen: list[tuple[Tensor | None, int | None, dict[str, Any]]] = []  # each mask's options
         self._rows: Tensor | None = None
-        pairs = [layer.deferral.norms if layer.deferral else None for layer in plan.layers] if defers else []
-        self._norms = _norms.options_of(pairs, plan.device)
+        norms = [layer.deferral.norms if layer.deferral else None for layer in plan.layers] if defers else []
+        self._norms = _norms.options_of(norms, plan.device)
 
     def run(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         out = super().run(forward, inputs)

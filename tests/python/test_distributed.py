@@ -129,6 +129,16 @@ def test_e4m3_inputs_travel_with_their_scales(world, scheme, shape):
     assert relative_error(out, plain_attention(q, k, v * scales[2][:, None, :, None])) <= LIMITS["fp8"]
 
 
+def test_qs_scale_may_be_given_for_each_kv_head(world):
+    codes = [x.to(torch.float8_e4m3fn) for x in operands(HOST, 20, 20, heads=6, kv_heads=2)]
+    grouped = torch.tensor([0.5, 2.0])
+    out, expected = (
+        shared_out(world, "ulysses", (3,), *codes, qkv_scales=(x, None, None))
+        for x in (grouped, grouped.repeat_interleave(3))
+    )
+    assert torch.equal(out, expected)
+
+
 def test_a_float_key_mask_is_added(world):
     q, k, v = operands(HOST, 30, 30, batch=2, dtype=torch.float32)
     bias = torch.randn(2, 30)

@@ -121,6 +121,14 @@ def test_a_position_outside_the_rope_table(backend, q_len, name, value):
 
 
 @both_phases
+def test_a_position_outside_separate_cosines_and_sines(backend, q_len):
+    positions, q = indices(backend, [list(range(1, 1 + q_len))] * BATCH), queries(backend, q_len)
+    cos, sin = normal(backend, 2, 100, 32).to(q.dtype)
+    options = {"rope": foveal.Rope(cos=cos, sin=sin), "positions": positions, "rows": -1}
+    assert_only_the_middle_fails(*guarded_cache(backend), q, positions[1, -1], 100, "position", **options)
+
+
+@both_phases
 def test_a_draft_deeper_than_its_tree(backend, q_len):
     words, depths = indices(backend, [[[-1] * 3] * q_len] * BATCH), indices(backend, [[0] * q_len] * BATCH)
     options = {"tree": foveal.Tree(words[..., : (q_len + 31) // 32], depths), "rope": rope_of(backend, 100), "rows": -1}

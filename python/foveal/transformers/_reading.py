@@ -325,7 +325,7 @@ def _last_norm(trace: Trace, x: Tensor) -> _Normed | None:
     if step is None or len(step.event.args) != 1:
         return None
     norm = _norms.recognise(step.event.callee, step.event.args[0])
-    return norm and _Normed(step.event, step.value, dataclasses.replace(norm, heads=heads))
+    return None if norm is None else _Normed(step.event, step.value, dataclasses.replace(norm, heads=heads))
 
 
 def _step_before_heads(trace: Trace, x: Tensor) -> _Operand | None:

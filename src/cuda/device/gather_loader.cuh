@@ -41,17 +41,17 @@ class WarpRows {
     });
   }
 
-  // Replaces each unit of codes by its 16 channels. `upcast(four, pass, panel)` gives two pairs.
-  template <int kPanels, class Upcast>
-  FOVEAL_INLINE void expand(Upcast upcast) const {
+  // Replaces each unit of codes by its 16 channels. `upcast_of(pass, panel)(four)` gives two pairs.
+  template <int kPanels, class UpcastOf>
+  FOVEAL_INLINE void expand(UpcastOf upcast_of) const {
     for_each_pass([&](int pass) {
       uint4 codes[kPanels];
       FOVEAL_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) codes[panel] = chunk(pass, panel, 0);
       FOVEAL_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        const auto eight = [&](u32 low, u32 high) {
-          const uint2 a = upcast(low, pass, panel), b = upcast(high, pass, panel);
+        const auto eight = [upcast = upcast_of(pass, panel)](u32 low, u32 high) {
+          const uint2 a = upcast(low), b = upcast(high);
           return uint4{a.x, a.y, b.x, b.y};
         };
         chunk(pass, panel, 0) = eight(codes[panel].x, codes[panel].y);
@@ -180,6 +180,7 @@ class GatherLoader {
       const auto hand_over_keys = [&] {
         ptx::cp_async_wait<kAhead == 0 ? kGroups - 1 : kGroups * kAhead>();
         if (tile < kAhead) return;
+        if (kAhead == 0 && kFormat.quantized() && tile + 1 < count) prefetch(found, kv_head);
         if (tile == kAhead) publish(T::pipeline().ready[slot]);
         upcast<T::kVariant.k_panels()>(T::shared().k[oldest.index]);
         publish(T::pipeline().k[oldest.index].full);
@@ -239,6 +240,22 @@ class GatherLoader {
     return rules::stored_row(T::kFeatures, p_, is_key ? found.slot : found.v_slot, kv_head, kv);
   }
 
+  // With no free stage to request it into, the next tile travels to L2 while this one is upcast.
+  FOVEAL_INLINE void prefetch(const Found& found, int kv_head) const {
+    const auto prefetch_row = [&](rules::Kv kv, int bytes) {
+      const char* row = exists(found) ? row_of(found, kv_head, kv) : nullptr;
+      if (row == nullptr) return;
+      FOVEAL_NO_UNROLL
+      for (int byte = 0; byte < bytes + 112; byte += 128) ptx::prefetch_l2(row + min(byte, bytes - 1));
+    };
+    if constexpr (kFormat.has_blocks()) {
+      prefetch_row(rules::Kv::kKey, Cache<T>::Format::kTailOffset + 2 * kPanelChannels);
+    } else {
+      prefetch_row(rules::Kv::kKey, p_.dim);
+      if (!T::kSharesTiles) prefetch_row(rules::Kv::kValue, p_.v_dim);
+    }
+  }
+
   FOVEAL_INLINE void store_term(const WorkTile& work, int key, Stage<T> stage) const {
     const bool is_pooled = rules::is_pooled(T::kFeatures, key);
     const float term = is_pooled ? rules::log_size(p_, work.sequence.index, key - rules::kFirstPooledKey) : 0;
@@ -273,16 +290,18 @@ class GatherLoader {
   FOVEAL_INLINE void upcast(char* tile) const {
     if constexpr (kFormat.has_blocks()) {
       using Format = typename Cache<T>::Format;
-      rows_of<StoredRows>(tile).template expand<Format::kCodedChannels / kPanelChannels>(
-          [&](u32 four, int pass, int panel) {
-            const float scale =
-                ptx::shfl(block_scales_[panel * kPanelChannels / Format::kBlock], StoredRows::own_row(pass));
-            const auto value = [&](int byte) { return unpack_code<Format::kCode>(four, byte) * scale; };
-            return uint2{ptx::pack<T::kType>(value(0), value(1)), ptx::pack<T::kType>(value(2), value(3))};
-          });
+      rows_of<StoredRows>(tile).template expand<Format::kCodedChannels / kPanelChannels>([&](int pass, int panel) {
+        const float scale =
+            ptx::shfl(block_scales_[panel * kPanelChannels / Format::kBlock], StoredRows::own_row(pass));
+        return [scale](u32 four) {
+          const uint2 halves = upcast_in_order<Format::kCode, Element::kFloat16>(four);
+          const float2 a = ptx::unpack<Element::kFloat16>(halves.x), b = ptx::unpack<Element::kFloat16>(halves.y);
+          return uint2{ptx::pack<T::kType>(a.x * scale, a.y * scale), ptx::pack<T::kType>(b.x * scale, b.y * scale)};
+        };
+      });
     } else if constexpr (kFormat.quantized()) {
       rows_of<StoredRows>(tile).template expand<kPanels>(
-          [](u32 four, int, int) { return upcast_in_order<T::kFeatures.stored, T::kType>(four); });
+          [](int, int) { return [](u32 four) { return upcast_in_order<T::kFeatures.stored, T::kType>(four); }; });
     }
   }
 

@@ -54,7 +54,7 @@ FOVEAL_INLINE void store_piece(const PersistentParams& params, const WorkTile& w
   }
 }
 
-// A warp's task is a merge tile of one column, by kChannels.
+// A warp's task is a merge tile of one column, by kChannels, or by all channels if there are tiles enough.
 template <class T>
 class StepMerge {
  public:
@@ -65,10 +65,13 @@ class StepMerge {
   FOVEAL_INLINE void run(int warp) const {
     const int blocks = blocks_of(params_);
     const int own_tiles = ptx::lane() < blocks ? plan().counts[kMergeTiles * blocks + ptx::lane()] : 0;
-    const int tasks = ptx::redux_add(own_tiles) * kChunks;
+    const int all_tiles = ptx::redux_add(own_tiles), warps = kWarps * ptx::ctas();
+    const int chunks = ceil_div(params_.problem.v_dim, kChannels);
+    const int task_chunks = min(int(ceil_div<u32>(all_tiles * chunks, warps)), chunks);
+    const int tile_tasks = ceil_div<u32>(chunks, max(task_chunks, 1));
     FOVEAL_NO_UNROLL
-    for (int task = warp * ptx::ctas() + ptx::cta(); task < tasks; task += kWarps * ptx::ctas()) {
-      const Holder block = Holder::of(quotient(task, kChunks), own_tiles);
+    for (int task = warp * ptx::ctas() + ptx::cta(); task < all_tiles * tile_tasks; task += warps) {
+      const Holder block = Holder::of(quotient(task, tile_tasks), own_tiles);
       const rules::Sequence s = sequence_of_lane<T>(params_.problem, block.lane);
       const Extent<T> extent = Extent<T>::of(params_, s);
       const Holder holder = Holder::of(block.rest, extent.merge_tiles(packed_, plan().piece_keys));
@@ -76,19 +79,21 @@ class StepMerge {
           PartialRows::of(params_, plan(), block.lane, holder.lane, extent).of_lane(holder.lane);
       const int tiles = ceil_div(partials.rows.size(), kMergeRows), column = quotient(holder.rest, tiles);
       const int first_row = partials.rows.begin + (holder.rest - column * tiles) * kMergeRows;
-      const int first_channel = int(u32(task) % kChunks) * kChannels;
-      if (first_channel >= params_.problem.v_dim) continue;
-      merge({.sequence = 32 * block.lane + holder.lane,
-             .map = packed_.map({ptx::shfl(s.q_start, holder.lane), column * packed_.heads}, first_row),
-             .rows = {0, partials.rows.end - first_row},
-             .channels = {first_channel, min(first_channel + kChannels, params_.problem.v_dim)},
-             .faulty = false},
-            partials, column);
+      const auto map = packed_.map({ptx::shfl(s.q_start, holder.lane), column * packed_.heads}, first_row);
+      FOVEAL_NO_UNROLL
+      for (int chunk = task - quotient(task, tile_tasks) * tile_tasks; chunk < chunks; chunk += tile_tasks) {
+        merge({.sequence = 32 * block.lane + holder.lane,
+               .map = map,
+               .rows = {0, partials.rows.end - first_row},
+               .channels = {chunk * kChannels, min((chunk + 1) * kChannels, params_.problem.v_dim)},
+               .faulty = false},
+              partials, column);
+      }
     }
   }
 
  private:
-  static constexpr int kChannels = 32, kChunks = ceil_div(T::kVariant.v_dim, kChannels), kCount = kChannels / 2;
+  static constexpr int kChannels = 32, kCount = kChannels / 2;
   static constexpr int kInFlight = T::kConsumerRegisters >= 208 ? 6 : 4;  // splits whose loads overlap
 
   struct Part {

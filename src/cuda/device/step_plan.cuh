@@ -169,7 +169,7 @@ class StepPlanner {
   // In microseconds on an H100: a key tile, a piece's prologue and epilogue, a partial row's way through the workspace,
   // the wait before the merge, and each split of a merge.
   static constexpr float kStep = T::kTileRows * T::kTileKeys * (T::kVariant.dim + T::kVariant.v_dim + 32) / 3.8e6F;
-  static constexpr float kPiece = 1, kPartialRow = T::kVariant.v_dim / 9000.0F, kMerge = 2.2F, kMergedSplit = 0.15F;
+  static constexpr float kPiece = 1, kPartialRow = T::kVariant.v_dim / 3500.0F, kMerge = 2.8F, kMergedSplit = 0.15F;
 
   FOVEAL_INLINE Totals measure() const {
     Totals own{};

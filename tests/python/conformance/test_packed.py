@@ -35,7 +35,7 @@ CASES = {
     "head-64": (replace(STEP, dim=64, v_dim=64, sinks=True), "packed rows by 128 keys,"),
     "head-72": (replace(STEP, dim=72, v_dim=72, dtype="float16", rows="padded", spare=2), "packed rows"),
     "head-256": (replace(STEP, dim=256, v_dim=256, softcap=20.0, group=3, q_lens=(1, 50, 0, 4, 9)), "by 64 keys,"),
-    "prompt": (replace(STEP, kv_heads=1, group=1, q_lens=(900,), kv_lens=(900,)), "packed rows"),
+    "prompt": (replace(STEP, kv_heads=1, group=1, q_lens=(1100,), kv_lens=(1100,)), "packed rows"),
     "window": (replace(STEP, window=(700, 0), left_padding=(3, 250, 0, 17, 0)), "packed rows"),
     "alibi": (replace(STEP, alibi="h", page_size=1), "gathered"),
     "append": (replace(STEP, append=True, rope="neox", rope_dim=128), "^prepare.*\nhopper.*packed rows"),

@@ -251,7 +251,8 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
     return "rows must be contiguous and aligned to 16 bytes";
   }
   const bool rotates = f.rope != rules::RopeStyle::kNone;
-  if (!p.cache_lengths && (rotates || p.inputs.k_bias.data || p.inputs.v_bias.data || p.inputs.k_norm.data)) {
+  if (!p.cache_lengths &&
+      (rotates || p.inputs.k_bias.data || p.inputs.v_bias.data || p.inputs.k_norm.data || p.v_norm.data)) {
     return "with no cache, every key must be transformed first";
   }
   if (f.own_new_len && appends(p)) return "the new keys are not the queries' own";

@@ -49,7 +49,7 @@ FOVEAL_INLINE void kernel(const Params& params) {
   if constexpr (T::kPacked) plan_step<T>(params);
 
   const int warp = ptx::warp_uniform(ptx::thread() / 32);
-  if (warp < 4) {
+  if (warp < T::kProducerWarps) {
     ptx::setmaxnreg_dec<T::kProducerRegisters>();
     produce<T>(params, warp);
   } else if (T::kWide && warp < 8) {

@@ -9,11 +9,6 @@ namespace {
 // Heads share a tile only if they share their keys.
 int packed_heads(const rules::Problem& p) { return p.features.listed() && p.list.heads < p.group ? 1 : p.group; }
 
-double most_tokens(const rules::Problem& p) {
-  const double each = double(p.batch) * p.max_q_len;
-  return p.q_offsets ? min<double>(p.q_rows, each) : each;
-}
-
 double most_row_tiles(const rules::Problem& p, int tile_rows) {
   const double lists = p.features.listed() ? most_tokens(p) / p.list.rows : 0;
   return most_tokens(p) * p.heads / tile_rows + (p.batch + lists) * (p.heads / packed_heads(p));
@@ -37,6 +32,11 @@ const char* format_unsupported(const rules::Problem& p) {
 }
 
 }  // namespace
+
+double most_tokens(const rules::Problem& p) {
+  const double each = double(p.batch) * p.max_q_len;
+  return p.q_offsets ? min<double>(p.q_rows, each) : each;
+}
 
 int most_visited_keys(const rules::Problem& p) {
   return p.features.listed() ? static_cast<int>(min<i64>(i64{p.list.width} * p.list.keys, kMaxTokens)) : p.max_kv_len;

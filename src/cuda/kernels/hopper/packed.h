@@ -15,4 +15,7 @@ int packed_ctas(const rules::Problem& problem, const HopperVariant& variant, con
 // The most keys that a query can visit.
 int most_visited_keys(const rules::Problem& problem);
 
+// The queries of all sequences together.
+double most_tokens(const rules::Problem& problem);
+
 }  // namespace foveal::cuda

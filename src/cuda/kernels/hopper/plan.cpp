@@ -71,6 +71,13 @@ constexpr std::array kQuantizedTileShapes{
 // with each lane.
 constexpr std::array kPackedTileShapes{
     TileShape{.v_dims = {0, 65}, .warpgroups = 3, .keys = 128, .overlap = 5, .rate = 1, .load = Load::kPlain},
+    TileShape{.v_dims = {97, 129},
+              .warpgroups = 3,
+              .keys = 64,
+              .overlap = 8,
+              .rate = 1,
+              .load = Load::kPlain,
+              .softcap = true},
     TileShape{.v_dims = {0, 129}, .warpgroups = 2, .keys = 128, .overlap = 4, .rate = 1, .load = Load::kRules},
     TileShape{.v_dims = {0, 193}, .warpgroups = 2, .keys = 96, .overlap = 4, .rate = 1, .load = Load::kRules},
     TileShape{.v_dims = {0, 257}, .warpgroups = 2, .keys = 64, .overlap = 4, .rate = 1, .load = Load::kRules},
@@ -102,7 +109,15 @@ bool must_gather(const rules::Problem& p) {
 
 bool must_pack(const rules::Problem& p) { return must_gather(p) || is_wide(p); }
 
-bool packs(const rules::Problem& p) { return must_pack(p) || (p.features.ragged && !packing_unsupported(p, false)); }
+// Planning on the device takes 3 to 4 microseconds, which a few waves of short work tiles cannot win back.
+bool is_short(const rules::Problem& p) {
+  constexpr int kMostKeys = 1024, kMostWorkTiles = 400;
+  return p.max_kv_len <= kMostKeys && (most_tokens(p) / 128 + p.batch) * p.heads <= kMostWorkTiles;
+}
+
+bool packs(const rules::Problem& p) {
+  return must_pack(p) || (p.features.ragged && !is_short(p) && !packing_unsupported(p, false));
+}
 
 std::span<const TileShape> tile_shapes(const rules::Problem& problem) {
   if (is_wide(problem)) return kWideTileShapes;
@@ -151,9 +166,10 @@ template <class Visit>
 void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit visit) {
   for (const TileShape& shape : tile_shapes(problem)) {
     const HopperVariant variant = variant_for(shape, problem, gpu);
-    const bool suits = shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(variant) &&
-                       (!shape.softcap || problem.features.softcap) &&
-                       (!variant.gathers || shape.keys <= kMostGatheredKeys);
+    const bool suits =
+        shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(variant) &&
+        (!shape.softcap || problem.features.softcap) &&
+        (!variant.gathers || variant.wide() || (shape.keys <= kMostGatheredKeys && shape.warpgroups == 2));
     if (!suits || variant.shared_bytes() > gpu.shared_bytes) continue;
     visit(shape, variant);
     if (variant.packed) return;
@@ -195,11 +211,18 @@ const char* arithmetic_of(const HopperVariant& variant) {
 
 constexpr double kMostDequantizedBytes = 512 << 20;
 
+// Packed rows upcast a key once for each tile of rows that reads it, and a copy does so once, for one more launch.
+bool rereads_keys(const rules::Problem& p) {
+  constexpr int kFewestRows = 1024;
+  return !p.features.listed() && i64{p.max_q_len} * p.group >= kFewestRows;
+}
+
 // Whether to copy the live keys to the workspace, so that TMA can read them.
 //
 // The prefill kernels round differently, so a batch-invariant call does this whatever it costs: otherwise the page size
-// would pick the kernel. A quantised cache that packed rows cannot read is dequantised if the copy is small enough.
-// That size depends on the batch, so a batch-invariant call on such a cache always uses the portable kernel.
+// would pick the kernel. A quantised cache that packed rows cannot read, or would upcast many times, is dequantised if
+// the copy is small enough. That size depends on the batch, so a batch-invariant call on such a cache always uses the
+// portable kernel.
 bool should_stage(const rules::Problem& problem, const Target& target) {
   const rules::Features& f = problem.features;
   const bool is_8_bit = f.stored != rules::Element::kNone;
@@ -209,7 +232,7 @@ bool should_stage(const rules::Problem& problem, const Target& target) {
   const auto supported = [&](bool staging) {
     return !hopper_unsupported(after_passes(alone, target, staging), target);
   };
-  return !supported(false) && supported(true);
+  return (!supported(false) || (is_8_bit && rereads_keys(problem))) && supported(true);
 }
 
 Claim claim(const rules::Problem& problem, const Target& target) {
@@ -217,10 +240,12 @@ Claim claim(const rules::Problem& problem, const Target& target) {
   return why ? Claim::none(why) : Claim{};
 }
 
-// One launch balances a whole step. Decode stays faster while a sequence's rows fit one of its CTAs.
+// One launch balances a whole step. Decode stays faster while a sequence's rows fit one of its CTAs. It also reads
+// 8-bit codes faster, which pays for its launch in a large batch.
 bool takes_whole_call(const rules::Problem& problem, const Target& target) {
   const int most_decode_rows = is_wide(problem) ? 16 : 32;
   if (i64{problem.max_q_len} * problem.group <= most_decode_rows) return false;
+  if (problem.features.stored != rules::Element::kNone && problem.batch >= 32) return false;
   const rules::Problem rest = after_passes(problem, target, should_stage(problem, target));
   return !rest.features.staged && !hopper_unsupported(rest, target) && packs(rest);
 }

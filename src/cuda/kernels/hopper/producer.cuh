@@ -101,9 +101,9 @@ FOVEAL_INLINE void produce(const Params& params, int warp) {
     using Unpacked = Select<T::kDynamic, DynamicScheduler<T>, StreamKScheduler<T>>;
     schedule_work<T, Select<T::kPacked, StepScheduler<T>, Unpacked>>(params);
     if (ptx::cta() == ptx::ctas() - 1) ptx::griddep_wait_at_exit();
-  } else if (warp >= 4 - max(T::kGatherWarps, 1)) {
-    if constexpr (T::kPacked) GatherLoader<T>(params, 3 - warp).run();
-    if (T::kFeatures.ragged && warp == 3) fill_rows_without_queries<T>(params);
+  } else if (const int from_last = T::kProducerWarps - 1 - warp; from_last < max(T::kGatherWarps, 1)) {
+    if constexpr (T::kPacked) GatherLoader<T>(params, from_last).run();
+    if (T::kFeatures.ragged && from_last == 0) fill_rows_without_queries<T>(params);
   } else if constexpr (!T::kGathers) {
     if (warp == 1) {
       TmaLoader<T, rules::Kv::kKey>(params).run();

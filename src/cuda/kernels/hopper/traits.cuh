@@ -59,7 +59,8 @@ struct Traits {
 
   // The consumers that read Q and K, and those that read V. The loaders that run a GatherLoader, and all of them.
   static constexpr int kScoreWarps = kWide ? 4 : kConsumerWarps, kValueWarps = kWide ? 8 : kConsumerWarps;
-  static constexpr int kGatherWarps = kGathers ? 3 : kPacked ? 1 : 0;
+  static constexpr int kProducerWarps = 4 * kOf.producer_warpgroups();
+  static constexpr int kGatherWarps = kGathers ? 3 * kOf.producer_warpgroups() : kPacked ? 1 : 0;
   static constexpr int kLoaderWarps = kGatherWarps + (kGathers ? 0 : kSharesTiles ? 1 : 2);
 
   // Work that waits in one CTA is lost to the others. So a dynamic schedule has few slots, and fetches late unless
@@ -75,7 +76,7 @@ struct Traits {
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kWideScoreRegisters = 88;
   static constexpr int kConsumerRegisters =
-      kWide ? 176 : (kLaunchRegisters * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
+      kWide ? 176 : (kLaunchRegisters * kThreads / 128 - kProducerRegisters * kProducerWarps / 4) / kWarpgroups / 8 * 8;
 
   static_assert(kOf.dim % 16 == 0 && kTileKeys % 16 == 0 && kWarpgroups >= 2 && kWarpgroups <= 4);
   static_assert(kStages >= (kWide && !kGathers ? 1 : 2) && kOf.overlap >= 0 && kOf.overlap <= 8);

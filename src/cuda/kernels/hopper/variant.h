@@ -61,7 +61,9 @@ struct HopperVariant {
   constexpr int row_groups() const { return wide() ? 1 : warpgroups; }
   constexpr int rows() const { return kWarpgroupRows * row_groups(); }
   constexpr int consumers() const { return 128 * warpgroups; }
-  constexpr int threads() const { return consumers() + 128; }
+  // A gathering warp is bound by the latency of its own instructions, so more of them are faster, registers permitting.
+  constexpr int producer_warpgroups() const { return gathers && !wide() && v_dim <= 128 ? 2 : 1; }
+  constexpr int threads() const { return consumers() + 128 * producer_warpgroups(); }
   constexpr int k_panels() const { return ceil_div(dim, kPanelChannels); }
   constexpr int v_panels() const { return ceil_div(v_dim, kPanelChannels); }
   // A listed key's term is read after its stage has been released, except by the scores of a wide head.

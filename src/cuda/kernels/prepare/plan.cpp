@@ -96,23 +96,6 @@ bool has_aligned_operands(const Problem& p, Range operands) {
          (!operands.contains(kV) || (aligned(p.new_v) && aligned_pools(p.v)));
 }
 
-bool slices_fit(const Problem& p) {
-  constexpr int kChannels = 2 * kWidePairs;
-  const rules::InputRules& inputs = p.inputs;
-  const auto bias_fits = [&](const rules::View& bias) { return has_aligned_rows(bias, 0, p.features.element); };
-  const auto norm_fits = [](const rules::View& norm) { return has_aligned_rows(norm, 0, rules::Element::kFloat32); };
-  const auto entries_fit = [&](const rules::View& view) {
-    const i64 bytes = rules::bytes_of(p.features.cos_and_sin),
-              address = i64(reinterpret_cast<std::uintptr_t>(view.data));
-    return !view.data || (view.channel == bytes && (address | view.batch | view.token) % (kWidePairs * bytes) == 0);
-  };
-  return entries_fit(p.rope_cos) && entries_fit(p.rope_sin) &&
-         (p.dim | p.v_dim | p.rope_dim | p.rope.first_channel) % kChannels == 0 &&
-         (reinterpret_cast<std::uintptr_t>(p.rope_table) | p.rope.table_stride * sizeof(float)) % 16 == 0 &&
-         bias_fits(inputs.q_bias) && bias_fits(inputs.k_bias) && bias_fits(inputs.v_bias) && norm_fits(inputs.q_norm) &&
-         norm_fits(inputs.k_norm) && norm_fits(p.v_norm);
-}
-
 // Only a staged copy depends on the band.
 rules::Features features_of_pass(const rules::Features& f, bool staging) {
   using namespace rules;
@@ -122,7 +105,7 @@ rules::Features features_of_pass(const rules::Features& f, bool staging) {
 
 PrepareLaunch launch_of(const Problem& p, bool staging, Range operands, i64 ctas) {
   return {.variant = {.features = features_of_pass(p.features, staging),
-                      .pairs = slices_fit(p) && has_aligned_operands(p, operands) ? kWidePairs : 1,
+                      .pairs = has_wide_slices(p) && has_aligned_operands(p, operands) ? kWidePairs : 1,
                       .staging = staging,
                       .gathers = false},
           .launch = {.grid = {static_cast<u32>(ctas), static_cast<u32>(operands.size()), 1},
@@ -155,7 +138,22 @@ double staged_cache_bytes(const Problem& p) {
   return keys * p.kv_heads * (p.dim + (p.features.latent ? 0 : p.v_dim)) * rules::bytes_of(p.features.element);
 }
 
-bool has_wide_slices(const Problem& p) { return slices_fit(p) && (p.cache_lengths || !p.features.value_norm); }
+bool has_wide_slices(const Problem& p) {
+  constexpr int kChannels = 2 * kWidePairs;
+  const rules::InputRules& inputs = p.inputs;
+  const auto bias_fits = [&](const rules::View& bias) { return has_aligned_rows(bias, 0, p.features.element); };
+  const auto norm_fits = [](const rules::View& norm) { return has_aligned_rows(norm, 0, rules::Element::kFloat32); };
+  const auto entries_fit = [&](const rules::View& view) {
+    const i64 bytes = rules::bytes_of(p.features.cos_and_sin),
+              address = i64(reinterpret_cast<std::uintptr_t>(view.data));
+    return !view.data || (view.channel == bytes && (address | view.batch | view.token) % (kWidePairs * bytes) == 0);
+  };
+  return entries_fit(p.rope_cos) && entries_fit(p.rope_sin) &&
+         (p.dim | p.v_dim | p.rope_dim | p.rope.first_channel) % kChannels == 0 &&
+         (reinterpret_cast<std::uintptr_t>(p.rope_table) | p.rope.table_stride * sizeof(float)) % 16 == 0 &&
+         bias_fits(inputs.q_bias) && bias_fits(inputs.k_bias) && bias_fits(inputs.v_bias) && norm_fits(inputs.q_norm) &&
+         norm_fits(inputs.k_norm) && norm_fits(p.v_norm);
+}
 
 PrepareStep plan_prepare(const Problem& p, const Target& target, Range q_lens, bool staging) {
   PrepareStep plan;

@@ -43,8 +43,7 @@ bool needs_staging(const rules::Problem& problem);
 // The size of a cache's staged copy, short of the padding of its rows. It may be too large for an integer.
 double staged_cache_bytes(const rules::Problem& problem);
 
-// Whether decode can transform rows in slices of kWidePairs pairs, as far as head sizes, tables and weights decide. It
-// cannot give V a norm without a cache.
+// Whether decode can transform rows in slices of kWidePairs pairs, as far as head sizes, tables and weights decide.
 bool has_wide_slices(const rules::Problem& problem);
 
 // The step writes no output row, and leaves faulty sequences to the attention kernel. Any problem may be staged.

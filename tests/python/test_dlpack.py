@@ -91,6 +91,20 @@ def test_a_cache_and_out_are_written_in_place(backend):
     assert cache.status == 0
 
 
+def test_prefixes_are_found_and_taken(backend):
+    q, (k, v) = operands(backend, 1, 1, batch=2)[0], operands(backend, 1, 1024, batch=3)[1:]
+    lengths, table = indices(backend, [1030, 1027]), indices(backend, [[2, 0], [2, 1]])
+    cache = foveal.KVCache(k, v, lengths, page_table=table)
+    foreign = foveal.KVCache(Foreign(k), Foreign(v), Foreign(lengths), page_table=Foreign(table))
+    expected, found = foveal.find_prefixes(cache), foveal.find_prefixes(foreign)
+    assert type(found) is Foreign
+    assert found.array[:, 0, 1].tolist() == [1024, 1024]
+    assert foveal.find_prefixes(foreign, out=(out := Foreign(torch.zeros_like(expected)))) is out
+    assert torch.equal(out.array, expected)
+    result = foveal.cached_attention(Foreign(q), None, None, foreign, prefixes=found)
+    assert_same_bits(result.array, foveal.cached_attention(q, None, None, cache, prefixes=expected))
+
+
 @pytest.fixture(params=["unversioned", "flagged", "jax"])
 def immutable(request):
     if request.param == "jax":
@@ -114,6 +128,15 @@ def test_an_immutable_array_is_never_written(immutable, kind_of_q):
         with pytest.raises((TypeError, ValueError), match=r"is read-only|pass arrays of one library"):
             call()
     assert not any(torch.from_dlpack(each).any() for each in (out, other_lse, k, v))
+
+
+@pytest.mark.parametrize("kind", [Foreign, torch.as_tensor, np.asarray])
+def test_immutable_prefixes_are_never_written(immutable, kind):
+    pool, out = kind(torch.ones(1, 4, 2, 8)), immutable(torch.zeros(1, 4, 2, dtype=torch.int32))
+    cache = foveal.KVCache(pool, pool, kind(torch.tensor([1])), page_table=kind(torch.tensor([[0]])))
+    with pytest.raises((TypeError, ValueError), match=r"is read-only|pass arrays of one library"):
+        foveal.find_prefixes(cache, out=out)
+    assert not torch.from_dlpack(out).any()
 
 
 def test_what_cannot_be_viewed_is_refused():

@@ -187,6 +187,10 @@ def test_refusals(backend):
     prefixes, linear = foveal.find_prefixes(cache), foveal.KVCache(cache.k[:8], cache.v[:8], indices(backend, [1] * 8))
     with pytest.raises(ValueError, match="paged cache"):
         foveal.find_prefixes(linear)
+    with pytest.raises(ValueError, match=r"cache\.k has shape"):
+        foveal.find_prefixes(replace(cache, k=cache.k[0]))
+    with pytest.raises(ValueError, match=r"cache\.page_table has shape"):
+        foveal.find_prefixes(replace(cache, page_table=cache.page_table[0, 0]))
     with pytest.raises(ValueError, match=r"without cache\.page_table"):
         foveal.cached_attention(q, None, None, linear, prefixes=prefixes)
     with pytest.raises(ValueError, match="prefixes"):

@@ -256,14 +256,12 @@ def find_prefixes(cache: KVCache, *, out: Array | None = None) -> Array:
     """
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache is a {type(cache).__name__}; pass a foveal.KVCache")
-    if cache.page_table is None or len(cache.page_table.shape) != 2 or len(cache.k.shape) != 4:
-        raise ValueError(
-            "only sequences of a paged cache share prefixes; give it pools of 4 axes and a page_table of 2"
-        )
+    if cache.page_table is None:
+        raise ValueError("cache.page_table is None; only the sequences of a paged cache can share a prefix")
     framework = framework_of(cache.page_table, "cache.page_table")
     table = framework.as_int32(cache.page_table, INDEX_BOUNDS["cache.page_table"])
     lengths = framework.as_int32(cache.lengths, INDEX_BOUNDS["cache.lengths"])
-    return framework.find_prefixes(table, lengths, cache.k.shape[1], out)
+    return framework.find_prefixes(table, lengths, cache.k, out)
 
 
 def merge(

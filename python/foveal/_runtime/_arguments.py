@@ -59,6 +59,16 @@ def out_shape(q: Array, v: Array | None, options: Options) -> tuple[int, ...]:
     return tuple(q.shape)[:-1] + (tuple(2 * n for n in channels) if BLOCK_SCALES[0] in options else channels)
 
 
+def page_size_of(table: Array, pool: Array) -> Any:
+    """For find_prefixes, which passes the core no pool. Its result is allocated before the core sees the table."""
+    for name, array, rank in ("cache.page_table", table, 2), ("cache.k", pool, 4):
+        if not hasattr(array, "shape"):
+            raise TypeError(f"{name} is a {type(array).__name__}; pass arrays of one library")
+        if len(array.shape) != rank:
+            raise ValueError(f"{name} has shape {list(array.shape)}; in a paged cache it has {rank} axes")
+    return pool.shape[1]
+
+
 def prefixes_shape(table: Array) -> tuple[int, int, int]:
     return table.shape[0], _core.PREFIX_LEVELS, 2
 

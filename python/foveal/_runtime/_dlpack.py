@@ -106,10 +106,11 @@ class Exchange:
             operands = self._view(k, "k"), self._view(v, "v"), self._view(slots, "slots")
             self._host.write_cache(*operands, self._view_options(options, appends=True))
 
-    def find_prefixes(self, table: Array, lengths: Array, page_size: int, out: Array) -> Array:
+    def find_prefixes(self, table: Array, lengths: Array, pool: Array, out: Array) -> Array:
         with self._on_stream():
-            operands = self._view(table, "cache.page_table"), self._view(lengths, "cache.lengths"), page_size
-            return self._deliver(self._host.find_prefixes(*operands, self._view(out, "out", written=True)), out)
+            operands = self._view(table, "cache.page_table"), self._view(lengths, "cache.lengths")
+            target = self._view(out, "out", written=True)
+            return self._deliver(self._host.find_prefixes(*operands, self._view(pool, "cache.k"), target), out)
 
     def merge(self, outs: list[Array], lses: list[Array], out: Array, lse: Array) -> OutAndLse:
         with self._on_stream():

@@ -14,6 +14,7 @@ from foveal._runtime._arguments import (
     lse_shape,
     option_dtypes,
     out_shape,
+    page_size_of,
     prefixes_shape,
 )
 
@@ -75,7 +76,8 @@ def write_cache(k: Array, v: Array, slots: Array, options: Options) -> None:
         _core.write_cache(k, v, slots, options, _backend.chosen.get(), 0)
 
 
-def find_prefixes(table: Array, lengths: Array, page_size: int, out: Array | None) -> Array:
+def find_prefixes(table: Array, lengths: Array, pool: Array, out: Array | None) -> Array:
+    page_size = page_size_of(table, pool)
     out = np.empty(prefixes_shape(table), np.int32) if out is None else out
     _core.find_prefixes(table, lengths, page_size, out, _backend.chosen.get(), 0)
     return out

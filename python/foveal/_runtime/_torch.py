@@ -30,6 +30,7 @@ from foveal._runtime._arguments import (
     lse_shape,
     option_dtypes,
     out_shape,
+    page_size_of,
     prefixes_shape,
 )
 from foveal._runtime._results import FP8, NVFP4, deliver
@@ -160,7 +161,8 @@ def write_cache(k: Tensor, v: Tensor | None, slots: Tensor, options: Options) ->
         raise
 
 
-def find_prefixes(table: Tensor, lengths: Tensor, page_size: int, out: Tensor | None) -> Array:
+def find_prefixes(table: Tensor, lengths: Tensor, pool: Tensor, out: Tensor | None) -> Array:
+    page_size = page_size_of(table, pool)
     if not (is_observed((table, lengths, out)) or table.is_meta):
         return _launch.find_prefixes(table, lengths, page_size, out)
     refuse_unreadable({"cache.page_table": table, "cache.lengths": lengths, "out": out})

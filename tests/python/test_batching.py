@@ -56,10 +56,10 @@ def generate_batch(model, prompts=PROMPTS, **settings):
     return results
 
 
-def assert_as_eager(results, kind, **settings):
+def assert_as_eager(results, kind, prompts=PROMPTS, **settings):
     """Against one pass over each whole sequence, with no cache."""
     eager = model_of(kind, "eager", **settings)
-    for prompt, result in zip(PROMPTS, results, strict=True):
+    for prompt, result in zip(prompts, results, strict=True):
         logits = eager(torch.tensor([prompt + result.generated_tokens[:-1]]), use_cache=False).logits
         best = logits[0, len(prompt) - 1 :].log_softmax(-1).max(-1)
         assert len(result.generated_tokens) == NEW_TOKENS
@@ -115,6 +115,27 @@ def test_shared_prefixes_and_chunks_are_read_in_place(width, monkeypatch):
     assert tokens_of(results) == expected
     assert_as_eager(results, "llama")
     assert (any(gathered), any(shared), any(chunks), any(tables)) == (False, True, True, width != 0)
+
+
+@pytest.mark.parametrize("width", [None, 0], ids=["table", "no-table"])
+def test_many_requests_read_a_shared_run_once(width, monkeypatch):
+    system, long_enough = (_RANDOM * 3)[:144], {"max_position_embeddings": 256}
+    prompts = [system + _RANDOM[i : i + 1 + i % 5] for i in range(20)]
+    # The first prompt fills the first step, so the others find its pages.
+    settings = {"page_size": 16, "num_blocks": 256, "max_batch_tokens": 145, "max_requests_per_batch": 20}
+    attend, members, plans = adapter._paged.attend, [], set()
+
+    def attend_and_note(q, k, v, cache, options):
+        if (prefixes := options.get("prefixes")) is not None:
+            members.append(int((prefixes[:, 0, 1] == len(system)).sum()))
+            plans.add(foveal.explain(q, k, v, cache, **options).splitlines()[1].partition(":")[0])
+        return attend(q, k, v, cache, options)
+
+    monkeypatch.setattr(adapter._paged, "attend", attend_and_note)
+    results = generate_batch(model_of("llama", **long_enough), prompts, max_blocks_per_request=width, **settings)
+    assert_as_eager(results, "llama", prompts, **long_enough)
+    assert max(members) >= 16
+    assert plans == {"prefixes"}
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.selector import get_attn_backend
 
+import foveal
 import foveal_vllm
+from foveal._api._attention import FEWEST_SHARING_SEQUENCES
 from foveal._api._sweep import Call, Gpu, blank, kernels_of
 from foveal.vllm import _builder, _faults, _layer, _start
 
@@ -69,9 +71,12 @@ class Batch:
 
     def __init__(self, sizes=((0, 40), (37, 1), (20, 4), (50, 30)), *, heads=HEADS, v_dim=DIM):
         self.sizes = sizes
-        self.table = (torch.randperm(63) + 1)[: WIDTH * (len(sizes) + 1)].view(-1, WIDTH).int()
+        self.table = self.draw_table(torch.randperm(63).int() + 1, len(sizes) + 1)
         self.q = [torch.randn(new, heads, DIM) for _, new in sizes]
         self.k, self.v = ([torch.randn(sum(each), KV_HEADS, dim) for each in sizes] for dim in (DIM, v_dim))
+
+    def draw_table(self, pages, rows):
+        return pages[: WIDTH * rows].view(-1, WIDTH)
 
     def slots(self, request, ranks=1, rank=0):
         keys = torch.arange(sum(self.sizes[request]))
@@ -153,6 +158,51 @@ def test_an_fp8_cache_has_the_scales_of_the_layer_that_wrote_it(config, scales, 
 
     batch.k = batch.v = [torch.zeros_like(k) for k in batch.k]  # which a layer that shares must not store
     assert torch.equal(batch.run(config, sharer), out)
+
+
+class SharingBatch(Batch):
+    """Its requests begin with the same pages, and have one of their own."""
+
+    SHARED = 8 * PAGE
+
+    def __init__(self, count, **shape):
+        super().__init__([(self.SHARED + index % 7, 1 + index % 3) for index in range(count)], **shape)
+        for first, *others in self.k, self.v:
+            for each in others:
+                each[: self.SHARED] = first[: self.SHARED]
+
+    def draw_table(self, pages, rows):
+        return torch.cat([pages[: self.SHARED // PAGE].expand(rows, -1), pages[-rows:, None]], 1)
+
+
+@pytest.mark.parametrize("feature", ["plain", "softcap", "sinks", "a narrower v"])
+def test_requests_read_a_shared_run_once(config, monkeypatch, feature):
+    keywords, meaning = FEATURES[feature]
+    layer, attend, calls = new_layer(config, **keywords), _layer.attend, []
+    batch = SharingBatch(20, v_dim=layer.head_size_v)
+    batch.store_older(layer)
+    monkeypatch.setattr(_layer, "attend", lambda *call: calls.append(call) or attend(*call))
+    torch.testing.assert_close(batch.run(config, layer), batch.expected(**meaning))
+
+    [(*operands, options)] = calls
+    assert options["prefixes"][:, 0, 1].tolist() == [batch.SHARED] * 20 + [0]
+    assert "\nprefixes:" in foveal.explain(*operands, **options)
+
+
+def test_steps_that_look_for_no_prefixes(config):
+    plain, window = new_layer(config), new_layer(config, "layers.1", per_layer_sliding_window=9)
+    assert SharingBatch(14).describe(new_builder(config, plain)).prefixes is None
+    assert SharingBatch(20).describe(new_builder(config, window)).prefixes is None
+    config.cache_config.enable_prefix_caching = False
+    assert SharingBatch(20).describe(new_builder(config, plain)).prefixes is None
+
+
+def test_a_step_may_have_more_sequences_than_the_scheduler(config):
+    """vLLM's chunked local attention makes a sequence of each chunk."""
+    config.scheduler_config.max_num_seqs = 16
+    layer, batch = new_layer(config), SharingBatch(20)
+    batch.store_older(layer)
+    torch.testing.assert_close(batch.run(config, layer), batch.expected())
 
 
 def test_a_new_pool_replaces_the_kept_view(config):
@@ -321,6 +371,8 @@ def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, fea
         step = _layer.Step(
             offsets, tokens, lengths, bound, blank(torch.int32, batch, limits.keys // PAGE), True, None, rows
         )
+        if feature != "window" and batch >= FEWEST_SHARING_SEQUENCES:
+            step.prefixes = blank(torch.int32, batch, 4, 2)
         layer.impl.forward(layer, q, None, None, draw.choice(pools), step, q)
     assert len(planned) == 500
 

@@ -71,7 +71,8 @@ class Builder(StartUp, AttentionMetadataBuilder):
             shard = get_dcp_local_seq_lens(older, self._ranks, self._rank, interleave)
             lengths = self._shard_lengths[: len(shard)].copy_(shard)  # a captured graph holds this address
         table, prefixes = common.block_table_tensor, None
-        if self._prefixes is not None and len(lengths) >= FEWEST_SHARING_SEQUENCES:
+        # Chunked local attention makes a sequence of each chunk, and so can exceed the scheduler's limit.
+        if self._prefixes is not None and FEWEST_SHARING_SEQUENCES <= len(lengths) <= len(self._prefixes):
             prefixes = find_prefixes(table, lengths, self.kv_cache_spec.block_size, self._prefixes[: len(lengths)])
         return Step(
             query_start_loc=common.query_start_loc,
@@ -92,7 +93,7 @@ class Builder(StartUp, AttentionMetadataBuilder):
         return step
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
-        """A step holds nothing that follows from the lengths."""
+        """Only a step's prefixes follow from the lengths, and they stay right as those change."""
 
     def kind_of(self, layer: Any) -> tuple[Any, ...]:
         impl = layer.impl

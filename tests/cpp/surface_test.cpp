@@ -179,6 +179,7 @@ TEST(Surface, ContextAndErrors) {
   static_assert(Fault::kBadLength == 1 && kBadPage == 2 && kBadPosition == 4 && kBadBeam == 8 && kBadScale == 16 &&
                 kBadEntry == 32);
   static_assert(kStateBytes >= sizeof(int) && kMaxPartials >= 32);  // either may grow
+  static_assert(kPrefixLevels == 4);
   static_assert(std::is_convertible_v<TypeError*, std::invalid_argument*>);
   EXPECT_TRUE(starts_with(Context{}, field<Backend>(&Context::backend, kAuto), field<void*>(&Context::stream),
                           field<void*>(&Context::workspace), field<std::size_t>(&Context::workspace_size),
@@ -191,6 +192,7 @@ TEST(Surface, Calls) {
   EXPECT_TRUE(is_defined<void(std::span<const Partial>, const Partial&, const Context&)>(merge));
   EXPECT_TRUE(
       is_defined<void(const Tensor&, const Tensor&, const KVCache&, const Tensor&, const Context&)>(write_cache));
+  EXPECT_TRUE(is_defined<void(const KVCache&, const Tensor&, const Context&)>(find_prefixes));
   EXPECT_TRUE(is_defined<std::size_t(const Tensors&, const Options&, const Context&)>(workspace_bytes));
   EXPECT_TRUE(is_defined<std::size_t(const Tensors&, const KVCache&, const Options&, const Context&)>(workspace_bytes));
   EXPECT_TRUE(is_defined<std::string(const Tensors&, const Options&, const Context&)>(explain));
@@ -201,6 +203,7 @@ TEST(Surface, Calls) {
     attention(tensors);
     cached_attention(tensors, cache);
     merge(parts, part);
+    find_prefixes(cache, tensors.out);
     workspace_bytes(tensors);
     workspace_bytes(tensors, cache);
     explain(tensors);

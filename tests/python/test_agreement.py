@@ -15,8 +15,9 @@ CLASSES = [name for name in foveal.__all__ if inspect.isclass(getattr(foveal, na
 ABOUT_RESULTS = "out_dtype", "return_lse", "out"
 # In Python, block scales are part of `out`, and start at its first token.
 NVFP4_FIELDS = "out_block_scales", "first_out_token"
-IN_NO_GROUP = "batch_invariant", "sparsity"
+IN_NO_GROUP = "batch_invariant", "sparsity", "gate", "prefixes"
 NOT_WITH_A_CACHE = "qkv_scales", "sparsity"
+ONLY_WITH_A_CACHE = ("prefixes",)
 
 
 def cpp_fields(struct):
@@ -29,6 +30,10 @@ def parameters(function):
     return list(inspect.signature(function).parameters)
 
 
+def without(names, others):
+    return [name for name in names if name not in others]
+
+
 def test_the_keywords_are_the_fields_of_the_groups():
     rope = parameters(foveal.Rope)  # what is the same in every call is one object
     fields = []
@@ -37,9 +42,10 @@ def test_the_keywords_are_the_fields_of_the_groups():
     renamed = {"dense": "mask", rope[0]: "rope"}
     expected = [renamed.get(name, name) for name in fields if name not in (*rope[1:], *NVFP4_FIELDS)]
 
-    keywords = parameters(foveal.attention)[3:]
-    assert [name for name in keywords if name not in ABOUT_RESULTS] == expected
-    assert parameters(foveal.cached_attention)[4:] == [name for name in keywords if name not in NOT_WITH_A_CACHE]
+    plain, cached = parameters(foveal.attention)[3:], parameters(foveal.cached_attention)[4:]
+    assert without(plain, ABOUT_RESULTS) == without(expected, ONLY_WITH_A_CACHE)
+    assert without(cached, ABOUT_RESULTS) == without(expected, NOT_WITH_A_CACHE)
+    assert without(cached, ONLY_WITH_A_CACHE) == without(plain, NOT_WITH_A_CACHE)
 
 
 def test_the_docstring_has_the_arguments_in_order():
@@ -50,4 +56,4 @@ def test_the_docstring_has_the_arguments_in_order():
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_class_has_the_fields_of_its_struct(name):
     of_each_call = ["positions", "position_offsets"] if name == "Rope" else []
-    assert parameters(getattr(foveal, name)) + of_each_call == cpp_fields(name)
+    assert parameters(getattr(foveal, name)) == without(cpp_fields(name), of_each_call)

@@ -1,6 +1,7 @@
 """libfoveal.so through ctypes gives Python's bits, with every option. tests/c has its refusals."""
 
 import ctypes
+import dataclasses
 import os
 import re
 import subprocess
@@ -135,6 +136,14 @@ def four_bit_cache():
     return tokens(BATCH, 2) | {"cache": cache}
 
 
+def shared_prefix():
+    cache = groups.shared_pages()
+    return tokens(BATCH, 1, dtype=torch.bfloat16) | {
+        "cache": dataclasses.replace(cache, k=cache.k.bfloat16(), v=cache.v.bfloat16()),
+        "prefixes": foveal.find_prefixes(cache),
+    }
+
+
 def eight_bit_cache():
     return {"k_scale": 0.05, "v_scale": 0.02}
 
@@ -150,7 +159,7 @@ def arguments_of(group):
 
 
 GROUPS = [*groups.GROUPS, *groups.CACHES, packed, eight_bit_inputs, eight_bit_products, eight_bit_cache]
-GROUPS += [four_bit_cache, listed_slots, sol]
+GROUPS += [four_bit_cache, listed_slots, sol, shared_prefix]
 
 
 def run_in_python(arguments, monkeypatch):
@@ -223,6 +232,35 @@ def test_write_cache(c):
     c.call_set_tensor(call, "qk_norm.k", byref(view(k[0, 0])))
     with pytest.raises(RuntimeError, match=r"qk_norm\.k is set"):
         c.write_cache(call, byref(view(slots)), c.new_context())
+
+
+@on(CPU + GPU)
+def test_find_prefixes(c, backend):
+    cache = groups.converted(groups.shared_pages(), lambda x: x.to(backend.device))
+    table, lengths = cache.page_table.int(), cache.lengths.int()
+    call = c.new_call({"cache.k": cache.k, "cache.lengths": lengths, "cache.page_table": table})
+    found, context = table.new_zeros(BATCH, _core.PREFIX_LEVELS, 2), c.new_context(backend.name)
+    c.find_prefixes(call, byref(view(found)), context)
+    assert found[:, :, 1].tolist() == [[1024, 0, 0, 0]] * BATCH
+    assert torch.equal(found, foveal.find_prefixes(cache))
+
+
+def test_what_find_prefixes_refuses(c):
+    cache = groups.shared_pages()
+    paged = {"cache.k": cache.k, "cache.lengths": cache.lengths.int(), "cache.page_table": cache.page_table.int()}
+    found = torch.zeros(BATCH, _core.PREFIX_LEVELS, 2, dtype=torch.int32)
+    for options, prefixes, message in (
+        ({}, found, "cache.k is missing"),
+        ({"cache.k": cache.k}, found, "cache.page_table is missing"),
+        (paged | {"cache.lengths": paged["cache.lengths"][:1]}, found, "cache.lengths has shape"),
+        (paged, None, "prefixes is null"),
+        (paged, found[:, :3], "prefixes has shape"),
+        (paged, found.view(torch.float32), "prefixes has dtype"),
+        (paged | {"cache.lengths": found[:, 0, 0]}, found, "overlap"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            c.find_prefixes(c.new_call(options), None if prefixes is None else byref(view(prefixes)), c.new_context())
+    assert not found.any()
 
 
 def test_merge(c):

@@ -85,6 +85,18 @@ def test_cached_calls(backend, plant, dtype):
             call()
 
 
+def test_a_call_with_prefixes(backend, plant):
+    q, (k, v) = operands(backend, 3, 1, batch=2)[0], operands(backend, 1, 1024, batch=3)[1:]
+    cache = foveal.KVCache(k, v, indices(backend, [1030, 1027]), page_table=indices(backend, [[2, 0], [2, 1]]))
+    with foveal.cross_check():
+        prefixes = foveal.find_prefixes(cache)
+        assert prefixes[:, 0, 1].tolist() == [1024, 1024]
+        foveal.cached_attention(q, None, None, cache, prefixes=prefixes)
+        plant(flip_signs)
+        with pytest.raises(AssertionError, match=r"(?s)call 2, cached_attention.*prefixes: int32 \[2, 4, 2\]"):
+            foveal.cached_attention(q, None, None, cache, prefixes=prefixes)
+
+
 def test_the_lse_and_nan(backend, plant):
     q, k, v = operands(backend, 5, 3)
     with foveal.cross_check():

@@ -102,6 +102,13 @@ def beams():
 CACHES = [pools, ring, beams]
 
 
+def shared_pages():
+    """A cache whose sequences have their first 1,024 keys in common."""
+    table = torch.tensor([[2, 0, 3], [2, 0, 1]])
+    k, v = torch.randn(2, 4, 512, HEADS, DIM)
+    return foveal.KVCache(k, v, torch.tensor([1030, 1025]), page_table=table)
+
+
 def converted(value, convert):
     if isinstance(value, torch.Tensor):
         return convert(value)
@@ -148,6 +155,7 @@ def test_the_groups_hold_every_option(backend):
     elsewhere = {"q_offsets", "kv_offsets", "max_q_len", "max_kv_len", "batch_invariant", "return_lse", "out"}
     elsewhere |= {"precision", "qkv_scales", "out_dtype", "out_scale", "sparsity"}
     assert keywords(foveal.attention) == elsewhere.union(*(group() for group in GROUPS))
+    assert keywords(foveal.cached_attention) - keywords(foveal.attention) == {"prefixes"}
     assert keywords(foveal.KVCache) == {"k_scale", "v_scale", "k_block_scales", "v_block_scales"}.union(
         *(group() for group in CACHES)
     )
@@ -186,6 +194,23 @@ def test_options_of_a_cache(backend, group):
     for name in "k", "v", *(options.keys() & {"second_k", "second_v"}):
         assert_same_bits(getattr(traced, name), getattr(eager, name))
         assert_same_bits(torch.from_numpy(getattr(arrays, name)), getattr(eager, name))
+
+
+def test_prefixes(backend):
+    """They change only the last bits, and only on a backend that shares."""
+
+    def step(q, cache):
+        return foveal.cached_attention(q, None, None, cache, prefixes=foveal.find_prefixes(cache))
+
+    q, cache = torch.randn(BATCH, 1, HEADS, DIM), shared_pages()
+    plain = foveal.cached_attention(q, None, None, cache)
+    assert_same_bits(step(q, cache), plain)
+    with foveal.use_backend("cpu"):
+        expected = step(q, cache)
+        assert not torch.equal(expected, foveal.cached_attention(q, None, None, cache))
+        torch.testing.assert_close(expected, plain)
+        assert_same_bits(compiled(step)(q, cache), expected)
+        assert_same_bits(torch.from_numpy(step(*converted((q, cache), torch.Tensor.numpy))), expected)
 
 
 def test_options_may_be_built_inside_a_compiled_function(backend):

@@ -94,6 +94,9 @@ def shaped(form, batch, tokens, keys):
         return sweep.Call(q, None, None, cache, {})
     if form == "invariant":
         return sweep.Call(q, new, new, cache, {"batch_invariant": True})
+    if form == "prefixes":
+        pages = foveal.KVCache(*[heads(4, 4096, 16)] * 2, ints(batch), page_table=ints(batch, 2500))
+        return sweep.Call(q, new, new, pages, {"prefixes": ints(batch, 4, 2), "max_kv_len": keys})
     if form == "ring":
         ring = foveal.KVCache(*[heads(4, batch, 128)] * 2, ints(batch), ring=foveal.Ring())
         return sweep.Call(q, new, new, ring, {"window": 100, "max_kv_len": keys})
@@ -110,14 +113,14 @@ def shaped(form, batch, tokens, keys):
 
 @pytest.mark.parametrize("gpu", [H100, RTX_4090])
 @pytest.mark.parametrize(
-    "form", ["cross", "causal", "8bit", "mask", "blocks", "bits", "packed", "read", "invariant", "ring"]
+    "form", ["cross", "causal", "8bit", "mask", "blocks", "bits", "packed", "read", "invariant", "ring", "prefixes"]
 )
 def test_the_largest_call_covers_the_smaller_ones(form, gpu):
     draw = random.Random(0)
 
     def drawn_sizes():
         tokens, keys = draw_size(draw, draw.choice([64, 2048])), draw_size(draw, 40_000)
-        return draw_size(draw, 48), tokens, max(keys, tokens) if form in ("invariant", "ring") else keys
+        return draw_size(draw, 48), tokens, max(keys, tokens) if form in ("invariant", "ring", "prefixes") else keys
 
     needed = sweep.kernels_of((shaped(form, *drawn_sizes()) for _ in range(1500)), gpu, with_smaller=False)
     assert needed <= sweep.kernels_of([shaped(form, 48, 2048, 40_000)], gpu, with_smaller=True)

@@ -75,7 +75,8 @@ def ops():
         "precision": {each: each for each in ("8bit", "fp8")},
         "out_dtype": {str(each): each for each in _results.OUT_DTYPES},
     }
-    given = dict.fromkeys(foveal.attention.__kwdefaults__.keys() - {"return_lse", "out"}, x)
+    keywords = foveal.attention.__kwdefaults__ | foveal.cached_attention.__kwdefaults__
+    given = dict.fromkeys(keywords.keys() - {"return_lse", "out"}, x)
     given |= {"qk_norm": filled(foveal.QKNorm), "tree": filled(foveal.Tree), "key_list": filled(foveal.KeyList)}
     given |= {"sparsity": foveal.Sol(keep=x)}
     given |= {"block_sparse": filled(foveal.BlockSparse), "block_map": filled(foveal.BlockMap)}

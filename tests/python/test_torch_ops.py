@@ -44,13 +44,14 @@ def test_opcheck(backend):
     cache = paged(backend, *operands(backend, 1, 32)[1:], [20], page_size=16)
     with RecordedOps() as recorded:
         out, lse = foveal.attention(q, k, v, causal=True, return_lse=True)
-        foveal.cached_attention(q, k, v, cache, max_kv_len=30)
+        foveal.cached_attention(q, k, v, cache, max_kv_len=30, prefixes=foveal.find_prefixes(cache))
         foveal.merge([out, out.clone()], [lse, lse.clone()])
-    assert [op.name() for op, _ in recorded.calls] == ["foveal::attention", "foveal::cached_attention", "foveal::merge"]
+    names = "attention", "find_prefixes", "cached_attention", "merge"
+    assert [op.name() for op, _ in recorded.calls] == [f"foveal::{name}" for name in names]
     for op, arguments in recorded.calls:
         torch.library.opcheck(op, arguments)
     q.requires_grad_()
-    for op, arguments in recorded.calls[:2]:
+    for op, arguments in recorded.calls[::2]:
         torch.library.opcheck(op, arguments, test_utils="test_autograd_registration")
 
 
@@ -190,3 +191,5 @@ def test_make_fx_records_the_call(backend):
 def test_meta_tensors_give_shapes(backend):
     q, k, v = (x.to("meta") for x in operands(backend, 3, 5, v_dim=32))
     assert foveal.attention(q, k, v).shape == (1, 3, 2, 32)
+    table = q.new_empty(7, 1, dtype=torch.int32)
+    assert foveal.find_prefixes(foveal.KVCache(k, v, table[:, 0], page_table=table)).shape == (7, 4, 2)

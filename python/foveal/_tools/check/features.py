@@ -87,6 +87,15 @@ def _cross_attention(x: Inputs) -> Any:
     return foveal.cached_attention(q, None, None, x.cache(), causal=False, return_lse=True)
 
 
+def _shared_prefixes(x: Inputs) -> Any:
+    batch, shared = 12, 8  # sequences, and the pages that they have in common
+    table = x.random.integers(BATCH * KEYS // PAGE_SIZE, size=(batch, KEYS // PAGE_SIZE))
+    table[:, :shared] = table[0, :shared]
+    cache = x.cache(page_table=x.array(table), lengths=x.array(shared * PAGE_SIZE + x.q_len + np.arange(batch)))
+    q = x.normal(batch, x.q_len, HEADS, x.dim)
+    return foveal.cached_attention(q, None, None, cache, prefixes=foveal.find_prefixes(cache), return_lse=True)
+
+
 def _latent_cache(x: Inputs) -> Any:
     x = replace(x, dim=576)
     (q, k, _), pool = x.qkv(x.q_len), x.pool()
@@ -175,6 +184,7 @@ FEATURES: dict[str, Feature] = {
     "cross attention": _cross_attention,
     "MLA": _latent_cache,
     "mixed batch": _mixed_batch,
+    "shared prefixes": _shared_prefixes,
     "batch invariance": lambda x: x.cached(batch_invariant=True),
     "INT8 cache": lambda x: _eight_bit_cache(x, "int8"),
 }

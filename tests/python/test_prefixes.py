@@ -124,7 +124,7 @@ def test_an_append_to_padded_queries(backend):
 
 
 @on(SHARING)
-@pytest.mark.parametrize("low, high", [(-1, 0), (-3, 12), (-(2**31), 2**31 - 1)])
+@pytest.mark.parametrize(("low", "high"), [(-1, 0), (-3, 12), (-(2**31), 2**31 - 1)])
 def test_entries_that_do_not_fit_the_call_share_nothing(backend, low, high):
     prefixes = torch.randint(low, high, (8, 4, 2), dtype=torch.int32).to(backend.device)
     assert_attends(backend, tree(backend, NESTED), [1] * 8, prefixes)

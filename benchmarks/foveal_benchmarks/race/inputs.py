@@ -80,7 +80,8 @@ class Inputs:
 
     def prefixes(self) -> Tensor:
         """Found once for all layers of a step, so not timed. Nor is a peer's plan."""
-        return foveal.find_prefixes(foveal.KVCache(*self.pools[0], self.lengths, page_table=self.page_table))
+        found: Tensor = foveal.find_prefixes(foveal.KVCache(*self.pools[0], self.lengths, page_table=self.page_table))
+        return found
 
     def gathered(self, index: int, copy: int = 0) -> list[Tensor]:
         """One request's k and v, as [1, keys, Hkv, D] in q's dtype."""

@@ -251,8 +251,8 @@ def write_cache(k: Array, v: Array | None, cache: KVCache, slots: Array) -> None
 def find_prefixes(cache: KVCache, *, out: Array | None = None) -> Array:
     """Finds which sequences of a paged cache begin with the same full pages, for `cached_attention(prefixes=)`.
 
-    It runs on the cache's device and reads no value on the host, so a CUDA graph can hold it. One call serves all layers
-    that share the page table, until the table changes. The result is int32 [B, 4, 2], and `out` may give its memory.
+    It runs on the cache's device and reads no value on the host, so a CUDA graph can hold it. One call serves all
+    layers that share the page table, until the table changes. The result is int32 [B, 4, 2]; `out` may give its memory.
     """
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache is a {type(cache).__name__}; pass a foveal.KVCache")

@@ -18,8 +18,9 @@ class MlaBuilder(StartUp, MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode = True
-    # Absorbed attention has 3.4 times the arithmetic for each query, and saves expanding the keys. It pays as long as
-    # the decode kernel takes the request. vLLM raises the threshold to fit a draft.
+    # Absorbed attention has 3.4 times the arithmetic for each query, and saves expanding the keys, so it pays only
+    # for few queries. Hopper's packed rows take any number, but on other GPUs this is what the decode kernel takes.
+    # vLLM raises the threshold to fit a draft.
     reorder_batch_threshold = 16
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:

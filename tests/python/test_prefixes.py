@@ -124,7 +124,7 @@ def test_an_append_to_padded_queries(backend):
 
 
 @on(SHARING)
-@pytest.mark.parametrize("low, high", [(-1, 0), (-3, 12), (-(2**31), 2**31 - 1)])
+@pytest.mark.parametrize(("low", "high"), [(-1, 0), (-3, 12), (-(2**31), 2**31 - 1)])
 def test_entries_that_do_not_fit_the_call_share_nothing(backend, low, high):
     prefixes = torch.randint(low, high, (8, 4, 2), dtype=torch.int32).to(backend.device)
     assert_attends(backend, tree(backend, NESTED), [1] * 8, prefixes)
@@ -187,6 +187,10 @@ def test_refusals(backend):
     prefixes, linear = foveal.find_prefixes(cache), foveal.KVCache(cache.k[:8], cache.v[:8], indices(backend, [1] * 8))
     with pytest.raises(ValueError, match="paged cache"):
         foveal.find_prefixes(linear)
+    with pytest.raises(ValueError, match=r"cache\.k has shape"):
+        foveal.find_prefixes(replace(cache, k=cache.k[0]))
+    with pytest.raises(ValueError, match=r"cache\.page_table has shape"):
+        foveal.find_prefixes(replace(cache, page_table=cache.page_table[0, 0]))
     with pytest.raises(ValueError, match=r"without cache\.page_table"):
         foveal.cached_attention(q, None, None, linear, prefixes=prefixes)
     with pytest.raises(ValueError, match="prefixes"):

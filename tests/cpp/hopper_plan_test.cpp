@@ -61,9 +61,35 @@ TEST(HopperPlan, SplitsOnlyWhereWavesAreLeftEmpty) {
   EXPECT_EQ(few_items.ctas, 4 * 8);  // one warp merges at most 8 parts
 }
 
+Problem ragged(const Shape& shape) { return problem_of(shape, Features::of(LengthFeatures{.ragged = true})); }
+
+TEST(HopperPlan, PacksRaggedRowsUnlessTheWorkIsShort) {
+  EXPECT_TRUE(plan_of(ragged({.tokens = 30, .keys = 9000})).variant.packed);
+  EXPECT_TRUE(plan_of(ragged({.batch = 200, .tokens = 30})).variant.packed);
+  EXPECT_FALSE(plan_of(ragged({.batch = 2, .tokens = 300})).variant.packed);
+  EXPECT_FALSE(plan_of(ragged({.batch = 1025, .tokens = 30})).variant.packed);
+  EXPECT_FALSE(plan_of(problem_of({})).variant.packed);
+}
+
+TEST(HopperPlan, PackedRowsFitEveryHeadSizeAndLoader) {
+  for (int dim = 16; dim <= 512; dim += 16) {
+    for (const Element stored : {Element::kNone, Element::kE4M3}) {
+      Problem p = ragged({.dim = dim});
+      p.features.stored = stored;
+      p.k.channel = p.v.channel = stored == Element::kNone ? 2 : 1;
+      ASSERT_STREQ(hopper_unsupported(p, kHopper), nullptr) << dim;
+      const HopperStep plan = plan_of(p);
+      ASSERT_TRUE(plan.variant.packed && plan.variant.v_dim >= dim) << dim;
+      ASSERT_LE(plan.variant.shared_bytes(), kH100.shared_bytes) << dim;
+      ASSERT_LE(plan.workspace_bytes, kHopperFamily.workspace_bound(p, kHopper)) << dim;
+    }
+  }
+}
+
 TEST(HopperPlan, SharesTheFewItemsOfAQueue) {
-  const auto cached = [](const Shape& shape) {
-    return problem_of(shape, Features::of(LengthFeatures{.ragged = true}, BandFeatures{.right_bound = true}));
+  const auto cached = [](const Shape& shape) {  // 8-bit products keep the rows from being packed
+    return problem_of(shape, Features::of(LengthFeatures{.ragged = true}, BandFeatures{.right_bound = true},
+                                          ArithmeticFeatures{.products = Element::kInt8}));
   };
   const Problem chunk = cached({.tokens = 128, .keys = 32768, .heads = 32});
   EXPECT_EQ(plan_of(chunk).ctas, 32 * 4);
@@ -125,7 +151,7 @@ TEST(HopperPlan, CopiesNoBoxAcrossAPage) {
     EXPECT_EQ(plan.variant.keys % plan.box_keys, 0);
   }
   p.page_table.page_size = 12;
-  EXPECT_STREQ(hopper_unsupported(p, kHopper), "the page size must be a multiple of 8");
+  EXPECT_TRUE(plan_of(p).variant.gathers);
 }
 
 }  // namespace

@@ -236,8 +236,17 @@ TEST(MaskSummaryPlan, HasAByteForEachTileThatEitherMaskTellsApart) {
   EXPECT_EQ(tiles(with_ring(p)), 0);
 }
 
+// A step that is too short for packed rows.
+Problem short_step() { return packed(cached({.tokens = 100, .keys = 512})); }
+
+TEST(CallPlan, PackedRowsTakeAWholeStep) {
+  const Steps plan = steps_of(packed(cached()), kHopper);
+  EXPECT_FALSE(plan.decode);
+  EXPECT_TRUE(plan.hopper.value().variant.packed && plan.hopper->q_lens.contains(0));
+}
+
 TEST(CallPlan, SharesOnlyAMixedCachedBatchWithDecode) {
-  const Steps mixed = steps_of(packed(cached()), kHopper);
+  const Steps mixed = steps_of(short_step(), kHopper);
   EXPECT_EQ(mixed.decode.value().q_lens.begin, 0);
   EXPECT_EQ(mixed.decode.value().q_lens.end, mixed.hopper.value().q_lens.begin);
   EXPECT_EQ(mixed.decode.value().q_lens.end, mixed.prepare.value().q_lens.begin);
@@ -247,7 +256,7 @@ TEST(CallPlan, SharesOnlyAMixedCachedBatchWithDecode) {
 }
 
 TEST(CallPlan, HopperRunsBesideDecodeIfNoLaunchLiesBetween) {
-  Problem p = with_rope(packed(cached()));
+  Problem p = with_rope(short_step());
   const Steps plan = steps_of(p, kHopper);
   EXPECT_TRUE(plan.decode.value().beside_prefill && plan.hopper.value().beside_previous);
   EXPECT_GE(plan.workspace_bytes, plan.decode.value().workspace_bytes + plan.prepare.value().workspace_bytes);
@@ -262,8 +271,7 @@ TEST(CallPlan, HopperRunsBesideDecodeIfNoLaunchLiesBetween) {
 
 TEST(CallPlan, LaunchesDecodeBetweenThePassesAndThePrefill) {
   std::string names;
-  for (const KernelSource& source : plan_call(with_rope(packed(cached())), kHopper).kernels())
-    names += source.name + " ";
+  for (const KernelSource& source : plan_call(with_rope(short_step()), kHopper).kernels()) names += source.name + " ";
   EXPECT_EQ(names, "foveal_prepare foveal_decode foveal_hopper ");
 }
 
@@ -299,8 +307,8 @@ TEST(CallPlan, AnInvariantFamilyFollowsFromASequencesOwnLength) {
 
 TEST(CallPlan, AnInvariantCallStagesPagesThatHopperCannotRead) {
   const Problem odd_pages = cached({.page_size = 3});
-  EXPECT_TRUE(steps_of(odd_pages, kHopper).portable);
-  EXPECT_TRUE(steps_of(invariant(odd_pages), kHopper).hopper);
+  EXPECT_TRUE(steps_of(odd_pages, kHopper).hopper.value().variant.gathers);
+  EXPECT_FALSE(steps_of(invariant(odd_pages), kHopper).hopper.value().variant.gathers);
   EXPECT_FALSE(steps_of(invariant(odd_pages), kPortable).prepare.value().staging);
   EXPECT_FALSE(steps_of(invariant(cached()), kHopper).prepare.value().staging);
   const Problem too_large_to_stage = packed(cached({.batch = 8192, .keys = 1 << 17}));
@@ -313,8 +321,8 @@ Problem with_codes(Problem p) {
   return p;
 }
 
-TEST(CallPlan, DequantisesACacheForHopperIfTheCopyIsSmall) {
-  const Problem p = with_codes(cached());
+TEST(CallPlan, DequantisesACacheForManyRowsIfTheCopyIsSmall) {
+  const Problem p = with_codes(cached({.tokens = 1024}));
   const Steps plan = steps_of(p, kHopper);
   EXPECT_TRUE(plan.hopper);
   EXPECT_EQ(plan.prepare.value().workspace_bytes, 2 * kKeyBytes * 3 * 4096);
@@ -324,8 +332,13 @@ TEST(CallPlan, DequantisesACacheForHopperIfTheCopyIsSmall) {
 
 TEST(CallPlan, ReadsAnEightBitCacheInPlaceOtherwise) {
   const Problem server = with_codes(packed(cached({.batch = 256, .keys = 32768})));
-  for (const Steps& plan : {steps_of(server, kHopper), steps_of(with_codes(cached()), kConsumer),
-                            steps_of(invariant(with_codes(cached())), kHopper)}) {
+  for (const Steps& plan : {steps_of(server, kHopper), steps_of(with_codes(cached()), kHopper)}) {
+    EXPECT_EQ(plan.prepare.value().workspace_bytes, 0U);
+    EXPECT_TRUE(plan.hopper.value().variant.gathers);
+  }
+  EXPECT_TRUE(steps_of(server, kHopper).decode);
+  for (const Steps& plan :
+       {steps_of(with_codes(cached()), kConsumer), steps_of(invariant(with_codes(cached())), kHopper)}) {
     EXPECT_EQ(plan.prepare.value().workspace_bytes, 0U);
     EXPECT_TRUE(plan.portable.value().variant.dequantizes() && plan.portable->variant.aligned_inputs);
   }

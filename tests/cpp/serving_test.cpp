@@ -20,10 +20,10 @@ struct Decode {
 };
 
 TEST(WorkspaceBound, ServesSmallerCallsThatNeedMoreThanTheLargest) {
-  const Decode largest(64, 512, 2048);
+  const Decode largest(1100, 512, 2048);  // too many sequences to split any
   const std::size_t bound = workspace_bound(largest.tensors, largest.cache, {}, kOnH100);
   std::size_t most = 0;
-  for (const int batch : {1, 3, 64}) {
+  for (const int batch : {1, 3, 64, 1100}) {
     for (const int tokens : {1, 4, 60, 512}) {
       const Decode smaller(batch, tokens, 2048);
       most = std::max(most, workspace_bytes(smaller.tensors, smaller.cache, {}, kOnH100));

@@ -69,12 +69,15 @@ def test_more_steps_than_one_lookup(backend):
 @on(GPU[1:] + HOPPER)
 def test_a_prefill_beside_it_keeps_to_its_own_workspace_and_counters(backend):
     times = 1 if backend.emulated else 8  # too many for clusters, which need no counters
-    lengths = {"q_lens": (1, 200, 1, 3, 1) * times, "kv_lens": (1500, 300, 9, 700, 40) * times}
+    lengths = {"q_lens": (1, 200, 1, 3, 1) * times, "kv_lens": (1000, 300, 9, 700, 40) * times}
     case = replace(PAGED, rows="packed", bounds=True, **lengths)
-    with with_sms(backend, 12):
-        plan = verify(case, backend.device)
-    assert "stream-K" in plan
-    assert "beside the prefill" in plan
+    codes = replace(case, stored="float8_e4m3fn", **{name: x[:5] * 8 for name, x in lengths.items()})
+    for each, rows in (replace(case, kv_heads=1), "queries"), (codes, "packed rows"):
+        with with_sms(backend, 12):
+            plan = verify(each, backend.device)
+        assert "stream-K" in plan
+        assert "beside the prefill" in plan
+        assert f"{rows} by" in plan
 
 
 PAIRS = replace(PAGED, kv_heads=4, dim=40, v_dim=40)
@@ -94,7 +97,7 @@ def test_heads_that_share_cache_lines(backend, case):
 
 WIDE_HEADS = {
     "latent, cut among CTAs": (of_lengths(1, 300, 45, like=LATENT, group=16), 5),
-    "latent, row blocks in a cluster": (of_lengths(170, tokens=2, like=LATENT, group=20), 16),
+    "latent, row blocks in a cluster": (of_lengths(170, tokens=2, like=LATENT, group=20, alibi="h"), 16),
     "a ragged last block of channels": (of_lengths(70, 200, like=PAGED, dim=328, v_dim=264, qk_norm="qk"), 3),
 }
 

@@ -1,4 +1,4 @@
-"""Hopper's kernel with packed rows: each loader and each kind of consumer, split and whole, which `explain` confirms."""
+"""Hopper's kernel with packed rows: each loader and kind of consumer, split and whole, which `explain` confirms."""
 
 import re
 from dataclasses import replace

@@ -15,6 +15,7 @@ CAUSAL_PROMPTS = replace(PROMPT, group=3, causal=True, q_lens=(330, 330), kv_len
 STEP = Case(dim=128, v_dim=128, group=4, causal=True, cache="paged", rope="neox", rope_dim=128)
 BATCH = replace(STEP, q_lens=(1,) * 5, kv_lens=(1500, 1, 37, 2100, 300))
 MIXED = replace(BATCH, group=1, rows="packed", q_lens=(70, 1, 0, 2, 150))
+SHORT = replace(MIXED, kv_lens=(700, 1, 37, 900, 300), bounds=True)
 CHUNKS = replace(STEP, group=1, q_lens=(100, 100), kv_lens=(1700, 300))
 
 # The backend, the SMs of the emulated GPU, the case, and what `explain` says of it.
@@ -23,8 +24,14 @@ SCHEDULES = {
     "hopper-float16": ("cuda-hopper", 3, replace(PROMPT, dtype="float16"), "^hopper.*split.*fixed row max"),
     "hopper-whole": ("cuda-hopper", 2, replace(PROMPT, kv_heads=6, kv_lens=(200,)), "^hopper.*static schedule, on"),
     "hopper-longest-first": ("cuda-hopper", 4, CAUSAL_PROMPTS, "^hopper.*longest first"),
-    "hopper-dynamic": ("cuda-hopper", 2, MIXED, "^prepare.*\ndecode.*\nhopper.*dynamic"),
-    "hopper-dynamic-split": ("cuda-hopper", 7, CHUNKS, "^prepare.*\nhopper.*dynamic schedule with split-KV"),
+    "hopper-dynamic": ("cuda-hopper", 2, SHORT, "^prepare.*\ndecode.*\nhopper.*dynamic"),
+    "hopper-packed": ("cuda-hopper", 2, MIXED, "^prepare.*\nhopper.*packed rows"),
+    "hopper-dynamic-split": (
+        "cuda-hopper",
+        7,
+        replace(CHUNKS, precision="8bit"),
+        "\nhopper.*dynamic schedule with split-KV",
+    ),
     "portable": ("cuda-portable", 2, MIXED, "^prepare.*\ndecode.*\nportable"),
     "decode-cluster": ("cuda-hopper", 16, replace(STEP, kv_lens=(1900,)), "^decode.*split over clusters"),
     "decode-stream-k": ("cuda-portable", 7, BATCH, "^decode.*stream-K"),

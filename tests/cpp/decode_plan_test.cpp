@@ -47,8 +47,11 @@ TEST(DecodePlan, ShortSmallBatchesUseClustersOnHalfOfTheSms) {
   EXPECT_EQ(plan_of({.kv_heads = 2}).launch.cluster, 16);
   EXPECT_EQ(plan_of({.batch = 2}).launch.cluster, 4);
   EXPECT_EQ(plan_of({.keys = 1024}).workspace_bytes, 0U);
+  EXPECT_EQ(plan_of({.keys = 1 << 20}).launch.cluster, 8);  // which reach the memory's rate
 
-  EXPECT_EQ(plan_of({.keys = 32768}).launch.cluster, 1);
+  EXPECT_EQ(plan_of({.keys = 32768, .stored = Element::kE4M3}).launch.cluster, 1);
+  EXPECT_EQ(plan_of({.keys = 65536, .kv_heads = 2}).launch.cluster, 1);
+  EXPECT_EQ(plan_of({.batch = 2, .keys = 32768}).launch.cluster, 1);
   EXPECT_EQ(plan_of({.batch = 16}).launch.cluster, 1);
   EXPECT_EQ(plan_of({.keys = 1024}, kPortable).launch.cluster, 1);
 }

@@ -180,7 +180,6 @@ class GatherLoader {
       const auto hand_over_keys = [&] {
         ptx::cp_async_wait<kAhead == 0 ? kGroups - 1 : kGroups * kAhead>();
         if (tile < kAhead) return;
-        if (kAhead == 0 && kFormat.quantized() && tile + 1 < count) prefetch(found, kv_head);
         if (tile == kAhead) publish(T::pipeline().ready[slot]);
         upcast<T::kVariant.k_panels()>(T::shared().k[oldest.index]);
         publish(T::pipeline().k[oldest.index].full);
@@ -238,22 +237,6 @@ class GatherLoader {
       return (is_key ? p_.sol.keys : p_.sol.values).row(found.slot.page, found.slot.token, kv_head);
     }
     return rules::stored_row(T::kFeatures, p_, is_key ? found.slot : found.v_slot, kv_head, kv);
-  }
-
-  // With no free stage to request it into, the next tile travels to L2 while this one is upcast.
-  FOVEAL_INLINE void prefetch(const Found& found, int kv_head) const {
-    const auto prefetch_row = [&](rules::Kv kv, int bytes) {
-      const char* row = exists(found) ? row_of(found, kv_head, kv) : nullptr;
-      if (row == nullptr) return;
-      FOVEAL_NO_UNROLL
-      for (int byte = 0; byte < bytes + 112; byte += 128) ptx::prefetch_l2(row + min(byte, bytes - 1));
-    };
-    if constexpr (kFormat.has_blocks()) {
-      prefetch_row(rules::Kv::kKey, Cache<T>::Format::kTailOffset + 2 * kPanelChannels);
-    } else {
-      prefetch_row(rules::Kv::kKey, p_.dim);
-      if (!T::kSharesTiles) prefetch_row(rules::Kv::kValue, p_.v_dim);
-    }
   }
 
   FOVEAL_INLINE void store_term(const WorkTile& work, int key, Stage<T> stage) const {

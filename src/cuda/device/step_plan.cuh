@@ -201,7 +201,10 @@ class StepPlanner {
     const int longest = max(Extent<T>::steps_of(totals.longest), 1);
     const float share = float(packed_.columns) * ptx::rcp(float(ptx::ctas()));
     const float unsplit = share * (kStep * float(totals.steps) + kPiece * float(totals.tiles));
-    if (packed_.partial_rows == 0 || kStep * float(longest) < ptx::fmax(unsplit / 8, kMerge)) return longest;
+    // Short pieces fill the gaps that long ones leave, so with many of them the longest may be longer.
+    const bool is_varied = 2.0F * float(totals.steps) < float(longest) * float(totals.tiles);
+    const float harmless = ptx::fmax(unsplit * (is_varied ? 0.33F : 0.125F), kMerge);
+    if (packed_.partial_rows == 0 || kStep * float(longest) < harmless) return longest;
 
     const int steps = ceil_div<u32>(longest, ptx::lane() + 1);
     const Tally tally = tally_of(steps * T::kTileKeys);

@@ -49,7 +49,6 @@ FOVEAL_KERNEL(atomics, Params, 32, 1) {
   if (ptx::lane() != 0) return;
   u32* out = params.output;
   ptx::prefetch_l1(params.input);
-  ptx::prefetch_l2(params.input);
   ptx::st_cg(params.outputs<float4>() + 2 + ptx::cta(), ptx::ld_cg(params.inputs<float4>() + ptx::cta()));
   ptx::atom_add(out + 1, ptx::atom_add(out, 1));
   ptx::red_add_release(out + 6, ptx::cta());

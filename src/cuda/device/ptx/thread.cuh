@@ -118,7 +118,6 @@ inline uint4 ld_cg(const uint4* from) { return __ldcg(from); }
 inline void st_cg(float4* to, float4 x) { __stcg(to, x); }
 
 inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // For data that is read for the last time: caches evict its line first.
 inline uint4 ld_cs(const uint4* from) { return __ldcs(from); }

@@ -223,7 +223,8 @@ FOVEAL_INLINE bool fits_float16(const Scores<T>& p) {
 template <class T>
 FOVEAL_INLINE void gemm_pv(Outputs<T>& o, const Scores<T>& p, const Values<T>& v) {
   if constexpr (T::k8BitCache && T::kType == Element::kBFloat16) {
-    if (fits_float16<T>(p)) return gemm_pv_by_mma<T, Element::kFloat16>(o, p, v);
+    if (fits_float16<T>(p)) [[likely]]
+      return gemm_pv_by_mma<T, Element::kFloat16>(o, p, v);
   }
   T::kType == Element::kFloat32 ? gemm_pv_by_fma<T>(o, p, v) : gemm_pv_by_mma<T, T::kType>(o, p, v);
 }

@@ -141,11 +141,13 @@ bool takes_long_drafts(const rules::Problem& p, const Target& target) {
 
 // A cluster for each sequence and row block needs no prefix sum and merges through shared memory, which saves 1.2 us.
 // But clusters that fill more than half of the SMs do not all start at once, and long sequences need the other half.
-int cluster_size(const Target& target, i64 clusters, int steps) {
+// Clusters that reach the memory's rate suit any length, so a loose bound on the keys then costs nothing.
+int cluster_size(const Target& target, i64 clusters, int steps, bool half_suffices) {
   constexpr int kSmallest = 4, kMostStepsPerCta = 16;
   const u32 room = min<i64>(target.gpu.sms / 2 / clusters, target.largest_cluster);
   const auto size = static_cast<int>(std::bit_floor(room));
-  return size >= kSmallest && steps <= size * kMostStepsPerCta ? size : 1;
+  const bool reach_rate = half_suffices && size <= 8 && 100 * size * clusters >= 48 * target.gpu.sms;
+  return size >= kSmallest && (reach_rate || steps <= size * kMostStepsPerCta) ? size : 1;
 }
 
 // Half of an H100's SMs read at 99% of its memory's rate, unless a tile needs more than the two products.
@@ -180,12 +182,14 @@ DecodeVariant with_invariant_pipeline(const DecodeVariant& variant, const GpuInf
   return with_pipeline(variant, gpu.shared_bytes).value();
 }
 
-DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 all_row_blocks, int keys) {
+DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 all_row_blocks, bool half_suffices, int keys) {
   if (variant.features.invariant)
     return with_invariant_pipeline(variant, target.gpu, all_row_blocks * variant.splits, keys);
   const DecodeVariant stream_k = with_pipeline(variant, target.gpu.shared_bytes).value();
   DecodeVariant fixed_splits = variant;
-  fixed_splits.splits = cluster_size(target, all_row_blocks, ceil_div(keys, 8 / variant.group_warps * kDecodeTileKeys));
+  const int steps = ceil_div(keys, 8 / variant.group_warps * kDecodeTileKeys);
+  fixed_splits.splits =
+      cluster_size(target, all_row_blocks, steps, half_suffices);
   fixed_splits.clustered = fixed_splits.splits > 1;
   return with_pipeline(fixed_splits, target.gpu.shared_bytes).value_or(stream_k);
 }
@@ -289,7 +293,9 @@ DecodeStep plan_decode(const rules::Problem& p, const Target& target, Range q_le
   const int row_tiles = ceil_div(tokens * p.group, kDecodeTileRows);
   const int row_blocks = ceil_div(row_tiles, variant.row_tiles), all_row_blocks = p.kv_heads * row_blocks;
   variant.row_tiles = ceil_div(row_tiles, row_blocks);
-  variant = with_schedule(variant, target, i64{all_row_blocks} * p.batch, most_live_keys(p, tokens));
+  // Sequences of unequal lengths would leave clusters idle, and with short rows an SM reads slower.
+  const bool half_suffices = p.batch == 1 && p.dim + p.v_dim >= 256 && can_spare_sms(variant, row_blocks);
+  variant = with_schedule(variant, target, i64{all_row_blocks} * p.batch, half_suffices, most_live_keys(p, tokens));
   // A split starts at the multiple of a tile below its first key.
   const int most_keys =
       min(p.max_kv_len, p.features.left_bound ? most_live_keys(p, tokens) + kDecodeTileKeys : kMaxTokens);

@@ -11,6 +11,7 @@
 #include "cuda/kernels/hopper/packed.h"
 #include "cuda/kernels/prepare/plan.h"
 #include "cuda/prefill_passes.h"
+#include "rules/cache_format.h"
 
 namespace foveal::cuda {
 namespace {
@@ -120,7 +121,9 @@ bool packs(const rules::Problem& p) {
 }
 
 std::span<const TileShape> tile_shapes(const rules::Problem& problem) {
-  if (is_wide(problem)) return kWideTileShapes;
+  // Records take long to upcast, and the smaller tile gives the loaders more stages to run ahead in.
+  if (is_wide(problem))
+    return std::span(kWideTileShapes).subspan(rules::CacheFormat::of(problem.features).has_blocks());
   if (packs(problem)) return kPackedTileShapes;
   return is_quantized(problem) ? std::span<const TileShape>(kQuantizedTileShapes) : kTileShapes;
 }
@@ -135,18 +138,19 @@ constexpr int kKeysInFlight = 384;  // more stages than this needs gain nothing
 
 // Spends shared memory where it gains the most first. The result may still not fit.
 HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem, const GpuInfo& gpu) {
+  const bool gathers = must_gather(problem);
   HopperVariant variant{.features = problem.features,
                         .dim = round_up(problem.dim, is_quantized(problem) ? 32 : 16),
                         .v_dim = value_width(problem),
                         .warpgroups = shape.warpgroups,
                         .keys = shape.keys,
                         .q_slots = 1,
-                        .stages = is_wide(problem) && !must_gather(problem) ? 1 : 2,
+                        .stages = is_wide(problem) && !gathers ? 1 : 2,
                         .out_panels = 0,
                         .overlap = shape.overlap,
                         .long_sums = false,
                         .packed = packs(problem),
-                        .gathers = must_gather(problem)};
+                        .gathers = gathers};
   variant.long_sums = !variant.quantized() && most_visited_keys(problem) > variant.segment_tiles() * variant.keys;
   const auto raise = [&](int& count, int most) {
     const int least = count;
@@ -164,12 +168,12 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
 // Visits each shape that suits the problem, whatever its lengths, with its variant.
 template <class Visit>
 void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit visit) {
+  const int v_dim = value_width(problem);
   for (const TileShape& shape : tile_shapes(problem)) {
+    if (!shape.v_dims.contains(v_dim) || (shape.softcap && !problem.features.softcap)) continue;
     const HopperVariant variant = variant_for(shape, problem, gpu);
-    const bool suits =
-        shape.v_dims.contains(variant.v_dim) && shape.load >= load_of(variant) &&
-        (!shape.softcap || problem.features.softcap) &&
-        (!variant.gathers || variant.wide() || (shape.keys <= kMostGatheredKeys && shape.warpgroups == 2));
+    const bool suits = shape.load >= load_of(variant) && (!variant.gathers || variant.wide() ||
+                                                          (shape.keys <= kMostGatheredKeys && shape.warpgroups == 2));
     if (!suits || variant.shared_bytes() > gpu.shared_bytes) continue;
     visit(shape, variant);
     if (variant.packed) return;
@@ -213,8 +217,9 @@ constexpr double kMostDequantizedBytes = 512 << 20;
 
 // Packed rows upcast a key once for each tile of rows that reads it, and a copy does so once, for one more launch.
 bool rereads_keys(const rules::Problem& p) {
-  constexpr int kFewestRows = 1024;
-  return !p.features.listed() && i64{p.max_q_len} * p.group >= kFewestRows;
+  constexpr int kFewestRows = 1024, kFewestQueryValues = 20'000 * 128;
+  return !p.features.listed() && i64{p.max_q_len} * p.group >= kFewestRows &&
+         most_tokens(p) * p.heads * p.dim >= kFewestQueryValues;
 }
 
 // Whether to copy the live keys to the workspace, so that TMA can read them.
@@ -246,6 +251,7 @@ bool takes_whole_call(const rules::Problem& problem, const Target& target) {
   const int most_decode_rows = is_wide(problem) ? 16 : 32;
   if (i64{problem.max_q_len} * problem.group <= most_decode_rows) return false;
   if (problem.features.stored != rules::Element::kNone && problem.batch >= 32) return false;
+  if (!problem.features.ragged && !is_wide(problem)) return false;  // decode then takes all sequences or none
   const rules::Problem rest = after_passes(problem, target, should_stage(problem, target));
   return !rest.features.staged && !hopper_unsupported(rest, target) && packs(rest);
 }

@@ -81,7 +81,6 @@ inline float4 ld_cg(const float4* from) { return *from; }
 inline uint4 ld_cg(const uint4* from) { return *from; }
 inline void st_cg(float4* to, float4 x) { *to = x; }
 inline void prefetch_l1(const void* /*address*/) {}
-inline void prefetch_l2(const void* /*address*/) {}
 inline uint4 ld_cs(const uint4* from) { return *from; }
 
 }  // namespace foveal::ptx

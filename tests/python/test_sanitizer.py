@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from backends import GPU, on
+from conformance.test_packed import LATENT
 from conformance.test_schedules import BATCH, CHUNKS, MIXED, PROMPT, STEP
 
 CASES = {
@@ -16,6 +17,8 @@ CASES = {
     "redone": replace(PROMPT, scores="spike"),
     "chunks": CHUNKS,
     "mixed": MIXED,
+    "gathered": replace(MIXED, stored="float8_e4m3fn", page_size=1),
+    "wide": LATENT,
     "step": replace(STEP, kv_lens=(1900,)),
     "steps": BATCH,
     "paired": replace(BATCH, kv_heads=16, dim=80, v_dim=80, rope_dim=80),

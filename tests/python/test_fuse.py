@@ -260,7 +260,7 @@ def test_a_graph_runs_the_layers_only_to_capture_them(backend, monkeypatch):
     calls, run = [], Step.run
     monkeypatch.setattr(Step, "run", lambda *arguments: calls.append(None) or run(*arguments))
     generate(ours, prompts(backend, [6, 2]), max_new_tokens=20)
-    assert len(calls) == 4  # the prompt, a watched run, a warm-up and the capture
+    assert len(calls) == 3  # the prompt, a watched run and the capture
 
 
 @on(GPU[:1])
@@ -272,7 +272,21 @@ def test_by_default_each_call_captures_once_into_the_same_memory(backend, monkey
     for _ in range(6):
         assert_alike(generate(ours, inputs), expected)
         reserved.append(torch.cuda.memory_reserved())
-    assert (len(calls), reserved[-1]) == (4 + 5 * 2, reserved[2])
+    assert (len(calls), reserved[-1]) == (3 + 5 * 2, reserved[2])
+
+
+@on(GPU[:1])
+def test_a_graph_outlives_other_graphs_and_the_workspaces_of_cublas(backend):
+    eager = causal_model(device=backend.device, intermediate_size=8192)  # a product that cuBLAS splits
+    ours, tokens = fuse(copy.deepcopy(eager), cuda_graph=True), prompts(backend, [12])["input_ids"]
+    cache = transformers.StaticCache(ours.config, 12)
+    ours(tokens[:, :8], None, None, cache)
+    for index in range(8, 12):
+        logits = ours(tokens[:, index, None], None, None, cache).logits
+        assert_close(logits, eager(tokens[:, : index + 1]).logits[:, -1:])
+        generate(ours, prompts(backend, [6]))
+        torch._C._cuda_clearCublasWorkspaces()  # as Inductor does before a capture
+        torch.cuda.empty_cache()
 
 
 @on(GPU[:1])

@@ -215,7 +215,7 @@ def test_a_hook_runs_at_every_step_and_graphs_return_without_it(backend, monkeyp
         steps(ours, tokens, cache, 8, 11)
     hook.remove()
     steps(ours, tokens, cache, 11, 14)
-    assert (len(hooked), len(passes)) == (3, 3 + 3)  # a watched run, a warm-up and the capture
+    assert (len(hooked), len(passes)) == (3, 3 + 2)  # a watched run and the capture
 
 
 @on(GPU[:1])

@@ -47,14 +47,14 @@ def replays(monkeypatch):
     """A list with an entry for each replay, which names its capture."""
     replays = []
 
-    def capture(step, _):
+    def capture(step):
         with Recording() as recording:
             outputs = step()
         return lambda: replays.append(recording) or recording.replay(outputs), outputs
 
     monkeypatch.setattr(graph, "has_graphs", lambda _: True)
     monkeypatch.setattr(graph, "_on", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(graph, "_capture", capture)
+    monkeypatch.setattr(graph, "capture", capture)
     with torch.no_grad():
         yield replays
 

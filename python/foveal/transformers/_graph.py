@@ -2,10 +2,8 @@
 
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,10 +16,12 @@ from transformers.cache_utils import Cache
 
 from foveal._runtime import _backend
 from foveal.transformers import _stock
+from foveal.transformers._capture import capture
 from foveal.transformers._snapshot import Snapshot
 from foveal.transformers._store import Store
 
 _capturing = threading.Lock()  # torch allows one capture at a time
+_replaying = threading.Lock()  # graphs share their memory, so a replay's outputs last only until the next replay
 # The modules of these packages keep all their state in attributes, which a snapshot sees.
 _KNOWN_PACKAGES = ("torch.", "transformers.", "kernels.", "peft.")
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -116,10 +116,9 @@ class Graph:
         def step() -> Any:
             return run(tree_unflatten(static, layout))
 
-        is_new = key not in reasons
-        self.reason = _obstacle_in(step) if is_new else reasons[key]
+        self.reason = reasons[key] if key in reasons else _obstacle_in(step)
         if not self.reason:
-            self._replay, out = _capture(step, is_new)
+            self._replay, out = capture(step)
             outputs, self._layout = _flatten(out)
             self._outputs = [Cache if isinstance(x, Cache) else x for x in outputs]
         reasons[key], self.is_prepared = self.reason, True
@@ -130,9 +129,10 @@ class Graph:
 
     def replay(self, leaves: list[Any]) -> Any:
         self._copy_inputs(leaves)
-        self._replay()
         cache = next(x for x in leaves if isinstance(x, Cache))
-        outputs = [cache if x is Cache else x.clone() if isinstance(x, Tensor) else x for x in self._outputs]
+        with _replaying:
+            self._replay()
+            outputs = [cache if x is Cache else x.clone() if isinstance(x, Tensor) else x for x in self._outputs]
         return tree_unflatten(outputs, self._layout)
 
 
@@ -207,54 +207,3 @@ def replay(store: Store, snapshot: Snapshot, run: _Run, inputs: dict[str, Any], 
 def _on(device: torch.device) -> Iterator[torch.cuda.Stream]:
     with torch.cuda.device(device):
         yield torch.cuda.current_stream()
-
-
-def _capture(step: Callable[[], Any], warms_up: bool) -> tuple[Callable[[], None], Any]:
-    """Returns the replay, and the outputs that it writes.
-
-    `torch.cuda.graph` would empty the allocator's cache each time. Here a graph inherits the memory of a dead one.
-    """
-    replays_on = torch.cuda.current_stream()
-    stream, retired = _lane_of(replays_on)
-    if warms_up:  # each stream has workspaces of its own, which a capture cannot allocate
-        stream.wait_stream(replays_on)
-        with torch.cuda.stream(stream):
-            step()
-        replays_on.wait_stream(stream)
-    last = retired.pop() if retired else None  # it keeps its pool alive until the new graph has it
-    with torch.cuda.stream(stream):
-        try:
-            graph, out = _record(step, last and last.pool())
-        except torch.OutOfMemoryError:  # during a capture the allocator cannot release what it has cached
-            torch.cuda.empty_cache()
-            graph, out = _record(step, None)
-
-    def replay() -> None:
-        graph.replay()
-
-    weakref.finalize(replay, retired.append, graph)
-    return replay, out
-
-
-def _record(step: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
-    # A capture claims the state of the default generator, with which other threads may be sampling. It gets a copy.
-    graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[torch.cuda.current_device()]
-    state = generator.graphsafe_get_state()
-    generator.graphsafe_set_state(generator.clone_state())
-    try:
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-    finally:
-        generator.graphsafe_set_state(state)
-    try:
-        return graph, step()
-    finally:
-        graph.capture_end()
-
-
-@cache
-def _lane_of(replays_on: torch.cuda.Stream) -> tuple[torch.cuda.Stream, list[torch.cuda.CUDAGraph]]:
-    """The stream that captures, and the graphs that no cache has any more.
-
-    cuBLAS keeps a workspace for each stream that it has seen. Only graphs that cannot overlap may share one.
-    """
-    return torch.cuda.Stream(replays_on.device), []

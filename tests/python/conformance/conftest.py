@@ -19,17 +19,3 @@ def _share_the_cores():
     torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else threads)
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture(autouse=True)
-def _leave_a_broken_gpu(request):
-    """After a kernel has faulted, every CUDA call of its process fails, and would bury the case that caused it."""
-    yield
-    if not torch.cuda.is_initialized():
-        return
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        if "PYTEST_XDIST_WORKER" in os.environ:
-            os._exit(1)  # the failure has been reported, and xdist starts another worker
-        request.session.shouldstop = f"{request.node.name} left the GPU unusable"

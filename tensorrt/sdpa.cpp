@@ -74,7 +74,7 @@ const PluginSpec& foveal_attention() {
        {&Settings::scale, {"scale", FieldType::kFloat32, {}, "by default 1 / sqrt(D)", kOptional}},
        {&Settings::has_mask, {"has_mask", FieldType::kInt32, kFlag, "by default 0", kOptional}},
        {&Settings::precision,
-        {"precision", FieldType::kInt32, {0, 2}, "0 native (the default), 1 8-bit, 2 FP8", kOptional}}},
+        {"precision", FieldType::kInt32, {0, 3}, "0 native (the default), 1 8-bit, 2 FP8, 3 INT8", kOptional}}},
       {{{"q", floats, "[B, H, S, D]"}},
        {{"k", floats, "[B, Hkv, Sk, D]", "", "q"}},
        {{"v", floats, "[B, Hkv, Sk, Dv]", "", "q"}},

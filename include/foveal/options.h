@@ -160,8 +160,9 @@ struct Score {
 // What the two matrix products may be rounded to. `explain` says what a call gets.
 enum class Precision {
   kNative,    // q's dtype
-  kEightBit,  // INT8 for q and k and E4M3 for the weights and v, with scales that each call chooses
-  kFp8,       // the same with E4M3 for q and k
+  kEightBit,  // as kInt8, unless kNative is known to be faster
+  kFp8,       // as kInt8, with E4M3 for q and k
+  kInt8,      // INT8 for q and k and E4M3 for the weights and v, with scales that each call chooses
 };
 
 // q, k and v may all be E4M3, and `out` is then float16 or bfloat16. Any call's `out` may also be E4M3, or NVFP4:

@@ -32,7 +32,7 @@ class FovealAttention:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        tooltip = "native keeps the model's dtype. 8bit and fp8 round the operands of both products on a GPU."
+        tooltip = "native keeps the model's dtype. int8 and fp8 round both products, and 8bit only where that pays."
         about_tau = "0 is exact. Above 0, self-attention is Sol-Attn's approximation: the higher, the faster. Try 1."
         return {
             "required": {"model": ("MODEL",), "precision": (list(_PRECISIONS), {"tooltip": tooltip})},

@@ -41,7 +41,7 @@ void lower_gate(const Tensor& gate, Problem& p) {
 constexpr const char* kRopeStyles[] = {"neox", "gptj"};
 constexpr const char* kCausalModes[] = {"none", "bottom_right", "top_left"};
 constexpr const char* kBitLayouts[] = {"rows", "tensorrt_llm"};
-constexpr const char* kPrecisions[] = {"native", "8bit", "fp8"};
+constexpr const char* kPrecisions[] = {"native", "8bit", "fp8", "int8"};
 
 constexpr Option kSchema[] = {
     {"q", member<&Tensors::q>},

@@ -19,7 +19,7 @@ Problem plan_passes(Plan* plan, const Problem& given, const Target& target, Rang
   if (plan && problem.features.list == rules::ListOf::kSol) plan->add(plan_sol(problem));
   if (problem.features.products == Element::kNone) return problem;
 
-  if (const char* why = quantize_unsupported(given)) {
+  if (const char* why = quantize_unsupported(given, target)) {
     problem.features.products = Element::kNone;
     if (plan) plan->omissions.push_back({"8-bit products", why});
   } else if (plan) {

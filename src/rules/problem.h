@@ -162,6 +162,7 @@ struct Problem {
   Indices q_offsets, kv_offsets, q_lengths;
   Indices cache_lengths, left_padding;
   bool lengths_include_new;  // or there are no new tokens
+  bool products_must_pay;    // a backend drops features.products where q's dtype is faster
   PageTable page_table;
 
   bool top_left;                // query 0 lines up with key 0, rather than the last with the last

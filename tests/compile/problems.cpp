@@ -122,7 +122,7 @@ void latent(Call& c) {
   c.tensors.v = {};
 }
 
-void eight_bit(Call& c) { c.options.quantization.precision = Precision::kEightBit; }
+void eight_bit(Call& c) { c.options.quantization.precision = Precision::kInt8; }
 void fp8(Call& c) { c.options.quantization.precision = Precision::kFp8; }
 void key_padding(Call& c) { c.options.mask.dense = c.tensor(kBool, {c.p.batch, 1, 1, c.p.kv_len}); }
 void e4m3_inputs(Call& c) {

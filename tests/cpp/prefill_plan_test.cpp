@@ -380,6 +380,47 @@ TEST(QuantizePlan, SaysWhichArithmeticAGpuGets) {
   EXPECT_TRUE(says(in_8_bits(cached({.tokens = 1})), kHopper, "not 8-bit products: with few queries"));
 }
 
+bool pays(Problem p, const Target& target = kHopper) {
+  p.products_must_pay = true;
+  return steps_of(in_8_bits(p), target).quantize.has_value();
+}
+
+Problem unmasked(const Shape& shape) {
+  Problem p = uncached(shape);
+  p.features.right_bound = false, p.reach_right = kMaxTokens;
+  return p;
+}
+
+// The rows of docs/eight-bit.md.
+TEST(QuantizePlan, KeepsSixteenBitsWhereTheyWereMeasuredToBeFaster) {
+  for (const int tokens : {1024, 2048, 4096, 8192, 16384, 32760}) {
+    EXPECT_EQ(pays(unmasked({.batch = 1, .tokens = tokens, .keys = tokens, .kv_heads = 10, .group = 1})),
+              tokens > 4096);
+  }
+  EXPECT_FALSE(pays(uncached({.batch = 1, .tokens = 2048, .keys = 2048})));
+  EXPECT_TRUE(pays(uncached({.batch = 1, .tokens = 8192, .keys = 8192})));
+  EXPECT_FALSE(pays(unmasked({.batch = 1, .tokens = 32760, .keys = 512, .kv_heads = 12, .group = 1})));
+  for (const int dim : {40, 64, 256}) EXPECT_FALSE(pays(unmasked({.tokens = 4096, .dim = dim})));
+}
+
+TEST(QuantizePlan, CountsOnlyOnKeysThatTheQueriesAreSureToSee) {
+  const Shape prompt{.batch = 1, .tokens = 16384, .keys = 1 << 17};
+  EXPECT_TRUE(pays(cached(prompt)));
+  EXPECT_FALSE(pays(cached({.tokens = 1024, .keys = 1 << 17})));
+  EXPECT_FALSE(pays(with_window(uncached(prompt), 1024)));
+  EXPECT_FALSE(pays(invariant(uncached(prompt))));
+
+  Problem loose = packed(uncached({.batch = 64, .tokens = 512, .keys = 512}));
+  loose.max_q_len = loose.max_kv_len = loose.q_rows;
+  EXPECT_FALSE(pays(loose));
+  EXPECT_TRUE(pays(packed(uncached({.tokens = 16384, .keys = 16384}))));
+
+  Problem masked = unmasked(prompt);
+  masked.features.mask = Element::kBool;
+  EXPECT_FALSE(pays(masked));
+  EXPECT_TRUE(pays(masked, kConsumer));
+}
+
 TEST(QuantizePlan, E4M3InputsNeedNoStatisticsAndAvoidDecode) {
   Problem p = in_8_bits(uncached({.tokens = 1}), Element::kE4M3);
   p.features.input = Element::kE4M3;

@@ -153,7 +153,7 @@ TEST(Surface, Score) {
 }
 
 TEST(Surface, Quantization) {
-  static_assert(count_from_zero(Precision::kNative, Precision::kEightBit, Precision::kFp8));
+  static_assert(count_from_zero(Precision::kNative, Precision::kEightBit, Precision::kFp8, Precision::kInt8));
   EXPECT_TRUE(starts_with(Options{}.quantization, field<Precision>(&Quantization::precision, Precision::kNative),
                           field<QKV>(&Quantization::qkv_scales), field<Tensor>(&Quantization::out_scale),
                           field<Tensor>(&Quantization::out_block_scales), field<Int>(&Quantization::first_out_token)));

@@ -60,7 +60,7 @@ TEST_F(DenseRefusals, Enumerations) {
   EXPECT_TRUE(refused(options.mask.bit_mask, {zero_ints({3, 1}), BitMask::Layout(-1)}, "bit_mask.layout is -1"));
   EXPECT_TRUE(refused(options.rope.style, Rope::Style(2), "rope.style is 2"));  // with no table too
   EXPECT_TRUE(refused(options.mask.bit_mask.layout, BitMask::Layout(-1), "bit_mask.layout is -1"));
-  EXPECT_TRUE(refused(options.quantization.precision, Precision(3), "precision is 3"));
+  EXPECT_TRUE(refused(options.quantization.precision, Precision(4), "precision is 4"));
   EXPECT_TRUE(refused(context.backend, Backend(9), "backend is 9"));
   EXPECT_TRUE(refused(tensors.q.device.kind, Device::Kind(2), "the kind of a device is 2"));
   EXPECT_TRUE(refused(tensors.q.device, Device::cuda(-1), "q is on cuda:-1; the index of a device must be at least 0"));

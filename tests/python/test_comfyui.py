@@ -51,7 +51,7 @@ def test_the_node_patches_a_clone():
     model = Patcher()
     assert SLOT in patched(model).model_options["transformer_options"]
     assert model.model_options == {"transformer_options": {}}
-    assert NODE.INPUT_TYPES()["required"]["precision"][0] == ["native", "8bit", "fp8"]
+    assert NODE.INPUT_TYPES()["required"]["precision"][0] == ["native", "8bit", "fp8", "int8"]
     with pytest.raises(ValueError, match="precision is 'int4'; use 'native'"):
         patched(precision="int4")
 

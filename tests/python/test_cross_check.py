@@ -63,7 +63,7 @@ def test_the_first_wrong_call_is_reported(backend, plant):
 
 
 @pytest.mark.parametrize(
-    "options", [{"precision": "8bit"}, {"precision": "fp8"}, {"out_dtype": FP8, "out_scale": 8.0}, {"out_dtype": NVFP4}]
+    "options", [{"precision": "int8"}, {"precision": "fp8"}, {"out_dtype": FP8, "out_scale": 8.0}, {"out_dtype": NVFP4}]
 )
 def test_eight_bit_calls(backend, plant, options):
     q, k, v = operands(backend, 70, 70)

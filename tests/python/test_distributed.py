@@ -25,7 +25,7 @@ from threaded_ranks import in_turn
 from worlds import World, mesh_of
 
 HOST = Backend("cpu", "cpu")
-LIMITS = {"8bit": 0.045, "fp8": 0.06}  # as in one process
+LIMITS = {"int8": 0.045, "fp8": 0.06}  # as in one process
 MESHES = [
     *[("ulysses", (ranks,)) for ranks in (1, 2, 3, 4)],
     *[("ring", shape) for shape in [(1,), (2,), (3,), (4,), (9,), (2, 2), (2, 3)]],
@@ -315,7 +315,7 @@ def test_the_gpu_kernels_take_a_ranks_tensors(backend, shape):
     "shape", [(2, 2, 1), (3, 3, 1), (9, 1), (2, 2)], ids=["grid2", "grid3", "ring9", "ring2-ulysses2"]
 )
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-@pytest.mark.parametrize("precision", [None, "8bit"], ids=["16bit", "8bit"])
+@pytest.mark.parametrize("precision", [None, "int8"], ids=["16bit", "int8"])
 def test_the_ranks_of_a_video_agree_with_one_call(backend, shape, causal, precision):
     q, k, v = torch.randn(3, 1, 32760, 4, 128, dtype=torch.bfloat16, device=backend.device)
     out = in_turn(shape, q, k, v, causal=causal, precision=precision)

@@ -13,16 +13,16 @@ from oracle import assert_accurate, assert_all, assert_same_bits, operands, page
 E4M3 = torch.float8_e4m3fn
 
 # Of the relative L2 error against float64, by the kind of inputs.
-LIMITS = {"8bit": {"normal": 0.045, "offset": 0.045, "outliers": 0.06}, "fp8": {"normal": 0.06}}
+LIMITS = {"int8": {"normal": 0.045, "offset": 0.045, "outliers": 0.06}, "fp8": {"normal": 0.06}}
 MEAN_LSE_LIMIT = 0.02
 LENGTHS = {"cpu": [1024], "cuda": [1024, 4096, 16384, 32768]}
 PREFILL_ROWS = 80  # too many for decode, which keeps 16-bit products
-MODES = "8bit", "fp8", "e4m3 inputs"
+MODES = "int8", "fp8", "e4m3 inputs"
 
 pytestmark = on(CPU + GPU)
 
 
-def attend(q, k, v, mode="8bit", **options):
+def attend(q, k, v, mode="int8", **options):
     if mode == "e4m3 inputs":
         q, k, v = q.to(E4M3), k.to(E4M3), v.to(E4M3)
     else:
@@ -57,7 +57,7 @@ def relative_error(out, exact):
 def test_the_error_stays_within_its_limits(backend, precision, dim):
     too_large = []
     for length in LENGTHS[backend.device]:
-        for kind in LIMITS["8bit"]:
+        for kind in LIMITS["int8"]:
             qkv = random_inputs(kind, length, dim, backend.device)
             (out, lse), (exact, exact_lse) = attend(*qkv, precision, return_lse=True), in_float64(*qkv)
             error, lse_error = relative_error(out, exact), float((lse - exact_lse).abs().mean())
@@ -72,7 +72,7 @@ def test_partial_results_merge(backend):
     q, k, v = operands(backend, PREFILL_ROWS, 1500)
     parts = [attend(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(300), slice(300, None))]
     out, _ = foveal.merge(*zip(*parts, strict=True))
-    assert relative_error(out, in_float64(q, k, v)[0]) <= LIMITS["8bit"]["normal"]
+    assert relative_error(out, in_float64(q, k, v)[0]) <= LIMITS["int8"]["normal"]
 
 
 # Faults that other libraries have had.
@@ -129,7 +129,7 @@ def test_taking_the_mean_from_k_leaves_the_inputs_alone(backend, precision):
     assert relative_error(out, in_float64(q, k, v)[0]) <= LIMITS[precision]["normal"]
 
 
-@pytest.mark.parametrize("precision", [None, "8bit"])
+@pytest.mark.parametrize("precision", [None, "int8"])
 @pytest.mark.parametrize("rows", [1, PREFILL_ROWS])
 @pytest.mark.parametrize("storage", ["linear", "paged"])
 def test_every_path_applies_the_scales_of_a_cache(backend, storage, rows, precision):
@@ -207,4 +207,4 @@ def test_a_pretrained_model_keeps_its_embeddings(backend, minilm, monkeypatch):
     native = embeddings(None)
     cosines = {name: float(torch.cosine_similarity(embeddings(name), native).min()) for name in LIMITS}
     print(backend.name, "all-MiniLM-L6-v2, least cosine:", *(f"{name} {x:.5f}" for name, x in cosines.items()))
-    assert 0.995 <= cosines["8bit"] < 1
+    assert 0.995 <= cosines["int8"] < 1

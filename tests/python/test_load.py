@@ -43,7 +43,7 @@ def test_running_out_of_memory_raises_and_the_next_call_works(backend):
     endless = k[:, :1].expand(-1, 2**28, -1, -1)  # whose codes would take 256 GiB of workspace
     out = torch.ones_like(q)
     with pytest.raises(torch.OutOfMemoryError):
-        foveal.attention(q, endless, endless, precision="8bit", out=out)
+        foveal.attention(q, endless, endless, precision="int8", out=out)
     assert out.eq(1).all()
     assert_accurate(foveal.attention(q, k, v), q, k, v)
 

@@ -104,6 +104,7 @@ def shaped(form, batch, tokens, keys):
         "cross": {},
         "causal": {"causal": True},
         "8bit": {"precision": "8bit"},
+        "int8": {"precision": "int8"},
         "mask": {"mask": sweep.blank(torch.bfloat16, batch, 1, tokens, keys)},
         "blocks": {"block_map": foveal.BlockMap(sweep.blank(torch.bool, -(-tokens // 128), -(-keys // 128)))},
         "bits": {"bit_mask": foveal.BitMask(ints(batch, 1, tokens, -(-keys // 32)))},
@@ -113,7 +114,8 @@ def shaped(form, batch, tokens, keys):
 
 @pytest.mark.parametrize("gpu", [H100, RTX_4090])
 @pytest.mark.parametrize(
-    "form", ["cross", "causal", "8bit", "mask", "blocks", "bits", "packed", "read", "invariant", "ring", "prefixes"]
+    "form",
+    ["cross", "causal", "8bit", "int8", "mask", "blocks", "bits", "packed", "read", "invariant", "ring", "prefixes"],
 )
 def test_the_largest_call_covers_the_smaller_ones(form, gpu):
     draw = random.Random(0)

@@ -65,7 +65,7 @@ def test_every_code_is_read_exactly(backend):
 
 
 @on([*GPU, EMULATED[1]])
-@pytest.mark.parametrize("precision", [None, "8bit"])
+@pytest.mark.parametrize("precision", [None, "int8"])
 def test_a_latent_cache_of_codes(backend, precision):
     def make_call(make):
         pool = make.normal(2, 128, 1, 96).to(FP8)
@@ -128,7 +128,7 @@ def values_and_steps(result, v_dim):
 @on([*GPU, EMULATED[1]])  # which falls back on the portable kernel for odd and wide heads
 @pytest.mark.parametrize(
     ("dtype", "v_dim", "precision"),
-    [(FP8, 40, None), (FP8, 21, None), (NVFP4, 48, None), (NVFP4, 272, None), (NVFP4, 144, "8bit")],
+    [(FP8, 40, None), (FP8, 21, None), (NVFP4, 48, None), (NVFP4, 272, None), (NVFP4, 144, "int8")],
     ids=str,
 )
 def test_outputs_are_rounded_results(backend, dtype, v_dim, precision):

@@ -9,7 +9,7 @@ from maker import HEADS, KV_HEADS, Maker
 from oracle import assert_same_bits
 
 E4M3 = torch.float8_e4m3fn
-LIMITS = {"8bit": 0.045, "fp8": 0.06}
+LIMITS = {"int8": 0.045, "fp8": 0.06}
 
 on_every_kernel = on(GPU + EMULATED + SM_89)
 on_hopper = on(GPU + EMULATED[1:])
@@ -21,7 +21,7 @@ def attend(call):
     return (foveal.cached_attention if "cache" in call else foveal.attention)(**call, return_lse=True)
 
 
-def assert_is_near_the_reference(backend, make_call, precision="8bit"):
+def assert_is_near_the_reference(backend, make_call, precision="int8"):
     out, lse = (x.cpu().double() for x in attend(make_call(Maker(backend.device)) | {"precision": precision}))
     call = make_call(Maker("cpu"))
     with foveal.use_backend("reference"):
@@ -113,7 +113,7 @@ def test_dead_slots_of_a_cache_are_not_read(backend, storage):
 @on_every_kernel
 def test_keys_that_a_padding_mask_hides_change_no_bit(backend):
     make = Maker(backend.device)
-    call = make.tokens(2, 300) | {"q": make.normal(2, 40, HEADS, 64), "precision": "8bit"}
+    call = make.tokens(2, 300) | {"q": make.normal(2, 40, HEADS, 64), "precision": "int8"}
     keep = make.below(3, 2, HEADS, 1, 300) > 0
     before = attend(call | {"mask": keep})
     hidden = ~keep.view(2, KV_HEADS, -1, 300).any(2).mT
@@ -135,7 +135,7 @@ def test_e4m3_inputs_come_with_their_scales(backend):
 
 @on_every_kernel
 def test_a_nan_reaches_the_results(backend):
-    call = Maker(backend.device).tokens(3, 140, dim=72) | {"precision": "8bit"}
+    call = Maker(backend.device).tokens(3, 140, dim=72) | {"precision": "int8"}
     call["q"][0, 7, 0, 1] = call["k"][1, 9, 0, 2] = call["v"][2, 139, 1, 3] = torch.nan
     expected = torch.zeros(3, 140, HEADS, 72, dtype=torch.bool)
     expected[0, 7, 0] = expected[1, :, :2] = expected[2, :, 2:, 3] = True
@@ -147,7 +147,7 @@ def test_a_bad_page_spoils_only_its_sequence(backend):
     make = Maker(backend.device)
     cache = make.paged_cache(70, 21, v_page_table=make.pages(2, 8))
     cache.v_page_table[0, 1] = 99
-    out, lse = attend(make.tokens(2, 40) | {"cache": cache, "precision": "8bit"})
+    out, lse = attend(make.tokens(2, 40) | {"cache": cache, "precision": "int8"})
     assert cache.status == BAD_PAGE
     assert all(x[0].isnan().all() and x[1].isfinite().all() for x in (out, lse))
 
@@ -156,7 +156,7 @@ def test_a_bad_page_spoils_only_its_sequence(backend):
 def test_an_invariant_sequence_has_the_same_bits_alone(backend):
     make = Maker(backend.device)
     q, (_, k, v) = make.normal(140, HEADS, 64), make.tokens(1900).values()
-    options = {"precision": "8bit", "batch_invariant": True}
+    options = {"precision": "int8", "batch_invariant": True}
     packed = attend(
         {"q": q, "k": k, "v": v, "q_offsets": make.ints(0, 70, 140), "kv_offsets": make.ints(0, 50, 1900)} | options
     )

@@ -24,7 +24,7 @@ CASES = {
     "paired": replace(BATCH, kv_heads=16, dim=80, v_dim=80, rope_dim=80),
     "alibi": replace(PROMPT, causal=True, alibi="h"),
     "masked": replace(PROMPT, mask="bool"),
-    "8bit": replace(PROMPT, precision="8bit"),
+    "int8": replace(PROMPT, precision="int8"),
 }
 
 PROGRAM = """

@@ -101,7 +101,7 @@ def test_a_jump_under_a_sink(backend, dtype, stored):
 @on_formats(DENSE[1:2])
 def test_a_jump_in_8_bit_products(backend, dtype, stored):
     steps = steps_for(backend).round().unique()
-    check_staircase(backend, dtype, stored, 128, KEYS_OF_LEVELS["jump"], steps, precision="8bit")
+    check_staircase(backend, dtype, stored, 128, KEYS_OF_LEVELS["jump"], steps, precision="int8")
 
 
 @on_formats(DENSE[:1])

@@ -72,7 +72,7 @@ def ops():
         "causal": {str(each): each for each in (False, "bottom_right", "top_left")},
         "rope": {each: filled(foveal.Rope, style=each, cos=None, sin=None) for each in ("neox", "gptj")},
         "bit_mask": {each: filled(foveal.BitMask, layout=each) for each in ("rows", "tensorrt_llm")},
-        "precision": {each: each for each in ("8bit", "fp8")},
+        "precision": {each: each for each in ("8bit", "fp8", "int8")},
         "out_dtype": {str(each): each for each in _results.OUT_DTYPES},
     }
     keywords = foveal.attention.__kwdefaults__ | foveal.cached_attention.__kwdefaults__

@@ -111,7 +111,7 @@ def test_a_dynamic_program_with_a_constant_mask_and_its_own_v_size(trt, dim):
         assert len(engine.network.layers) == 1
 
 
-@pytest.mark.parametrize(("precision", "number"), [("8bit", 1), ("fp8", 2)])
+@pytest.mark.parametrize(("precision", "number"), [("8bit", 1), ("fp8", 2), ("int8", 3)])
 def test_the_last_precision_reaches_the_plugin(trt, precision, number):
     function, inputs, _ = sdpa_case(CLASSES["flash-plain"], torch.bfloat16)
     register(precision=precision)

@@ -58,8 +58,7 @@ def test_cross_attention_with_padding_and_gqa(backend, kind):
     ("options", "least", "most"),
     [
         ({}, 0, 0.005),
-        ({"precision": "8bit"}, 0.02, 0.045),
-        ({"quant_attention_config": recipe("int8")}, 0.02, 0.045),
+        ({"precision": "int8"}, 0.02, 0.045),
         ({"quant_attention_config": recipe("fp8", k_block_size=0)}, 0.045, 0.06),
     ],
 )

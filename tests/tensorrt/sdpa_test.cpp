@@ -66,6 +66,7 @@ const SdpaCase kCases[] = {
      .mask = {70, 150}},
     {.name = "Bias", .mask_type = Type::kFloat32, .mask = {2, 4, 70, 150}},
     {.name = "EightBit", .fields = {{"precision", {1}}}, .tolerance = 0.08},
+    {.name = "Int8", .fields = {{"precision", {3}}}, .tolerance = 0.08},
     {.name = "Fp8", .fields = {{"precision", {2}}}, .tolerance = 0.2},
 };
 INSTANTIATE_TEST_SUITE_P(, SdpaPlugin, testing::ValuesIn(kCases), [](const auto& each) { return each.param.name; });

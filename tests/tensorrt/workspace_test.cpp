@@ -99,7 +99,7 @@ TEST_F(Workspace, CoversEverySmallerCall) {
               one_in(5),
               one_in(8),
               one_in(10),
-              Precision(pick({0, 0, 1, 2}))};
+              Precision(pick({0, 0, 1, 2, 3}))};
     s.dtype = one_in(6) ? DType::kFloat32 : DType::kFloat16;
     s.stored = one_in(3) ? DType::kFloat8E4M3 : s.dtype;
     const Sizes most{up_to(256), up_to(4096), 8 + up_to(32768)};

@@ -18,7 +18,7 @@ from foveal._runtime._arguments import INDEX_BOUNDS, Array, Scale, check_positiv
 from foveal._runtime._frameworks import PLAIN_ARRAYS, framework_of, is_dynamo_compiling
 
 Causal: TypeAlias = bool | Literal["bottom_right", "top_left"]
-Precision: TypeAlias = Literal["8bit", "fp8"]
+Precision: TypeAlias = Literal["8bit", "fp8", "int8"]
 Window: TypeAlias = int | tuple[int | None, int | None]
 
 # The adapters pass `prefixes` from this batch on. A smaller step is too short to pay for three more launches.
@@ -96,8 +96,9 @@ def attention(
         softcap: a scaled score x becomes softcap * tanh(x / softcap).
         sinks: [H], a logit that joins each head's softmax and has no value.
         alibi, relative_bias: added to the scores.
-        precision: lets the products run in 8 bits, with scales that each call chooses. "8bit" has INT8 for q and k and
-            FP8 for v, and "fp8" has FP8 for all. `explain` says what a call gets.
+        precision: lets the products run in 8 bits, with scales that each call chooses. "int8" has INT8 for q and k and
+            FP8 for v, and "fp8" has FP8 for all. "8bit" is "int8", unless q's dtype is known to be faster. `explain`
+            says what a call gets.
         qkv_scales: what q, k and v are multiplied by if they are float8_e4m3fn. Each broadcasts to [B, heads],
             and q's may also have one for each KV head.
         out_dtype: q's by default, or bfloat16 if q has 8 bits, when float16 works too. Any call takes

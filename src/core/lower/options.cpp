@@ -87,7 +87,8 @@ void lower_stored(const KVCache& cache, Problem& p) {
 void lower_quantization(const Call& call, Problem& p) {
   const Quantization& given = call.options.quantization;
   if (given.precision != Precision::kNative && !call.options.mask.key_list.indices) {
-    p.features.products = given.precision == Precision::kEightBit ? Element::kInt8 : Element::kE4M3;
+    p.features.products = given.precision == Precision::kFp8 ? Element::kE4M3 : Element::kInt8;
+    p.products_must_pay = given.precision == Precision::kEightBit && !kQuantizedInputs.contains(call.tensors.q.dtype);
   }
   if (kQuantizedInputs.contains(call.tensors.q.dtype)) {
     p.features.input = p.features.products = Element::kE4M3;

@@ -6,7 +6,7 @@
 namespace foveal::core {
 
 void Validator::check_quantized_inputs() const {
-  check_enumerator("precision", options_.quantization.precision, Precision::kFp8, "kNative, kEightBit or kFp8");
+  check_enumerator("precision", options_.quantization.precision, Precision::kInt8, "kNative, kEightBit, kFp8 or kInt8");
   const DType dtype = tensors_.q.dtype;
   if (!kQuantizedInputs.contains(dtype)) return;
   if (cache_ != nullptr) {

@@ -125,7 +125,8 @@ class Fuzzer {
     if (kind == 3) misuse_c_api(random);
     const auto codes =
         random.pick<std::optional<DType>>({{}, {}, {}, {}, DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kInt8});
-    const auto precision = random.one_in(4) ? random.pick({Precision::kEightBit, Precision::kFp8}) : Precision::kNative;
+    const auto precision =
+        random.one_in(4) ? random.pick({Precision::kEightBit, Precision::kFp8, Precision::kInt8}) : Precision::kNative;
     RandomCall call(seed, codes, precision, RandomCall::Size::kTiny);
     const auto [tensors, cache, options] = call.arguments();
     Arguments arguments{tensors, cache, options};

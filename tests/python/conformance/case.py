@@ -83,7 +83,7 @@ class Case:
     lse: bool = True
     batch_invariant: bool = False
 
-    precision: Literal["8bit", "fp8"] | None = None
+    precision: Literal["int8", "fp8"] | None = None
     stored: Stored | None = None  # the dtype of the cache or, with none, of q, k and v
     output: Literal["e4m3", "nvfp4"] | None = None
     scale_axes: Literal["", "h", "bh"] | None = "h"  # None passes no scales; those of a cache have no "b"

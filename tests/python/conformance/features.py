@@ -103,7 +103,7 @@ FEATURES = {
         _PROMPT, _STEP, replace(_STEP, group=1, rows="packed", q_lens=(1, 130)), batch_invariant=True
     ),
     # Quantisation.
-    "8-bit products": _alone(_PROMPT, precision="8bit", scores="offset", mask="bool", mask_axes="bk"),
+    "8-bit products": _alone(_PROMPT, precision="int8", scores="offset", mask="bool", mask_axes="bk"),
     "FP8 products": _alone(_PROMPT, precision="fp8", causal=True),
     "E4M3 inputs": _alone(_PROMPT, stored="float8_e4m3fn", scale_axes="bh"),
     "E4M3 inputs, grouped": _alone(_PROMPT, group=3, stored="float8_e4m3fn", scale_axes="bh", grouped_q_scale=True),

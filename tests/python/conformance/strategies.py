@@ -216,7 +216,7 @@ def logn(d, _):
     return {"logn": True}
 
 
-@feature(OFF, "8bit", "fp8")
+@feature(OFF, "int8", "fp8")
 def precision(d, choice):
     return {"precision": choice}
 

@@ -131,8 +131,8 @@ def k_scale_a_little_wrong(attend, q, k, v, cache, **options):
         (out_scale_a_little_wrong, replace(PROMPT, output="nvfp4"), "out is wrong"),
         (nibbles_swapped, replace(PROMPT, output="nvfp4"), "out is wrong"),
         (spare_block_scale_written, replace(PROMPT, output="nvfp4"), "in or around block_scales"),
-        (values_a_little_noisy, replace(PROMPT, precision="8bit"), "8-bit products explains"),
-        (padding_counted_in_scales, replace(PROMPT, precision="8bit", mask="bool", mask_axes="k"), "out is wrong"),
+        (values_a_little_noisy, replace(PROMPT, precision="int8"), "8-bit products explains"),
+        (padding_counted_in_scales, replace(PROMPT, precision="int8", mask="bool", mask_axes="k"), "out is wrong"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

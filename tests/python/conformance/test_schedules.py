@@ -29,7 +29,7 @@ SCHEDULES = {
     "hopper-dynamic-split": (
         "cuda-hopper",
         7,
-        replace(CHUNKS, precision="8bit"),
+        replace(CHUNKS, precision="int8"),
         "\nhopper.*dynamic schedule with split-KV",
     ),
     "portable": ("cuda-portable", 2, MIXED, "^prepare.*\ndecode.*\nportable"),

@@ -117,7 +117,7 @@ def _our_entries(workload: Workload, backends: dict[str, str]) -> dict[str, Entr
         elif workload.grows:
             entries[name] = workload, partial(contender, precision="8bit" if workload.feature == EIGHT_BIT else None)
         elif workload.feature == EIGHT_BIT:
-            for precision in "8bit", "fp8":
+            for precision in "8bit", "int8", "fp8":
                 entries[with_precision(name, precision)] = workload, partial(contender, precision=precision)
             entries[name] = baseline, contender
         else:

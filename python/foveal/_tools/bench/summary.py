@@ -89,7 +89,7 @@ def _add_speedups(name: str, rows: Sequence[Row], records: list[dict[str, str]])
             count = f" ({len(speedups)} of {len(rows)} rows)" if len(speedups) < len(rows) else ""
             means.append(f"{geometric_mean(speedups.values()):.2f}x {rival}{count}")
     for row, record in zip(rows, records, strict=True) if is_8_bit else ():
-        for rounded in subject, with_precision(name, "fp8"), FP8_PEER:
+        for rounded in subject, with_precision(name, "int8"), with_precision(name, "fp8"), FP8_PEER:
             if (result := row.results.get(rounded)) and result.error is not None:
                 record[f"{rounded} error"] = f"{result.error:.3f}"
     if means:

@@ -192,7 +192,7 @@ FEATURES: dict[str, Feature] = {
 # NumPy lacks the dtypes of these, or they need limits that only `foveal.cross_check` has.
 TORCH_FEATURES: dict[str, Feature] = {
     "bfloat16": lambda x: x.attention(),
-    "8-bit products": lambda x: x.attention(precision="8bit"),
+    "8-bit products": lambda x: x.attention(precision="int8"),
     "FP8 products": lambda x: x.attention(precision="fp8", causal=True),
     "E4M3 inputs": lambda x: replace(x, dtype="float8_e4m3fn").attention(qkv_scales=(0.5, 2.0, 3.0)),
     "E4M3 cache": lambda x: _eight_bit_cache(x, "float8_e4m3fn"),

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "cuda/alignment.h"
+#include "cuda/kernels/quantize/payoff.h"
 #include "cuda/limits.h"
 
 namespace foveal::cuda {
@@ -85,8 +86,9 @@ Arithmetic Arithmetic::of(const rules::Features& features, const Target& target)
   return target.fp8 ? Arithmetic{features.products, Element::kE4M3} : Arithmetic{Element::kInt8, Element::kFloat16};
 }
 
-// The workspace has room for max_kv_len keys in every sequence, which in a server's batch can be far more than exist.
-const char* quantize_unsupported(const Problem& p) {
+const char* quantize_unsupported(const Problem& p, const Target& target) {
+  if (const char* why = p.products_must_pay ? why_8_bits_cost(p, target) : nullptr) return why;
+  // The workspace has room for max_kv_len keys in every sequence, which in a server's batch can be far more than exist.
   constexpr double kModestBytes = 1 << 30;
   if (!p.features.paged || p.features.cyclic || p.features.invariant) return nullptr;
   const double keys = double{kQuantizedKeys} * most_key_tiles(p) * p.batch;

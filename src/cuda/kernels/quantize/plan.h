@@ -22,7 +22,7 @@ struct QuantizeStep final : Step {
 };
 
 // Why a call that permits 8-bit products does not get them, or null.
-const char* quantize_unsupported(const rules::Problem& problem);
+const char* quantize_unsupported(const rules::Problem& problem, const Target& target);
 
 // These take the problem that prepare leaves. The step writes no output row, and reports bad pages.
 QuantizeStep plan_quantize(const rules::Problem& problem, const Target& target, Range q_lens);

@@ -44,7 +44,7 @@ void write_cache(const rules::Problem& problem, Device device, const Context& co
   target_of(gpu.info(), context.backend);  // as for a merge
   check_status(problem);
   Runtime runtime{gpu, context.stream, nullptr, nullptr, problem};
-  plan_write(problem).run(runtime);
+  plan_append(problem, kEveryLength).run(runtime);
 }
 
 void find_prefixes(const rules::PrefixProblem& problem, Device device, const Context& context) {

@@ -270,6 +270,8 @@ const Problem kProblems[] = {
     {.name = "codes: E5M2 cache", .storage = kPagedCache, .q_len = 512, .features = {mixed, neox, e5m2_cache}},
     {.name = "codes: NVFP4 cache", .everywhere = true, .storage = kPagedCache, .q_len = 512,
      .features = {mixed, neox, qk_norm, nvfp4_cache}},
+    {.name = "codes: NVFP4 decode", .everywhere = true, .storage = kPagedCache, .q_len = 1, .features = {neox, nvfp4_cache}},
+    {.name = "codes: NVFP4 drafts", .storage = kPagedCache, .dtype = kFloat16, .q_len = 8, .features = {nvfp4_cache}},
     {.name = "codes: records, key list", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1, .dim = 576,
      .v_dim = 512, .page_size = 64, .features = {latent, records, key_list}},
 
@@ -300,9 +302,8 @@ std::vector<cuda::KernelSource> kernels_of(const Problem& p, const cuda::GpuInfo
     const Tensor k = c.tensor(p.dtype, {p.q_len, p.kv_heads, p.dim}), slots = c.tensor(DType::kInt64, {p.q_len});
     const auto pool = [&] { return c.tensor(DType::kFloat8E4M3, {p.batch, p.page_size, p.kv_heads, p.dim}); };
     const KVCache cache{.k = pool(), .v = pool()};
-    return cuda::plan_write(
-               core::lower_write(k, k, cache, slots, core::validate_write(k, k, cache, slots, Backend::kAuto)))
-        .kernels();
+    const core::Sizes sizes = core::validate_write(k, k, cache, slots, Backend::kAuto);
+    return cuda::plan_append(core::lower_write(k, k, cache, slots, sizes), cuda::kEveryLength).kernels();
   }
 
   const bool cached = p.storage == kLinearCache || p.storage == kPagedCache;

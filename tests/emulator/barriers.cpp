@@ -86,7 +86,8 @@ void leave_barriers(Warp& warp) {
 char* start_transfer(Cta& cta, u32 to, int bytes, u32 barrier) {
   MemoryBarrier& counter = barrier_at(cta, barrier);
   char* pointer = access_shared(cta, to, bytes, Access::kWrite);
-  for (int at = 0; at < bytes; at += Granule::kBytes) cta.granule(to + at).in_flight = true;
+  for (int at = 0; at < bytes; at += Granule::kBytes)
+    cta.granule(to + at).in_flight = Granule::bits_of(0, Granule::kBytes);
   counter.transfers.push_back({to, bytes});
   wake(counter.waiters);
   return pointer;

@@ -63,6 +63,26 @@ const cuda::TensorMapLayout& check_box(u32 shared, const cuda::TensorMap& map, c
   return layout;
 }
 
+// A cp.async of `size` bytes, of which it reads the first `bytes`.
+void start_copy(u32 to, int size, const void* from, int bytes) {
+  count_step();
+  check_alignment(to, size, "the destination of a cp.async");
+  check_alignment(u64(from), size, "the source of a cp.async");
+  if (bytes < 0 || bytes > size) fail(format("asks cp.async for %d of %d bytes", bytes, size));
+  locate_shared(*self->cta, to, size);
+  u16& in_flight = self->cta->granule(to).in_flight;
+  const auto others = u16(in_flight & ~Granule::bits_of(to, size));
+  in_flight ^= others;  // the copies of a granule's other words are no conflict
+  char* pointer = access_shared(*self->cta, to, size, Access::kWrite);
+  std::memset(pointer, 0, size);
+  if (bytes) {
+    check_global(from, bytes, Access::kRead);
+    std::memcpy(pointer, from, bytes);
+  }
+  in_flight = others | Granule::bits_of(to, size);
+  self->copies.push_back({to, size, self->copy_groups});
+}
+
 struct BoxStore {
   bool wanted;
   const cuda::TensorMap& map;
@@ -117,7 +137,9 @@ void cp_async_wait(int pending) {
   const auto end = std::ranges::lower_bound(copies, self->copy_groups - pending, {}, &Thread::Copy::group);
   if (end != copies.begin()) idle();
   for (auto copy = copies.begin(); copy != end; ++copy) {
-    self->cta->granule(copy->to) = {.written_at = ++grid->clock, .writer = self};
+    Granule& granule = self->cta->granule(copy->to);
+    const auto others = u16(granule.in_flight & ~Granule::bits_of(copy->to, copy->bytes));
+    granule = {.written_at = ++grid->clock, .writer = self, .in_flight = others};
   }
   copies.erase(copies.begin(), end);
 }
@@ -128,20 +150,8 @@ namespace foveal::ptx {
 
 using namespace emulator;
 
-void cp_async(u32 to, const void* from, int bytes) {
-  count_step();
-  check_alignment(to, 16, "the destination of a cp.async");
-  check_alignment(u64(from), 16, "the source of a cp.async");
-  if (bytes < 0 || bytes > 16) fail(format("asks cp.async for %d of 16 bytes", bytes));
-  char* pointer = access_shared(*self->cta, to, 16, Access::kWrite);
-  std::memset(pointer, 0, 16);
-  if (bytes) {
-    check_global(from, bytes, Access::kRead);
-    std::memcpy(pointer, from, bytes);
-  }
-  self->cta->granule(to).in_flight = true;
-  self->copies.push_back({to, self->copy_groups});
-}
+void cp_async(u32 to, const void* from, int bytes) { start_copy(to, 16, from, bytes); }
+void cp_async_word(u32 to, const void* from, bool exists) { start_copy(to, 4, from, exists ? 4 : 0); }
 
 void cp_async_commit() { ++self->copy_groups; }
 

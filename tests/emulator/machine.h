@@ -36,7 +36,7 @@ struct Thread {
 
   struct Copy {
     u32 to;
-    int group;
+    int bytes, group;
   };
   std::vector<Copy> copies;  // of cp.async, oldest first
   int copy_groups = 0;
@@ -112,7 +112,9 @@ struct Granule {
   u64 written_at = 0;
   const Thread* writer = nullptr;  // the last; null for TMA
   int stores = 0;                  // of TMA, that may still read it
-  bool in_flight = false;
+  u16 in_flight = 0;               // a bit for each byte that a copy will write
+
+  static u16 bits_of(u32 address, int bytes) { return u16(((1 << bytes) - 1) << address % kBytes); }
 
   // Whether TMA and wgmma may miss what it holds.
   bool lacks_proxy_fence() const { return writer && writer->proxy_fence_at < written_at; }

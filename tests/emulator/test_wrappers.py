@@ -155,6 +155,11 @@ def copies():
     return Case("copies", x, expected, {"shared_bytes": 1024})
 
 
+def word_copies():
+    x = integers(32, high=2**30, dtype=torch.int32)
+    return Case("word_copies", x, x * (torch.arange(32) % 3 != 0), {"shared_bytes": 128})
+
+
 def fragments():
     x = integers(4, 8, 8, high=2**15, dtype=torch.int16)
     by_lane = [m.reshape(4, 32, 2).transpose(0, 1) for m in (x, x.mT, x.mT)]
@@ -277,7 +282,7 @@ HALVES = (torch.float16, torch.bfloat16)
 every_case = pytest.mark.parametrize(
     ("file", "make"),
     [
-        *each(PORTABLE, identity, exchanges, meetings, atomics, copies, fragments),
+        *each(PORTABLE, identity, exchanges, meetings, atomics, copies, word_copies, fragments),
         *each(
             PORTABLE,
             exact_arithmetic,

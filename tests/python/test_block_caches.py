@@ -123,6 +123,25 @@ def test_a_nan_is_stored_as_one(backend):
         assert foveal.cached_attention(q, k, v, cache).isnan().flatten(1).all(1).tolist() == [True, False]
 
 
+@on(EMULATED + GPU)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_decode_reads_every_nvfp4_code_under_every_scale(backend, dtype):
+    """A sequence has one key. The heads of q are unit vectors, so the LSE shows K's channels as the result does V's."""
+    cache = nvfp4_cache(backend, 64, 4, 1, 64, indices(backend, [1] * 64))
+    codes = (torch.arange(16) + torch.arange(4)[:, None] * 5).flatten() % 16
+    scales = torch.arange(256).where(torch.arange(256) % 128 != 127, 0).byte().view(E4M3).view(64, 1, 1, 4)
+    for pool, block_scales in (cache.k, cache.k_block_scales), (cache.v, cache.v_block_scales):
+        pool.view(torch.uint8).copy_(codes[::2] + 16 * codes[1::2])
+        block_scales.copy_(scales)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = (torch.cat([sizes, -sizes])[codes] * scales.float().repeat_interleave(16, -1)).to(backend.device)
+    q = torch.eye(64, dtype=dtype, device=backend.device).expand(64, 1, -1, -1)
+    assert foveal.explain(q, None, None, cache).startswith("decode")
+    out, lse = foveal.cached_attention(q, None, None, cache, scale=1, return_lse=True)
+    assert torch.equal(out.float(), values.expand_as(out))
+    torch.testing.assert_close(lse.flatten(), values.flatten(), rtol=1e-6, atol=1e-7)
+
+
 @on(CPU + GPU[:1])
 def test_the_torch_ops_declare_the_block_scales_as_written(backend):
     def step(cache, q, k, v):

@@ -71,6 +71,41 @@ FOVEAL_INLINE uint2 upcast_in_order(u32 four) {
   return upcast<kCode, kTo>(ptx::prmt(four, 0, 0x3120));
 }
 
+// An E2M1 code's three bits of size, laid across the end of an exponent, are a tiny number of the same proportions:
+// 2^-14 or 2^-126 times the code. Scales make up for all of that but this shortfall, which they could not hold.
+constexpr float kNvfp4Shortfall = 0x1p8F;
+
+template <Element kTo>
+FOVEAL_INLINE u32 multiply_pairs(u32 a, u32 b) {
+  return ptx::fma_x2<kTo>(a, b, in_both_halves(0x8000));
+}
+
+// Four E4M3 scales for upcast_e2m1, in the order of upcast.
+template <Element kTo>
+FOVEAL_INLINE uint2 upcast_block_scales(u32 four) {
+  constexpr u32 kBoost = in_both_halves(kTo == Element::kFloat16 ? (15 + 6) << 10 : (127 + 118) << 7);
+  const uint2 scales = upcast<Element::kE4M3, kTo>(four);
+  return {multiply_pairs<kTo>(scales.x, kBoost), multiply_pairs<kTo>(scales.y, kBoost)};
+}
+
+// Pair i has codes i and i + 4, times the pair of `scales`.
+template <Element kTo>
+FOVEAL_INLINE uint4 upcast_e2m1(u32 eight, u32 scales) {
+  const auto scaled = [&](u32 bits) {
+    return multiply_pairs<kTo>(bits & in_both_halves(kTo == Element::kFloat16 ? 0x8e00 : 0x81c0), scales);
+  };
+  if constexpr (kTo == Element::kFloat16) {  // each byte first becomes the high byte of a number
+    constexpr u32 kSigns = 0x80808080;
+    const u32 even = (eight << 4 & kSigns) | (eight << 1 & ~kSigns), odd = (eight & kSigns) | (eight >> 3 & ~kSigns);
+    return {scaled(even << 8), scaled(odd << 8), scaled(even), scaled(odd)};
+  } else {  // one product moves a code to both the sign and the size
+    const auto of = [&](u32 word, int shift) {
+      return scaled((word & in_both_halves(15 << shift)) * (0x1040 >> shift));
+    };
+    return {of(eight, 0), of(eight, 4), of(eight >> 8, 0), of(eight >> 8, 4)};
+  }
+}
+
 // Turns two pairs of channels (0, 1) and (2, 3) into (0, 2) and (1, 3), and back.
 FOVEAL_INLINE uint2 interleave(u32 first, u32 second) {
   return {ptx::prmt(first, second, 0x5410), ptx::prmt(first, second, 0x7632)};
@@ -121,7 +156,8 @@ struct PerHeadScaledCache {
   FOVEAL_INLINE static uint2 to_operands(u32 four) { return upcast<kStored, kType>(four); }
 };
 
-// A format of rules/block_format.h. Kernels convert its rows in shared memory, and treat those rows as a native cache.
+// A format of rules/block_format.h. Prefill converts its rows in shared memory, and treats those rows as a native
+// cache.
 template <Element kBlocks, Element kType>
 struct BlockScaledCache : NativeCache<kType> {
   using Format = Select<kBlocks == Element::kNvfp4, rules::Nvfp4Format,

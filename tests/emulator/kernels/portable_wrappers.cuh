@@ -136,6 +136,17 @@ FOVEAL_KERNEL(copies, Params, 32, 1) {
   ptx::st_global_if(true, params.outputs<uint4>() + 32 + lane, ptx::as_float(shared[32 + lane].x));
 }
 
+// Two lanes in three copy their word, and the others get a zero.
+FOVEAL_KERNEL(word_copies, Params, 32, 1) {
+  auto& shared = ptx::shared_memory<u32[32]>();
+  const int lane = ptx::lane();
+  ptx::cp_async_word(ptx::shared_address(&shared[lane]), params.inputs<u32>() + lane, lane % 3 != 0);
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+  ptx::syncwarp();
+  params.outputs<u32>()[lane] = shared[lane];
+}
+
 FOVEAL_KERNEL(fragments, Params, 32, 1) {
   auto& rows = ptx::shared_memory<uint4[32]>();
   rows[31 - ptx::lane()] = params.inputs<uint4>()[ptx::lane()];

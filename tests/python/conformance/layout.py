@@ -172,7 +172,7 @@ def _placed(case: Case, name: str, values: Tensor) -> Tensor:
     if case.has_nvfp4_cache and name.endswith("_cache"):  # whose rows must be aligned
         case = replace(case, misaligned=(), transposed=())
     name = name.replace("_second", "_cache")
-    random, name = Random(f"{case.seed} {name}"), name.removesuffix("_cache")
+    random, name = Random(f"{case.seed} {name}"), name.removesuffix("_cache").removesuffix("_blocks")
     layout = random.choice(["contiguous", "heads_first", "sliced"]) if case.layout == "mixed" else case.layout
     has_rows = name in ("q", "k", "v", "out", "gate", "mask", "cos", "sin") or name.endswith(("_bias", "_norm"))
     if name in ("cos", "sin") and layout == "heads_first":  # a stride between pairs is for `transposed` to choose

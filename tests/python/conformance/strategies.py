@@ -61,6 +61,7 @@ def head_size(d, choice):
         sizes = [(dim, v_dim) for dim, v_dim in sizes if dim <= 320]  # four tiles must fit in shared memory
     if d.variant["stored"] == "nvfp4_cache":
         sizes = [(dim, v_dim) for dim, v_dim in sizes if dim % 32 == v_dim % 16 == 0]
+        sizes = [(dim, v_dim) for dim, v_dim in sizes if dim % 64 == v_dim % 64 == 0 or not must_decode(d.variant)]
     dim, v_dim = d.fixed(*sizes)
     return {"dim": dim, "v_dim": v_dim}
 
@@ -222,11 +223,9 @@ def precision(d, choice):
 
 
 def stored_can(variant, choice):
-    if choice == "nvfp4_cache" and (
-        decodes(variant) or variant["second_pool"] != OFF or variant["head_size"] == "awkward"
-    ):
+    if choice == "nvfp4_cache" and (variant["second_pool"] != OFF or variant["head_size"] == "awkward"):
         return False
-    if choice == "e5m2_cache" and decodes(variant) and variant["shift"] != OFF:
+    if choice in ("e5m2_cache", "nvfp4_cache") and decodes(variant) and variant["shift"] != OFF:
         return False
     if choice != "e4m3_inputs":
         return cached(variant) and not (must_decode(variant) and variant["dtype"] == "float32")

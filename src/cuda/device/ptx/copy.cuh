@@ -22,6 +22,11 @@ inline void cp_async_evict_first(u32 to, const void* from, int bytes) {
                : "memory");
 }
 
+// Copies one word, or else fills it with zeros and reads nothing.
+inline void cp_async_word(u32 to, const void* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0) : "memory");
+}
+
 inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the newest kPending groups of this thread.

@@ -10,11 +10,12 @@
 //
 // The values of an 8-bit cache are upcast in the lane that loads them. So the channels of each block of 16 are
 // permuted: q's are stored in the order in which K's arrive, and O is saved from the order in which V's arrive.
+// NVFP4 permutes each 32 channels.
 #pragma once
 
 #include "cuda/device/cache_format.cuh"
 #include "cuda/device/ptx/mma.cuh"
-#include "cuda/kernels/decode/traits.cuh"
+#include "cuda/kernels/decode/nvfp4.cuh"
 
 namespace foveal::cuda::decode {
 
@@ -29,10 +30,11 @@ using Outputs = float[T::kRowTiles][4 * T::kValueBlocks];
 
 inline int lane_key(int i) { return Layout::first_column() + Layout::column_of(i); }
 
-// Within its block, the channel of a lane's accumulator i.
+// The channel of a lane's accumulator i of the block that begins at `first`.
 template <class T>
-inline int lane_channel(int i) {
-  return T::k8BitCache ? ptx::lane() / 4 * 2 + i / 2 : lane_key(i);
+inline int lane_channel(int first, int i) {
+  if (T::kNvfp4Cache) return first / 32 * 32 + ptx::lane() / 4 * 4 + first % 32 / 8 + i / 2;
+  return first + (T::k8BitCache ? ptx::lane() / 4 * 2 + i / 2 : lane_key(i));
 }
 
 // Stores the four channels of q from a multiple of 4. A lane gets K's 8-bit values four at a time, and mma.sync expects
@@ -44,15 +46,16 @@ FOVEAL_INLINE void put_query_run(Queries<T>& q, int row, u32 channel, const type
     const u32 first = channel / 16 * 16 + channel % 16 / 2;
     *reinterpret_cast<u32*>(q.channel(row, first)) = pairs.x;
     *reinterpret_cast<u32*>(q.channel(row, first + 8)) = pairs.y;
+  } else if constexpr (T::kNvfp4Cache) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      *reinterpret_cast<u16*>(q.channel(row, channel / 32 * 32 + 8 * i + channel % 32 / 4)) =
+          run.words[i / 2] >> i % 2 * 16;
+    }
   } else {
     run.store(q.channel(row, channel));
   }
 }
-
-// The operands of two blocks, the second of which may lie in the padding of the rows.
-struct TwoBlocks {
-  uint4 first, second;
-};
 
 // The address from which a lane loads two 8-bit blocks, each as two matrices of 8 keys.
 template <class T, class Codes>
@@ -92,17 +95,18 @@ FOVEAL_INLINE TwoBlocks load_keys(Shared<T>& shared, Tile<T>& tile, int block) {
   return {first, block + 1 < T::kKeyBlocks ? load(block + 1) : first};
 }
 
-template <class T>
-FOVEAL_INLINE void gemm_qk_by_mma(Scores<T>& dots, Shared<T>& shared, Tile<T>& tile) {
+// `load(i)` gives the warp's blocks i and i + 1 of K.
+template <class T, class Load>
+FOVEAL_INLINE void gemm_qk_by_mma(Scores<T>& dots, const Queries<T>& q, Load load) {
   constexpr int kChains =
       T::kRowTiles > 2 || T::kFeatures.invariant ? 1 : 2;  // two halve the latency, and round otherwise
   const int lane = ptx::lane(), own = 32 * warp_in_group<T>();
-  const u32 q_address = shared.q.address(lane % 8, own + lane / 8 * 16 + lane / 16 * (kBlockStride<T> - 32));
+  const u32 q_address = q.address(lane % 8, own + lane / 8 * 16 + lane / 16 * (kBlockStride<T> - 32));
   Scores<T> chains[kChains] = {};
   FOVEAL_UNROLL
   for (int i = 0; i < T::kKeyBlocks; i += 2) {
     const bool both = i + 1 < T::kKeyBlocks;
-    const auto [first, second] = load_keys(shared, tile, i);
+    const auto [first, second] = load(i);
     FOVEAL_UNROLL
     for (int n = 0; n < T::kRowTiles; ++n) {  // without `both`, half of this load lies past the rows and is not used
       const uint4 rows = ptx::ldmatrix(Queries<T>::moved(q_address, kTileRows * n, kBlockStride<T> * i));
@@ -119,9 +123,7 @@ FOVEAL_INLINE void gemm_qk_by_mma(Scores<T>& dots, Shared<T>& shared, Tile<T>& t
 }
 
 template <class T, Element kType>
-FOVEAL_INLINE void gemm_pv_by_mma(Outputs<T>& o, const Scores<T>& p, const Values<T>& v) {
-  const int lane = ptx::lane();
-  const u32 v_address = v.address(lane % 8 + lane / 16 * 8, 32 * warp_in_group<T>() + lane / 8 % 2 * 16);
+FOVEAL_INLINE void gemm_pv_by_mma(Outputs<T>& o, const Scores<T>& p, const Tile<T>& tile) {
   uint2 by_row[T::kRowTiles];
   FOVEAL_UNROLL
   for (int n = 0; n < T::kRowTiles; ++n) {
@@ -132,15 +134,25 @@ FOVEAL_INLINE void gemm_pv_by_mma(Outputs<T>& o, const Scores<T>& p, const Value
     FOVEAL_UNROLL
     for (int n = 0; n < T::kRowTiles; ++n) ptx::mma<kType>(&o[n][4 * block], channels, by_row[n]);
   };
-  FOVEAL_UNROLL
-  for (int block = 0; block < T::kValueBlocks; block += T::k8BitCache ? 2 : 1) {
-    if constexpr (T::k8BitCache) {
-      const auto [first, second] = load_8_bit_values<T, kType>(v, block);
+  const auto add_all = [&](auto load) {
+    FOVEAL_UNROLL
+    for (int block = 0; block < T::kValueBlocks; block += 2) {
+      const auto [first, second] = load(block);
       add(block, first);
       if (block + 1 < T::kValueBlocks) add(block + 1, second);
-    } else {
-      add(block, ptx::ldmatrix_trans(Values<T>::moved(v_address, 0, kBlockStride<T> * block)));
     }
+  };
+  if constexpr (T::kNvfp4Cache) {
+    Nvfp4Reader<T, rules::Kv::kValue, kType> values(tile);
+    add_all([&](int block) { return values.load(block); });
+  } else if constexpr (T::k8BitCache) {
+    add_all([&](int block) { return load_8_bit_values<T, kType>(tile.v, block); });
+  } else {
+    const int lane = ptx::lane();
+    const u32 own = tile.v.address(lane % 8 + lane / 16 * 8, 32 * warp_in_group<T>() + lane / 8 % 2 * 16);
+    FOVEAL_UNROLL
+    for (int block = 0; block < T::kValueBlocks; ++block)
+      add(block, ptx::ldmatrix_trans(Values<T>::moved(own, 0, kBlockStride<T> * block)));
   }
 }
 
@@ -206,7 +218,16 @@ FOVEAL_INLINE void reduce_over_group(Scores<T>& dots, GroupSpace<T>& space) {
 template <class T>
 FOVEAL_INLINE void gemm_qk(Scores<T>& dots, Shared<T>& shared, Tile<T>& tile) {
   static_assert(T::kType != Element::kFloat32 || T::kRowTiles * T::kGroupWarps == 1);
-  T::kType == Element::kFloat32 ? gemm_qk_by_fma<T>(dots, tile.k, shared.q) : gemm_qk_by_mma(dots, shared, tile);
+  if constexpr (T::kType == Element::kFloat32) {
+    gemm_qk_by_fma<T>(dots, tile.k, shared.q);
+  } else if constexpr (T::kNvfp4Cache) {
+    Nvfp4Reader<T, rules::Kv::kKey, T::kType> keys(tile);
+    gemm_qk_by_mma<T>(dots, shared.q, [&](int block) { return keys.load(block); });
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4 * T::kRowTiles; ++i) dots[i / 4][i % 4] *= kNvfp4Shortfall;
+  } else {
+    gemm_qk_by_mma<T>(dots, shared.q, [&](int block) { return load_keys(shared, tile, block); });
+  }
   if constexpr (T::kGroupWarps > 1) reduce_over_group(dots, shared.of_group[warp_group<T>()]);
 }
 
@@ -219,14 +240,18 @@ FOVEAL_INLINE bool fits_float16(const Scores<T>& p) {
   return !ptx::vote_any(least < ptx::as_bits(0x1p-17F));
 }
 
-// O^T += V^T P^T. An 8-bit V reaches float16 in a quarter of the instructions that bfloat16 takes.
+// O^T += V^T P^T. A quantised V reaches float16 in fewer instructions than bfloat16: for 8 bits, in a quarter.
 template <class T>
-FOVEAL_INLINE void gemm_pv(Outputs<T>& o, const Scores<T>& p, const Values<T>& v) {
-  if constexpr (T::k8BitCache && T::kType == Element::kBFloat16) {
+FOVEAL_INLINE void gemm_pv(Outputs<T>& o, const Scores<T>& p, const Tile<T>& tile) {
+  if constexpr (T::kVariant.cache().quantized() && T::kType == Element::kBFloat16) {
     if (fits_float16<T>(p)) [[likely]]
-      return gemm_pv_by_mma<T, Element::kFloat16>(o, p, v);
+      return gemm_pv_by_mma<T, Element::kFloat16>(o, p, tile);
   }
-  T::kType == Element::kFloat32 ? gemm_pv_by_fma<T>(o, p, v) : gemm_pv_by_mma<T, T::kType>(o, p, v);
+  if constexpr (T::kType == Element::kFloat32) {
+    gemm_pv_by_fma<T>(o, p, tile.v);
+  } else {
+    gemm_pv_by_mma<T, T::kType>(o, p, tile);
+  }
 }
 
 }  // namespace foveal::cuda::decode

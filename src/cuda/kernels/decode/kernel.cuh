@@ -53,7 +53,7 @@ FOVEAL_INLINE void mainloop(const RowBlock<T>& block, const Scheduler<T>& schedu
   FOVEAL_UNROLL
   for (int step = 0; step < T::kStages; ++step) loader.request(scheduler, step, shared.stage(step));
   if (T::kVariant.pdl && launches_dependents_early(block, scheduler, split)) ptx::griddep_launch_dependents();
-  tokens.clear_unused(shared);
+  if constexpr (T::kAppends) tokens.clear_unused(shared);
   if constexpr (T::kCluster > 1) ClusterMerge<T>::open(shared.inbox, block.rows_of(split.sequence.q_len));
 
   for (int step = 0;;) {

@@ -108,8 +108,22 @@ class Loader {
     if (T::kMasked && run_.shown && block_.attends(s)) run_.shown = !hides<T, kRunKeys>(block_, s, keys);
   }
 
+  // One key of the tile, and whether each key of its run from there on is live.
+  struct Place {
+    rules::Slot slot, v_slot;
+    u32 live;
+  };
+
+  FOVEAL_INLINE Place place_of(int first_lane, int key) const {
+    const int lane = first_lane + u32(key) / kRunKeys, in_run = u32(key) % kRunKeys;
+    const int page = ptx::shfl(run_.slot.page, lane), token = ptx::shfl(run_.slot.token, lane) + in_run;
+    const u32 live = ptx::shfl(run_.live, lane) >> in_run;
+    return {{page, token}, {T::kFeatures.two_tables ? ptx::shfl(run_.v_slot.page, lane) : page, token}, live};
+  }
+
   // Eight lanes take 128 bytes of a key. Keys that are not live arrive as zeros: a P of 0 would not cancel a NaN.
-  FOVEAL_INLINE void copy(int first_lane, Tile<T>& tile) const {
+  template <class Rows>
+  FOVEAL_INLINE void copy(int first_lane, Rows& tile) const {
     const rules::Problem& p = block_.p;
     const int own = 4 * warp_in_group<T>() + ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
     const char *k = nullptr, *v = nullptr;
@@ -117,12 +131,10 @@ class Loader {
     FOVEAL_UNROLL
     for (int key = 0; key < kTileKeys; key += 4 * T::kGroupWarps) {
       if (key % kRunKeys == 0) {
-        const int lane = first_lane + (key + own) / kRunKeys, in_run = own % kRunKeys;
-        const int page = ptx::shfl(run_.slot.page, lane), token = ptx::shfl(run_.slot.token, lane) + in_run;
-        live = ptx::shfl(run_.live, lane) >> in_run;
-        const int v_page = T::kFeatures.two_tables ? ptx::shfl(run_.v_slot.page, lane) : page;
-        k = block_.stored_row({page, token}, rules::Kv::kKey) + byte;
-        v = block_.stored_row({v_page, token}, rules::Kv::kValue) + byte;
+        const Place place = place_of(first_lane, key + own);
+        live = place.live;
+        k = block_.stored_row(place.slot, rules::Kv::kKey) + byte;
+        v = block_.stored_row(place.v_slot, rules::Kv::kValue) + byte;
       } else {
         live >>= 4 * T::kGroupWarps, k += 4 * T::kGroupWarps * p.k.token, v += 4 * T::kGroupWarps * p.v.token;
       }
@@ -130,6 +142,46 @@ class Loader {
       copy_row<Keys<T>>(Keys<T>::moved(tile.k.address(own, byte), key, 0), k, byte, live & 1);
       if (!T::kFeatures.latent)
         copy_row<Values<T>>(Values<T>::moved(tile.v.address(own, byte), key, 0), v, byte, live & 1);
+    }
+  }
+
+  // Two lanes take a unit's codes, and four lanes take the scales of a key's units in turn.
+  FOVEAL_INLINE void copy(int first_lane, Nvfp4Tile<T>& tile) const {
+    using Codes = typename Nvfp4Tile<T>::Codes;
+    constexpr int kUnits = Nvfp4Tile<T>::kUnits, kKeyUnits = Nvfp4Tile<T>::kKeyUnits;
+    const rules::Problem& p = block_.p;
+    const int own = ptx::lane() / 8, byte = ptx::lane() % 8 * 16;
+    // `copy_unit` takes this lane's key, the unit's address in a tensor like k or v, and whether to read it.
+    const auto for_each_key = [&](int own_key, int step, int unit, rules::View k, rules::View v, int unit_bytes,
+                                  auto copy_unit) {
+      const bool is_v = unit >= kKeyUnits;
+      const rules::View view = either(is_v, v, k);
+      const char* from = nullptr;
+      u32 live = 0;
+      FOVEAL_UNROLL
+      for (int key = 0; key < kTileKeys; key += step) {
+        if (key % kRunKeys == 0) {
+          const Place place = place_of(first_lane, key + own_key);
+          live = unit < kUnits ? place.live : 0;
+          from = row_of(view, is_v ? place.v_slot.page : place.slot.page, place.slot.token, block_.kv_head) +
+                 unit_bytes * (is_v ? unit - kKeyUnits : unit);
+        } else {
+          live >>= step, from += step * view.token;
+        }
+        copy_unit(key, from, live & 1);
+      }
+    };
+    FOVEAL_UNROLL
+    for (int first = 0; first < kUnits; first += 4) {
+      for_each_key(own, 4, first + byte / 32, p.k, p.v, 32, [&](int key, const char* from, bool live) {
+        ptx::cp_async_evict_first(Codes::moved(tile.codes.address(own, byte), key, 32 * first), from + byte % 32,
+                                  live ? 16 : 0);
+      });
+      const int unit = first + ptx::lane() % 4;
+      for_each_key(ptx::lane() / 4, 8, unit, p.k_blocks, p.v_blocks, 4, [&](int key, const char* from, bool live) {
+        if (first + 4 <= kUnits || unit < kUnits)
+          ptx::cp_async_word(ptx::shared_address(&tile.scales[unit][key + ptx::lane() / 4]), from, live);
+      });
     }
   }
 

@@ -77,6 +77,7 @@ class NewTokens {
     bool is_v() const { return kRowsPerToken == 2 && part.operand == kV; }
     rules::Kv kv() const { return is_v() ? rules::Kv::kValue : rules::Kv::kKey; }
     bool in_row() const { return 8 * part.slice < (is_v() ? T::kValueDim : T::kDim); }  // and not in its padding
+    bool has_room() const { return 8 * part.slice < (is_v() ? T::kValueDim : kPaddedDim); }
   };
 
   struct Loaded {
@@ -149,18 +150,24 @@ class NewTokens {
     const SlicePlace place = Transform<T>::place_of(p, job.part);
     if (!job.is_q() && !(split.takes_new && job.token < block_.params.tokens)) return false;
     if (x.transform.bad_position && job.token < s.q_len) report(block_.p, rules::kBadPosition);
-    const bool has_room = 8 * job.part.slice < (job.is_v() ? T::kValueDim : kPaddedDim);
     if (job.is_q()) {
-      if (has_room) put_query(shared.q, job.row, place, job.in_row() ? slice : Slice<T>{});
+      if (job.has_room()) put_query(shared.q, job.row, place, job.in_row() ? slice : Slice<T>{});
       return false;
     }
+    if constexpr (T::kAppends) return append(s, job, x, slice, place, shared);
+    return false;
+  }
+
+  FOVEAL_INLINE bool append(const rules::Sequence& s, const Job& job, const Loaded& x, const Slice<T>& slice,
+                            SlicePlace place, Shared<T>& shared) const {
+    const rules::Problem& p = block_.p;
     const StoredSlice stored = Cache<T>::encode(slice, job.is_v() ? block_.v_scale : block_.k_scale);
 
     // Like a stored key, a new one that is not live may hold anything. Values are laid out like Keys.
     const bool live = job.in_row() && rules::live_keys(T::kFeatures, p, s).contains(s.first_new_key() + job.token);
     Tile<T>& tile = shared.new_tile(static_cast<u32>(job.token) / kTileKeys);
     Keys<T>& matrix = job.is_v() ? reinterpret_cast<Keys<T>&>(tile.v) : tile.k;
-    if (has_room) put(matrix, static_cast<u32>(job.token) % kTileKeys, place, live ? stored : StoredSlice{});
+    if (job.has_room()) put(matrix, static_cast<u32>(job.token) % kTileKeys, place, live ? stored : StoredSlice{});
 
     if (!job.in_row() || job.token >= s.q_len || !rules::is_stored(T::kFeatures, p, s, job.token)) return false;
     if (!rules::exists(T::kFeatures, p, x.slot)) {

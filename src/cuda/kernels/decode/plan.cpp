@@ -22,6 +22,20 @@ constexpr int kInvariantSplits = 8, kInvariantWarps = 4;
 
 bool appends(const rules::Problem& p) { return p.new_k.data != nullptr; }
 
+// A block's scale needs channels that lie on several lanes, so the prepare kernel appends those first.
+bool appends_itself(const rules::Problem& p) { return appends(p) && !rules::CacheFormat::of(p.features).has_blocks(); }
+
+const char* blocks_unsupported(const rules::Problem& p) {
+  const rules::Features& f = p.features;
+  if (f.stored != rules::Element::kNvfp4) return "it reads no records";
+  if ((p.dim | p.v_dim) % kNvfp4UnitChannels != 0 || max(p.dim, p.v_dim) > 256 ||
+      (f.shift && f.rope != rules::RopeStyle::kNone))
+    return "it reads NVFP4 only at head sizes 64, 128, 192 and 256, and with no position shift";
+  const bool aligned = has_aligned_bytes(p.k, 16) && has_aligned_bytes(p.v, 16) && has_aligned_bytes(p.k_blocks, 4) &&
+                       has_aligned_bytes(p.v_blocks, 4);
+  return aligned ? nullptr : "rows of NVFP4 must be aligned to 16 bytes, and their scales contiguous and aligned to 4";
+}
+
 bool is_scattered(const rules::Problem& p) {
   const rules::Features& f = p.features;
   const auto splits_tiles = [](int tokens) { return tokens % kDecodeTileKeys != 0; };
@@ -87,7 +101,7 @@ std::optional<DecodeVariant> widest_variant(const rules::Problem& p, const Targe
                       .scattered = is_scattered(p),
                       .cheap_addresses = has_cheap_addresses(p),
                       .row_tiles = most_row_tiles(p),
-                      .new_tiles = appends(p) ? ceil_div(tokens, kDecodeTileKeys) : 0,
+                      .new_tiles = appends_itself(p) ? ceil_div(tokens, kDecodeTileKeys) : 0,
                       .warps = 0,
                       .group_warps = group_warps_of(p),
                       .stages = 0,
@@ -182,14 +196,14 @@ DecodeVariant with_invariant_pipeline(const DecodeVariant& variant, const GpuInf
   return with_pipeline(variant, gpu.shared_bytes).value();
 }
 
-DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 all_row_blocks, bool half_suffices, int keys) {
+DecodeVariant with_schedule(const DecodeVariant& variant, const Target& target, i64 all_row_blocks, bool half_suffices,
+                            int keys) {
   if (variant.features.invariant)
     return with_invariant_pipeline(variant, target.gpu, all_row_blocks * variant.splits, keys);
   const DecodeVariant stream_k = with_pipeline(variant, target.gpu.shared_bytes).value();
   DecodeVariant fixed_splits = variant;
   const int steps = ceil_div(keys, 8 / variant.group_warps * kDecodeTileKeys);
-  fixed_splits.splits =
-      cluster_size(target, all_row_blocks, steps, half_suffices);
+  fixed_splits.splits = cluster_size(target, all_row_blocks, steps, half_suffices);
   fixed_splits.clustered = fixed_splits.splits > 1;
   return with_pipeline(fixed_splits, target.gpu.shared_bytes).value_or(stream_k);
 }
@@ -217,6 +231,8 @@ void add_steps(Plan& plan, const rules::Problem& p, const Target& target, Range 
   const bool alone = plan.steps.empty();
   plan.add(plan_decode(p, target, q_lens, !alone && plan.steps.back()->overlap_previous_step()));
   if (!alone) std::iter_swap(plan.steps.end() - 2, plan.steps.end() - 1);
+  if (appends(p) && !appends_itself(p))
+    plan.steps.insert(plan.steps.begin(), std::make_unique<PrepareStep>(plan_append(p, q_lens)));
   if (alone && p.features.products != rules::Element::kNone) {
     plan.omissions.push_back({"8-bit products", "with few queries 16-bit products are faster"});
   }
@@ -242,11 +258,11 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
   };
   if (f.listed()) return "it takes no key list";
   if (f.input != rules::Element::kNone) return "q, k and v are E4M3";
-  if (rules::CacheFormat::of(f).has_blocks()) return "it reads no block scales";
+  if (const char* why = rules::CacheFormat::of(f).has_blocks() ? blocks_unsupported(p) : nullptr) return why;
   if (f.stored == rules::Element::kE5M2 && f.shift)
     return "it rotates codes before their scale, and E5M2's may overflow";
-  const bool has_8_bit_cache = f.stored != rules::Element::kNone;
-  if (has_8_bit_cache && f.element == rules::Element::kFloat32) return "an 8-bit cache needs 16-bit queries";
+  if (f.stored != rules::Element::kNone && f.element == rules::Element::kFloat32)
+    return "a quantised cache needs 16-bit queries";
   if (!has_wide_slices(p)) {
     return "head sizes and RoPE's must be multiples of 8, and tables, biases and norms aligned to 16 bytes";
   }

@@ -148,7 +148,7 @@ class StreamKScheduler {
  private:
   static constexpr int kPerThread = T::kVariant.stream_k_sequences() / T::kThreads;
   // Moving on to another sequence takes as long as 2 steps of 8 warps, or 4 that have half the bytes.
-  static constexpr int kSwitchCost = (T::k8BitCache ? 32 : 16) / T::kWarps;
+  static constexpr int kSwitchCost = (T::kNvfp4Cache ? 48 : T::k8BitCache ? 32 : 16) / T::kWarps;
 
   static Span plus(Span a, Span b) { return {a.steps + b.steps, a.cost + b.cost}; }
 

@@ -83,7 +83,8 @@ FOVEAL_INLINE void write_output(const RowBlock<T>& block, const rules::Sequence&
   FOVEAL_UNROLL
   for (float& value : x) {
     value = factor == 0 ? 0 : value * factor;
-    if constexpr (T::k8BitCache) value *= block.v_scale;
+    if constexpr (T::kNvfp4Cache) value *= kNvfp4Shortfall;
+    if constexpr (T::kVariant.cache().quantized()) value *= block.v_scale;
     if constexpr (T::kFeatures.output != Element::kNone) value *= rules::output_scale(p);
   }
   if constexpr (kWritesNvfp4<T>) {

@@ -31,7 +31,8 @@ struct Traits {
   static constexpr int kValueBlocks = ceil_div(kValueDim, 16 * kGroupWarps);
   static constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
 
-  static constexpr bool kAppends = kNewTiles > 0, kShiftsKeys = kOf.shifts_keys(), k8BitCache = kOf.cache().quantized();
+  static constexpr bool kAppends = kNewTiles > 0, kShiftsKeys = kOf.shifts_keys();
+  static constexpr bool kNvfp4Cache = kOf.cache().has_blocks(), k8BitCache = kOf.cache().quantized() && !kNvfp4Cache;
   static constexpr bool kMultiplies8BitKeys = k8BitCache && !kShiftsKeys;
   static constexpr bool kMasked = kFeatures.mask != Element::kNone,
                         kFloatMask = kMasked && kFeatures.mask != Element::kBool;
@@ -92,8 +93,25 @@ union LatentTile {
   Values<T> v;
 };
 
+// A *unit* is kNvfp4UnitChannels of a key or a value. A row has a key's units and then its value's.
 template <class T>
-using Tile = Select<T::kFeatures.latent, LatentTile<T>, SeparateTile<T>>;
+struct Nvfp4Tile {
+  static constexpr int kUnits = T::kVariant.nvfp4_units(), kKeyUnits = T::kDim / kNvfp4UnitChannels;
+  using Codes = Matrix<kTileKeys, 32 * kUnits, Element::kInt8>;
+
+  Codes codes;
+  u32 scales[kUnits][kTileKeys];
+
+  static constexpr int first_unit(rules::Kv kv) { return kv == rules::Kv::kKey || T::kFeatures.latent ? 0 : kKeyUnits; }
+};
+
+template <class T>
+using Tile = Select<T::kNvfp4Cache, Nvfp4Tile<T>, Select<T::kFeatures.latent, LatentTile<T>, SeparateTile<T>>>;
+
+// The operands of two blocks of 16 channels, the second of which may lie in the padding of the rows.
+struct TwoBlocks {
+  uint4 first, second;
+};
 
 // One row's unnormalised result over some of its keys.
 template <class T>

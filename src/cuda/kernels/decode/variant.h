@@ -14,6 +14,7 @@ namespace foveal::cuda {
 
 constexpr int kDecodeTileKeys = 16;
 constexpr int kDecodeTileRows = 8;
+constexpr int kNvfp4UnitChannels = 64;  // whose scales are one word
 
 struct DecodeVariant {
   static constexpr const char* kFamily = "decode";
@@ -65,8 +66,11 @@ struct DecodeVariant {
     return round_up(channels * rules::bytes_of(element), 128);
   }
   constexpr int partial_bytes() const { return 4 * v_dim + 16; }
+  constexpr int nvfp4_units() const { return (dim + (features.latent ? 0 : v_dim)) / kNvfp4UnitChannels; }
   constexpr int tile_bytes() const {
     const rules::Element stored = cache().element;
+    if (cache().has_blocks())
+      return kDecodeTileKeys * (round_up(32 * nvfp4_units(), 128) + round_up(4 * nvfp4_units(), 8));
     return kDecodeTileKeys * (row_bytes(dim, stored) + (features.latent ? 0 : row_bytes(v_dim, stored)));
   }
 
@@ -92,7 +96,7 @@ template <class Visit>
 FOVEAL_INLINE void for_each_stride(rules::Problem& p, Visit visit) {
   const auto each = [&](auto&... strides) { (visit(strides), ...); };
   const auto views = [&](auto&... view) { (each(view.batch, view.token, view.head, view.channel), ...); };
-  views(p.q, p.k, p.v, p.new_k, p.new_v, p.out, p.lse, p.mask);
+  views(p.q, p.k, p.v, p.k_blocks, p.v_blocks, p.new_k, p.new_v, p.out, p.lse, p.mask);
   each(p.q_offsets.stride, p.kv_offsets.stride, p.q_lengths.stride, p.cache_lengths.stride, p.left_padding.stride);
   each(p.page_table.sequence_stride, p.page_table.entry_stride);
 }

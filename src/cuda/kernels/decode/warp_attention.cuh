@@ -46,7 +46,7 @@ class WarpAttention {
     online_softmax(softmax_, s, o_, rules::scale_log2(T::kFeatures, p_));
 
     // O += P V
-    gemm_pv<T>(o_, s, tile.v);
+    gemm_pv<T>(o_, s, tile);
   }
 
   // Every row's result becomes NaN, through any merge.
@@ -118,7 +118,7 @@ class WarpAttention {
     for (int half = 0; half < 2 * T::kValueBlocks; ++half) {
       const int first = 16 * (half / 2 * T::kGroupWarps + warp_in_group<T>()), i = half % 2 * 2 + r;
       if (first + half % 2 * 8 < T::kValueDim) {
-        reinterpret_cast<float*>(to.o)[first + lane_channel<T>(i)] = o_[n][half / 2 * 4 + i];
+        reinterpret_cast<float*>(to.o)[lane_channel<T>(first, i)] = o_[n][half / 2 * 4 + i];
       }
     }
     if (lane_key(0) == 0 && warp_in_group<T>() == 0) to.totals = {softmax_[n].row_max[r], sum, 0, 0};

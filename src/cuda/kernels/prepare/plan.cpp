@@ -114,6 +114,15 @@ PrepareLaunch launch_of(const Problem& p, bool staging, Range operands, i64 ctas
           .operands = operands};
 }
 
+PrepareLaunch plan_given(const Problem& p, bool staging, Range operands) {
+  i64 rows = 1;
+  for (int operand = operands.begin; operand < operands.end; ++operand) {
+    rows = max(rows, TokenRows::of(p.features, p, static_cast<Operand>(operand)).in_batch(p.batch));
+  }
+  return launch_of(p, staging, operands,
+                   checked_count(double(ceil_div<i64>(rows, kPrepareWarps)), "groups of tokens to prepare"));
+}
+
 // One sequence of a large batch may be all that has work, so each gets enough CTAs to keep every SM busy.
 PrepareLaunch plan_gather(const Problem& p, const GpuInfo& gpu, int history) {
   constexpr int kCtasPerSm = 4;
@@ -169,20 +178,15 @@ PrepareStep plan_prepare(const Problem& p, const Target& target, Range q_lens, b
   const Range operands = given_operands(p, staging);
   lay_out_copies(plan, p, operands);
 
-  i64 rows = 0;
-  for (int operand = operands.begin; operand < operands.end; ++operand) {
-    rows = max(rows, TokenRows::of(p.features, p, static_cast<Operand>(operand)).in_batch(p.batch));
-  }
-  const int ctas = checked_count(double(ceil_div<i64>(rows, kPrepareWarps)), "groups of tokens to prepare");
-  if (!operands.empty()) plan.given = launch_of(p, staging, operands, max(ctas, 1));
+  if (!operands.empty()) plan.given = plan_given(p, staging, operands);
   return plan;
 }
 
-PrepareStep plan_write(const Problem& p) {
+PrepareStep plan_append(const Problem& p, Range q_lens) {
   PrepareStep plan;
-  plan.q_lens = kEveryLength;
+  plan.q_lens = q_lens;
   plan.appends = true;
-  plan.given = launch_of(p, false, stored_operands(p), ceil_div(p.cache.new_rows, kPrepareWarps));
+  plan.given = plan_given(p, false, stored_operands(p));
   return plan;
 }
 

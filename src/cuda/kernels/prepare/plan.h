@@ -49,7 +49,7 @@ bool has_wide_slices(const rules::Problem& problem);
 // The step writes no output row, and leaves faulty sequences to the attention kernel. Any problem may be staged.
 PrepareStep plan_prepare(const rules::Problem& problem, const Target& target, Range q_lens, bool staging);
 
-// The whole of write_cache.
-PrepareStep plan_write(const rules::Problem& problem);
+// The new keys and values alone, which is the whole of write_cache.
+PrepareStep plan_append(const rules::Problem& problem, Range q_lens);
 
 }  // namespace foveal::cuda

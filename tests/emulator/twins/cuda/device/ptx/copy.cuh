@@ -13,6 +13,7 @@ namespace foveal::ptx {
 
 void cp_async(u32 to, const void* from, int bytes);
 inline void cp_async_evict_first(u32 to, const void* from, int bytes) { cp_async(to, from, bytes); }
+void cp_async_word(u32 to, const void* from, bool exists);
 void cp_async_commit();
 
 template <int kPending>

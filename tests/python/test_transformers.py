@@ -188,6 +188,56 @@ def test_a_model_may_drop_its_first_queries(backend, lengths, kept):
     assert_close(*(model(**inputs, logits_to_keep=kept).logits for model in twins(backend, "gemma4_text", **settings)))
 
 
+INKLING = {
+    "unpadded_vocab_size": 97,
+    "layer_types": ["hybrid_sliding", "hybrid"],
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 16,
+    "sliding_window_size": 4,
+    "rel_extent": 8,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 1,
+    "n_layers_per_attn_res_block": 1,
+}
+LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "loop_num_passes": 2}
+
+
+def inklings(backend, kind="inkling2_text", **settings):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers has no such model")
+    return twins(backend, kind, **INKLING | settings)
+
+
+@pytest.mark.parametrize(("lengths", "cache"), [([9], "dynamic"), ([9, 4], "dynamic"), ([9, 4], "static")], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("inkling2_text", {}), ("inkling2_loop_text", LOOP)], ids=["plain", "loop"]
+)
+def test_each_token_may_have_its_own_sink(backend, kind, settings, lengths, cache):
+    inputs, models = prompts(backend, lengths), inklings(backend, kind, **settings)
+    assert_close(*(generate(x, inputs, max_new_tokens=4, cache_implementation=cache).logits for x in models))
+
+
+def test_sinks_of_tokens_compile(backend):
+    torch.compiler.reset()
+    (ours, eager), inputs = inklings(backend), prompts(backend, [9, 4]) | {"use_cache": False}
+    for layer in ours.model.layers:
+        layer.self_attn.compile(fullgraph=True, backend="aot_eager")
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sinks_of_packed_tokens(backend, dtype):
+    q, k, v = torch.randn(3, 1, 2, 7, 16, device=backend.device).to(dtype)
+    sinks, offsets = 3 * torch.randn_like(q[..., :1]), torch.tensor([0, 3, 7], device=backend.device).int()
+    out, _ = adapter._interface._attend(torch.nn.Module(), q, k, v, sinks=sinks, cu_seq_lens_q=offsets)
+    first = torch.arange(7, device=backend.device) < 3
+    scores = (q.double() @ k.double().mT / 4).masked_fill(first[:, None] != first, -torch.inf)
+    expected = (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v.double()).transpose(1, 2)
+    assert out.dtype == dtype
+    assert (out - expected).norm() < 2 * torch.finfo(dtype).eps * expected.norm()
+
+
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_a_model_compiles_into_one_graph(backend, kind):
     torch.compiler.reset()
@@ -227,7 +277,11 @@ def test_generate_compiles_the_steps_of_a_static_cache(backend):
     assert torch.equal(tokens, generate(eager, inputs, **options).sequences)
 
 
-@pytest.mark.parametrize("keyword", [{"dropout": 0.1}, {"decay": 0.5}, {"output_attentions": True}], ids=str)
+@pytest.mark.parametrize(
+    "keyword",
+    [{"dropout": 0.1}, {"decay": 0.5}, {"output_attentions": True}, {"sinks": torch.zeros(1, 4, 2, 1)}],
+    ids=lambda keyword: next(iter(keyword)),
+)
 def test_what_cannot_be_honoured_is_refused(backend, keyword):
     x = torch.zeros(1, 2, 4, 16, device=backend.device)
     with pytest.raises(ValueError, match=next(iter(keyword))):

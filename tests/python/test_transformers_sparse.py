@@ -1,12 +1,17 @@
 """Models that select keys for each query give their eager logits, with far more keys than a query may select."""
 
+import copy
+import itertools
+
 import pytest
+import torch
 
 import foveal
 from backends import CPU, GPU, on
 from test_docs import run
 from tiny_models import assert_close, prompts, tiny_model, transformers
 
+adapter = pytest.importorskip("foveal.transformers")
 selection = pytest.importorskip("foveal.transformers._selection")
 
 pytestmark = on(CPU + GPU[:1])
@@ -25,10 +30,12 @@ _LATENT = {
     "index_topk": 4,
 }
 _INDEXED = {"layer_types": ["indexed_attention"] * 2}
+_QWEN = _INDEXED | {"indexer_n_heads": 8, "indexer_head_dim": 16, "indexer_budget": 8}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
 MODELS = {
     "deepseek_v32": _LATENT,
     "glm_moe_dsa": _LATENT,
-    "qwen4_text": _INDEXED | {"indexer_n_heads": 8, "indexer_head_dim": 16, "indexer_budget": 8},
+    "qwen4_text": _QWEN,
     "minimax_m3_vl_text": {
         "sparse_attention_config": {"sparse_attention_freq": [1, 1]},
         "mlp_layer_types": ["dense"] * 2,
@@ -40,13 +47,39 @@ MODELS = {
         "index_topk_blocks": 3,
     },
 }
+# With those, one model of each folder of transformers that has an indexer.
+OTHERS = {
+    "axk2": _LATENT,
+    "deepseek_v4": {
+        "layer_types": ["compressed_sparse_attention"] * 2,
+        "sliding_window": 6,
+        "index_topk": 3,
+        "index_n_heads": 8,
+        "index_head_dim": 16,
+        "q_lora_rank": 16,
+        "o_lora_rank": 16,
+        "o_groups": 2,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "dots3_note_text": _LATENT | _INDEXED,
+    "glm5_next_text": _LATENT | _INDEXED | {"index_kpool": 2, "qk_rope_head_dim": 0},
+    "hy_v4": _LATENT,
+    "hy_v4_vl_text": _LATENT | {"rope_parameters": {"rope_theta": 1e2, "mrope_section": [2, 1, 1]}},
+    "kolibri1_1": _INDEXED
+    | _EXPERTS
+    | {"index_topk": 4, "index_pool_size": 16, "index_compression": 2, "index_num_heads": 2}
+    | {"index_num_local_tokens": 2, "index_num_sink_tokens": 1},
+    "mistral_large4_text": _LATENT,
+    "qwen4_exp_text": _QWEN | _EXPERTS | {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
+    "qwen4_moe_text": _QWEN | _EXPERTS,
+}
 
 
-def model_of(backend, kind, implementation, **settings):
+def model_of(backend, kind, implementation, auto=transformers.AutoModelForCausalLM):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this release of transformers has no such model")
-    model = tiny_model(kind, implementation, transformers.AutoModelForCausalLM, **MODELS.get(kind, {}), **settings)
-    return model.to(backend.device)
+    return tiny_model(kind, implementation, auto, **copy.deepcopy((MODELS | OTHERS)[kind])).to(backend.device)
 
 
 @pytest.fixture
@@ -68,6 +101,27 @@ def test_they_generate_alike(backend, kind, lengths, cache, lists):
     )
     assert_close(ours.logits, eager.logits)
     assert len(lists) >= 6  # each layer of each step that follows the prompt
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_their_kin_continue_a_padded_prompt_alike(backend, kind, lists):
+    (tokens, real), results = prompts(backend, [45, 22]).values(), []
+    for name in "foveal", "eager":
+        model = model_of(backend, kind, name, transformers.AutoModel)
+        cache = {adapter._reading.CACHE_KEYWORD: transformers.DynamicCache(config=model.config)}
+        pieces = [
+            model(input_ids=tokens[:, start:end], attention_mask=real[:, :end], use_cache=True, **cache)
+            for start, end in itertools.pairwise([0, 41, 44, 45])
+        ]
+        results.append(torch.cat([x.last_hidden_state for x in pieces], 1)[real == 1])
+    assert_close(*results)
+    assert bool(lists) == (kind not in ("deepseek_v4", "kolibri1_1"))  # these two pass only a mask
+
+
+@pytest.mark.parametrize("kind", MODELS | OTHERS)
+def test_none_fuses(backend, kind):
+    with pytest.raises(ValueError, match=r"cannot fuse \w+: its \w+Attention "):
+        adapter.fuse(model_of(backend, kind, "eager", transformers.AutoModel))
 
 
 @pytest.mark.parametrize("rows_per_read", [0, 10**6], ids=["as a list", "as a mask"])
@@ -97,21 +151,7 @@ def test_blocks_are_refused_where_the_padding_is_unknown(backend):
 
 
 def test_the_manuals_recipe_gives_a_layer_of_deepseek_v4(backend, monkeypatch):
-    model = model_of(
-        backend,
-        "deepseek_v4",
-        "eager",
-        layer_types=["compressed_sparse_attention"] * 2,
-        sliding_window=6,
-        index_topk=3,
-        index_n_heads=8,
-        index_head_dim=16,
-        q_lora_rank=16,
-        o_lora_rank=16,
-        o_groups=2,
-        n_routed_experts=4,
-        num_experts_per_tok=2,
-    )
+    model = model_of(backend, "deepseek_v4", "eager")
     modeling, layer, calls, selected = (
         transformers.models.deepseek_v4.modeling_deepseek_v4,
         model.model.layers[0],

@@ -1,12 +1,14 @@
 """The transformers backend. Importing this module makes `attn_implementation="foveal"` available."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from foveal._api._attention import attention
+from foveal._api._attention import attention, merge
 from foveal._api._sdpa import autocast, refuse_dropout
 from foveal.transformers import _paged, _selection
 from foveal.transformers._causal_mask import CausalMask
@@ -33,6 +35,7 @@ def _attend(
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
     block_indices: Tensor | None = None,
+    sinks: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """As with "eager", the mask says what a query sees, so `sliding_window` is read from it and not from a keyword."""
@@ -44,15 +47,18 @@ def _attend(
     if "write_index" in keywords:  # a step of continuous batching
         if selects:
             raise ValueError("this model selects keys for each query, which continuous batching on Foveal cannot take")
+        if sinks is not None:
+            raise _paged.refusal(module, "the layer has a sink for each token")
         call = _paged.call_of(module, keywords, attention_mask, position_bias)
         return call.attend(query, key, value, options), None
 
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    attend: Callable[..., Tensor] = attention if sinks is None else partial(_with_token_sinks, sinks)
     mask = attention_mask
     if selects and isinstance(mask, CausalMask):
         mask = mask.dense()
     if block_indices is not None:
-        return attention(q, k, v, **_selection.of_blocks(module, block_indices, k, mask, keywords), **options), None
+        return attend(q, k, v, **_selection.of_blocks(module, block_indices, k, mask, keywords), **options), None
     if indices is not None:
         selection = _selection.of_keys(indices, q, k)
         if isinstance(selection, Tensor):
@@ -76,15 +82,25 @@ def _attend(
 
     q_offsets, kv_offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if q_offsets is None:
-        return attention(q, k, v, mask=mask, **options), None
+        return attend(q, k, v, mask=mask, **options), None
     if q.shape[0] != 1:
         raise ValueError(f"cu_seq_lens_q is given for a batch of {q.shape[0]}; pack the sequences into a batch of 1")
     kv_offsets = q_offsets if kv_offsets is None else kv_offsets
     if mask is not None or selects:  # they span all packed sequences, so the boundaries become a mask
         together = _sequence_ids(q_offsets, q.shape[1])[:, None] == _sequence_ids(kv_offsets, k.shape[1])
-        return attention(q, k, v, mask=_combine(together, mask), **options), None
+        return attend(q, k, v, mask=_combine(together, mask), **options), None
     options.update(max_q_len=keywords.get("max_length_q"), max_kv_len=keywords.get("max_length_k"))
-    return attention(q[0], k[0], v[0], q_offsets=q_offsets, kv_offsets=kv_offsets, **options)[None], None
+    return attend(q[0], k[0], v[0], q_offsets=q_offsets, kv_offsets=kv_offsets, **options)[None], None
+
+
+def _with_token_sinks(sinks: Tensor, q: Tensor, k: Tensor, v: Tensor, /, **options: Any) -> Tensor:
+    """Inkling 2 has a sink for each query. That is a result over one more key, whose value is zero."""
+    shape = [len(q) if q.ndim == 4 else 1, q.shape[-2], q.shape[-3], 1]
+    if list(sinks.shape) != shape:
+        raise ValueError(f"sinks has shape {list(sinks.shape)}; it must be {shape}, one logit for each query and head")
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    merged: Tensor = merge([out, out.new_zeros(out.shape[-1]).expand_as(out)], [lse, sinks.float().view_as(lse)])[0]
+    return merged
 
 
 def refuse_keywords(module: torch.nn.Module, dropout: float, keywords: dict[str, Any]) -> None:

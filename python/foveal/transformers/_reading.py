@@ -185,6 +185,8 @@ def _check_function(call: Call, q: Tensor, k: Tensor, v: Tensor, keywords: dict[
         raise _unfusable(call, "has an eager attention function that is not transformers' own")
     if keywords.get("position_bias") is not None:
         raise _unfusable(call, "adds a position bias to its scores")
+    if keywords.get("sinks") is not None:
+        raise _unfusable(call, "has a sink for each token")
 
     random = torch.Generator().manual_seed(0)
 

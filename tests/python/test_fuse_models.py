@@ -16,13 +16,16 @@ KINDS = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
 LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+LFM = WINDOWS | {"mlp_layer_types": ["dense"] * 2}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 3.0, 4.0]}
 
 # Each model's settings, and what the kernel takes over in each of its attention layers.
 MODELS = {
     "qwen3_moe": (EXPERTS, ["norm rope"] * 2),
-    "qwen3_next": (LINEAR | EXPERTS | {"shared_expert_intermediate_size": 16}, ["norm rope"]),
-    "qwen3_5_text": (LINEAR, ["norm rope"]),
+    "qwen3_next": (LINEAR | EXPERTS | {"shared_expert_intermediate_size": 16}, ["norm rope gate"]),
+    "qwen3_5_text": (LINEAR, ["norm rope gate"]),
+    "afmoe": (WINDOWS | {"num_dense_layers": 2}, ["norm rope gate", "norm gate"]),
+    "lfm3": (LFM, ["norm rope gate"] * 2),  # a gate for each head
     "mixtral": ({"num_local_experts": 2, "sliding_window": 4}, ["rope"] * 2),
     "gemma2": ({}, ["rope"] * 2),
     "gemma3_text": ({}, ["norm rope"] * 2),
@@ -80,11 +83,12 @@ def model_of(kind, device="cpu"):
 
 def taken_over(model):
     plan = next(vars(x)["_foveal_fusion"] for x in model.modules() if "_foveal_fusion" in vars(x)).state.plan
+    fields = {"norm": "norms", "rope": "rotation", "gate": "is_gated"}
     steps = [
-        {"norm": x.deferral and x.deferral.norms, "rope": x.deferral and x.deferral.rotation, "latent": x.expansion}
+        {name: getattr(x.deferral, field, None) for name, field in fields.items()} | {"latent": x.expansion}
         for x in plan.layers
     ]
-    return [" ".join(name for name, step in each.items() if step is not None) for each in steps]
+    return [" ".join(name for name, step in each.items() if step) for each in steps]
 
 
 @on(CPU)

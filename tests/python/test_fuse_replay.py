@@ -59,7 +59,9 @@ def replays(monkeypatch):
         yield replays
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "glm4", "gpt2"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "glm4", "gpt2", "afmoe", "lfm3"]
+)
 def test_one_capture_serves_every_step(backend, kind, replays):
     eager, inputs = model_of(kind), prompts(backend, [14, 11])
     ours = fuse(copy.deepcopy(eager))
@@ -191,7 +193,7 @@ def test_a_step_that_no_graph_can_serve_runs_without_one(backend, build, reason,
     assert not replays
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["gemma2", "deepseek_v3", "afmoe"])
 def test_a_caller_captures_a_step(backend, kind, monkeypatch):
     eager, tokens = model_of(kind), prompts(backend, [20])["input_ids"]
     ours, cache, token = (

@@ -22,7 +22,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: bool | None = None) -> _Model:
-    """Makes each layer's q and k norm, RoPE, cache write and attention one call. It changes `model`, and returns it.
+    """Makes each layer's q and k norm, RoPE, cache write, attention and gate one call. It changes and returns `model`.
 
     It runs a few tokens through the decoder to see what each layer does. Steps that the kernel lacks stay in the layer.
 

@@ -29,7 +29,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Deferral:
-    """The steps that an attention module leaves to the kernel. They are the last that q, k and v go through.
+    """The steps that an attention module leaves to the kernel. The last of q, k and v, and the first of the result.
 
     Another option of the kernel takes a field here, a match in `_reading._deferred` and an entry in `Step._prologue`.
     """
@@ -37,6 +37,7 @@ class Deferral:
     forward: Callable[..., Any]  # the module's own, in which those steps return their operands
     norms: tuple[Norm, ...] | None  # of q, k and perhaps v
     rotation: Rotation | None
+    is_gated: bool
     originals: Originals
 
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from foveal.transformers import _cache
+from foveal.transformers import _cache, _gates
 from foveal.transformers._coverage import keywords_of
 from foveal.transformers._plan import UnfusableError
 from foveal.transformers._route import running
 from foveal.transformers._step import Pass
-from foveal.transformers._trace import Event, Trace
+from foveal.transformers._trace import Event, Trace, tensors_of, version_of
 from foveal.transformers._twins import forward_with, functions_of, twin
 
 BATCH, PROMPT, CAPACITY = 2, 5, 9
@@ -39,6 +39,7 @@ class Call:
     attended: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)  # (q, k, v, mask), keywords
     result: Tensor | None = None  # of the attention function
     output: Any = None
+    gates: list[Tensor] | None = None  # what the result was multiplied by, if the module has a gate's stand-ins
 
 
 class Probe(Pass):
@@ -76,9 +77,17 @@ class Probe(Pass):
                 self.readings.append(self._read and self._read(self, call))
         return call.output
 
-    def repeat(self, call: Call, forward: Callable[..., Any], cached: tuple[Tensor, ...]) -> Call:
+    def call_leaf(self, module: Any, forward: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        if any(isinstance(x, _gates.Result | _gates.Sigmoid) for x in (*args, *keywords.values())):
+            raise TypeError("a hook on this module would see a stand-in")
+        return self.trace.run(module, forward, *args, **keywords)
+
+    def repeat(
+        self, call: Call, forward: Callable[..., Any], cached: tuple[Tensor, ...], is_gated: bool = False
+    ) -> Call:
         """Gives a variant of the module the same inputs, and the same result of attention."""
         again = Call(call.module, call.copy, call.args, call.keywords, cached=cached, result=call.result)
+        again.gates = [] if is_gated else None
         self._enter(again, forward)
         return again
 
@@ -96,18 +105,31 @@ class Probe(Pass):
         call.cached = call.cached or self.trace.run("cache", _strided_copies, k, v)
         return tuple(call.cached)
 
-    def attend(self, _: Any, *args: Any, **keywords: Any) -> tuple[Tensor, None]:
+    def attend(self, _: Any, *args: Any, **keywords: Any) -> tuple[Tensor | _gates.Result, None]:
         call, operands = running.layer, list(args)
         operands += [keywords.pop(name, None) for name in ("query", "key", "value", "attention_mask")[len(args) :]]
         call.attended.append((tuple(operands), keywords))
         if call.result is None:
             call.result = self.trace.run("attention", self._random_result, *operands[:3], keywords)
+        if call.gates is not None:
+            versions = [(x, version_of(x)) for x in tensors_of(operands, keywords)]
+            return _gates.result_of(partial(_gated_result, call, versions), operands[0], operands[2]), None
         with self.trace.paused():
             return call.result.clone(), None
 
     def _random_result(self, q: Tensor, k: Tensor, v: Tensor, keywords: Any) -> Tensor:
         batch, heads, tokens, _ = q.shape
         return torch.randn(batch, tokens, heads, v.shape[-1], generator=self._random, device="cpu").to(v)
+
+
+def _gated_result(call: Call, versions: list[tuple[Tensor, int]], gate: Tensor) -> Tensor:
+    """The kernel reads its operands and the gate later than the layer's own code would."""
+    assert call.gates is not None
+    assert call.result is not None
+    if version_of(gate) != 0 or any(version_of(x) != version for x, version in versions):
+        raise RuntimeError("the layer writes to its gate, or to an operand of a call that is waiting for it")
+    call.gates.append(gate)
+    return call.result * gate.sigmoid()
 
 
 def _strided_copies(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -128,7 +150,7 @@ def copy_of(module: Any, copies: dict[Any, Any]) -> Any:
             copy.forward = lambda *args, **keywords: running.now.call(module, copy, *args, **keywords)
         elif not module._modules:
             forward = copy.forward
-            copy.forward = lambda *args, **keywords: running.now.trace.run(module, forward, *args, **keywords)
+            copy.forward = lambda *args, **keywords: running.now.call_leaf(module, forward, *args, **keywords)
         copy._compiled_call_impl = copy.forward  # a call then skips the global hooks too
     return copies[module]
 

@@ -2,7 +2,8 @@
 
 A layer is fused if its keys and values go from the cache to the attention function and nowhere else, and that function
 computes what Foveal does. Its norms and RoPE are deferred to the kernel if they are the last steps of q, k and v, are
-recognised by their results, and have nothing attached. Every other step stays in the layer's own code.
+recognised by their results, and have nothing attached. So is a sigmoid gate, if it is the first step of the result.
+Every other step stays in the layer's own code.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from foveal._runtime._backend import use_backend
-from foveal.transformers import _interface, _latent, _norms, _rotations, _scales, _stock
+from foveal.transformers import _gates, _interface, _latent, _norms, _rotations, _scales, _stock
 from foveal.transformers._causal_mask import CausalMask
 from foveal.transformers._norms import Norm
 from foveal.transformers._plan import Deferral, LayerPlan, Plan, Slot, UnfusableError
@@ -39,6 +40,7 @@ class _Skips:
     rotation: Rotation | None
     children: dict[str, Any] = dataclasses.field(compare=False)
     functions: dict[str, Any] = dataclasses.field(compare=False)
+    is_gated: bool = False
 
 
 class _Reading(NamedTuple):
@@ -106,7 +108,7 @@ def _layers_of(prompt: Probe, step: Probe) -> tuple[list[LayerPlan], list[Slot]]
         if skips is not None and skips == second.skips:
             forward = forward_with(call.module, skips.children, skips.functions)
             originals = Originals(call.module, [norm.module for norm in skips.norms or ()], first.rotary)
-            deferral = Deferral(forward, skips.norms, skips.rotation, originals)
+            deferral = Deferral(forward, skips.norms, skips.rotation, skips.is_gated, originals)
         expansion = first.expansion if first.expansion is second.expansion else None
         layers.append(LayerPlan(call.module, number, first.slot is not None, deferral, expansion))
     return layers, slots
@@ -172,6 +174,7 @@ def _read_call(exposed: dict[Any, bool], finds_bounds: bool, run: Probe, call: C
         [x.ndim for x in tensors_of(angles.args, angles.keywords) if not x.is_floating_point()] if angles else []
     )
     skips = _deferred(run, call, rotation, rotations, plain)
+    skips = _with_gate(run, call, skips or _Skips(None, None, {}, {})) or skips
     return reading._replace(skips=skips, rotary=angles and angles.callee, position_axes=max(positions, default=None))
 
 
@@ -311,6 +314,20 @@ def _deferred(
         return _Skips(norms or None, rotation, children, functions) if is_alike else None
 
     return skipping(3) or skipping(2) or skipping(0)
+
+
+def _with_gate(run: Probe, call: Call, skips: _Skips) -> _Skips | None:
+    """None unless the result and the layer's only sigmoid each have one use, which is their product."""
+    forward = inspect.unwrap(type(call.module).forward)
+    if "sigmoid" not in forward.__code__.co_names or forward.__globals__.get("torch") is not torch:
+        return None
+    functions = skips.functions | _gates.STAND_INS
+    try:
+        again = run.repeat(call, forward_with(call.copy, skips.children, functions), call.cached, is_gated=True)
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    is_alike = len(again.gates or ()) == 1 and _are_equal(again.output, call.output)
+    return dataclasses.replace(skips, functions=functions, is_gated=True) if is_alike else None
 
 
 class _Normed(NamedTuple):

@@ -1,6 +1,7 @@
 """One pass of a fused decoder. The model's own code runs, and its masks, cache writes and attention calls end here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import masking_utils
 from foveal._api._attention import attend
 from foveal._api._cache import CacheOfOneCall
 from foveal._api._rope import Rope
-from foveal.transformers import _interface, _latent, _masks, _norms
+from foveal.transformers import _gates, _interface, _latent, _masks, _norms
 from foveal.transformers._causal_mask import Band, CausalMask
 from foveal.transformers._plan import LayerPlan, Plan
 from foveal.transformers._rotations import Rotation
@@ -142,8 +143,24 @@ class Step(Pass):
         softcap: float | None = None,
         s_aux: Tensor | None = None,
         **keywords: Any,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor | _gates.Result, None]:
         _interface.refuse_keywords(module, dropout, keywords)
+        call = partial(
+            self._attend, query, key, value, attention_mask, {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        )
+        if self._is_deferring and running.layer.deferral.is_gated:
+            return _gates.result_of(call, query, value), None
+        return call(None), None
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        options: dict[str, Any],
+        gate: Tensor | None,
+    ) -> Any:
         layer, store = running.layer, self.store
         if not self._is_attending or (store is not None and layer.slot not in self._written):
             raise ValueError(_CHANGED)
@@ -151,30 +168,29 @@ class Step(Pass):
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
         if not q.dtype == k.dtype == v.dtype == self._dtype:  # under autocast, a norm or RoPE may give float32
             q, k, v = (x.to(self._dtype) for x in (q, k, v))
-        options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
         kept = None if store is None else store.windows[layer.slot]
         seen = next((seen for mask, window, seen in self._seen if mask is attention_mask and window == kept), None)
         if seen is None:
             self._seen.append((attention_mask, kept, seen := self._visibility(attention_mask, kept)))
         options.update(seen)
         if self._is_deferring:
-            options.update(self._prologue(layer, len(q)))
+            options.update(self._prologue(layer, len(q)), gate=gate)
         if store is None:
-            return attend(q, k, v, None, options), None
+            return attend(q, k, v, None, options)
 
         cache, (new_k, new_v) = store.layers[layer.slot], self._written[layer.slot]
         if self._plan.slots[layer.slot].is_latent:
             if self._absorbs(layer):
-                return _latent.attend(q, new_k, new_v, layer.expansion, cache, options), None
+                return _latent.attend(q, new_k, new_v, layer.expansion, cache, options)
             mask = options["mask"]
-            return attend(q, k, v, None, options | {"mask": None if mask is None else mask[..., : k.shape[1]]}), None
+            return attend(q, k, v, None, options | {"mask": None if mask is None else mask[..., : k.shape[1]]})
         if key is not new_k or value is not new_v:
             raise ValueError(_CHANGED)
         if layer.writes:
-            return attend(q, k, v, cache, options), None
+            return attend(q, k, v, cache, options)
         fields = {"ring": cache.ring, "k_scale": cache.k_scale, "v_scale": cache.v_scale}
         filled = CacheOfOneCall(cache.k, cache.v, cache.lengths + self.tokens, **fields)
-        return attend(q, None, None, filled, options), None
+        return attend(q, None, None, filled, options)
 
     def _prologue(self, layer: LayerPlan, batch: int) -> dict[str, Any]:
         """The options that take the place of the steps that the layer has skipped."""

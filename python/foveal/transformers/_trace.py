@@ -38,7 +38,7 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _version_of(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version  # outside its mode, an inference tensor is read-only
 
 
@@ -61,13 +61,13 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._depth:
             return func(*args, **kwargs or {})
-        watched = [(x, _version_of(x)) for x in tensors_of(args, kwargs) if memory_of(x) in self._makers]
+        watched = [(x, version_of(x)) for x in tensors_of(args, kwargs) if memory_of(x) in self._makers]
         result = func(*args, **kwargs or {})
         for x, version in watched:
             results = {memory_of(each) for each in tensors_of(result)}
-            if _version_of(x) != version or results - {memory_of(x)}:  # neither a view nor a size reads values
+            if version_of(x) != version or results - {memory_of(x)}:  # neither a view nor a size reads values
                 self._reads[memory_of(x)] += 1
-            if _version_of(x) != version or not (result is x or isinstance(result, torch.dtype | torch.device)):
+            if version_of(x) != version or not (result is x or isinstance(result, torch.dtype | torch.device)):
                 self._touched.add(memory_of(x))
         return result
 
@@ -89,14 +89,14 @@ class Trace(TorchFunctionMode):
             new = set(map(memory_of, outputs)) - inputs
             if new or not outputs:
                 self._reads.update(inputs & self._makers.keys())
-                self.events.append(Event(callee, args, keywords, outputs, [_version_of(x) for x in outputs]))
+                self.events.append(Event(callee, args, keywords, outputs, [version_of(x) for x in outputs]))
                 self._makers.update(dict.fromkeys(new, self.events[-1]))
         return result
 
     def maker_of(self, tensor: Tensor) -> Event | None:
         """The event whose output the tensor views, unless that output has been written since."""
         event = self._makers.get(memory_of(tensor))
-        return event if event and [_version_of(x) for x in event.outputs] == event.versions else None
+        return event if event and [version_of(x) for x in event.outputs] == event.versions else None
 
     def reads_of(self, tensor: Tensor) -> int:
         return self._reads[memory_of(tensor)]

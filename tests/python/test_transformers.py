@@ -288,6 +288,12 @@ def test_what_cannot_be_honoured_is_refused(backend, keyword):
         adapter._interface._attend(torch.nn.Module(), x, x, x, None, **keyword)
 
 
+def test_continuous_batching_refuses_sinks_of_tokens(backend):
+    x = torch.zeros(1, 2, 4, 16, device=backend.device)
+    with pytest.raises(ValueError, match="a sink for each token"):
+        adapter._interface._attend(torch.nn.Module(), x, x, x, sinks=x[..., :1], write_index=None)
+
+
 def test_a_keyword_is_refused_if_the_layer_names_it(backend):
     ours, eager = twins(backend, "llama")
     inputs = prompts(backend, [4]) | {"decay": 0.5}

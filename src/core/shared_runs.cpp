@@ -36,7 +36,7 @@ const char* sharing_unsupported(const Problem& p) {
   return is_plain ? nullptr : "the call has a gate, or rounds to 8 bits or fewer";
 }
 
-DividedCall DividedCall::of(const Problem& p, char* memory) {
+DividedCall DividedCall::of(const Problem& p, char* memory, int part_tokens) {
   DividedCall call{.shared = p, .own = p, .work = {}, .bytes = 0};
   const auto take = [&, start = memory ? reinterpret_cast<std::uintptr_t>(memory) : 16](i64 bytes) {
     const std::uintptr_t address = start + std::exchange(call.bytes, call.bytes + round_up<i64>(bytes, 16));
@@ -49,10 +49,14 @@ DividedCall DividedCall::of(const Problem& p, char* memory) {
     return {take(rows * head * p.heads), 0, head * p.heads, head, bytes};
   };
   const int bytes = rules::bytes_of(p.features.element);
-  const rules::RunWorkspace& work = call.work = {.own_keys = integers(p.batch),
-                                                 .offsets = integers(p.batch + 1),
-                                                 .begins = integers(p.batch),
-                                                 .ends = integers(p.batch),
+  const int parts = rows / part_tokens + p.batch;
+  const rules::RunWorkspace& work = call.work = {.part_tokens = part_tokens,
+                                                 .parts = parts,
+                                                 .own_keys = integers(p.batch),
+                                                 .offsets = integers(parts + 1),
+                                                 .begins = integers(parts),
+                                                 .ends = integers(parts),
+                                                 .owners = integers(parts),
                                                  .rows = integers(p.batch * rules::kPrefixLevels),
                                                  .q = packed(p.dim, bytes),
                                                  .out = packed(p.v_dim, bytes),
@@ -60,7 +64,8 @@ DividedCall DividedCall::of(const Problem& p, char* memory) {
 
   Problem& shared = call.shared;
   shared.q = work.q, shared.out = work.out, shared.lse = work.lse;
-  shared.q_rows = rows, shared.max_q_len = rows / rules::kPrefixLevels;
+  shared.batch = parts, shared.q_rows = rows, shared.max_q_len = min(rows / rules::kPrefixLevels, part_tokens);
+  shared.features.borrows_pages = part_tokens < kMaxTokens, shared.table_rows = {work.owners, 1};
   shared.q_offsets = {work.offsets, 1}, shared.left_padding = {work.begins, 1}, shared.cache_lengths = {work.ends, 1};
   shared.q_lengths = {};
   shared.new_k = shared.new_v = shared.sinks = shared.prefixes = {};

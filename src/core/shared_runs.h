@@ -15,8 +15,8 @@ struct DividedCall {
   rules::RunWorkspace work;
   std::size_t bytes;  // of `work`, and of an LSE that the call itself lacks
 
-  // `memory` is aligned to 16 bytes. With null, the problems can only be planned.
-  static DividedCall of(const rules::Problem& problem, char* memory);
+  // `memory` is aligned to 16 bytes. With null, the problems can only be planned. By default a run is one part.
+  static DividedCall of(const rules::Problem& problem, char* memory, int part_tokens = kMaxTokens);
 };
 
 }  // namespace foveal::core

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "core/shared_runs.h"
 #include "cuda/kernels/decode/plan.h"
 #include "cuda/kernels/hopper/plan.h"
 #include "cuda/kernels/portable/plan.h"
@@ -62,8 +61,8 @@ std::vector<KernelSource> kernels_of(const rules::Problem& problem, const Target
   if (problem.prefixes.data) {
     kernels.push_back(source_of(kPrefixSearch));  // which no plan launches
     if (!sharing_unsupported(problem, target)) {
-      const auto call = core::DividedCall::of(problem, nullptr);
-      add_candidates(kHopperFamily, call.shared);
+      const core::DividedCall call = divide_call(problem, target);
+      if (!call.shared.features.borrows_pages) add_candidates(kHopperFamily, call.shared);
       own = call.own;
     }
   }

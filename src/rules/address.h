@@ -23,6 +23,7 @@ FOVEAL_INLINE Slot slot_of(const Features& f, const Problem& p, int sequence, in
                            Kv kv = Kv::kKey) {
   if (!f.paged) return {sequence, kv_start + place};
   const PageTable& table = p.page_table;
+  if (f.borrows_pages) sequence = p.table_rows[sequence];
   const int index = page_index(table, place);
   const int page = f.two_tables && kv == Kv::kValue
                        ? p.cache.v_table[sequence * p.cache.v_sequence_stride + index * p.cache.v_entry_stride]

@@ -117,10 +117,11 @@ struct CacheFeatures {
   bool cyclic = false;
   bool shift = false;
   bool beams = false;
-  bool staged = false;    // k and v are a copy of the live keys, in order and ready for the scores; see Sequence
-  bool by_slots = false;  // write_cache: CacheRules::slots place the new tokens, and there are no lengths
+  bool staged = false;         // k and v are a copy of the live keys, in order and ready for the scores; see Sequence
+  bool by_slots = false;       // write_cache: CacheRules::slots place the new tokens, and there are no lengths
+  bool borrows_pages = false;  // a sequence has the row of the page table that Problem::table_rows names
 
-  FOVEAL_FIELDS(stored, paged, latent, two_tables, two_pools, cyclic, shift, beams, staged, by_slots)
+  FOVEAL_FIELDS(stored, paged, latent, two_tables, two_pools, cyclic, shift, beams, staged, by_slots, borrows_pages)
   bool operator==(const CacheFeatures&) const = default;
 };
 

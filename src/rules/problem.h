@@ -190,6 +190,7 @@ struct Problem {
   View gate;                // with features.gate; indexed like `out`
   View v_norm;              // like InputRules::q_norm
   View prefixes;            // optional: see rules/prefix_search.h
+  Indices table_rows;       // with features.borrows_pages
 };
 
 // One operand of a merge, or its result.

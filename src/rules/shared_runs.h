@@ -54,10 +54,15 @@ struct SharedRuns {
 struct RunWorkspace {
   static constexpr int kNoRow = -1;
 
-  int* own_keys;                 // [B]: the left padding of each sequence's own attention
-  int *offsets, *begins, *ends;  // [B + 1], [B] and [B]: the queries and the keys of each owner's run
-  int* rows;                     // [B, kPrefixLevels]: where a sequence's queries lie among a run's
-  View q, out, lse;              // of all runs, packed
+  // A run's queries are cut into *parts* of up to this many, which attend as sequences of their own.
+  int part_tokens, parts;
+  int* own_keys;                          // [B]: the left padding of each sequence's own attention
+  int *offsets, *begins, *ends, *owners;  // [parts + 1], and [parts]: each part's queries, keys and run
+  int* rows;                              // [B, kPrefixLevels]: where a sequence's queries lie among a run's
+  View q, out, lse;                       // of all runs, packed
+
+  // Of an owner whose run starts at this row. A spare part for each owner makes up for its ragged end.
+  FOVEAL_INLINE int first_part(int owner, int row) const { return quotient(row, part_tokens) + owner; }
 };
 
 }  // namespace foveal::rules

@@ -203,7 +203,7 @@ const Problem kProblems[] = {
     {.name = "decode, float32", .storage = kLinearCache, .dtype = kFloat32, .q_len = 1, .features = {neox}},
     {.name = "decode, head sizes 576 and 512", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1,
      .dim = 576, .v_dim = 512, .page_size = 64},
-    {.name = "decode, shared prefixes", .storage = kPagedCache, .batch = 64, .q_len = 1, .features = {prefixes}},
+    {.name = "decode, shared prefixes", .everywhere = true, .storage = kPagedCache, .batch = 64, .q_len = 1, .features = {prefixes}},
     {.name = "merge", .storage = kPartials},
     {.name = "write_cache", .storage = kSlots},
 

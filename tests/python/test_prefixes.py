@@ -11,7 +11,7 @@ from backends import CPU, EMULATED, GPU, HOST, on
 from oracle import assert_accurate, assert_same_bits, indices, normal
 
 ALL = HOST + EMULATED + GPU
-SHARING = CPU + EMULATED[1:] + GPU[1:]
+SHARING = CPU + EMULATED + GPU
 NO_RUN = [-1, 0]
 
 
@@ -113,6 +113,13 @@ def test_sharing_gives_the_plain_result(backend, q_lens, stored, options):
 
 
 @on(SHARING)
+def test_a_run_with_more_queries_than_a_tile_beside_small_ones(backend):
+    paths = [[SYSTEM, own(3 + i)] for i in range(37)] + [[(f"pair {i // 2}", 1024), own(5)] for i in range(4)]
+    cache = tree(backend, paths[::2] + paths[1::2])
+    assert "\nprefixes:" in assert_attends(backend, cache, [1, 3] * 20 + [2], foveal.find_prefixes(cache))
+
+
+@on(SHARING)
 def test_an_append_to_padded_queries(backend):
     cache = tree(backend, NESTED)
     plain = replace(cache, k=cache.k.clone(), v=cache.v.clone())
@@ -155,7 +162,7 @@ def test_under_torch_compile(backend):
     assert_same_bits(torch.compile(step, fullgraph=True, backend="aot_eager")(q), step(q))
 
 
-@on(GPU[1:])
+@on(GPU)
 def test_a_graph_follows_the_page_table(backend):
     cache, q = tree(backend, NESTED), normal(backend, 8, 1, 8, 64)
 

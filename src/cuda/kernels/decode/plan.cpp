@@ -292,6 +292,8 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
                                                                                       : "there are too many heads";
 }
 
+int most_decode_rows(const rules::Problem& p) { return most_row_tiles(p) * kDecodeTileRows; }
+
 // A batch of short sequences with few keys is a prefill, which would leave most of decode's warps idle.
 int decode_tokens(const rules::Problem& p, const Target& target) {
   constexpr int kFewKeys = 64;

@@ -23,6 +23,9 @@ struct DecodeStep final : Step {
 
 const char* decode_unsupported(const rules::Problem& problem, const Target& target);
 
+// The most rows that a CTA has registers for.
+int most_decode_rows(const rules::Problem& problem);
+
 // The most queries of one sequence that decode should take: at least 1.
 int decode_tokens(const rules::Problem& problem, const Target& target);
 

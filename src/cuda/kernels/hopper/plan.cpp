@@ -248,8 +248,8 @@ Claim claim(const rules::Problem& problem, const Target& target) {
 // One launch balances a whole step. Decode stays faster while a sequence's rows fit one of its CTAs. It also reads
 // 8-bit codes faster, which pays for its launch in a large batch.
 bool takes_whole_call(const rules::Problem& problem, const Target& target) {
-  const int most_decode_rows = is_wide(problem) ? 16 : 32;
-  if (i64{problem.max_q_len} * problem.group <= most_decode_rows) return false;
+  const int rows_left_to_decode = is_wide(problem) ? 16 : 32;
+  if (i64{problem.max_q_len} * problem.group <= rows_left_to_decode) return false;
   if (problem.features.stored != rules::Element::kNone && problem.batch >= 32) return false;
   if (!problem.features.ragged && !is_wide(problem)) return false;  // decode then takes all sequences or none
   const rules::Problem rest = after_passes(problem, target, should_stage(problem, target));

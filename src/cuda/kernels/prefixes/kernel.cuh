@@ -61,6 +61,21 @@ FOVEAL_INLINE void count_rows(const rules::Problem& p, const rules::SharedRuns& 
   }
 }
 
+// The last owner also lists the parts that no run needs, as empty ones.
+template <class T>
+FOVEAL_INLINE void list_parts(const rules::Problem& p, const rules::RunWorkspace& work, int owner, Range rows) {
+  const bool is_last = owner == p.batch - 1;
+  const int first = work.first_part(owner, rows.begin),
+            end = is_last ? work.parts : work.first_part(owner + 1, rows.end);
+  FOVEAL_NO_UNROLL
+  for (int part = first + ptx::thread(); part < end; part += T::kThreads) {
+    const int row = min(rows.begin + (part - first) * work.part_tokens, rows.end);
+    const Range keys = row < rows.end ? rules::run_keys(p, owner, rules::owned_level(p, owner)) : Range{0, 0};
+    work.offsets[part] = row, work.begins[part] = keys.begin, work.ends[part] = keys.end, work.owners[part] = owner;
+  }
+  if (is_last && ptx::thread() == 0) work.offsets[work.parts] = rows.end;
+}
+
 // A CTA takes one sequence.
 template <class T>
 FOVEAL_INLINE void gather(const rules::Problem& p, const rules::RunWorkspace& work) {
@@ -69,12 +84,9 @@ FOVEAL_INLINE void gather(const rules::Problem& p, const rules::RunWorkspace& wo
   int sums[Variant::kSums] = {};
   count_rows<T>(p, runs, sums);
 
+  list_parts<T>(p, work, s.index, {sums[kPrefixLevels], sums[kPrefixLevels] + sums[kPrefixLevels + 1]});
   if (ptx::thread() == 0) {
-    const int first_row = sums[kPrefixLevels], rows = sums[kPrefixLevels + 1];
-    const Range keys = rows > 0 ? rules::run_keys(p, s.index, rules::owned_level(p, s.index)) : Range{0, 0};
     work.own_keys[s.index] = runs.end;
-    work.offsets[s.index] = first_row, work.begins[s.index] = keys.begin, work.ends[s.index] = keys.end;
-    if (s.index == p.batch - 1) work.offsets[p.batch] = first_row + rows;
     FOVEAL_UNROLL
     for (int level = 0; level < kPrefixLevels; ++level) {
       work.rows[s.index * kPrefixLevels + level] = level < runs.count ? sums[level] : rules::RunWorkspace::kNoRow;
@@ -142,8 +154,10 @@ FOVEAL_INLINE void kernel(const Params& params) {
   if constexpr (T::kVariant.pass == PrefixPass::kSearch) {
     ptx::shared_memory<rules::PrefixSearch>().run(params.search, ptx::cta() * T::kThreads, WholeCta{});
   } else {
-    ptx::griddep_wait();
-    ptx::griddep_launch_dependents();
+    if constexpr (T::kVariant.pdl) {
+      ptx::griddep_wait();
+      ptx::griddep_launch_dependents();
+    }
     T::kVariant.pass == PrefixPass::kGather ? gather<T>(params.problem, params.work)
                                             : merge<T>(params.problem, params.work);
   }

@@ -16,13 +16,14 @@ struct PrefixVariant {
 
   PrefixPass pass;
   rules::Element element;
+  bool pdl;  // as in Launch
 
   constexpr int threads() const { return pass == PrefixPass::kSearch ? rules::PrefixSearch::kSequences : 32 * kWarps; }
   constexpr int shared_bytes() const {
     return pass == PrefixPass::kSearch ? int{sizeof(rules::PrefixSearch)} : 4 * kWarps * kSums;
   }
 
-  FOVEAL_FIELDS(pass, element)
+  FOVEAL_FIELDS(pass, element, pdl)
   bool operator==(const PrefixVariant&) const = default;
 };
 

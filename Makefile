@@ -89,9 +89,9 @@ arm: $(ENVIRONMENT)
 	@$(CTEST) --test-dir build-arm
 
 vllm: configure build-vllm/ops.so
-	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_python
+	@$(RUN) cmake --build build --parallel $(JOBS) --target foveal_python foveal_emulator
 	@$(RUN) HF_HUB_OFFLINE=0 PYTHONDONTWRITEBYTECODE= FOVEAL_VLLM_OPS='$(CURDIR)/build-vllm/ops.so' \
-	    build-vllm/bin/python -m pytest tests/vllm
+	    FOVEAL_BUILD_DIR='$(CURDIR)/build' build-vllm/bin/python -m pytest tests/vllm
 
 # vLLM pins its own torch. unearth fetches an sdist without running its setup.py, as pip would.
 build-vllm/ops.so: tests/vllm/build_ops.py | $(ENVIRONMENT)

@@ -5,6 +5,7 @@ from typing import Any
 
 BACKEND = "foveal.vllm._backend.Backend"
 MLA_BACKEND = "foveal.vllm._backend.MlaBackend"
+SPARSE_MLA_BACKEND = "foveal.vllm._sparse_backend.SparseMlaBackend"
 
 
 def register() -> None:
@@ -24,13 +25,14 @@ def register() -> None:
 
 
 def _extend_choice(platform: Any, custom: Any) -> None:
-    """MLA needs a class of its own under the same name, and the CPU platform ignores the user's choice."""
+    """MLA needs classes of its own under the same name, and the CPU platform ignores the user's choice."""
     choose = platform.get_attn_backend_cls
 
     def choose_foveal(selected_backend: Any, attn_selector_config: Any, *more: Any, **named: Any) -> Any:
         if selected_backend is not custom or custom.get_path() != BACKEND:
             return choose(selected_backend, attn_selector_config, *more, **named)
-        path = MLA_BACKEND if attn_selector_config.use_mla else BACKEND
+        mla_path = SPARSE_MLA_BACKEND if attn_selector_config.use_sparse else MLA_BACKEND
+        path = mla_path if attn_selector_config.use_mla else BACKEND
         asked = attn_selector_config._asdict() | {"device_capability": platform.get_device_capability()}
         if reasons := resolve_name(path).validate_configuration(**asked):
             raise ValueError(f"Foveal, the backend CUSTOM, cannot serve this configuration: {'; '.join(reasons)}")

@@ -125,15 +125,36 @@ def save_random_mla_model(folder, **sizes):
     return model
 
 
+def is_listed(query, key, most):
+    """A rule for sparse attention that needs only positions: of the keys up to its own, a query has at most `most`."""
+    return (key <= query) & ((query - key) % (query // most + 1) == 0)
+
+
+class FixedIndexer(torch.nn.Module):
+    """Takes the place of vLLM's indexer, which needs a GPU."""
+
+    def __init__(self, vllm_config, config, hidden_size, q_lora_rank, quant_config, cache_config, buffer, *_, **__):
+        super().__init__()
+        self.topk_indices_buffer, self.topk_tokens = buffer, config.index_topk
+
+    def forward(self, hidden_states, q, positions, rope):
+        steps = positions[:, None] // self.topk_tokens + 1
+        self.topk_indices_buffer[: len(positions)] = (
+            positions[:, None] - steps * torch.arange(self.topk_tokens)
+        ).clamp(-1)
+
+
 def random_prompts(*lengths):
     generator = torch.Generator().manual_seed(0)
     return [{"prompt_token_ids": torch.randint(256, (length,), generator=generator).tolist()} for length in lengths]
 
 
 @torch.no_grad()
-def expected_scores(model, prompt, tokens):
+def expected_scores(model, prompt, tokens, most_keys=None):
     ids = torch.tensor([prompt["prompt_token_ids"] + tokens[:-1]], device=model.device)
-    return model(ids).logits[0, -len(tokens) :].log_softmax(-1).cpu()
+    keys = torch.arange(ids.shape[1])
+    mask = most_keys and is_listed(keys[:, None], keys, most_keys)[None, None]
+    return model(ids, attention_mask=mask).logits[0, -len(tokens) :].log_softmax(-1).cpu()
 
 
 if __name__ == "__main__":
@@ -141,4 +162,8 @@ if __name__ == "__main__":
 
     file = Path(sys.argv[1])
     task, model, prompts, settings = pickle.loads(file.read_bytes())
+    if settings.pop("fixed_indexer", False):
+        from vllm.model_executor.models import deepseek_v2
+
+        deepseek_v2.Indexer = FixedIndexer
     file.write_bytes(pickle.dumps(globals()[task](LLM(model, **settings), prompts)))

@@ -62,6 +62,18 @@ def test_an_mla_model_agrees_with_transformers(tmp_path):
         torch.testing.assert_close(scores, engines.expected_scores(model, prompt, tokens), atol=1e-4, rtol=0)
 
 
+def test_a_sparse_mla_model_agrees_with_transformers(tmp_path):
+    """DeepSeek V3.2 with a stand-in for the indexer. The second layer takes the lists of the first."""
+    sizes = {"kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 48}
+    model = engines.save_random_mla_model(tmp_path, num_attention_heads=4, **sizes)
+    sparse = {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 16, "index_topk_pattern": "FS"}
+    prompts = engines.random_prompts(3, 130, 20, 70)
+    settings = CHUNKED | {"block_size": 16, "skip_tokenizer_init": True, "max_logprobs": -1}
+    found = run(engines.score, tmp_path, prompts, hf_overrides=sparse, fixed_indexer=True, **settings)
+    for prompt, (tokens, scores) in zip(prompts, found, strict=True):
+        torch.testing.assert_close(scores, engines.expected_scores(model, prompt, tokens, 16), atol=1e-4, rtol=0)
+
+
 def test_an_encoder_agrees_with_transformers():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     found = run(engines.embed, name, PROMPTS, runner="pooling")

@@ -288,7 +288,8 @@ def test_a_bad_page_raises_on_the_cpu(config):
 @pytest.mark.parametrize(
     ("asked", "name"),
     [
-        ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse not supported"),
+        ({"use_sparse": True}, "sparse not supported"),
+        ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype not supported"),
         ({"use_mla": True, "head_size": 576, "has_sliding_window": True}, "sliding window not supported"),
         ({"kv_cache_dtype": "nvfp4"}, "kv_cache_dtype not supported"),
         ({"kv_cache_dtype": "float16"}, "a float16 cache under a torch.float32 model"),

@@ -1,7 +1,6 @@
 """Serves the layers that share a page table: checks and compiles for them at start-up, and describes each step."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from foveal._api._cache import CacheOfOneCall
 from foveal._api._sweep import Call, blank
 from foveal._runtime._launch import find_prefixes, new_prefixes
 from foveal.vllm._layer import FP8_CACHES, Step
-from foveal.vllm._start import Limits, StartUp
+from foveal.vllm._start import Limits, StartUp, blanked
 
 
 class Builder(StartUp, AttentionMetadataBuilder):
@@ -107,8 +106,7 @@ class Builder(StartUp, AttentionMetadataBuilder):
         q, k = (blank(dtype, rows, heads, impl.head_size) for heads in (impl.num_heads, impl.num_kv_heads))
         v = blank(dtype, rows, impl.num_kv_heads, layer.head_size_v)
         packed = {"q_offsets": blank(torch.int32, batch + 1), "max_q_len": limits.tokens}
-        # The planner wants all tensors on one device.
-        on_host = {causal: _blanked(options) | packed for causal, options in impl.options.items()}
+        on_host = {causal: blanked(options) | packed for causal, options in impl.options.items()}
         if not impl.has_cache:
             yield Call(q, k, v, None, on_host[False])
             return
@@ -158,12 +156,3 @@ class Builder(StartUp, AttentionMetadataBuilder):
         if self._ranks > 1:
             parts = self._ranks + 1
             merge([v] * parts, [v.new_zeros(impl.num_kv_heads, 2, dtype=torch.float32)] * parts)
-
-
-def _blanked(options: dict[str, Any]) -> dict[str, Any]:
-    options = dict(options)
-    if "sinks" in options:
-        options["sinks"] = blank(torch.float32, *options["sinks"].shape)
-    if alibi := options.get("alibi"):
-        options["alibi"] = replace(alibi, slopes=blank(torch.float32, *alibi.slopes.shape))
-    return options

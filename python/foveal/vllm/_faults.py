@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
-_FAULT = "Foveal met a length, a page id or a cache's scale that is out of range, so this step has no valid result"
+_FAULT = (
+    "Foveal met a length, a page id, a cache's scale or an entry of a top-k list that is out of range, "
+    "so this step has no valid result"
+)
 
 
 class FaultCheck:

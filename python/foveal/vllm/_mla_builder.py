@@ -81,18 +81,11 @@ class MlaBuilder(StartUp, MLACommonMetadataBuilder):
             impl.kv_cache_dtype,
         )
 
-    def _stored_dtype(self, layer: Any) -> torch.dtype:
-        """The layer decides the format, whatever dtype the spec has."""
-        return torch.uint8 if layer.impl.kv_cache_dtype in FP8_CACHES else self.kv_cache_spec.dtype
-
     def largest_calls(self, layer: Any, limits: Limits) -> Iterator[Call]:
         impl, dtype, batch = layer.impl, limits.dtype, limits.sequences
         packed = {"q_offsets": blank(torch.int32, batch + 1), "scale": impl.scale}
 
-        pool = blank(self._stored_dtype(layer), limits.table_width, limits.page_size, impl.head_size)
-        cache = impl.view(pool, blank(torch.float32, 1), is_latent=True)
-        cache.lengths, cache.page_table = blank(torch.int32, batch), blank(torch.int32, batch, limits.table_width)
-        drafts = self.reorder_batch_threshold
+        cache, drafts = impl.blank_cache(limits, batch), self.reorder_batch_threshold
         q = blank(dtype, batch * drafts, self.dcp_world_size * impl.num_heads, impl.head_size)
         for causal in (True, False) if self.non_causal_multi_token_decode else (True,):
             yield Call(q, None, None, cache, packed | {"max_q_len": drafts, "causal": causal})
@@ -105,8 +98,4 @@ class MlaBuilder(StartUp, MLACommonMetadataBuilder):
                 yield Call(q, k, v, None, packed | {"max_q_len": limits.tokens} | options)
 
     def run_single_kernels(self, layer: Any, limits: Limits, device: torch.device) -> None:
-        impl = layer.impl
-        pool = torch.zeros(2, limits.page_size, impl.head_size, dtype=self._stored_dtype(layer), device=device)
-        latents, rotated = pool.new_zeros(2, impl.head_size, dtype=limits.dtype).tensor_split([impl.kv_lora_rank], -1)
-        slots = torch.full((2,), -1, device=device)
-        impl.do_kv_cache_update(latents, rotated, pool, slots, impl.kv_cache_dtype, layer._k_scale)
+        layer.impl.write_nothing(limits, layer._k_scale, device)

@@ -8,15 +8,10 @@ from torch import Tensor
 from vllm.model_executor.layers.attention.mla_attention import MLACommonDecodeMetadata, MLACommonImpl
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
-from foveal._api._attention import attend, write_cache
-from foveal._api._cache import CacheOfOneCall, KVCache
+from foveal._api._attention import attend
 from foveal.vllm._faults import FaultCheck
-from foveal.vllm._layer import FP8_CACHES, refuse_options
-
-_KNOWN_ARGUMENTS = (
-    *("num_heads", "head_size", "scale", "num_kv_heads", "kv_cache_dtype", "attn_type", "kv_b_proj"),
-    *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim"),
-)
+from foveal.vllm._latents import PLAIN_ARGUMENTS, LatentCache, joined
+from foveal.vllm._layer import refuse_options
 
 
 @dataclass
@@ -28,53 +23,21 @@ class Decodes(MLACommonDecodeMetadata):
     max_seq_len: int | None
 
 
-class MlaImpl(FaultCheck, MLACommonImpl):
+class MlaImpl(FaultCheck, LatentCache, MLACommonImpl):
     supports_dcp = can_return_lse_for_decode = True
     supports_pcp = False
 
     def __init__(self, **arguments: Any) -> None:
         # vLLM's prefill would ignore a window or a softcap.
-        refuse_options([name for name, value in arguments.items() if not (value is None or name in _KNOWN_ARGUMENTS)])
+        refuse_options([name for name, value in arguments.items() if not (value is None or name in PLAIN_ARGUMENTS)])
         super().__init__(**arguments)
         self.supports_quant_query_input = False  # q keeps its 16 bits over an FP8 cache
-
-    def view(self, pool: Tensor, scale: Tensor, *, is_latent: bool) -> KVCache:
-        """`pool` is [pages, page size, the latent's channels and then RoPE's].
-
-        As a latent cache, K is a whole token and V its latent. Otherwise K is the latent and V is the rest.
-        """
-        pages = pool.unsqueeze(2)
-        scales: dict[str, Any] = {}
-        if self.kv_cache_dtype in FP8_CACHES:
-            pages = pages.view(FP8_CACHES[self.kv_cache_dtype])
-            scales = {"k_scale": scale, "v_scale": None if is_latent else scale}
-        latents = pages[..., : self.kv_lora_rank]
-        k, v = (pages, latents) if is_latent else (latents, pages[..., self.kv_lora_rank :])
-        return CacheOfOneCall(k, v, lengths_include_new=True, **scales)
-
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: Tensor,
-        k_pe: Tensor,
-        kv_cache: Tensor,
-        slot_mapping: Tensor,
-        kv_cache_dtype: str,
-        k_scale: Tensor,
-        skip_scale: bool = False,
-    ) -> None:
-        """Stores a token's two parts as K and V, which saves a kernel that would join them."""
-        if kv_cache.numel() == 0:  # vLLM is measuring its memory
-            return
-        slots = slot_mapping.flatten()
-        tokens, has_rope = slots.shape[0], self.qk_rope_head_dim > 0  # a piecewise graph pads the tokens, not the slots
-        rotated = k_pe[:tokens].view(tokens, 1, self.qk_rope_head_dim) if has_rope else None
-        write_cache(kv_c_normed[:tokens, None], rotated, self.view(kv_cache, k_scale, is_latent=not has_rope), slots)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
         if isinstance(q, tuple):
-            q = torch.cat(q, -1) if self.qk_rope_head_dim else q[0]
+            q = joined(q)
         step: Decodes = attn_metadata.decode
         cache = self.view(kv_c_and_k_pe_cache, layer._k_scale, is_latent=True)
         cache.lengths, cache.page_table = step.seq_lens, step.block_table

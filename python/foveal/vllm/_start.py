@@ -3,6 +3,7 @@
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from vllm.distributed import is_global_first_rank
 from vllm.logger import init_logger
 
 from foveal import _core
-from foveal._api._sweep import Call, Gpu, kernels_of
+from foveal._api._sweep import Call, Gpu, blank, kernels_of
 from foveal._runtime._compilers import Job, compile_each
 from foveal._runtime._launch import status
 from foveal.vllm._faults import watch_faults
@@ -83,6 +84,16 @@ class StartUp(ABC):
     def splits_prompts(self) -> bool:
         config = self.vllm_config
         return bool(config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching)
+
+
+def blanked(options: dict[str, Any]) -> dict[str, Any]:
+    """A layer's options without its tensors, since the planner wants all of a call's on one device."""
+    options = dict(options)
+    if (sinks := options.get("sinks")) is not None:
+        options["sinks"] = blank(torch.float32, *sinks.shape)
+    if alibi := options.get("alibi"):
+        options["alibi"] = replace(alibi, slopes=blank(torch.float32, *alibi.slopes.shape))
+    return options
 
 
 def _compile(jobs: set[Job]) -> None:

@@ -52,6 +52,36 @@ def test_a_model_with_a_window_agrees_with_transformers(tmp_path, way):
         torch.testing.assert_close(scores, engines.expected_scores(model, prompt, tokens), atol=1e-4, rtol=0)
 
 
+def test_an_nvfp4_cache_agrees_with_transformers_on_the_values_as_stored(tmp_path, monkeypatch):
+    """A value at a tie may round the other way, so the error is held against that of not rounding at all."""
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    model = engines.save_random_model(tmp_path, sliding_window=24, **sizes)
+    prompts = engines.random_prompts(3, 130, 20, 70)
+    settings = CHUNKED | {"block_size": 16, "skip_tokenizer_init": True, "max_logprobs": -1}
+    found = run(engines.score, tmp_path, prompts, kv_cache_dtype="nvfp4", **settings)
+
+    def error():
+        pairs = zip(prompts, found, strict=True)
+        return torch.cat(
+            [got - engines.expected_scores(model, prompt, tokens) for prompt, (tokens, got) in pairs]
+        ).norm()
+
+    unrounded, update = error(), transformers.DynamicCache.update
+
+    def round_and_update(cache, k, v, *more, **named):
+        return update(cache, nvfp4(k), nvfp4(v), *more, **named)
+
+    monkeypatch.setattr(transformers.DynamicCache, "update", round_and_update)
+    assert error() < 0.05 * unrounded
+
+
+def nvfp4(x):
+    blocks, levels = x.unflatten(-1, (-1, 16)), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    scales = (blocks.abs().amax(-1, keepdim=True) / 6).to(torch.float8_e4m3fn).float()
+    nearest = levels[((blocks / scales).abs()[..., None] - levels).abs().argmin(-1)]
+    return (nearest * scales * blocks.sign()).flatten(-2)
+
+
 def test_an_mla_model_agrees_with_transformers(tmp_path):
     sizes = {"kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 48}
     model = engines.save_random_mla_model(tmp_path, num_attention_heads=4, **sizes)

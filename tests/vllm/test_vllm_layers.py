@@ -22,6 +22,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.selector import get_attn_backend
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import foveal
 import foveal_vllm
@@ -58,7 +59,14 @@ def new_layer(config, name="layers.0", *, heads=HEADS, kv_heads=KV_HEADS, dim=DI
     layer = Attention(heads, dim, 0.3, kv_heads, cache_config=config.cache_config, prefix=name, **keywords)
     pool = torch.full((64, kv_heads, PAGE, dim + layer.head_size_v), torch.nan)
     layer.kv_cache = pool.to(FP8[layer.kv_cache_dtype]).view(torch.uint8) if layer.kv_cache_dtype in FP8 else pool
+    if layer.kv_cache_dtype == "nvfp4" and layer.impl.has_cache:  # these bytes are NaN as block scales
+        spec = spec_of(config, layer, layer.attn_backend)
+        layer.kv_cache = torch.full((64, spec.num_heads, PAGE, spec.state_content_size_bytes), 0xFF, dtype=torch.uint8)
     return layer
+
+
+def spec_of(config, layer, backend):
+    return backend.customize_spec(layer.get_kv_cache_config(config).spec).copy_with_new_block_size(PAGE)
 
 
 def new_builder(config, *layers):
@@ -160,6 +168,63 @@ def test_an_fp8_cache_has_the_scales_of_the_layer_that_wrote_it(config, scales, 
     assert torch.equal(batch.run(config, sharer), out)
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def nvfp4_values(codes, block_scales, scale):
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()
+    return E2M1[nibbles] * block_scales.view(torch.float8_e4m3fn).float().repeat_interleave(16, -1) * scale
+
+
+@pytest.mark.parametrize("order", ["heads first", "tokens first"])
+@pytest.mark.parametrize("feature", ["plain", "window", "a narrower v"])
+def test_an_nvfp4_page_has_the_codes_and_then_the_scales_of_k_and_of_v(config, order, feature):
+    """Another layer's pages lie between this one's."""
+    config.cache_config.cache_dtype, (keywords, meaning) = "nvfp4", FEATURES[feature]
+    layer = new_layer(config, **keywords)
+    layer._k_scale, layer._v_scale = torch.tensor(0.02), torch.tensor(0.3)
+    pages = torch.stack([layer.kv_cache.flatten(1)] * 2, 1)[:, 1]
+
+    def by_token(x):
+        is_by_head = order == "heads first"
+        return x.view(64, KV_HEADS, PAGE, -1).transpose(1, 2) if is_by_head else x.view(64, PAGE, KV_HEADS, -1)
+
+    layer.kv_cache, batch = by_token(pages).transpose(1, 2), Batch(v_dim=layer.head_size_v)
+    batch.store_older(layer)
+    out = batch.run(config, layer)
+
+    sizes = [KV_HEADS * PAGE * dim // each for dim in (DIM, layer.head_size_v) for each in (2, 16)]
+    k, k_scales, v, v_scales = (by_token(part).flatten(0, 1) for part in pages.split(sizes, 1))
+    for parts, stored in (batch.k, nvfp4_values(k, k_scales, 0.02)), (batch.v, nvfp4_values(v, v_scales, 0.3)):
+        given, parts[:] = torch.cat(parts), [stored[batch.slots(index)] for index in range(len(parts))]
+        assert (torch.cat(parts) - given).norm() < 0.11 * given.norm()  # NVFP4 costs normal values about 0.095
+    torch.testing.assert_close(out, batch.expected(**meaning))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["heads first", "tokens first"])
+def test_nvfp4_pages_are_those_of_vllms_flashinfer_backend(config, order):
+    from vllm.v1.attention.backends.flashinfer import FlashInferBackend
+
+    config.cache_config.cache_dtype = "nvfp4"
+    layer, found = new_layer(config), []
+    pool = torch.randint(256, layer.kv_cache.shape, dtype=torch.uint8)
+    for backend in layer.attn_backend, FlashInferBackend:
+        spec = spec_of(config, layer, backend)
+        shape = 64, spec.num_heads, PAGE, spec.state_content_size_bytes
+        found.append(spec.slice_for_tp_transfer(pool.view([shape[axis] for axis in order]).permute(order)))
+    assert len(found[0]) == 4
+    torch.testing.assert_close(*found)
+
+
+def test_an_nvfp4_cache_is_refused_by_name_where_its_pages_do_not_fit(config):
+    config.cache_config.cache_dtype = "nvfp4"
+    with pytest.raises(NotImplementedError, match="head size that is no multiple of 16"):
+        new_builder(config, new_layer(config, dim=72))
+    config.cache_config.kv_cache_layout = KVCacheLayout.LHBNC.name
+    with pytest.raises(NotImplementedError, match="layout LHBNC"):
+        new_builder(config, new_layer(config, "layers.1"))
+
+
 class SharingBatch(Batch):
     """Its requests begin with the same pages, and have one of their own."""
 
@@ -193,6 +258,8 @@ def test_steps_that_look_for_no_prefixes(config):
     plain, window = new_layer(config), new_layer(config, "layers.1", per_layer_sliding_window=9)
     assert SharingBatch(14).describe(new_builder(config, plain)).prefixes is None
     assert SharingBatch(20).describe(new_builder(config, window)).prefixes is None
+    config.cache_config.cache_dtype = "nvfp4"
+    assert SharingBatch(20).describe(new_builder(config, new_layer(config, "layers.2"))).prefixes is None
     config.cache_config.enable_prefix_caching = False
     assert SharingBatch(20).describe(new_builder(config, plain)).prefixes is None
 
@@ -291,7 +358,7 @@ def test_a_bad_page_raises_on_the_cpu(config):
         ({"use_sparse": True}, "sparse not supported"),
         ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype not supported"),
         ({"use_mla": True, "head_size": 576, "has_sliding_window": True}, "sliding window not supported"),
-        ({"kv_cache_dtype": "nvfp4"}, "kv_cache_dtype not supported"),
+        ({"kv_cache_dtype": "nvfp4_4over6"}, "kv_cache_dtype not supported"),
         ({"kv_cache_dtype": "float16"}, "a float16 cache under a torch.float32 model"),
         ({"use_mm_prefix": True}, "multimodal token full attention not supported"),
         ({"head_size": 1024}, "head_size not supported"),
@@ -338,7 +405,7 @@ def test_the_plugin_does_not_import_foveal():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8", "nvfp4"])
 @pytest.mark.parametrize("feature", ["plain", "window", "sinks", "alibi"])
 def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, feature, cache_dtype):
     """Plans for an H100, with the strides of a fused projection and of each of vLLM's layouts."""
@@ -358,29 +425,29 @@ def test_the_warm_up_covers_every_kernel_of_drawn_steps(config, monkeypatch, fea
         planned.append(keywords)
 
     monkeypatch.setattr(_layer, "attend", plan)
-    planned, draw = [], random.Random(0)
+    planned, draw, channels = [], random.Random(0), layer.kv_cache.shape[-1]
     for _ in range(500):
         batch, tokens, keys = (round(most ** draw.random()) for most in (limits.sequences, limits.tokens, limits.keys))
         rows = draw.choice([batch - 1 + tokens, batch * tokens, draw.randint(batch - 1 + tokens, batch * tokens)])
         q = blank(limits.dtype, min(rows, limits.tokens), heads + 2 * kv_heads, dim)[:, :heads]
         pools = (
-            blank(layer.kv_cache_torch_dtype, 4096, 3, kv_heads, PAGE, 2 * dim)[:, 0],
-            blank(layer.kv_cache_torch_dtype, 4096, PAGE, kv_heads, 2 * dim).transpose(1, 2),
+            blank(layer.kv_cache_torch_dtype, 4096, 3, kv_heads, PAGE, channels)[:, 0],
+            blank(layer.kv_cache_torch_dtype, 4096, PAGE, kv_heads, channels).transpose(1, 2),
         )
         offsets, lengths = blank(torch.int32, batch + 1), blank(torch.int32, batch)
         bound = draw.choice([max(keys, tokens), None])
         step = _layer.Step(
             offsets, tokens, lengths, bound, blank(torch.int32, batch, limits.keys // PAGE), True, None, rows
         )
-        if feature != "window" and batch >= FEWEST_SHARING_SEQUENCES:
+        if feature != "window" and cache_dtype != "nvfp4" and batch >= FEWEST_SHARING_SEQUENCES:
             step.prefixes = blank(torch.int32, batch, 4, 2)
         layer.impl.forward(layer, q, None, None, draw.choice(pools), step, q)
     assert len(planned) == 500
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_warm_up_compiles_each_kernel_once(config, monkeypatch, ranks):
-    config.cache_config.cache_dtype, config.model_config.dtype = "fp8", torch.bfloat16
+@pytest.mark.parametrize(("ranks", "cache_dtype"), [(1, "fp8"), (2, "fp8"), (1, "nvfp4")])
+def test_the_warm_up_compiles_each_kernel_once(config, monkeypatch, ranks, cache_dtype):
+    config.cache_config.cache_dtype, config.model_config.dtype = cache_dtype, torch.bfloat16
     features = [FEATURES[name][0] for name in ("plain", "plain", "softcap")] + [{"attn_type": "encoder_only"}]
     layers = [new_layer(config, f"layers.{index}", **keywords) for index, keywords in enumerate(features)]
     builder, jobs = new_builder(config, *layers), []

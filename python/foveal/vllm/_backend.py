@@ -11,6 +11,7 @@ from foveal.vllm._builder import Builder
 from foveal.vllm._layer import FP8_CACHES, Impl
 from foveal.vllm._mla_builder import MlaBuilder
 from foveal.vllm._mla_layer import MlaImpl
+from foveal.vllm._nvfp4 import NVFP4, Nvfp4Spec
 
 _MAX_HEAD_SIZE = 576
 
@@ -55,6 +56,7 @@ class _Common(AttentionBackend):
 class Backend(_Common):
     # With prefix caching a request reads pages that another fills in the same step, so the write must come first.
     forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar = [*_Common.supported_kv_cache_dtypes, NVFP4]
 
     @staticmethod
     def get_impl_cls() -> type[Impl]:
@@ -63,6 +65,10 @@ class Backend(_Common):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return Nvfp4Spec.of(spec) if spec.kv_quant_mode.is_nvfp4 and spec.state_content_bytes is None else spec
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

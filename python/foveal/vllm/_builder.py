@@ -10,10 +10,10 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 from foveal._api._attention import FEWEST_SHARING_SEQUENCES, merge, write_cache
-from foveal._api._cache import CacheOfOneCall
 from foveal._api._sweep import Call, blank
 from foveal._runtime._launch import find_prefixes, new_prefixes
-from foveal.vllm._layer import FP8_CACHES, Step
+from foveal.vllm._layer import Step
+from foveal.vllm._nvfp4 import NVFP4, head_bytes, nvfp4_obstacle
 from foveal.vllm._start import Limits, StartUp, blanked
 
 
@@ -37,6 +37,8 @@ class Builder(StartUp, AttentionMetadataBuilder):
     def _may_share_pages(self) -> bool:
         impls = [layer.impl for layer in self.layers]
         sees_all = all(impl.attn_type == "decoder" and not impl.sliding_window for impl in impls)
+        if any(impl.kv_cache_dtype == NVFP4 for impl in impls):  # a call with block scales shares nothing
+            return False
         is_caching = self.vllm_config.cache_config.enable_prefix_caching
         return is_caching and sees_all and self._ranks == 1 and self.limits().sequences >= FEWEST_SHARING_SEQUENCES
 
@@ -49,6 +51,8 @@ class Builder(StartUp, AttentionMetadataBuilder):
                 "VLLM_BATCH_INVARIANT with chunked prefill or prefix caching, under which other requests decide where "
                 "a prompt is cut; pass --no-enable-chunked-prefill --no-enable-prefix-caching"
             )
+        if obstacle := nvfp4_obstacle(self.layers, config.cache_config.kv_cache_layout):
+            return obstacle
         if self._ranks == 1:
             return None
         found = {
@@ -111,18 +115,10 @@ class Builder(StartUp, AttentionMetadataBuilder):
             yield Call(q, k, v, None, on_host[False])
             return
 
-        width = limits.table_width
-        is_fp8 = impl.kv_cache_dtype in FP8_CACHES
-        stored, pages = FP8_CACHES.get(impl.kv_cache_dtype, dtype), (width, limits.page_size)
-        cache = CacheOfOneCall(
-            blank(stored, *pages, *k.shape[1:]),
-            blank(stored, *pages, *v.shape[1:]),
-            blank(torch.int32, batch),
-            page_table=blank(torch.int32, batch, width),
-            lengths_include_new=True,
-            k_scale=blank(torch.float32, layer._k_scale.numel()) if is_fp8 else None,
-            v_scale=blank(torch.float32, layer._v_scale.numel()) if is_fp8 else None,
-        )
+        pool = blank(layer.kv_cache_torch_dtype, limits.table_width, *_page_shape(layer, limits))
+        scales = (blank(torch.float32, scale.numel()) for scale in (layer._k_scale, layer._v_scale))
+        cache = impl.view(pool, layer.head_size_v, *scales)
+        cache.lengths, cache.page_table = blank(torch.int32, batch), blank(torch.int32, batch, limits.table_width)
         causalities = [False] if impl.attn_type != "decoder" else [True, False] if self._may_look_ahead() else [True]
         for causal in causalities:
             yield (
@@ -146,13 +142,18 @@ class Builder(StartUp, AttentionMetadataBuilder):
         impl = layer.impl
         if not impl.has_cache:
             return
-        shape = 2, impl.num_kv_heads, limits.page_size, impl.head_size + layer.head_size_v
-        pool = torch.zeros(shape, dtype=layer.kv_cache_torch_dtype, device=device)
+        pool = torch.zeros(2, *_page_shape(layer, limits), dtype=layer.kv_cache_torch_dtype, device=device)
         k, v = (
             pool.new_zeros(2, impl.num_kv_heads, size, dtype=limits.dtype)
             for size in (impl.head_size, layer.head_size_v)
         )
-        write_cache(k, v, impl.view(layer, pool), torch.full((2,), -1, device=device))
+        cache = impl.view(pool, layer.head_size_v, layer._k_scale, layer._v_scale)
+        write_cache(k, v, cache, torch.full((2,), -1, device=device))
         if self._ranks > 1:
             parts = self._ranks + 1
             merge([v] * parts, [v.new_zeros(impl.num_kv_heads, 2, dtype=torch.float32)] * parts)
+
+
+def _page_shape(layer: Any, limits: Limits) -> tuple[int, int, int]:
+    impl, sizes = layer.impl, (layer.head_size, layer.head_size_v)
+    return impl.num_kv_heads, limits.page_size, head_bytes(*sizes) if impl.kv_cache_dtype == NVFP4 else sum(sizes)

@@ -15,6 +15,7 @@ from foveal._api._attention import attend, merge, write_cache
 from foveal._api._cache import CacheOfOneCall, KVCache
 from foveal._api._options import Alibi
 from foveal.vllm._faults import FaultCheck
+from foveal.vllm._nvfp4 import NVFP4, view_nvfp4
 
 FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -84,21 +85,21 @@ class Impl(FaultCheck, AttentionImpl):
             options["batch_invariant"] = True
         return options
 
-    def view(self, layer: Any, pool: Tensor) -> KVCache:
+    def view(self, pool: Tensor, head_size_v: int, k_scale: Tensor, v_scale: Tensor) -> KVCache:
         """`pool` is [pages, Hkv, page size, K's channels and then V's]. Making the view allocates nothing."""
-        pages = pool.transpose(1, 2)
-        scales = {}
-        if self.kv_cache_dtype in FP8_CACHES:
-            pages = pages.view(FP8_CACHES[self.kv_cache_dtype])
-            scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        scales: dict[str, Any] = {"k_scale": k_scale, "v_scale": v_scale}
+        if self.kv_cache_dtype == NVFP4:
+            return view_nvfp4(pool, self.head_size, head_size_v, **scales)
+        is_fp8 = self.kv_cache_dtype in FP8_CACHES
+        pages = pool.transpose(1, 2).view(FP8_CACHES.get(self.kv_cache_dtype, pool.dtype))
         k, v = pages[..., : self.head_size], pages[..., self.head_size :]
-        return CacheOfOneCall(k, v, lengths_include_new=True, **scales)
+        return CacheOfOneCall(k, v, lengths_include_new=True, **scales if is_fp8 else {})
 
     def _kept_view(self, layer: Any, pool: Tensor) -> KVCache:
         if self._kv_view_cache is None or self._kv_view_cache[0] is not pool:
             if owner := getattr(layer, "kv_sharing_target_layer_name", None):  # whose scales the stored values have
                 layer = get_forward_context().no_compile_layers[owner]
-            self._kv_view_cache = pool, self.view(layer, pool)
+            self._kv_view_cache = pool, self.view(pool, layer.head_size_v, layer._k_scale, layer._v_scale)
         return self._kv_view_cache[1]
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:

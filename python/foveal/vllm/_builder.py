@@ -117,7 +117,7 @@ class Builder(StartUp, AttentionMetadataBuilder):
 
         pool = blank(layer.kv_cache_torch_dtype, limits.table_width, *_page_shape(layer, limits))
         scales = (blank(torch.float32, scale.numel()) for scale in (layer._k_scale, layer._v_scale))
-        cache = impl.view(pool, layer.head_size_v, *scales)
+        cache = impl.view(pool, *scales)
         cache.lengths, cache.page_table = blank(torch.int32, batch), blank(torch.int32, batch, limits.table_width)
         causalities = [False] if impl.attn_type != "decoder" else [True, False] if self._may_look_ahead() else [True]
         for causal in causalities:
@@ -147,7 +147,7 @@ class Builder(StartUp, AttentionMetadataBuilder):
             pool.new_zeros(2, impl.num_kv_heads, size, dtype=limits.dtype)
             for size in (impl.head_size, layer.head_size_v)
         )
-        cache = impl.view(pool, layer.head_size_v, layer._k_scale, layer._v_scale)
+        cache = impl.view(pool, layer._k_scale, layer._v_scale)
         write_cache(k, v, cache, torch.full((2,), -1, device=device))
         if self._ranks > 1:
             parts = self._ranks + 1

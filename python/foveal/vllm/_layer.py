@@ -85,11 +85,11 @@ class Impl(FaultCheck, AttentionImpl):
             options["batch_invariant"] = True
         return options
 
-    def view(self, pool: Tensor, head_size_v: int, k_scale: Tensor, v_scale: Tensor) -> KVCache:
+    def view(self, pool: Tensor, k_scale: Tensor, v_scale: Tensor) -> KVCache:
         """`pool` is [pages, Hkv, page size, K's channels and then V's]. Making the view allocates nothing."""
         scales: dict[str, Any] = {"k_scale": k_scale, "v_scale": v_scale}
         if self.kv_cache_dtype == NVFP4:
-            return view_nvfp4(pool, self.head_size, head_size_v, **scales)
+            return view_nvfp4(pool, self.head_size, **scales)
         is_fp8 = self.kv_cache_dtype in FP8_CACHES
         pages = pool.transpose(1, 2).view(FP8_CACHES.get(self.kv_cache_dtype, pool.dtype))
         k, v = pages[..., : self.head_size], pages[..., self.head_size :]
@@ -99,7 +99,7 @@ class Impl(FaultCheck, AttentionImpl):
         if self._kv_view_cache is None or self._kv_view_cache[0] is not pool:
             if owner := getattr(layer, "kv_sharing_target_layer_name", None):  # whose scales the stored values have
                 layer = get_forward_context().no_compile_layers[owner]
-            self._kv_view_cache = pool, self.view(pool, layer.head_size_v, layer._k_scale, layer._v_scale)
+            self._kv_view_cache = pool, self.view(pool, layer._k_scale, layer._v_scale)
         return self._kv_view_cache[1]
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:

@@ -55,8 +55,9 @@ def nvfp4_obstacle(layers: list[Any], layout: str | None) -> str | None:
     return None
 
 
-def view_nvfp4(pool: Tensor, head_size: int, head_size_v: int, **scales: Any) -> KVCache:
+def view_nvfp4(pool: Tensor, head_size: int, **scales: Any) -> KVCache:
     """`pool` is [pages, Hkv, page size, `head_bytes`]. Only a page's place and the order of its two axes count."""
+    head_size_v = pool.shape[3] // head_bytes(_BLOCK, 0) * _BLOCK - head_size
     sizes = {"num_kv_heads": pool.shape[1], "block_size": pool.shape[2]}
     spec = Nvfp4Spec.of(AttentionSpec(head_size=head_size, head_size_v=head_size_v, dtype=torch.uint8, **sizes))
     k, k_scales, v, v_scales = (part.transpose(1, 2) for part in spec.split(pool).values())

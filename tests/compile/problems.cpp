@@ -272,6 +272,8 @@ const Problem kProblems[] = {
      .features = {mixed, neox, qk_norm, nvfp4_cache}},
     {.name = "codes: NVFP4 decode", .everywhere = true, .storage = kPagedCache, .q_len = 1, .features = {neox, nvfp4_cache}},
     {.name = "codes: NVFP4 drafts", .storage = kPagedCache, .dtype = kFloat16, .q_len = 8, .features = {nvfp4_cache}},
+    {.name = "codes: packed rows, latent", .storage = kPagedCache, .q_len = 2, .heads = 128, .kv_heads = 1, .dim = 576,
+     .v_dim = 512, .page_size = 64, .features = {latent, e4m3_cache}},
     {.name = "codes: records, key list", .storage = kPagedCache, .q_len = 1, .heads = 128, .kv_heads = 1, .dim = 576,
      .v_dim = 512, .page_size = 64, .features = {latent, records, key_list}},
 

@@ -102,6 +102,19 @@ def test_listed_records_may_have_any_scales(backend):
     assert (out - exact).norm() < 2 * torch.finfo(out.dtype).eps * exact.norm()
 
 
+@on(EMULATED[1:] + GPU)
+@both_records
+def test_long_lists_of_records_lap_the_stages(backend, size):
+    dim = RECORD_DIMS[size]
+    q, pool = normal(backend, 5, 1, 70, dim), to_records(uneven(backend, 16, 32, 1, dim))
+    slots, counts = torch.rand(5, 1, 1, 512).topk(330).indices.to(backend.device), [330, 1, 33, 200, 64]
+    listed = foveal.KeyList(slots, counts=indices(backend, counts).view(5, 1, 1), slots=True)
+    out = foveal.cached_attention(q, None, None, record_cache(pool, indices(backend, [0] * 5)), key_list=listed)
+    for b, count in enumerate(counts):
+        k = decode_records(pool).flatten(0, 1)[slots[b, 0, :, :count]].bfloat16()
+        assert_accurate(out[b, None], q[b, None], k, k[..., :512])
+
+
 @on(CPU + EMULATED[1:] + GPU)
 @both_records
 def test_a_ring_of_records_agrees_with_the_reference(backend, size):

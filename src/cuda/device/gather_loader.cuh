@@ -1,6 +1,6 @@
 // The loader warps of a packed kernel, which copy row by row with cp.async: Q, and whatever keys TMA cannot read.
 //
-// The codes of a quantised cache land in the stage itself, where the thread that asked for them upcasts them.
+// The codes of a quantised cache land in the stage itself, and are upcast there.
 #pragma once
 
 #include "cuda/device/cache_format.cuh"
@@ -41,21 +41,21 @@ class WarpRows {
     });
   }
 
-  // Replaces each unit of codes by its 16 channels. `upcast_of(pass, panel)(four)` gives two pairs.
+  // Replaces each unit of codes by its 16 channels. `upcast_of(row, panel)(four)` gives two pairs.
   template <int kPanels, class UpcastOf>
-  FOVEAL_INLINE void expand(UpcastOf upcast_of) const {
+  FOVEAL_INLINE void expand(int first_panel, UpcastOf upcast_of) const {
     for_each_pass([&](int pass) {
       uint4 codes[kPanels];
       FOVEAL_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) codes[panel] = chunk(pass, panel, 0);
+      for (int panel = 0; panel < kPanels; ++panel) codes[panel] = chunk(pass, first_panel + panel, 0);
       FOVEAL_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        const auto eight = [upcast = upcast_of(pass, panel)](u32 low, u32 high) {
+        const auto eight = [upcast = upcast_of(own_row(pass), first_panel + panel)](u32 low, u32 high) {
           const uint2 a = upcast(low), b = upcast(high);
           return uint4{a.x, a.y, b.x, b.y};
         };
-        chunk(pass, panel, 0) = eight(codes[panel].x, codes[panel].y);
-        chunk(pass, panel, 1) = eight(codes[panel].z, codes[panel].w);
+        chunk(pass, first_panel + panel, 0) = eight(codes[panel].x, codes[panel].y);
+        chunk(pass, first_panel + panel, 1) = eight(codes[panel].z, codes[panel].w);
       }
     });
   }
@@ -82,6 +82,26 @@ class WarpRows {
   char* tile_;
   int rows_;
 };
+
+// `block_scales` are those of the first of the rows, if the cache has any.
+template <class T, int kPanels, class Rows>
+FOVEAL_INLINE void upcast_rows(const Rows& rows, int first_panel, const u32 (*block_scales)[4]) {
+  if constexpr (rules::CacheFormat::of(T::kFeatures).has_blocks()) {
+    using Format = typename Cache<T>::Format;
+    rows.template expand<kPanels>(first_panel, [&](int row, u32 panel) {
+      const auto* scales = reinterpret_cast<const typename Format::Scale*>(block_scales[row]);
+      return [scale = Format::value_of(scales[panel * kPanelChannels / Format::kBlock])](u32 four) {
+        const uint2 halves = upcast_in_order<Format::kCode, Element::kFloat16>(four);
+        const float2 a = ptx::unpack<Element::kFloat16>(halves.x), b = ptx::unpack<Element::kFloat16>(halves.y);
+        return uint2{ptx::pack<T::kType>(a.x * scale, a.y * scale), ptx::pack<T::kType>(b.x * scale, b.y * scale)};
+      };
+    });
+  } else {
+    rows.template expand<kPanels>(first_panel, [](int, int) {
+      return [](u32 four) { return upcast_in_order<T::kFeatures.stored, T::kType>(four); };
+    });
+  }
+}
 
 template <class T>
 class GatherLoader {
@@ -115,8 +135,9 @@ class GatherLoader {
  private:
   static constexpr rules::CacheFormat kFormat = rules::CacheFormat::of(T::kFeatures);
   static constexpr int kWarpKeys = round_up(ceil_div(T::kTileKeys, T::kGatherWarps), 8);
-  static constexpr int kAhead = kFormat.has_blocks() ? 0 : T::kStages - 2;  // tiles in flight while one is upcast
-  static constexpr int kGroups = T::kSharesTiles ? 1 : 2;                   // of copies, for each tile
+  // Tiles in flight while one is handed over. Consumers that upcast hold one more stage.
+  static constexpr int kAhead = max(T::kStages - (T::kConsumersUpcast ? 3 : 2), 0);
+  static constexpr int kGroups = T::kSharesTiles ? 1 : 2;  // of copies, for each tile
 
   template <int kChannelBytes>
   using KeyRows = WarpRows<kWarpKeys, T::kKeyPanelBytes, kChannelBytes>;
@@ -182,7 +203,7 @@ class GatherLoader {
         if (tile < kAhead) return;
         if (tile == kAhead) publish(T::pipeline().ready[slot]);
         upcast<T::kVariant.k_panels()>(T::shared().k[oldest.index]);
-        publish(T::pipeline().k[oldest.index].full);
+        publish(T::keys_loaded(oldest));
       };
       if (tile < count) {
         if (!exists(found)) found.key = rules::KeyList::kNoKey, fault |= rules::kBadPage;
@@ -259,11 +280,13 @@ class GatherLoader {
       constexpr int kPanels = Format::kCodedChannels / kPanelChannels;
       rows_of<KeyRows<1>>(tile).template request<kPanels>(row, Format::kCodedChannels);
       rows_of<KeyRows<2>>(tile).template request<1>(row ? row + Format::kTailOffset : row, kPanelChannels, kPanels);
-      const rules::BlockRow record = rules::BlockRow::of(p_, found.slot, kv_head, rules::Kv::kKey);
+      if (ptx::lane() >= keys_of_warp()) return;
+      const char* scales = rules::BlockRow::of(p_, found.slot, kv_head, rules::Kv::kKey).scales;
+      const u32 to = ptx::shared_address(T::shared().block_scales[stage.index][first_key_of_warp() + ptx::lane()]);
       FOVEAL_UNROLL
-      for (int block = 0; block * Format::kBlock < Format::kCodedChannels; ++block) {
-        block_scales_[block] = row ? Format::value_of(record.scale_of<Format>(block * Format::kBlock)) : 0;
-      }
+      for (int byte = 0; byte < Format::kCodedChannels / Format::kBlock * int{sizeof(typename Format::Scale)};
+           byte += 4)
+        ptx::cp_async_word(to + byte, scales + byte, row != nullptr);
     } else {
       rows_of<StoredRows>(tile).template request<T::kVariant.k_panels()>(row, p_.dim);
     }
@@ -271,21 +294,8 @@ class GatherLoader {
 
   template <int kPanels>
   FOVEAL_INLINE void upcast(char* tile) const {
-    if constexpr (kFormat.has_blocks()) {
-      using Format = typename Cache<T>::Format;
-      rows_of<StoredRows>(tile).template expand<Format::kCodedChannels / kPanelChannels>([&](int pass, int panel) {
-        const float scale =
-            ptx::shfl(block_scales_[panel * kPanelChannels / Format::kBlock], StoredRows::own_row(pass));
-        return [scale](u32 four) {
-          const uint2 halves = upcast_in_order<Format::kCode, Element::kFloat16>(four);
-          const float2 a = ptx::unpack<Element::kFloat16>(halves.x), b = ptx::unpack<Element::kFloat16>(halves.y);
-          return uint2{ptx::pack<T::kType>(a.x * scale, a.y * scale), ptx::pack<T::kType>(b.x * scale, b.y * scale)};
-        };
-      });
-    } else if constexpr (kFormat.quantized()) {
-      rows_of<StoredRows>(tile).template expand<kPanels>(
-          [](int, int) { return [](u32 four) { return upcast_in_order<T::kFeatures.stored, T::kType>(four); }; });
-    }
+    if constexpr (kFormat.quantized() && !T::kConsumersUpcast)
+      upcast_rows<T, kPanels>(rows_of<StoredRows>(tile), 0, nullptr);
   }
 
   const PersistentParams& params_;
@@ -293,7 +303,6 @@ class GatherLoader {
   int warp_;
   QuerySlot<T> q_slots_;
   Stage<T> stages_;
-  float block_scales_[kMaxHeadSize / kPanelChannels] = {};  // of this lane's record
 };
 
 }  // namespace foveal::cuda

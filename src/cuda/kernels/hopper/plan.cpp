@@ -121,9 +121,9 @@ bool packs(const rules::Problem& p) {
 }
 
 std::span<const TileShape> tile_shapes(const rules::Problem& problem) {
-  // Records take long to upcast, and the smaller tile gives the loaders more stages to run ahead in.
-  if (is_wide(problem))
-    return std::span(kWideTileShapes).subspan(rules::CacheFormat::of(problem.features).has_blocks());
+  // A latent's codes hold a stage while they are upcast too, and the smaller tile leaves room for four stages.
+  const bool has_codes = problem.features.latent && problem.features.stored != rules::Element::kNone;
+  if (is_wide(problem)) return std::span(kWideTileShapes).subspan(has_codes);
   if (packs(problem)) return kPackedTileShapes;
   return is_quantized(problem) ? std::span<const TileShape>(kQuantizedTileShapes) : kTileShapes;
 }
@@ -154,9 +154,9 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
   variant.long_sums = !variant.quantized() && most_visited_keys(problem) > variant.segment_tiles() * variant.keys;
   const auto raise = [&](int& count, int most) {
     const int least = count;
-    for (count = most; count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
+    for (count = max(most, least); count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
   };
-  if (variant.wide()) raise(variant.stages, 2);
+  if (variant.wide()) raise(variant.stages, variant.consumers_upcast() ? 4 : 2);
   raise(variant.q_slots, 2);
   raise(variant.stages, 3);
   if (problem.features.output == rules::Element::kNone && !variant.packed)

@@ -54,7 +54,8 @@ struct Traits {
   static constexpr bool kSplits = kOf.splits(), kBoxed = kOf.boxed(), kClips = kOf.clips(),
                         kBackwards = kOf.backwards();
   static constexpr bool kPacked = kOf.packed, kGathers = kOf.gathers;
-  static constexpr bool kWide = kOf.wide(), kSharesTiles = kOf.shares_tiles();
+  static constexpr bool kWide = kOf.wide(), kSharesTiles = kOf.shares_tiles(),
+                        kConsumersUpcast = kOf.consumers_upcast();
   static constexpr Packing kPacking = kPacked ? Packing::kBoth : Packing::kTokens;
 
   // The consumers that read Q and K, and those that read V. The loaders that run a GatherLoader, and all of them.
@@ -95,6 +96,7 @@ struct Traits {
     Select<kWide, Handoff<kTileKeys>, Nothing> handoff;
     // What a listed key adds to its logits.
     alignas(8) Select<kFeatures.listed(), float[kOf.term_laps()][kStages][kTileKeys], Nothing> terms;
+    Select<rules::CacheFormat::of(kFeatures).has_blocks(), u32[kStages][kTileKeys][4], Nothing> block_scales;
   };
 
   FOVEAL_INLINE static Shared& shared() { return ptx::shared_memory<Shared>(); }
@@ -104,6 +106,10 @@ struct Traits {
   }
   FOVEAL_INLINE static StageBarriers& value_barriers(PipelineState<kStages> stage) {
     return (kSharesTiles ? pipeline().k : pipeline().v)[stage.index];
+  }
+  // Full when the loaders are done with K. A tile that K and V share leaves V's barrier free for that.
+  FOVEAL_INLINE static ptx::Mbarrier& keys_loaded(PipelineState<kStages> stage) {
+    return (kConsumersUpcast ? pipeline().v : pipeline().k)[stage.index].full;
   }
   FOVEAL_INLINE static float* terms(PipelineState<kStages> stage) {
     if constexpr (kFeatures.listed()) return shared().terms[stage.parity % kOf.term_laps()][stage.index];

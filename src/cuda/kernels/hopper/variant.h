@@ -33,6 +33,8 @@ struct HopperVariant {
   constexpr bool wide() const { return max(dim, v_dim) > kMostWarpgroupChannels; }
   // V is read from K's stage.
   constexpr bool shares_tiles() const { return wide() && features.latent; }
+  // Three loader warps could not upcast a latent's codes as fast as they are multiplied, so the eight warps of O do.
+  constexpr bool consumers_upcast() const { return shares_tiles() && features.stored != rules::Element::kNone; }
   // The codes of an 8-bit cache are multiplied as they are. K's scale joins the score, and V's the output.
   constexpr bool folds_scales() const {
     return gathers && rules::CacheFormat::of(features).scales == rules::CacheFormat::Scales::kPerHead;
@@ -89,7 +91,9 @@ struct HopperVariant {
     const int tiles = q_slots * row_groups() * q_bytes() + stages * (k_bytes() + v_bytes()) + (quantized() ? 5120 : 0);
     const int per_row = out_panels * kPanelRowBytes + staged_mask_pitch(features.mask, keys);
     const int terms = features.listed() ? 4 * term_laps() * stages * keys : 0, handoff = wide() ? 128 * keys + 272 : 0;
-    return tiles + rows() * per_row + terms + handoff + (packed ? 2240 : 1024);  // the Pipeline and the StepPlan
+    const int block_scales = rules::CacheFormat::of(features).has_blocks() ? 16 * stages * keys : 0;
+    return tiles + rows() * per_row + terms + block_scales + handoff +
+           (packed ? 2240 : 1024);  // the Pipeline and the StepPlan
   }
 
   // A sequence's tiles of queries start before its first row, so that under a causal mask the tile that is not full is

@@ -2,6 +2,7 @@
 // so one warpgroup computes S and P, and two others each add P V for half of the channels.
 #pragma once
 
+#include "cuda/device/gather_loader.cuh"
 #include "cuda/kernels/hopper/attention_16_bit.cuh"
 
 namespace foveal::cuda::hopper {
@@ -71,6 +72,22 @@ FOVEAL_INLINE void compute_scores(Consumer<T> consumer) {
   }
 }
 
+// Each of the eight warps takes a quarter of the keys and half of the panels.
+template <class T>
+FOVEAL_INLINE void upcast_latents(Stage<T> stage, int warp) {
+  constexpr int kKeys = T::kTileKeys / 4;
+  constexpr bool kHasTail = rules::CacheFormat::of(T::kFeatures).has_blocks();
+  constexpr int kPanels = T::kVariant.k_panels() - (kHasTail ? 1 : 0);
+  const WarpRows<kKeys, T::kKeyPanelBytes, 1> rows(T::shared().k[stage.index], warp % 4 * kKeys, kKeys);
+  const u32(*block_scales)[4] = nullptr;
+  if constexpr (kHasTail) block_scales = T::shared().block_scales[stage.index] + warp % 4 * kKeys;
+  ptx::mbarrier_wait(T::keys_loaded(stage), stage.parity);
+  upcast_rows<T, kPanels / 2>(rows, warp / 4 * (kPanels / 2), block_scales);
+  if (kPanels % 2 != 0 && warp < 4) upcast_rows<T, 1>(rows, kPanels - 1, block_scales);
+  ptx::fence_proxy_async();
+  ptx::mbarrier_arrive(T::pipeline().k[stage.index].full);
+}
+
 // `warp` is one of the eight.
 template <class T>
 FOVEAL_INLINE void accumulate_values(const Params& params, int warp) {
@@ -87,8 +104,15 @@ FOVEAL_INLINE void accumulate_values(const Params& params, int warp) {
     tiles = ptx::warp_uniform(work.tiles.count);
     if (tiles > 0) {
       float o[kBlocks][kBlockChannels / 2] = {};
+      if constexpr (T::kConsumersUpcast) upcast_latents<T>(stages, warp);
       FOVEAL_NO_UNROLL
       for (int left = tiles; left > 0; --left) {
+        const Stage<T> stage = stages.next();
+        // The next tile's codes, while this tile's S is computed
+        if constexpr (T::kConsumersUpcast) {
+          if (left > 1) upcast_latents<T>(stages, warp);
+        }
+
         uint4 p[T::kTileKeys / 16];
         float2 factors;
         twins.receive([&](const Handoff<T::kTileKeys>& from, int thread) {
@@ -101,7 +125,6 @@ FOVEAL_INLINE void accumulate_values(const Params& params, int warp) {
         for (auto& block : o) rescale.apply_to(block), fence_operands(block);
 
         // O += P V
-        const Stage<T> stage = stages.next();
         Consumer<T>::wait_for_values(stage);
         FOVEAL_UNROLL
         for (int block = 0; block < kBlocks; ++block) {

@@ -130,6 +130,22 @@ def test_a_bad_value_is_a_fault(backend, fault):
     assert_same_bits(out[::2], expected[::2])
 
 
+@on(EMULATED[:1] + GPU[:1])
+@pytest.mark.parametrize("place", [0, 599])
+def test_a_fault_in_any_split_of_a_list_spoils_its_query(backend, place):
+    q, k, v = operands(backend, 2, 1000, heads=4, kv_heads=1)
+    entries = random_entries(backend, 1, 1, 2, end=1000, width=600)
+    expected_mask = mask_of(entries, 1000)
+    entries[0, 0, 0, place] = 1000
+    cache = foveal.KVCache(k, v, indices(backend, [1000]))
+    call = {"causal": False, "key_list": KeyList(entries)}
+    assert "each list split over" in foveal.explain(q, None, None, cache, **call)
+    out = foveal.cached_attention(q, None, None, cache, **call)
+    assert cache.status == BAD_ENTRY
+    assert out[:, 0].isnan().all()
+    assert_accurate(out[:, 1:], q[:, 1:], k, v, mask=expected_mask[:, :, 1:])
+
+
 @on(CPU)
 def test_refusals(backend):
     q, k, v = operands(backend, 6, 32, heads=8)

@@ -1,8 +1,8 @@
-// Split-KV in a persistent kernel. No CTA waits: the last warp to finish its split of 16 rows merges all the splits,
-// always in the same order.
+// Split-KV over neighbouring CTAs of a prefill kernel. No CTA waits: the last warp to finish its split of 16 rows
+// merges all the splits, always in the same order.
 #pragma once
 
-#include "cuda/device/persistent.h"
+#include "cuda/device/counters.h"
 #include "cuda/device/softmax.cuh"
 
 namespace foveal::cuda {
@@ -28,10 +28,11 @@ struct Accumulator {
   }
 };
 
-template <class T>
+// Params has the problem, the counters and the partial results: float4 [CTA, 2, kValueDim / 8 + 1, consumer threads].
+template <class T, class Params>
 class SplitKv {
  public:
-  FOVEAL_INLINE SplitKv(const PersistentParams& params, int warp) : params_(params), warp_(warp) {}
+  FOVEAL_INLINE SplitKv(const Params& params, int warp) : params_(params), warp_(warp) {}
 
   // Returns whether `rows` now hold the result of all the splits.
   FOVEAL_INLINE bool merge(Accumulator<T>& rows, int first_cta, int last_cta) const {
@@ -58,7 +59,7 @@ class SplitKv {
 
   // A CTA has the last split of at most one item, and at most one other split.
   FOVEAL_INLINE float4* partial(int cta, bool is_last_split) const {
-    const int first = (2 * cta + (is_last_split ? 1 : 0)) * T::kVariant.partial_words() * kStride;
+    const int first = (2 * cta + (is_last_split ? 1 : 0)) * (kCount / 4 + 1) * kStride;
     return reinterpret_cast<float4*>(params_.partials) + first + 32 * warp_ + ptx::lane();
   }
 
@@ -88,7 +89,7 @@ class SplitKv {
     }
   }
 
-  const PersistentParams& params_;
+  const Params& params_;
   int warp_;
 };
 

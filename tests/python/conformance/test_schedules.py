@@ -17,6 +17,7 @@ BATCH = replace(STEP, q_lens=(1,) * 5, kv_lens=(1500, 1, 37, 2100, 300))
 MIXED = replace(BATCH, group=1, rows="packed", q_lens=(70, 1, 0, 2, 150))
 SHORT = replace(MIXED, kv_lens=(700, 1, 37, 900, 300), bounds=True)
 CHUNKS = replace(STEP, group=1, q_lens=(100, 100), kv_lens=(1700, 300))
+LISTED = replace(STEP, group=40, q_lens=(2, 2), kv_lens=(1900, 70), key_list=(1, 4), list_counts=True, sinks=True)
 
 # The backend, the SMs of the emulated GPU, the case, and what `explain` says of it.
 SCHEDULES = {
@@ -33,6 +34,7 @@ SCHEDULES = {
         "\nhopper.*dynamic schedule with split-KV",
     ),
     "portable": ("cuda-portable", 2, MIXED, "^prepare.*\ndecode.*\nportable"),
+    "portable-split-list": ("cuda-portable", 16, LISTED, "^prepare.*\nportable.*list split over"),
     "decode-cluster": ("cuda-hopper", 16, replace(STEP, kv_lens=(1900,)), "^decode.*split over clusters"),
     "decode-stream-k": ("cuda-portable", 7, BATCH, "^decode.*stream-K"),
 }
@@ -55,6 +57,7 @@ CROWDED = {
     "short-causal-prompts": replace(CAUSAL_PROMPTS, kv_heads=16),
     "long-keys": replace(PROMPT, kv_heads=3, q_lens=(300,), kv_lens=(9000,)),
     "float16": replace(PROMPT, dtype="float16", kv_heads=3, q_lens=(300,), kv_lens=(9000,), causal=True),
+    "listed": LISTED,
     "chunks": replace(CHUNKS, group=4, q_lens=(200,) * 3, kv_lens=(9000, 200, 1700)),
     "steps": replace(BATCH, kv_heads=2, q_lens=(1,) * 20, kv_lens=BATCH.kv_lens * 4),
     "mixed": replace(MIXED, kv_heads=2, group=4, q_lens=MIXED.q_lens * 2, kv_lens=(900, 1, 37, 700, 300) * 2),

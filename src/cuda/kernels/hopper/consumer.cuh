@@ -219,7 +219,7 @@ class Consumer {
       rows.softmax.poison_with_nan();
     if constexpr (T::kSplits) {
       const int first_cta = ptx::warp_uniform(work.first_cta), last_cta = ptx::warp_uniform(work.last_cta);
-      if (writes && first_cta != last_cta) writes = SplitKv<T>(params_, warp_).merge(rows, first_cta, last_cta);
+      if (writes && first_cta != last_cta) writes = SplitKv<T, Params>(params_, warp_).merge(rows, first_cta, last_cta);
     }
     if constexpr (T::kPacked) {
       rows.softmax.reduce_row_sum();

@@ -134,8 +134,7 @@ FOVEAL_INLINE void kernel(const Params& params) {
   const WorkTile<T>& kept = keep_for_patterns(shared, work);
   const u8* scanned =
       params.summary.row_of_tiles(kept.sequence.index, kept.heads.begin, kept.tokens.begin / T::kVariant.tile_tokens());
-  KeyRangeSource<has_masks(T::kFeatures)> tiles(
-      {keys.begin / T::kTileKeys, keys.empty() ? 0 : ceil_div(keys.end, T::kTileKeys)});
+  KeyRangeSource<has_masks(T::kFeatures)> tiles(own_key_tiles<T>(params.grid, keys));
   const auto next_tile = [&] {
     return tiles.next([&](int tile) {
       return coverage_of_tile(T::kFeatures, kept.pattern(p), scanned + tile, kept.tokens,

@@ -1,6 +1,7 @@
 #include "cuda/kernels/portable/plan.h"
 
 #include <climits>
+#include <cmath>
 
 #include "core/errors.h"
 #include "cuda/alignment.h"
@@ -108,18 +109,34 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target
   return best;
 }
 
+// A few queries with long lists would leave most SMs idle. A warp merges its splits one by one, each in about the time
+// of a key tile, so the best count is the root of the tiles'.
+int splits_of(const rules::Problem& p, const PortableVariant& variant, int ctas, const GpuInfo& gpu) {
+  constexpr int kMostSplits = 32;
+  if (!p.features.listed() || p.features.invariant) return 1;
+  const int room = min(gpu.sms * variant.ctas_per_sm, Counters::kArrivals / (variant.tiling.rows() / 16));
+  const double tiles = double(p.list.width) * p.list.keys / variant.tiling.keys;
+  return clamp(min(room / ctas, static_cast<int>(std::sqrt(tiles))), 1, kMostSplits);
+}
+
+std::size_t bound(const rules::Problem& p, const Target& target) {
+  constexpr int kMostRowsPerSm = 32 * kWarpsPerSm;
+  const int channels = min(p.v_dim, PortableVariant::kMostSliceChannels);
+  return passes_bound(p, target, false) +
+         (p.features.listed() ? split_kv_bytes(target.gpu.sms, kMostRowsPerSm, channels) : 0);
+}
+
 void add_steps(Plan& plan, const rules::Problem& problem, const Target& target, Range q_lens) {
   plan.add(plan_portable(add_passes(plan, problem, target, q_lens, false), target, q_lens));
 }
 
 }  // namespace
 
-const Family kPortableFamily{
-    .name = "portable",
-    .takes_all_or_none = true,
-    .claim = [](const rules::Problem&, const Target&) { return Claim{}; },
-    .add_steps = add_steps,
-    .workspace_bound = [](const rules::Problem& p, const Target& target) { return passes_bound(p, target, false); }};
+const Family kPortableFamily{.name = "portable",
+                             .takes_all_or_none = true,
+                             .claim = [](const rules::Problem&, const Target&) { return Claim{}; },
+                             .add_steps = add_steps,
+                             .workspace_bound = bound};
 
 PortableStep plan_portable(const rules::Problem& problem, const Target& target, Range q_lens) {
   const int tokens = min(problem.max_q_len, q_lens.end - 1);
@@ -134,7 +151,10 @@ PortableStep plan_portable(const rules::Problem& problem, const Target& target, 
   step.q_lens = q_lens;
   step.summary = plan_mask_summary(problem, tile_tokens, step.variant.tiling.keys);
   step.grid = grid_of(problem, step.variant, step.token_tiles, tokens, target.gpu);
-  step.workspace_bytes = step.summary.workspace_bytes;
+  step.grid.splits = splits_of(problem, step.variant, step.grid.ctas(), target.gpu);
+  const int split_ctas = step.grid.splits > 1 ? step.grid.ctas() : 0;
+  step.workspace_bytes = step.summary.workspace_bytes +
+                         split_kv_bytes(split_ctas, step.variant.tiling.rows(), step.variant.slice_channels());
   return step;
 }
 
@@ -145,18 +165,21 @@ void PortableStep::run(Runtime& runtime) const {
                               .grid = grid,
                               .summary = summary.run(runtime),
                               .quantized = runtime.quantized,
-                              .token_tiles = token_tiles};
-  const Launch launch{.grid = {static_cast<u32>(grid.tiles * grid.columns), 1, 1},
+                              .token_tiles = token_tiles,
+                              .counters = runtime.counters,
+                              .partials = runtime.workspace + summary.workspace_bytes};
+  const Launch launch{.grid = {static_cast<u32>(grid.ctas()), 1, 1},
                       .threads = variant.tiling.threads(),
                       .shared_bytes = variant.shared_bytes()};
   runtime.launch(variant, launch, &params);
 }
 
 std::string PortableStep::describe() const {
-  std::string line = core::join("portable: ", grid.tiles * grid.columns, " CTAs of ", variant.tiling.warps,
-                                " warps, tiles of ", variant.tiling.rows(),
-                                variant.rows_are_heads ? " heads by " : " queries by ", variant.tiling.keys, " keys");
+  std::string line = core::join("portable: ", grid.ctas(), " CTAs of ", variant.tiling.warps, " warps, tiles of ",
+                                variant.tiling.rows(), variant.rows_are_heads ? " heads by " : " queries by ",
+                                variant.tiling.keys, " keys");
   if (variant.features.listed()) line += " of a key list, with products in q's dtype";
+  if (grid.splits > 1) line += core::join(", each list split over ", grid.splits, " CTAs");
   if (variant.slices() > 1) line += core::join(", V in ", variant.slices(), " slices");
   if (!variant.aligned_inputs) line += ", slow loads (rows of q, k or v are not aligned to 16 bytes)";
   if (variant.dequantizes()) line += ", dequantised in shared memory";

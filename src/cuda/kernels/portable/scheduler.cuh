@@ -26,13 +26,28 @@ struct WorkTile {
   }
 };
 
+template <class T>
+FOVEAL_INLINE u32 splits_of(const PortableGrid& grid) {
+  return T::kFeatures.listed() ? grid.splits : 1;
+}
+
+// The key tiles of this CTA's split.
+template <class T>
+FOVEAL_INLINE Range own_key_tiles(const PortableGrid& grid, Range keys) {
+  const u32 splits = splits_of<T>(grid), split = ptx::cta() % splits;
+  const Range all{keys.begin / T::kTileKeys, keys.empty() ? 0 : ceil_div(keys.end, T::kTileKeys)};
+  return splits == 1 ? all : Range{int(all.end * split / splits), int(all.end * (split + 1) / splits)};
+}
+
 struct GridPlace {
   int tile, column;
 };
 
 // Counts from the end, so that the section that runs last is a whole one, whose short tiles fill the last gaps.
+template <class T>
 FOVEAL_INLINE GridPlace place_in(const PortableGrid& grid) {
-  const u32 index = ptx::ctas() - 1 - ptx::cta(), per_section = grid.section_columns * grid.tiles;
+  const u32 index = u32(ptx::ctas() - 1 - ptx::cta()) / splits_of<T>(grid),
+            per_section = grid.section_columns * grid.tiles;
   const u32 first = index / per_section * grid.section_columns, within = index % per_section;
   const u32 columns = min<u32>(grid.section_columns, grid.columns - first);
   return {int(within / columns), int(first + within % columns)};
@@ -69,7 +84,7 @@ FOVEAL_INLINE WorkTile<T> work_of_cta(const Params& params) {
   const PortableGrid& grid = params.grid;
   constexpr TokenTiles kPlainTiles = TokenTiles::of(T::kVariant.tile_tokens(), T::kVariant.tile_tokens());
   const TokenTiles tiles = T::kFeatures.listed() ? params.token_tiles : kPlainTiles;
-  auto [tile, column] = place_in(grid);
+  auto [tile, column] = place_in<T>(grid);
   const auto take = [&column = column](u32 count) {
     const int digit = u32(column) % count;
     column = u32(column) / count;

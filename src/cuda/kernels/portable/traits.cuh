@@ -28,6 +28,9 @@ struct Traits {
   static constexpr bool kQuantized = kOf.quantized(), kSinglePrecision = kType == Element::kFloat32 && !kQuantized;
   static constexpr QuantizedSizes kSizes{kOf.dim, kOf.v_dim, rules::bytes_of(kOf.values)};
 
+  // For SplitKv, to which each block of 16 rows is a warp.
+  static constexpr int kValueDim = kChannels, kConsumerWarps = kOf.tiling.warps * kBlocks;
+
   // A long Q K^T is a loop over panels, to keep the code small.
   static constexpr bool kLoopsOverPanels = kSinglePrecision || (kOf.dim > 256 && !kQuantized);
   static constexpr int kDepthBytes = round_up(kOf.k_row_bytes(), kLoopsOverPanels ? kPanelBytes : kStepBytes);

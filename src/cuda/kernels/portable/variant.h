@@ -1,6 +1,7 @@
 // The variants and the parameters of the portable prefill kernel.
 #pragma once
 
+#include "cuda/device/counters.h"
 #include "cuda/device/long_sums.h"
 #include "cuda/device/mask_summary.h"
 #include "cuda/device/quantized_operands.h"
@@ -112,6 +113,9 @@ struct PortableGrid {
   int section_columns;
   int head_tiles;    // of each KV head
   bool spans_batch;  // tiles count along the packed tokens, so that a column holds every sequence
+  int splits = 1;    // neighbouring CTAs that share a tile's key list
+
+  constexpr int ctas() const { return tiles * columns * splits; }
 };
 
 struct PortableParams {
@@ -121,6 +125,8 @@ struct PortableParams {
   MaskSummary summary;
   Quantized quantized;
   TokenTiles token_tiles;  // constants of the variant, unless there is a key list
+  Counters* counters;      // these two are for SplitKv
+  char* partials;
 };
 
 }  // namespace foveal::cuda

@@ -6,6 +6,7 @@
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/key_source.cuh"
 #include "cuda/device/score_steps.cuh"
+#include "cuda/device/split_kv.cuh"
 #include "cuda/kernels/portable/gemm_8_bit.cuh"
 
 namespace foveal::cuda::portable {
@@ -126,6 +127,7 @@ class WarpRows {
     for (int block = 0; block < T::kBlocks; ++block) {
       const int row = first_row_ + MmaLayout::kRows * block;
       if (row >= work_.rows()) break;
+      if (splits_of<T>(params_.grid) > 1 && !merge_splits(block, faulty)) continue;
       softmax_[block].reduce_row_sum();
       if (T::kQuantized) {
         const float* scales = params_.quantized.value_scales(p_, work_.sequence.index, work_.kv_head);
@@ -142,6 +144,21 @@ class WarpRows {
   }
 
  private:
+  // Returns whether the block now has the result of all the splits.
+  FOVEAL_INLINE bool merge_splits(int block, bool faulty) {
+    Accumulator<T> rows{softmax_[block]};
+    if (faulty) rows.softmax.poison_with_nan();
+    FOVEAL_UNROLL
+    for (int i = 0; i < Accumulator<T>::kCount; ++i) rows.o[i] = o_[block][i];
+    const int splits = params_.grid.splits, first_cta = quotient(ptx::cta(), splits) * splits;
+    const SplitKv<T, Params> split_kv(params_, first_row_ / MmaLayout::kRows + block);
+    const bool is_whole = split_kv.merge(rows, first_cta, first_cta + splits - 1);
+    softmax_[block] = rows.softmax;
+    FOVEAL_UNROLL
+    for (int i = 0; i < Accumulator<T>::kCount; ++i) o_[block][i] = rows.o[i];
+    return is_whole;
+  }
+
   FOVEAL_INLINE RowMap<T::kPacking> row_map(int block) const {
     return work_.row_map(first_row_ + MmaLayout::kRows * block);
   }

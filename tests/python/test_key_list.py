@@ -97,26 +97,27 @@ def test_a_long_list_is_accurate(backend, heads):
     assert_accurate(out, q, k, v, mask=mask_of(entries, 2000).repeat_interleave(3, -1))
 
 
-def faulty_calls(backend):
+def faulty_calls(backend, keys):
     """A good call, and for each fault an element of the middle sequence, its bad value, a status and a message."""
-    q, k, v = operands(backend, 1, 64, batch=3, heads=8)
-    cache = paged(backend, k, v, [64] * 3, 16)
+    q, k, v = operands(backend, 1, 16 * keys, batch=3, heads=8)
+    cache = paged(backend, k, v, [16 * keys] * 3, 4 * keys)
     entries, counts = indices(backend, [[[[3, 15, 0]]]] * 3), indices(backend, [[[3]]] * 3)
     faults = [
-        (entries[1, 0, 0, 1], 16, BAD_ENTRY, "sequence 1 the entry 16; it must be below 16, since there are 64 slots"),
+        (entries[1, 0, 0, 1], 16, BAD_ENTRY, f"1 the entry 16; it must be below 16, since there are {16 * keys} slots"),
         (entries[1, 0, 0, 1], 2**31 - 1, BAD_ENTRY, "the entry 2147483647"),
         (counts[1], 4, BAD_LENGTH, "sequence 1 a count of 4; it must be from 0 to 3"),
         (counts[1], -1, BAD_LENGTH, "a count of -1"),
         (cache.page_table[1, 3], 12, BAD_PAGE, r"cache.page_table\[1, 3\] is 12"),
     ]
-    key_list = KeyList(entries, keys=4, counts=counts)
+    key_list = KeyList(entries, keys=keys, counts=counts)
     return lambda: foveal.cached_attention(q, None, None, cache, key_list=key_list), cache, faults
 
 
 @on(ALL)
 @pytest.mark.parametrize("fault", range(5))
-def test_a_bad_value_is_a_fault(backend, fault):
-    call, cache, faults = faulty_calls(backend)
+@pytest.mark.parametrize("keys", [4, 16], ids=["gathered", "boxes"])
+def test_a_bad_value_is_a_fault(backend, fault, keys):
+    call, cache, faults = faulty_calls(backend, keys)
     element, value, status, message = faults[fault]
     expected = call()
     element.fill_(value)

@@ -79,6 +79,7 @@ struct PersistentParams {
   char* partials;     // of split-KV: packed.partial_rows, or else float4 [CTA, 2, partial_words, consumer threads]
   Counters* counters;
   bool beside_previous;  // do not wait for the kernel before, which has itself waited for all earlier ones
+  bool may_be_empty;     // the last of q_offsets is often 0
   PackedRows packed;
 };
 

@@ -82,9 +82,11 @@ struct Pipeline {
 
   // One thread calls this.
   FOVEAL_INLINE void init() {
-    constexpr int kGatherers = 32 * T::kGatherWarps;
+    constexpr int kGatherers = 32 * T::kGatherWarps, kLanesWithTerms = T::kFeatures.listed() ? 32 : 0;
     for (int stage = 0; stage < T::kStages; ++stage) {
-      ptx::mbarrier_init(k[stage].full, T::kConsumersUpcast ? 32 * T::kValueWarps : T::kGathers ? kGatherers : 1);
+      ptx::mbarrier_init(k[stage].full, T::kConsumersUpcast ? 32 * T::kValueWarps
+                                        : T::kGathers       ? kGatherers
+                                                            : kLanesWithTerms + 1);
       ptx::mbarrier_init(v[stage].full, T::kGathers ? kGatherers : 1);
       ptx::mbarrier_init(k[stage].empty, T::kSharesTiles ? T::kConsumerWarps : T::kScoreWarps);
       ptx::mbarrier_init(v[stage].empty, T::kValueWarps);

@@ -4,6 +4,7 @@
 #include "cuda/device/fill_rows.cuh"
 #include "cuda/device/pipeline.cuh"
 #include "cuda/device/tma_box.cuh"
+#include "rules/key_list.h"
 
 namespace foveal::cuda {
 
@@ -27,7 +28,7 @@ class TmaLoader {
   }
 
  private:
-  static constexpr bool kIsKey = kKv == rules::Kv::kKey;
+  static constexpr bool kIsKey = kKv == rules::Kv::kKey, kStoresTerms = kIsKey && T::kFeatures.listed();
 
   // What each key tile needs of its work tile, in uniform registers: each instruction here takes an issue slot from
   // the consumers.
@@ -35,6 +36,11 @@ class TmaLoader {
     int sequence, kv_start, kv_head, first_key;
     Range keys;
     const char* quantized;  // in 8 bits, at first_key
+  };
+
+  struct BoxKeys {
+    int first;
+    Range live;  // the box's other keys arrive as zeros
   };
 
   FOVEAL_INLINE void load(WorkTile& work, int count, ptx::Mbarrier& nearly_loaded) {
@@ -51,10 +57,11 @@ class TmaLoader {
           kIsKey ? params_.quantized.keys(source.kv_head, first_tile)
                  : params_.quantized.values(source.kv_head, first_tile) + params_.first_channel * T::kTileKeys;
     }
-    if (kIsKey && rules::has_bad_scale(T::kFeatures, p_, source.sequence, work.head, source.kv_head)) {
-      work.faulty[0] = true;
-      report(p_, rules::kBadScale);
-    }
+    if (kIsKey && rules::has_bad_scale(T::kFeatures, p_, source.sequence, work.head, source.kv_head))
+      fail(work, rules::kBadScale);
+    const rules::KeyList list(T::kFeatures, p_, work.sequence, work.head,
+                              params_.packed.by_heads.divide(max(work.first_row, 0)));
+    if (kIsKey && T::kFeatures.listed() && list.has_bad_count()) fail(work, rules::kBadLength);
     KeyRangeSource<T::kMasked, T::kBackwards> tiles({0, T::kMasked && source.keys.empty() ? 0 : count});
     const auto next_tile = [&] { return tiles.next([&](int tile) { return coverage_of(work, tile); }); };
 
@@ -67,7 +74,7 @@ class TmaLoader {
       if constexpr (T::kQuantized) {
         load_quantized(source, info, stages_.next());
       } else if constexpr (T::kBoxed) {
-        load_boxes(work, source, info, stages_.next());
+        load_boxes(work, source, list, info, stages_.next());
       } else {
         load_one_box(work, source, info, stages_.next());
       }
@@ -85,6 +92,11 @@ class TmaLoader {
                             {work.first_row, work.first_row + T::kTileRows}, {first_key, first_key + T::kTileKeys});
   }
 
+  FOVEAL_INLINE void fail(WorkTile& work, int fault) const {
+    work.faulty[int(kKv)] = true;
+    report(p_, fault);
+  }
+
   // Waits until the stage is empty. Returns true in the one lane that has told the full barrier to expect the bytes.
   FOVEAL_INLINE static bool acquire(Stage<T> stage, KeyTileInfo info, int bytes) {
     ptx::mbarrier_wait(barriers_of(stage).empty, stage.parity ^ 1);
@@ -97,19 +109,25 @@ class TmaLoader {
 
   FOVEAL_INLINE void load_one_box(WorkTile& work, const Source& source, KeyTileInfo info, Stage<T> stage) const {
     auto& tile = buffer_of(stage);
-    const Box box = box_of(work, source, source.first_key + info.tile.index * T::kTileKeys, T::kTileKeys);
+    const int key = source.first_key + info.tile.index * T::kTileKeys;
+    const Box box = box_of(work, source, {key, source.keys}, T::kTileKeys);
     if (acquire(stage, info, sizeof tile)) box.load(tile, T::kKeyPanelBytes, 0, barriers_of(stage).full);
   }
 
   // Each lane looks up the page of one TMA box.
-  FOVEAL_INLINE void load_boxes(WorkTile& work, const Source& source, KeyTileInfo info, Stage<T> stage) const {
+  FOVEAL_INLINE void load_boxes(WorkTile& work, const Source& source, const rules::KeyList& list, KeyTileInfo info,
+                                Stage<T> stage) const {
     auto& tile = buffer_of(stage);
     ptx::Mbarrier& full = barriers_of(stage).full;
     const int rows = params_.box_keys, own_row = ptx::lane() * rows;
-    const int key = source.first_key + info.tile.index * T::kTileKeys + own_row;
-    const Box own = own_row < T::kTileKeys ? box_of(work, source, key, rows) : Box{&maps().whole, {}};
+    const int place = source.first_key + info.tile.index * T::kTileKeys + own_row;
+    const BoxKeys keys = T::kFeatures.listed()
+                             ? listed_box(work, list, place, own_row < T::kTileKeys && place < source.keys.end)
+                             : BoxKeys{place, source.keys};
+    const Box own = own_row < T::kTileKeys ? box_of(work, source, keys, rows) : Box{&maps().whole, {}};
     if (ptx::vote_any(own.map != &maps().whole)) {
       acquire(stage, info, sizeof tile);
+      if constexpr (kStoresTerms) store_terms(stage, keys.live.end - keys.first);
       if (own_row < T::kTileKeys) own.load(tile, T::kKeyPanelBytes, own_row, full);
       return;
     }
@@ -134,6 +152,24 @@ class TmaLoader {
         if (ptx::elect_sync()) box.load(tile, T::kKeyPanelBytes, row, full);
       }
     }
+    if constexpr (kStoresTerms) store_terms(stage, rows);
+  }
+
+  FOVEAL_INLINE BoxKeys listed_box(WorkTile& work, const rules::KeyList& list, int place, bool exists) const {
+    const int n = quotient(place, p_.list.keys), entry = exists ? list.entry(n) : -1;
+    if (kIsKey && list.is_bad(entry)) fail(work, rules::kBadEntry);
+    const Range live = list.keys_of(entry);
+    return live.empty() ? BoxKeys{0, {0, 0}} : BoxKeys{live.begin + place - n * p_.list.keys, live};
+  }
+
+  // Each lane gives how many keys its box has. The rest of a box is hidden.
+  FOVEAL_INLINE void store_terms(Stage<T> stage, int own_keys) const {
+    const int first = min(4 * ptx::lane(), T::kTileKeys - 4), box = quotient(first, params_.box_keys);
+    const int left = ptx::shfl(own_keys, box) - (first - box * params_.box_keys);
+    const auto term = [&](int i) { return i < left ? 0 : -kInfinity; };
+    if (first == 4 * ptx::lane())
+      *reinterpret_cast<float4*>(T::terms(stage) + first) = {term(0), term(1), term(2), term(3)};
+    ptx::mbarrier_arrive(barriers_of(stage).full);
   }
 
   // With no keys the stage keeps its old contents, for which P is zero.
@@ -162,18 +198,17 @@ class TmaLoader {
     }
   }
 
-  FOVEAL_INLINE Box box_of(WorkTile& work, const Source& source, int key, int rows) const {
-    const Range wanted{source.keys.begin - key, source.keys.end - key};
+  FOVEAL_INLINE Box box_of(WorkTile& work, const Source& source, BoxKeys keys, int rows) const {
+    const Range wanted{keys.live.begin - keys.first, keys.live.end - keys.first};
     if (T::kBoxed && T::kClips && (wanted.begin >= rows || wanted.end <= 0)) {
       return Box::of_zeros(maps(), rows);  // the page may have been freed
     }
-    const rules::Slot slot = rules::slot_of(T::kFeatures, p_, source.sequence, source.kv_start, key, kKv);
+    const rules::Slot slot = rules::slot_of(T::kFeatures, p_, source.sequence, source.kv_start, keys.first, kKv);
     if (rules::exists(T::kFeatures, p_, slot)) {
       const char* start = rules::stored_row(T::kFeatures, p_, slot, source.kv_head, kKv);
       return Box::of<T>(maps(), kIsKey ? p_.k : p_.v, start, {slot, source.kv_head, rows, wanted});
     }
-    work.faulty[int(kKv)] = true;
-    report(params_.problem, rules::kBadPage);
+    fail(work, rules::kBadPage);
     return Box::of_zeros(maps(), rows);
   }
 

@@ -54,8 +54,11 @@ CASES = {
     "head-512": (replace(LATENT, dim=512, latent=False, softcap=20.0, page_size=16), "64 packed rows by 64 keys,"),
     "head-400": (replace(LATENT, dim=400, v_dim=400, latent=False, page_size=1), "64 packed rows by 32 keys, gath"),
     "key-list": (replace(STEP, key_list=(1, 4), list_heads="kv_heads"), "of a key list"),
-    "blocks-of-64": (replace(BLOCKS, key_list=(64, 64), group=2, list_counts=True), "of a key list"),
-    "blocks-of-128": (replace(BLOCKS, key_list=(128, 128)), "of a key list"),
+    "blocks-of-64": (replace(BLOCKS, key_list=(64, 64), group=2, list_counts=True), "of a key list, planned"),
+    "blocks-of-128": (replace(BLOCKS, key_list=(128, 128)), "of a key list, planned"),
+    "blocks-of-48": (replace(BLOCKS, key_list=(100, 48), dim=192, v_dim=192), "of a key list, planned"),
+    "blocks-in-pages": (replace(STEP, key_list=(1, 32), list_heads="kv_heads", v_table=True), "key list, planned"),
+    "blocks-of-24": (replace(BLOCKS, key_list=(64, 24), dim=64, v_dim=64), "of a key list, gathered"),
 }
 
 

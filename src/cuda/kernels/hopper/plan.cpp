@@ -101,14 +101,23 @@ bool suits_tma(const rules::View& view, int channels, rules::Element element) {
          in_range(view.head);
 }
 
+// Whether a list's entries are whole TMA boxes, which the band cuts only at their end.
+bool lists_boxes(const rules::Problem& p) {
+  constexpr int kFewestKeys = 16;
+  const rules::Features& f = p.features;
+  return f.list == rules::ListOf::kKeys && !f.left_bound && !p.left_padding && !is_wide(p) &&
+         (p.list.keys | (f.paged ? p.page_table.page_size : 0)) % kFewestKeys == 0;
+}
+
 bool must_gather(const rules::Problem& p) {
   const rules::Features& f = p.features;
   if (is_quantized(p)) return f.listed();
-  return f.listed() || f.stored != rules::Element::kNone || (f.paged && p.page_table.page_size % kFewestBoxKeys != 0) ||
-         !suits_tma(p.k, p.dim, f.element) || !suits_tma(p.v, p.v_dim, f.element) || !has_aligned_second_pool(p);
+  return (f.listed() && !lists_boxes(p)) || f.stored != rules::Element::kNone ||
+         (f.paged && p.page_table.page_size % kFewestBoxKeys != 0) || !suits_tma(p.k, p.dim, f.element) ||
+         !suits_tma(p.v, p.v_dim, f.element) || !has_aligned_second_pool(p);
 }
 
-bool must_pack(const rules::Problem& p) { return must_gather(p) || is_wide(p); }
+bool must_pack(const rules::Problem& p) { return must_gather(p) || is_wide(p) || p.features.listed(); }
 
 // Planning on the device takes 3 to 4 microseconds, which a few waves of short work tiles cannot win back.
 bool is_short(const rules::Problem& p) {
@@ -174,7 +183,8 @@ void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit
     const HopperVariant variant = variant_for(shape, problem, gpu);
     const bool suits = shape.load >= load_of(variant) && (!variant.gathers || variant.wide() ||
                                                           (shape.keys <= kMostGatheredKeys && shape.warpgroups == 2));
-    if (!suits || variant.shared_bytes() > gpu.shared_bytes) continue;
+    const bool outgrows_lists = problem.features.listed() && !variant.wide() && shape.warpgroups > 2;
+    if (!suits || outgrows_lists || variant.shared_bytes() > gpu.shared_bytes) continue;
     visit(shape, variant);
     if (variant.packed) return;
   }
@@ -184,7 +194,8 @@ void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit
 int box_keys_of(const rules::Problem& problem, int tile_keys) {
   const rules::Features& f = problem.features;
   if (f.invariant && (f.left_bound || problem.left_padding)) return kFewestBoxKeys;
-  return f.paged ? std::gcd(problem.page_table.page_size, tile_keys) : tile_keys;
+  const int run = f.listed() ? std::gcd(problem.list.keys, tile_keys) : tile_keys;
+  return f.paged ? std::gcd(problem.page_table.page_size, run) : run;
 }
 
 struct Extents {
@@ -376,6 +387,7 @@ void HopperStep::run(Runtime& runtime) const {
                           .partials = runtime.workspace + summary.workspace_bytes,
                           .counters = runtime.counters,
                           .beside_previous = beside_previous,
+                          .may_be_empty = may_be_empty,
                           .packed = packed};
   const Launch launch{.grid = {static_cast<u32>(ctas), 1, 1},
                       .threads = variant.threads(),

@@ -15,8 +15,8 @@ struct HopperStep final : Step {
   Schedule schedule{};
   bool longest_first = false;
   int ctas = 0;
-  int box_keys = 0, cached_keys = 0;  // as in PersistentParams
-  bool beside_previous = false;       // likewise
+  int box_keys = 0, cached_keys = 0;                   // as in PersistentParams
+  bool beside_previous = false, may_be_empty = false;  // likewise
   MaskSummaryPlan summary;
   PackedRows packed{};
 

@@ -95,7 +95,7 @@ struct Traits {
     Select<kPacked, StepPlan, Nothing> plan;
     Select<kWide, Handoff<kTileKeys>, Nothing> handoff;
     // What a listed key adds to its logits.
-    alignas(8) Select<kFeatures.listed(), float[kOf.term_laps()][kStages][kTileKeys], Nothing> terms;
+    alignas(16) Select<kFeatures.listed(), float[kOf.term_laps()][kStages][kTileKeys], Nothing> terms;
     Select<rules::CacheFormat::of(kFeatures).has_blocks(), u32[kStages][kTileKeys][4], Nothing> block_scales;
   };
 

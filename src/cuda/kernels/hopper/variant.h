@@ -48,9 +48,11 @@ struct HopperVariant {
     return !packed && !masked() && !features.invariant && !(features.ragged && warpgroups == 4);
   }
   // A tile of keys takes several TMA boxes.
-  constexpr bool boxed() const { return (features.paged || features.invariant) && !quantized() && !gathers; }
-  // A sequence may end before its tensor does, so a box may have to be clipped.
-  constexpr bool clips() const { return features.ragged || features.staged; }
+  constexpr bool boxed() const {
+    return (features.paged || features.invariant || features.listed()) && !quantized() && !gathers;
+  }
+  // A sequence may end before its tensor does, or a list before its tile, so a box may have to be clipped.
+  constexpr bool clips() const { return features.ragged || features.staged || (features.listed() && !gathers); }
   // Causal ALiBi favours the last keys, so a row that starts with those keeps its row max.
   constexpr bool backwards() const { return features.alibi && features.right_bound && !masked(); }
   // P is computed in float32, so a row can try to keep the row max of its first tile. A bias would often defeat that.

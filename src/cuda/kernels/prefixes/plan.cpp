@@ -36,7 +36,9 @@ std::unique_ptr<SharingStep> plan_sharing(const rules::Problem& problem, const T
   if (call.shared.features.borrows_pages) {
     step->shared.add(plan_decode(call.shared, target, kWithQueries));
   } else {
-    step->shared.add(plan_hopper(call.shared, target, kWithQueries));
+    HopperStep runs = plan_hopper(call.shared, target, kWithQueries);
+    runs.may_be_empty = true;
+    step->shared.add(runs);
   }
   step->own = plan_call(call.own, target);
   step->gather = {PrefixPass::kGather, problem.features.element, target.pdl};

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal._tools.bench import report, timing
+from foveal_benchmarks import video_sparse
 from foveal_benchmarks.ranks import LoneRank, Shape, name_of
 
 
@@ -42,12 +43,22 @@ class Timed(NamedTuple):
     agrees: bool | None = None
 
 
-add_arguments = timing.add_arguments
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sparse", action="store_true", help="race block-sparse attention and Sol-Attn instead")
+    parser.add_argument("--peers", nargs="*", choices=video_sparse.PEERS, help="of that race (default: all)")
+    timing.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns 1 if any result is wrong."""
+    """Returns 1 if any result is wrong, or if a contender of the sparse race is missing or fails."""
+    if args.peers is not None and not args.sparse:
+        raise ValueError("--peers applies only to the sparse race; add --sparse, or leave the flag out")
     device, timer = timing.require_gpu(), timing.Timer(args.rounds, args.round_ms)
+    if args.sparse:
+        raced = video_sparse.race(video_sparse.PEERS if args.peers is None else args.peers, device, timer)
+        return int(
+            any(row.status != "ok" for row in report.save_and_print(raced, video_sparse.Timed._fields, args.csv))
+        )
     groups = [time_block(name, sizes, device, timer) for name, sizes in MODELS.items()]
     groups += [time_ranks(IN_TURN, precision, DISTRIBUTED, device, timer) for precision in MOST_DIFFERENCE]
     rows = report.save_and_print(chain(*groups), Timed._fields, args.csv)

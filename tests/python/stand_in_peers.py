@@ -1,5 +1,6 @@
-"""Stand-ins for the GPU peers of `foveal race`: each computes on the CPU what the real call's arguments ask for."""
+"""Stand-ins for the GPU peers of the races: each computes on the CPU what the real call's arguments ask for."""
 
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import torch
@@ -41,6 +42,29 @@ def _vllm_fa3(q, k, v, *, scheduler_metadata, seqused_k, block_table, softcap, f
 def _fa4(q, k, v, *, cu_seqlens_q, max_seqlen_q, max_seqlen_k, seqused_k, page_table, causal, window_size, softcap):
     left = -1 if window_size[0] is None else window_size[0]
     return attend(q, cu_seqlens_q, (k, v), page_table, seqused_k, causal, left, softcap)
+
+
+def _on_blocks(q, k, v, counts, indices, full_counts, full_indices, block_size):
+    """With no function for a mask, both kinds of block are seen whole."""
+    keep = torch.zeros(*counts.shape, k.shape[1] // block_size[1], dtype=torch.int32)
+    for count, index in (counts, indices), (full_counts, full_indices):
+        assert count.dtype == index.dtype == torch.int32
+        keep.scatter_add_(-1, index.long(), (torch.arange(index.shape[-1]) < count[..., None]).int())
+    return oracle.attend(
+        q, k, v, keep.repeat_interleave(block_size[0], 2).repeat_interleave(block_size[1], 3).log()
+    ).out
+
+
+def compiled_flex(q, k, v, *, block_mask, kernel_options):
+    """Uncompiled, FlexAttention ignores the lists of blocks."""
+    assert block_mask.BLOCK_SIZE[0] % (kernel_options or {}).get("BLOCK_M", 128) == 0
+    lists = block_mask.kv_num_blocks, block_mask.kv_indices, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
+    return _on_blocks(*(x.transpose(1, 2) for x in (q, k, v)), *lists, block_mask.BLOCK_SIZE).transpose(1, 2)
+
+
+def _dense_fa3(q, k, v, *, causal, window_size):
+    assert (causal, window_size) == (False, (-1, -1))
+    return oracle.attend(q, k, v).out
 
 
 def _sparse_flashmla(q, kv, indices, sm_scale=None, d_v=512):
@@ -125,7 +149,14 @@ MODULES = {
         flash_mla_with_kvcache=_flashmla,
         flash_mla_sparse_fwd=_sparse_flashmla,
     ),
-    "flash_attn.cute.interface": SimpleNamespace(flash_attn_varlen_func=_fa4),
+    "flash_attn.cute.interface": SimpleNamespace(
+        flash_attn_varlen_func=_fa4,
+        BlockSparseTensorsTorch=lambda *lists, block_size: (*lists, block_size),
+        flash_attn_func=lambda *qkv, block_sparse_tensors: (_on_blocks(*qkv, *block_sparse_tensors), None),
+    ),
+    "flash_attn_interface": SimpleNamespace(
+        __spec__=ModuleSpec("flash_attn_interface", None), flash_attn_func=_dense_fa3
+    ),
     "flashinfer": SimpleNamespace(
         BatchPrefillWithPagedKVCacheWrapper=_Prefill,
         BatchDecodeWithPagedKVCacheWrapper=_Decode,

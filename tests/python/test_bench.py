@@ -42,7 +42,7 @@ FEATURE_ROWS = "suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,ma
         for name in FEATURES
         if name not in PROMPT_FEATURES
     ]
-    + [f"{{0}},ragged-{name},3,1,300,4,2,32,32,ragged,{name}\n" for name in ("invariant", "fp8-cache")]
+    + [f"{{0}},ragged-{name},3,1,300,4,2,32,32,ragged,{name}\n" for name in ("invariant", "fp8-cache", "nvfp4-cache")]
 )
 EIGHT_BIT_ROWS = """\
 suite,name,batch,q_len,kv_len,q_heads,kv_heads,head_dim,v_dim,mask,feature
@@ -181,6 +181,18 @@ def test_a_share_is_of_the_limit_that_bounds_the_row(run_bench, monkeypatch, tmp
     )
     (costs,) = series.read([tmp_path / "results.csv"]).series.values()
     assert [bar.ratio for bar in costs.bars.values()] == [1, 1]
+
+
+def test_nvfp4_is_timed_beside_fp8_and_against_its_own_bytes(run_bench, monkeypatch):
+    formats, attend = [], foveal.cached_attention
+    monkeypatch.setattr(
+        foveal, "cached_attention", lambda *x, **rest: formats.append(x[3].k.dtype) or attend(*x, **rest)
+    )
+    monkeypatch.setattr(timing.Timer, "time_bursts", lambda timer, bursts, device: dict.fromkeys(bursts, 1.0))
+    status, results = run_bench("decode-nvfp4-cache", rows=FEATURE_ROWS)
+    assert (status, list(dict.fromkeys(formats))) == (0, [torch.float4_e2m1fn_x2, torch.float8_e4m3fn])
+    own, plain = (float(line["share"]) for line in results.values())
+    assert own / plain == pytest.approx(9 / 16, rel=1e-3)
 
 
 def test_a_wrong_result_is_not_timed(run_bench, monkeypatch, capsys):

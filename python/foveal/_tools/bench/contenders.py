@@ -44,7 +44,7 @@ def foveal_on(backend: str, inputs: Inputs, precision: str | None = None) -> Run
         cache_of = partial(foveal.KVCache, lengths=step.stored, page_table=step.page_table, **feature.cache_options)
         rope = foveal.Rope(step.rope_table, first_channel=step.first_rotated)
         attend = partial(foveal.cached_attention, q, k, None if w.latent else v, rope=rope, **options)
-        calls = [partial(attend, cache_of(*pools)) for pools in inputs.paged_kv()]
+        calls = [partial(attend, cache_of(**feature.pools(*kv))) for kv in inputs.paged_kv()]
     else:
         mask = None if w.causal else inputs.dense_mask
         calls = [partial(foveal.attention, q, k, v, causal=w.causal, mask=mask, **options)]

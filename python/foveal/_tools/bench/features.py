@@ -14,7 +14,8 @@ from foveal._api import _formats
 from foveal._tools import oracle
 from foveal._tools.bench.workloads import EIGHT_BIT, MIXED, PAGED_APPEND, PAGED_READ, Workload
 
-CACHE_DTYPES = {"fp8-cache": _formats.E4M3, "int8-cache": torch.int8}
+NVFP4 = torch.float4_e2m1fn_x2
+CACHE_DTYPES = {"fp8-cache": _formats.E4M3, "int8-cache": torch.int8, "nvfp4-cache": NVFP4}
 CACHE_SCALE = 2**-5  # a power of two, so that every dtype holds the stored values exactly
 
 
@@ -29,16 +30,44 @@ class Feature:
     before_rope: Callable[[str, Tensor], Tensor] = lambda name, x: x  # of "q", "k" or "v", and that tensor
     depths: Tensor | None = None  # of the queries in a tree
     slot: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda sequence, key: (sequence, key)  # in the cache
-    stored: torch.dtype | None = None  # of an 8-bit cache
+    stored: torch.dtype | None = None  # of a quantised cache
 
-    def codes(self, x: Tensor) -> Tensor:
-        """A new tensor, as the cache holds it."""
+    def pools(self, k: Tensor, v: Tensor) -> dict[str, Any]:
+        """The keywords of a KVCache that holds these values."""
+        if self.stored == NVFP4:
+            return _nvfp4_pools(k / CACHE_SCALE, v / CACHE_SCALE)
+        return {"k": self._codes(k), "v": self._codes(v)}
+
+    def as_stored(self, k: Tensor, v: Tensor) -> list[Tensor]:
+        if not self.stored:
+            return [k, v]
+        pools = self.pools(k, v)
+        values = [pools[half] for half in "kv"]
+        if self.stored == NVFP4:
+            values = [_formats.decode_nvfp4(pools[x].view(torch.uint8), pools[f"{x}_block_scales"]) for x in "kv"]
+        return [x.to(k.dtype) * CACHE_SCALE for x in values]
+
+    def _codes(self, x: Tensor) -> Tensor:
         if self.stored == torch.int8:
             return (x / CACHE_SCALE).round().clamp(-128, 127).to(torch.int8)
-        return (x / CACHE_SCALE).to(self.stored) if self.stored else x.clone()
+        return (x / CACHE_SCALE).to(self.stored) if self.stored else x
 
-    def as_stored(self, x: Tensor) -> Tensor:
-        return self.codes(x).to(x.dtype) * CACHE_SCALE if self.stored else x
+
+def _nvfp4_pools(k: Tensor, v: Tensor) -> dict[str, Any]:
+    pools: dict[str, Any] = {}
+    for half, x in ("k", k), ("v", v):
+        *shape, dim = x.shape
+        pools[half] = x.new_empty((*shape, dim // 2), dtype=torch.uint8).view(NVFP4)
+        pools[f"{half}_block_scales"] = x.new_empty((*shape, dim // _formats.NVFP4_BLOCK), dtype=_formats.E4M3)
+    k, v = k.flatten(0, 1), v.flatten(0, 1)
+    foveal.write_cache(k, v, foveal.KVCache(**pools), torch.arange(len(k), device=k.device))
+    return pools
+
+
+def channel_bytes(w: Workload, dtype: torch.dtype) -> float:
+    """In the row's cache."""
+    stored = CACHE_DTYPES.get(w.feature, dtype)
+    return 1 / 2 + 1 / _formats.NVFP4_BLOCK if stored == NVFP4 else stored.itemsize
 
 
 def feature_of(w: Workload, dtype: torch.dtype) -> Feature:
@@ -52,6 +81,8 @@ def feature_of(w: Workload, dtype: torch.dtype) -> Feature:
         raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on steps of 1 token")
     if w.feature in CACHE_DTYPES and not w.decodes:
         raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on decode")
+    if w.feature == "nvfp4-cache" and (w.head_dim % _formats.NVFP4_BLOCK or w.v_dim % _formats.NVFP4_BLOCK):
+        raise ValueError(f"the head sizes of {w.name} are {w.head_dim} and {w.v_dim}; NVFP4 needs multiples of 16")
     if w.feature in (PAGED_READ, PAGED_APPEND, MIXED) and w.decodes:
         raise ValueError(f"the q_len of {w.name} is {w.q_len}; {w.feature} is timed on prompts")
     if w.feature == MIXED and w.batch < 2:
@@ -196,7 +227,7 @@ def _beams(w: Workload, _: torch.dtype) -> Feature:
     return Feature(cache_options={"beams": foveal.Beams((holders % width).int())}, slot=slot)
 
 
-def _eight_bit_cache(w: Workload, _: torch.dtype) -> Feature:
+def _quantised_cache(w: Workload, _: torch.dtype) -> Feature:
     scale = torch.full((w.kv_heads,), CACHE_SCALE, device=w.device)
     return Feature(cache_options={"k_scale": scale, "v_scale": scale}, stored=CACHE_DTYPES[w.feature])
 
@@ -218,8 +249,7 @@ FEATURES: dict[str, Callable[[Workload, torch.dtype], Feature]] = {
     "qkv-bias": _qkv_bias,
     "ring": _ring,
     "beams": _beams,
-    "fp8-cache": _eight_bit_cache,
-    "int8-cache": _eight_bit_cache,
+    **dict.fromkeys(CACHE_DTYPES, _quantised_cache),
     "invariant": lambda w, dtype: Feature({"batch_invariant": True}),
     # Only the cache differs, which inputs.py builds.
     **dict.fromkeys(("latent", PAGED_READ, PAGED_APPEND, MIXED), lambda w, dtype: Feature()),

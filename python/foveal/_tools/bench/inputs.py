@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal._tools import oracle
-from foveal._tools.bench.features import feature_of
+from foveal._tools.bench.features import channel_bytes, feature_of
 from foveal._tools.bench.workloads import EIGHT_BIT, Workload
 
 PAGE_SIZE = 16
@@ -19,7 +19,7 @@ MOST_EIGHT_BIT_ERROR = 0.08  # beyond the rounding of any kernel with 8-bit prod
 
 @dataclass(frozen=True)
 class CacheBefore:
-    """The cache of a call, before the append."""
+    """The cache of a call, before the append and any quantisation."""
 
     k_pages: Tensor  # [pages, PAGE_SIZE, Hkv, D]
     v_pages: Tensor
@@ -53,8 +53,8 @@ class Inputs:
             q, k = self._rotated(q), self._rotated(k)
         if w.decodes:
             elements = self.step.k_pages.numel() + (0 if w.latent else self.step.v_pages.numel())
-            self.copies = copies_of(elements * (self.feature.stored or dtype).itemsize, rotated_bytes)
-        self.q, self._kv = q.to(dtype), [self.feature.as_stored(x.to(dtype)) for x in (k, v)]
+            self.copies = copies_of(int(elements * channel_bytes(w, dtype)), rotated_bytes)
+        self.q, self._kv = q.to(dtype), [k.to(dtype), v.to(dtype)]
         if w.cached:
             slots = self._slots(self._range(w.batch)[:, None], self.step.stored[:, None] + self._range(w.q_len))
             k = self.step.k_pages.index_put(slots, self._kv[0])
@@ -69,7 +69,7 @@ class Inputs:
         angles = self._range(max(counts) * PAGE_SIZE)[:, None] * 5e5 ** -(self._range(pairs) / pairs)
 
         def pool(dim: int) -> Tensor:
-            return self.feature.as_stored(self._normal(sum(counts), PAGE_SIZE, w.kv_heads, dim))
+            return self._normal(sum(counts), PAGE_SIZE, w.kv_heads, dim)
 
         k_pages = pool(w.head_dim)
         return CacheBefore(
@@ -102,7 +102,7 @@ class Inputs:
         if not self.workload.cached:
             return [x[sequences] for x in self._kv]
         slots = self._slots(self._range(self.workload.batch)[sequences, None], self._range(length))
-        return [pages[slots] for pages in self._kv]
+        return self.feature.as_stored(*(pages[slots] for pages in self._kv))
 
     @cached_property
     def dense_kv(self) -> list[list[Tensor]]:
@@ -115,10 +115,9 @@ class Inputs:
         return [kv] + [[x.clone() for x in kv] for _ in range(self.copies - 1)]
 
     def paged_kv(self) -> list[list[Tensor]]:
-        """Fresh pools, so that no contender finds the new tokens appended by another."""
-        w, codes = self.workload, self.feature.codes
-        pools = (codes(self.step.k_pages) for _ in range(self.copies))
-        return [[k, k[..., : w.v_dim] if w.latent else codes(self.step.v_pages)] for k in pools]
+        """Fresh pools in q's dtype, so that no contender finds the new tokens appended by another."""
+        w, pools = self.workload, (self.step.k_pages.clone() for _ in range(self.copies))
+        return [[k, k[..., : w.v_dim] if w.latent else self.step.v_pages.clone()] for k in pools]
 
     def appended_kv(self) -> list[Tensor]:
         """Pools that hold the new tokens already."""

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveal._tools.bench.features import CACHE_DTYPES
+from foveal._tools.bench.features import channel_bytes
 from foveal._tools.bench.timing import Timer
 from foveal._tools.bench.workloads import EIGHT_BIT, Workload
 
@@ -26,8 +26,7 @@ class Limits:
         """The rate that the workload would have at the limit."""
         device = workload.device
         if unit == "GB/s":
-            rate = self.of_read(device)
-            return rate * dtype.itemsize if workload.feature in CACHE_DTYPES else rate  # such a row counts 16-bit bytes
+            return self.of_read(device) * dtype.itemsize / channel_bytes(workload, dtype)  # rates count q's dtype
         if device == "cuda" and workload.feature == EIGHT_BIT and torch.cuda.get_device_capability() >= (8, 9):
             dtype = torch.float8_e4m3fn
         return self.of_product(device, dtype, unit)

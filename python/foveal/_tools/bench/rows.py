@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -122,6 +123,8 @@ def _our_entries(workload: Workload, backends: dict[str, str]) -> dict[str, Entr
             entries[name] = baseline, contender
         else:
             entries[name] = workload, contender
+            if workload.feature == "nvfp4-cache":  # whoever weighs 4 bits has 8 already
+                baseline = replace(workload, feature="fp8-cache")
             if baseline != workload:
                 entries[plain_of(name)] = baseline, contender
     return entries

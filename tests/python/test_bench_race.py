@@ -33,7 +33,7 @@ SMALL = {
     "fp8": step_of(LAYER._replace(fp8=True), (1, 170), (1, 128)),
     "mixed": step_of(LAYER._replace(window=20, softcap=1.0), (30, 90), (1, 48), (4, 50), (9, 9), bound=500),
     "pages of 1": step_of(LAYER._replace(page_size=1), (5, 5), (3, 40)),
-    "prefix": step_of(LAYER, (2, 64), (1, 49), (1, 75), shared=48),
+    "prefix": step_of(LAYER, (2, 64), (1, 49), (1, 75), shared=48, with_prefixes=True),
     "latent": step_of(LATENT, (2, 64), (2, 130)),
 }
 SPARSE = Layer(8, 1, 576, latent=512, page_size=64, selected=20)
@@ -101,6 +101,33 @@ def test_a_race_has_a_table_a_file_and_a_chart(run_race, capsys, tmp_path):
     assert {path.stem for path in tmp_path.glob("*.svg")} >= {"headline", "mla-bfloat16", "prefix-bfloat16"}
 
 
+def test_a_cost_is_measured_from_a_plain_step_in_the_same_rounds(run_race, monkeypatch, capsys):
+    calls, races, attend, time_bursts = [], [], foveal.cached_attention, timing.Timer.time_bursts
+
+    def recording(*operands, **options):
+        calls.append((options["max_kv_len"], "prefixes" in options))
+        return attend(*operands, **options)
+
+    monkeypatch.setattr(foveal, "cached_attention", recording)
+    monkeypatch.setattr(timing.Timer, "time_bursts", lambda *args: races.append(list(args[1])) or time_bursts(*args))
+    status, lines = run_race("unshared-decode-b96-chat", "keys-32k-to-320k", "--shrink=64")
+    assert (status, races.count(["foveal", "plain"])) == (0, 2)
+    (keys, _), *_ = calls
+    assert list(dict.fromkeys(calls)) == [(keys, True), (keys, False), (5121, False), (513, False)]
+    printed = capsys.readouterr().out
+    for name in "unshared-decode-b96-chat/64", "keys-32k-to-320k/64":
+        own, plain = (float(lines[name, contender]["microseconds"]) for contender in ("foveal", "plain"))
+        cost = float(re.search(rf"\n{name} .* (\S+)%", printed)[1])
+        assert cost == pytest.approx(100 * (own / plain - 1), abs=0.1, rel=1e-3)
+
+
+@pytest.mark.parametrize(("time", "met"), [(101, 15), (105, 1), (111, 0)])
+def test_each_cost_has_a_goal(time, met):
+    results = {"foveal": Result("ok", time), "plain": Result("ok", 100)}
+    cells = [goals.cost_cells(measure.Raced(step, results), is_judged=True) for step in listed.STEPS if step.plain]
+    assert [each["verdict"] for each in cells] == ["missed"] * (15 - met) + ["met"] * met
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_a_race_runs_on_a_gpu(tmp_path):
@@ -125,7 +152,7 @@ def test_a_peer_is_asked_for_the_step_that_the_oracle_computes(stand_ins, peer):
 
 def test_each_step_names_peers_that_take_it():
     for step in (*listed.STEPS, *(drawn.draw(0, number) for number in range(50))):
-        assert step.peers
+        assert step.peers or step.plain
         assert [PEERS[name].refusal(step) for name in step.peers] == [""] * len(step.peers), step.name
 
 
@@ -278,7 +305,7 @@ def test_a_goal_needs_its_mean_its_worst_and_every_peer(times, verdict):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("nothing", "no row matches 'nothing'; use a suite (drawn, listed, mla, sparse, prefix)"),
+        ("nothing", "no row matches 'nothing'; use a suite (drawn, listed, mla, sparse, prefix, cost)"),
         ("mla --seed 0", "--seed applies only to drawn steps"),
         ("mla --steps 9", "--steps applies only to drawn steps"),
         ("--peers xqa", "peer xqa needs a GPU"),

@@ -21,7 +21,9 @@ SHRINK = {"cuda": 1, "cpu": 32}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("rows", nargs="*", help="drawn, listed, mla, sparse or prefix, or steps by name or pattern (default: all)")
+    add(
+        "rows", nargs="*", help="drawn, listed, mla, sparse, prefix or cost, or steps by name or pattern (default: all)"
+    )
     add("--seed", type=int, help="of the drawn steps (default: 0)")
     add("--steps", type=flags.positive, help=f"how many are drawn (default: {drawn.STEPS})")
     add("--peers", nargs="*", choices=list(PEERS), help="for every step (default: each step's own; on a CPU torch)")
@@ -70,7 +72,7 @@ def _choose(args: argparse.Namespace) -> list[Step]:
 
 def _peers(step: Step, names: list[str] | None) -> list[str]:
     if names is None:
-        return [TORCH] if step.device == "cpu" else list(step.peers)
+        return [TORCH] if step.device == "cpu" and step.peers else list(step.peers)
     if step.device == "cpu" and (on_gpu := [name for name in names if name != TORCH]):
         raise ValueError(f"peer {on_gpu[0]} needs a GPU, and torch finds none; use {TORCH}")
     return list(dict.fromkeys(names))

@@ -1,6 +1,7 @@
 """The goals for an H100, and how a race stands against them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -44,6 +45,18 @@ GROUPS = (
     Group("  with 8 and 16 heads", lambda step: step.suite == "sparse" and step.layer.q_heads <= 16, 1.0, 1.0),
     Group("prefix", lambda step: step.suite == "prefix", 2.2, 1.5),
 )
+
+MOST_COST = {"unshared-*": 0.02, "keys-32k-to-320k": 0.1}  # of each such step
+
+
+def cost_cells(raced: Raced, is_judged: bool) -> dict[str, str]:
+    if raced.cost is None:
+        return {"cost": "-"}
+    cells = {"cost": f"{raced.cost:+.1%}"}
+    if is_judged:
+        (most,) = (most for pattern, most in MOST_COST.items() if fnmatchcase(raced.step.name, pattern))
+        cells |= {"goal": f"{most:+.0%}", "verdict": "met" if raced.cost <= most else "missed"}
+    return cells
 
 
 def records(races: Sequence[Raced], is_judged: bool) -> Iterator[dict[str, str]]:

@@ -5,6 +5,7 @@ A peer that was never the fastest on an H100 is left to --peers, since FlashInfe
 
 import random
 from collections.abc import Iterable
+from dataclasses import replace
 
 from foveal_benchmarks.race.peers import CASCADE, FLASHINFER_FA2, FLASHINFER_FA3, FLASHMLA, VLLM, XQA
 from foveal_benchmarks.race.step import Layer, Request, Step, log_uniform
@@ -51,10 +52,10 @@ def _sparse(name: str, heads: int, count: int, keys: int, tokens: int = 1) -> St
 
 def _prefix(name: str, shared: int, count: int) -> Step:
     requests = tuple(Request(1, shared + own) for own in _lengths(count, 20, 500))
-    return Step("prefix", name, LLAMA, requests, (CASCADE,), shared)
+    return Step("prefix", name, LLAMA, requests, (CASCADE,), shared, with_prefixes=True)
 
 
-STEPS = (
+_AGAINST_PEERS = (
     _listed("decode-b1-3k", LLAMA, [Request(1, 3001)], VLLM, XQA),
     _listed("decode-b8-chat", LLAMA, _decodes(8, 200, 6000), VLLM, FLASHINFER_FA2),
     _listed("decode-b96-chat", LLAMA, _decodes(96, 200, 6000), VLLM),
@@ -94,4 +95,26 @@ STEPS = (
     _sparse("sparse-prefill-h8", 8, 1, 32_768, tokens=1024),
     _prefix("prefix-8k-b64", 8192, 64),
     _prefix("prefix-32k-b128", 32_768, 128),
+)
+
+
+def _unshared(step: Step) -> Step:
+    return replace(step, suite="cost", name=f"unshared-{step.name}", peers=(), with_prefixes=True, plain=step)
+
+
+def _could_share(step: Step) -> bool:
+    return step.suite == "listed" and len(step.requests) > 1 and step.keys > step.tokens and not step.layer.window
+
+
+_NAMED = {step.name: step for step in _AGAINST_PEERS}
+STEPS = (
+    *_AGAINST_PEERS,
+    *map(_unshared, filter(_could_share, _AGAINST_PEERS)),
+    replace(
+        _NAMED["sparse-decode-b8-320k"],
+        suite="cost",
+        name="keys-32k-to-320k",
+        peers=(),
+        plain=_NAMED["sparse-decode-b8"],
+    ),
 )

@@ -34,36 +34,44 @@ class Raced(NamedTuple):
         theirs, own = self.time(self.best_peer), self.time(ours.FOVEAL)
         return theirs / own if theirs and own else None
 
+    @property
+    def cost(self) -> float | None:
+        """Foveal's time over that of its plain step, less one."""
+        own, plain = self.time(ours.FOVEAL), self.time(ours.PLAIN)
+        return own / plain - 1 if own and plain else None
+
     def time(self, name: str | None) -> float | None:
         return self.results[name].microseconds if name in self.results else None
 
 
 def race(step: Step, peers: Sequence[str], timer: timing.Timer, limits: Limits) -> Raced:
     refused = {name: Result("refused", note=note) for name in peers if (note := PEERS[name].refusal(step))}
-    torch.manual_seed(0)  # so that a wrong result recurs when its step is raced alone
+    own_steps, entrants = ours.steps_of(step), {}
     with timing.side_stream(step.device):
-        inputs = Inputs(step, ROTATED_BYTES)
-        check, copies = Check(inputs), len(inputs.pools)
-        entrants = {ours.FOVEAL: Entrant(partial(ours.prepare, inputs), check.error_of(in_eight_bits=False), copies)}
-        for name in peers:
-            if name not in refused:
-                error = check.error_of(in_eight_bits=step.layer.fp8 and PEERS[name].rounds_q)
-                entrants[name] = Entrant(partial(PEERS[name].prepare, inputs), error, copies)
+        for name, own in own_steps.items():
+            torch.manual_seed(0)  # so that a wrong result recurs when its step is raced alone
+            inputs = Inputs(own, ROTATED_BYTES)
+            check, copies = Check(inputs), len(inputs.pools)
+            entrants[name] = Entrant(partial(ours.prepare, inputs), check.error_of(in_eight_bits=False), copies)
+            for peer in peers if name == ours.FOVEAL else ():
+                if peer not in refused:
+                    error = check.error_of(in_eight_bits=step.layer.fp8 and PEERS[peer].rounds_q)
+                    entrants[peer] = Entrant(partial(PEERS[peer].prepare, inputs), error, copies)
         results = check_and_time(entrants, step.device, timer)
-    _add_rates(step, results, limits)
+    for name, result in results.items():
+        _add_rate(own_steps.get(name, step), result, limits)
     return Raced(step, results | refused)
 
 
-def _add_rates(step: Step, results: Mapping[str, Result], limits: Limits) -> None:
+def _add_rate(step: Step, result: Result, limits: Limits) -> None:
     """In the unit of whichever limit, the memory's or the products', bounds the step."""
     flops = "GFLOP/s" if step.device == "cpu" else "TFLOP/s"
     amounts = {"GB/s": step.moved_bytes, flops: step.operations}
     rates = {"GB/s": limits.of_read(step.device), flops: limits.of_product(step.device, DTYPE, flops)}
     unit = max(amounts, key=lambda unit: amounts[unit] / PER_MICROSECOND[unit] / rates[unit])
-    for result in results.values():
-        if result.microseconds:
-            result.rate, result.unit = amounts[unit] / PER_MICROSECOND[unit] / result.microseconds, unit
-            result.share = result.rate / rates[unit]
+    if result.microseconds:
+        result.rate, result.unit = amounts[unit] / PER_MICROSECOND[unit] / result.microseconds, unit
+        result.share = result.rate / rates[unit]
 
 
 def compile_ahead(peers_of: Mapping[Step, Sequence[str]]) -> None:

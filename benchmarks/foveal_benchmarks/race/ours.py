@@ -2,17 +2,26 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 import foveal
 from foveal._api._sweep import Call, Gpu, Kernel, kernels_of
-from foveal._tools.bench.contenders import Runner
+from foveal._tools.bench.contenders import Runner, plain_of
 from foveal_benchmarks.race.inputs import Blanks, Inputs
 from foveal_benchmarks.race.step import Step
 
 FOVEAL = "foveal"
+PLAIN = plain_of(FOVEAL)
+
+
+def steps_of(step: Step) -> dict[str, Step]:
+    """By contender."""
+    if not step.plain:
+        return {FOVEAL: step}
+    return {FOVEAL: step, PLAIN: replace(step.plain, bound=step.bound, device=step.device)}
 
 
 def calls_of(inputs: Inputs) -> list[Call]:
@@ -27,7 +36,7 @@ def calls_of(inputs: Inputs) -> list[Call]:
         )
         for k, v in inputs.pools
     )
-    if step.shared:
+    if step.with_prefixes:
         keywords["prefixes"] = inputs.prefixes()
     if not layer.selected:
         return [Call(inputs.q, None, None, cache, keywords) for cache in caches]
@@ -46,7 +55,7 @@ def prepare(inputs: Inputs) -> Runner:
 
 def kernels_for(steps: Iterable[Step], gpu: Gpu) -> set[Kernel]:
     kernels: set[Kernel] = set()
-    for step in steps:
+    for own in (each for step in steps for each in steps_of(step).values()):
         with suppress(ValueError):  # the race meets a refusal again, and records the reason
-            kernels |= kernels_of(calls_of(Blanks(step)), gpu, with_smaller=False)
+            kernels |= kernels_of(calls_of(Blanks(own)), gpu, with_smaller=False)
     return kernels

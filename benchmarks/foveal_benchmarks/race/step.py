@@ -64,6 +64,8 @@ class Step:
     shared: int = 0  # first keys, in whole pages that all requests have in common
     bound: int | None = None  # on a request's keys, if looser than `kv_len`
     device: str = "cuda"
+    with_prefixes: bool = False  # whether Foveal's call has `prefixes`
+    plain: "Step | None" = None  # what this step's cost is measured from, in the same rounds
 
     @property
     def tokens(self) -> int:
@@ -158,7 +160,8 @@ class Step:
 
         requests = tuple(map(shorter, (*self.requests[:-1:factor], self.requests[-1])))
         layer = self.layer._replace(selected=self.layer.selected and math.ceil(self.layer.selected / factor))
-        return replace(self, name=f"{self.name}/{factor}", layer=layer, requests=requests, shared=shared)
+        plain = self.plain and self.plain.shrunk(factor)
+        return replace(self, name=f"{self.name}/{factor}", layer=layer, requests=requests, shared=shared, plain=plain)
 
 
 def log_uniform(rng: random.Random, low: int, high: int) -> int:

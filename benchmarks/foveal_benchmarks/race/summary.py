@@ -18,9 +18,17 @@ def print_summary(races: Sequence[Raced], is_judged: bool) -> None:
     drawn = sorted((raced for raced in races if raced.step.suite == DRAWN), key=lambda raced: raced.ratio or 0)
     if worst := drawn[:SHOWN_DRAWN_STEPS]:
         print_table([_record("the worst drawn, microseconds", each) | {"step": each.step.feature} for each in worst])
-    if others := [raced for raced in races if raced.step.suite != DRAWN]:
+    if others := [raced for raced in races if raced.step.suite != DRAWN and not raced.step.plain]:
         print_table([_record("microseconds", raced) for raced in others])
-    print_table(list(goals.records(races, is_judged)))
+    if groups := list(goals.records(races, is_judged)):
+        print_table(groups)
+    if costs := [raced for raced in races if raced.step.plain]:
+        print_table(
+            [
+                {"microseconds": each.step.name} | time_cells(each.results) | goals.cost_cells(each, is_judged)
+                for each in costs
+            ]
+        )
 
     steps_of = defaultdict(list)
     for step, results in races:

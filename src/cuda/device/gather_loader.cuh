@@ -147,6 +147,7 @@ class GatherLoader {
   struct Found {
     int key;
     rules::Slot slot, v_slot;
+    float bias = 0;  // from the mask
   };
 
   FOVEAL_INLINE int first_key_of_warp() const { return warp_ * kWarpKeys; }
@@ -210,7 +211,7 @@ class GatherLoader {
         if (fault != 0) work.faulty[0] = true, report(p_, fault);
         fault = 0;
         ptx::mbarrier_wait(T::pipeline().k[next.index].empty, next.parity ^ 1);
-        if (T::kFeatures.listed()) store_term(work, found.key, next);
+        if (T::kFeatures.listed()) store_term(work, found, next);
         request_keys(found, kv_head, next);
         tell_scheduler(slot, count - 1 - tile == kLastTiles);
       }
@@ -241,9 +242,19 @@ class GatherLoader {
     const int key = T::kFeatures.listed() ? list.key_at(place, fault) : place;
     if (key == rules::KeyList::kNoKey) return {key, {}, {}};
     if (rules::is_pooled(T::kFeatures, key)) return {key, {work.sequence.index, key - rules::kFirstPooledKey}, {}};
+    const float bias = mask_bias(work, key);
+    if (bias == -kInfinity) return {rules::KeyList::kNoKey, {}, {}};
     const auto slot_of = [&](rules::Kv kv) { return rules::slot_of(T::kFeatures, p_, work.sequence, key, kv); };
     const rules::Slot slot = slot_of(rules::Kv::kKey);
-    return {key, slot, T::kFeatures.two_tables ? slot_of(rules::Kv::kValue) : slot};
+    return {key, slot, T::kFeatures.two_tables ? slot_of(rules::Kv::kValue) : slot, bias};
+  }
+
+  FOVEAL_INLINE float mask_bias(const WorkTile& work, int key) const {
+    if (T::kVariant.key_mask == Element::kNone) return 0;
+    rules::Features masked = T::kFeatures;
+    masked.mask = T::kVariant.key_mask;
+    const int token = params_.packed.by_heads.divide(max(work.first_row, 0));
+    return rules::ListedRow<Math<T::kType>>(masked, p_, work.sequence, work.head, token).term(key);
   }
 
   FOVEAL_INLINE bool exists(const Found& found) const {
@@ -260,9 +271,10 @@ class GatherLoader {
     return rules::stored_row(T::kFeatures, p_, is_key ? found.slot : found.v_slot, kv_head, kv);
   }
 
-  FOVEAL_INLINE void store_term(const WorkTile& work, int key, Stage<T> stage) const {
+  FOVEAL_INLINE void store_term(const WorkTile& work, const Found& found, Stage<T> stage) const {
+    const int key = found.key;
     const bool is_pooled = rules::is_pooled(T::kFeatures, key);
-    const float term = is_pooled ? rules::log_size(p_, work.sequence.index, key - rules::kFirstPooledKey) : 0;
+    const float term = is_pooled ? rules::log_size(p_, work.sequence.index, key - rules::kFirstPooledKey) : found.bias;
     if (ptx::lane() < keys_of_warp())
       T::terms(stage)[first_key_of_warp() + ptx::lane()] = key == rules::KeyList::kNoKey ? -kInfinity : term;
   }

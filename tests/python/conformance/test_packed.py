@@ -58,6 +58,8 @@ CASES = {
     "blocks-of-128": (replace(BLOCKS, key_list=(128, 128)), "of a key list, planned"),
     "blocks-of-48": (replace(BLOCKS, key_list=(100, 48), dim=192, v_dim=192), "of a key list, planned"),
     "blocks-in-pages": (replace(STEP, key_list=(1, 32), list_heads="kv_heads", v_table=True), "key list, planned"),
+    "blocks-and-padding": (replace(BLOCKS, key_list=(64, 64), mask="bool", mask_axes="bk"), "key list, gathered"),
+    "list-and-float-mask": (replace(BLOCKS, key_list=(1, 4), q_lens=(9,), mask="float32"), "key list, gathered"),
     "blocks-of-24": (replace(BLOCKS, key_list=(64, 24), dim=64, v_dim=64), "of a key list, gathered"),
 }
 

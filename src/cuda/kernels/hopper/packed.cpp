@@ -16,7 +16,11 @@ double most_row_tiles(const rules::Problem& p, int tile_rows) {
 
 const char* list_unsupported(const rules::Problem& p) {
   const rules::Features& f = p.features;
-  if (rules::has_terms(f)) return "it takes a key list only with no other mask and no bias";
+  const bool has_one_row =
+      (p.mask.token == 0 || min(p.list.rows, p.max_q_len) == 1) && (p.mask.head == 0 || packed_heads(p) == 1);
+  if (f.patterned() || f.biased() || (f.mask != rules::Element::kNone && !has_one_row))
+    return "it takes a key list with no pattern and no bias, and with a mask only if the queries of a list share its "
+           "row";
   const bool has_band = f.list == rules::ListOf::kKeys && (f.left_bound || f.right_bound);
   return has_band && min(p.list.rows, p.max_q_len) > 1 ? "queries that share a key list must have one band" : nullptr;
 }

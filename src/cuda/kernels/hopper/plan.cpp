@@ -105,8 +105,8 @@ bool suits_tma(const rules::View& view, int channels, rules::Element element) {
 bool lists_boxes(const rules::Problem& p) {
   constexpr int kFewestKeys = 16;
   const rules::Features& f = p.features;
-  return f.list == rules::ListOf::kKeys && !f.left_bound && !p.left_padding && !is_wide(p) &&
-         (p.list.keys | (f.paged ? p.page_table.page_size : 0)) % kFewestKeys == 0;
+  return f.list == rules::ListOf::kKeys && f.mask == rules::Element::kNone && !f.left_bound && !p.left_padding &&
+         !is_wide(p) && (p.list.keys | (f.paged ? p.page_table.page_size : 0)) % kFewestKeys == 0;
 }
 
 bool must_gather(const rules::Problem& p) {
@@ -159,7 +159,9 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
                         .overlap = shape.overlap,
                         .long_sums = false,
                         .packed = packs(problem),
-                        .gathers = gathers};
+                        .gathers = gathers,
+                        .key_mask = rules::Element::kNone};
+  if (problem.features.listed()) std::swap(variant.key_mask, variant.features.mask);
   variant.long_sums = !variant.quantized() && most_visited_keys(problem) > variant.segment_tiles() * variant.keys;
   const auto raise = [&](int& count, int most) {
     const int least = count;

@@ -23,9 +23,11 @@ struct HopperVariant {
   bool long_sums;  // a work tile may have more than segment_tiles
   bool packed;     // rows are (token, head) pairs, and a StepPlan divides the work
   bool gathers;    // K and V come row by row, rather than by TMA. Implies `packed`.
+  rules::Element
+      key_mask;  // of a list's mask, which is one row for a whole tile. The loaders apply it, and `features` has none.
 
   FOVEAL_FIELDS(features, dim, v_dim, warpgroups, keys, q_slots, stages, out_panels, overlap, long_sums, packed,
-                gathers)
+                gathers, key_mask)
   bool operator==(const HopperVariant&) const = default;
 
   constexpr bool quantized() const { return features.products != rules::Element::kNone; }
@@ -57,8 +59,11 @@ struct HopperVariant {
   constexpr bool backwards() const { return features.alibi && features.right_bound && !masked(); }
   // P is computed in float32, so a row can try to keep the row max of its first tile. A bias would often defeat that.
   constexpr bool fixed_max() const {
-    const bool any_bias = (features.mask != rules::Element::kNone && features.mask != rules::Element::kBool) ||
-                          (features.relative != rules::Element::kNone && !features.buckets);
+    const auto adds = [](rules::Element mask) {
+      return mask != rules::Element::kNone && mask != rules::Element::kBool;
+    };
+    const bool any_bias =
+        adds(features.mask) || adds(key_mask) || (features.relative != rules::Element::kNone && !features.buckets);
     return !quantized() && !wide() && !any_bias && (!features.alibi || backwards());
   }
 

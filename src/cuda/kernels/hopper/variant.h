@@ -23,8 +23,8 @@ struct HopperVariant {
   bool long_sums;  // a work tile may have more than segment_tiles
   bool packed;     // rows are (token, head) pairs, and a StepPlan divides the work
   bool gathers;    // K and V come row by row, rather than by TMA. Implies `packed`.
-  rules::Element
-      key_mask;  // of a list's mask, which is one row for a whole tile. The loaders apply it, and `features` has none.
+  // A list's mask has one row for a whole tile, so the loaders apply it, and `features` has no mask.
+  rules::Element key_mask;
 
   FOVEAL_FIELDS(features, dim, v_dim, warpgroups, keys, q_slots, stages, out_panels, overlap, long_sums, packed,
                 gathers, key_mask)
@@ -54,7 +54,7 @@ struct HopperVariant {
     return (features.paged || features.invariant || features.listed()) && !quantized() && !gathers;
   }
   // A sequence may end before its tensor does, or a list before its tile, so a box may have to be clipped.
-  constexpr bool clips() const { return features.ragged || features.staged || (features.listed() && !gathers); }
+  constexpr bool clips() const { return features.ragged || features.staged || features.listed(); }
   // Causal ALiBi favours the last keys, so a row that starts with those keeps its row max.
   constexpr bool backwards() const { return features.alibi && features.right_bound && !masked(); }
   // P is computed in float32, so a row can try to keep the row max of its first tile. A bias would often defeat that.
@@ -99,8 +99,8 @@ struct HopperVariant {
     const int per_row = out_panels * kPanelRowBytes + staged_mask_pitch(features.mask, keys);
     const int terms = features.listed() ? 4 * term_laps() * stages * keys : 0, handoff = wide() ? 128 * keys + 272 : 0;
     const int block_scales = rules::CacheFormat::of(features).has_blocks() ? 16 * stages * keys : 0;
-    return tiles + rows() * per_row + terms + block_scales + handoff +
-           (packed ? 2240 : 1024);  // the Pipeline and the StepPlan
+    const int pipeline_and_plan = packed ? 2240 : 1024;
+    return tiles + rows() * per_row + terms + block_scales + handoff + pipeline_and_plan;
   }
 
   // A sequence's tiles of queries start before its first row, so that under a causal mask the tile that is not full is

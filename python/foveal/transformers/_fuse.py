@@ -37,7 +37,7 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
         raise ValueError(f"cache_dtype is {cache_dtype!r}; use torch.float8_e4m3fn, or None for the model's dtype")
     if cuda_graph not in (None, True, False):
         raise ValueError(f"cuda_graph is {cuda_graph!r}; use True, False, or None for graphs wherever they can serve")
-    fusion, earlier = Fusion(cache_dtype, cuda_graph, []), None
+    fusion = earlier = None
     try:
         *outer, decoder = _models_of(model)
         if cuda_graph and not _graph.has_graphs(decoder.device):
@@ -46,9 +46,11 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
             raise UnfusableError(f"its {type(decoder).__name__} has a forward pass that has been replaced")
         if (earlier := vars(decoder).get("_foveal_fusion")) is not None:
             earlier.unroute()
-        plan = fusion.read(decoder)
+        fusion = Fusion(decoder, cache_dtype, cuda_graph, [])
+        plan = fusion.read()
     except BaseException as error:
-        fusion.unroute()
+        if fusion is not None:
+            fusion.unroute()
         if earlier is not None:
             earlier.route()
         if isinstance(error, UnfusableError):
@@ -65,7 +67,7 @@ def fuse(model: _Model, *, cache_dtype: torch.dtype | None = None, cuda_graph: b
             _wrap_forward(each, decoder, own)
         if hasattr(each, "generate"):
             _replace(each, "_prepare_cache_for_generation", partial(_prepare_cache, each, decoder))
-    fusion.adopt(decoder, plan)
+    fusion.adopt(plan)
     return model
 
 
@@ -167,33 +169,12 @@ def _undoing_failure(
 def _dispatch(decoder: Any, /, *args: Any, **keywords: Any) -> Any:
     if (fusion := decoder.__dict__.get("_foveal_fusion")) is None:
         return type(decoder).forward(decoder, *args, **keywords)
-    state = (_refusal(decoder) or fusion.state) if torch.compiler.is_compiling() else _state_of(decoder)
+    state = (fusion.refusal() or fusion.state) if torch.compiler.is_compiling() else fusion.current()
     if isinstance(state, str):
         raise ValueError(f"cannot run this fused model: {state}")
-    if len(args) > len(state.parameters) or not keywords.keys().isdisjoint(state.parameters[: len(args)]):
+    if len(args) > len(state.parameters) or any(name in keywords for name in state.parameters[: len(args)]):
         raise TypeError(f"{type(decoder).__name__} got too many arguments, or one of them twice")
     return _forward(decoder, fusion, state, dict(zip(state.parameters, args, strict=False)) | keywords)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _refusal(decoder: Any) -> str | None:
-    """torch.compile calls this whenever it traces the decoder, which it does again after a change."""
-    return state if isinstance(state := _state_of(decoder), str) else None
-
-
-def _state_of(decoder: Any) -> State | str:
-    """Or why the decoder cannot run as it now is."""
-    fusion: Fusion = decoder._foveal_fusion
-    try:
-        known, state = fusion.state, fusion.refresh(decoder)
-    except UnfusableError as error:
-        return f"{error}; undo that, or unfuse the model"
-    for layer in () if state is known else state.plan.layers:
-        own = vars(layer.module)
-        if not any(_stock.is_fused(own.get(name), layer.module) for name in ("forward", "_old_forward")):
-            fusion.state = None
-            return "it has an attention module that is not fused; call fuse again"
-    return state
 
 
 def _forward(decoder: Any, fusion: Fusion, state: State, inputs: dict[str, Any]) -> Any:

@@ -24,13 +24,15 @@ class State(NamedTuple):
 
 
 class Fusion:
-    def __init__(self, cache_dtype: torch.dtype | None, cuda_graph: bool | None, backends: list[list[Any]]) -> None:
+    def __init__(
+        self, decoder: Any, cache_dtype: torch.dtype | None, cuda_graph: bool | None, backends: list[list[Any]]
+    ) -> None:
         """`backends` has each config of the decoder, and the attn_implementation that `unfuse` gives back to it."""
-        self.cache_dtype, self.cuda_graph, self.backends = cache_dtype, cuda_graph, backends
+        self.decoder, self.cache_dtype, self.cuda_graph, self.backends = decoder, cache_dtype, cuda_graph, backends
         self.state: State | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusion, (self.cache_dtype, self.cuda_graph, self.backends)  # a copy of a model has other modules
+        return Fusion, (self.decoder, self.cache_dtype, self.cuda_graph, self.backends)  # a copy makes its own state
 
     def route(self) -> str | None:
         """Makes the model call the fused backend, even if it has been switched since `fuse`. Or says why it may not."""
@@ -46,19 +48,40 @@ class Fusion:
             if config._attn_implementation_internal == BACKEND:
                 config._attn_implementation_internal = name
 
-    def refresh(self, decoder: Any) -> State:
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def refusal(self) -> str | None:
+        """torch.compile calls this whenever it traces the decoder, which it does again after a change.
+
+        It is a method because torch 2.11 passes no other object to a function whose result is constant.
+        """
+        return state if isinstance(state := self.current(), str) else None
+
+    def current(self) -> State | str:
+        """Or why the decoder cannot run as it now is."""
+        try:
+            known, state = self.state, self._refresh()
+        except UnfusableError as error:
+            return f"{error}; undo that, or unfuse the model"
+        for layer in () if state is known else state.plan.layers:
+            own = vars(layer.module)
+            if not any(_stock.is_fused(own.get(name), layer.module) for name in ("forward", "_old_forward")):
+                self.state = None
+                return "it has an attention module that is not fused; call fuse again"
+        return state
+
+    def _refresh(self) -> State:
         """Raises UnfusableError."""
-        state = self.state
+        decoder, state = self.decoder, self.state
         if state is not None and state.whole.holds():
             return state
         self.state = None  # it keeps replaced weights alive
         # The bounds of an FP8 cache also depend on the norms outside the attention modules.
         if state and not self.cache_dtype and state.attention.holds() and state.outline == _outline_of(decoder):
-            return self.adopt(decoder, state.plan)
-        return self.adopt(decoder, self.read(decoder))
+            return self.adopt(state.plan)
+        return self.adopt(self.read())
 
-    def read(self, decoder: Any) -> Plan:
-        known = [config for config, _ in self.backends]
+    def read(self) -> Plan:
+        decoder, known = self.decoder, [config for config, _ in self.backends]
         self.backends += [[x, x._attn_implementation] for x in _configs_of(decoder) if not any(x is y for y in known)]
         self.unroute()  # the function behind a name may have been replaced
         if reason := self.route() or _stock.unsupported_devices(decoder):
@@ -71,9 +94,9 @@ class Fusion:
                 raise UnfusableError(f"its {type(layer.module).__name__} has a forward pass that has been replaced")
         return plan
 
-    def adopt(self, decoder: Any, plan: Plan) -> State:
+    def adopt(self, plan: Plan) -> State:
         """Takes the plan as that of the decoder as it now is."""
-        configs = [config for config, _ in self.backends]
+        decoder, configs = self.decoder, [config for config, _ in self.backends]
         whole, outline = Snapshot([decoder], configs), _outline_of(decoder)
         wants_graphs = _graph.has_graphs(plan.device) if self.cuda_graph is None else self.cuda_graph
         reason = wants_graphs and (plan.host_reason or _graph.unsupported_reason(whole))

@@ -41,10 +41,11 @@ class Bounds:
     k: Source
     v: Source
     rotary: Any  # the module that makes the cosines and sines for k, if k is rotated
+    amplitudes: tuple[str, ...]  # the names of its factors on them, since torch 2.11 traces no walk over attributes
 
     def amplitude(self) -> float:
         """YaRN and LongRoPE scale the cosines and sines."""
-        return max(_amplitudes(self.rotary), default=1.0)
+        return max([abs(getattr(self.rotary, name)) for name in self.amplitudes], default=1.0)
 
     @torch.no_grad()
     def scales(self) -> dict[str, Tensor]:
@@ -53,8 +54,8 @@ class Bounds:
         return {name: (x / torch.finfo(torch.float8_e4m3fn).max).clamp(min=2**-60) for name, x in bounds.items()}
 
 
-def _amplitudes(rotary: Any) -> list[float]:
-    return [abs(x) for name, x in getattr(rotary, "__dict__", {}).items() if name.endswith("attention_scaling")]
+def _amplitudes(rotary: Any) -> dict[str, float]:
+    return {name: abs(x) for name, x in getattr(rotary, "__dict__", {}).items() if name.endswith("attention_scaling")}
 
 
 def bounds_of(trace: Trace, module: Any, k: Tensor, v: Tensor, angles: Event | None) -> Bounds | str:
@@ -63,7 +64,7 @@ def bounds_of(trace: Trace, module: Any, k: Tensor, v: Tensor, angles: Event | N
         return f"{UNBOUNDED} a hook may change what its attention gets"
     if angles is not None:
         largest = max(float(x.abs().max()) for x in angles.outputs)
-        if largest > 1.01 * max(_amplitudes(angles.callee), default=1.0):
+        if largest > 1.01 * max(_amplitudes(angles.callee).values(), default=1.0):
             return f"{UNBOUNDED} its {type(angles.callee).__name__} scales the keys by an unknown amount"
     keys, values = _source_of(trace, k), _source_of(trace, v)
     if keys is None or values is None:
@@ -71,7 +72,8 @@ def bounds_of(trace: Trace, module: Any, k: Tensor, v: Tensor, angles: Event | N
             f"{UNBOUNDED} the {'values' if keys else 'keys'} of its {type(module).__name__} do not come straight from "
             "an RMS norm, or from a Linear after one, with none of them wrapped, quantised or hooked"
         )
-    return Bounds(keys, values, angles and angles.callee)
+    rotary = angles and angles.callee
+    return Bounds(keys, values, rotary, tuple(_amplitudes(rotary)))
 
 
 def _source_of(trace: Trace, x: Tensor) -> Source | None:

@@ -1,6 +1,7 @@
 """Models that select keys for each query give their eager logits, with far more keys than a query may select."""
 
 import copy
+import inspect
 import itertools
 
 import pytest
@@ -83,6 +84,13 @@ def model_of(backend, kind, implementation, auto=transformers.AutoModelForCausal
     return tiny_model(kind, implementation, auto, **copy.deepcopy((MODELS | OTHERS)[kind])).to(backend.device)
 
 
+def scores_padding(model):
+    """MiniMax M3's indexer gets no word of the padding in transformers 5.17."""
+    if model.config.model_type != "minimax_m3_vl_text":
+        return False
+    return "attention_mask" not in inspect.signature(model.model.layers[0].self_attn.indexer.forward).parameters
+
+
 @pytest.fixture
 def lists(monkeypatch):
     """The key lists that the backend makes."""
@@ -96,10 +104,12 @@ def lists(monkeypatch):
 @pytest.mark.parametrize("kind", MODELS)
 def test_they_generate_alike(backend, kind, lengths, cache, lists):
     inputs = prompts(backend, lengths) | {"max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
-    ours, eager = (
-        model_of(backend, kind, name).generate(**inputs, output_logits=True, return_dict_in_generate=True)
-        for name in ("foveal", "eager")
-    )
+    models = [model_of(backend, kind, name) for name in ("foveal", "eager")]
+    if len(lengths) > 1 and scores_padding(models[0]):
+        with pytest.raises(ValueError, match="indexer also scores padding"):
+            models[0].generate(**inputs)
+        return
+    ours, eager = (model.generate(**inputs, output_logits=True, return_dict_in_generate=True) for model in models)
     assert_close(ours.logits, eager.logits)
     assert len(lists) >= 6  # each layer of each step that follows the prompt
 
@@ -139,6 +149,8 @@ def test_a_prompt_is_the_same_either_way(backend, kind, rows_per_read, lists, mo
 
 def test_a_switch_of_backend_keeps_the_padding_and_can_be_undone(backend):
     model, inputs = model_of(backend, "minimax_m3_vl_text", "eager"), prompts(backend, [40, 17])
+    if scores_padding(model):
+        inputs["attention_mask"] = inputs["attention_mask"].flip(1)
     expected, real = model(**inputs).logits, inputs["attention_mask"] == 1
     for name in "foveal", "eager", "foveal":
         model.set_attn_implementation(name)

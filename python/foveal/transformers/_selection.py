@@ -7,11 +7,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from foveal._api._options import KeyList
+from foveal.transformers._store import require
 
 TOKEN_COUNTS = "foveal_token_counts"
 
 # Reading a key costs about as much as using it for this many rows. A GPU's tile has 64 rows however few are filled.
 _ROWS_PER_READ = {"cpu": 16, "cuda": 64}
+_SCORES_PADDING = (
+    "in this release of transformers the model's indexer also scores padding, so what it selects after padding depends "
+    "on the backend; upgrade to transformers 5.27, or pad only on the right"
+)
 
 
 def of_keys(indices: Tensor, q: Tensor, k: Tensor) -> KeyList | Tensor:
@@ -37,6 +42,9 @@ def of_blocks(
         )
     key_list, counts = KeyList(block_indices, keys=module.indexer.block_size), keywords[TOKEN_COUNTS]
     if counts is None or counts.ndim != 2:  # transformers 5.17 has a plain mask
+        if mask is not None:
+            mask = mask if mask.dtype == torch.bool else mask == 0  # as the model reads it
+            require(mask[..., -1, :-1] | ~mask[..., -1, 1:], _SCORES_PADDING)
         return {"key_list": key_list, "mask": mask}
     # The counts end at the last query, and start below 0 by a static cache's unused slots.
     steps = (torch.arange(k.shape[1], device=k.device) - counts[:, :1]).clamp(max=counts.shape[1] - 2)

@@ -1,6 +1,7 @@
 """A fused model gives the results of its eager twin, in float32."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -300,9 +301,52 @@ def test_another_thread_samples_during_a_capture(backend, monkeypatch):
         return run(*arguments)
 
     monkeypatch.setattr(Step, "run", run_beside_a_draw)
-    for _ in range(2):
-        generate(ours, prompts(backend, [6]))
-    assert not torch.equal(*drawn)
+    generate(ours, prompts(backend, [6]))
+    drawn.append(torch.rand(4, device=backend.device))
+    torch.manual_seed(2)  # as `generate` did
+    assert [x.tolist() for x in drawn] == [torch.rand(4, device=backend.device).tolist() for _ in range(2)]
+
+
+@on(GPU[:1])
+def test_a_graph_in_the_garbage_does_not_spoil_a_capture(backend, monkeypatch):
+    (ours, eager), inputs, run = twins(backend), prompts(backend, [6]), Step.run
+    graphs = [torch.cuda.CUDAGraph()]
+    with torch.cuda.graph(graphs[0]):
+        torch.ones(1, device=backend.device)
+
+    def run_after_littering(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [graphs.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(20 * gc.get_threshold()[0])]  # enough to start a collection
+        return run(*arguments)
+
+    monkeypatch.setattr(Step, "run", run_after_littering)
+    assert_alike(generate(ours, inputs), generate(eager, inputs))
+    assert not graphs
+    gc.collect()
+
+
+@on(GPU[:1])
+def test_a_failed_capture_leaves_torch_as_it_was(backend, monkeypatch):
+    eager, inputs, run = causal_model(device=backend.device), prompts(backend, [6]), Step.run
+    expected = generate(eager, inputs, do_sample=True)
+
+    def run_and_wait(*arguments):
+        torch.cuda.current_stream().synchronize()  # which is no op, so a rehearsal misses it
+        return run(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Step, "run", run_and_wait)
+        with pytest.warns(UserWarning, match="a capture of the fused model failed"):
+            assert_alike(generate(fuse(copy.deepcopy(eager)), inputs, do_sample=True), expected)
+    assert_alike(generate(fuse(copy.deepcopy(eager)), inputs, do_sample=True), expected)
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(2**28, dtype=torch.uint8, device=backend.device)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
 
 
 @everywhere

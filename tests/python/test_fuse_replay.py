@@ -184,13 +184,44 @@ def _hooked():
     ],
     ids=["hook", "experts", "linear-attention", "synchronisation", "host-length"],
 )
-def test_a_step_that_no_graph_can_serve_runs_without_one(backend, build, reason, replays):
-    inputs = prompts(backend, [6, 3])
-    with pytest.warns(UserWarning, match=f"without CUDA graphs while .*{reason}"):
-        ours = generate(fuse(build(), cuda_graph=True), inputs)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_step_that_no_graph_can_serve_runs_without_one(backend, build, reason, mode, replays):
+    inputs, model = prompts(backend, [6, 3]), build()
+    with pytest.warns(UserWarning, match=f"without CUDA graphs while .*{reason}"), mode():
+        ours = generate(fuse(model, cuda_graph=True), inputs)
     assert_alike(ours, expected := generate(build(), inputs))
     assert_alike(generate(fuse(build()), inputs), expected)  # by default with no warning
     assert not replays
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: bool(x.sum() > 0),
+        lambda x: torch.where(x > 0),
+        lambda x: x.to("meta"),
+        lambda x: x.new_ones(3, device="meta")[x.long()],
+    ],
+    ids=["branch", "where", "to", "host-index"],
+)
+def test_a_rehearsal_sees_a_wait_inside_another_op(backend, step, mode):
+    with mode():
+        assert "may wait for the device" in graph._obstacle_in(lambda: step(torch.ones(2)))
+
+
+def test_a_failed_capture_warns_and_is_not_tried_again(backend, monkeypatch):
+    def fail(step):
+        attempts.append(step())
+        raise graph.CaptureError("no such call is allowed")
+
+    monkeypatch.setattr(graph, "capture", fail)
+    ours, inputs, attempts = fuse(causal_model()), prompts(backend, [6, 3]), []
+    expected = generate(causal_model(), inputs)
+    with pytest.warns(UserWarning, match="a capture of the fused model failed.*no such call is allowed"):
+        assert_alike(generate(ours, inputs), expected)
+    assert_alike(generate(ours, inputs), expected)
+    assert len(attempts) == 1
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "deepseek_v3", "afmoe"])

@@ -16,7 +16,7 @@ from transformers.cache_utils import Cache
 
 from foveal._runtime import _backend
 from foveal.transformers import _stock
-from foveal.transformers._capture import capture
+from foveal.transformers._capture import CaptureError, capture
 from foveal.transformers._snapshot import Snapshot
 from foveal.transformers._store import Store
 
@@ -26,6 +26,7 @@ _replaying = threading.Lock()  # graphs share their memory, so a replay's output
 _KNOWN_PACKAGES = ("torch.", "transformers.", "kernels.", "peft.")
 _CONSTANTS = (type(None), bool, int, float, str)
 _STEPS_THAT_PAY = 3  # a capture costs about as much as two steps without a graph
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _Run = Callable[[dict[str, Any]], Any]
 
 
@@ -58,13 +59,17 @@ class _Watch(TorchDispatchMode):
     reason: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:  # inference mode hands these over whole, and only their parts have tags
+                return func._op_dk(_COMPOSITE, *args, **kwargs or {})
         result = func(*args, **kwargs or {})
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
         name = func.overloadpacket.__name__
-        if name in ("index", "index_put", "index_put_"):
-            waits = any(x is not None and x.dtype == torch.bool for x in args[1])
+        crosses_devices = len({x.device for x in tensors}) > 1
+        if name in ("index", "index_put", "index_put_"):  # these copy an index or a value from the host themselves
+            waits = crosses_devices or any(x is not None and x.dtype == torch.bool for x in args[1])
         elif name in ("_to_copy", "copy_"):
-            waits = len({x.device for x in tensors}) > 1
+            waits = crosses_devices
         elif name == "lift_fresh":
             waits = not result.is_cpu
         elif name == "_grouped_mm":  # where torch has no kernel for it, it reads the groups' sizes and loops
@@ -75,8 +80,7 @@ class _Watch(TorchDispatchMode):
             waits = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
         if waits:
             self.reason = f"its step calls {name}, which may wait for the device"
-        is_idle_dropout = name in ("dropout", "dropout_") and not (args[1] and args[2])
-        if torch.Tag.nondeterministic_seeded in func.tags and not is_idle_dropout:
+        if torch.Tag.nondeterministic_seeded in func.tags:
             self.reason = f"its step calls {name}, which draws random numbers"
         return result
 
@@ -118,10 +122,19 @@ class Graph:
 
         self.reason = reasons[key] if key in reasons else _obstacle_in(step)
         if not self.reason:
-            self._replay, out = capture(step)
-            outputs, self._layout = _flatten(out)
-            self._outputs = [Cache if isinstance(x, Cache) else x for x in outputs]
+            self.reason = self._capture(step)
         reasons[key], self.is_prepared = self.reason, True
+
+    def _capture(self, step: Callable[[], Any]) -> str | None:
+        """A rehearsal sees neither what a kernel's own host code calls, nor what other threads will."""
+        try:
+            self._replay, out = capture(step)
+        except CaptureError as error:
+            warnings.warn(f"a capture of the fused model failed, so such steps run without one: {error}", stacklevel=2)
+            return "a capture of its step has failed"
+        outputs, self._layout = _flatten(out)
+        self._outputs = [Cache if isinstance(x, Cache) else x for x in outputs]
+        return None
 
     def _copy_inputs(self, leaves: list[Any]) -> None:
         for static, given in zip(self._inputs, (x for x in leaves if isinstance(x, Tensor)), strict=True):

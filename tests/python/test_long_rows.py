@@ -11,8 +11,8 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
 def long_operands(backend, q_len, kv_len, dtype, dim=64):
-    q, k, v = (torch.randn(1, n, 1, dim, device=backend.device) for n in (q_len, kv_len, kv_len))
-    return q.to(dtype), k.to(dtype), (v + 1).to(dtype)
+    sizes = (q_len, 0), (kv_len, 0), (kv_len, 1)
+    return [torch.randn(1, n, 1, dim, device=backend.device).add_(mean).to(dtype) for n, mean in sizes]
 
 
 def assert_accurate_with_scaled_weights(out, q, k, v):
@@ -23,21 +23,24 @@ def assert_accurate_with_scaled_weights(out, q, k, v):
 
 
 @on(GPU)
-def test_a_causal_prompt_of_a_million_tokens(backend):
+def test_a_causal_prompt_of_a_million_tokens(backend, much_memory):
     q, k, v = long_operands(backend, 2**20, 2**20, torch.float16)
-    assert_accurate(foveal.attention(q, k, v, causal=True)[:, -16:], q[:, -16:], k, v, causal=True)
+    out = foveal.attention(q, k, v, causal=True)
+    with much_memory():
+        assert_accurate(out[:, -16:], q[:, -16:], k, v, causal=True)
 
 
 @on(GPU)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("q_len", [1, 80])
 @pytest.mark.parametrize("invariant", [False, True])
-def test_rows_that_no_split_shortens(backend, dtype, q_len, invariant):
+def test_rows_that_no_split_shortens(backend, dtype, q_len, invariant, much_memory):
     """The batch fills the GPU, so that one CTA adds up all of a row."""
     q, k, v = long_operands(backend, q_len, 2**23 if dtype.itemsize == 2 else 2**21, dtype, dim=32)
     batch = torch.cuda.get_device_properties(0).multi_processor_count
     out = foveal.attention(*(x.expand(batch, -1, -1, -1) for x in (q, k, v)), batch_invariant=invariant)
-    assert_accurate_with_scaled_weights(out[-1:, :4], q[:, :4], k, v)
+    with much_memory():
+        assert_accurate_with_scaled_weights(out[-1:, :4], q[:, :4], k, v)
 
 
 @on(CPU)

@@ -62,10 +62,12 @@ def replays(monkeypatch):
 @pytest.mark.parametrize(
     "kind", ["qwen3", "gemma4_text", "llama4_text", "gpt_oss", "deepseek_v3", "glm4", "gpt2", "afmoe", "lfm3"]
 )
-def test_one_capture_serves_every_step(backend, kind, replays):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_one_capture_serves_every_step(backend, kind, mode, replays):
     eager, inputs = model_of(kind), prompts(backend, [14, 11])
     ours = fuse(copy.deepcopy(eager))
-    assert_alike(generate(ours, inputs, max_new_tokens=9), generate(eager, inputs, max_new_tokens=9))
+    with mode():
+        assert_alike(generate(ours, inputs, max_new_tokens=9), generate(eager, inputs, max_new_tokens=9))
     assert (len(replays), len(set(replays))) == (8, 1)
 
 

@@ -59,7 +59,7 @@ class _Watch(TorchDispatchMode):
     reason: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:  # inference mode hands these over whole, and only their parts have tags
                 return func._op_dk(_COMPOSITE, *args, **kwargs or {})
         result = func(*args, **kwargs or {})

@@ -49,6 +49,8 @@ class Originals:
         self._types = [(x, type(x), type(x).forward) for x in modules]
         self._children = module, dict(module._modules)
         self._untouched = skipped if rotary is None else [*skipped, rotary]
+        # torch 2.11 sets no guard on a module's empty dict of hooks, unless a trace reaches the dict in another way.
+        self._hooks = [(hooks := vars(x)[name], len(hooks)) for x in self._untouched for name in _HOOKS]
         self._settings = [
             (x, name, value)
             for x in modules
@@ -63,6 +65,7 @@ class Originals:
             and all(type(x) is kind and kind.forward is forward for x, kind, forward in self._types)
             and len(module._modules) == len(children)
             and all(module._modules[name] is x for name, x in children.items())
+            and all(len(hooks) == count for hooks, count in self._hooks)
             and all(is_untouched(x) and isinstance(x.forward, MethodType) for x in self._untouched)
             and all(getattr(x, name) == value for x, name, value in self._settings)
         )

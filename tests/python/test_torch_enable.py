@@ -1,5 +1,6 @@
 """After `foveal.torch.enable`, torch's own functions run on Foveal, or else give what they gave before."""
 
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -137,13 +138,16 @@ def test_disable_undoes_any_number_of_enables(backend, enabled):
 def test_varlen_attn(backend, enabled, window):
     q, k, v = torch.randn(3, 9, 2, 64, device=backend.device).half()
     q, offsets = q.transpose(0, 1).contiguous().transpose(0, 1), indices(backend, [0, 4, 9])
+    given = {"scale": 0.2, "window_size": window}
+    if "window_size" not in inspect.signature(varlen.varlen_attn).parameters:
+        if window[0] >= 0:
+            pytest.skip("torch 2.10 has no windows")
+        given = {"is_causal": window[1] == 0}
     with enabled(calls=1):
-        out, lse = varlen.varlen_attn(
-            q, k, v, offsets, offsets, 5, 5, scale=0.2, window_size=window, return_aux=varlen.AuxRequest(lse=True)
-        )
+        out, lse = varlen.varlen_attn(q, k, v, offsets, offsets, 5, 5, **given, return_aux=varlen.AuxRequest(lse=True))
     bounds = tuple(None if side < 0 else side for side in window)
     expected = foveal.attention(
-        q, k, v, q_offsets=offsets, kv_offsets=offsets, scale=0.2, window=bounds, return_lse=True
+        q, k, v, q_offsets=offsets, kv_offsets=offsets, scale=given.get("scale"), window=bounds, return_lse=True
     )
     assert_close((out, lse), expected, atol=2e-3, rtol=2e-3)
     assert out.stride() == q.stride()

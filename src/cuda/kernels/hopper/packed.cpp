@@ -11,7 +11,8 @@ int packed_heads(const rules::Problem& p) { return p.features.listed() && p.list
 
 double most_row_tiles(const rules::Problem& p, int tile_rows) {
   const double lists = p.features.listed() ? most_tokens(p) / p.list.rows : 0;
-  return most_tokens(p) * p.heads / tile_rows + (p.batch + lists) * (p.heads / packed_heads(p));
+  const int columns = p.heads / packed_heads(p);
+  return most_tokens(p) * p.heads / tile_rows + (p.batch + lists) * columns;
 }
 
 const char* list_unsupported(const rules::Problem& p) {

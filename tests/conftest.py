@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import pytest
 
-STRIDE = 7  # a prime, so that the sample does not fall in step with a test's parameters
+STRIDE = 17  # a prime, so that the sample does not fall in step with a test's parameters
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """Of each test's `emulated` or `sweep` cases, the last and every seventh before it stay, and the rest are `slow`.
+    """Of each test's `emulated` or `sweep` cases, the last and every 17th before it stay, and the rest are `slow`.
 
     An emulated case spends about two seconds compiling its kernels. Cases on a real GPU all stay.
     """

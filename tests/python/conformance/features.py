@@ -112,5 +112,8 @@ FEATURES = {
     "NVFP4 cache": _cached(**_ROPE, stored="float4_e2m1fn_x2"),
     "INT8 cache": _cached(stored="int8"),
     "E4M3 output": _alone(output="e4m3"),
+    "ties in an NVFP4 cache": _alone(
+        _CHUNK, q_lens=(333, 333), kv_lens=(333, 333), qkv_bias="qk", stored="float4_e2m1fn_x2"
+    ),
     "NVFP4 output": _alone(output="nvfp4"),
 }

@@ -119,8 +119,9 @@ def stored_range(data: Data, exact: Inputs, half: str) -> tuple[Tensor, Tensor]:
         error += 0 if case.stored else torch.finfo(dtype).eps / 2 * x.abs() + smallest_step(dtype)
     if not case.stored:
         return x - error, x + error
-    below, above = data.codes(half, x - error), data.codes(half, x + error)
-    return below.minimum(above), below.maximum(above)  # they may have different block scales
+    # These may have different block scales, so the exact result need not lie between the other two.
+    codes = torch.stack([data.codes(half, each) for each in (x - error, x, x + error)])
+    return codes.amin(0), codes.amax(0)
 
 
 def _tie_distance(data: Data, exact: Inputs, half: str) -> Tensor:

@@ -69,8 +69,9 @@ class _Lane:
         weakref.finalize(replay, self._retired.append, graph)
         # A capture claims the default generator's state, with which other threads may be sampling. It gets a copy.
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
-        state = generator.graphsafe_get_state()
-        generator.graphsafe_set_state(generator.clone_state())
+        state, copy = generator.graphsafe_get_state(), generator.clone_state()
+        copy.set_offset(copy.get_offset() + 2**62)  # or the state would repeat what a thread draws from the copy
+        generator.graphsafe_set_state(copy)
         try:
             with torch.inference_mode(False):  # this makes the state's tensors, which a replay in any mode may write
                 graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")

@@ -111,8 +111,8 @@ def test_each_precision_is_timed_beside_16_bits(run_bench, capsys, suite):
     status, results = run_bench(suite, "--peers", "math", suite=suite, rows=EIGHT_BIT_ROWS)
     assert status == 0
     for row in "full", "prompt":
-        errors = {name: float(results[row, name]["error"]) for name in ("foveal", "math", "8bit", "fp8")}
-        assert max(errors["foveal"], errors["math"]) < 0.01 < errors["8bit"] < errors["fp8"]
+        errors = {name: float(results[row, name]["error"]) for name in ("foveal", "math", "int8", "fp8")}
+        assert max(errors["foveal"], errors["math"]) < 0.01 < errors["int8"] < errors["fp8"]
     assert re.search(r"mean, 8bit: [\d.]+x foveal, [\d.]+x best peer, [\d.]+x math\n", capsys.readouterr().out)
 
 

@@ -138,10 +138,10 @@ def four_bit_cache():
 
 def shared_prefix():
     cache = groups.shared_pages()
-    return tokens(BATCH, 1, dtype=torch.bfloat16) | {
-        "cache": dataclasses.replace(cache, k=cache.k.bfloat16(), v=cache.v.bfloat16()),
-        "prefixes": foveal.find_prefixes(cache),
-    }
+    with foveal.use_backend("cpu"):
+        prefixes = foveal.find_prefixes(cache)
+    cache = dataclasses.replace(cache, k=cache.k.bfloat16(), v=cache.v.bfloat16())
+    return tokens(BATCH, 1, dtype=torch.bfloat16) | {"cache": cache, "prefixes": prefixes}
 
 
 def eight_bit_cache():

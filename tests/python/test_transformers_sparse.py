@@ -181,5 +181,6 @@ def test_the_manuals_recipe_gives_a_layer_of_deepseek_v4(backend, monkeypatch):
 
     (_, q, kv, *_), (expected, _) = calls[0]
     q, kv = q.transpose(1, 2), kv.transpose(1, 2)
-    recipe = run("docs/sparse.md")["deepseek_v4"]
+    with foveal.use_backend("cpu"):  # where the page's own tensors are
+        recipe = run("docs/sparse.md")["deepseek_v4"]
     assert_close(recipe(q, kv[:, :40], kv[:, 40:], selected[0], layer.self_attn.sinks, window=6), expected)

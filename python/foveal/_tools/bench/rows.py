@@ -116,7 +116,7 @@ def _our_entries(workload: Workload, backends: dict[str, str]) -> dict[str, Entr
             entries[name] = workload, partial(mixed.together, backend)
             entries[plain_of(name)] = workload, partial(mixed.apart, backend)
         elif workload.grows:
-            entries[name] = workload, partial(contender, precision="8bit" if workload.feature == EIGHT_BIT else None)
+            entries[name] = workload, partial(contender, precision="int8" if workload.feature == EIGHT_BIT else None)
         elif workload.feature == EIGHT_BIT:
             for precision in "8bit", "int8", "fp8":
                 entries[with_precision(name, precision)] = workload, partial(contender, precision=precision)

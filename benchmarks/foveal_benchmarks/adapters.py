@@ -1,6 +1,7 @@
 """foveal bench adapters: the GPU's time for a call through each adapter, over that of the native call."""
 
 import argparse
+import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
@@ -16,6 +17,7 @@ from foveal import flash_attn
 from foveal._tools.bench import report, timing
 
 MOST_DIFFERENCE = 0.01  # in relative L2, between two results in bfloat16
+CAPTURES = 5  # of each call, since two graphs of the same short kernel can differ by 15%
 
 
 class Shape(NamedTuple):
@@ -181,6 +183,6 @@ def measure(cases: dict[str, tuple[str, str]], device: str, timer: timing.Timer)
     for name, pair in pairs.items():
         expected, found = (call().float() for call in pair)
         difference = float((found - expected).norm() / expected.norm())
-        times = timer.time_calls(pair._asdict(), device)
-        native, adapter = times["native"], times["adapter"]
+        times = [timer.time_calls(pair._asdict(), device) for _ in range(CAPTURES)]
+        native, adapter = (statistics.median(each[side] for each in times) for side in Pair._fields)
         yield Row(name, native, adapter, adapter / native, difference, difference <= MOST_DIFFERENCE)

@@ -51,7 +51,9 @@ def race(peers: Sequence[str], device: str, timer: timing.Timer) -> Iterator[Tim
             if name in peers or name not in PEERS
         }
         works["sol"] = sol = SolBlocks(inputs.given, TAU)
-        entrants["sol", "foveal"] = Entrant(partial(_foveal, sol, sparsity=foveal.Sol(TAU)), sol.error, 1)
+        for name, precision in ("foveal", None), ("foveal int8", "int8"):
+            call = partial(_foveal, sol, sparsity=foveal.Sol(TAU), precision=precision)
+            entrants["sol", name] = Entrant(call, partial(sol.error, in_eight_bits=bool(precision)), 1)
         if "fa3" in peers:
             entrants[DENSE, "fa3"] = Entrant(partial(_fa3, inputs), inputs.error, 1)
         results = check_and_time({" ".join(key): entrant for key, entrant in entrants.items()}, device, timer)
@@ -72,10 +74,11 @@ def _foveal(blocks: Blocks, **options: Any) -> Runner:
     return lambda _: foveal.attention(*blocks.qkv, **options)
 
 
-def _key_list(blocks: Blocks) -> Runner:
+def _key_list(blocks: Blocks, precision: str | None = None) -> Runner:
     counts, indices = blocks.lists()
     indices = indices[..., : int(counts.max())].contiguous()
-    return _foveal(blocks, key_list=foveal.KeyList(indices, rows=blocks.size, keys=blocks.size, counts=counts))
+    key_list = foveal.KeyList(indices, rows=blocks.size, keys=blocks.size, counts=counts)
+    return _foveal(blocks, key_list=key_list, precision=precision)
 
 
 def _block_map(blocks: Blocks, precision: str | None = None) -> Runner:
@@ -113,9 +116,9 @@ def _fa3(inputs: Inputs) -> Runner:
     return contender(inputs)
 
 
-# `precision` has no effect on a key list or on Sol-Attn.
 _ON_BLOCKS: dict[str, Callable[[Blocks], Runner]] = {
     "key_list": _key_list,
+    "key_list int8": partial(_key_list, precision="int8"),
     "block_map": _block_map,
     "block_map int8": partial(_block_map, precision="int8"),
     "flex": _flex,

@@ -14,6 +14,7 @@ void for_each_array(auto& p, auto visit) {
   visit(p.sol.means, p.kv_heads, blocks, p.dim, 4, true);
   visit(p.sol.variances, p.kv_heads, 1, p.dim, 4, false);
   visit(p.sol.log_sizes, 1, blocks, 1, 4, true);
+  visit(p.sol.exact, p.heads, q_blocks, ceil_div(blocks, 32), 4, false);
   visit(p.list.entries, p.heads, q_blocks, blocks, 4, false);
   visit(p.list.counts, p.heads, q_blocks, 1, 4, true);
 }

@@ -80,8 +80,9 @@ Task with_listed_keys(const rules::Problem& p, Task task, int* room) {
     const Range keys = list.keys_of(list.entry(n)), places = overlap(task.keys, {first, first + keys.size()});
     for (int place = places.begin; place < places.end; ++place) *end++ = keys.begin + (place - first);
   }
-  for (int place = max(task.keys.begin, entries_end); place < task.keys.end; ++place)
-    *end++ = list.pooled_key_at(place);
+  for (int place = max(task.keys.begin, entries_end); place < task.keys.end; ++place) {
+    if (const int key = list.pooled_key_at(place); key != rules::KeyList::kNoKey) *end++ = key;
+  }
   task.listed = room;
   task.keys = {0, int(end - room)};
   return task;

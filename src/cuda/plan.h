@@ -16,6 +16,8 @@ namespace foveal::cuda {
 // and also zeroes the packed rows that belong to no sequence.
 constexpr Range kEveryLength{0, kMaxTokens + 1};
 
+struct BlockListVerdict;
+
 struct Runtime {
   Gpu& gpu;
   void* stream;
@@ -26,6 +28,7 @@ struct Runtime {
   // A pass leaves its results here for the prefill kernel.
   rules::Problem prepared = call;
   Quantized quantized{};
+  const BlockListVerdict* verdict = nullptr;
 
   template <class Variant>
   void launch(const Variant& variant, const Launch& shape, const void* params) const {

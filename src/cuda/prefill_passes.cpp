@@ -17,7 +17,13 @@ Problem plan_passes(Plan* plan, const Problem& given, const Target& target, Rang
   Problem problem = prepare.empty() ? given : prepare.result(given, nullptr);
   if (plan && !prepare.empty()) plan->add(prepare);
   if (plan && problem.features.list == rules::ListOf::kSol) plan->add(plan_sol(problem));
-  if (problem.features.products == Element::kNone) return problem;
+  if (problem.features.products == Element::kNone) {
+    if (plan && problem.list_products != Element::kNone)
+      plan->omissions.push_back(
+          {"8-bit products",
+           "with a key list they need sm_90, blocks of 64, values of up to 128 channels, and no cache"});
+    return problem;
+  }
 
   if (const char* why = quantize_unsupported(given, target)) {
     problem.features.products = Element::kNone;
@@ -41,7 +47,9 @@ Problem add_passes(Plan& plan, const Problem& problem, const Target& target, Ran
 std::size_t passes_bound(const Problem& largest, const Target& target, bool may_stage) {
   const auto bound = [&](bool staging) {
     const PrepareStep prepare = plan_prepare(largest, target, kEveryLength, staging);
-    const Problem rest = prepare.result(largest, nullptr);
+    Problem rest = prepare.result(largest, nullptr);
+    if (target.wgmma && !rest.cache_lengths && rest.list_products != Element::kNone)
+      rest.features.products = rest.list_products;
     const std::size_t sol = rest.features.list == rules::ListOf::kSol ? plan_sol(rest).workspace_bytes : 0;
     return prepare.workspace_bytes + sol + quantize_bound(rest, target) + mask_summary_bound(rest);
   };

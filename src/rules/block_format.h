@@ -29,10 +29,8 @@ struct BlockRow {
 
   FOVEAL_INLINE static BlockRow of(const Problem& p, Slot slot, int kv_head, Kv kv) {
     const bool is_key = kv == Kv::kKey;
-    const auto row = [&](const View& k, const View& v) {
-      return is_key ? k.row(slot.page, slot.token, kv_head) : v.row(slot.page, slot.token, kv_head);
-    };
-    return {row(p.k, p.v), row(p.k_blocks, p.v_blocks), is_key ? p.k_blocks.channel : p.v_blocks.channel};
+    const View codes = View::either(is_key, p.k, p.v), scales = View::either(is_key, p.k_blocks, p.v_blocks);
+    return {codes.row(slot.page, slot.token, kv_head), scales.row(slot.page, slot.token, kv_head), scales.channel};
   }
 
   template <class Format>

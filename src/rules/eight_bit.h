@@ -13,7 +13,7 @@ namespace foveal::rules {
 constexpr int kCodeTileKeys = 128, kKeyScalesPerTile = 8;
 
 // A key's scale is shared by the 16 keys that one GPU thread's accumulators hold in one half of a tile.
-FOVEAL_INLINE constexpr int key_scale_index(int key_in_tile) { return key_in_tile % 8 / 2 * 2 + key_in_tile / 64; }
+FOVEAL_INLINE constexpr int key_scale_index(int key_in_tile) { return key_in_tile / 64 * 4 + key_in_tile % 8 / 2; }
 
 // A number times `factor` is its code, and that times `scale` is the number again.
 struct Scaling {

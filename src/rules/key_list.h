@@ -19,6 +19,7 @@ class KeyList {
     const int block = quotient(row, rules_.rows), list_head = quotient(head, rules_.heads);
     const int first_row = block * rules_.rows;
     entries_ = rules_.entries.row(s.index, block, list_head);
+    if (f.list == ListOf::kSol) exact_ = &exact_word(p, s.index, head, block, 0);
     count_ =
         rules_.counts.data ? *reinterpret_cast<const int*>(rules_.counts.row(s.index, block, list_head)) : rules_.width;
     seen_ = f.lists_slots() ? Range{0, rules_.key_end}
@@ -29,14 +30,18 @@ class KeyList {
   FOVEAL_INLINE bool has_bad_count() const { return u32(count_) > u32(rules_.width); }
   FOVEAL_INLINE int entry_places() const { return has_bad_count() ? 0 : count_ * rules_.keys; }
 
-  // With Sol, each entry past the count has one more place, for its pooled key.
-  FOVEAL_INLINE int places() const {
-    return entry_places() + (f_.list == ListOf::kSol ? sol_blocks(s_.keys.end) - count_ : 0);
-  }
+  // With Sol, each block has one more place after the entries'. That holds its pooled key, unless the block is exact.
+  FOVEAL_INLINE int places() const { return entry_places() + (f_.list == ListOf::kSol ? sol_blocks(s_.keys.end) : 0); }
   FOVEAL_INLINE bool holds_pooled_key(int place) const { return f_.list == ListOf::kSol && place >= entry_places(); }
-  FOVEAL_INLINE int pooled_key_at(int place) const { return kFirstPooledKey + entry(count_ + place - entry_places()); }
+  FOVEAL_INLINE int pooled_key_at(int place) const {
+    const u32 block = place - entry_places();
+    return exact_[block / 32] >> block % 32 & 1 ? kNoKey : kFirstPooledKey + int(block);
+  }
 
   FOVEAL_INLINE int entry(int n) const { return *reinterpret_cast<const int*>(entries_ + n * rules_.entries.channel); }
+  FOVEAL_INLINE const char* entry_at(int place) const {
+    return entries_ + quotient(place, rules_.keys) * rules_.entries.channel;
+  }
   FOVEAL_INLINE bool is_bad(int entry) const { return i64{entry} * rules_.keys >= rules_.key_end && entry >= 0; }
 
   // Those of an entry's keys that lie in the band of a query with this list. They take the entry's first places.
@@ -65,9 +70,15 @@ class KeyList {
   const ListRules& rules_;
   const Sequence& s_;
   const char* entries_ = nullptr;
+  const u32* exact_ = nullptr;
   int count_ = 0;
   Range seen_{};
 };
+
+// The most places of any list.
+constexpr int most_places(const Problem& p) {
+  return int(min<i64>(i64{p.list.width} * (p.list.keys + (p.features.list == ListOf::kSol)), kMaxTokens));
+}
 
 // Whether ListedRow::term can be other than 0, pooled keys aside.
 FOVEAL_INLINE constexpr bool has_terms(const Features& f) {
@@ -91,7 +102,7 @@ class ListedRow {
 
   // What is added to the logit of a key in the band: -infinity if the key is hidden.
   FOVEAL_INLINE float term(int key) const {
-    if (is_pooled(f_, key)) return log_size(p_, s_.index, key - kFirstPooledKey);
+    if (is_pooled(f_, key)) return pooled_term<Math>(f_, p_, s_.index, key - kFirstPooledKey);
     if (f_.patterned() && (Pattern(f_, p_, s_, head_).shown_from(row_, key) & 1) == 0) return -kInfinity;
     const float bias = f_.biased() ? RowBias<Math>(f_, p_, s_, head_, row_).at(key) : 0;
     if (f_.mask == Element::kNone) return bias;

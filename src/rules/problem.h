@@ -94,6 +94,7 @@ struct SolRules {
   int ranges;
   View keep;                         // int32; a token is a range, and a channel one of its ends
   View keys, values;                 // the means, in q's dtype
+  View exact;                        // u32, like ListRules::entries, with a bit for each block of keys
   View means, variances, log_sizes;  // float32, with adjacent tokens
 };
 
@@ -163,6 +164,7 @@ struct Problem {
   Indices cache_lengths, left_padding;
   bool lengths_include_new;  // or there are no new tokens
   bool products_must_pay;    // a backend drops features.products where q's dtype is faster
+  Element list_products;  // a call with a key list has these in place of features.products, since few kernels take them
   PageTable page_table;
 
   bool top_left;                // query 0 lines up with key 0, rather than the last with the last

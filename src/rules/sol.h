@@ -1,7 +1,6 @@
 // Sol-Attn, with ListOf::kSol. Before attention a backend *pools* each block of keys, finds the *moments* of the mean
-// keys, and *routes* each block of queries. That gives a key list: the exact blocks, as many as its count, and then the
-// others. Each of those is one *pooled key*: the block's mean key and mean value, with the logarithm of its size as a
-// bias.
+// keys, and *routes* each block of queries. That gives a key list of the exact blocks. Each other block is one
+// *pooled key*: the block's mean key and mean value, with the logarithm of its size as a bias.
 #pragma once
 
 #include "rules/eight_bit.h"
@@ -26,24 +25,37 @@ FOVEAL_INLINE float& log_size(const Problem& p, int sequence, int block) {
   return float_at(p.sol.log_sizes, sequence, block, 0, 0);
 }
 
-// Takes one channel's mean m from the mean keys, and finds its variance. Blocks of padding alone have no part in
-// either.
+// That logarithm as a kernel adds it: to a logit, or to a score whose scale is still to come.
 template <class Math>
-FOVEAL_INLINE void center_channel(const Problem& p, const Sequence& s, int kv_head, int channel) {
+FOVEAL_INLINE float pooled_term(const Features& f, const Problem& p, int sequence, int block) {
+  return log_size(p, sequence, block) * (f.logits ? 1 : Math::reciprocal(p.scale));
+}
+
+// The word of SolRules::exact that has a block's bit.
+FOVEAL_INLINE u32& exact_word(const Problem& p, int sequence, int head, int q_block, int block) {
+  return reinterpret_cast<u32*>(p.sol.exact.row(sequence, q_block, head))[u32(block) / 32];
+}
+
+// Takes one channel's mean m from the mean keys, and finds its variance. Blocks of padding alone have no part in
+// either. Each of kLanes lanes takes some of the blocks, and `add_up` gives the sum over the lanes.
+template <class Math, int kLanes, class AddUp>
+FOVEAL_INLINE void center_channel(const Problem& p, const Sequence& s, int kv_head, int channel, int lane,
+                                  AddUp add_up) {
   float* __restrict means = &float_at(p.sol.means, s.index, 0, kv_head, channel);
   const float* __restrict log_sizes = &log_size(p, s.index, 0);
   const int blocks = sol_blocks(s.keys.end);
   float sum = 0, count = 0, squares = 0;
-  for (int block = 0; block < blocks; ++block) {
+  for (int block = lane; block < blocks; block += kLanes) {
     sum += means[block];  // which is 0 for padding
     count += log_sizes[block] == -kInfinity ? 0.0F : 1.0F;
   }
-  const float share = Math::reciprocal(max(count, 1.0F));
-  for (int block = 0; block < blocks; ++block) {
-    means[block] -= sum * share;
+  const float share = Math::reciprocal(max(add_up(count), 1.0F)), mean = add_up(sum) * share;
+  for (int block = lane; block < blocks; block += kLanes) {
+    means[block] -= mean;
     squares += log_sizes[block] == -kInfinity ? 0 : means[block] * means[block];
   }
-  float_at(p.sol.variances, s.index, 0, kv_head, channel) = squares * share;
+  squares = add_up(squares);
+  if (lane == 0) float_at(p.sol.variances, s.index, 0, kv_head, channel) = squares * share;
 }
 
 // Whether a block meets a range of tokens that the caller keeps exact.

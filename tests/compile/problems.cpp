@@ -57,6 +57,9 @@ void tree(Call& c) {
 }
 void key_list(Call& c) { c.options.mask.key_list = {c.tensor(kInt32, {c.p.batch, 1, c.p.q_len, 2048})}; }
 void listed_slots(Call& c) { c.options.mask.key_list.slots = true; }
+void small_block_map(Call& c) {
+  c.options.mask.block_map = {c.tensor(kBool, {1, c.p.heads, c.p.q_len / 64, c.p.kv_len / 64}), 64, 64};
+}
 void block_list(Call& c) {
   c.options.mask.key_list = {.indices = c.tensor(kInt32, {c.p.heads, c.p.q_len / 64, 10}),
                              .rows = 64,
@@ -244,7 +247,12 @@ const Problem kProblems[] = {
     {.name = "key list, float mask", .dim = 192, .v_dim = 128, .features = {key_list, float_mask}},
     {.name = "key list of blocks", .everywhere = true, .kv_heads = 32, .features = {block_list}},
     {.name = "Sol", .everywhere = true, .kv_heads = 32, .features = {sol}},
+    {.name = "Sol, 8 bits", .kv_heads = 32, .features = {sol, eight_bit}},
+    {.name = "block map of 64", .kv_heads = 32, .features = {small_block_map}},
     {.name = "Sol, key padding", .storage = kPacked, .dtype = kFloat16, .dim = 64, .features = {sol, key_padding}},
+    {.name = "key list of blocks, 8 bits", .kv_heads = 32, .features = {block_list, eight_bit}},
+    {.name = "key list, decode", .everywhere = true, .storage = kPagedCache, .q_len = 1, .heads = 16, .kv_heads = 2,
+     .dim = 256, .features = {neox, key_list}},
     {.name = "key list, ALiBi, bits", .storage = kPacked, .features = {causal, block_list, alibi, bits}},
 
     {.name = "8 bits, full attention", .everywhere = true, .kv_heads = 32, .features = {eight_bit}},

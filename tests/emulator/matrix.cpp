@@ -187,18 +187,26 @@ void multiply_tf32(Lanes<Fragments> lanes) {
 
 struct Descriptor {
   u32 start, leading_bytes, stride_bytes;
+  bool is_narrow;  // the swizzle has 64 bytes
 
   explicit Descriptor(u64 bits)
       : start((bits & 0x3fff) * 16),
         leading_bytes((bits >> 16 & 0x3fff) * 16),
-        stride_bytes((bits >> 32 & 0x3fff) * 16) {
-    if ((bits & ~0x3fff3fff3fffULL) != 1ULL << 62) {
-      fail(format("has the descriptor 0x%016llx; only the 128-byte swizzle with no base offset is modelled", bits));
+        stride_bytes((bits >> 32 & 0x3fff) * 16),
+        is_narrow(bits >> 62 == 2) {
+    if ((bits & ~0x3fff3fff3fffULL) != (is_narrow ? 2ULL : 1ULL) << 62) {
+      fail(format(
+          "has the descriptor 0x%016llx; only the swizzles of 128 and 64 bytes, with no base offset, are modelled",
+          bits));
     }
   }
 
-  // Rows come in groups of 8, and their bytes in panels of 128.
+  // Rows come in groups of 8, and their bytes in panels as wide as the swizzle.
   u32 address(int row, int byte) const {
+    if (is_narrow) {
+      const u32 plain = start + row / 8 * stride_bytes + row % 8 * 64 + byte;
+      return plain ^ (plain >> 3 & 0x30);
+    }
     return swizzle(start + row / 8 * stride_bytes + row % 8 * 128 + byte / 128 * leading_bytes + byte % 128);
   }
 };

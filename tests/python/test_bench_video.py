@@ -71,7 +71,7 @@ def test_every_contender_of_the_sparse_race_is_checked_and_timed(backend, run_sp
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(torch, "compile", lambda *_, **options: stand_in_peers.compiled_flex)
     status, rows = run_sparse(backend.device)
-    assert (status, [row["note"] for row in rows.values()]) == (0, [""] * 17)
+    assert (status, [row["note"] for row in rows.values()]) == (0, [""] * 21)
     for work, kept in ("random-64", 1 / 8), ("random-128", 1 / 4), ("window-64", 3 / 8):
         row = rows[work, "key_list"]
         assert float(row["kept"]) == kept
@@ -84,7 +84,7 @@ def test_every_contender_of_the_sparse_race_is_checked_and_timed(backend, run_sp
 def test_a_missing_peer_fails_the_sparse_race_and_leaves_the_other_times(backend, run_sparse, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", None)
     status, rows = run_sparse(backend.device, "--peers", "fa4")
-    assert (status, len(rows)) == (1, 13)
+    assert (status, len(rows)) == (1, 17)
     assert all(bool(row["ms"]) == (name != "fa4") for (_, name), row in rows.items())
 
 
@@ -93,7 +93,7 @@ def test_dense_attention_is_wrong_in_the_sparse_race(backend, run_sparse, monkey
     attention = foveal.attention
     monkeypatch.setattr(foveal, "attention", lambda *qkv, **options: attention(*qkv))
     status, rows = run_sparse(backend.device, "--peers")
-    assert (status, [(row["status"], row["ms"]) for row in rows.values()]) == (1, [("wrong", "")] * 10)
+    assert (status, [(row["status"], row["ms"]) for row in rows.values()]) == (1, [("wrong", "")] * 14)
 
 
 def test_the_window_keeps_as_many_tiles_at_an_edge():

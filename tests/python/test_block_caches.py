@@ -102,7 +102,7 @@ def test_listed_records_may_have_any_scales(backend):
     assert (out - exact).norm() < 2 * torch.finfo(out.dtype).eps * exact.norm()
 
 
-@on(EMULATED[1:] + GPU)
+@on(EMULATED + GPU)
 @both_records
 def test_long_lists_of_records_lap_the_stages(backend, size):
     dim = RECORD_DIMS[size]

@@ -97,14 +97,14 @@ def test_a_long_list_is_accurate(backend, heads):
     assert_accurate(out, q, k, v, mask=mask_of(entries, 2000).repeat_interleave(3, -1))
 
 
-def faulty_calls(backend, keys):
+def faulty_calls(backend, keys, lists):
     """A good call, and for each fault an element of the middle sequence, its bad value, a status and a message."""
     q, k, v = operands(backend, 1, 16 * keys, batch=3, heads=8)
     cache = paged(backend, k, v, [16 * keys] * 3, 4 * keys)
-    entries, counts = indices(backend, [[[[3, 15, 0]]]] * 3), indices(backend, [[[3]]] * 3)
+    entries, counts = indices(backend, [[[[3, 15, 0]]] * lists] * 3), indices(backend, [[[3]] * lists] * 3)
     faults = [
-        (entries[1, 0, 0, 1], 16, BAD_ENTRY, f"1 the entry 16; it must be below 16, since there are {16 * keys} slots"),
-        (entries[1, 0, 0, 1], 2**31 - 1, BAD_ENTRY, "the entry 2147483647"),
+        (entries[1, :, 0, 1], 16, BAD_ENTRY, f"1 the entry 16; it must be below 16, since there are {16 * keys} slots"),
+        (entries[1, :, 0, 1], 2**31 - 1, BAD_ENTRY, "the entry 2147483647"),
         (counts[1], 4, BAD_LENGTH, "sequence 1 a count of 4; it must be from 0 to 3"),
         (counts[1], -1, BAD_LENGTH, "a count of -1"),
         (cache.page_table[1, 3], 12, BAD_PAGE, r"cache.page_table\[1, 3\] is 12"),
@@ -115,9 +115,9 @@ def faulty_calls(backend, keys):
 
 @on(ALL)
 @pytest.mark.parametrize("fault", range(5))
-@pytest.mark.parametrize("keys", [4, 16], ids=["gathered", "boxes"])
-def test_a_bad_value_is_a_fault(backend, fault, keys):
-    call, cache, faults = faulty_calls(backend, keys)
+@pytest.mark.parametrize(("keys", "lists"), [(4, 8), (16, 8), (4, 1)], ids=["gathered", "boxes", "decode"])
+def test_a_bad_value_is_a_fault(backend, fault, keys, lists):
+    call, cache, faults = faulty_calls(backend, keys, lists)
     element, value, status, message = faults[fault]
     expected = call()
     element.fill_(value)
@@ -133,14 +133,17 @@ def test_a_bad_value_is_a_fault(backend, fault, keys):
 
 @on(EMULATED[:1] + GPU[:1])
 @pytest.mark.parametrize("place", [0, 599])
-def test_a_fault_in_any_split_of_a_list_spoils_its_query(backend, place):
+@pytest.mark.parametrize(
+    ("mask", "plan"), [(None, "stream-K"), ([True] * 1000, "each list split over")], ids=["decode", "portable"]
+)
+def test_a_fault_in_any_split_of_a_list_spoils_its_query(backend, place, mask, plan):
     q, k, v = operands(backend, 2, 1000, heads=4, kv_heads=1)
     entries = random_entries(backend, 1, 1, 2, end=1000, width=600)
     expected_mask = mask_of(entries, 1000)
     entries[0, 0, 0, place] = 1000
     cache = foveal.KVCache(k, v, indices(backend, [1000]))
-    call = {"causal": False, "key_list": KeyList(entries)}
-    assert "each list split over" in foveal.explain(q, None, None, cache, **call)
+    call = {"causal": False, "key_list": KeyList(entries), "mask": mask and torch.tensor(mask, device=backend.device)}
+    assert plan in foveal.explain(q, None, None, cache, **call)
     out = foveal.cached_attention(q, None, None, cache, **call)
     assert cache.status == BAD_ENTRY
     assert out[:, 0].isnan().all()

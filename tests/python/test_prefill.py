@@ -7,7 +7,7 @@ import foveal
 from backends import BAD_BEAM, BAD_PAGE, BAD_POSITION, EMULATED, GPU, on
 from foveal._api import _formats
 from maker import HEADS, KV_HEADS, Maker, attend
-from oracle import assert_same_bits
+from oracle import assert_accurate, assert_same_bits, operands
 
 on_both_kernels = on(GPU + EMULATED)
 on_portable = on(GPU[:1] + EMULATED[:1])
@@ -130,6 +130,22 @@ def test_stacked_heads_keep_their_own_biases(backend):
 
     assert "heads by" in foveal.explain(**make_call(Maker(backend.device)))
     assert_matches_the_reference(backend, make_call)
+
+
+@on(EMULATED[1:] + GPU[1:])
+@pytest.mark.parametrize("share", [0.1, 1.0], ids=["by list", "by map"])
+def test_a_long_call_takes_a_map_of_small_blocks_either_way(backend, share):
+    queries, keys = (100, 12_000) if backend.emulated else (3000, 15_000)
+    q, k, v = operands(backend, queries, keys, batch=2, heads=4, kv_heads=2, dim=16)
+    keep = torch.rand(2, 1, -(-queries // 64), -(-keys // 192), device=backend.device) < share
+    keep[..., :2] = False
+    v[:, :384] = torch.nan  # a visit would spread these
+    block_map = foveal.BlockMap(keep, rows=64, keys=192)
+    assert foveal.explain(q, k, v, block_map=block_map).startswith("block list")
+    rows = torch.arange(0, queries, queries // 20, device=backend.device)
+    mask = keep[:, :, rows // 64].repeat_interleave(192, -1)[..., :keys]
+    out = foveal.attention(q, k, v, block_map=block_map)
+    assert_accurate(out[:, rows], q[:, rows], k, v.nan_to_num(), mask=mask)
 
 
 @on_both_kernels

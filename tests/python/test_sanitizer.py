@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from backends import GPU, on
-from conformance.test_packed import LATENT
-from conformance.test_schedules import BATCH, CHUNKS, MIXED, PROMPT, STEP
+from conformance.test_packed import INT8, LATENT
+from conformance.test_schedules import BATCH, CHUNKS, MIXED, PICKS, PROMPT, STEP
 
 CASES = {
     "prompt": PROMPT,
@@ -19,6 +19,10 @@ CASES = {
     "mixed": MIXED,
     "gathered": replace(MIXED, stored="float8_e4m3fn", page_size=1),
     "wide": LATENT,
+    "wide-append": replace(LATENT, group=8, append=True),
+    "picks": PICKS,
+    "nvfp4": replace(BATCH, stored="float4_e2m1fn_x2"),
+    "int8-list": replace(INT8, key_list=(64, 64), list_counts=True),
     "step": replace(STEP, kv_lens=(1900,)),
     "steps": BATCH,
     "paired": replace(BATCH, kv_heads=16, dim=80, v_dim=80, rope_dim=80),

@@ -149,3 +149,23 @@ def test_refusals(backend, options, message):
 def test_a_wrong_type_is_refused(arguments):
     with pytest.raises(TypeError):
         Sol(**arguments)
+
+
+@on(EMULATED[1:] + GPU[1:])
+@pytest.mark.parametrize("is_packed", [False, True], ids=["padded", "packed"])
+def test_8_bits_round_the_pooled_keys_too(backend, is_packed):
+    q, k, v = operands(backend, 700, 700, batch=2, heads=2, kv_heads=1, dim=128)
+    v += normal(backend, 2, 11, 1, 128).repeat_interleave(64, 1)[:, :700]  # so that the pooled values count
+    is_token = torch.arange(700) < torch.tensor([[700], [330]])
+    options = {"sparsity": Sol(0.5), "precision": "int8"}
+    if is_packed:
+        given = [x[is_token] for x in (q, k, v)]
+        options["q_offsets"] = indices(backend, [0, 700, 1030])
+    else:
+        given, options["mask"] = [q, k, v], is_token[:, None, None].to(backend.device)
+    assert "INT8 QK" in foveal.explain(*given, **options)
+    outs = foveal.attention(*given, **options)
+    for b, out in enumerate(outs.split([700, 330]) if is_packed else outs):
+        expected, _, share = plain_sol(*(x[b, : len(out)] for x in (q, k, v)), 0.5, is_token=is_token[b, : len(out)])
+        assert share < 0.7
+        assert (out.cpu() - expected).norm() < 0.04 * expected.norm()

@@ -86,8 +86,10 @@ void lower_stored(const KVCache& cache, Problem& p) {
 
 void lower_quantization(const Call& call, Problem& p) {
   const Quantization& given = call.options.quantization;
-  if (given.precision != Precision::kNative && !call.options.mask.key_list.indices) {
-    p.features.products = given.precision == Precision::kFp8 ? Element::kE4M3 : Element::kInt8;
+  if (given.precision != Precision::kNative) {
+    const bool is_listed = call.options.mask.key_list.indices || call.options.sparsity.tau;
+    (is_listed ? p.list_products : p.features.products) =
+        given.precision == Precision::kFp8 ? Element::kE4M3 : Element::kInt8;
     p.products_must_pay = given.precision == Precision::kEightBit && !kQuantizedInputs.contains(call.tensors.q.dtype);
   }
   if (kQuantizedInputs.contains(call.tensors.q.dtype)) {
@@ -98,7 +100,7 @@ void lower_quantization(const Call& call, Problem& p) {
     p.scales.v = per_head_view(given.qkv_scales.v);
   } else if (const KVCache* cache = call.cache; cache != nullptr && kQuantizedCaches.contains(cache->k.dtype)) {
     lower_stored(*cache, p);
-    if (rules::CacheFormat::of(p.features).has_blocks()) p.features.products = Element::kNone;
+    if (rules::CacheFormat::of(p.features).has_blocks()) p.list_products = p.features.products = Element::kNone;
   }
 }
 
@@ -229,8 +231,7 @@ void lower_key_list(const KeyList& given, Problem& p) {
 void lower_sol(const Sol& sol, Problem& p) {
   if (!sol.tau) return;
   p.features.list = rules::ListOf::kSol;
-  p.features.logits = true;
-  p.features.products = Element::kNone;
+  p.features.logits |= p.scale < 0x1p-64F;  // or rules::pooled_term could overflow
   p.list = {.entries = {},
             .counts = {},
             .width = rules::sol_blocks(p.max_kv_len),

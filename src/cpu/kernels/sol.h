@@ -33,7 +33,8 @@ inline void pool(const Problem& p, const Sequence& s, int kv_head, int block) {
 }
 
 inline void find_moments(const Problem& p, const Sequence& s, int kv_head) {
-  for (int channel = 0; channel < p.dim; ++channel) rules::center_channel<Math>(p, s, kv_head, channel);
+  for (int channel = 0; channel < p.dim; ++channel)
+    rules::center_channel<Math, 1>(p, s, kv_head, channel, 0, [](float sum) { return sum; });
 }
 
 inline void route(const Problem& p, const Sequence& s, int head, int q_block) {
@@ -52,7 +53,7 @@ inline void route(const Problem& p, const Sequence& s, int head, int q_block) {
   const float threshold = rules::sol_threshold<Math>(p, spread);
 
   int* entries = reinterpret_cast<int*>(p.list.entries.row(s.index, q_block, head));
-  int exact = 0, pooled = 0;
+  int exact = 0;
   constexpr int kStep = 256;
   for (int first = 0; first < blocks; first += kStep) {
     const int count = min(kStep, blocks - first);
@@ -61,9 +62,12 @@ inline void route(const Problem& p, const Sequence& s, int head, int q_block) {
       const float* keys = &rules::float_at(p.sol.means, s.index, first, kv_head, i);
       for (int j = 0; j < count; ++j) scores[j] += mean.at[i] * keys[j];
     }
-    for (int j = 0; j < count; ++j) {
-      entries[rules::is_exact(p, s, q_block, first + j, scores[j], threshold) ? exact++ : blocks - ++pooled] =
-          first + j;
+    for (int block = first; block < first + count; ++block) {
+      u32& word = rules::exact_word(p, s.index, head, q_block, block);
+      if (block % 32 == 0) word = 0;
+      if (!rules::is_exact(p, s, q_block, block, scores[block - first], threshold)) continue;
+      word |= 1U << block % 32;
+      entries[exact++] = block;
     }
   }
   store(p.list.counts.row(s.index, q_block, head), exact);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/channels.cuh"
+#include "cuda/device/fragment.cuh"
 
 namespace foveal::cuda {
 
@@ -162,11 +163,33 @@ template <Element kBlocks, Element kType>
 struct BlockScaledCache : NativeCache<kType> {
   using Format = Select<kBlocks == Element::kNvfp4, rules::Nvfp4Format,
                         Select<kBlocks == Element::kRecord656, rules::Record656Format, rules::Record584Format>>;
+  static constexpr int kScaleBytes =
+      Format::kCodedChannels / Format::kBlock * int{sizeof(typename Format::Scale)};  // of a record
+  using RunChannels = Channels<kType, rules::kRunChannels>;
 
   FOVEAL_INLINE static float scale(const rules::Problem& p, int kv_head, rules::Kv kv) {
     return rules::stored_scale(p, kv_head, kv);
   }
   FOVEAL_INLINE static bool is_valid(float scale) { return rules::is_stored_scale(scale); }
+
+  // Four 8-bit codes times their block's scale, in order.
+  FOVEAL_INLINE static uint2 upcast_scaled(u32 four, float scale) {
+    const uint2 halves = upcast_in_order<Format::kCode, Element::kFloat16>(four);
+    const float2 a = ptx::unpack<Element::kFloat16>(halves.x), b = ptx::unpack<Element::kFloat16>(halves.y);
+    return {ptx::pack<kType>(a.x * scale, a.y * scale), ptx::pack<kType>(b.x * scale, b.y * scale)};
+  }
+
+  // Where a block has several runs, all lanes call this. Such a format has one head, so its runs lie on aligned lanes.
+  FOVEAL_INLINE static rules::Run<Format> encode_run(const char* from, int channel, float scale) {
+    const float factor = rules::exact_reciprocal<Math<kType>>(scale);
+    float y[rules::kRunChannels], largest = 0;
+    RunChannels::load(from).unpack(y);
+    FOVEAL_UNROLL
+    for (float& value : y) largest = rules::larger_magnitude(largest, value = ptx::mul_rn(value, factor));
+    largest = reduce_lanes<1, Format::kBlock / rules::kRunChannels>(
+        largest, [](float a, float b) { return rules::larger_magnitude(a, b); });
+    return rules::Run<Format>::encode(channel, y, largest);
+  }
 
   FOVEAL_INLINE static void decode(const rules::Run<Format>& run, float scale, float (&x)[rules::kRunChannels]) {
     const auto word = [&](int i) { return u32(run.words[i / 2] >> i % 2 * 32); };

@@ -5,10 +5,9 @@
 
 #include "cuda/device/cache_format.cuh"
 #include "cuda/device/fill_rows.cuh"
-#include "cuda/device/pipeline.cuh"
+#include "cuda/device/key_terms.cuh"
 #include "cuda/device/ptx/copy.cuh"
 #include "cuda/device/ptx/tma.cuh"
-#include "rules/key_list.h"
 
 namespace foveal::cuda {
 
@@ -91,9 +90,7 @@ FOVEAL_INLINE void upcast_rows(const Rows& rows, int first_panel, const u32 (*bl
     rows.template expand<kPanels>(first_panel, [&](int row, u32 panel) {
       const auto* scales = reinterpret_cast<const typename Format::Scale*>(block_scales[row]);
       return [scale = Format::value_of(scales[panel * kPanelChannels / Format::kBlock])](u32 four) {
-        const uint2 halves = upcast_in_order<Format::kCode, Element::kFloat16>(four);
-        const float2 a = ptx::unpack<Element::kFloat16>(halves.x), b = ptx::unpack<Element::kFloat16>(halves.y);
-        return uint2{ptx::pack<T::kType>(a.x * scale, a.y * scale), ptx::pack<T::kType>(b.x * scale, b.y * scale)};
+        return Cache<T>::upcast_scaled(four, scale);
       };
     });
   } else {
@@ -137,6 +134,7 @@ class GatherLoader {
   static constexpr int kWarpKeys = round_up(ceil_div(T::kTileKeys, T::kGatherWarps), 8);
   // Tiles in flight while one is handed over. Consumers that upcast hold one more stage.
   static constexpr int kAhead = max(T::kStages - (T::kConsumersUpcast ? 3 : 2), 0);
+  static constexpr int kPrefetchedKeys = 256;
   static constexpr int kGroups = T::kSharesTiles ? 1 : 2;  // of copies, for each tile
 
   template <int kChannelBytes>
@@ -147,7 +145,7 @@ class GatherLoader {
   struct Found {
     int key;
     rules::Slot slot, v_slot;
-    float bias = 0;  // from the mask
+    float term = 0;
   };
 
   FOVEAL_INLINE int first_key_of_warp() const { return warp_ * kWarpKeys; }
@@ -187,6 +185,7 @@ class GatherLoader {
     const rules::KeyList list(T::kFeatures, p_, work.sequence, work.head,
                               params_.packed.by_heads.divide(max(work.first_row, 0)));
     int fault = list.has_bad_count() ? rules::kBadLength : 0;
+    prefetch_entry<T>(list, work.tiles.first_key + ptx::lane() * (kPrefetchedKeys / 32));
     Found found = find(work, list, T::kBackwards ? count - 1 : 0, fault);
     request_queries(work);
     if (rules::has_bad_scale(T::kFeatures, p_, work.sequence.index, work.head, kv_head)) fault |= rules::kBadScale;
@@ -211,12 +210,12 @@ class GatherLoader {
         if (fault != 0) work.faulty[0] = true, report(p_, fault);
         fault = 0;
         ptx::mbarrier_wait(T::pipeline().k[next.index].empty, next.parity ^ 1);
-        if (T::kFeatures.listed()) store_term(work, found, next);
+        if (T::kFeatures.listed()) store_term(found, next);
         request_keys(found, kv_head, next);
         tell_scheduler(slot, count - 1 - tile == kLastTiles);
       }
       ptx::cp_async_commit();
-      if (kAhead > 0 && !T::kSharesTiles) hand_over_keys();
+      if (kAhead > 0) hand_over_keys();
 
       if (tile < count && !T::kSharesTiles) {
         ptx::mbarrier_wait(T::pipeline().v[next.index].empty, next.parity ^ 1);
@@ -225,7 +224,7 @@ class GatherLoader {
       }
       if (!T::kSharesTiles) ptx::cp_async_commit();
       if (tile + 1 < count) found = find(work, list, T::kBackwards ? count - 2 - tile : tile + 1, fault);
-      if (kAhead == 0 || T::kSharesTiles) hand_over_keys();
+      if (kAhead == 0) hand_over_keys();
 
       if (tile >= kAhead && !T::kSharesTiles) {
         ptx::cp_async_wait<kGroups * kAhead>();
@@ -239,22 +238,16 @@ class GatherLoader {
   FOVEAL_INLINE Found find(const WorkTile& work, const rules::KeyList& list, int tile, int& fault) const {
     const int place = work.tiles.first_key + tile * T::kTileKeys + first_key_of_warp() + ptx::lane();
     if (ptx::lane() >= keys_of_warp() || !work.tiles.band.keys.contains(place)) return {rules::KeyList::kNoKey, {}, {}};
+    prefetch_entry<T>(list, place + kPrefetchedKeys);
     const int key = T::kFeatures.listed() ? list.key_at(place, fault) : place;
     if (key == rules::KeyList::kNoKey) return {key, {}, {}};
-    if (rules::is_pooled(T::kFeatures, key)) return {key, {work.sequence.index, key - rules::kFirstPooledKey}, {}};
-    const float bias = mask_bias(work, key);
-    if (bias == -kInfinity) return {rules::KeyList::kNoKey, {}, {}};
+    const float term = term_of_key<T>(params_, work, key);
+    if (term == -kInfinity) return {rules::KeyList::kNoKey, {}, {}};
+    if (rules::is_pooled(T::kFeatures, key))
+      return {key, {work.sequence.index, key - rules::kFirstPooledKey}, {}, term};
     const auto slot_of = [&](rules::Kv kv) { return rules::slot_of(T::kFeatures, p_, work.sequence, key, kv); };
     const rules::Slot slot = slot_of(rules::Kv::kKey);
-    return {key, slot, T::kFeatures.two_tables ? slot_of(rules::Kv::kValue) : slot, bias};
-  }
-
-  FOVEAL_INLINE float mask_bias(const WorkTile& work, int key) const {
-    if (T::kVariant.key_mask == Element::kNone) return 0;
-    rules::Features masked = T::kFeatures;
-    masked.mask = T::kVariant.key_mask;
-    const int token = params_.packed.by_heads.divide(max(work.first_row, 0));
-    return rules::ListedRow<Math<T::kType>>(masked, p_, work.sequence, work.head, token).term(key);
+    return {key, slot, T::kFeatures.two_tables ? slot_of(rules::Kv::kValue) : slot, term};
   }
 
   FOVEAL_INLINE bool exists(const Found& found) const {
@@ -271,12 +264,10 @@ class GatherLoader {
     return rules::stored_row(T::kFeatures, p_, is_key ? found.slot : found.v_slot, kv_head, kv);
   }
 
-  FOVEAL_INLINE void store_term(const WorkTile& work, const Found& found, Stage<T> stage) const {
-    const int key = found.key;
-    const bool is_pooled = rules::is_pooled(T::kFeatures, key);
-    const float term = is_pooled ? rules::log_size(p_, work.sequence.index, key - rules::kFirstPooledKey) : found.bias;
+  FOVEAL_INLINE void store_term(const Found& found, Stage<T> stage) const {
     if (ptx::lane() < keys_of_warp())
-      T::terms(stage)[first_key_of_warp() + ptx::lane()] = key == rules::KeyList::kNoKey ? -kInfinity : term;
+      T::terms(stage)[first_key_of_warp() + ptx::lane()] =
+          found.key == rules::KeyList::kNoKey ? -kInfinity : found.term;
   }
 
   template <class Rows>
@@ -296,8 +287,7 @@ class GatherLoader {
       const char* scales = rules::BlockRow::of(p_, found.slot, kv_head, rules::Kv::kKey).scales;
       const u32 to = ptx::shared_address(T::shared().block_scales[stage.index][first_key_of_warp() + ptx::lane()]);
       FOVEAL_UNROLL
-      for (int byte = 0; byte < Format::kCodedChannels / Format::kBlock * int{sizeof(typename Format::Scale)};
-           byte += 4)
+      for (int byte = 0; byte < Cache<T>::kScaleBytes; byte += 4)
         ptx::cp_async_word(to + byte, scales + byte, row != nullptr);
     } else {
       rows_of<StoredRows>(tile).template request<T::kVariant.k_panels()>(row, p_.dim);

@@ -6,6 +6,7 @@
 #include "cuda/device/quantized_operands.h"
 #include "cuda/device/row_map.h"
 #include "cuda/device/tensor_map.h"
+#include "rules/address.h"
 
 namespace foveal::cuda {
 
@@ -79,8 +80,11 @@ struct PersistentParams {
   char* partials;     // of split-KV: packed.partial_rows, or else float4 [CTA, 2, partial_words, consumer threads]
   Counters* counters;
   bool beside_previous;  // do not wait for the kernel before, which has itself waited for all earlier ones
-  bool may_be_empty;     // the last of q_offsets is often 0
+  const int* runs_if;    // if there is such a word and it is 0, the launch has no work
   PackedRows packed;
+
+  // Packed rows have no use for the maps of q and out, so Sol's pooled keys and values take their places.
+  FOVEAL_INLINE const TensorMaps& pooled(rules::Kv kv) const { return kv == rules::Kv::kKey ? q : out; }
 };
 
 }  // namespace foveal::cuda

@@ -20,6 +20,15 @@ constexpr int code_offset(u32 rows, u32 row, u32 byte) {
              (byte % kQuantizedPanelBytes ^ row % 8 * 16));
 }
 
+// The same in V, whose panels are half as wide. So a *half* of a tile, 64 keys, can be copied alone.
+constexpr int kHalfKeys = kQuantizedKeys / 2, kValuePanelBytes = 64;
+constexpr int value_offset(u32 rows, u32 row, u32 byte) {
+  return int((byte / kValuePanelBytes * rows + row) * kValuePanelBytes + (byte % kValuePanelBytes ^ row / 2 % 4 * 16));
+}
+
+// With Sol, a sequence's pooled keys follow its own as more keys, from the next tile on.
+FOVEAL_INLINE int first_pooled_code(const rules::Sequence& s) { return round_up(s.keys.end, kQuantizedKeys); }
+
 struct alignas(8) RowScales {
   float scale;
   float shift;  // the query times the mean that was taken from the keys

@@ -118,13 +118,14 @@ FOVEAL_INLINE void hide_by_pattern(float (&s)[kCount], int first_key, ShownFrom 
   }
 }
 
-// Adds terms[c] to column c. A term of -infinity belongs to a key of zeros.
-template <int kCount>
+// Adds terms[c] to column c. A term of -infinity belongs to a key of zeros, unless kAnyKeys.
+template <bool kAnyKeys, int kCount>
 FOVEAL_INLINE void add_key_terms(float (&s)[kCount], const float* terms) {
   FOVEAL_UNROLL
   for (int i = 0; i < kCount; i += 4) {
     const float2 pair = *reinterpret_cast<const float2*>(terms + MmaLayout::first_column() + MmaLayout::column_of(i));
-    s[i] += pair.x, s[i + 1] += pair.y, s[i + 2] += pair.x, s[i + 3] += pair.y;
+    const auto add = [](float& score, float term) { score = kAnyKeys && term == -kInfinity ? term : score + term; };
+    add(s[i], pair.x), add(s[i + 1], pair.y), add(s[i + 2], pair.x), add(s[i + 3], pair.y);
   }
 }
 

@@ -27,6 +27,7 @@ LATENT = replace(LATENT, q_lens=(1, 2, 0), kv_lens=(700, 100, 3))
 MANY = replace(STEP, dim=64, v_dim=64, kv_heads=1, group=5, q_lens=(1, 14, 0, 2, 1) * 15)
 MANY = replace(MANY, kv_lens=(40, 14, 9, 3, 1) * 14 + (40, 3000, 9, 700, 1))
 BLOCKS = Case(dim=128, v_dim=128, kv_heads=2, q_lens=(200,), kv_lens=(1500,), list_heads="heads")
+INT8 = replace(BLOCKS, precision="int8")
 FP8 = {"stored": "float8_e4m3fn"}
 
 # The case, and what `explain` says of its tiles.
@@ -60,6 +61,10 @@ CASES = {
     "blocks-in-pages": (replace(STEP, key_list=(1, 32), list_heads="kv_heads", v_table=True), "key list, planned"),
     "blocks-and-padding": (replace(BLOCKS, key_list=(64, 64), mask="bool", mask_axes="bk"), "key list, gathered"),
     "list-and-float-mask": (replace(BLOCKS, key_list=(1, 4), q_lens=(9,), mask="float32"), "key list, gathered"),
+    "int8-blocks-of-64": (replace(INT8, key_list=(64, 64), group=2, list_counts=True), "64 packed.*key list.*INT8"),
+    "fp8-blocks-of-128": (replace(INT8, key_list=(128, 128), precision="fp8", dim=192, v_dim=72), "key list.*FP8 QK"),
+    "int8-blocks-and-padding": (replace(INT8, key_list=(192, 64), mask="bool", mask_axes="bk"), "key list.*INT8"),
+    "int8-blocks-of-32": (replace(INT8, key_list=(64, 32)), "not 8-bit products: with a key list"),
     "blocks-of-24": (replace(BLOCKS, key_list=(64, 24), dim=64, v_dim=64), "of a key list, gathered"),
 }
 

@@ -19,6 +19,9 @@ SHORT = replace(MIXED, kv_lens=(700, 1, 37, 900, 300), bounds=True)
 CHUNKS = replace(STEP, group=1, q_lens=(100, 100), kv_lens=(1700, 300))
 LISTED = replace(STEP, group=40, q_lens=(2, 2), kv_lens=(1900, 70), key_list=(1, 4), list_counts=True, sinks=True)
 
+PICKS = replace(BATCH, key_list=(1, 1), list_heads="kv_heads", kv_heads=2, list_counts=True)
+BLOCKS = Case(dim=64, v_dim=64, kv_heads=2, q_lens=(1100,), kv_lens=(1200,), block_map=(64, 64))
+
 # The backend, the SMs of the emulated GPU, the case, and what `explain` says of it.
 SCHEDULES = {
     "hopper-split": ("cuda-hopper", 3, PROMPT, "^hopper.*split"),
@@ -34,8 +37,28 @@ SCHEDULES = {
         "\nhopper.*dynamic schedule with split-KV",
     ),
     "portable": ("cuda-portable", 2, MIXED, "^prepare.*\ndecode.*\nportable"),
-    "portable-split-list": ("cuda-portable", 16, LISTED, "^prepare.*\nportable.*list split over"),
+    "portable-split-list": ("cuda-portable", 16, replace(LISTED, alibi="h"), "^prepare.*\nportable.*list split over"),
     "decode-cluster": ("cuda-hopper", 16, replace(STEP, kv_lens=(1900,)), "^decode.*split over clusters"),
+    "decode-list": ("cuda-portable", 7, PICKS, "^prepare.*\ndecode.*key list, stream-K"),
+    "decode-list-cluster": (
+        "cuda-hopper",
+        40,
+        replace(PICKS, q_lens=(1,), kv_lens=(900,), window=(300, 0)),
+        "\ndecode.*key list.*clusters",
+    ),
+    "decode-list-drafts": (
+        "cuda-portable",
+        16,
+        replace(LISTED, stored="int8"),
+        "^prepare.*\ndecode.*4 x 24 rows.*key list",
+    ),
+    "decode-list-prompt": (
+        "cuda-hopper",
+        3,
+        replace(PICKS, q_lens=(7, 7), kv_lens=(7, 90)),
+        "\ndecode.*key list, whole",
+    ),
+    "block-list": ("cuda-hopper", 1, BLOCKS, "^block list.*\nhopper.*key list.*\nhopper"),
     "decode-stream-k": ("cuda-portable", 7, BATCH, "^decode.*stream-K"),
 }
 
@@ -58,6 +81,7 @@ CROWDED = {
     "long-keys": replace(PROMPT, kv_heads=3, q_lens=(300,), kv_lens=(9000,)),
     "float16": replace(PROMPT, dtype="float16", kv_heads=3, q_lens=(300,), kv_lens=(9000,), causal=True),
     "listed": LISTED,
+    "picks": replace(PICKS, q_lens=(3,) * 30, kv_lens=(1500, 3, 37, 2100, 300) * 6),
     "chunks": replace(CHUNKS, group=4, q_lens=(200,) * 3, kv_lens=(9000, 200, 1700)),
     "steps": replace(BATCH, kv_heads=2, q_lens=(1,) * 20, kv_lens=BATCH.kv_lens * 4),
     "mixed": replace(MIXED, kv_heads=2, group=4, q_lens=MIXED.q_lens * 2, kv_lens=(900, 1, 37, 700, 300) * 2),

@@ -107,10 +107,12 @@ FOVEAL_INLINE void gemm_qk_by_mma(Scores<T>& dots, const Queries<T>& q, Load loa
   for (int i = 0; i < T::kKeyBlocks; i += 2) {
     const bool both = i + 1 < T::kKeyBlocks;
     const auto [first, second] = load(i);
+    // Two blocks of q load at once. A lone last one pairs with the padding, or in a group with the block before.
+    const bool is_second = !both && T::kGroupWarps > 1;
     FOVEAL_UNROLL
-    for (int n = 0; n < T::kRowTiles; ++n) {  // without `both`, half of this load lies past the rows and is not used
-      const uint4 rows = ptx::ldmatrix(Queries<T>::moved(q_address, kTileRows * n, kBlockStride<T> * i));
-      ptx::mma<T::kType>(chains[0][n], first, {rows.x, rows.y});
+    for (int n = 0; n < T::kRowTiles; ++n) {
+      const uint4 rows = ptx::ldmatrix(Queries<T>::moved(q_address, kTileRows * n, kBlockStride<T> * (i - is_second)));
+      ptx::mma<T::kType>(chains[0][n], first, is_second ? uint2{rows.z, rows.w} : uint2{rows.x, rows.y});
       if (both) ptx::mma<T::kType>(chains[kChains - 1][n], second, {rows.z, rows.w});
     }
   }
@@ -122,8 +124,8 @@ FOVEAL_INLINE void gemm_qk_by_mma(Scores<T>& dots, const Queries<T>& q, Load loa
   }
 }
 
-template <class T, Element kType>
-FOVEAL_INLINE void gemm_pv_by_mma(Outputs<T>& o, const Scores<T>& p, const Tile<T>& tile) {
+template <class T, Element kType, class Source>
+FOVEAL_INLINE void gemm_pv_by_mma(Outputs<T>& o, const Scores<T>& p, const Source& tile) {
   uint2 by_row[T::kRowTiles];
   FOVEAL_UNROLL
   for (int n = 0; n < T::kRowTiles; ++n) {
@@ -231,23 +233,29 @@ FOVEAL_INLINE void gemm_qk(Scores<T>& dots, Shared<T>& shared, Tile<T>& tile) {
   if constexpr (T::kGroupWarps > 1) reduce_over_group(dots, shared.of_group[warp_group<T>()]);
 }
 
-// Whether float16 holds every P of the warp's tile with at least the 8 bits of bfloat16.
+// An 8-bit V reaches float16 in a quarter of the instructions that bfloat16 takes. A P that would keep fewer bits there
+// than bfloat16 has is added by a second product. That comes last, so that no branch holds back the loads of the first.
 template <class T>
-FOVEAL_INLINE bool fits_float16(const Scores<T>& p) {
-  u32 least = ~0U;  // of the bits less one, which puts a zero last
+FOVEAL_INLINE void gemm_pv_in_two_ranges(Outputs<T>& o, const Scores<T>& p, const Tile<T>& tile) {
+  Scores<T> large, small;
+  float most = 0;
   FOVEAL_UNROLL
-  for (int i = 0; i < 4 * T::kRowTiles; ++i) least = min(least, ptx::as_bits(p[i / 4][i % 4]) - 1);
-  return !ptx::vote_any(least < ptx::as_bits(0x1p-17F));
+  for (int i = 0; i < 4 * T::kRowTiles; ++i) {
+    const float x = p[i / 4][i % 4];
+    large[i / 4][i % 4] = x < 0x1p-17F ? 0 : x;
+    most = ptx::fmax(most, small[i / 4][i % 4] = x < 0x1p-17F ? x : 0);
+  }
+  gemm_pv_by_mma<T, Element::kFloat16>(o, large, tile);
+  if (ptx::vote_any(most > 0)) [[unlikely]]
+    gemm_pv_by_mma<T, Element::kBFloat16>(o, small, tile);
 }
 
-// O^T += V^T P^T. A quantised V reaches float16 in fewer instructions than bfloat16: for 8 bits, in a quarter.
-template <class T>
-FOVEAL_INLINE void gemm_pv(Outputs<T>& o, const Scores<T>& p, const Tile<T>& tile) {
-  if constexpr (T::kVariant.cache().quantized() && T::kType == Element::kBFloat16) {
-    if (fits_float16<T>(p)) [[likely]]
-      return gemm_pv_by_mma<T, Element::kFloat16>(o, p, tile);
-  }
-  if constexpr (T::kType == Element::kFloat32) {
+// O^T += V^T P^T
+template <class T, class Source>
+FOVEAL_INLINE void gemm_pv(Outputs<T>& o, const Scores<T>& p, const Source& tile) {
+  if constexpr (T::k8BitCache && T::kType == Element::kBFloat16) {
+    gemm_pv_in_two_ranges<T>(o, p, tile);
+  } else if constexpr (T::kType == Element::kFloat32) {
     gemm_pv_by_fma<T>(o, p, tile.v);
   } else {
     gemm_pv_by_mma<T, T::kType>(o, p, tile);

@@ -19,9 +19,9 @@ FOVEAL_INLINE void attend_to_new_tokens(WarpAttention<T>& attention, const rules
   FOVEAL_NO_UNROLL
   for (int first = 0; first < T::kNewTiles; first += T::kWarpGroups) {
     const int tile = first + T::kWarpGroups - 1 - warp_group<T>();
-    if (tile >= T::kNewTiles) return;
-    attention.attend_to_tile(shared, shared.new_tile(tile), {s.first_new_key() + tile * kTileKeys, s.keys.end},
-                             /*needs_mask=*/true);
+    const Range keys{s.first_new_key() + tile * kTileKeys, s.keys.end};
+    tile < T::kNewTiles ? attention.attend_to_tile(shared, shared.new_tile(tile), keys, /*needs_mask=*/true)
+                        : attention.skip_tile();
     sync_warp_group<T>();
   }
 }
@@ -53,15 +53,23 @@ FOVEAL_INLINE void mainloop(const RowBlock<T>& block, const Scheduler<T>& schedu
   FOVEAL_UNROLL
   for (int step = 0; step < T::kStages; ++step) loader.request(scheduler, step, shared.stage(step));
   if (T::kVariant.pdl && launches_dependents_early(block, scheduler, split)) ptx::griddep_launch_dependents();
-  if constexpr (T::kAppends) tokens.clear_unused(shared);
+  if constexpr (T::kAppends && !T::kNvfp4Cache) tokens.clear_unused(shared);
   if constexpr (T::kCluster > 1) ClusterMerge<T>::open(shared.inbox, block.rows_of(split.sequence.q_len));
 
   for (int step = 0;;) {
     const rules::Sequence& s = split.sequence;
     WarpAttention<T> attention(block, s);
     bool missing = ptx::syncthreads_or(tokens.store(split, shared));
-    if (split.takes_new) attend_to_new_tokens(attention, s, shared);
+    if (split.takes_new) {
+      if constexpr (T::kAppends && T::kNvfp4Cache) tokens.encode_nvfp4(s, shared);
+      attend_to_new_tokens(attention, s, shared);
+    }
     if constexpr (T::kCluster > 1) ptx::cluster_wait();
+
+    if (const int fault = block.fault_of(s)) {  // here, while the first tile is in flight
+      attention.poison_with_nan();
+      report(block.p, fault);
+    }
 
     const int stop = step + split.steps;
     const KvSplit next = scheduler.goes_on_at(stop) ? scheduler.split(stop) : split;
@@ -78,7 +86,9 @@ FOVEAL_INLINE void mainloop(const RowBlock<T>& block, const Scheduler<T>& schedu
         const typename Loader<T>::Content content = loader.wait();
         if (in_step) ptx::cluster_arrive();
         const bool needs_mask = content == Loader<T>::kKeysToMask;
-        if (Loader<T>::has_keys(content)) attention.attend_to_tile(shared, shared.stage(step), keys, needs_mask);
+        Loader<T>::has_keys(content)
+            ? attention.attend_to_tile(shared, shared.stage(step), keys, needs_mask, loader.listed())
+            : attention.skip_tile();
         missing |= content == Loader<T>::kMissing;
         sync_warp_group<T>();
         if (in_step) ptx::cluster_wait();
@@ -89,10 +99,6 @@ FOVEAL_INLINE void mainloop(const RowBlock<T>& block, const Scheduler<T>& schedu
       if (step == stop) break;
     }
 
-    if (!(Cache<T>::is_valid(block.k_scale) && Cache<T>::is_valid(block.v_scale))) {
-      attention.poison_with_nan();
-      report(block.p, rules::kBadScale);
-    }
     if (missing) {
       attention.poison_with_nan();
       report(block.p, loader.faults());

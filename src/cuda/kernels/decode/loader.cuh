@@ -11,7 +11,7 @@ namespace foveal::cuda::decode {
 template <class T>
 class Loader {
  public:
-  // kMissing: a page or a beam does not exist. kKeysToMask: the pattern may hide some of the keys.
+  // kMissing: a page, a beam or a listed key does not exist. kKeysToMask: the pattern may hide some of the keys.
   enum Content : u32 { kNothing, kWholeKeys, kMissing, kKeysToMask };
 
   static bool has_keys(Content content) {
@@ -35,8 +35,9 @@ class Loader {
     const auto any_run = [&](bool x) { return (ptx::vote_ballot(x) >> first_lane & ((1 << kRunsPerTile) - 1)) != 0; };
     Content content = any_run(run_.shown) ? kWholeKeys : kNothing;
     if (T::kFeatures.patterned() && content == kWholeKeys && any_run(run_.needs_mask)) content = kKeysToMask;
-    if ((T::kFeatures.paged || T::kFeatures.beams) && any_run(is_missing())) content = kMissing;
-    if (T::kFeatures.beams && is_missing()) faults_ |= rules::fault_of(T::kFeatures, run_.slot);
+    if ((T::kFeatures.paged || kNamesFaults) && any_run(fault() != 0)) content = kMissing;
+    if (kNamesFaults) faults_ |= fault();
+    if (T::kListed) listed_ = listed_ << kTileKeys | (ptx::vote_ballot(run_.live) >> first_lane & 0xffff);
     if (has_keys(content)) copy(first_lane, tile);
     ptx::cp_async_commit();
     contents_ = contents_ << 2 | content;
@@ -50,14 +51,20 @@ class Loader {
     return static_cast<Content>(contents_ >> 2 * (T::kStages - 1) & 3);
   }
 
+  // With a key list, a bit for each place of that tile that holds a key.
+  u32 listed() const { return T::kListed ? u32(listed_ >> kTileKeys * min(T::kStages - 1, 3)) : 0; }
+
   // Why tiles were kMissing, as far as this lane knows.
-  int faults() const { return T::kFeatures.beams ? faults_ : rules::kBadPage; }
+  int faults() const { return kNamesFaults ? faults_ : rules::kBadPage; }
 
  private:
   // A run is keys that are sure to be adjacent. Each lane looks up one, so the warp knows several steps ahead.
   static constexpr int kRunKeys = T::kVariant.scattered ? 1 : kTileKeys;
   static constexpr int kRunsPerTile = kTileKeys / kRunKeys, kStepsPerLookup = 32 / kRunsPerTile;
-  static constexpr bool kKeysArePlaces = !T::kFeatures.sink_tokens && !T::kFeatures.cyclic && !T::kFeatures.beams;
+  static constexpr bool kKeysArePlaces =
+      !T::kFeatures.sink_tokens && !T::kFeatures.cyclic && !T::kFeatures.beams && !T::kListed;
+  static constexpr bool kNamesFaults = T::kFeatures.beams || T::kListed;
+  static_assert(!T::kListed || (kRunKeys == 1 && T::kStages <= 4));
   static constexpr bool kEarlyPages =
       T::kFeatures.paged && T::kSplits > 1 && !T::kFeatures.left_bound && kKeysArePlaces;
 
@@ -66,6 +73,7 @@ class Loader {
     u32 live;         // a bit for each key
     bool shown;       // some row may see one of them
     bool needs_mask;  // the pattern may hide one from some row
+    int fault;        // of the list's entry
   };
 
   static int own_step() { return ptx::lane() / kRunsPerTile; }
@@ -84,15 +92,28 @@ class Loader {
     kKeysArePlaces ? find_slots(s.index, s.kv_start, key) : set_slots(s, max(min(key, s.keys.end - 1), 0));
   }
 
-  FOVEAL_INLINE bool is_missing() const {
+  FOVEAL_INLINE int fault() const {
     const auto lacks = [&](rules::Slot slot) { return !rules::exists(T::kFeatures, block_.p, slot); };
-    return run_.live && (lacks(run_.slot) || (T::kFeatures.two_tables && lacks(run_.v_slot)));
+    const bool is_missing = run_.live && (lacks(run_.slot) || (T::kFeatures.two_tables && lacks(run_.v_slot)));
+    return is_missing ? rules::fault_of(T::kFeatures, run_.slot) : T::kListed ? run_.fault : 0;
+  }
+
+  // The next lookups' entries are prefetched, since this one waits for its own.
+  FOVEAL_INLINE void look_up_listed(const rules::Sequence& s, int place) {
+    const rules::KeyList list = block_.list(s);
+    const int places = block_.stored_keys(s).end, ahead = place + 2 * kStepsPerLookup * Scheduler<T>::kKeyStride;
+    run_ = {};
+    if (ahead < places) ptx::prefetch_l1(list.entry_at(ahead));
+    const int key = place < places ? list.key_at(place, run_.fault) : rules::KeyList::kNoKey;
+    run_.live = run_.shown = key != rules::KeyList::kNoKey;
+    if (run_.live) set_slots(s, key);
   }
 
   // Nothing here uses the page id, so nothing waits for it.
   FOVEAL_INLINE void look_up(const Scheduler<T>& scheduler, int first_step, bool has_slot) {
     const auto [s, first_key] = scheduler.position(first_step + own_step());
     const int key = first_key + own_key();
+    if constexpr (T::kListed) return look_up_listed(s, key);
     if (!has_slot) find_slots(s, key);
     const Range stored = block_.stored_keys(s);
     const int begin = clamp(stored.begin - key, 0, kRunKeys), end = clamp(stored.end - key, begin, kRunKeys);
@@ -135,12 +156,17 @@ class Loader {
         live = place.live;
         k = block_.stored_row(place.slot, rules::Kv::kKey) + byte;
         v = block_.stored_row(place.v_slot, rules::Kv::kValue) + byte;
+        if constexpr (T::kRecords) {
+          const char* scales = rules::BlockRow::of(p, place.slot, block_.kv_head, rules::Kv::kKey).scales;
+          if (byte / 4 < Cache<T>::kScaleBytes)
+            ptx::cp_async_word(ptx::shared_address(&tile.scales[key + own][byte / 16]), scales + byte / 4, live & 1);
+        }
       } else {
         live >>= 4 * T::kGroupWarps, k += 4 * T::kGroupWarps * p.k.token, v += 4 * T::kGroupWarps * p.v.token;
       }
       ptx::fence_operand(k), ptx::fence_operand(v);  // keeps the offsets of the panels as immediates
       copy_row<Keys<T>>(Keys<T>::moved(tile.k.address(own, byte), key, 0), k, byte, live & 1);
-      if (!T::kFeatures.latent)
+      if constexpr (!T::kFeatures.latent)
         copy_row<Values<T>>(Values<T>::moved(tile.v.address(own, byte), key, 0), v, byte, live & 1);
     }
   }
@@ -155,7 +181,7 @@ class Loader {
     const auto for_each_key = [&](int own_key, int step, int unit, rules::View k, rules::View v, int unit_bytes,
                                   auto copy_unit) {
       const bool is_v = unit >= kKeyUnits;
-      const rules::View view = either(is_v, v, k);
+      const rules::View view = rules::View::either(is_v, v, k);
       const char* from = nullptr;
       u32 live = 0;
       FOVEAL_UNROLL
@@ -190,13 +216,16 @@ class Loader {
     FOVEAL_UNROLL
     for (int panel = 0; panel < To::kPanels; ++panel) {
       const bool in_row = 128 * (panel + 1) <= To::kRowBytes || 128 * panel + byte < To::kRowBytes;
-      ptx::cp_async_evict_first(to + To::offset(0, 128 * panel), from + 128 * panel, live && in_row ? 16 : 0);
+      // Other lists are likely to name the same key.
+      (T::kListed ? ptx::cp_async : ptx::cp_async_evict_first)(to + To::offset(0, 128 * panel), from + 128 * panel,
+                                                               live && in_row ? 16 : 0);
     }
   }
 
   const RowBlock<T>& block_;
   Run run_{};
   u32 contents_ = 0;  // two bits for each tile, the newest lowest
+  u64 listed_ = 0;    // likewise, sixteen
   int faults_ = 0;
 };
 

@@ -52,6 +52,32 @@ class NewTokens {
     return missing;
   }
 
+  // A block's scale needs channels that lie on several lanes, so this comes after `store` and a barrier.
+  FOVEAL_INLINE void encode_nvfp4(const rules::Sequence& s, Shared<T>& shared) const {
+    using Codes = typename Tile<T>::Codes;
+    constexpr int kUnitRuns = kNvfp4UnitChannels / rules::kRunChannels, kRuns = Tile<T>::kUnits * kUnitRuns;
+    const rules::Problem& p = block_.p;
+    FOVEAL_NO_UNROLL
+    for (u32 i = ptx::thread(); i < T::kNewTiles * kTileKeys * kRuns; i += T::kThreads) {
+      const int token = i / kRuns, run = i % kRuns, first = run * rules::kRunChannels;
+      rules::Run<rules::Nvfp4Format> encoded{};
+      if (token < s.q_len) {
+        const rules::Kv kv = first < T::kDim ? rules::Kv::kKey : rules::Kv::kValue;
+        const int channel = first < T::kDim ? first : first - T::kDim;
+        const rules::Slot slot = slot_of(s, token, kv);
+        encoded = Cache<T>::encode_run(reinterpret_cast<char*>(&shared.new_rows[token][first]), channel,
+                                       first < T::kDim ? block_.k_scale : block_.v_scale);
+        if (block_.leads() && rules::is_stored(T::kFeatures, p, s, token) && rules::exists(T::kFeatures, p, slot))
+          encoded.store(rules::BlockRow::of(p, slot, block_.kv_head, kv), channel);
+      }
+      if (!is_live(s, token)) encoded = {};
+      Tile<T>& tile = shared.new_tile(token / kTileKeys);
+      *reinterpret_cast<u64*>(tile.codes.bytes + Codes::offset(token % kTileKeys, first / 2)) = encoded.words[0];
+      reinterpret_cast<u8*>(&tile.scales[run / kUnitRuns][token % kTileKeys])[run % kUnitRuns] = encoded.scale;
+    }
+    ptx::syncthreads();
+  }
+
  private:
   static constexpr int kPaddedDim =
       16 * T::kGroupWarps * T::kKeyBlocks;  // the tensor cores read this many channels of q and k
@@ -66,7 +92,7 @@ class NewTokens {
   static constexpr int kHeldRounds = kFetchesAhead ? min(kUsualRounds, T::kFeatures.norm ? 1 : 2) : 0;
   static constexpr int kRoundsInFlight = T::kGroupWarps > 1 || T::kNewTiles > 1 ? 3 : 1;
 
-  using StoredSlice = Slice<T, T::kStored>;
+  using StoredSlice = Slice<T, Cache<T>::kStored>;
 
   struct Job {
     Part part;
@@ -108,7 +134,8 @@ class NewTokens {
 
   FOVEAL_INLINE InputRow input_row(const rules::Sequence& s, const Job& job) const {
     const rules::Problem& p = block_.p;
-    const rules::View input = either(job.is_q() || !T::kAppends, p.q, either(job.is_v(), p.new_v, p.new_k));
+    const rules::View input =
+        rules::View::either(job.is_q() || !T::kAppends, p.q, rules::View::either(job.is_v(), p.new_v, p.new_k));
     return {row_of(input, s.index, token_of(s, job), job.head), rules::bytes_of(T::kType), job.head, input.head};
   }
 
@@ -126,11 +153,19 @@ class NewTokens {
     if (T::kFeatures.logn) position = min(position, p.inputs.logn_positions - 1);
     Loaded x{Transform<T>::of(p, s, job.part, position, token), input, {}};
 
-    if constexpr (T::kAppends) {
-      const int place = min(rules::place_of(T::kFeatures, p, s, s.first_new_index() + job.token), p.kv_rows - 1);
-      x.slot = rules::slot_of(T::kFeatures, p, s.index, 0, place, job.kv());
-    }
+    if constexpr (T::kAppends) x.slot = slot_of(s, job.token, job.kv());
     return x;
+  }
+
+  FOVEAL_INLINE rules::Slot slot_of(const rules::Sequence& s, int token, rules::Kv kv) const {
+    const rules::Problem& p = block_.p;
+    const int place = min(rules::place_of(T::kFeatures, p, s, s.first_new_index() + token), p.kv_rows - 1);
+    return rules::slot_of(T::kFeatures, p, s.index, 0, place, kv);
+  }
+
+  // Like a stored key, a new one that is not live may hold anything.
+  FOVEAL_INLINE bool is_live(const rules::Sequence& s, int token) const {
+    return rules::live_keys(T::kFeatures, block_.p, s).contains(s.first_new_key() + token);
   }
 
   FOVEAL_INLINE Slice<T> transformed(const rules::Sequence& s, const Job& job, const Loaded& x) const {
@@ -163,21 +198,23 @@ class NewTokens {
     const rules::Problem& p = block_.p;
     const StoredSlice stored = Cache<T>::encode(slice, job.is_v() ? block_.v_scale : block_.k_scale);
 
-    // Like a stored key, a new one that is not live may hold anything. Values are laid out like Keys.
-    const bool live = job.in_row() && rules::live_keys(T::kFeatures, p, s).contains(s.first_new_key() + job.token);
-    Tile<T>& tile = shared.new_tile(static_cast<u32>(job.token) / kTileKeys);
-    Keys<T>& matrix = job.is_v() ? reinterpret_cast<Keys<T>&>(tile.v) : tile.k;
-    if (job.has_room()) put(matrix, static_cast<u32>(job.token) % kTileKeys, place, live ? stored : StoredSlice{});
+    const int channels = Transform<T>::channels_of(p, job.part);
+    if constexpr (T::kNvfp4Cache) {
+      slice.store(reinterpret_cast<char*>(&shared.new_rows[job.token][job.is_v() ? T::kDim : 0]), 2, place, channels);
+    } else {
+      const bool live = job.in_row() && is_live(s, job.token);
+      Tile<T>& tile = shared.new_tile(static_cast<u32>(job.token) / kTileKeys);
+      Keys<T>& matrix = job.is_v() ? reinterpret_cast<Keys<T>&>(tile.v) : tile.k;  // Values are laid out like Keys
+      if (job.has_room()) put(matrix, static_cast<u32>(job.token) % kTileKeys, place, live ? stored : StoredSlice{});
+    }
 
     if (!job.in_row() || job.token >= s.q_len || !rules::is_stored(T::kFeatures, p, s, job.token)) return false;
     if (!rules::exists(T::kFeatures, p, x.slot)) {
       report(block_.p, rules::kBadPage);
       return true;
     }
-    if (block_.leads()) {
-      stored.store(block_.stored_row(x.slot, job.kv()), Keys<T>::kChannelBytes, place,
-                   Transform<T>::channels_of(p, job.part));
-    }
+    if (block_.leads() && !T::kNvfp4Cache)
+      stored.store(block_.stored_row(x.slot, job.kv()), rules::bytes_of(Cache<T>::kStored), place, channels);
     return false;
   }
 

@@ -9,6 +9,8 @@
 #include "cuda/alignment.h"
 #include "cuda/kernels/prepare/plan.h"
 
+#include "rules/key_list.h"
+
 namespace foveal::cuda {
 namespace {
 
@@ -22,12 +24,35 @@ constexpr int kInvariantSplits = 8, kInvariantWarps = 4;
 
 bool appends(const rules::Problem& p) { return p.new_k.data != nullptr; }
 
-// A block's scale needs channels that lie on several lanes, so the prepare kernel appends those first.
-bool appends_itself(const rules::Problem& p) { return appends(p) && !rules::CacheFormat::of(p.features).has_blocks(); }
+bool has_records(const rules::Problem& p) {
+  return rules::CacheFormat::of(p.features).has_blocks() && p.features.stored != rules::Element::kNvfp4;
+}
+
+// A list names new keys by their slots, like any others. The prepare kernel appends those first, and records too.
+bool appends_itself(const rules::Problem& p) { return appends(p) && !p.features.listed() && !has_records(p); }
+
+const char* list_unsupported(const rules::Problem& p) {
+  constexpr int kMostRowBlocks = 1 << 14;  // keeps Divisor exact
+  const rules::Features& f = p.features;
+  if (f.list == rules::ListOf::kSol || rules::has_terms(f) || f.invariant)
+    return "it takes a key list with no mask, no pattern, no bias and no batch_invariant";
+  if (p.list.heads < p.group || min(p.list.rows, p.max_q_len) > 1)
+    return "it takes a key list for each token and KV head";
+  const i64 row_blocks = i64{p.max_q_len} * p.kv_heads * ceil_div(p.group, kDecodeTileRows);
+  if (row_blocks > kMostRowBlocks || i64{p.max_q_len} * p.group * p.group > 1 << 30)
+    return "there are too many key lists";
+  const bool is_uneven = p.q_offsets && 2 * i64{p.q_rows} < i64{p.batch} * p.max_q_len;
+  return is_uneven && p.max_q_len > 1 ? "most of its CTAs would have no query" : nullptr;
+}
 
 const char* blocks_unsupported(const rules::Problem& p) {
   const rules::Features& f = p.features;
-  if (f.stored != rules::Element::kNvfp4) return "it reads no records";
+  if (has_records(p)) {
+    const bool suits =
+        f.element == rules::Element::kBFloat16 && p.v_dim > 256 && !f.shift && has_aligned_bytes(p.k, 16);
+    return suits ? nullptr
+                 : "it reads records only for bfloat16 queries, aligned to 16 bytes, and with no position shift";
+  }
   if ((p.dim | p.v_dim) % kNvfp4UnitChannels != 0 || max(p.dim, p.v_dim) > 256 ||
       (f.shift && f.rope != rules::RopeStyle::kNone))
     return "it reads NVFP4 only at head sizes 64, 128, 192 and 256, and with no position shift";
@@ -39,7 +64,8 @@ const char* blocks_unsupported(const rules::Problem& p) {
 bool is_scattered(const rules::Problem& p) {
   const rules::Features& f = p.features;
   const auto splits_tiles = [](int tokens) { return tokens % kDecodeTileKeys != 0; };
-  if (f.sink_tokens || f.beams || (f.paged && splits_tiles(p.page_table.page_size))) return true;
+  if (f.sink_tokens || f.beams || f.listed() || has_records(p) || (f.paged && splits_tiles(p.page_table.page_size)))
+    return true;
   return f.cyclic && (p.left_padding || splits_tiles(p.cache.ring_start | p.cache.ring_size));
 }
 
@@ -57,19 +83,25 @@ int most_row_tiles(const rules::Problem& p) {
   const bool copies_many = p.v_dim > 256 && !f.latent;
   const int sums =
       f.mask != rules::Element::kNone || f.biased() || is_scattered(p) || upcasts_many || copies_many ? 96 : 128;
+
   return clamp(sums / (4 * ceil_div(p.v_dim, 16 * group_warps_of(p))), 1, kMostRowTiles);
 }
 
 // Gives a variant the best pipeline that fits. 8 warps of 2 stages beat 4 warps or 1 stage by 1-3%, and a deeper
 // pipeline gains nothing once 150 KB are in flight. An 8-bit tile has half the bytes, so it takes more stages.
+// NVFP4 is bound by the latency of its instructions, and 12 warps gain 12%.
 std::optional<DecodeVariant> with_pipeline(DecodeVariant variant, int shared_bytes) {
   constexpr int kEnoughBytes = 150 * 1024;
   const bool invariant = variant.features.invariant;
   const int most_wide_stages = invariant || variant.group_warps > 1 ? 4 : variant.clustered ? 2 : 3;
-  const int most_stages = variant.cache().quantized() ? most_wide_stages + 2 : most_wide_stages;
-  for (int warps = invariant ? kInvariantWarps : 8; warps >= (invariant ? kInvariantWarps : variant.group_warps);
-       warps /= 2) {
-    for (int stages = most_stages; stages >= (warps == 8 ? 2 : 1); --stages) {
+  const int most_stages = variant.features.listed()     ? 4
+                          : variant.cache().quantized() ? most_wide_stages + 2
+                                                        : most_wide_stages;
+  const bool is_small = variant.row_tiles * variant.v_dim <= 256 && variant.dim <= 256;  // in registers
+  const int most_warps = variant.has_nvfp4() && is_small ? 12 : 8;
+  for (int warps = invariant ? kInvariantWarps : most_warps;
+       warps >= (invariant ? kInvariantWarps : variant.group_warps); warps = warps > 8 ? 8 : warps / 2) {
+    for (int stages = most_stages; stages >= (warps >= 8 ? 2 : 1); --stages) {
       variant.warps = warps;
       variant.stages = stages;
       if (stages > 2 && variant.warp_groups() * stages * variant.tile_bytes() > kEnoughBytes) continue;
@@ -123,6 +155,7 @@ int room_to_append(const rules::Problem& p) {
 }
 
 int most_live_keys(const rules::Problem& p, int tokens) {
+  if (p.features.listed()) return rules::most_places(p);
   const int reach = p.top_left && p.features.right_bound && !p.features.prefix ? p.reach_right : most_earlier_keys(p);
   const int stored = p.features.cyclic ? p.kv_rows : kMaxTokens;
   return min(p.max_kv_len, min(reach + p.pattern.sink_tokens, stored) + tokens);
@@ -214,11 +247,18 @@ int sequences_per_launch(const DecodeVariant& variant, const GpuInfo& gpu, int a
   return max(min(Counters::kArrivals, 16 * gpu.sms) / (variant.splits * all_row_blocks), 1);
 }
 
+// Each row block reads its list's keys again, while a tile of wgmma has 64 rows.
+bool suits_lists(const rules::Problem& p, const Target& target) {
+  return !target.wgmma || (group_warps_of(p) == 1 && p.group <= most_decode_rows(p));
+}
+
 // A cached batch of unequal lengths is divided between decode and prefill, since a server mixes prompts with single
 // tokens. Any other batch gets one launch, unless batch invariance makes a sequence's kernel follow from its own
 // length.
 Claim claim(const rules::Problem& p, const Target& target) {
   if (const char* why = decode_unsupported(p, target)) return Claim::none(why);
+  if (p.features.listed())
+    return suits_lists(p, target) ? Claim{} : Claim::none("wgmma is faster on this list's heads");
   const int tokens = decode_tokens(p, target);
   if (p.max_q_len <= tokens) return {p.max_q_len + 1};
   const bool divides = (p.q_offsets || p.q_lengths) && (p.features.invariant || (p.cache_lengths && p.batch > 1));
@@ -231,9 +271,10 @@ void add_steps(Plan& plan, const rules::Problem& p, const Target& target, Range 
   const bool alone = plan.steps.empty();
   plan.add(plan_decode(p, target, q_lens, !alone && plan.steps.back()->overlap_previous_step()));
   if (!alone) std::iter_swap(plan.steps.end() - 2, plan.steps.end() - 1);
+
   if (appends(p) && !appends_itself(p))
     plan.steps.insert(plan.steps.begin(), std::make_unique<PrepareStep>(plan_append(p, q_lens)));
-  if (alone && p.features.products != rules::Element::kNone) {
+  if (alone && (p.features.products != rules::Element::kNone || p.list_products != rules::Element::kNone)) {
     plan.omissions.push_back({"8-bit products", "with few queries 16-bit products are faster"});
   }
 }
@@ -256,7 +297,8 @@ const char* decode_unsupported(const rules::Problem& p, const Target& target) {
   const auto aligned = [&](const rules::View& view, int channels) {
     return has_aligned_rows(view, channels, f.element);
   };
-  if (f.listed()) return "it takes no key list";
+  if (const char* why = f.listed() ? list_unsupported(p) : nullptr) return why;
+  if (f.cyclic && appends(p) && !appends_itself(p)) return "an append that comes first may overwrite keys of the ring";
   if (f.input != rules::Element::kNone) return "q, k and v are E4M3";
   if (const char* why = rules::CacheFormat::of(f).has_blocks() ? blocks_unsupported(p) : nullptr) return why;
   if (f.stored == rules::Element::kE5M2 && f.shift)
@@ -308,15 +350,18 @@ int decode_tokens(const rules::Problem& p, const Target& target) {
 DecodeStep plan_decode(const rules::Problem& p, const Target& target, Range q_lens, bool beside_prefill) {
   const int tokens = max(min(q_lens.end - 1, p.max_q_len), 1);
   DecodeVariant variant = widest_variant(p, target, tokens).value();
-  const int row_tiles = ceil_div(tokens * p.group, kDecodeTileRows);
-  const int row_blocks = ceil_div(row_tiles, variant.row_tiles), all_row_blocks = p.kv_heads * row_blocks;
-  variant.row_tiles = ceil_div(row_tiles, row_blocks);
+  const int lists = p.features.listed() ? tokens : 1, row_tiles = ceil_div(tokens / lists * p.group, kDecodeTileRows);
+  const int list_blocks = ceil_div(row_tiles, variant.row_tiles);
+  const int row_blocks = lists * list_blocks, all_row_blocks = p.kv_heads * row_blocks;
+  variant.row_tiles = ceil_div(row_tiles, list_blocks);
   // Sequences of unequal lengths would leave clusters idle, and with short rows an SM reads slower.
   const bool half_suffices = p.batch == 1 && p.dim + p.v_dim >= 256 && can_spare_sms(variant, row_blocks);
   variant = with_schedule(variant, target, i64{all_row_blocks} * p.batch, half_suffices, most_live_keys(p, tokens));
   // A split starts at the multiple of a tile below its first key.
   const int most_keys =
-      min(p.max_kv_len, p.features.left_bound ? most_live_keys(p, tokens) + kDecodeTileKeys : kMaxTokens);
+      p.features.listed()
+          ? rules::most_places(p)
+          : min(p.max_kv_len, p.features.left_bound ? most_live_keys(p, tokens) + kDecodeTileKeys : kMaxTokens);
   variant.long_sums = ceil_div(most_keys, variant.splits * variant.step_keys()) > variant.segment_steps();
 
   int width = variant.splits, depth = 0, chunk = 1;
@@ -324,6 +369,7 @@ DecodeStep plan_decode(const rules::Problem& p, const Target& target, Range q_le
     depth = min(p.batch, sequences_per_launch(variant, target.gpu, all_row_blocks));
   } else {
     depth = ceil_div(p.batch, most_stream_k_sequences(p, variant));
+    if (lists > 1 && 2 * all_row_blocks > target.gpu.sms) depth = min(p.batch, kMostGridDepth);  // a CTA for each list
     chunk = ceil_div(p.batch, depth);
     const i64 counters = Counters::kArrivals / (i64{all_row_blocks} * depth);  // one for each CTA that may split keys
     const int all_sms = target.gpu.sms, about_half = min((all_sms + all_row_blocks) / 2, all_sms);
@@ -336,6 +382,7 @@ DecodeStep plan_decode(const rules::Problem& p, const Target& target, Range q_le
   step.q_lens = q_lens;
   step.tokens = tokens;
   step.row_blocks = row_blocks;
+  step.token_blocks = list_blocks;
   step.chunk = chunk;
   step.beside_prefill = beside_prefill;
   step.pairs_heads = pairs_heads(variant, p, row_blocks);
@@ -354,8 +401,10 @@ void DecodeStep::run(Runtime& runtime) const {
   DecodeParams params{.q_lens = q_lens,
                       .tokens = tokens,
                       .row_blocks = row_blocks,
+                      .token_blocks = token_blocks,
                       .by_group = Divisor::of(problem.group),
                       .by_row_blocks = Divisor::of(row_blocks),
+                      .by_token_blocks = Divisor::of(token_blocks),
                       .chunk = chunk,
                       .first_sequence = 0,
                       .beside_prefill = beside_prefill,
@@ -379,9 +428,9 @@ std::string DecodeStep::describe() const {
                                                  : "whole sequences";
   const std::string warp_groups =
       v.group_warps > 1 ? core::join(v.warp_groups(), " x ", v.group_warps) : core::join(v.warps);
-  return core::join("decode: up to ", tokens, " tokens, ", row_blocks, " x ", v.rows(), " rows per KV head, ", split,
-                    ", ", warp_groups, " warps of ", v.stages, " stages", pairs_heads ? ", heads in pairs" : "",
-                    beside_prefill ? ", beside the prefill" : "");
+  return core::join("decode: up to ", tokens, " tokens, ", row_blocks, " x ", v.rows(), " rows per KV head",
+                    v.features.listed() ? " with a key list, " : ", ", split, ", ", warp_groups, " warps of ", v.stages,
+                    " stages", pairs_heads ? ", heads in pairs" : "", beside_prefill ? ", beside the prefill" : "");
 }
 
 }  // namespace foveal::cuda

@@ -13,7 +13,7 @@ struct DecodeStep final : Step {
   DecodeVariant variant;
   Launch launch;
   Range q_lens;
-  int tokens, row_blocks, chunk;  // as in DecodeParams
+  int tokens, row_blocks, token_blocks, chunk;  // as in DecodeParams
   bool beside_prefill, pairs_heads;
 
   void run(Runtime& runtime) const override;

@@ -3,7 +3,7 @@
 
 #include "cuda/kernels/decode/traits.cuh"
 #include "rules/cache_format.h"
-#include "rules/visibility.h"
+#include "rules/key_list.h"
 
 namespace foveal::cuda::decode {
 
@@ -36,16 +36,12 @@ FOVEAL_INLINE char* row_of(const rules::View& view, u32 batch, u32 token, u32 he
   return view.row(batch, token, head);
 }
 
-// Field by field, which needs no branch.
-FOVEAL_INLINE rules::View either(bool first, rules::View a, rules::View b) {
-  return {first ? a.data : b.data, first ? a.batch : b.batch, first ? a.token : b.token, first ? a.head : b.head, 0};
-}
-
 template <class T>
 struct RowBlock {
   const Params& params;
   rules::Problem p;  // its scale includes k_scale
-  int kv_head, first_row;
+  int kv_head, first_row, most_rows = T::kRows;
+  int token = 0;           // with a key list
   float k_scale, v_scale;  // of the cache
 
   FOVEAL_INLINE explicit RowBlock(const Params& params)
@@ -56,12 +52,18 @@ struct RowBlock {
         k_scale(Cache<T>::scale(p, kv_head, rules::Kv::kKey)),
         v_scale(Cache<T>::scale(p, kv_head, rules::Kv::kValue)) {
     p.scale *= k_scale;
+    if constexpr (T::kListed) {
+      const int index = first_row / T::kRows;
+      token = params.by_token_blocks.divide(index);
+      const int first_head = (index - token * params.token_blocks) * T::kRows;
+      first_row = token * p.group + first_head, most_rows = min(p.group - first_head, T::kRows);
+    }
   }
 
   // Of a KV head's row blocks, only the first writes to the cache, and fills rows that have no query.
   bool leads() const { return first_row == 0; }
 
-  int rows_of(int tokens) const { return min(tokens * p.group - first_row, T::kRows); }
+  int rows_of(int tokens) const { return min(tokens * p.group - first_row, most_rows); }
 
   Query query(int row) const {
     return RowMap<Packing::kBoth>{{0, kv_head * p.group}, first_row, p.group, params.by_group}.at(row);
@@ -70,8 +72,8 @@ struct RowBlock {
   // rules::stored_row, with unsigned indices.
   FOVEAL_INLINE char* stored_row(rules::Slot slot, rules::Kv kv) const {
     const bool is_v = kv == rules::Kv::kValue;
-    const rules::View pool = either(is_v, rules::pool_of(T::kFeatures, p, slot, rules::Kv::kValue),
-                                    rules::pool_of(T::kFeatures, p, slot, rules::Kv::kKey));
+    const rules::View pool = rules::View::either(is_v, rules::pool_of(T::kFeatures, p, slot, rules::Kv::kValue),
+                                                 rules::pool_of(T::kFeatures, p, slot, rules::Kv::kKey));
     return row_of(pool, rules::page_in_pool(T::kFeatures, slot), slot.token, kv_head);
   }
 
@@ -83,8 +85,20 @@ struct RowBlock {
     return params.q_lens.contains(s.q_len) && (s.rows > s.q_len || s.fault);
   }
 
-  // The keys to read from memory. New ones come straight from the input, so no load waits for the append.
+  FOVEAL_INLINE rules::KeyList list(const rules::Sequence& s) const {
+    return {T::kFeatures, p, s, kv_head * p.group, token};
+  }
+
+  // Of the cache's scales and the list's count.
+  FOVEAL_INLINE int fault_of(const rules::Sequence& s) const {
+    const bool has_scales = Cache<T>::is_valid(k_scale) && Cache<T>::is_valid(v_scale);
+    return (has_scales ? 0 : rules::kBadScale) | (T::kListed && list(s).has_bad_count() ? rules::kBadLength : 0);
+  }
+
+  // The keys to read from memory, or the places of the list. New ones come straight from the input, so no load waits
+  // for the append.
   Range stored_keys(const rules::Sequence& s) const {
+    if constexpr (T::kListed) return {0, attends(s) ? list(s).places() : 0};
     const Range live = rules::live_keys(T::kFeatures, p, s);
     return {live.begin, T::kAppends ? min(live.end, s.first_new_key()) : live.end};
   }

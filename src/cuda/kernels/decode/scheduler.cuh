@@ -43,7 +43,7 @@ class FixedSplitScheduler {
   bool goes_on_at(int /*step*/) const { return false; }
 
   Position position(int step) const {
-    const int origin = T::kFeatures.left_bound ? tile_start(block_.stored_keys(sequence_).begin) : 0;
+    const int origin = T::kFeatures.left_bound && !T::kListed ? tile_start(block_.stored_keys(sequence_).begin) : 0;
     return {sequence_, origin + keys_before(step)};
   }
 

@@ -32,7 +32,8 @@ struct Traits {
   static constexpr int kQuads = kValueDim / 4;  // results are merged four channels at a time
 
   static constexpr bool kAppends = kNewTiles > 0, kShiftsKeys = kOf.shifts_keys();
-  static constexpr bool kNvfp4Cache = kOf.cache().has_blocks(), k8BitCache = kOf.cache().quantized() && !kNvfp4Cache;
+  static constexpr bool kNvfp4Cache = kOf.has_nvfp4(), kRecords = kOf.has_records(), kListed = kFeatures.listed();
+  static constexpr bool k8BitCache = kOf.cache().quantized() && !kOf.cache().has_blocks();
   static constexpr bool kMultiplies8BitKeys = k8BitCache && !kShiftsKeys;
   static constexpr bool kMasked = kFeatures.mask != Element::kNone,
                         kFloatMask = kMasked && kFeatures.mask != Element::kBool;
@@ -75,9 +76,9 @@ struct Matrix {
 template <class T>
 using Queries = Matrix<T::kRows, T::kDim, T::kType>;
 template <class T>
-using Keys = Matrix<kTileKeys, T::kDim, T::kStored>;
+using Keys = Matrix<kTileKeys, T::kRecords ? T::kVariant.cache().row_bytes(T::kDim) : T::kDim, T::kStored>;
 template <class T>
-using Values = Matrix<kTileKeys, T::kValueDim, T::kStored>;
+using Values = Matrix<kTileKeys, T::kValueDim, T::kRecords ? T::kType : T::kStored>;
 template <class T>
 using UpcastKeys = Matrix<kTileKeys, T::kDim, T::kType>;  // the same as Keys, unless the cache is quantised
 
@@ -93,6 +94,12 @@ union LatentTile {
   Values<T> v;
 };
 
+template <class T>
+struct RecordTile {
+  Keys<T> k;
+  u32 scales[kTileKeys][4];
+};
+
 // A *unit* is kNvfp4UnitChannels of a key or a value. A row has a key's units and then its value's.
 template <class T>
 struct Nvfp4Tile {
@@ -106,7 +113,8 @@ struct Nvfp4Tile {
 };
 
 template <class T>
-using Tile = Select<T::kNvfp4Cache, Nvfp4Tile<T>, Select<T::kFeatures.latent, LatentTile<T>, SeparateTile<T>>>;
+using Tile = Select<T::kNvfp4Cache, Nvfp4Tile<T>,
+                    Select<T::kRecords, RecordTile<T>, Select<T::kFeatures.latent, LatentTile<T>, SeparateTile<T>>>>;
 
 // The operands of two blocks of 16 channels, the second of which may lie in the padding of the rows.
 struct TwoBlocks {
@@ -158,6 +166,10 @@ struct Shared {
     Inbox<T> inbox;
     StreamKPlan<T> plan;
   };
+  // The new tokens of an NVFP4 cache, before they are encoded: a key's channels, and then its value's.
+  static constexpr bool kHasNewRows = T::kNvfp4Cache && T::kAppends;
+  alignas(16) u16
+      new_rows[kHasNewRows ? T::kNewTiles * kTileKeys : 1][kHasNewRows ? kNvfp4UnitChannels * Nvfp4Tile<T>::kUnits : 8];
 
   Tile<T>& stage(u32 step) { return tiles[warp_group<T>() * T::kStages + step % T::kStages]; }
   Tile<T>& new_tile(u32 index) {

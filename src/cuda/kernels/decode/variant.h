@@ -1,8 +1,9 @@
 // The variants and the parameters of the decode kernel.
 //
 // A *row* is a query token and one head of a KV head's group. A CTA serves a *row block*: one KV head, and some of its
-// rows. A *warp group* is one warp, or four that each take a quarter of the channels of a wide head. A *tile* is
-// kDecodeTileKeys keys with their values, and a *step* is one tile for each warp group.
+// rows, which with a key list are of one token. A *warp group* is one warp, or four that each take a quarter of the
+// channels of a wide head. A *tile* is kDecodeTileKeys keys with their values, and a *step* is one tile for each warp
+// group.
 #pragma once
 
 #include "cuda/device/counters.h"
@@ -50,6 +51,8 @@ struct DecodeVariant {
   constexpr int stream_k_sequences() const { return 2 * threads(); }
 
   constexpr rules::CacheFormat cache() const { return rules::CacheFormat::of(features); }
+  constexpr bool has_nvfp4() const { return features.stored == rules::Element::kNvfp4; }
+  constexpr bool has_records() const { return cache().has_blocks() && !has_nvfp4(); }
   constexpr bool shifts_keys() const { return features.shift && features.rope != rules::RopeStyle::kNone; }
 
   // Where a key ends inside a cache line, the next head's key may be the rest of it. The CTAs of the two heads
@@ -69,14 +72,15 @@ struct DecodeVariant {
   constexpr int nvfp4_units() const { return (dim + (features.latent ? 0 : v_dim)) / kNvfp4UnitChannels; }
   constexpr int tile_bytes() const {
     const rules::Element stored = cache().element;
-    if (cache().has_blocks())
-      return kDecodeTileKeys * (round_up(32 * nvfp4_units(), 128) + round_up(4 * nvfp4_units(), 8));
+    if (has_records()) return kDecodeTileKeys * (round_up(cache().row_bytes(dim), 128) + 16);
+    if (has_nvfp4()) return kDecodeTileKeys * (round_up(32 * nvfp4_units(), 128) + round_up(4 * nvfp4_units(), 8));
     return kDecodeTileKeys * (row_bytes(dim, stored) + (features.latent ? 0 : row_bytes(v_dim, stored)));
   }
 
-  // Quantised keys cannot be rotated in place, so each warp group has this much room for a 16-bit copy.
+  // Quantised keys cannot be rotated in place, nor records multiplied, so each warp group has this much room for a
+  // 16-bit copy.
   constexpr int spare_tiles() const {
-    return cache().quantized() && shifts_keys()
+    return has_records() || (cache().quantized() && shifts_keys())
                ? ceil_div(kDecodeTileKeys * row_bytes(dim, features.element), tile_bytes())
                : 0;
   }
@@ -87,7 +91,8 @@ struct DecodeVariant {
     const int operands = tiles() * tile_bytes() + rows() * row_bytes(dim, features.element);
     const int partials = warp_groups() * kDecodeTileRows + (clustered ? round_up(rows(), splits) : 1);
     const int plan = splits > 1 ? 0 : 8 * stream_k_sequences();
-    return operands + partials * partial_bytes() + plan + 256;
+    const int new_rows = has_nvfp4() ? new_tiles * kDecodeTileKeys * 2 * kNvfp4UnitChannels * nvfp4_units() : 0;
+    return operands + partials * partial_bytes() + plan + new_rows + 256;
   }
 };
 
@@ -104,9 +109,10 @@ FOVEAL_INLINE void for_each_stride(rules::Problem& p, Visit visit) {
 // The grid is (splits, row blocks, sequences), or with stream-K (CTAs, row blocks, chunks of the batch).
 struct DecodeParams {
   Range q_lens;
-  int tokens;      // the most that a sequence in q_lens can have
-  int row_blocks;  // per KV head
-  Divisor by_group, by_row_blocks;
+  int tokens;        // the most that a sequence in q_lens can have
+  int row_blocks;    // per KV head
+  int token_blocks;  // with a key list: the row blocks of one token
+  Divisor by_group, by_row_blocks, by_token_blocks;
   int chunk;            // sequences that stream-K divides together
   int first_sequence;   // with features.invariant, which may take several launches
   bool beside_prefill;  // the next kernel is a prefill that does not wait for this one

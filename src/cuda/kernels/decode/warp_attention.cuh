@@ -5,6 +5,7 @@
 #include "cuda/device/score_steps.cuh"
 #include "cuda/kernels/decode/coverage.cuh"
 #include "cuda/kernels/decode/position_shift.cuh"
+#include "cuda/kernels/decode/records.cuh"
 #include "cuda/kernels/decode/row_rules.cuh"
 
 namespace foveal::cuda::decode {
@@ -31,12 +32,14 @@ class WarpAttention {
     }
   }
 
-  // The tile holds `keys`, as far as they go. Unless it `needs_mask`, the pattern hides none of them.
-  FOVEAL_INLINE void attend_to_tile(Shared<T>& shared, Tile<T>& tile, Range keys, bool needs_mask) {
+  // The tile holds `keys`, as far as they go. Unless it `needs_mask`, the pattern hides none of them. With a key
+  // list they are places, and `listed` has a bit for each that holds a key.
+  FOVEAL_INLINE void attend_to_tile(Shared<T>& shared, Tile<T>& tile, Range keys, bool needs_mask, u32 listed = 0) {
+    if constexpr (T::kRecords) upcast_records<T>(shared.upcast_keys_of(tile), tile);
     if constexpr (T::kShiftsKeys && T::k8BitCache) upcast_keys<T>(shared.upcast_keys_of(tile), tile.k);
     if constexpr (T::kShiftsKeys) rotate_keys(block_, s_, shared.upcast_keys_of(tile), keys.begin);
     Scores<T> biases, s;
-    find_biases(biases, keys, needs_mask);  // first, so that the loads overlap the GEMM
+    find_biases(biases, keys, needs_mask, listed);  // first, so that the loads overlap the GEMM
 
     // S = Q K^T
     gemm_qk(s, shared, tile);
@@ -46,7 +49,18 @@ class WarpAttention {
     online_softmax(softmax_, s, o_, rules::scale_log2(T::kFeatures, p_));
 
     // O += P V
-    gemm_pv<T>(o_, s, tile);
+    if constexpr (T::kRecords) {
+      gemm_pv<T>(o_, s, reinterpret_cast<const LatentTile<T>&>(shared.upcast_keys_of(tile)));
+    } else {
+      gemm_pv<T>(o_, s, tile);
+    }
+  }
+
+  // Only a tile's barriers. compute-sanitizer finds false races between groups that have passed unequal numbers of
+  // them.
+  FOVEAL_INLINE static void skip_tile() {
+    constexpr int kBarriers = T::kGroupWarps == 1 ? 0 : 1 + T::kRecords + T::kShiftsKeys * (1 + T::k8BitCache);
+    for (int i = 0; i < kBarriers; ++i) sync_warp_group<T>();
   }
 
   // Every row's result becomes NaN, through any merge.
@@ -76,7 +90,7 @@ class WarpAttention {
   };
 
   // The score steps on a tile of zeros. The band goes with the dense mask, whose loads it guards.
-  FOVEAL_INLINE void find_biases(Scores<T>& biases, Range keys, bool needs_mask) const {
+  FOVEAL_INLINE void find_biases(Scores<T>& biases, Range keys, bool needs_mask, u32 listed) const {
     const auto start = [&](auto bias_of) {
       FOVEAL_UNROLL
       for (int n = 0; n < T::kRowTiles; ++n) {
@@ -84,7 +98,8 @@ class WarpAttention {
         for (int i = 0; i < 4; ++i) {
           const Row& row = rows_[n][Layout::row_of(i)];
           const int key = keys.begin + lane_key(i);
-          biases[n][i] = key < keys.end && row.seen.contains(key) ? bias_of(row, key) : -kInfinity;
+          const bool shown = T::kListed ? listed >> lane_key(i) & 1 : key < keys.end && row.seen.contains(key);
+          biases[n][i] = shown ? bias_of(row, key) : -kInfinity;
         }
       }
     };

@@ -51,7 +51,8 @@ class Attention8 {
     for (float& sum : pv_) ptx::discard_operand(sum);
     ptx::wgmma_fence();
     FOVEAL_UNROLL
-    for (int step = 0; step < T::kTileKeys / 32; ++step) ptx::wgmma_rs_e4m3(pv_, p_[step], v.at(32 * step), step > 0);
+    for (int step = 0; step < T::kTileKeys / 32; ++step)
+      ptx::wgmma_rs_e4m3(pv_, p_[step], v.narrow_at(value_offset(T::kValueDim + 8, 0, 32 * step)), step > 0);
     ptx::wgmma_commit();
   }
 
@@ -113,10 +114,13 @@ class Attention8 {
   FOVEAL_INLINE Scales read_scales(const Cursor<T>& cursor) const {
     const auto* queries = reinterpret_cast<const float2*>(T::shared().q[cursor.q_slot][consumer_.warpgroup()] +
                                                           T::kSizes.query_code_bytes());
-    const auto* keys = reinterpret_cast<const float2*>(T::shared().k[cursor.stage.index] + T::kSizes.key_code_bytes());
+    const auto* keys = reinterpret_cast<const float*>(T::shared().k[cursor.stage.index] + T::kSizes.key_code_bytes());
     const int row = consumer_.first_row_in_warpgroup() + MmaLayout::row(0);
-    const float2 upper = queries[row], lower = queries[row + 8], key = keys[ptx::lane() % 4];
-    return {{upper.x, lower.x}, {key.x, key.y}, {upper.y, lower.y}};
+    const float2 upper = queries[row], lower = queries[row + 8];
+    const auto key = [&](int half) {
+      return keys[rules::key_scale_index(half * kHalfKeys + MmaLayout::first_column())];
+    };
+    return {{upper.x, lower.x}, {key(0), key(1)}, {upper.y, lower.y}};
   }
 
   // In a tile that needs no score step, one FMA takes the bits of a dot to its code.

@@ -99,7 +99,8 @@ class Consumer {
   // Comes after the epilogue of the work tile before, which take_work may precede.
   FOVEAL_INLINE void begin_work(const Cursor<T>& cursor) {
     const WorkTile& work = T::pipeline().work[cursor.slot];
-    if (kMayIdle) takes_turns_ = ptx::vote_any(work.has_rows_for(0) & work.has_rows_for(T::kWarpgroups - 1));
+    if (kMayIdle && !T::kQuantized)
+      takes_turns_ = ptx::vote_any(work.has_rows_for(0) & work.has_rows_for(T::kWarpgroups - 1));
     if constexpr (T::kVariant.folds_scales()) p_.scale = params_.problem.scale * work.k_scale;
   }
 
@@ -171,7 +172,8 @@ class Consumer {
     apply_score_steps<T>(
         cursor.info.tile.needs_mask, [&] { to_logits<T>(s, p_); }, add_dense_mask,
         [&] { bias.add_to(s, cursor.first_key, linear); }, hide, wait_for_mask);
-    if (T::kFeatures.listed() && cursor.info.tile.needs_mask) add_key_terms(s, T::terms(cursor.stage));
+    if (T::kFeatures.listed() && cursor.info.tile.needs_mask)
+      add_key_terms<T::kQuantized || T::kFeatures.list == rules::ListOf::kSol>(s, T::terms(cursor.stage));
     request_mask(cursor, cursor.info.next);
   }
 
@@ -221,12 +223,17 @@ class Consumer {
       const int first_cta = ptx::warp_uniform(work.first_cta), last_cta = ptx::warp_uniform(work.last_cta);
       if (writes && first_cta != last_cta) writes = SplitKv<T, Params>(params_, warp_).merge(rows, first_cta, last_cta);
     }
+    const int first_channel = T::kQuantized ? params_.first_channel : 0;
+    const auto scale_values = [&](int sequence, int head) {
+      if constexpr (T::kQuantized)
+        scale_columns(rows.o, params_.quantized.value_scales(p_, sequence, quotient(head, p_.group)) + first_channel);
+    };
     if constexpr (T::kPacked) {
       rows.softmax.reduce_row_sum();
+      scale_values(work.sequence.index, work.head);
       if (writes) store_piece<T>(params_, work, first_row_in(work), 0, rows.softmax, rows.o);
     } else if (writes) {
       const int first_row = ptx::warp_uniform(first_row_in(work));
-      const int first_channel = T::kQuantized ? params_.first_channel : 0;
       const int sequence = ptx::warp_uniform(work.sequence.index), head = ptx::warp_uniform(work.head);
       const Destination<Packing::kTokens> to{
           .sequence = sequence,
@@ -235,10 +242,7 @@ class Consumer {
           .channels = {first_channel, min(first_channel + T::kValueDim, p_.v_dim)},
           .faulty = false};
       rows.softmax.reduce_row_sum();
-      if constexpr (T::kQuantized) {
-        scale_columns(rows.o,
-                      params_.quantized.value_scales(p_, to.sequence, quotient(head, p_.group)) + first_channel);
-      }
+      scale_values(sequence, head);
       store_rows_by_tma<T>(params_, warp_, to, rows.softmax, rows.o);
     }
     ptx::mbarrier_arrive(T::pipeline().done[slot]);
@@ -247,7 +251,7 @@ class Consumer {
  private:
   static constexpr int kSegmentTiles = T::kVariant.segment_tiles();
   static constexpr bool kHasDenseMask = T::kFeatures.mask != Element::kNone;
-  static constexpr bool kMayIdle = T::kPacked && !T::kWide;
+  static constexpr bool kMayIdle = T::kPacked && !T::kWide && T::kWarpgroups > 1;
 
   // Releases a work tile's Q and each of its stages, unread.
   FOVEAL_INLINE void pass_on(int tiles) {
@@ -296,7 +300,7 @@ class Consumer {
   const Params& params_;
   Select<T::kVariant.folds_scales(), rules::Problem, const rules::Problem&> p_;  // its scale includes K's
   int warp_;                                                                     // among the consumers
-  bool takes_turns_ = !T::kQuantized;
+  bool takes_turns_ = !T::kQuantized && T::kWarpgroups > 1;
   WorkSlot<T> slots_;
   QuerySlot<T> q_slots_;
   Stage<T> stages_;

@@ -16,6 +16,8 @@ struct Descriptor {
     return {(ptx::shared_address(panels) & 0x3ffff) / 16 + (panel_bytes / 16 << 16)};
   }
   FOVEAL_INLINE u64 at(int bytes) const { return kSwizzled | kEightRows | (low + bytes / 16); }
+  // The same for panels of kValuePanelBytes, with the 64-byte swizzle.
+  FOVEAL_INLINE u64 narrow_at(int bytes) const { return u64(2) << 62 | kEightRows / 2 | (low + bytes / 16); }
   FOVEAL_INLINE u64 first_rows_repeated() const { return kSwizzled | low; }
 };
 

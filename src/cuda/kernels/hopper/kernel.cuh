@@ -46,11 +46,8 @@ FOVEAL_INLINE void kernel(const Params& params) {
   ptx::syncthreads();
   if (!params.beside_previous) ptx::griddep_wait();
 
-  if constexpr (T::kPacked) {
-    // The pass over shared runs often has no rows, and a plan takes microseconds.
-    if (params.may_be_empty && params.problem.q_offsets[params.problem.batch] == 0) return;
-    plan_step<T>(params);
-  }
+  if ((T::kPacked || T::kFeatures.block_map) && params.runs_if && *params.runs_if == 0) return;
+  if constexpr (T::kPacked) plan_step<T>(params);
 
   const int warp = ptx::warp_uniform(ptx::thread() / 32);
   if (warp < T::kProducerWarps) {

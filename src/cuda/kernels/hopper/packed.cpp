@@ -6,8 +6,10 @@
 namespace foveal::cuda {
 namespace {
 
-// Heads share a tile only if they share their keys.
-int packed_heads(const rules::Problem& p) { return p.features.listed() && p.list.heads < p.group ? 1 : p.group; }
+// Heads share a tile only if they share their keys. A block of queries in 8 bits has one head.
+int packed_heads(const rules::Problem& p) {
+  return p.features.listed() && (p.list.heads < p.group || p.features.products != rules::Element::kNone) ? 1 : p.group;
+}
 
 double most_row_tiles(const rules::Problem& p, int tile_rows) {
   const double lists = p.features.listed() ? most_tokens(p) / p.list.rows : 0;
@@ -43,13 +45,13 @@ double most_tokens(const rules::Problem& p) {
   return p.q_offsets ? min<double>(p.q_rows, each) : each;
 }
 
-int most_visited_keys(const rules::Problem& p) {
-  return p.features.listed() ? static_cast<int>(min<i64>(i64{p.list.width} * p.list.keys, kMaxTokens)) : p.max_kv_len;
-}
+i64 rows_of_a_list(const rules::Problem& p) { return i64{min(p.list.rows, p.max_q_len)} * packed_heads(p); }
+
+int most_visited_keys(const rules::Problem& p) { return p.features.listed() ? rules::most_places(p) : p.max_kv_len; }
 
 const char* packing_unsupported(const rules::Problem& p, bool gathers) {
   const rules::Features& f = p.features;
-  if (has_masks(f) || f.products != rules::Element::kNone || f.invariant) {
+  if (has_masks(f) || (f.products != rules::Element::kNone && (gathers || !f.listed())) || f.invariant) {
     return "with a mask, a pattern, 8-bit products or batch_invariant it needs head sizes up to 256, no key list, and "
            "aligned 16-bit keys in pages of a multiple of 8";
   }
@@ -69,7 +71,7 @@ const char* packing_unsupported(const rules::Problem& p, bool gathers) {
 }
 
 PackedRows packed_rows_of(const rules::Problem& p, const HopperVariant& variant, const GpuInfo& gpu) {
-  const int heads = packed_heads(p), list_rows = p.features.listed() ? min(p.list.rows, p.max_q_len) * heads : 1;
+  const int heads = packed_heads(p), list_rows = p.features.listed() ? static_cast<int>(rows_of_a_list(p)) : 1;
   const bool has_window = p.features.right_bound && !p.features.prefix && !p.features.listed();
   const i64 window = i64{rules::most_earlier_keys(p)} + p.reach_right + ceil_div(variant.rows(), heads);
   const int most_keys = max(static_cast<int>(min<i64>(most_visited_keys(p), has_window ? window : kMaxTokens)), 1);
@@ -88,7 +90,7 @@ PackedRows packed_rows_of(const rules::Problem& p, const HopperVariant& variant,
 
 int packed_ctas(const rules::Problem& p, const HopperVariant& variant, const GpuInfo& gpu) {
   const double pieces = most_row_tiles(p, variant.rows()) * ceil_div(most_visited_keys(p) + 1, variant.keys);
-  return static_cast<int>(clamp<double>(pieces, 1, gpu.sms));
+  return static_cast<int>(clamp<double>(pieces, 1, gpu.sms * variant.ctas_per_sm()));
 }
 
 }  // namespace foveal::cuda

@@ -15,6 +15,9 @@ int packed_ctas(const rules::Problem& problem, const HopperVariant& variant, con
 // The most keys that a query can visit.
 int most_visited_keys(const rules::Problem& problem);
 
+// The packed rows that share a key list.
+i64 rows_of_a_list(const rules::Problem& problem);
+
 // The queries of all sequences together.
 double most_tokens(const rules::Problem& problem);
 

@@ -8,9 +8,11 @@
 
 #include "core/errors.h"
 #include "cuda/alignment.h"
+#include "cuda/kernels/block_list/plan.h"
 #include "cuda/kernels/hopper/packed.h"
 #include "cuda/kernels/prepare/plan.h"
 #include "cuda/prefill_passes.h"
+
 #include "rules/cache_format.h"
 
 namespace foveal::cuda {
@@ -61,6 +63,12 @@ constexpr std::array kTileShapes{
 
 // In 8 bits a thread also keeps each tile's P V apart from O, so a launch takes at most 128 channels of V.
 constexpr std::array kQuantizedValueWidths{32, 40, 64, 72, 88, 104, 128};
+constexpr std::array kQuantizedListTileShapes{
+    TileShape{
+        .v_dims = {0, 129}, .warpgroups = 1, .keys = kQuantizedKeys, .overlap = 0, .rate = 1, .load = Load::kPlain},
+    TileShape{
+        .v_dims = {0, 129}, .warpgroups = 2, .keys = kQuantizedKeys, .overlap = 0, .rate = 1, .load = Load::kPlain},
+};
 constexpr std::array kQuantizedTileShapes{
     TileShape{
         .v_dims = {0, 129}, .warpgroups = 2, .keys = kQuantizedKeys, .overlap = 8, .rate = 1, .load = Load::kPlain},
@@ -71,6 +79,7 @@ constexpr std::array kQuantizedTileShapes{
 // With packed rows the host knows no lengths, so the first shape that suits is taken. A gathering warp looks up a key
 // with each lane.
 constexpr std::array kPackedTileShapes{
+    TileShape{.v_dims = {0, 129}, .warpgroups = 1, .keys = 64, .overlap = 4, .rate = 1, .load = Load::kPlain},
     TileShape{.v_dims = {0, 65}, .warpgroups = 3, .keys = 128, .overlap = 5, .rate = 1, .load = Load::kPlain},
     TileShape{.v_dims = {97, 129},
               .warpgroups = 3,
@@ -101,17 +110,21 @@ bool suits_tma(const rules::View& view, int channels, rules::Element element) {
          in_range(view.head);
 }
 
-// Whether a list's entries are whole TMA boxes, which the band cuts only at their end.
+// Whether a list's entries are whole TMA boxes, which the band cuts only at their end. What a mask hides may be NaN,
+// unless it has been quantised, and that takes all keys of a call: too many for a cache.
 bool lists_boxes(const rules::Problem& p) {
   constexpr int kFewestKeys = 16;
   const rules::Features& f = p.features;
-  return f.list == rules::ListOf::kKeys && f.mask == rules::Element::kNone && !f.left_bound && !p.left_padding &&
-         !is_wide(p) && (p.list.keys | (f.paged ? p.page_table.page_size : 0)) % kFewestKeys == 0;
+  if (f.lists_slots() || f.left_bound || p.left_padding || is_wide(p)) return false;
+  if (!is_quantized(p))
+    return f.mask == rules::Element::kNone && (p.list.keys | (f.paged ? p.page_table.page_size : 0)) % kFewestKeys == 0;
+  return !p.cache_lengths && p.v_dim <= kQuantizedValueWidths.back() && p.list.keys % kHalfKeys == 0 &&
+         (p.list.rows % kQuantizedRows == 0 || p.list.rows >= p.max_q_len);
 }
 
 bool must_gather(const rules::Problem& p) {
   const rules::Features& f = p.features;
-  if (is_quantized(p)) return f.listed();
+  if (is_quantized(p)) return f.listed() && !lists_boxes(p);
   return (f.listed() && !lists_boxes(p)) || f.stored != rules::Element::kNone ||
          (f.paged && p.page_table.page_size % kFewestBoxKeys != 0) || !suits_tma(p.k, p.dim, f.element) ||
          !suits_tma(p.v, p.v_dim, f.element) || !has_aligned_second_pool(p);
@@ -133,7 +146,8 @@ std::span<const TileShape> tile_shapes(const rules::Problem& problem) {
   // A latent's codes hold a stage while they are upcast too, and the smaller tile leaves room for four stages.
   const bool has_codes = problem.features.latent && problem.features.stored != rules::Element::kNone;
   if (is_wide(problem)) return std::span(kWideTileShapes).subspan(has_codes);
-  if (packs(problem)) return kPackedTileShapes;
+  if (packs(problem))
+    return is_quantized(problem) ? std::span<const TileShape>(kQuantizedListTileShapes) : kPackedTileShapes;
   return is_quantized(problem) ? std::span<const TileShape>(kQuantizedTileShapes) : kTileShapes;
 }
 
@@ -144,6 +158,10 @@ int value_width(const rules::Problem& problem) {
 }
 
 constexpr int kKeysInFlight = 384;  // more stages than this needs gain nothing
+
+bool fits(const HopperVariant& variant, const GpuInfo& gpu) {
+  return variant.shared_bytes() <= gpu.shared_bytes_each(variant.ctas_per_sm());
+}
 
 // Spends shared memory where it gains the most first. The result may still not fit.
 HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem, const GpuInfo& gpu) {
@@ -165,7 +183,7 @@ HopperVariant variant_for(const TileShape& shape, const rules::Problem& problem,
   variant.long_sums = !variant.quantized() && most_visited_keys(problem) > variant.segment_tiles() * variant.keys;
   const auto raise = [&](int& count, int most) {
     const int least = count;
-    for (count = max(most, least); count > least && variant.shared_bytes() > gpu.shared_bytes;) --count;
+    for (count = max(most, least); count > least && !fits(variant, gpu);) --count;
   };
   if (variant.wide()) raise(variant.stages, variant.consumers_upcast() ? 4 : 2);
   raise(variant.q_slots, 2);
@@ -186,7 +204,9 @@ void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit
     const bool suits = shape.load >= load_of(variant) && (!variant.gathers || variant.wide() ||
                                                           (shape.keys <= kMostGatheredKeys && shape.warpgroups == 2));
     const bool outgrows_lists = problem.features.listed() && !variant.wide() && shape.warpgroups > 2;
-    if (!suits || outgrows_lists || variant.shared_bytes() > gpu.shared_bytes) continue;
+    const bool lacks_rows =
+        shape.warpgroups == 1 && !(problem.features.listed() && rows_of_a_list(problem) <= kWarpgroupRows);
+    if (!suits || outgrows_lists || lacks_rows || !fits(variant, gpu)) continue;
     visit(shape, variant);
     if (variant.packed) return;
   }
@@ -196,6 +216,7 @@ void for_each_candidate(const rules::Problem& problem, const GpuInfo& gpu, Visit
 int box_keys_of(const rules::Problem& problem, int tile_keys) {
   const rules::Features& f = problem.features;
   if (f.invariant && (f.left_bound || problem.left_padding)) return kFewestBoxKeys;
+  if (is_quantized(problem) && f.listed()) return kHalfKeys;
   const int run = f.listed() ? std::gcd(problem.list.keys, tile_keys) : tile_keys;
   return f.paged ? std::gcd(problem.page_table.page_size, run) : run;
 }
@@ -218,6 +239,13 @@ TensorMaps maps_of(Gpu& gpu, const HopperVariant& variant, const rules::View& vi
       .strides = {u64(view.token), kOne << TensorMaps::kNearStrideBits, kOne << TensorMaps::kFarStrideBits},
       .box = box};
   return {gpu.encode(whole), variant.clips() ? gpu.encode(clipped) : TensorMap{}};
+}
+
+const int* word_of(Condition condition, const Runtime& runtime) {
+  const rules::Indices& offsets = runtime.prepared.q_offsets;
+  if (condition == Condition::kNone) return nullptr;
+  if (condition == Condition::kHasQueries) return offsets.data + runtime.prepared.batch * offsets.stride;
+  return condition == Condition::kByList ? &runtime.verdict->by_list : &runtime.verdict->by_map;
 }
 
 const char* arithmetic_of(const HopperVariant& variant) {
@@ -253,6 +281,14 @@ bool should_stage(const rules::Problem& problem, const Target& target) {
   return (!supported(false) || (is_8_bit && rereads_keys(problem))) && supported(true);
 }
 
+// No other kernel takes a key list in 8 bits.
+rules::Problem with_list_products(const rules::Problem& problem, const Target& target) {
+  if (problem.list_products == rules::Element::kNone || is_quantized(problem)) return problem;
+  rules::Problem quantized = problem;
+  quantized.features.products = problem.list_products;
+  return hopper_unsupported(after_passes(quantized, target, false), target) ? problem : quantized;
+}
+
 Claim claim(const rules::Problem& problem, const Target& target) {
   const char* why = hopper_unsupported(after_passes(problem, target, should_stage(problem, target)), target);
   return why ? Claim::none(why) : Claim{};
@@ -261,6 +297,7 @@ Claim claim(const rules::Problem& problem, const Target& target) {
 // One launch balances a whole step. Decode stays faster while a sequence's rows fit one of its CTAs. It also reads
 // 8-bit codes faster, which pays for its launch in a large batch.
 bool takes_whole_call(const rules::Problem& problem, const Target& target) {
+  if (problem.features.listed()) return false;  // decode takes all sequences or none
   const int rows_left_to_decode = is_wide(problem) ? 16 : 32;
   if (i64{problem.max_q_len} * problem.group <= rows_left_to_decode) return false;
   if (problem.features.stored != rules::Element::kNone && problem.batch >= 32) return false;
@@ -270,7 +307,17 @@ bool takes_whole_call(const rules::Problem& problem, const Target& target) {
 }
 
 void add_steps(Plan& plan, const rules::Problem& problem, const Target& target, Range q_lens) {
-  plan.add(plan_hopper(add_passes(plan, problem, target, q_lens, should_stage(problem, target)), target, q_lens));
+  const rules::Problem rest =
+      add_passes(plan, with_list_products(problem, target), target, q_lens, should_stage(problem, target));
+  HopperStep step = plan_hopper(rest, target, q_lens);
+  if (const auto listed = with_listed_blocks(rest, target.gpu);
+      listed && lists_boxes(*listed) && !hopper_unsupported(*listed, target)) {
+    HopperStep by_list = plan_hopper(*listed, target, q_lens);
+    by_list.condition = Condition::kByList, step.condition = Condition::kByMap;
+    plan.add(plan_block_list(rest, target.gpu));
+    plan.add(by_list);
+  }
+  plan.add(step);
 }
 
 std::size_t bound(const rules::Problem& p, const Target& target) {
@@ -279,14 +326,15 @@ std::size_t bound(const rules::Problem& p, const Target& target) {
   if (!target.wgmma || f.element == rules::Element::kFloat32) return 0;
   const bool may_dequantize = f.stored != rules::Element::kNone && !f.invariant && !needs_staging(p);
   const auto copy = static_cast<std::size_t>(may_dequantize ? min(staged_cache_bytes(p), kMostDequantizedBytes) : 0);
-  return passes_bound(p, target, f.invariant) + copy +
+  return passes_bound(p, target, f.invariant) + copy + block_list_bound(p) +
          split_kv_bytes(target.gpu.sms, kMostRows, is_wide(p) ? kValueWidths.back() : p.v_dim);
 }
 
 std::vector<KernelSource> candidates(const rules::Problem& problem, const Target& target) {
   std::vector<KernelSource> all;
   if (problem.features.invariant) return all;  // the tile shape then follows from the head size
-  for_each_candidate(after_passes(problem, target, should_stage(problem, target)), target.gpu,
+  for_each_candidate(after_passes(with_list_products(problem, target), target, should_stage(problem, target)),
+                     target.gpu,
                      [&](const TileShape&, const HopperVariant& variant) { all.push_back(source_of(variant)); });
   return all;
 }
@@ -389,8 +437,14 @@ void HopperStep::run(Runtime& runtime) const {
                           .partials = runtime.workspace + summary.workspace_bytes,
                           .counters = runtime.counters,
                           .beside_previous = beside_previous,
-                          .may_be_empty = may_be_empty,
+                          .runs_if = word_of(condition, runtime),
                           .packed = packed};
+  if (maps_keys && f.list == rules::ListOf::kSol) {  // see PersistentParams::pooled
+    params.q =
+        maps(true, problem.sol.keys, {problem.batch, problem.list.width, problem.kv_heads, problem.dim}, box_keys);
+    params.out =
+        maps(true, problem.sol.values, {problem.batch, problem.list.width, problem.kv_heads, problem.v_dim}, box_keys);
+  }
   const Launch launch{.grid = {static_cast<u32>(ctas), 1, 1},
                       .threads = variant.threads(),
                       .shared_bytes = variant.shared_bytes(),

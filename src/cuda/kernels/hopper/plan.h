@@ -9,14 +9,18 @@ namespace foveal::cuda {
 
 extern const Family kHopperFamily;
 
+// What must hold on the device for a launch to have any work.
+enum class Condition { kNone, kHasQueries, kByList, kByMap };
+
 struct HopperStep final : Step {
   HopperVariant variant{};
   Range q_lens{};
   Schedule schedule{};
   bool longest_first = false;
   int ctas = 0;
-  int box_keys = 0, cached_keys = 0;                   // as in PersistentParams
-  bool beside_previous = false, may_be_empty = false;  // likewise
+  int box_keys = 0, cached_keys = 0;  // as in PersistentParams
+  bool beside_previous = false;       // likewise
+  Condition condition = Condition::kNone;
   MaskSummaryPlan summary;
   PackedRows packed{};
 

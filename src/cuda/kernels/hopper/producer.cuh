@@ -1,5 +1,5 @@
 // The producer warpgroup: a warp that posts work tiles and loads their Q, the loaders of K and V, and a warp that fills
-// the rows that have no query. With packed rows, that last warp loads Q instead.
+// the rows that have no query. With packed rows in 16 bits, that last warp loads Q instead.
 #pragma once
 
 #include "cuda/device/gather_loader.cuh"
@@ -64,7 +64,7 @@ FOVEAL_INLINE void schedule_work(const Params& params) {
 
     ptx::Mbarrier& ready = T::pipeline().ready[slot.index];
     ptx::mbarrier_arrive(ready);
-    if (T::kPacked) continue;
+    if (T::kGatherWarps > 0) continue;
     if (has_work) {
       const QuerySlot<T> q = q_slots.next();
       ptx::mbarrier_wait(T::pipeline().q_empty[q.index], q.parity ^ 1);
@@ -102,7 +102,7 @@ FOVEAL_INLINE void produce(const Params& params, int warp) {
     schedule_work<T, Select<T::kPacked, StepScheduler<T>, Unpacked>>(params);
     if (ptx::cta() == ptx::ctas() - 1) ptx::griddep_wait_at_exit();
   } else if (const int from_last = T::kProducerWarps - 1 - warp; from_last < max(T::kGatherWarps, 1)) {
-    if constexpr (T::kPacked) GatherLoader<T>(params, from_last).run();
+    if constexpr (T::kGatherWarps > 0) GatherLoader<T>(params, from_last).run();
     if (T::kFeatures.ragged && from_last == 0) fill_rows_without_queries<T>(params);
   } else if constexpr (!T::kGathers) {
     if (warp == 1) {

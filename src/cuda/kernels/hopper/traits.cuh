@@ -42,7 +42,7 @@ struct Traits {
   static constexpr Variant kVariant = kOf;
   static constexpr rules::Features kFeatures = kOf.features;
   static constexpr Element kType = kFeatures.element;
-  static constexpr int kThreads = kOf.threads(), kCtasPerSm = 1;
+  static constexpr int kThreads = kOf.threads(), kCtasPerSm = kOf.ctas_per_sm();
 
   static constexpr int kWarpgroups = kOf.warpgroups, kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kTileRows = kOf.rows(), kTileKeys = kOf.keys, kValueDim = kOf.v_dim;
@@ -61,7 +61,7 @@ struct Traits {
   // The consumers that read Q and K, and those that read V. The loaders that run a GatherLoader, and all of them.
   static constexpr int kScoreWarps = kWide ? 4 : kConsumerWarps, kValueWarps = kWide ? 8 : kConsumerWarps;
   static constexpr int kProducerWarps = 4 * kOf.producer_warpgroups();
-  static constexpr int kGatherWarps = kGathers ? 3 * kOf.producer_warpgroups() : kPacked ? 1 : 0;
+  static constexpr int kGatherWarps = kGathers ? 3 * kOf.producer_warpgroups() : kPacked && !kQuantized ? 1 : 0;
   static constexpr int kLoaderWarps = kGatherWarps + (kGathers ? 0 : kSharesTiles ? 1 : 2);
 
   // Work that waits in one CTA is lost to the others. So a dynamic schedule has few slots, and fetches late unless
@@ -70,16 +70,16 @@ struct Traits {
   static constexpr bool kFetchesLate = kDynamic && !kMasked;
 
   static constexpr int kProducerRegisters = kWide                                                    ? 72
-                                            : kFeatures.patterned() || (kPacked && kWarpgroups == 2) ? 56
+                                            : kFeatures.patterned() || (kPacked && kWarpgroups <= 2) ? 56
                                             : kQuantized && kOf.overlap > 0                          ? 24
                                             : kWarpgroups > 2                                        ? 32
                                                                                                      : 40;
-  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kLaunchRegisters = 65536 / (kThreads * kCtasPerSm) / 8 * 8;
   static constexpr int kWideScoreRegisters = 88;
   static constexpr int kConsumerRegisters =
       kWide ? 176 : (kLaunchRegisters * kThreads / 128 - kProducerRegisters * kProducerWarps / 4) / kWarpgroups / 8 * 8;
 
-  static_assert(kOf.dim % 16 == 0 && kTileKeys % 16 == 0 && kWarpgroups >= 2 && kWarpgroups <= 4);
+  static_assert(kOf.dim % 16 == 0 && kTileKeys % 16 == 0 && kWarpgroups >= 1 && kWarpgroups <= 4);
   static_assert(kStages >= (kWide && !kGathers ? 1 : 2) && kOf.overlap >= 0 && kOf.overlap <= 8);
 
   struct Shared {

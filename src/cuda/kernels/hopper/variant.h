@@ -72,6 +72,8 @@ struct HopperVariant {
   constexpr int consumers() const { return 128 * warpgroups; }
   // A gathering warp is bound by the latency of its own instructions, so more of them are faster, registers permitting.
   constexpr int producer_warpgroups() const { return gathers && !wide() && v_dim <= 128 ? 2 : 1; }
+  // One warpgroup leaves the tensor cores idle during its exponentials, so two such CTAs share an SM.
+  constexpr int ctas_per_sm() const { return warpgroups == 1 ? 2 : 1; }
   constexpr int threads() const { return consumers() + 128 * producer_warpgroups(); }
   constexpr int k_panels() const { return ceil_div(dim, kPanelChannels); }
   constexpr int v_panels() const { return ceil_div(v_dim, kPanelChannels); }

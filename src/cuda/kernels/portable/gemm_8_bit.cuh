@@ -35,7 +35,7 @@ class QuantizedOperands {
         [&](int row, int byte) { return keys + key * kPanelBytes + code_offset(kQuantizedKeys, row, byte); });
     v.request_chunks([&](int row, int byte) {
       const int channel = min(work_.channels.begin + row, T::kSizes.value_rows() - 1);
-      return values + code_offset(T::kSizes.value_rows(), channel, key * T::kSizes.value_element_bytes + byte);
+      return values + value_offset(T::kSizes.value_rows(), channel, key * T::kSizes.value_element_bytes + byte);
     });
   }
 

@@ -7,6 +7,7 @@
 #include "cuda/alignment.h"
 #include "cuda/kernels/quantize/plan.h"
 #include "cuda/prefill_passes.h"
+#include "rules/key_list.h"
 
 namespace foveal::cuda {
 namespace {
@@ -88,7 +89,7 @@ PortableVariant choose_variant(const rules::Problem& p, int tokens, const Target
                           .codes = arithmetic.codes,
                           .values = arithmetic.values,
                           .long_sums = false};
-  const int most_keys = p.features.listed() ? p.list.width * p.list.keys : p.max_kv_len;
+  const int most_keys = p.features.listed() ? rules::most_places(p) : p.max_kv_len;
   variant.long_sums = variant.values != rules::Element::kE4M3 && most_keys > variant.segment_keys();
   const int rows = variant.rows_are_heads ? p.group : tokens;
   const int reserve = gpu.arch >= 100 ? 8 : 0;  // registers; the same code needs a few more from sm_100 on

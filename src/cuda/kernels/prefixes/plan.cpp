@@ -37,7 +37,7 @@ std::unique_ptr<SharingStep> plan_sharing(const rules::Problem& problem, const T
     step->shared.add(plan_decode(call.shared, target, kWithQueries));
   } else {
     HopperStep runs = plan_hopper(call.shared, target, kWithQueries);
-    runs.may_be_empty = true;
+    runs.condition = Condition::kHasQueries;  // there often are none, and a plan takes microseconds
     step->shared.add(runs);
   }
   step->own = plan_call(call.own, target);

@@ -2,28 +2,9 @@
 // others, so the warp passes the token's rows through shared memory.
 #pragma once
 
-#include "cuda/device/fragment.cuh"
 #include "cuda/kernels/prepare/move.cuh"
 
 namespace foveal::cuda::prepare {
-
-template <class T>
-using RunChannels = Channels<T::kFeatures.element, rules::kRunChannels>;
-
-// All lanes call this.
-template <class T>
-FOVEAL_INLINE auto encode_run(const rules::Problem& p, const char* from, int head, int channel, rules::Kv kv) {
-  using Format = typename Cache<T>::Format;
-  const float factor = rules::storing_factor<Math<T::kFeatures.element>>(p, head, kv);
-  float y[rules::kRunChannels], largest = 0;
-  RunChannels<T>::load(from).unpack(y);
-  FOVEAL_UNROLL
-  for (float& value : y) largest = rules::larger_magnitude(largest, value = ptx::mul_rn(value, factor));
-  // A format with longer blocks has one head, so a block's runs lie on aligned lanes.
-  largest = reduce_lanes<1, Format::kBlock / rules::kRunChannels>(
-      largest, [](float a, float b) { return rules::larger_magnitude(a, b); });
-  return rules::Run<Format>::encode(channel, y, largest);
-}
 
 // Takes some heads from `buffer` to the cache or, in a gather, the other way. With staging, `buffer` ends up with the
 // values that the cache holds.
@@ -44,14 +25,14 @@ FOVEAL_INLINE void convert_runs(const rules::Problem& p, const Move& move, Range
     if constexpr (T::kVariant.gathers) {
       if (cached.data) run = Run::load(row, channel);
     } else {
-      run = encode_run<T>(p, values, head, channel, kv);
+      run = Cache<T>::encode_run(values, channel, Cache<T>::scale(p, head, kv));
       if (is_own && cached.data) run.store(row, channel);
     }
     if constexpr (T::kVariant.staging) {
       float x[rules::kRunChannels];
       Cache<T>::decode(run, Cache<T>::scale(p, head, kv), x);
       ptx::syncwarp();  // spare lanes have read the last run too
-      if (is_own) RunChannels<T>::pack(x).store(values);
+      if (is_own) Cache<T>::RunChannels::pack(x).store(values);
     }
   }
 }

@@ -44,7 +44,7 @@ FOVEAL_INLINE void quantize_tile(const Params& params) {
     const int kv = take_digit(slot, 2), kv_head = take_digit(slot, p.kv_heads);
     const auto [sequence, tile] = quantized.key_slots.owner_of(int(slot), p.batch);
     const KeyHead<T> head = KeyHead<T>::of(p, sequence, kv_head);
-    if (!is_wanted(params, head) || u32(tile) >= u32(max(head.tiles(), kv))) return;
+    if (!is_wanted(params, head) || u32(tile) >= u32(max(head.tiles() + head.pooled_tiles(), kv))) return;
     kv == 0 ? quantize_keys(params, head, tile) : quantize_values(params, head, tile);
   } else {
     u32 slot = ptx::cta() - key_ctas;

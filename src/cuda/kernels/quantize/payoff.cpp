@@ -21,6 +21,10 @@ struct Lengths {
   }
 
   double seen_by_a_query(const rules::Problem& p) const {
+    if (p.features.listed()) {  // counts are on the device, and Sol keeps about a sixth
+      const bool is_cut = p.list.counts.data || p.features.list == rules::ListOf::kSol;
+      return min<double>(double(p.list.width) * p.list.keys, is_cut ? keys / 6 : keys);
+    }
     const double triangle = min(queries, keys), causal = (p.top_left ? triangle : keys) - triangle / 2;
     const int window = p.features.left_bound ? min(p.reach_left, rules::most_earlier_keys(p)) : kMaxTokens;
     return min<double>(p.features.right_bound ? causal : keys, window);

@@ -26,6 +26,10 @@ int most_key_tiles(const Problem& p) {
   return max(min(ceil_div(p.max_kv_len, kQuantizedKeys), ceil_div(history + p.max_q_len, kQuantizedKeys) + 1), 1);
 }
 
+int pooled_tiles(const Problem& p) {
+  return p.features.list == rules::ListOf::kSol ? ceil_div(p.list.width, kQuantizedKeys) : 0;
+}
+
 int checked_tiles(i64 count) { return checked_count(double(count), "tiles in 8 bits"); }
 
 // As many slots for each sequence as the longest needs, unless packed ones are fewer.
@@ -65,7 +69,8 @@ bool has_aligned_inputs(const Problem& p) {
 // Only a mask that is broadcast over the queries counts as key padding, and keeps keys out of the scales.
 rules::Features features_of_pass(const Problem& p) {
   using namespace rules;
-  const MaskFeatures padding{.mask = p.mask.token == 0 ? p.features.mask : Element::kNone};
+  const MaskFeatures padding{.mask = p.mask.token == 0 ? p.features.mask : Element::kNone,
+                             .list = pooled_tiles(p) > 0 ? ListOf::kSol : ListOf::kNone};
   const Features& f = p.features;
   return Features::of<TypeFeatures, LengthFeatures, BandFeatures, CacheFeatures>(f, f, f, f, padding);
 }
@@ -113,7 +118,9 @@ QuantizeStep plan_quantize(const Problem& p, const Target& target, Range q_lens)
   plan.q_lens = q_lens;
   plan.query_slots =
       fewest_slots(p, ceil_div(p.max_q_len, kQuantizedKeys), {.offsets = p.q_offsets, .rows = p.q_rows, .each = 1});
-  plan.key_slots = fewest_slots(p, key_tiles, packed_key_slots(p));
+  TileSlots packed_keys = packed_key_slots(p);
+  packed_keys.each += pooled_tiles(p);
+  plan.key_slots = fewest_slots(p, key_tiles + pooled_tiles(p), packed_keys);
   if (!variant.copies())
     plan.statistics = {nullptr, fewest_slots(p, min(parts, key_tiles), packed_key_slots(p)), parts};
 

@@ -7,6 +7,7 @@
 #include "cuda/device/ptx/thread.cuh"
 #include "cuda/kernels/quantize/variant.h"
 #include "rules/cache_format.h"
+#include "rules/sol.h"
 
 namespace foveal::cuda::quantize {
 
@@ -182,6 +183,9 @@ struct KeyHead {
   FOVEAL_INLINE int tiles() const {
     return live.empty() ? 0 : quotient(live.end - 1, kQuantizedKeys) - quotient(live.begin, kQuantizedKeys) + 1;
   }
+  FOVEAL_INLINE int pooled_tiles() const {
+    return T::kFeatures.list == rules::ListOf::kSol ? ceil_div(rules::sol_blocks(s.keys.end), kQuantizedKeys) : 0;
+  }
   // `tile` counts from the first with a live key.
   FOVEAL_INLINE int first_key(int tile) const { return (quotient(live.begin, kQuantizedKeys) + tile) * kQuantizedKeys; }
 
@@ -202,6 +206,7 @@ struct KeyHead {
   // `key_of(row)` is the key of each of the octet's rows.
   template <class KeyOf>
   FOVEAL_INLINE RowStarts find(Kv kv, KeyOf key_of) const {
+    if (T::kFeatures.list == rules::ListOf::kSol && key_of(0) >= first_pooled_code(s)) return find_pooled(kv, key_of);
     RowStarts starts;
     starts.channel_stride = kv == Kv::kKey ? p.k.channel : p.v.channel;
     FOVEAL_UNROLL
@@ -209,6 +214,20 @@ struct KeyHead {
       const int key = clamp(key_of(row), live.begin, live.end - 1);
       starts.start[row] = rules::stored_row(T::kFeatures, p, rules::slot_of(T::kFeatures, p, s, key, kv), kv_head, kv);
       starts.present[row] = !(has_bad_page(key) | is_padding(key)) && key == key_of(row);
+    }
+    return starts;
+  }
+
+  template <class KeyOf>
+  FOVEAL_INLINE RowStarts find_pooled(Kv kv, KeyOf key_of) const {
+    const rules::View& pooled = kv == Kv::kKey ? p.sol.keys : p.sol.values;
+    RowStarts starts;
+    starts.channel_stride = pooled.channel;
+    FOVEAL_UNROLL
+    for (int row = 0; row < kOctetRows; ++row) {
+      const int block = key_of(row) - first_pooled_code(s);
+      starts.start[row] = pooled.row(s.index, block, kv_head);
+      starts.present[row] = block < rules::sol_blocks(s.keys.end) && rules::log_size(p, s.index, block) > -kInfinity;
     }
     return starts;
   }

@@ -121,7 +121,7 @@ FOVEAL_INLINE void quantize_queries(const Params& params, const KeyHead<T>& keys
 template <class T>
 FOVEAL_INLINE void quantize_keys(const Params& params, const KeyHead<T>& head, int tile) {
   const auto key_in_tile = [](int row) {
-    return warp() % 2 * 64 + warp() / 2 * 2 + octet() / 2 * 8 + octet() % 2 + 16 * row;
+    return warp() / 4 * 64 + warp() % 4 * 2 + octet() / 2 * 8 + octet() % 2 + 16 * row;
   };
   const RowStarts starts = head.find(Kv::kKey, [&](int row) { return head.first_key(tile) + key_in_tile(row); });
   Rows<T, T::kKeyType, T::kVariant.dim> rows(starts, {0, T::kVariant.dim});
@@ -198,7 +198,8 @@ FOVEAL_INLINE void transpose_values(char* to, int column, const Column& chunks) 
     const int panel = first / kColumnChannels, row = first % kColumnChannels + 4 * warp() + octet();
     const int channel = column * kColumnChannels + row, byte = panel * kQuantizedPanelBytes + 16 * lane_in_octet();
     if (channel < kRows) {
-      *reinterpret_cast<uint4*>(to + code_offset(kRows, channel, byte)) = panels[panel][row][lane_in_octet() ^ row / 8];
+      *reinterpret_cast<uint4*>(to + value_offset(kRows, channel, byte)) =
+          panels[panel][row][lane_in_octet() ^ row / 8];
     }
   }
 }

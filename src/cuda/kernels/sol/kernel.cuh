@@ -1,6 +1,7 @@
 // The passes of rules/sol.h. Warps share nothing.
 #pragma once
 
+#include "cuda/device/channels.cuh"
 #include "cuda/device/fragment.cuh"
 #include "cuda/kernels/sol/variant.h"
 
@@ -18,22 +19,45 @@ struct Traits {
   static constexpr int kThreads = 32 * Variant::kWarps, kCtasPerSm = 4;
 };
 
-// The sum of a channel over the tokens of a block whose bits are set. `first` is its place in the block's first token.
+FOVEAL_INLINE int count_of(u64 tokens) { return ptx::popc(u32(tokens)) + ptx::popc(u32(tokens >> 32)); }
+
+// The means of a lane's run of channels over the tokens of a block whose bits are set. `first` is the run's place in
+// the block's first token.
 template <class T>
-FOVEAL_INLINE float sum_tokens(const char* first, i64 stride, u64 tokens) {
+FOVEAL_INLINE void find_means(float (&means)[T::kVariant.run], const char* first, i64 stride, u64 tokens) {
+  using Run = Channels<T::kFeatures.element, T::kVariant.run>;
   constexpr int kInFlight = 16;
-  float sum = 0;
+  FOVEAL_UNROLL
+  for (float& mean : means) mean = 0;
   FOVEAL_NO_UNROLL
   for (int token = 0; token < rules::kSolBlock; token += kInFlight) {
-    float values[kInFlight];
+    Run runs[kInFlight];
     FOVEAL_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      values[i] = tokens >> (token + i) & 1 ? load_element<T::kFeatures.element>(first + (token + i) * stride) : 0;
+    for (int i = 0; i < kInFlight; ++i)
+      runs[i] = tokens >> (token + i) & 1 ? Run::load(first + (token + i) * stride) : Run{};
+    FOVEAL_UNROLL
+    for (const Run& run : runs) {
+      float x[T::kVariant.run];
+      run.unpack(x);
+      FOVEAL_UNROLL
+      for (int i = 0; i < T::kVariant.run; ++i) means[i] += x[i];
     }
-    FOVEAL_UNROLL
-    for (const float value : values) sum += value;
   }
-  return sum;
+  FOVEAL_UNROLL
+  for (float& mean : means) mean *= ptx::rcp(float(max(count_of(tokens), 1)));
+}
+
+// Calls visit(channel, mean) for this lane's channels of a block, which starts at `first` in the tensor.
+template <class T, class Visit>
+FOVEAL_INLINE void for_each_mean(const rules::View& tensor, const char* first, int channels, u64 tokens, Visit visit) {
+  constexpr int kRun = T::kVariant.run;
+  FOVEAL_NO_UNROLL
+  for (int channel = kRun * ptx::lane(); channel < channels; channel += 32 * kRun) {
+    float means[kRun];
+    find_means<T>(means, first + channel * tensor.channel, tensor.token, tokens);
+    FOVEAL_UNROLL
+    for (int i = 0; i < kRun; ++i) visit(channel + i, means[i]);
+  }
 }
 
 // A bit for each token of a block. All lanes call this.
@@ -50,19 +74,16 @@ FOVEAL_INLINE void pool(const rules::Problem& p, const rules::Sequence& s, int k
   if (keys.empty()) return;
   const u64 tokens =
       vote_tokens(keys, [&](int key) { return !rules::is_padding<Math<kType>>(T::kFeatures, p, s, kv_head, key); });
-  const int size = ptx::popc(u32(tokens)) + ptx::popc(u32(tokens >> 32));
-  const auto pool_channel = [&](const rules::View& from, const rules::View& to, int channel) {
-    const char* first = from.row(s.index, s.kv_start + keys.begin, kv_head) + channel * from.channel;
-    const float mean = sum_tokens<T>(first, from.token, tokens) * ptx::rcp(float(max(size, 1)));
-    store_element<kType>(to.row(s.index, block, kv_head) + channel * to.channel, mean);
-    return mean;
+  const auto pool_tensor = [&](const rules::View& from, const rules::View& to, int channels, bool is_key) {
+    const char* first = from.row(s.index, s.kv_start + keys.begin, kv_head);
+    for_each_mean<T>(from, first, channels, tokens, [&](int channel, float mean) {
+      store_element<kType>(to.row(s.index, block, kv_head) + channel * to.channel, mean);
+      if (is_key) rules::float_at(p.sol.means, s.index, block, kv_head, channel) = mean;
+    });
   };
-  FOVEAL_NO_UNROLL
-  for (int channel = ptx::lane(); channel < p.dim; channel += 32) {
-    rules::float_at(p.sol.means, s.index, block, kv_head, channel) = pool_channel(p.k, p.sol.keys, channel);
-  }
-  FOVEAL_NO_UNROLL
-  for (int channel = ptx::lane(); channel < p.v_dim; channel += 32) pool_channel(p.v, p.sol.values, channel);
+  pool_tensor(p.k, p.sol.keys, p.dim, true);
+  pool_tensor(p.v, p.sol.values, p.v_dim, false);
+  const int size = count_of(tokens);
   if (kv_head == 0 && ptx::lane() == 0)
     rules::log_size(p, s.index, block) = size > 0 ? ptx::lg2(float(size)) * kLn2 : -kInfinity;
 }
@@ -85,27 +106,32 @@ FOVEAL_INLINE void route(const rules::Problem& p, const rules::Sequence& s, int 
     const Range queries = rules::sol_tokens(first_q_block + i, s.q_len);
     const u64 tokens = vote_tokens(queries, [](int) { return true; });
     float spread = 0;
-    FOVEAL_NO_UNROLL
-    for (int channel = ptx::lane(); channel < T::kVariant.dim; channel += 32) {
-      const char* first = p.q.row(s.index, s.q_start + queries.begin, head) + channel * p.q.channel;
-      const float mean = means[channel][i] =
-          sum_tokens<T>(first, p.q.token, tokens) * ptx::rcp(float(max(queries.size(), 1)));
+    const char* first = p.q.row(s.index, s.q_start + queries.begin, head);
+    for_each_mean<T>(p.q, first, T::kVariant.dim, tokens, [&](int channel, float mean) {
+      means[channel][i] = mean;
       spread += mean * mean * rules::float_at(p.sol.variances, s.index, 0, kv_head, channel);
-    }
+    });
     thresholds[i] = rules::sol_threshold<Math<T::kFeatures.element>>(p, reduce_lanes<1, 32>(spread, Sum{}));
   }
   ptx::syncwarp();
 
-  // A lane takes a block of keys. Exact blocks fill a list from its start, and the others from its end.
+  // A lane takes a block of keys.
   int counts[kWarpBlocks] = {};
   FOVEAL_NO_UNROLL
   for (int first = 0; first < blocks; first += 32) {
     const int block = min(first + ptx::lane(), blocks - 1);
     float scores[kWarpBlocks] = {};
-    for (int channel = 0; channel < T::kVariant.dim; ++channel) {
-      const float key = rules::float_at(p.sol.means, s.index, block, kv_head, channel);
+    constexpr int kInFlight = T::kVariant.dim % 32 == 0 ? 32 : T::kVariant.dim % 8 == 0 ? 8 : 1;
+    FOVEAL_NO_UNROLL
+    for (int channel = 0; channel < T::kVariant.dim; channel += kInFlight) {
+      float keys[kInFlight];
       FOVEAL_UNROLL
-      for (int i = 0; i < kWarpBlocks; ++i) scores[i] = ptx::fma(means[channel][i], key, scores[i]);
+      for (int j = 0; j < kInFlight; ++j) keys[j] = rules::float_at(p.sol.means, s.index, block, kv_head, channel + j);
+      FOVEAL_UNROLL
+      for (int j = 0; j < kInFlight; ++j) {
+        FOVEAL_UNROLL
+        for (int i = 0; i < kWarpBlocks; ++i) scores[i] = ptx::fma(means[channel + j][i], keys[j], scores[i]);
+      }
     }
     FOVEAL_UNROLL
     for (int i = 0; i < kWarpBlocks; ++i) {
@@ -114,7 +140,8 @@ FOVEAL_INLINE void route(const rules::Problem& p, const rules::Sequence& s, int 
       const u32 votes = ptx::vote_ballot(exact);
       const int exact_before = counts[i] + ptx::popc(votes & ((1U << ptx::lane()) - 1));
       int* entries = reinterpret_cast<int*>(p.list.entries.row(s.index, first_q_block + i, head));
-      if (exists) entries[exact ? exact_before : blocks - 1 - (block - exact_before)] = block;
+      if (exact) entries[exact_before] = block;
+      if (exists && ptx::lane() == 0) rules::exact_word(p, s.index, head, first_q_block + i, first) = votes;
       counts[i] += ptx::popc(votes);
     }
   }
@@ -135,9 +162,8 @@ FOVEAL_INLINE void kernel(const Params& params) {
   if constexpr (T::kVariant.pass == SolPass::kPool) {
     pool<T>(p, s, head, item);
   } else if constexpr (T::kVariant.pass == SolPass::kMoments) {
-    if (const int channel = 32 * item + ptx::lane(); channel < p.dim) {
-      rules::center_channel<Math<T::kFeatures.element>>(p, s, head, channel);
-    }
+    rules::center_channel<Math<T::kFeatures.element>, 32>(p, s, head, item, ptx::lane(),
+                                                          [](float x) { return reduce_lanes<1, 32>(x, Sum{}); });
   } else {
     route<T>(p, s, head, item * kWarpBlocks);
   }

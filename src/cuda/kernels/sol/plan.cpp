@@ -1,21 +1,26 @@
 #include "cuda/kernels/sol/plan.h"
 
 #include "core/sol_workspace.h"
+#include "cuda/alignment.h"
 #include "cuda/limits.h"
 
 namespace foveal::cuda {
 
 SolStep plan_sol(const rules::Problem& p) {
+  const rules::Element element = p.features.element;
+  const bool aligned = has_aligned_rows(p.q, p.dim, element) && has_aligned_rows(p.k, p.dim, element) &&
+                       has_aligned_rows(p.v, p.v_dim, element);
+  const int run = aligned ? 4 : 1;
   const auto pass = [&](SolPass kind, int items, int heads) {
     using namespace rules;
     const Features& f = p.features;
     const auto features = Features::of<TypeFeatures, LengthFeatures, MaskFeatures>(f, f, f);
     const int warps = checked_count(double(max(items, 1)) * heads * p.batch, "blocks of tokens");
-    return SolStep::Pass{{features, kind, p.dim}, max(items, 1), heads, int(ceil_div<i64>(warps, SolVariant::kWarps))};
+    return SolStep::Pass{
+        {features, kind, p.dim, run}, max(items, 1), heads, int(ceil_div<i64>(warps, SolVariant::kWarps))};
   };
   SolStep step;
-  step.passes = {pass(SolPass::kPool, p.list.width, p.kv_heads),
-                 pass(SolPass::kMoments, ceil_div(p.dim, 32), p.kv_heads),
+  step.passes = {pass(SolPass::kPool, p.list.width, p.kv_heads), pass(SolPass::kMoments, p.dim, p.kv_heads),
                  pass(SolPass::kRoute, ceil_div(rules::sol_blocks(p.max_q_len), SolVariant::kWarpBlocks), p.heads)};
   check_workspace(core::sol_workspace_bytes(p));
   step.workspace_bytes = static_cast<std::size_t>(core::sol_workspace_bytes(p));

@@ -15,14 +15,15 @@ struct SolVariant {
   rules::Features features;
   SolPass pass;
   int dim;
+  int run;  // adjacent channels that a lane loads at once
 
   constexpr int shared_bytes() const { return pass == SolPass::kRoute ? kWarps * dim * kWarpBlocks * 4 : 0; }
 
-  FOVEAL_FIELDS(features, pass, dim)
+  FOVEAL_FIELDS(features, pass, dim, run)
   bool operator==(const SolVariant&) const = default;
 };
 
-// A warp takes one item of one head of one sequence: a block of keys, 32 channels, or kWarpBlocks blocks of queries.
+// A warp takes one item of one head of one sequence: a block of keys, a channel, or kWarpBlocks blocks of queries.
 struct SolParams {
   rules::Problem problem;
   int items, heads;

@@ -23,8 +23,9 @@ class WarpRows {
   FOVEAL_INLINE static int own_row(int pass) { return pass * kAtOnce + ptx::lane() / kRowLanes; }
   FOVEAL_INLINE static int own_channel() { return ptx::lane() % kRowLanes * (16 / kChannelBytes); }
 
-  // Lane r gives the address of row r. A null row arrives as zeros, as do the channels past `channels`.
-  template <int kPanels>
+  // Lane r gives the address of row r. A null row arrives as zeros, as do the channels past `channels`. The first
+  // kWholePanels have no such channel.
+  template <int kPanels, int kWholePanels = kPanels - 1>
   FOVEAL_INLINE void request(const char* row_of_lane, int channels, int first_panel = 0) const {
     for_each_pass([&](int pass) {
       const char* row = of_lane(row_of_lane, own_row(pass));
@@ -33,7 +34,7 @@ class WarpRows {
       FOVEAL_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool exists =
-            row != nullptr && (panel + 2 < kPanels || panel * kPanelChannels + own_channel() < channels);
+            row != nullptr && (panel < kWholePanels || panel * kPanelChannels + own_channel() < channels);
         ptx::cp_async(ptx::shared_address(&chunk(pass, first_panel + panel, 0)),
                       from + panel * kPanelChannels * kChannelBytes, exists ? 16 : 0);
       }
@@ -220,7 +221,8 @@ class GatherLoader {
       if (tile < count && !T::kSharesTiles) {
         ptx::mbarrier_wait(T::pipeline().v[next.index].empty, next.parity ^ 1);
         rows_of<StoredRows>(T::values(next))
-            .template request<T::kVariant.v_panels()>(row_of(found, kv_head, rules::Kv::kValue), p_.v_dim);
+            .template request<T::kVariant.v_panels(), T::kWide ? 0 : T::kVariant.v_panels() - 1>(
+                row_of(found, kv_head, rules::Kv::kValue), p_.v_dim);
       }
       if (!T::kSharesTiles) ptx::cp_async_commit();
       if (tile + 1 < count) found = find(work, list, T::kBackwards ? count - 2 - tile : tile + 1, fault);

@@ -54,6 +54,7 @@ CASES = {
     "latent-list": (replace(LATENT, key_list=(1, 1), list_counts=True), "64 packed rows by 64 keys of a key list"),
     "head-512": (replace(LATENT, dim=512, latent=False, softcap=20.0, page_size=16), "64 packed rows by 64 keys,"),
     "head-400": (replace(LATENT, dim=400, v_dim=400, latent=False, page_size=1), "64 packed rows by 32 keys, gath"),
+    "head-320": (replace(LATENT, dim=320, v_dim=320, latent=False, page_size=1, kv_lens=(40, 9, 3)), "gathered"),
     "key-list": (replace(STEP, key_list=(1, 4), list_heads="kv_heads"), "of a key list"),
     "blocks-of-64": (replace(BLOCKS, key_list=(64, 64), group=2, list_counts=True), "of a key list, planned"),
     "blocks-of-128": (replace(BLOCKS, key_list=(128, 128)), "of a key list, planned"),

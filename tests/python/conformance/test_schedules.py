@@ -58,6 +58,7 @@ SCHEDULES = {
         replace(PICKS, q_lens=(7, 7), kv_lens=(7, 90)),
         "\ndecode.*key list, whole",
     ),
+    "shifted-list": ("cuda-portable", 3, replace(PICKS, position_shift=True), "\nportable"),
     "block-list": ("cuda-hopper", 1, BLOCKS, "^block list.*\nhopper.*key list.*\nhopper"),
     "decode-stream-k": ("cuda-portable", 7, BATCH, "^decode.*stream-K"),
 }

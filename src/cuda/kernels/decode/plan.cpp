@@ -34,8 +34,8 @@ bool appends_itself(const rules::Problem& p) { return appends(p) && !p.features.
 const char* list_unsupported(const rules::Problem& p) {
   constexpr int kMostRowBlocks = 1 << 14;  // keeps Divisor exact
   const rules::Features& f = p.features;
-  if (f.list == rules::ListOf::kSol || rules::has_terms(f) || f.invariant)
-    return "it takes a key list with no mask, no pattern, no bias and no batch_invariant";
+  if (f.list == rules::ListOf::kSol || rules::has_terms(f) || f.shift || f.invariant)
+    return "it takes a key list with no mask, pattern, bias, position shift or batch_invariant";
   if (p.list.heads < p.group || min(p.list.rows, p.max_q_len) > 1)
     return "it takes a key list for each token and KV head";
   const i64 row_blocks = i64{p.max_q_len} * p.kv_heads * ceil_div(p.group, kDecodeTileRows);

@@ -16,8 +16,6 @@ struct Traits {
   static constexpr int kThreads = Variant::kThreads, kCtasPerSm = 4;
 };
 
-
-
 // Writes the lists of a tile of rows. Returns what they save over the tile's key tiles.
 FOVEAL_INLINE int write_lists(const Params& params, int sequence, int head, int first_list) {
   const rules::Problem& p = params.problem;
@@ -28,8 +26,10 @@ FOVEAL_INLINE int write_lists(const Params& params, int sequence, int head, int 
     u32 shown[2];
     FOVEAL_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const char* row = p.pattern.block_map.row(sequence, quotient((first_list + i) * Variant::kCell, p.pattern.map_rows), head);
-      const bool is_shown = first_list + i < params.lists && entry < p.list.width && row[block * p.pattern.block_map.channel] != 0;
+      const char* row =
+          p.pattern.block_map.row(sequence, quotient((first_list + i) * Variant::kCell, p.pattern.map_rows), head);
+      const bool is_shown =
+          first_list + i < params.lists && entry < p.list.width && row[block * p.pattern.block_map.channel] != 0;
       shown[i] = ptx::vote_ballot(is_shown);
       int* entries = reinterpret_cast<int*>(p.list.entries.row(sequence, first_list + i, head));
       if (is_shown) entries[counts[i] + ptx::popc(shown[i] & ((1U << ptx::lane()) - 1))] = entry;
@@ -53,7 +53,8 @@ FOVEAL_INLINE void kernel(const Params& params) {
   const int pairs = ceil_div(params.lists, 2), warps = ptx::ctas() * Variant::kWarps;
   int saving = 0;
   FOVEAL_NO_UNROLL
-  for (int i = ptx::cta() * Variant::kWarps + ptx::thread() / 32; i < params.sequences * params.heads * pairs; i += warps) {
+  for (int i = ptx::cta() * Variant::kWarps + ptx::thread() / 32; i < params.sequences * params.heads * pairs;
+       i += warps) {
     const int matrix = quotient(i, pairs), sequence = quotient(matrix, params.heads);
     saving += write_lists(params, sequence, matrix - sequence * params.heads, 2 * (i - matrix * pairs));
   }

@@ -251,6 +251,7 @@ const Problem kProblems[] = {
     {.name = "block map of 64", .kv_heads = 32, .features = {small_block_map}},
     {.name = "Sol, key padding", .storage = kPacked, .dtype = kFloat16, .dim = 64, .features = {sol, key_padding}},
     {.name = "key list of blocks, 8 bits", .kv_heads = 32, .features = {block_list, eight_bit}},
+    {.name = "decode, head size 16", .storage = kPagedCache, .q_len = 1, .dim = 16},
     {.name = "key list, decode", .everywhere = true, .storage = kPagedCache, .q_len = 1, .heads = 16, .kv_heads = 2,
      .dim = 256, .features = {neox, key_list}},
     {.name = "key list, ALiBi, bits", .storage = kPacked, .features = {causal, block_list, alibi, bits}},

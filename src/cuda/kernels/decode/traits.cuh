@@ -168,8 +168,8 @@ struct Shared {
   };
   // The new tokens of an NVFP4 cache, before they are encoded: a key's channels, and then its value's.
   static constexpr bool kHasNewRows = T::kNvfp4Cache && T::kAppends;
-  alignas(16) u16
-      new_rows[kHasNewRows ? T::kNewTiles * kTileKeys : 1][kHasNewRows ? kNvfp4UnitChannels * Nvfp4Tile<T>::kUnits : 8];
+  alignas(16) u16 new_rows[kHasNewRows ? T::kNewTiles * kTileKeys : 1]
+                          [kHasNewRows ? kNvfp4UnitChannels * T::kVariant.nvfp4_units() : 8];
 
   Tile<T>& stage(u32 step) { return tiles[warp_group<T>() * T::kStages + step % T::kStages]; }
   Tile<T>& new_tile(u32 index) {

@@ -29,6 +29,7 @@ class Sizes(NamedTuple):
 MODELS = {"wan-1.3b": Sizes(heads=12, hidden=8960), "wan-14b": Sizes(heads=40, hidden=13824)}
 DISTRIBUTED = MODELS["wan-14b"]
 
+SOL = "foveal 8bit Sol"
 IN_TURN: list[Shape] = [(2, 2, 1), (3, 3, 1), (4, 1)]
 
 # From a 16-bit result, in relative L2. The second is the limit of 8 bits against float64.
@@ -119,6 +120,12 @@ def _sdpa_on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return _sdpa(q, k, v)
 
 
+def _sol(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """In self attention only. It is approximate, so `--sparse` checks it against its own rule."""
+    sparsity = foveal.Sol(video_sparse.TAU) if q.shape == k.shape else None
+    return foveal.attention(q, k, v, precision="8bit", sparsity=sparsity)
+
+
 def time_block(model: str, sizes: Sizes, device: str, timer: timing.Timer) -> Iterator[Timed]:
     torch.manual_seed(0)
     width = sizes.heads * sizes.dim
@@ -131,7 +138,7 @@ def time_block(model: str, sizes: Sizes, device: str, timer: timing.Timer) -> It
     attentions: dict[str, Attention] = {"sdpa": _sdpa}
     if device == "cuda":
         attentions["sdpa, cuDNN"] = partial(_sdpa_on, SDPBackend.CUDNN_ATTENTION)
-    attentions |= {"foveal": foveal.attention, "foveal 8bit": partial(foveal.attention, precision="8bit")}
+    attentions |= {"foveal": foveal.attention, "foveal 8bit": partial(foveal.attention, precision="8bit"), SOL: _sol}
 
     runners = {
         name: partial(block, attention, x, text, rotations, modulation) for name, attention in attentions.items()
@@ -140,7 +147,7 @@ def time_block(model: str, sizes: Sizes, device: str, timer: timing.Timer) -> It
     times = timer.time_calls(runners, device)
     for name, microseconds in times.items():
         difference = float((added[name] - added["sdpa"]).norm() / added["sdpa"].norm())
-        agrees = difference <= MOST_DIFFERENCE["8bit" if "8bit" in name else None]
+        agrees = None if name == SOL else difference <= MOST_DIFFERENCE["8bit" if "8bit" in name else None]
         yield Timed(f"{model} {name}", microseconds / 1e3, microseconds / times["sdpa"], difference, agrees)
 
 

@@ -53,6 +53,7 @@ def test_a_block_has_the_size_of_wans(model, millions):
 def test_every_side_computes_the_same(backend, run):
     rows = run("video", backend.device, IN_TURN=[(2, 2, 1), (3, 1)], MODELS={"tiny": TINY})
     assert all(float(row["ms"]) > 0 for row in rows.values())
+    assert float(rows.pop(f"tiny {video.SOL}")["difference"]) > float(rows["tiny foveal"]["difference"])
     assert {row["agrees"] for name, row in rows.items() if name.startswith("tiny")} == {"True"}
     assert {"tiny foveal 8bit", "8bit attention2d 2x2", "bfloat16 ring 3"} <= rows.keys()
 

@@ -123,7 +123,8 @@ def _sdpa_on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _sol(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """In self attention only. It is approximate, so `--sparse` checks it against its own rule."""
     sparsity = foveal.Sol(video_sparse.TAU) if q.shape == k.shape else None
-    return foveal.attention(q, k, v, precision="8bit", sparsity=sparsity)
+    out: Tensor = foveal.attention(q, k, v, precision="8bit", sparsity=sparsity)
+    return out
 
 
 def time_block(model: str, sizes: Sizes, device: str, timer: timing.Timer) -> Iterator[Timed]:
